@@ -1,0 +1,1 @@
+"""The pydantic models of the config, their loading, and precedence."""

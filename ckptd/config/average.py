@@ -1,0 +1,126 @@
+"""`[[watch.average]]`: which checkpoints to average, how, and when."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import Field, field_validator, model_validator
+
+from ckptd.config.values import Count, Duration, MetricName, OutputDirectory, Table
+from ckptd.model.metric import Metric
+
+Contents = Literal["model", "weights", "full"]
+Scheme = Literal["uniform", "linear", "ema", "one_minus_sqrt"]
+
+
+class Average(Table):
+    last: Count | Literal["auto"] | None = None
+    """Average the newest N. "auto" tries several N with `evaluate`, and publishes the best."""
+    best: Count | None = None
+    """Average the N best."""
+    by: MetricName | None = None
+    """The metric for `best`, `soup` and `last = "auto"`. By default the first of `best_by`."""
+    running: Literal["mean", "ema"] | None = None
+    """Fold every checkpoint into one accumulator, which holds no inputs."""
+    soup: Literal["greedy"] | None = None
+    """Try the candidates in score order, and keep each that does not hurt."""
+    max_evaluations: Count = 10
+    """The most evaluations that one search may use."""
+
+    weights: Scheme | tuple[float, ...] = "uniform"
+    """A scheme, or one number for each input, oldest first."""
+    decay: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """For "ema": the share that the older inputs keep at each step."""
+    stride: Count | None = None
+    """The least number of steps between inputs."""
+    from_step: int | None = None
+    """Use no checkpoint before this step."""
+    to_step: int | None = None
+    """Use no checkpoint after this step."""
+
+    every: Count = 1
+    """Regenerate after this many new checkpoints."""
+    min_interval: Duration = 0.0
+    """Regenerate no sooner than this after the last time."""
+    when: Literal["change", "done"] = "change"
+    """With "done", wait until the run is done."""
+    min_count: Count = 2
+    """With fewer inputs, wait."""
+
+    contents: Contents = "model"
+    """The newest input less its optimizer, the bare state dict, or everything."""
+    name: Annotated[str, Field(pattern=r"^[^/.\x00][^/\x00]*$")] | None = None
+    """The output's name, without the suffix."""
+    output_dir: OutputDirectory | None = None
+    """Overrides the watch's `output_dir`."""
+
+    @field_validator("weights", mode="before")
+    @classmethod
+    def _scheme_is_known(cls, value: Any) -> Any:
+        if isinstance(value, str) and value not in get_args(Scheme):
+            raise ValueError(f"{value!r} must be {', '.join(get_args(Scheme))}, or a list of numbers")
+        return value
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        chosen = [key for key in ("last", "best", "running") if getattr(self, key) is not None]
+        if len(chosen) > 1 or not (chosen or self.soup):
+            raise ValueError("an average takes exactly one of last, best and running, or soup")
+        if self.soup and (self.running or self.last == "auto"):
+            raise ValueError('soup goes with best = N or last = N, not with running or last = "auto"')
+        if (self.running or self.soup) and self.weights != "uniform":
+            raise ValueError("weights does not apply to a running average or a soup")
+        if ("ema" in (self.weights, self.running)) != (self.decay is not None):
+            raise ValueError('"ema" and decay go together, as in decay = 0.9')
+        if self.from_step is not None and self.to_step is not None and self.from_step > self.to_step:
+            raise ValueError("from_step is after to_step")
+        if isinstance(self.weights, tuple):
+            if not all(0 <= weight < math.inf for weight in self.weights) or not any(self.weights):
+                raise ValueError("weights must be finite and not negative, and one must be above zero")
+            if self.last == "auto" or len(self.weights) != self.count:
+                raise ValueError(f"{len(self.weights)} weights do not fit {self.last or self.best} inputs")
+        if "min_count" in self.model_fields_set and self.count and self.min_count > self.count:
+            raise ValueError(f"min_count = {self.min_count} is never reached with {self.count} inputs")
+        return self
+
+    @property
+    def searches(self) -> bool:
+        return self.soup is not None or self.last == "auto"
+
+    @property
+    def count(self) -> int | None:
+        """The most inputs, or candidates, that it takes. A running average has no bound."""
+        if self.running:
+            return None
+        return self.last if isinstance(self.last, int) else self.best or self.max_evaluations
+
+    @property
+    def least(self) -> int:
+        """The fewest inputs that it is made from."""
+        if isinstance(self.weights, tuple):
+            return len(self.weights)
+        return min(self.min_count, self.count or self.min_count)
+
+    @property
+    def metric(self) -> Metric | None:
+        return Metric.parse(self.by) if self.by else None
+
+    @property
+    def ranked(self) -> bool:
+        """Whether its inputs are chosen by score."""
+        return self.last is None and self.running is None
+
+    @property
+    def title(self) -> str:
+        """The output's name, without the series in front or the suffix."""
+        if self.name:
+            return self.name
+        if self.running:
+            return f"running.{self.running}"
+        if self.last == "auto":
+            return "last.auto"
+        kind = "soup" if self.soup else "last" if self.last else "best"
+        parts = [f"{kind}{self.last or self.best or ''}"]
+        if self.ranked and self.metric:
+            parts.append(re.sub(r"[^\w.@+=-]", "_", self.metric.name))
+        return ".".join(parts)

@@ -1,0 +1,58 @@
+"""The whole config file: the watches, and the settings of the daemon itself."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ckptd.config.policy import Watch
+from ckptd.config.values import Command, ConfigPath, Count, Duration, Table
+
+
+class Workers(Table):
+    count: Count = 1
+    """How many averages and evaluations run at once. Health checks have one more worker of their own."""
+    threads: Count = 2
+    """Threads in each worker."""
+    executor: Literal["local", "slurm"] = "local"
+    """Where averages run."""
+    timeout: Duration = 6 * 3600.0
+    """The time limit of one job."""
+    slurm: dict[str, str | int | bool] = {}
+    """Options of sbatch by their long names, such as partition, account or mem."""
+
+
+class Hooks(Table):
+    on_average: Command | None = None
+    """Runs when an average was published."""
+    on_best: Command | None = None
+    """Runs when a series has a new best checkpoint."""
+    on_diverged: Command | None = None
+    """Runs when a series' weights stopped being finite."""
+    on_stalled: Command | None = None
+    """Runs when a run that was saving has stopped, and is not done."""
+    on_error: Command | None = None
+    """Runs when a job or a pass failed."""
+    stalled_after: Duration | None = None
+    """How long without a save is a stall. By default three times the run's usual gap, at least 10 minutes."""
+    timeout: Duration = 60.0
+    """The time limit of one hook."""
+    directory: ConfigPath | None = None
+    """Where hooks run. By default the config file's directory."""
+
+
+class Prometheus(Table):
+    textfile: ConfigPath | None = None
+    """Write metrics to this file, for node_exporter's textfile collector."""
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """Serve metrics on this port of 127.0.0.1."""
+
+
+class Config(Table):
+    watch: tuple[Watch, ...] = ()
+    """The roots to watch, each with its policy."""
+    workers: Workers = Workers.model_construct()
+    """The processes that do the heavy work."""
+    hooks: Hooks = Hooks.model_construct()
+    """Commands that get an event as JSON on standard input."""
+    prometheus: Prometheus = Prometheus.model_construct()
+    """Metrics for monitoring."""

@@ -1,0 +1,180 @@
+"""What a `[[watch]]` table or a `ckptd.toml` says about the runs below it."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from ckptd.config.average import Average
+from ckptd.config.sources import MetricSource
+from ckptd.config.values import (
+    Command,
+    ConfigPath,
+    Count,
+    Duration,
+    MetricNames,
+    OutputDirectory,
+    RunPath,
+    Size,
+    SizeOrPercent,
+    Table,
+    Texts,
+)
+from ckptd.model.layout import AVERAGED
+from ckptd.model.metric import Metric
+
+
+class Keep(Table):
+    max_save: Count | None = None
+    """Keep the N best by each of `best_by`, or the N newest if there is no `best_by`."""
+    best_by: MetricNames = ()
+    """A metric or several, each as NAME, NAME:min or NAME:max."""
+    last: Count | None = None
+    """Keep the newest N. The newest one always stays."""
+    every: Count | None = None
+    """Keep the first checkpoint at or past each multiple of this step."""
+    within: Duration | None = None
+    """Keep all this close in time to the run's newest checkpoint."""
+    unscored_for: Duration = 3600.0
+    """How long a checkpoint that the log has passed over waits for its score."""
+    trash_for: Duration = 900.0
+    """How long a removal can be undone. "0s" deletes at once."""
+    budget: Size | None = None
+    """The most disk for each run."""
+    optimizer_last: Count | None = None
+    """Keep optimizer state only in the newest N, and slim older checkpoints to their weights."""
+    archive_to: ConfigPath | None = None
+    """Copy a checkpoint here, and verify the copy, before it is removed."""
+
+    @property
+    def has_rule(self) -> bool:
+        return any(rule is not None for rule in (self.max_save, self.last, self.every, self.within))
+
+    @property
+    def metrics(self) -> list[Metric]:
+        return [Metric.parse(text) for text in self.best_by]
+
+
+class Done(Table):
+    marker: RunPath | None = None
+    """A file whose presence means that training has ended."""
+    idle_for: Duration | None = None
+    """A run with no save for this long has ended."""
+    keep: Keep = Keep.model_construct()
+    """Keys that override those of `keep` once the run is done."""
+
+
+class Policy(Table):
+    keep: Keep = Keep.model_construct()
+    """Which checkpoints stay."""
+    average: tuple[Average, ...] | None = None
+    """The averages to keep up to date. Left out, one follows `keep`. An empty list means none."""
+    done: Done = Done.model_construct()
+    """How to tell that a run has ended, and what stays then."""
+    metrics: tuple[MetricSource, ...] = ()
+    """Logs that discovery does not find or cannot align."""
+
+    exclude: Texts = ()
+    """Globs, as in .gitignore, of what to leave alone."""
+    pattern: Texts = ()
+    """Checkpoint names, such as "net_{step}_s*.t7", where discovery cannot tell."""
+    weights_key: Texts = ()
+    """Where the weights are inside a checkpoint, with "/" between nested keys."""
+    join: str | None = None
+    """A glob of sibling directories that are one run, such as "version_*"."""
+    capture: RunPath | None = None
+    """A file that the trainer overwrites, to be copied into a numbered series."""
+    settle_for: Duration | None = None
+    """How long a checkpoint must be unchanged. By default 1.5 s, or 5 s on a network file system."""
+
+    verify: Literal["structure", "weights", "full"] = "weights"
+    """What is read of a checkpoint before it may push out an older one."""
+    hold: bool = False
+    """Keep hard links to pins and averages' inputs, so that they outlive the trainer's own rotation."""
+    output_dir: OutputDirectory = AVERAGED
+    """Where averages go: a directory in the run, or an absolute path under which each run gets one."""
+    evict: bool = False
+    """To meet `budget` and `min_free`, also remove checkpoints that a rule keeps."""
+
+    evaluate: Command | None = None
+    """A command that scores "{checkpoint}". Its last line of output is a number or a JSON object."""
+    evaluate_timeout: Duration = 3600.0
+    """The time limit of one evaluation."""
+    evaluate_dir: ConfigPath | None = None
+    """Where `evaluate` runs. By default the config file's directory."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_evaluate(cls, table: Any) -> Any:
+        """`evaluate` may stand beside the average that needs it. A watch still has only one."""
+        averages = table.get("average") if isinstance(table, dict) else None
+        if not isinstance(averages, list) or not all(isinstance(each, dict) for each in averages):
+            return table
+        commands = [each["evaluate"] for each in (table, *averages) if each.get("evaluate") is not None]
+        if not commands:
+            return table
+        if any(command != commands[0] for command in commands):
+            raise ValueError("a watch has one evaluate command, so that all its scores can be compared")
+        bare = [{key: value for key, value in each.items() if key != "evaluate"} for each in averages]
+        return {**table, "evaluate": commands[0], "average": bare}
+
+    @field_validator("pattern")
+    @classmethod
+    def _pattern_has_step(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
+        for pattern in patterns:
+            if pattern.count("{step}") != 1 or "/" in pattern:
+                raise ValueError(f'{pattern!r} must be a name with one {{step}}, such as "net_{{step}}.t7"')
+        return patterns
+
+    @field_validator("evaluate")
+    @classmethod
+    def _evaluate_names_checkpoint(cls, command: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if command and not any("{checkpoint}" in argument for argument in command):
+            raise ValueError('one argument must hold "{checkpoint}", which stands for the model to score')
+        return command
+
+    def completed(self) -> Self:
+        """Check what can be judged only once all layers are merged, and give each average its metric."""
+        averages = []
+        for average in self.average or ():
+            if average.by is None and self.keep.best_by:
+                average = average.model_copy(update={"by": self.keep.best_by[0]})
+            if average.by is None and (average.ranked or average.searches):
+                raise ValueError(f"the average {average.title} needs a metric: set by, or best_by")
+            if average.searches and not self.evaluate:
+                raise ValueError(f"the average {average.title} needs evaluate, to score what it tries")
+            if average.when == "done" and self.done.marker is None and self.done.idle_for is None:
+                raise ValueError('when = "done" needs a done table with marker or idle_for')
+            averages.append(average)
+        outputs = [(each.output_dir or self.output_dir, each.title) for each in averages]
+        for directory, title in outputs:
+            if outputs.count((directory, title)) > 1:
+                raise ValueError(f"two averages would both write {directory}/{title}: give one a name")
+        return self.model_copy(update={"average": tuple(averages)}) if averages else self
+
+    @property
+    def output_dirs(self) -> set[str]:
+        return {self.output_dir, *(each.output_dir for each in self.average or () if each.output_dir)}
+
+    @property
+    def wanted_metrics(self) -> list[Metric]:
+        """Every metric that something is ranked by, the main one first."""
+        by = [each.by for each in self.average or () if each.by]
+        names = dict.fromkeys([*self.keep.best_by, *by, *self.done.keep.best_by])
+        return [Metric.parse(name) for name in names]
+
+
+class Watch(Policy):
+    path: ConfigPath
+    """The root. Relative to the config file; ~, $USER and globs work."""
+    budget: Size | None = None
+    """The most disk for all runs below the root, or below each match of a glob."""
+    min_free: SizeOrPercent | None = None
+    """The least free space to leave on the file system, such as "10%" or "50GB"."""
+    other_users: bool = False
+    """Also act on runs that another user owns."""
+    poll: bool = False
+    """Poll instead of waiting for events. Network file systems are polled anyway."""
+
+    def at(self, root: Path) -> Self:
+        return self.model_copy(update={"path": root})

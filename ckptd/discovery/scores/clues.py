@@ -1,0 +1,31 @@
+"""What the layout of a run tells about its scores."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+
+class Clues(Struct, frozen=True, kw_only=True):
+    """What is known of one checkpoint before any log is read."""
+
+    # Its exact row in its trainer's logs, the trainer's offset applied: {"step": 39}. Keys are "step"
+    # and "epoch". Empty where no trainer is recognised, and the offset has to be worked out.
+    row: dict[str, int] = {}
+    # The progress numbers in its name, by "step", by "epoch", or by "" where the name does not say.
+    name_counters: dict[str, int] = {}
+    # Scores in its name. Empty where the trainer is known to write stale ones.
+    name_scores: dict[str, float] = {}
+    # Scores that its trainer's module vouches for. None leaves them to be found among `fields`.
+    own_scores: dict[str, float] | None = None
+    # The numbers, and lists of numbers, that the checkpoint holds, with "/" between nested keys.
+    fields: dict[str, float] = {}
+    histories: dict[str, tuple[float, ...]] = {}
+
+
+class Logs(Struct, frozen=True, kw_only=True):
+    """Where to look for a run's logs. Nothing is read outside the watched root, or the run's parent."""
+
+    # Absolute directories in which logs are looked for, oldest first. None leaves the choice to the scorer.
+    directories: tuple[Path, ...] | None = None
+    # False where the trainer's logs are known not to measure its checkpoints.
+    usable: bool = True

@@ -1,0 +1,20 @@
+"""What a worker found when it read a checkpoint. This record is stored: only add fields."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+NonFinite = Literal["nan", "inf", "-inf"]
+
+
+class Health(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    # The optimizer's bytes were checked too.
+    full: bool = False
+    # How many floating-point weight tensors were read.
+    tensors: int = 0
+    # The worst value in each weight tensor that is not finite: NaN, then infinity, then minus infinity.
+    non_finite: dict[str, NonFinite] = {}
+    # A checksum that failed, or other proof that the bytes are wrong.
+    damage: str = ""
+    # Why only the structure was checked, if so.
+    unread: str = ""

@@ -1,0 +1,131 @@
+"""What a scan finds in a directory. Paths are relative to the run unless they say otherwise."""
+
+import hashlib
+from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
+
+from msgspec import Struct
+
+from ckptd.model.sighting import Sighting
+
+
+class State(StrEnum):
+    COMPLETE = "complete"
+    CHANGING = "still changing"
+    INCOMPLETE = "incomplete"
+    UNREADABLE = "unreadable"
+
+
+class File(Struct, frozen=True, gc=False):
+    """One regular file, as `lstat` saw it."""
+
+    path: str
+    size: int
+    mtime_ns: int
+    inode: int
+    links: int = 1
+
+
+class Checkpoint(Struct, frozen=True, kw_only=True):
+    """All that one save wrote."""
+
+    # Where the trainer put it. The key of pins and sightings.
+    name: str
+    # What a user's loading code is given. Differs from `name` once only a held link is left.
+    path: str
+    # What a format opens: `path`, or the weights' file inside a plain directory.
+    source: str
+    # The entries that a removal renames, companions included, the one with the weights first.
+    members: tuple[str, ...]
+    # Every regular file in or below the members.
+    files: tuple[File, ...]
+    step: int
+    # When the trainer saved it, and which save this is. Both survive a copy of the run and slimming.
+    time: float
+    identity: str
+    # `stamp_of` the files that hold the weights: the file identity under which facts are cached.
+    stamp: str
+    # Counts the saves of the series as they appear, so that removed ones still count.
+    ordinal: int = 0
+
+    state: State = State.COMPLETE
+    problem: str = ""
+    # False if it lacks companions that the saves of its series usually have.
+    resumable: bool = True
+    # Why it must stay whatever the rules say: "target of the symlink last.ckpt".
+    needed: tuple[str, ...] = ()
+
+    metrics: dict[str, float] = {}
+    # Metrics for which it has no score, though the log has scores on both sides of its step.
+    skipped: tuple[str, ...] = ()
+    # The trainer's own record shows that no further score is coming.
+    scores_final: bool = False
+
+    # About how many bytes an average with `contents = "model"` takes.
+    weights_bytes: int = 0
+    # Members, or entries inside a directory member, that hold only optimizer state.
+    optimizer_members: tuple[str, ...] = ()
+    # `source` is one file that holds optimizer state beside the weights.
+    optimizer_inside: bool = False
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def held_only(self) -> bool:
+        return self.path != self.name
+
+
+class Series(Struct, frozen=True, kw_only=True):
+    """The checkpoints of a run that share a name pattern, in step order."""
+
+    # Stable across scans, and unique among a run's series that are not superseded: "G_{step}.pth".
+    key: str
+    # Short, unique likewise, and fit for a file name: "G". Goes in front of an average's name.
+    label: str
+    checkpoints: tuple[Checkpoint, ...]
+    # How an average's name ends: ".pt". Empty where the average is a directory.
+    suffix: str = ".pt"
+    # Left behind by a rewind. Rules apply to it, averages do not.
+    superseded: bool = False
+    # Why it cannot be averaged, if so: a missing extra with its install command, or rank files.
+    not_averaged: str = ""
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    path: Path
+    series: tuple[Series, ...] = ()
+    # The trainer's name as the manual spells it, and its setting that turns off its own rotation.
+    trainer: str = ""
+    rotation_setting: str = ""
+    # Unnumbered files of weights that may be overwritten at each save, which `capture` can name. Step 0.
+    loose: tuple[Checkpoint, ...] = ()
+    # Trouble that the user should know of, and near misses with the setting that would claim them.
+    warnings: tuple[str, ...] = ()
+    hints: tuple[str, ...] = ()
+    # Set when a failed read leaves the picture unsure. Nothing is removed or averaged then.
+    doubt: str = ""
+    # Absolute directories, other than the run, in which a change may bring a score.
+    log_directories: tuple[Path, ...] = ()
+    # Seconds after which a checkpoint that is still changing may have settled.
+    settles_in: float | None = None
+    # What to remember for the next scan, by checkpoint name.
+    sightings: dict[str, Sighting] = {}
+    # When the done marker was last modified, if it exists.
+    marker_time: float | None = None
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        return [checkpoint for series in self.series for checkpoint in series.checkpoints]
+
+
+def digest(*parts: object) -> str:
+    """A short, stable hash of plain values."""
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=10).hexdigest()
+
+
+def stamp_of(files: Iterable[File]) -> str:
+    """File identity. It leaves out directories and inodes, so it survives a rename, a link and `cp -a`."""
+    return digest(*sorted((file.path.rpartition("/")[2], file.size, file.mtime_ns) for file in files))

@@ -1,0 +1,37 @@
+"""Words for messages."""
+
+from collections.abc import Iterable
+
+
+def printable(text: object) -> str:
+    """Text from a file name or a log with every control character spelt out, so it is safe to print."""
+    plain = str(text)
+    if plain.isprintable():
+        return plain
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in plain)
+
+
+def listed(items: Iterable[object], most: int = 12) -> str:
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def size_text(size: float) -> str:
+    from humanfriendly import format_size
+
+    return format_size(round(size))
+
+
+def duration_text(seconds: float) -> str:
+    from humanfriendly import format_timespan
+
+    return format_timespan(round(seconds) if seconds >= 1 else seconds, max_units=2)
+
+
+def install_hint(extra: str) -> str:
+    return f"install the '{extra}' extra: pip install 'ckptd[{extra}]', or '.[{extra}]' in a checkout"
