@@ -1,0 +1,36 @@
+"""How much structure a checkpoint may have, and the errors for a file that is cut short or has too much."""
+
+from ckptd.model.errors import DamagedError
+
+MAX_PICKLE_BYTES = 256 << 20
+# A tensor takes about 32 opcodes.
+MAX_PICKLE_OPCODES = 10_000_000
+# Processor time. Only keys that were chosen to collide in a dictionary come near it.
+MAX_PICKLE_SECONDS = 20
+MAX_KEY_PARTS = 256
+MAX_DEPTH = 200
+# A safetensors header, or a zip's central directory.
+MAX_HEADER_BYTES = 100_000_000
+MAX_TENSORS = 300_000
+MAX_DIMENSIONS = 32
+MAX_NAME_LENGTH = 1024
+# Views can name the same bytes again and again: all weights together, as a multiple of their storage.
+MAX_VIEW_FACTOR = 64
+
+# What an inspection reports. The rest is left out, and the file is not refused.
+MAX_FIELDS = 256
+MAX_HISTORIES = 32
+MAX_HISTORY_LENGTH = 10_000
+MAX_TEXTS = 64
+MAX_TEXT_LENGTH = 1024
+
+
+class CutShortError(DamagedError):
+    """The file ends early or lacks a part, as it does while it is being written."""
+
+
+class LimitError(DamagedError):
+    """The file is past one of the limits."""
+
+    def __init__(self, message: str, limit: int | None = None) -> None:
+        super().__init__(message if limit is None else f"{message} is past the limit of {limit:,}")

@@ -1,0 +1,49 @@
+"""What names say about tensors. Formats with flat names have nothing else to go by."""
+
+import re
+from collections.abc import Collection, Sequence
+
+_PARAMETER = (
+    r"(?:\w+_)?(?:weight|bias)(?:_(?:g|v|u|k|orig|mask|mu|sigma|ih|hh|[ih][hr]_l\d+(?:_reverse)?))?"
+    r"|running_(?:mean|var)|kernel|embeddings?|gamma|lora_\w+|original\d?|W"
+)
+_DOTTED_PARAMETER = re.compile(rf"[./](?:{_PARAMETER})$")
+_BARE_PARAMETER = re.compile(
+    r"(?:in_proj_)?(?:weight|bias)(?:_\w+)?|running_(?:mean|var)|num_batches_tracked"
+)
+MOMENTS = frozenset(
+    {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col", "exp_inf"}
+    | {"momentum_buffer", "square_avg", "acc_delta"}
+)
+OPTIMIZER_KEY = re.compile(r"optim(?:i[sz]er)?s?(?:_?(?:states?|dict|\d+))*", re.IGNORECASE)
+_SCORE = re.compile(
+    r"(?:^|[\W_])(?:loss(?:es)?|acc(?:s|uracy|uracies)?|scores?|metrics?|best|err(?:ors?)?|prec|wer|cer|bleu"
+    r"|ppl|psnr|m?iou|f1|auc|history|epochs?|steps?|iter(?:s|ations?)?|lr)\d*(?:$|[\W_])",
+    re.IGNORECASE,
+)
+
+
+def names_a_model(names: Collection[str]) -> bool:
+    """Whether tensors with these names are a module's parameters, as `encoder.0.weight` is.
+
+    With no dot, `weight` could stand beside `logits` and `labels`, so then every name must fit.
+    """
+    if any(_DOTTED_PARAMETER.search(name[-64:]) for name in names):
+        return True
+    return bool(names) and all(_BARE_PARAMETER.fullmatch(name) for name in names)
+
+
+def names_optimizer_state(name: str) -> bool:
+    """Whether a flat name, such as `optim.state.0.step` or `fc.weight.exp_avg`, is an optimizer's."""
+    parts = name.replace("/", ".").split(".")
+    return parts[-1] in MOMENTS or (len(parts) > 1 and OPTIMIZER_KEY.fullmatch(parts[0]) is not None)
+
+
+def names_a_score(name: str) -> bool:
+    """Whether a key is that of a score, a counter or a history, none of which is averaged."""
+    return _SCORE.search(name) is not None
+
+
+def is_under(name: str, weights_key: Sequence[str]) -> bool:
+    """Whether a name is one of the keys or lies below one, be the next separator a slash or a dot."""
+    return any(name == key or name.startswith((f"{key}/", f"{key}.")) for key in weights_key)

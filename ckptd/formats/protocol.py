@@ -1,0 +1,112 @@
+"""What a checkpoint format must provide. A format is a module, and one line in `registry`.
+
+It has two halves. `claims` and `inspect` run in the watching process: they read structure, never tensor
+data, and import neither torch nor numpy. `open_source` runs in workers: it lists the weights as `Tensor`s,
+and can write a copy of the checkpoint that holds other values. Formats move bytes and do no arithmetic.
+
+Errors, in both halves: `CutShortError` for a file that ends early or lacks a part, `DamagedError` for
+garbage, `LimitError` past a limit, `UnsupportedError` for a missing extra. `OSError` is left to propagate.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from ckptd.formats.tensors import Tensor
+from ckptd.model.run import State
+
+# The same as the config's, which cannot be imported without paying for pydantic.
+Contents = Literal["model", "weights", "full"]
+
+
+class Inspection(Struct, frozen=True, kw_only=True):
+    """What a checkpoint's structure tells. It is cached on disk, so it stays small and holds only JSON."""
+
+    format: str
+    # COMPLETE, INCOMPLETE (cut short, a part missing) or UNREADABLE (garbage, past a limit).
+    state: State = State.COMPLETE
+    problem: str = ""
+    # It holds a model. False too where a file is too broken to tell.
+    has_weights: bool = False
+    has_tensors: bool = False
+    has_optimizer: bool = False
+    weights_bytes: int = 0
+    # Numbers, lists of numbers and short strings outside weights and optimizer; "/" joins nested keys.
+    # JSON has no NaN or infinity: msgspec writes them as null, while its MessagePack keeps them.
+    fields: dict[str, float] = {}
+    histories: dict[str, tuple[float, ...]] = {}
+    texts: dict[str, str] = {}
+    # Top-level keys that are not weight tensors.
+    keys: tuple[str, ...] = ()
+    # Why it cannot be averaged, if so.
+    not_averaged: str = ""
+
+
+class Probe(Struct, frozen=True):
+    """One look at a path, shared by all formats."""
+
+    path: Path
+    # A regular file's size and first 512 bytes.
+    size: int = 0
+    head: bytes = b""
+    # A directory's entries; None for a file.
+    entries: frozenset[str] | None = None
+
+
+class Values(Protocol):
+    """The output's value for each tensor of a source: little-endian bytes in that tensor's own dtype.
+
+    Elements come in the tensor's `order`, which is row-major unless the format set another. A tensor that is
+    not averaged, be it of integers or absent from `Source.tensors`, comes back unchanged.
+    """
+
+    def place(self, fd: int, places: Sequence[tuple[Tensor, int]], *, checksums: bool = False) -> list[int]:
+        """Write each tensor at its offset in an open file. The fast way: threaded, small tensors batched.
+
+        With `checksums`, returns the CRC-32 of each.
+        """
+
+    def chunks(self, tensor: Tensor) -> Iterator[memoryview]:
+        """One tensor from start to end, for a stream. Each chunk is valid until the next is asked for."""
+
+    def whole(self, tensor: Tensor) -> bytearray:
+        """One whole tensor, for a library that takes nothing less."""
+
+
+class Source(Protocol):
+    """An open checkpoint. Its files stay open with the stack that it was given, even once it is dropped."""
+
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """The weights, integer buffers included, and no optimizer state. Tied names share one object.
+
+        A tensor must not refer to its source: of older inputs only the tensors are kept, to save memory.
+        """
+
+    def write(self, out: Path, contents: Contents, values: Values) -> None:
+        """Create `out`, one file or one directory: this checkpoint with `values` in place of its weights."""
+
+    def verify(self, full: bool) -> None:
+        """Raise `DamagedError` if a checksum over the weights fails, or with `full` any checksum.
+
+        A tensor with a `crc` is left out, since the caller checks that while it reads the values.
+        """
+
+
+class Format(Protocol):
+    """A module with these four names."""
+
+    @property
+    def NAME(self) -> str: ...
+
+    def claims(self, probe: Probe) -> bool:
+        """Whether the path is of this format, whole or cut short. It is asked of every file: be quick."""
+
+    def inspect(self, path: Path, weights_key: Sequence[str]) -> Inspection:
+        """`ckptd.formats.inspect` turns the errors that this raises into a state and a problem."""
+
+    def open_source(self, path: Path, weights_key: Sequence[str], stack: ExitStack) -> Source:
+        """Open it for reading. Whatever must be closed goes on `stack`."""

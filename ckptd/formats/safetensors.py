@@ -1,0 +1,189 @@
+"""One safetensors file: an 8-byte length, a JSON header, then the tensors' bytes with no gaps."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from ckptd.formats import limits
+from ckptd.formats.dtypes import FLOATS, ITEM_SIZE
+from ckptd.formats.files import InputFile, blocks, created, write_at
+from ckptd.formats.limits import CutShortError, LimitError
+from ckptd.formats.names import is_under, names_a_model, names_optimizer_state
+from ckptd.formats.protocol import Contents, Inspection, Probe, Values
+from ckptd.formats.tensors import StoredTensor, Tensor
+from ckptd.model.errors import DamagedError
+from ckptd.model.run import State
+from ckptd.model.text import printable
+
+NAME = "safetensors"
+
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"C{bits}": f"complex{bits}" for bits in (64, 128)},
+}
+CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+class Entry(Struct, frozen=True, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+_decode_header = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_entry = msgspec.json.Decoder(Entry).decode
+_decode_metadata = msgspec.json.Decoder(dict[str, str] | None).decode
+
+
+class SafetensorsFile:
+    def __init__(self, file: InputFile, weights_key: Sequence[str] = ()) -> None:
+        self._file = file
+        length = int.from_bytes(file.read(0, 8), "little")
+        if length > limits.MAX_HEADER_BYTES:
+            raise LimitError("the size of its header", limits.MAX_HEADER_BYTES)
+        self.metadata, self._entries = _parse(file.read(8, length))
+        self.stored = {name: _tensor(name, entry, file, 8 + length) for name, entry in self._entries.items()}
+        self._end = 8 + length + _data_size(self._entries)
+        self.optimizer = {name for name in self.stored if names_optimizer_state(name)}
+        self.chosen = [name for name in self.stored if is_under(name, weights_key)] if weights_key else []
+        names = self.chosen or [name for name in self.stored if name not in self.optimizer]
+        self.optimizer -= set(self.chosen)
+        self.tensors = {name: self.stored[name] for name in names}
+
+    @property
+    def missing(self) -> str:
+        size = self._file.size
+        return f"it is cut short: {size:,} bytes of {self._end:,}" if size < self._end else ""
+
+    def write(self, out: Path, contents: Contents, values: Values) -> None:
+        kept = {
+            name: tensor
+            for name, tensor in self.stored.items()
+            if contents == "full"
+            or name in self.tensors
+            or (contents == "model" and name not in self.optimizer)
+        }
+        write_file(out, kept, self.metadata, values, self._entries)
+
+    def verify(self, full: bool) -> None:
+        """There are no checksums, but a read can still fail."""
+        for name, tensor in self.stored.items():
+            if full and name not in self.tensors:
+                for _ in blocks(self._file, tensor.offset, tensor.nbytes):
+                    pass
+
+
+def claims(probe: Probe) -> bool:
+    # A header of 4 GB or more is no header. It opens with a name, or is empty.
+    return probe.head[4:9] == b"\0\0\0\0{" and probe.head[9:].lstrip()[:1] in (b'"', b"}", b"")
+
+
+def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
+    with InputFile(path) as file:
+        source = SafetensorsFile(file, weights_key)
+    texts = {
+        key: text
+        for key, text in (source.metadata or {}).items()
+        if max(len(key), len(text)) <= limits.MAX_TEXT_LENGTH
+    }
+    fields = {}
+    for key, text in islice(texts.items(), limits.MAX_FIELDS):
+        with suppress(ValueError):
+            fields[key] = float(text)
+    beside_optimizer = bool(source.optimizer) and any(t.dtype in FLOATS for t in source.tensors.values())
+    return Inspection(
+        format=NAME,
+        state=State.INCOMPLETE if source.missing else State.COMPLETE,
+        problem=source.missing,
+        has_weights=bool(source.chosen) or beside_optimizer or names_a_model(source.tensors),
+        has_tensors=bool(source.stored),
+        has_optimizer=bool(source.optimizer),
+        weights_bytes=sum(tensor.nbytes for tensor in source.tensors.values()),
+        fields=fields,
+        texts=dict(islice(texts.items(), limits.MAX_TEXTS)),
+    )
+
+
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> SafetensorsFile:
+    source = SafetensorsFile(stack.enter_context(InputFile(path)), weights_key)
+    if source.missing:
+        raise CutShortError(source.missing)
+    return source
+
+
+def write_file(
+    out: Path,
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str] | None,
+    values: Values,
+    like: Mapping[str, Entry] | None = None,
+) -> None:
+    """Write row-major tensors. `like` gives their types and shapes as another header spelt them."""
+    header: dict[str, object] = {} if metadata is None else {"__metadata__": metadata}
+    places = []
+    end = 0
+    # The widest type first, so that every tensor is aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -ITEM_SIZE[item[1].dtype]):
+        code, shape = (like[name].dtype, like[name].shape) if like else (CODES[tensor.dtype], tensor.shape)
+        places.append((tensor, end))
+        header[name] = Entry(code, shape, (end, end + tensor.nbytes))
+        end += tensor.nbytes
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    with created(out) as fd:
+        write_at(fd, 0, len(text).to_bytes(8, "little") + text)
+        values.place(fd, [(tensor, 8 + len(text) + offset) for tensor, offset in places])
+
+
+def _parse(text: bytes) -> tuple[dict[str, str] | None, dict[str, Entry]]:
+    """The metadata, and the entries in the order of their bytes."""
+    # Counted before decoding, which takes many times the text's memory. An entry has four colons.
+    if text.count(b'":') > 8 * limits.MAX_TENSORS:
+        raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+    try:
+        header = _decode_header(text)
+        if len(header) > limits.MAX_TENSORS:
+            raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+        metadata = _decode_metadata(header.pop("__metadata__", b"null"))
+        entries = [(name, _decode_entry(raw)) for name, raw in header.items()]
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise DamagedError(f"its header is damaged ({printable(error)})") from None
+    return metadata, dict(sorted(entries, key=lambda item: item[1].data_offsets))
+
+
+def _data_size(entries: Mapping[str, Entry]) -> int:
+    end = 0
+    for name, entry in entries.items():
+        if entry.data_offsets[0] != end or entry.data_offsets[1] < end:
+            raise DamagedError(f"its header is damaged ({name[:200]!r} does not start where the last ends)")
+        end = entry.data_offsets[1]
+    return end
+
+
+def _tensor(name: str, entry: Entry, file: InputFile, data_start: int) -> StoredTensor:
+    start, end = entry.data_offsets
+    if len(entry.shape) > limits.MAX_DIMENSIONS:
+        raise LimitError("the number of a tensor's dimensions", limits.MAX_DIMENSIONS)
+    if len(name) > limits.MAX_NAME_LENGTH:
+        raise LimitError("the length of a tensor's name", limits.MAX_NAME_LENGTH)
+    dtype = _DTYPES.get(entry.dtype)
+    offset = data_start + start
+    if dtype is None:  # packed, as F4 is, or newer than this list
+        return StoredTensor(dtype="uint8", shape=(end - start,), role="fixed", blob=file, offset=offset)
+    if min(entry.shape, default=0) < 0 or math.prod(entry.shape) * ITEM_SIZE[dtype] != end - start:
+        raise DamagedError(f"its header is damaged (the shape of {name!r} does not fit its bytes)")
+    return StoredTensor(dtype=dtype, shape=entry.shape, blob=file, offset=offset)

@@ -1,0 +1,111 @@
+"""A tensor as the engine sees it: a type, a shape, and a way to read its bytes."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from msgspec import Struct, structs
+
+from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.files import Blob
+
+Shape = tuple[int, ...]
+
+# weight: part of a model, so every input must have it.
+# extra:  stands beside a model. Averaged where all inputs have it in one shape; says nothing about health.
+# fixed:  has no mean, like the indices of a sparse tensor, so it must be the same in every input.
+Role = Literal["weight", "extra", "fixed"]
+
+
+class Tensor(Struct, eq=False, kw_only=True):
+    """Compared and hashed by identity. A format uses one of the two kinds below, or writes a third."""
+
+    # A key of `dtypes.ITEM_SIZE`.
+    dtype: str
+    shape: Shape
+    role: Role = "weight"
+    # The CRC-32 of the bytes that `read` gives, where the format records just that.
+    crc: int | None = None
+    # The axes from outermost to innermost as `read` goes through them. Empty for row-major.
+    order: Shape = ()
+    # Whatever else changes the meaning of the bytes, such as torch's lazy conjugation. Inputs must agree.
+    encoding: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZE[self.dtype]
+
+    @property
+    def access(self) -> Literal["random", "sequential", "whole"]:
+        """How to call `read`: from any thread; from one, in order; or from one, once, for all of it."""
+        return "random"
+
+    def read(self, start: int, into: memoryview) -> None:
+        """Fill `into` with little-endian bytes, from byte `start` on. Both fall on whole elements."""
+        raise NotImplementedError
+
+    def arranged(self, order: Shape) -> "Tensor":
+        """The same values, read in another order."""
+        return self if order == self.order else structs.replace(self, order=order, crc=None)
+
+
+class StoredTensor(Tensor, eq=False, kw_only=True):
+    """Raw bytes at an offset in a file."""
+
+    blob: Blob
+    offset: int
+    # In elements. None if the bytes lie in `order` with no gaps.
+    strides: Shape | None = None
+
+    @property
+    def access(self) -> Literal["random", "sequential"]:
+        return "sequential" if self.blob.sequential else "random"
+
+    def read(self, start: int, into: memoryview) -> None:
+        if self.strides is None:
+            self.blob.read_into(self.offset + start, into)
+            return
+        from ckptd.formats.strided import Strided
+
+        axes = self.order or range(len(self.shape))
+        dimensions = [(self.shape[axis], self.strides[axis]) for axis in axes]
+        Strided(self.offset, dimensions, ITEM_SIZE[self.dtype]).gather(self.blob, start, into)
+
+    def arranged(self, order: Shape) -> Tensor:
+        if order == self.order:
+            return self
+        strides = self.strides or dense_strides(self.shape, self.order)
+        return structs.replace(self, order=order, strides=strides, crc=None)
+
+
+class _HasBytes(Protocol):
+    def tobytes(self) -> bytes: ...
+
+
+class LoadedTensor(Tensor, eq=False, kw_only=True):
+    """A tensor that a library gives only whole. One input's copy of one tensor is in memory at a time."""
+
+    # Returns a little-endian numpy array or scalar, or a memoryview of row-major bytes.
+    load: Callable[[], _HasBytes]
+
+    @property
+    def access(self) -> Literal["whole"]:
+        return "whole"
+
+    def read(self, start: int, into: memoryview) -> None:
+        import numpy as np
+
+        data = self.load().tobytes()
+        if self.order:
+            elements = np.frombuffer(data, f"V{ITEM_SIZE[self.dtype]}").reshape(self.shape)
+            data = elements.transpose(self.order).tobytes()
+        into[:] = memoryview(data)[start : start + len(into)]
+
+
+def dense_strides(shape: Shape, order: Shape = ()) -> Shape:
+    strides = [0] * len(shape)
+    step = 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis] = step
+        step *= shape[axis]
+    return tuple(strides)

@@ -1,0 +1,276 @@
+"""Reads a pickle of any protocol into inert values.
+
+The standard unpickler is unsafe even with a harmless `find_class`: one memo index makes it allocate
+gigabytes, and a key of nested tuples makes it hash for years or overflow its stack. This one imports
+nothing, calls nothing, and does a bounded amount of work for each opcode.
+"""
+
+import io
+import pickletools
+import struct
+import time
+from typing import Any
+
+from ckptd.formats import limits
+from ckptd.formats.inert import ORDERED_DICT, Global, OldString, Ordered, Persistent, Record
+from ckptd.formats.limits import CutShortError, LimitError
+from ckptd.model.errors import DamagedError
+
+_U32 = struct.Struct("<I").unpack_from
+_I32 = struct.Struct("<i").unpack_from
+_F64 = struct.Struct(">d").unpack_from
+_OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
+_CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
+_LITERALS = {"INT", "LONG", "LONG1", "LONG4", "FLOAT", "UNICODE", "SHORT_BINUNICODE", "BINUNICODE8"}
+_LITERALS |= {"BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"}
+_UNSET = object()
+
+
+def loads(data: bytes) -> Any:
+    """The value of the pickle at the start of `data`."""
+    return load_at(data, 0)[0]
+
+
+def load_at(data: bytes, start: int) -> tuple[Any, int]:
+    """The value of the pickle at `start`, and the offset of its end."""
+    if len(data) > limits.MAX_PICKLE_BYTES:
+        raise LimitError("the size of its pickle", limits.MAX_PICKLE_BYTES)
+    machine = _Machine(data)
+    try:
+        return machine.run(start)
+    except (LookupError, ValueError, TypeError, AttributeError, OverflowError, struct.error) as error:
+        if machine.ran_out:
+            raise CutShortError("its pickle is cut short") from None
+        raise DamagedError(f"its pickle is damaged ({type(error).__name__})") from None
+
+
+class _Machine:
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.stream = io.BytesIO(data)
+        self.stack: list[Any] = []
+        self.marks: list[int] = []
+        self.memo: list[Any] = []
+        self.ran_out = False
+        self.copied = 0
+        self.deadline = time.thread_time() + limits.MAX_PICKLE_SECONDS
+
+    def run(self, at: int) -> tuple[Any, int]:
+        """The opcodes that tensors are made of are inline, by number and by frequency, for speed."""
+        data, stack, marks, memo = self.data, self.stack, self.marks, self.memo
+        push, pop = stack.append, stack.pop
+        try:
+            for _ in range(limits.MAX_PICKLE_OPCODES):
+                code = data[at]
+                at += 1
+                if code == 114:  # LONG_BINPUT
+                    (index,) = _U32(data, at)
+                    at += 4
+                    if index == len(memo):
+                        memo.append(stack[-1])
+                    else:
+                        self._put(index)
+                elif code == 104:  # BINGET
+                    value = memo[data[at]]
+                    at += 1
+                    if value is _UNSET:
+                        raise KeyError
+                    push(value)
+                elif code == 75:  # BININT1
+                    push(data[at])
+                    at += 1
+                elif code == 40:  # MARK
+                    marks.append(len(stack))
+                elif code == 116:  # TUPLE
+                    mark = marks.pop()
+                    stack[mark:] = (tuple(stack[mark:]),)
+                elif code == 82:  # REDUCE
+                    args = pop()
+                    stack[-1] = self._call(stack[-1], args)
+                elif code == 88:  # BINUNICODE
+                    start = at + 4
+                    at = start + _U32(data, at)[0]
+                    push(str(data[start:at], "utf-8", "surrogatepass"))
+                elif code in _CONSTANTS:
+                    push(_CONSTANTS[code])
+                elif code == 77:  # BININT2
+                    push(data[at] | data[at + 1] << 8)
+                    at += 2
+                elif code == 81:  # BINPERSID
+                    stack[-1] = Persistent(stack[-1])
+                elif code == 133:  # TUPLE1
+                    stack[-1] = (stack[-1],)
+                elif code == 134:  # TUPLE2
+                    value = pop()
+                    stack[-1] = (stack[-1], value)
+                elif code == 113:  # BINPUT
+                    self._put(data[at])
+                    at += 1
+                elif code == 148:  # MEMOIZE
+                    memo.append(stack[-1])
+                elif code == 74:  # BININT
+                    push(_I32(data, at)[0])
+                    at += 4
+                elif code == 106:  # LONG_BINGET
+                    self._get(_U32(data, at)[0])
+                    at += 4
+                elif code == 71:  # BINFLOAT
+                    push(_F64(data, at)[0])
+                    at += 8
+                elif code == 125:  # EMPTY_DICT
+                    push({})
+                elif code == 117:  # SETITEMS
+                    self._set_items(self._marked())
+                elif code == 46:  # STOP
+                    return pop(), at
+                else:
+                    self.stream.seek(at)
+                    try:
+                        self._rare(_OPCODES[code])
+                    finally:
+                        at = self.stream.tell()
+        except Exception:
+            # The longest argument of a fixed size has 8 bytes.
+            self.ran_out = at + 8 > len(data)
+            raise
+        raise LimitError("the number of opcodes in its pickle", limits.MAX_PICKLE_OPCODES)
+
+    def _rare(self, opcode: pickletools.OpcodeInfo) -> None:
+        stack = self.stack
+        argument: Any = opcode.arg.reader(self.stream) if opcode.arg and opcode.name != "GLOBAL" else None
+        match opcode.name:
+            case name if name in _LITERALS:
+                stack.append(argument)
+            case "GLOBAL":
+                stack.append(self._global(self._line(), self._line()))
+            case "STACK_GLOBAL":
+                stack.append(self._global(stack.pop(-2), stack.pop()))
+            case "BUILD":
+                self._build(stack.pop(), stack[-1])
+            case "NEWOBJ":
+                stack.append(Record("new", stack.pop(-2), _arguments(stack.pop())))
+            case "NEWOBJ_EX":
+                stack.append(Record("new_ex", stack.pop(-3), (stack.pop(-2), stack.pop())))
+            case "TUPLE3":
+                stack.append((stack.pop(-3), stack.pop(-2), stack.pop()))
+            case "EMPTY_LIST":
+                stack.append([])
+            case "APPEND":
+                self._append([stack.pop()])
+            case "APPENDS" | "ADDITEMS":
+                self._append(self._marked())
+            case "SETITEM":
+                self._set_items([stack.pop(-2), stack.pop()])
+            case "EMPTY_SET":
+                stack.append(Record("set", None, ()))
+            case "FROZENSET":
+                stack.append(Record("frozenset", None, (), items=self._marked()))
+            case "LIST":
+                stack.append(self._marked())
+            case "DICT":
+                pairs = self._marked()
+                stack.append({})
+                self._set_items(pairs)
+            case "STRING" | "BINSTRING" | "SHORT_BINSTRING":
+                stack.append(argument if argument.isascii() else OldString(argument.encode("latin-1")))
+            case "OBJ":
+                maker, *args = self._marked()
+                stack.append(Record("call" if args else "new", maker, tuple(args)))
+            case "PUT":
+                self._put(argument)
+            case "GET":
+                self._get(argument)
+            case "POP" if not self.marks or self.marks[-1] < len(stack):
+                stack.pop()
+            case "POP" | "POP_MARK":
+                self._marked()
+            case "DUP":
+                stack.append(stack[-1])
+            case "PROTO" | "FRAME":
+                pass
+            case name:
+                raise DamagedError(f"its pickle uses {name}, which no checkpoint needs")
+
+    def _marked(self) -> list[Any]:
+        mark = self.marks.pop()
+        values = self.stack[mark:]
+        del self.stack[mark:]
+        return values
+
+    def _line(self) -> str:
+        line = self.stream.readline()
+        if not line.endswith(b"\n"):
+            raise ValueError
+        return line[:-1].decode()
+
+    def _put(self, index: int) -> None:
+        if not 0 <= index < min(len(self.data), limits.MAX_PICKLE_OPCODES):
+            raise DamagedError("its pickle is damaged (a memo index is out of range)")
+        self.memo.extend([_UNSET] * (index + 1 - len(self.memo)))
+        self.memo[index] = self.stack[-1]
+
+    def _get(self, index: int) -> None:
+        if self.memo[index] is _UNSET:
+            raise KeyError
+        self.stack.append(self.memo[index])
+
+    def _global(self, module: object, name: object) -> Global:
+        if type(module) is not str or type(name) is not str:
+            raise TypeError
+        if len(module) + len(name) > limits.MAX_NAME_LENGTH:
+            raise LimitError("the length of a class's name", limits.MAX_NAME_LENGTH)
+        return Global(module, name)
+
+    def _call(self, maker: Any, args: Any) -> Any:
+        if type(maker) is not Global or maker.name != "OrderedDict" or maker != ORDERED_DICT:
+            return Record("call", maker, _arguments(args))
+        ordered = Ordered()
+        if args:  # Python 2 passes the pairs to the constructor
+            self.copied += len(args[0])
+            if self.copied > limits.MAX_TENSORS * 4:
+                raise LimitError("the number of entries that its pickle copies", limits.MAX_TENSORS * 4)
+            for key, value in args[0]:
+                self._check_key(key)
+                ordered[key] = value
+        return ordered
+
+    def _build(self, state: Any, target: Any) -> None:
+        if type(target) not in (Record, Ordered):
+            raise TypeError
+        target.state = state
+
+    def _append(self, values: list[Any]) -> None:
+        target = self.stack[-1]
+        if type(target) is Record:
+            target.items = target = target.items or []
+        if type(target) is not list:
+            raise TypeError
+        target.extend(values)
+
+    def _set_items(self, pairs: list[Any]) -> None:
+        target = self.stack[-1]
+        if type(target) is Record:
+            target.entries = target = target.entries or {}
+        if not isinstance(target, dict):
+            raise TypeError
+        for key, value in zip(pairs[::2], pairs[1::2], strict=True):
+            if type(key) is not str or len(key) > limits.MAX_NAME_LENGTH:
+                self._check_key(key)
+            target[key] = value
+
+    def _check_key(self, key: object) -> None:
+        """Bound the cost of hashing and comparing it."""
+        parts = [key]
+        for part in parts:
+            if type(part) is tuple:
+                parts.extend(part[: limits.MAX_KEY_PARTS])
+                if len(parts) > limits.MAX_KEY_PARTS:
+                    raise LimitError("the number of parts in a key of its pickle", limits.MAX_KEY_PARTS)
+        if time.thread_time() > self.deadline:
+            raise LimitError("the time in seconds to read its pickle", limits.MAX_PICKLE_SECONDS)
+
+
+def _arguments(args: object) -> tuple[Any, ...]:
+    if type(args) is not tuple:
+        raise TypeError
+    return args
