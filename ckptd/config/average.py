@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from ckptd.config.values import Count, Duration, MetricName, OutputDirectory, Table
+from ckptd.config.values import AnyCase, Count, Duration, MetricName, OutputDirectory, Table
 from ckptd.model.metric import Metric
 
 Contents = Literal["model", "weights", "full"]
@@ -14,15 +14,15 @@ Scheme = Literal["uniform", "linear", "ema", "one_minus_sqrt"]
 
 
 class Average(Table):
-    last: Count | Literal["auto"] | None = None
+    last: Annotated[Count | Literal["auto"] | None, AnyCase] = None
     """Average the newest N. "auto" tries several N with `evaluate`, and publishes the best."""
     best: Count | None = None
     """Average the N best."""
     by: MetricName | None = None
     """The metric for `best`, `soup` and `last = "auto"`. By default the first of `best_by`."""
-    running: Literal["mean", "ema"] | None = None
+    running: Annotated[Literal["mean", "ema"] | None, AnyCase] = None
     """Fold every checkpoint into one accumulator, which holds no inputs."""
-    soup: Literal["greedy"] | None = None
+    soup: Annotated[Literal["greedy"] | None, AnyCase] = None
     """Try the candidates in score order, and keep each that does not hurt."""
     max_evaluations: Count = 10
     """The most evaluations that one search may use."""
@@ -42,12 +42,12 @@ class Average(Table):
     """Regenerate after this many new checkpoints."""
     min_interval: Duration = 0.0
     """Regenerate no sooner than this after the last time."""
-    when: Literal["change", "done"] = "change"
+    when: Annotated[Literal["change", "done"], AnyCase] = "change"
     """With "done", wait until the run is done."""
     min_count: Count = 2
     """With fewer inputs, wait."""
 
-    contents: Contents = "model"
+    contents: Annotated[Contents, AnyCase] = "model"
     """The newest input less its optimizer, the bare state dict, or everything."""
     name: Annotated[str, Field(pattern=r"^[^/.\x00][^/\x00]*$")] | None = None
     """The output's name, without the suffix."""
@@ -57,9 +57,11 @@ class Average(Table):
     @field_validator("weights", mode="before")
     @classmethod
     def _scheme_is_known(cls, value: Any) -> Any:
-        if isinstance(value, str) and value not in get_args(Scheme):
+        if not isinstance(value, str):
+            return value
+        if value.lower() not in get_args(Scheme):
             raise ValueError(f"{value!r} must be {', '.join(get_args(Scheme))}, or a list of numbers")
-        return value
+        return value.lower()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ckptd.config.policy import Watch
-from ckptd.config.values import Command, ConfigPath, Count, Duration, Table
+from ckptd.config.values import AnyCase, Command, ConfigPath, Count, Duration, OneOrMore, Table
 
 
 class Workers(Table):
@@ -13,7 +13,7 @@ class Workers(Table):
     """How many averages and evaluations run at once. Health checks have one more worker of their own."""
     threads: Count = 2
     """Threads in each worker."""
-    executor: Literal["local", "slurm"] = "local"
+    executor: Annotated[Literal["local", "slurm"], AnyCase] = "local"
     """Where averages run."""
     timeout: Duration = 6 * 3600.0
     """The time limit of one job."""
@@ -48,7 +48,7 @@ class Prometheus(Table):
 
 
 class Config(Table):
-    watch: tuple[Watch, ...] = ()
+    watch: Annotated[tuple[Watch, ...], OneOrMore] = ()
     """The roots to watch, each with its policy."""
     workers: Workers = Workers.model_construct()
     """The processes that do the heavy work."""

@@ -1,18 +1,21 @@
 """What a `[[watch]]` table or a `ckptd.toml` says about the runs below it."""
 
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
 from ckptd.config.average import Average
 from ckptd.config.sources import MetricSource
 from ckptd.config.values import (
+    AnyCase,
     Command,
     ConfigPath,
     Count,
     Duration,
     MetricNames,
+    OneOrMore,
     OutputDirectory,
     RunPath,
     Size,
@@ -22,6 +25,9 @@ from ckptd.config.values import (
 )
 from ckptd.model.layout import AVERAGED
 from ckptd.model.metric import Metric
+
+DEFAULT_INPUTS = 5
+MAX_DEFAULT_INPUTS = 10
 
 
 class Keep(Table):
@@ -51,6 +57,10 @@ class Keep(Table):
         return any(rule is not None for rule in (self.max_save, self.last, self.every, self.within))
 
     @property
+    def newest_places(self) -> int:
+        return max(self.last or 1, 1 if self.best_by else self.max_save or 1)
+
+    @property
     def metrics(self) -> list[Metric]:
         return [Metric.parse(text) for text in self.best_by]
 
@@ -67,11 +77,11 @@ class Done(Table):
 class Policy(Table):
     keep: Keep = Keep.model_construct()
     """Which checkpoints stay."""
-    average: tuple[Average, ...] | None = None
+    average: Annotated[tuple[Average, ...] | None, OneOrMore] = None
     """The averages to keep up to date. Left out, one follows `keep`. An empty list means none."""
     done: Done = Done.model_construct()
     """How to tell that a run has ended, and what stays then."""
-    metrics: tuple[MetricSource, ...] = ()
+    metrics: Annotated[tuple[MetricSource, ...], OneOrMore] = ()
     """Logs that discovery does not find or cannot align."""
 
     exclude: Texts = ()
@@ -87,7 +97,7 @@ class Policy(Table):
     settle_for: Duration | None = None
     """How long a checkpoint must be unchanged. By default 1.5 s, or 5 s on a network file system."""
 
-    verify: Literal["structure", "weights", "full"] = "weights"
+    verify: Annotated[Literal["structure", "weights", "full"], AnyCase] = "weights"
     """What is read of a checkpoint before it may push out an older one."""
     hold: bool = False
     """Keep hard links to pins and averages' inputs, so that they outlive the trainer's own rotation."""
@@ -108,6 +118,8 @@ class Policy(Table):
     def _lift_evaluate(cls, table: Any) -> Any:
         """`evaluate` may stand beside the average that needs it. A watch still has only one."""
         averages = table.get("average") if isinstance(table, dict) else None
+        if isinstance(averages, dict):
+            averages = [averages]
         if not isinstance(averages, list) or not all(isinstance(each, dict) for each in averages):
             return table
         commands = [each["evaluate"] for each in (table, *averages) if each.get("evaluate") is not None]
@@ -151,6 +163,29 @@ class Policy(Table):
             if outputs.count((directory, title)) > 1:
                 raise ValueError(f"two averages would both write {directory}/{title}: give one a name")
         return self.model_copy(update={"average": tuple(averages)}) if averages else self
+
+    @cached_property
+    def averages(self) -> tuple[Average, ...]:
+        """Those configured, or one that follows `keep` and is made of what the rules keep anyway."""
+        if self.average is not None:
+            return self.average
+        keep = self.keep
+        count = keep.max_save or (None if keep.best_by else keep.last) or DEFAULT_INPUTS
+        count = min(count, MAX_DEFAULT_INPUTS)
+        if count == 1:
+            return ()
+        if keep.best_by:
+            return (Average.model_construct(best=count, by=keep.best_by[0]),)
+        return (Average.model_construct(last=count),)
+
+    @property
+    def keep_when_done(self) -> Keep:
+        overrides = {key: getattr(self.done.keep, key) for key in self.done.keep.model_fields_set}
+        return self.keep.model_copy(update=overrides)
+
+    def as_table(self) -> dict[str, Any]:
+        """The keys that were set, as plain values that validate to the same policy."""
+        return self.model_dump(mode="json", exclude_unset=True, include=set(Policy.model_fields))
 
     @property
     def output_dirs(self) -> set[str]:

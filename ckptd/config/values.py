@@ -6,13 +6,32 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
 
 from ckptd.model.metric import Metric
 
 
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _any_spelling(cls, table: Any) -> Any:
+        """`Max-Save` is `max_save`."""
+        if not isinstance(table, dict):
+            return table
+        plain = {str(key).lower().replace("-", "_"): value for key, value in table.items()}
+        if len(plain) < len(table):
+            raise ValueError("one key is given twice, in two spellings")
+        return plain
 
 
 def _seconds(value: Any) -> Any:
@@ -48,7 +67,11 @@ def _bytes_or_percent(value: Any) -> Any:
 
 
 def _several(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | dict) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _not_boolean(value: Any) -> Any:
@@ -92,6 +115,9 @@ def _output_directory(text: str) -> str:
     return os.path.normpath(expanded)
 
 
+AnyCase = BeforeValidator(_lower)
+# `[watch]` in place of `[[watch]]` is a list of one.
+OneOrMore = BeforeValidator(_several)
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Duration = Annotated[
     float, Field(ge=0, lt=math.inf), BeforeValidator(_seconds, json_schema_input_type=str | float)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import cache
 
 from msgspec import Struct
 
@@ -21,6 +22,7 @@ class Metric(Struct, frozen=True):
     maximize: bool
 
     @classmethod
+    @cache
     def parse(cls, text: str) -> "Metric":
         """Read `NAME`, `NAME:min` or `NAME:max`."""
         name, colon, direction = (part.strip() for part in text.rpartition(":"))

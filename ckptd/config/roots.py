@@ -1,0 +1,122 @@
+"""The policy in force at each directory: flags beat the nearest `ckptd.toml`, which beats the config file."""
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from ckptd.config.policy import Policy, Watch
+from ckptd.config.validate import read_toml, validate
+from ckptd.model.errors import UsageError
+from ckptd.model.layout import LOCAL_CONFIG
+
+# A walk asks about every directory and all its parents. For this long, one look at each is enough.
+_FRESH_FOR = 1.0
+_MAIN_CONFIG_ONLY = ("evaluate", "evaluate_dir", "evaluate_timeout", "archive_to")
+
+
+class InForce(NamedTuple):
+    policy: Policy
+    # The nearest `ckptd.toml`, if any.
+    file: Path | None = None
+    # Why a `ckptd.toml` at or above the directory cannot be used. Removal is suspended then.
+    problem: str = ""
+
+
+class Root:
+    """One watched directory, with the layers of policy that apply below it."""
+
+    def __init__(self, watch: Watch, flags: Mapping[str, Any], below: Path | None = None) -> None:
+        self.watch = watch
+        self.path = watch.path
+        # Only runs at or under this directory are wanted.
+        self.below = below or watch.path
+        # Other watched directories inside this one. Their runs are theirs.
+        self.nested: tuple[Path, ...] = ()
+        self._flags = flags
+        self._base = InForce(self._merge({}, "the policy"))
+        self._files: dict[Path, tuple[tuple[int, ...], InForce]] = {}
+        self._recent: dict[Path, InForce] = {}
+        self._recent_since = time.monotonic()
+
+    def owns(self, directory: Path) -> bool:
+        return directory.is_relative_to(self.below) and not any(map(directory.is_relative_to, self.nested))
+
+    def policy_at(self, directory: Path) -> Policy:
+        return self.in_force(directory).policy
+
+    def forget(self) -> None:
+        """Look at each `ckptd.toml` again."""
+        self._recent, self._recent_since = {}, time.monotonic()
+
+    def in_force(self, directory: Path) -> InForce:
+        if time.monotonic() - self._recent_since > _FRESH_FOR:
+            self.forget()
+        if (found := self._recent.get(directory)) is None:
+            inside = len(directory.parts) > len(self.path.parts)
+            above = self.in_force(directory.parent) if inside else self._base
+            found = self._local(directory / LOCAL_CONFIG, above)
+            self._recent[directory] = found
+        return found
+
+    def _local(self, file: Path, above: InForce) -> InForce:
+        try:
+            status = os.stat(file)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            if not os.path.islink(file):
+                return above
+            return InForce(above.policy, file, f"cannot read {file}: {error.strerror}")
+        except OSError as error:
+            return InForce(above.policy, file, f"cannot read {file}: {error.strerror}")
+        version = (status.st_ino, status.st_size, status.st_ctime_ns)
+        if file not in self._files or self._files[file][0] != version:
+            try:
+                found = InForce(self._merge(self._read_local(file), file), file)
+            except UsageError as error:
+                found = InForce(above.policy, file, str(error))
+            self._files[file] = version, found
+        found = self._files[file][1]
+        return found._replace(problem=above.problem) if above.problem else found
+
+    def _read_local(self, file: Path) -> dict[str, Any]:
+        raw = read_toml(file)
+        if "watch" in raw:
+            raise UsageError(f"{file}: a {LOCAL_CONFIG} takes [keep], not [watch.keep]: drop the prefix")
+        local = validate(Policy, raw, file, file.parent)
+        named = local.model_fields_set | local.keep.model_fields_set | local.done.keep.model_fields_set
+        if forbidden := [key for key in _MAIN_CONFIG_ONLY if key in named]:
+            raise UsageError(f"{file}: {forbidden[0]} may only be set in the main config file")
+        for path in (*local.output_dirs, *(source.file for source in local.metrics), local.join or "."):
+            if os.path.isabs(path) or ".." in PurePosixPath(path).parts:
+                raise UsageError(f"{file}: only the main config file may name a path outside the run: {path}")
+        table = local.as_table()
+        prefix = file.parent.relative_to(self.path)
+        if local.exclude and prefix.parts:
+            table["exclude"] = [_anchored(prefix, pattern) for pattern in local.exclude]
+        return table
+
+    def _merge(self, local: Mapping[str, Any], origin: object) -> Policy:
+        table = _overlaid(_overlaid(self.watch.as_table(), local), self._flags)
+        try:
+            return (validate(Policy, table, origin) if table else Policy.model_construct()).completed()
+        except UsageError:
+            raise
+        except ValueError as error:
+            raise UsageError(f"{origin}: {error}") from None
+
+
+def _overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(under)
+    for key, value in over.items():
+        merged[key] = _overlaid(under.get(key, {}), value) if isinstance(value, dict) else value
+    return merged
+
+
+def _anchored(prefix: Path, pattern: str) -> str:
+    """A pattern of a `ckptd.toml` in `prefix`, as the root sees it. It follows .gitignore's rules."""
+    from pathspec.patterns.gitwildmatch import GitWildMatchPattern
+
+    negation, bare = ("!", pattern[1:]) if pattern.startswith("!") else ("", pattern)
+    middle = "" if "/" in bare.rstrip("/") else "**/"
+    return f"{negation}/{GitWildMatchPattern.escape(str(prefix))}/{middle}{bare.lstrip('/')}"

@@ -1,0 +1,149 @@
+"""What a command was asked to watch: paths, a config file and policy flags, resolved to roots."""
+
+import glob
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ckptd.config.daemon import Config
+from ckptd.config.policy import Policy, Watch
+from ckptd.config.roots import Root
+from ckptd.config.validate import read_toml, validate
+from ckptd.model.errors import UsageError
+
+
+def default_config_path() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "ckptd", "config.toml")
+
+
+def load_config(file: Path) -> Config:
+    directory = Path(os.path.abspath(file)).parent
+    table = read_toml(file)
+    if table.keys() & Policy.model_fields.keys() and "watch" not in table:
+        raise UsageError(
+            f"{file} has no [[watch]] table. A ckptd.toml needs no -c: name its directory instead"
+        )
+    config = validate(Config, table, file, directory)
+    # Commands run where their config file is, unless it says otherwise.
+    watches = tuple(
+        watch.model_copy(update={"evaluate_dir": watch.evaluate_dir or directory})
+        if watch.evaluate
+        else watch
+        for watch in config.watch
+    )
+    hooks = config.hooks.model_copy(update={"directory": config.hooks.directory or directory})
+    for watch in watches:
+        try:
+            watch.completed()
+        except ValueError as error:
+            raise UsageError(f"{file}: watch {watch.path}: {error}") from None
+    return config.model_copy(update={"watch": watches, "hooks": hooks})
+
+
+def policy_flags(
+    max_save: int | None = None,
+    best_by: str | Sequence[str] = (),
+    keep_last: int | None = None,
+    keep_every: int | None = None,
+    average: str | Sequence[str] = (),
+) -> dict[str, Any]:
+    """The policy flags as a table of the config."""
+    keep = {"max_save": max_save, "best_by": best_by or None, "last": keep_last, "every": keep_every}
+    flags: dict[str, Any] = {}
+    if given := {key: value for key, value in keep.items() if value is not None}:
+        flags["keep"] = given
+    texts = [average] if isinstance(average, str) else list(average)
+    if texts:
+        flags["average"] = [] if [text.lower() for text in texts] == ["none"] else list(map(_average, texts))
+    return validate(Policy, flags, "the policy flags").as_table() if flags else {}
+
+
+def _average(text: str) -> dict[str, Any]:
+    kind, count, metric = [*text.split(":", 2), "", ""][:3]
+    if kind.lower() not in ("last", "best") or not count.isdecimal() or (metric and kind.lower() == "last"):
+        raise UsageError(f"--average {text}: write last:N, best:N or best:N:METRIC, or none on its own")
+    return {kind.lower(): int(count), **({"by": metric} if metric else {})}
+
+
+def _matches(watch: Watch) -> list[Path]:
+    """The directories that a watch names now. A plain path counts even while it is missing."""
+    text = str(watch.path)
+    if not glob.has_magic(text) or os.path.isdir(text):
+        return [Path(os.path.realpath(text))]
+    found = glob.glob(text, recursive=True)
+    # A link among the matches may have been planted, to point the daemon at other files.
+    fixed = Path(text[: min(text.index(char) for char in "*?[" if char in text)] + "x").parent
+    real = Path(os.path.realpath(fixed))
+    moved = sorted(real / Path(match).relative_to(fixed) for match in found)
+    return [path for path in moved if os.path.isdir(path) and Path(os.path.realpath(path)) == path]
+
+
+class Setup:
+    """Reads the config file once. Make another to reload it."""
+
+    def __init__(
+        self,
+        paths: Sequence[str | os.PathLike[str]] = (),
+        file: str | os.PathLike[str] | None = None,
+        flags: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.paths = [Path(os.path.realpath(path)) for path in paths]
+        self.flags = flags or {}
+        self._named_file = file
+        default = default_config_path()
+        self.file = Path(file) if file is not None else default if os.path.exists(default) else None
+        self.config = load_config(self.file) if self.file else Config.model_construct()
+        if not paths and not self.config.watch:
+            raise UsageError(
+                f"{self.file} has no [[watch]] table"
+                if self.file
+                else f"nothing to look at: name a directory, pass -c FILE, or write {default}"
+            )
+
+    def reloaded(self) -> "Setup":
+        return Setup(self.paths, self._named_file, self.flags)
+
+    def check_paths(self) -> list[str]:
+        """Refuse a named path that is no directory. Returns warnings about the config file's watches."""
+        for path in self.paths:
+            if not os.path.isdir(path):
+                problem = "is not a directory" if os.path.exists(path) else "does not exist"
+                raise UsageError(f"{path} {problem}: name the directory that holds your runs")
+        if not self.paths:
+            return [
+                f"no directory is at {watch.path} yet: check `path` in {self.file}"
+                for watch in self.config.watch
+                if not any(map(os.path.isdir, _matches(watch)))
+            ]
+        covered = [root for watch in self.config.watch for root in _matches(watch)]
+        return [
+            f"no watch in {self.file} covers {path}, so its policy does not apply there"
+            for path in self.paths
+            if self._named_file is not None and not any(map(path.is_relative_to, covered))
+        ]
+
+    def roots(self) -> list[Root]:
+        """Expand globs as the disk is now. A named path takes the policy of the watch that covers it."""
+        watches: dict[Path, Watch] = {}
+        for watch in self.config.watch:
+            for path in _matches(watch):
+                # A plain path beats a glob that matches it too.
+                if path in watches and glob.has_magic(str(watch.path)):
+                    continue
+                watches[path] = watch.at(path)
+        wanted = {
+            path: watch
+            for path, watch in watches.items()
+            if not self.paths or any(map(path.is_relative_to, self.paths))
+        }
+        for path in self.paths:
+            covering = next((watches[above] for above in (path, *path.parents) if above in watches), None)
+            wanted[path] = covering or Watch.model_construct(path=path)
+        roots = [Root(watch, self.flags, below) for below, watch in wanted.items()]
+        by_path = {root.below: root for root in roots}
+        for root in roots:
+            for above in root.below.parents:
+                if above in by_path:
+                    by_path[above].nested += (root.below,)
+        return roots

@@ -1,0 +1,156 @@
+"""The work that a plan asks of the workers, and what comes back. All of it can be serialised."""
+
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+from ckptd.model.health import Health
+from ckptd.model.metric import Metric
+from ckptd.model.run import Checkpoint, digest
+from ckptd.model.stored import Accumulator, Trial
+
+# The name under which a bare number from `evaluate` is stored.
+BARE_SCORE = "score"
+
+
+def accumulator_name(series: str, title: str) -> str:
+    """Unlike the output's name, it does not change when the run gains a series."""
+    return f"{title}.{digest(series)[:8]}"
+
+
+class Evaluator(Struct, frozen=True):
+    command: tuple[str, ...]
+    directory: str | None
+    timeout: float
+    # The metric that a bare number stands for.
+    metric: str = BARE_SCORE
+
+    def key(self, *subject: str) -> str:
+        """Where the result for a checkpoint's identity, or a trial's inputs and settings, is stored."""
+        return digest(self.command, *subject)
+
+    def named(self, result: dict[str, float]) -> dict[str, float]:
+        return {self.metric: result[BARE_SCORE]} if list(result) == [BARE_SCORE] else result
+
+
+class Recipe(Struct, frozen=True, kw_only=True):
+    """All that decides an average's bytes, given its candidates."""
+
+    weights: str | tuple[float, ...] = "uniform"
+    decay: float | None = None
+    contents: Literal["model", "weights", "full"] = "model"
+    running: Literal["mean", "ema"] | None = None
+    search: Literal["greedy", "auto"] | None = None
+    metric: Metric | None = None
+    max_evaluations: int = 10
+    min_count: int = 1
+
+
+class Job(Struct, frozen=True, kw_only=True, tag_field="kind", tag=str.lower):
+    # Runs on this host whatever the executor, since retention waits for it.
+    urgent: ClassVar[bool] = False
+
+    run: str
+    series: str = ""
+    name: str = ""
+    inputs: tuple[Checkpoint, ...]
+    weights_key: tuple[str, ...] = ()
+    # About how much it writes into the run.
+    bytes: int = 0
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def key(self) -> tuple[str, str, str, str]:
+        return self.run, self.series, self.kind, self.name
+
+    @property
+    def label(self) -> str:
+        """Its key within the run."""
+        return " ".join(part for part in (self.kind, self.name, self.series) if part)
+
+    @property
+    def signature(self) -> str:
+        return digest(*(checkpoint.identity for checkpoint in self.inputs))
+
+    @property
+    def reads(self) -> tuple[Checkpoint, ...]:
+        return self.inputs
+
+
+class Verify(Job, frozen=True, kw_only=True):
+    urgent: ClassVar[bool] = True
+    full: bool = False
+
+
+class Capture(Job, frozen=True, kw_only=True):
+    urgent: ClassVar[bool] = True
+
+
+class Evaluate(Job, frozen=True, kw_only=True):
+    evaluator: Evaluator
+
+
+class Slim(Job, frozen=True, kw_only=True):
+    pass
+
+
+class Archive(Job, frozen=True, kw_only=True):
+    destination: str
+
+
+class Combine(Job, frozen=True, kw_only=True, tag="average"):
+    """Make one average. For a running one, `inputs` are the checkpoints still to fold."""
+
+    output: str
+    recipe: Recipe
+    # Hashes of all that shapes the output, and of what shapes an accumulator.
+    settings: str
+    folding: str
+    # The checkpoint whose structure the output takes, and the ordinal of the series' newest.
+    newest: Checkpoint
+    ordinal: int
+    evaluator: Evaluator | None = None
+    # Stored results that a search may need again, by `Evaluator.key`.
+    evaluations: dict[str, dict[str, float]] = {}
+    # The accumulator to continue, and whether to write the average as well as fold.
+    accumulator: Accumulator | None = None
+    publish: bool = True
+
+    @property
+    def kind(self) -> str:
+        return "average"
+
+    @property
+    def reads(self) -> tuple[Checkpoint, ...]:
+        return self.inputs or (self.newest,)
+
+    @property
+    def accumulator_name(self) -> str:
+        return accumulator_name(self.series, self.name)
+
+    @property
+    def signature(self) -> str:
+        return digest(self.settings, *(checkpoint.identity for checkpoint in self.inputs))
+
+
+AnyJob = Verify | Capture | Evaluate | Slim | Archive | Combine
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """A failed job may still bring results."""
+
+    error: str = ""
+    # The fault was not the job's: a dead worker, a cancelled job, an input that changed. Retry soon.
+    transient: bool = False
+    no_room: bool = False
+    # By checkpoint stamp, and by `Evaluator.key`.
+    health: dict[str, Health] = {}
+    evaluations: dict[str, dict[str, float]] = {}
+    # Of an average: the positions of the inputs that went in, and each one's weight.
+    used: tuple[int, ...] = ()
+    weights: tuple[float, ...] = ()
+    tried: tuple[Trial, ...] = ()
+    metrics: dict[str, float] = {}

@@ -1,0 +1,164 @@
+"""The records that ckptd keeps on disk. Later releases must read them: only add fields, with defaults."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ckptd.model.health import Health
+from ckptd.model.sighting import Sighting
+
+VERSION = 1
+
+
+class Stored(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+
+
+class Failure(Struct, frozen=True, kw_only=True):
+    """The last failure of a job."""
+
+    # The job that failed. One with other inputs or settings is tried at once.
+    signature: str
+    error: str
+    count: int
+    retry_at: float
+
+
+class Captured(Struct, frozen=True):
+    """The last version of an overwritten file that was copied."""
+
+    stamp: str
+    number: int
+
+
+class Findings(Stored, frozen=True, kw_only=True):
+    """`facts.json`: what scans and workers found out."""
+
+    sightings: dict[str, Sighting] = {}
+    # By checkpoint stamp.
+    health: dict[str, Health] = {}
+    # By series key: the tensors that were not finite at its recorded start.
+    baselines: dict[str, tuple[str, ...]] = {}
+    # By series key: the step at which it diverged, while it has not recovered.
+    diverged_at: dict[str, int] = {}
+    # By `Evaluator.key`.
+    evaluations: dict[str, dict[str, float]] = {}
+    # By checkpoint identity: where its verified copy is.
+    archived: dict[str, str] = {}
+    # By the overwritten file's name.
+    captured: dict[str, Captured] = {}
+    # By `Job.label`.
+    failures: dict[str, Failure] = {}
+    # By topic: what was last announced, so that a restart does not run a hook again.
+    announced: dict[str, str] = {}
+    # The time of the newest checkpoint when the run was recorded as done.
+    done_at: float | None = None
+    # Removals that a first pass or a stricter policy brought are still outstanding.
+    brake: bool = False
+    # Something other than ckptd has removed checkpoints.
+    rotated: bool = False
+    # The state directory's inode. Another one means that the run was copied.
+    inode: int = 0
+
+
+class Pins(Stored, frozen=True, kw_only=True):
+    """`pins.json`. A restored checkpoint's pin carries its sighting, and so its identity and scores."""
+
+    pins: dict[str, Sighting | None] = {}
+
+
+class Owner(Stored, frozen=True, kw_only=True):
+    """`owner.json`: the daemon that acts on the run, or last did."""
+
+    host: str
+    pid: int
+    since: float
+    policy: dict[str, Any]
+    # The policy of the daemon that it took over from, beyond which it removes nothing.
+    inherited: dict[str, Any] | None = None
+
+
+class Trial(Struct, frozen=True):
+    """One average that a search evaluated."""
+
+    steps: tuple[int, ...]
+    score: float | None
+    accepted: bool
+
+
+class Manifest(Stored, frozen=True, kw_only=True):
+    """`<output>.json`. The first five tuples run in parallel, oldest input first."""
+
+    inputs: tuple[str, ...]
+    steps: tuple[int | None, ...]
+    scores: tuple[dict[str, float], ...]
+    weights: tuple[float, ...]
+    identities: tuple[str, ...] = ()
+    # The stamp of the output that this describes.
+    output: str
+    created: float
+    generator: str = "ckptd"
+    settings: str = ""
+    # The identities of the checkpoints that the inputs were chosen from, where a search chose them.
+    candidates: tuple[str, ...] = ()
+    tried: tuple[Trial, ...] = ()
+    # What `evaluate` said of the average itself.
+    metrics: dict[str, float] = {}
+    # The ordinal and the time of the series' newest checkpoint when the average was planned.
+    ordinal: int = 0
+    newest: float = 0.0
+
+
+class Folded(Struct, frozen=True):
+    name: str
+    step: int
+    identity: str
+    time: float
+
+
+class Accumulator(Stored, frozen=True, kw_only=True):
+    """`running/<name>.json`. Writing it is what makes a fold count."""
+
+    # Beside it in the same directory.
+    file: str
+    settings: str
+    folded: tuple[Folded, ...]
+
+
+class TrashEntry(Stored, frozen=True, kw_only=True):
+    """`trash/<id>/entry.json`."""
+
+    id: str
+    name: str
+    path: str
+    members: tuple[str, ...]
+    step: int
+    size: int
+    # What deleting it frees: the bytes of its files that have no other hard link.
+    frees: int
+    time: float
+    expires: float
+    reasons: tuple[str, ...]
+    metrics: dict[str, float] = {}
+    # Removed by a first pass or a stricter policy. The last trash to go when room runs out.
+    braked: bool = False
+    # The checkpoint is still in the run, and this is its optimizer state or its unslimmed file.
+    slimmed: bool = False
+    archived_to: str = ""
+    sighting: Sighting | None = None
+
+
+class JournalEntry(Stored, frozen=True, kw_only=True):
+    """One line of `journal.jsonl`. A removal is written before it happens, and "undo" takes it back."""
+
+    time: float
+    event: Literal["remove", "slim", "undo", "restore", "purge", "pin", "unpin"]
+    name: str
+    # The trash entry that it concerns.
+    id: str = ""
+    members: tuple[str, ...] = ()
+    step: int | None = None
+    size: int = 0
+    reasons: tuple[str, ...] = ()
+    metrics: dict[str, float] = {}
+    archived_to: str = ""

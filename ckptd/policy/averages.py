@@ -1,0 +1,205 @@
+"""Whether each average is due, and the job that makes it."""
+
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckptd.config.average import Average
+from ckptd.config.policy import Policy
+from ckptd.model.facts import Facts, Output
+from ckptd.model.jobs import BARE_SCORE, Combine, Evaluator, Recipe, accumulator_name
+from ckptd.model.plan import AveragePlan, AverageState
+from ckptd.model.run import Checkpoint, Run, Series, State, digest
+from ckptd.model.stored import Accumulator
+from ckptd.model.text import counted
+from ckptd.policy.roster import Roster
+from ckptd.policy.selection import Selection, rewound, select
+
+# A running average folds a long history in pieces, so that a crash loses little work.
+MAX_FOLDS = 32
+
+
+class Planned(Struct, frozen=True, kw_only=True):
+    plan: AveragePlan
+    average: Average
+    selection: Selection
+    accumulator: Accumulator | None = None
+    job: Combine | None = None
+    # Nothing is left to do, so a run that is done need not wait for it.
+    settled: bool = False
+    # Inputs to verify before the job can start.
+    unverified: tuple[Checkpoint, ...] = ()
+    wake_at: float | None = None
+
+
+def evaluator_of(policy: Policy) -> Evaluator | None:
+    if policy.evaluate is None:
+        return None
+    metric = next((each.name for each in policy.wanted_metrics), BARE_SCORE)
+    directory = str(policy.evaluate_dir) if policy.evaluate_dir else None
+    return Evaluator(policy.evaluate, directory, policy.evaluate_timeout, metric)
+
+
+def recipe_of(average: Average) -> Recipe:
+    return Recipe(
+        weights=average.weights,
+        decay=average.decay,
+        contents=average.contents,
+        running=average.running,
+        search=average.soup or ("auto" if average.last == "auto" else None),
+        metric=average.metric if average.searches else None,
+        max_evaluations=average.max_evaluations,
+        min_count=average.least,
+    )
+
+
+def output_directory(run: Path, relative: Path, output_dir: str) -> Path:
+    return Path(output_dir, relative) if output_dir.startswith("/") else run / output_dir
+
+
+def _output(run: Run, series: Series, average: Average, policy: Policy, facts: Facts) -> Path:
+    several = sum(not each.superseded for each in run.series) > 1
+    name = f"{series.label}.{average.title}" if several else average.title
+    directory = output_directory(run.path, facts.relative, average.output_dir or policy.output_dir)
+    return directory / (name if name.endswith(series.suffix) else name + series.suffix)
+
+
+def _settings(average: Average, policy: Policy) -> tuple[str, str]:
+    """Hashes of what shapes an accumulator, and of all that shapes the output."""
+    window = (average.stride, average.from_step, average.to_step, policy.weights_key)
+    folding = digest(average.running, average.decay, *window)
+    choice = (average.last, average.best, average.by if average.ranked or average.searches else None)
+    search = (average.soup, average.max_evaluations) if average.searches else ()
+    return folding, digest(folding, *choice, *search, average.weights, average.contents, policy.evaluate)
+
+
+def plan_average(
+    run: Run, roster: Roster, average: Average, facts: Facts, policy: Policy, now: float, done: bool
+) -> Planned:
+    series = roster.series
+    output = _output(run, series, average, policy, facts)
+    published = facts.outputs.get(output)
+    folding, settings = _settings(average, policy)
+    accumulator = _accumulator(run, roster, average, facts, folding) if average.running else None
+    selection = select(roster, average, accumulator)
+    inputs = selection.inputs
+
+    def planned(state: AverageState, note: str = "", settled: bool = False) -> Planned:
+        plan = AveragePlan(
+            name=average.title, series=series.key, output=output, inputs=inputs, state=state, note=note
+        )
+        return Planned(
+            plan=plan, average=average, selection=selection, accumulator=accumulator, settled=settled
+        )
+
+    if series.not_averaged:
+        return replace(planned(AverageState.WAITING, series.not_averaged, True), selection=Selection(()))
+
+    identities = (
+        *(each.identity for each in (accumulator.folded if accumulator else ())),
+        *(each.identity for each in inputs),
+    )
+    manifest = published.manifest if published else None
+    comparable = (
+        published if published and published.intact and published.manifest.settings == settings else None
+    )
+    if comparable and identities == (comparable.manifest.candidates or comparable.manifest.identities):
+        return planned(AverageState.CURRENT, settled=True)
+
+    wake_at = None
+    settled = True
+    if comparable and not average.running and _lost_inputs(run, roster, comparable, len(inputs)):
+        note = f"kept as it is: only {counted(len(inputs), 'checkpoint')} could replace its inputs"
+        return planned(AverageState.CURRENT, note, True)
+    if len(identities) < average.least or not roster.usable:
+        wait = f"needs {counted(average.least, 'input')}, has {len(identities)}"
+    else:
+        settled = False
+        wait, wake_at = ("", None) if done else _trigger(roster, average, comparable, now)
+    if wait and not (average.running and inputs):
+        return replace(planned(AverageState.WAITING, wait, settled), wake_at=wake_at)
+
+    batch = inputs[:MAX_FOLDS] if average.running else inputs
+    if unverified := tuple(each for each in batch if each.name in roster.unverified):
+        verified = inputs[: batch.index(unverified[0])]
+        if not (average.running and verified):
+            return replace(planned(AverageState.DUE, "once its inputs are verified"), unverified=unverified)
+        batch = verified
+    # An average whose window has ended takes its structure from the last checkpoint in the window.
+    newest = batch[-1] if batch else roster.usable[-1]
+    job = Combine(
+        run=str(run.path),
+        series=series.key,
+        name=average.title,
+        inputs=batch,
+        weights_key=policy.weights_key,
+        bytes=_bytes_needed(newest, average),
+        output=str(output),
+        recipe=recipe_of(average),
+        settings=settings,
+        folding=folding,
+        newest=newest,
+        ordinal=max(each.ordinal for each in roster.usable),
+        evaluator=evaluator_of(policy),
+        evaluations=facts.findings.evaluations if average.searches else {},
+        accumulator=accumulator,
+        publish=not wait and len(batch) == len(inputs),
+    )
+    state = AverageState.RUNNING if any(each.key == job.key for each in facts.in_flight) else AverageState.DUE
+    note = "" if manifest is None or comparable else "its settings or its file changed"
+    return replace(planned(state, note), job=job, wake_at=wake_at, unverified=unverified)
+
+
+def _bytes_needed(newest: Checkpoint, average: Average) -> int:
+    weights = newest.weights_bytes or newest.size
+    output = newest.size if average.contents == "full" else weights
+    # An accumulator is twice as wide as the weights. A search holds its best result beside a trial.
+    return output + (2 * weights if average.running else output if average.searches else 0)
+
+
+def _left_behind(run: Run) -> set[str]:
+    return {each.identity for series in run.series if series.superseded for each in series.checkpoints}
+
+
+def _accumulator(
+    run: Run, roster: Roster, average: Average, facts: Facts, folding: str
+) -> Accumulator | None:
+    """The accumulator to continue. After a rewind or a change of settings there is none."""
+    found = facts.accumulators.get(accumulator_name(roster.series.key, average.title))
+    if found is None or found.settings != folding or not found.folded:
+        return None
+    highest = max(found.folded, key=lambda each: each.step)
+    latest = max(each.time for each in found.folded)
+    if rewound(roster, highest.step, latest) or _left_behind(run) & {each.identity for each in found.folded}:
+        return None
+    return found
+
+
+def _lost_inputs(run: Run, roster: Roster, published: Output, count: int) -> bool:
+    """Whether a new average would be smaller merely because the old one's inputs are gone."""
+    manifest = published.manifest
+    before = manifest.candidates or manifest.identities
+    steps = [step for step in manifest.steps if step is not None]
+    if count >= len(before) or not steps or rewound(roster, max(steps), manifest.newest):
+        return False
+    bad = {each.identity for each in roster.diverged} | _left_behind(run)
+    bad |= {each.identity for each in roster.series.checkpoints if each.name in roster.damaged}
+    complete = {each.identity for each in roster.series.checkpoints if each.state is State.COMPLETE}
+    return bad.isdisjoint(before) and not complete.issuperset(before)
+
+
+def _trigger(
+    roster: Roster, average: Average, published: Output | None, now: float
+) -> tuple[str, float | None]:
+    """What the average still waits for, and when that ends if it is a time."""
+    if average.when == "done":
+        return "until the run is done", None
+    if published is None:
+        return "", None
+    new = max(each.ordinal for each in roster.usable) - published.manifest.ordinal
+    if average.every > 1 and 0 <= new < average.every:
+        return f"for {counted(average.every - new, 'more checkpoint')}", None
+    if now < (earliest := published.manifest.created + average.min_interval) and average.min_interval:
+        return "for min_interval to pass", earliest
+    return "", None

@@ -1,0 +1,292 @@
+"""The one function that decides: (run, facts, policy, now) gives a plan."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from ckptd.config.policy import Keep, Policy
+from ckptd.model.facts import Facts
+from ckptd.model.jobs import AnyJob
+from ckptd.model.plan import AveragePlan, AverageState, Decision, Plan
+from ckptd.model.run import Run, State
+from ckptd.model.text import size_text
+from ckptd.policy import chores, protections, retention, space, warnings
+from ckptd.policy.averages import Planned, evaluator_of, plan_average
+from ckptd.policy.roster import Roster, ranked, roster_of
+
+
+def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
+    run = chores.with_evaluations(run, facts, evaluator_of(policy))
+    # A diverged checkpoint that was folded in could never be taken out again.
+    folds = any(average.running for average in policy.average or ())
+    level = "weights" if folds and policy.verify == "structure" else policy.verify
+    rosters = [roster_of(series, facts.findings, level) for series in run.series if series.checkpoints]
+
+    newest, done, idle_at = _progress(run, policy, now)
+    averages = _averages(run, rosters, facts, policy, now, done)
+    unevaluated = [chores.unevaluated(roster, facts, policy) for roster in rosters]
+    settled = all(each.settled for each in averages) and not any(unevaluated)
+    frozen = done and not run.doubt and (settled or facts.findings.done_at == newest)
+    keep = policy.keep_when_done if frozen else policy.keep
+    holding = [] if frozen or policy.average is None else averages
+    metrics = retention.ranking_metrics(keep, holding)
+
+    decisions, wanted = _retention(run, rosters, keep, holding, facts, policy, now)
+    trash = sum(entry.frees for entry in facts.trash)
+    used = space.bytes_of(space.files_of(run)) + space.own_bytes(facts) + trash
+    decisions, over_budget = _evict(rosters, decisions, keep, facts, policy, used - trash, wanted)
+    decisions = chores.await_archive(decisions, keep, facts)
+
+    live = [] if frozen else averages
+    if not any(each.job or each.unverified for each in live):
+        decisions = _mark_slim(rosters, decisions, keep, facts, wanted)
+    wanted |= {checkpoint.name for each in live for checkpoint in each.unverified}
+    wanted |= {checkpoint.name for each in unevaluated for checkpoint in each}
+    jobs: list[AnyJob] = [*chores.capture(run, facts, policy)]
+    for roster, unscored in zip(rosters, unevaluated, strict=True):
+        jobs += chores.verify(run, roster, wanted, facts, policy)
+        jobs += chores.evaluate(run, roster, unscored, policy)
+    jobs += [each.job for each in live if each.job]
+    jobs += [*chores.archive(run, decisions, keep, facts), *chores.slim(run, decisions, policy)]
+
+    reserve = 0 if done else space.SAVES_RESERVED * space.one_save(run)
+    freeable = space.freed_by(each.checkpoint for each in decisions if each.remove)
+    rooms = [] if facts.pressure.room is None else [facts.pressure.room + facts.pressure.trash]
+    rooms += [keep.budget - used + trash] if keep.budget else []
+    jobs, missing, retry_at = _admitted(
+        [] if run.doubt else jobs, facts, min(rooms, default=None), reserve, now
+    )
+
+    diverged_at = _diverged_at(rosters, facts)
+    main = next(iter(policy.wanted_metrics), None)
+    releases = (
+        each.time + keep.unscored_for
+        for roster in rosters
+        for metric in metrics
+        for each in protections.passed_over(roster, metric)
+    )
+    times = [
+        idle_at,
+        *retry_at,
+        *releases,
+        *(each.wake_at for each in live),
+        *(e.expires for e in facts.trash),
+    ]
+    inputs = {
+        each.name for planned in live for each in (*planned.selection.inputs, *planned.selection.upcoming)
+    }
+    return Plan(
+        run=run,
+        decisions=tuple(decisions),
+        averages=tuple(_shown(each, run, facts, frozen, missing) for each in averages),
+        jobs=tuple(jobs),
+        warnings=(
+            *([f"nothing is removed or averaged: {run.doubt}"] if run.doubt else ()),
+            *run.warnings,
+            *(warnings.about_divergence(key, step) for key, step in diverged_at.items()),
+            *(text for roster in rosters for text in warnings.about_series(roster, metrics, facts, policy)),
+            *warnings.about_rotation(run, rosters, keep, live, facts, policy),
+            *warnings.about_failures(facts),
+            *(f"the job {label} waits for {size_text(count)} more room" for label, count in missing.items()),
+            *filter(None, (over_budget, facts.pressure.warning)),
+        ),
+        best={
+            roster.series.key: order[0]
+            for roster in rosters
+            if main and not roster.series.superseded and (order := ranked(roster.usable, main))
+        },
+        diverged_at=diverged_at,
+        baselines={each.series.key: each.baseline for each in rosters if each.baseline is not None},
+        done_at=newest if frozen else None,
+        hold=tuple(
+            each
+            for each in (run.checkpoints if policy.hold else ())
+            if each.state is State.COMPLETE and (each.name in inputs or each.name in facts.pins)
+        ),
+        wake_at=min((time for time in times if time is not None and time >= now), default=None),
+        used=used,
+        trash=trash,
+        freeable=freeable,
+        room_wanted=reserve + sum(job.bytes for job in jobs),
+        peak=space.peak(run, keep, policy.averages, [each.average for each in holding], facts),
+    )
+
+
+def _progress(run: Run, policy: Policy, now: float) -> tuple[float, bool, float | None]:
+    """The time of the newest save, whether the run is done, and when idleness would make it so."""
+    checkpoints = [*run.checkpoints, *(each for each in run.loose if each.name == policy.capture)]
+    if not checkpoints:
+        return 0.0, False, None
+    newest = max(each.time for each in checkpoints)
+    idle_at = None if policy.done.idle_for is None else newest + policy.done.idle_for
+    marked = run.marker_time is not None and run.marker_time >= newest
+    saving = any(each.state is State.CHANGING for each in checkpoints)
+    return newest, not saving and (marked or (idle_at is not None and now >= idle_at)), idle_at
+
+
+def _averages(
+    run: Run, rosters: Sequence[Roster], facts: Facts, policy: Policy, now: float, done: bool
+) -> list[Planned]:
+    current = [roster for roster in rosters if not roster.series.superseded]
+    if policy.average is None and policy.keep.has_rule:
+        kept = retention.placed(rosters, policy.keep)
+        current = [
+            replace(one, usable=tuple(each for each in one.usable if each.name in kept)) for one in current
+        ]
+    return [
+        plan_average(run, roster, average, facts, policy, now, done)
+        for roster in current
+        for average in policy.averages
+    ]
+
+
+def _retention(
+    run: Run,
+    rosters: Sequence[Roster],
+    keep: Keep,
+    holding: Sequence[Planned],
+    facts: Facts,
+    policy: Policy,
+    now: float,
+) -> tuple[list[Decision], set[str]]:
+    """The decisions, and the names of the checkpoints whose health they wait for."""
+    if run.doubt:
+        reasons = ("removal is suspended",)
+        return [
+            Decision(checkpoint=each, series=roster.series.key, remove=False, reasons=reasons)
+            for roster in rosters
+            for each in roster.series.checkpoints
+        ], set()
+    metrics = retention.ranking_metrics(keep, holding)
+    places = retention.placed(rosters, keep, holding)
+    guards = retention.protected(rosters, keep, metrics, facts, policy, now)
+    wary: set[str] = set()
+    if any(roster.unverified for roster in rosters):
+        doubted = [roster.warily() for roster in rosters]
+        wary = {*retention.placed(doubted, keep, holding)}
+        wary |= {*retention.protected(doubted, keep, metrics, facts, policy, now)}
+    decisions = [each for roster in rosters for each in retention.decide(roster, keep, places, guards, wary)]
+    # The newest is always read, so that a divergence is noticed under any policy.
+    wanted = {roster.usable[-1].name for roster in rosters if roster.usable and not roster.series.superseded}
+    if any(each.waits_for for each in decisions):
+        wanted |= places.keys()
+    return decisions, wanted
+
+
+def _evict(
+    rosters: Sequence[Roster],
+    decisions: Sequence[Decision],
+    keep: Keep,
+    facts: Facts,
+    policy: Policy,
+    used: int,
+    wanted: set[str],
+) -> tuple[list[Decision], str]:
+    """Meet the run's budget and the watch's limits. Adds to `wanted` what must be verified first."""
+    evicted = dict(facts.pressure.evict) if policy.evict else {}
+    warning = ""
+    if keep.budget:
+        limit = f"the run's budget of {size_text(keep.budget)}"
+        over = used - keep.budget - space.freed_by(each.checkpoint for each in decisions if each.remove)
+        chosen, over = space.evictions(((None, each) for each in decisions if policy.evict), over)
+        evicted |= {each.checkpoint.name: limit for _, each in chosen}
+        warning = space.over_limit(limit, over, policy.evict) if over > 0 else ""
+    if not evicted:
+        return list(decisions), warning
+    # Only the best and the newest are sure to stay, so they must be healthy before the others go.
+    mainstays = {each.name for roster in rosters for each in roster.usable[-1:]}
+    mainstays |= {
+        each.name for one in rosters for metric in keep.metrics for each in ranked(one.usable, metric)[:1]
+    }
+    instead = tuple(each.checkpoint for each in decisions if each.checkpoint.name in mainstays)
+    waits_for = "verified" if any(mainstays & roster.unverified for roster in rosters) else ""
+    wanted |= mainstays
+    return [
+        replace(
+            each, remove=True, reasons=(f"evicted to meet {limit}",), waits_for=waits_for, instead=instead
+        )
+        if each.worth is not None and (limit := evicted.get(each.checkpoint.name, ""))
+        else each
+        for each in decisions
+    ], warning
+
+
+def _mark_slim(
+    rosters: Sequence[Roster], decisions: Sequence[Decision], keep: Keep, facts: Facts, wanted: set[str]
+) -> list[Decision]:
+    """Apply `optimizer_last`. Adds to `wanted` what must be verified first."""
+    if keep.optimizer_last is None:
+        return list(decisions)
+    staying = {each.checkpoint.name for each in decisions if not each.remove}
+    kept = [
+        replace(one, usable=tuple(each for each in one.usable if each.name in staying)) for one in rosters
+    ]
+    spared = {each.name for each, _ in protections.newest([roster.warily() for roster in kept])}
+    slim = {}
+    for roster in kept:
+        whole = chores.keeps_optimizer(roster, keep)
+        wanted |= {each.name for each in whole[-keep.optimizer_last :]}
+        spared |= {each.name for each in whole} | {
+            each.name for each, _ in protections.claimed(roster, facts)
+        }
+        for each in roster.usable:
+            if (each.optimizer_members or each.optimizer_inside) and each.name not in spared:
+                slim[each.name] = tuple(whole[-keep.optimizer_last :])
+    return [
+        replace(each, slim=True, instead=slim[each.checkpoint.name]) if each.checkpoint.name in slim else each
+        for each in decisions
+    ]
+
+
+def _admitted(
+    jobs: Iterable[AnyJob], facts: Facts, room: int | None, reserve: int, now: float
+) -> tuple[list[AnyJob], dict[str, int], list[float]]:
+    """The jobs that may start, the bytes that others lack, and when those that failed are tried again."""
+    admitted, missing, retry_at = [], {}, []
+    flying = {job.key: job for job in facts.in_flight}
+    for job in jobs:
+        failure = facts.findings.failures.get(job.label)
+        if job.key in flying:
+            if flying[job.key].signature != job.signature:
+                admitted.append(job)
+        elif failure and failure.signature == job.signature and now < failure.retry_at:
+            retry_at.append(failure.retry_at)
+        elif job.bytes and room is not None and room < reserve + job.bytes:
+            missing[job.label] = reserve + job.bytes - room
+        else:
+            admitted.append(job)
+            reserve += job.bytes
+    return admitted, missing, retry_at
+
+
+def _diverged_at(rosters: Sequence[Roster], facts: Facts) -> dict[str, int]:
+    """For each series whose newest checkpoint has diverged, the first step known to have."""
+    found = {}
+    for roster in rosters:
+        healthy = max((each.step for each in roster.usable if each.name not in roster.unverified), default=-1)
+        steps = [each.step for each in roster.diverged if each.step > healthy]
+        # An unverified checkpoint between the two may be where it began.
+        unsure = steps and any(healthy < each.step < steps[0] for each in roster.usable)
+        if steps and not unsure and not roster.series.superseded:
+            earlier = facts.findings.diverged_at.get(roster.series.key, steps[0])
+            found[roster.series.key] = earlier if healthy < earlier < steps[0] else steps[0]
+    return found
+
+
+def _shown(planned: Planned, run: Run, facts: Facts, frozen: bool, missing: dict[str, int]) -> AveragePlan:
+    shown, job = planned.plan, planned.job
+    published = facts.outputs.get(shown.output)
+    if frozen:
+        names = published.manifest.identities if published else ()
+        inputs = tuple(each for each in run.checkpoints if each.identity in names)
+        note = "the run is done" if published else "the run is done, with too few inputs"
+        return replace(shown, state=AverageState.FROZEN, inputs=inputs, note=note)
+    if run.doubt and not planned.settled:
+        return replace(shown, state=AverageState.WAITING, note=run.doubt)
+    if job and job.label in missing:
+        note = f"for room: {size_text(missing[job.label])} are missing"
+        return replace(shown, state=AverageState.WAITING, note=note, missing_bytes=missing[job.label])
+    failure = facts.findings.failures.get(job.label) if job else None
+    if failure and shown.state is AverageState.DUE:
+        return replace(shown, state=AverageState.FAILED, note=failure.error)
+    return shown

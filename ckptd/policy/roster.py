@@ -1,0 +1,114 @@
+"""Which checkpoints of a series may fill a place, and which are known to be healthy."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckptd.model.health import Health
+from ckptd.model.metric import Metric
+from ckptd.model.run import Checkpoint, Series, State
+from ckptd.model.stored import Findings
+
+_PARAMETER = re.compile(r"(^|[./_:])(weights?|bias|kernel|gamma|beta|embeddings?|[wb]\d*)($|[/_:])", re.I)
+
+
+class Roster(Struct, frozen=True, kw_only=True):
+    series: Series
+    # Complete, and not known to be diverged or damaged. In step order.
+    usable: tuple[Checkpoint, ...]
+    diverged: tuple[Checkpoint, ...]
+    # By name: what is wrong with it.
+    damaged: dict[str, str]
+    # Names of the usable checkpoints that no worker has read yet.
+    unverified: frozenset[str]
+    # The tensors that were not finite at the series' start, once that is known.
+    baseline: tuple[str, ...] | None
+    # The checkpoint that must be read to learn the baseline.
+    start: Checkpoint | None = None
+    # Unverified checkpoints fill no place. This shows what stays if each of them proves bad.
+    wary: bool = False
+
+    def warily(self) -> "Roster":
+        return replace(self, wary=True)
+
+    def fills_place(self, checkpoint: Checkpoint) -> bool:
+        return not self.wary or checkpoint.name not in self.unverified
+
+    def first(self, places: int, ordered: Iterable[Checkpoint]) -> Iterator[Checkpoint]:
+        """The checkpoints from the start of `ordered` up to the one that fills the last place."""
+        for checkpoint in ordered:
+            if places <= 0:
+                return
+            yield checkpoint
+            places -= self.fills_place(checkpoint)
+
+
+def ranked(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
+    """Those with a score, best first. Of two equal scores the later ranks first."""
+    scored = [(metric.score(checkpoint.metrics), checkpoint) for checkpoint in checkpoints]
+    keyed = [
+        ((metric.badness(score), -checkpoint.step, -checkpoint.time, checkpoint.name), checkpoint)
+        for score, checkpoint in scored
+        if score is not None
+    ]
+    return [checkpoint for _, checkpoint in sorted(keyed, key=lambda pair: pair[0])]
+
+
+def roster_of(series: Series, findings: Findings, verify: str) -> Roster:
+    ordered = tuple(sorted(series.checkpoints, key=lambda each: (each.step, each.time, each.name)))
+    complete = [each for each in ordered if each.state is State.COMPLETE]
+    health = {each.name: findings.health[each.stamp] for each in complete if each.stamp in findings.health}
+    damaged = {name: found.damage for name, found in health.items() if found.damage}
+    sound = [each for each in complete if each.name not in damaged]
+
+    baseline = findings.baselines.get(series.key)
+    start = None
+    if baseline is None:
+        read = [found for found in health.values() if not found.damage and not found.unread]
+        if any(not found.non_finite for found in read):
+            baseline = ()
+        elif read and sound[0].name in health:
+            baseline = _excusable(health[sound[0].name])
+        elif read:
+            start = sound[0]
+
+    usable, diverged, unverified = [], [], set()
+    for checkpoint in sound:
+        found = health.get(checkpoint.name)
+        if found and found.non_finite and baseline is not None and _has_diverged(found, baseline):
+            diverged.append(checkpoint)
+            continue
+        usable.append(checkpoint)
+        if found is None:
+            known = verify == "structure"
+        else:
+            deep_enough = verify != "full" or found.full or bool(found.unread)
+            known = deep_enough and (baseline is not None or not found.non_finite)
+        if not known:
+            unverified.add(checkpoint.name)
+    return Roster(
+        series=replace(series, checkpoints=ordered),
+        usable=tuple(usable),
+        diverged=tuple(diverged),
+        damaged=damaged,
+        unverified=frozenset(unverified),
+        baseline=baseline,
+        start=start,
+    )
+
+
+def _has_diverged(health: Health, baseline: tuple[str, ...]) -> bool:
+    return not health.non_finite.keys() <= set(baseline)
+
+
+def _excusable(first: Health) -> tuple[str, ...]:
+    """The tensors of a series' first checkpoint that are not finite by design.
+
+    A mask of minus infinity always is. So are a few buffers, such as an observer's range. A parameter, or
+    half of the model, is not: that run had diverged before ckptd first saw it.
+    """
+    suspect = [name for name, worst in first.non_finite.items() if worst != "-inf"]
+    broken = 2 * len(suspect) >= first.tensors or any(map(_PARAMETER.search, suspect))
+    return tuple(sorted(first.non_finite.keys() - (suspect if broken else ())))

@@ -1,0 +1,69 @@
+"""Which checkpoints go into an average."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from ckptd.config.average import Average
+from ckptd.model.run import Checkpoint
+from ckptd.model.stored import Accumulator
+from ckptd.policy.roster import Roster, ranked
+
+REWIND_AFTER = 600.0
+
+
+class Selection(Struct, frozen=True):
+    # Oldest first. For a running average, those still to fold.
+    inputs: tuple[Checkpoint, ...]
+    # Not inputs now, but the window will need them.
+    upcoming: tuple[Checkpoint, ...] = ()
+
+
+def select(roster: Roster, average: Average, accumulator: Accumulator | None = None) -> Selection:
+    window = [
+        each
+        for each in roster.usable
+        if (average.from_step is None or each.step >= average.from_step)
+        and (average.to_step is None or each.step <= average.to_step)
+    ]
+    if average.count is None:
+        return Selection(tuple(_unfolded(roster, window, average.stride or 1, accumulator)))
+    order = ranked(window, average.metric) if average.ranked and average.metric else window[::-1]
+    chosen = list(roster.first(average.count, _spaced(roster, order, average.stride or 1)))
+    inputs = tuple(sorted(chosen, key=lambda each: each.step))
+    if not average.stride or average.ranked or not inputs:
+        return Selection(inputs)
+    # The newest input gives way to each new save. Unless the first save a full stride after the input
+    # before it stays, no checkpoint would live long enough to become the second newest input.
+    earliest = inputs[-2].step + average.stride if len(inputs) > 1 else window[0].step
+    upcoming = roster.first(1, (each for each in window if each.step >= earliest))
+    return Selection(inputs, tuple(each for each in upcoming if each is not inputs[-1]))
+
+
+def _spaced(roster: Roster, order: Sequence[Checkpoint], stride: int) -> Iterator[Checkpoint]:
+    taken: list[int] = []
+    for checkpoint in order:
+        if all(abs(checkpoint.step - step) >= stride for step in taken):
+            yield checkpoint
+            if roster.fills_place(checkpoint):
+                taken.append(checkpoint.step)
+
+
+def _unfolded(
+    roster: Roster, window: Sequence[Checkpoint], stride: int, accumulator: Accumulator | None
+) -> Iterator[Checkpoint]:
+    folded = {each.step for each in accumulator.folded} if accumulator else set()
+    highest = max(folded, default=None)
+    for checkpoint in window:
+        # With no stride, a lower step that was slow to arrive is still folded.
+        spaced = stride == 1 or highest is None or checkpoint.step - highest >= stride
+        if spaced and checkpoint.step not in folded:
+            yield checkpoint
+            if roster.fills_place(checkpoint):
+                folded.add(checkpoint.step)
+                highest = checkpoint.step
+
+
+def rewound(roster: Roster, step: int, time: float) -> bool:
+    """Whether the series has gone back since its newest checkpoint had this step and time."""
+    return any(each.step < step and each.time > time + REWIND_AFTER for each in roster.usable)

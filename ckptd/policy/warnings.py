@@ -1,0 +1,67 @@
+"""What a user should hear about a run."""
+
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+
+from ckptd.config.policy import Keep, Policy
+from ckptd.model.facts import Facts
+from ckptd.model.metric import Metric
+from ckptd.model.run import Run, State
+from ckptd.model.text import counted, listed
+from ckptd.policy.averages import Planned
+from ckptd.policy.roster import Roster
+
+
+def about_series(roster: Roster, metrics: Sequence[Metric], facts: Facts, policy: Policy) -> Iterator[str]:
+    series = roster.series
+    for checkpoint in series.checkpoints:
+        if checkpoint.state in (State.INCOMPLETE, State.UNREADABLE):
+            detail = f" ({checkpoint.problem})" if checkpoint.problem else ""
+            yield f"{checkpoint.name} is {checkpoint.state}{detail}: it stays, and counts for nothing"
+    for name, damage in roster.damaged.items():
+        yield f"{name} is damaged ({damage}): it stays, and counts for nothing"
+    if roster.diverged and not roster.usable:
+        yield f"{series.key} has no healthy checkpoint, so nothing goes"
+    healths = (facts.findings.health.get(each.stamp) for each in roster.usable)
+    if unread := next((health.unread for health in healths if health and health.unread), ""):
+        yield f"{series.key} is verified by structure only: {unread}"
+    found = sorted({name for each in series.checkpoints for name in each.metrics})
+    for metric in metrics if roster.usable and not series.superseded and not policy.evaluate else ():
+        if all(metric.score(each.metrics) is None for each in series.checkpoints):
+            close = get_close_matches(metric.name, found, n=1)
+            yield (
+                f"no checkpoint of {series.key} has a score for {metric.name}, so nothing goes. "
+                + (f"Did you mean {close[0]}? " if close else "")
+                + (f"Metrics found: {listed(found, 40)}" if found else "No metrics were found")
+            )
+
+
+def about_divergence(key: str, step: int) -> str:
+    return f"{key} DIVERGED at step {step}: its weights hold NaN or infinity. The healthy checkpoints stay"
+
+
+def about_rotation(
+    run: Run, rosters: Sequence[Roster], keep: Keep, averages: Sequence[Planned], facts: Facts, policy: Policy
+) -> Iterator[str]:
+    """Name the trainer's setting when its own rotation takes what a rule or an average needs."""
+    if not facts.findings.rotated or not run.rotation_setting:
+        return
+    starved = [
+        f"the average {each.plan.name}"
+        for each in averages
+        if not policy.hold and (each.average.ranked or len(each.plan.inputs) < (each.average.count or 0))
+    ]
+    left = min((len(each.usable) for each in rosters if not each.series.superseded), default=0)
+    if keep.has_rule and ((keep.best_by and not policy.hold) or keep.every or left < keep.newest_places):
+        starved.insert(0, "the rules")
+    if starved:
+        yield (
+            f"{run.trainer} removes its own checkpoints, which starves {listed(dict.fromkeys(starved))}: "
+            f"change the trainer's setting ({run.rotation_setting})"
+            + ("" if policy.hold else ", or set hold = true")
+        )
+
+
+def about_failures(facts: Facts) -> Iterator[str]:
+    for label, failure in facts.findings.failures.items():
+        yield f"the job {label} failed {counted(failure.count, 'time')}: {failure.error}"
