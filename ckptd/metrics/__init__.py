@@ -1,0 +1,1 @@
+"""Reads logs, one module a format. It returns raw rows, and knows nothing of checkpoints."""

@@ -1,9 +1,46 @@
 """The scores that are stored with a checkpoint. These records are stored: only add fields."""
 
+import math
+from collections.abc import Mapping
+
 from msgspec import Struct
+
+# NaN and the infinities are kept as text: JSON has no such numbers, and NaN is not equal to itself.
+Packed = dict[str, float | str]
+
+
+class Alignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a series finds its rows in a log: row = (number - offset) / stride."""
+
+    log: str = ""
+    # Which of a checkpoint's numbers, such as "name:epoch" or "field:step", and which of the log's counters.
+    number: str
+    counter: str
+    offset: int = 0
+    stride: int = 1
+    # The metrics that the series takes from this log.
+    metrics: tuple[str, ...] = ()
 
 
 class StoredScores(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Scores once matched from a log, which outlive it."""
 
-    values: dict[str, float] = {}
+    values: Packed = {}
+    # What the log says at this step about an earlier save, and that save's fingerprint if it is known.
+    stale: Packed = {}
+    stale_fingerprint: str = ""
+    # Kept with every checkpoint of the series, since the first ones, which were the evidence, are removed.
+    alignments: tuple[Alignment, ...] = ()
+
+
+def packed(scores: Mapping[str, float]) -> Packed:
+    return {name: value if math.isfinite(value) else str(value) for name, value in scores.items()}
+
+
+def unpacked(scores: Packed) -> dict[str, float]:
+    """Text that no version of `packed` wrote is left out."""
+    return {
+        name: float(value)
+        for name, value in scores.items()
+        if not isinstance(value, str) or value in ("nan", "inf", "-inf")
+    }

@@ -1,0 +1,207 @@
+"""Chooses one source for each metric of a series, and gives each checkpoint its scores."""
+
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from ckptd.discovery.scores.alignment import align
+from ckptd.discovery.scores.matching import Reading, read_labels, read_track, stale_rows
+from ckptd.discovery.scores.own import is_listed
+from ckptd.discovery.scores.saves import Saves
+from ckptd.discovery.scores.segment import same
+from ckptd.discovery.scores.source import CONFIGURED, Source
+from ckptd.model.scores import Alignment, StoredScores, packed
+from ckptd.model.text import listed
+
+
+class Choice:
+    """The lists are by a checkpoint's index among the saves. `wanted` holds names in lower case."""
+
+    def __init__(
+        self, saves: Saves, sources: Sequence[Source], configured: Collection[str], wanted: Collection[str]
+    ) -> None:
+        self._saves, self._wanted = saves, wanted
+        self.warnings: list[str] = []
+        self.alignments = dict(saves.remembered)
+        self._logged = [dict(save.stored) for save in saves.all]
+        self._stale = [dict(save.stale) for save in saves.all]
+        self.skipped: list[tuple[str, ...]] = [()] * len(saves.all)
+        # Metrics, in lower case, for which the checkpoints' own fields and names are not consulted.
+        self._claimed: set[str] = set()
+        self._unaligned: dict[str, Source] = {}
+        for name, alignment in saves.remembered.items():
+            if alignment.log.startswith(CONFIGURED) and alignment.log not in configured:
+                self._forget(name)
+        chosen = {name: self._choose(name, each) for name, each in self._readings(sources).items()}
+        readings = {name: reading for name, reading in chosen.items() if reading}
+        for name, reading in readings.items():
+            self._take(name, reading, readings)
+        self._claimed |= {name.casefold() for name in self.alignments}
+        self.metrics = self._with_own_scores()
+        self._warn_unaligned()
+
+    def stored(self) -> list[StoredScores | None]:
+        metrics: dict[Alignment, list[str]] = {}
+        for name, alignment in sorted(self.alignments.items()):
+            metrics.setdefault(replace(alignment, metrics=()), []).append(name)
+        alignments = tuple(replace(each, metrics=tuple(names)) for each, names in metrics.items())
+        return [
+            StoredScores(
+                values=packed(values),
+                stale=packed(stale),
+                stale_fingerprint=save.stale_fingerprint if stale else "",
+                alignments=alignments,
+            )
+            if alignments or values or stale
+            else None
+            for save, values, stale in zip(self._saves.all, self._logged, self._stale, strict=True)
+        ]
+
+    def _readings(self, sources: Sequence[Source]) -> dict[str, list[Reading]]:
+        readings: dict[str, list[Reading]] = {}
+        for source in sources:
+            alignments = align(self._saves, source)
+            for key, parts in source.tracks.items():
+                for name in self._names(source, key[0], sources):
+                    if key in alignments:
+                        reading = read_track(self._saves, source, parts, alignments[key], name)
+                        readings.setdefault(name, []).append(reading)
+                    elif name.casefold() not in self._unaligned or source.settings:
+                        self._unaligned[name.casefold()] = source
+            for name, reading in read_labels(self._saves, source).items() if source.labelled else ():
+                readings.setdefault(name, []).append(reading)
+        # A source that was meant to supply a metric is not replaced by one that merely has that name too.
+        for name in list(readings):
+            meant = self._unaligned.get(name.casefold())
+            if meant and not any(each.source.settings or each.source is meant for each in readings[name]):
+                if meant.settings or (meant.held_out and not any(e.source.held_out for e in readings[name])):
+                    del readings[name]
+        return readings
+
+    def _names(self, source: Source, name: str, sources: Sequence[Source]) -> list[str]:
+        """A metric also goes by `eval/loss` where its name is in several event files, or if asked for so."""
+        qualified = f"{source.qualifier}/{name}"
+        names = [name]
+        shared = source.mixed_units and any(
+            other is not source and other.mixed_units and key[0] == name
+            for other in sources
+            for key in other.tracks
+        )
+        if shared or qualified.casefold() in self._wanted:
+            names.append(qualified)
+        if source.held_out and f"val_{name}".casefold() in self._wanted:
+            names.append(f"val_{name}")
+        return [each for each in names if is_listed(each, self._wanted)]
+
+    def _choose(self, name: str, readings: list[Reading]) -> Reading | None:
+        known = self.alignments.get(name)
+        if configured := [each for each in readings if each.source.settings]:
+            first = configured[0].source
+            chosen = max((each for each in configured if each.source is first), key=lambda e: len(e.values))
+            if known and known.log != first.name:
+                self._forget(name)
+            return chosen
+        if known and known.log.startswith(CONFIGURED):
+            return None
+        readings = [each for each in readings if each.source.held_out] or readings
+
+        def merit(reading: Reading) -> tuple[int, bool]:
+            # One log may be flushed a little later than another.
+            lead = (known is not None and known.log == reading.source.name) + (not reading.source.rounded)
+            return len(reading.values) + lead if reading.values else 0, not reading.source.rounded
+
+        chosen = max(readings, key=merit)
+        for other in readings:
+            if other.source is not chosen.source and (index := chosen.disagreement(other.values)) is not None:
+                self._refuse(name, f"{chosen.source.title} and {other.source.title}", index)
+                return None
+        if known and known.log != chosen.source.name:
+            stored = {index: each[name] for index, each in enumerate(self._logged) if name in each}
+            if chosen.source.held_out and not known.log.startswith(chosen.source.qualifier):
+                self._forget(name)
+            elif (index := chosen.disagreement(stored)) is not None:
+                self._refuse(name, f"{chosen.source.title} and the log that was read before", index)
+                return None
+        return chosen
+
+    def _refuse(self, name: str, logs: str, index: int) -> None:
+        self._claimed.add(name.casefold())
+        self._warn(
+            name,
+            f"{logs} disagree on {name} of {self._saves.all[index].checkpoint.name}, so neither is used: "
+            "name the right file in [[watch.metrics]]",
+        )
+
+    def _forget(self, name: str) -> None:
+        del self.alignments[name]
+        for values in self._logged:
+            values.pop(name, None)
+
+    def _take(self, name: str, reading: Reading, readings: dict[str, Reading]) -> None:
+        self.alignments[name] = replace(reading.alignment, log=reading.source.name)
+        for index, value in stale_rows(self._saves, reading, name).items():
+            self._stale[index][name] = value
+        unsure = set(reading.unsure)
+        for index, value in reading.values.items():
+            logged, stale = self._logged[index], self._stale[index]
+            if name in stale:
+                if same(stale[name], value) and not self._is_new_row(index, reading, readings):
+                    continue
+                del stale[name]
+            if name not in logged or index in reading.revised:
+                logged[name] = value
+        for index in reading.skipped:
+            if name not in self._logged[index]:
+                self.skipped[index] += (name,)
+        if names := [
+            self._saves.all[i].checkpoint.name for i in sorted(unsure) if name not in self._logged[i]
+        ]:
+            self._warn(
+                name,
+                f"{name} in {reading.source.title} may be from the other side of a restart for "
+                f"{listed(names, 3)}: unscored until the log has a row that is surely its own",
+            )
+
+    def _is_new_row(self, index: int, reading: Reading, readings: dict[str, Reading]) -> bool:
+        """A score equal to the overwritten checkpoint's, in a row that is nevertheless a new one."""
+        stale = self._saves.all[index].stale
+        return index in reading.repeated or any(
+            other.source is reading.source
+            and index in other.values
+            and name in stale
+            and not same(stale[name], other.values[index])
+            for name, other in readings.items()
+        )
+
+    def _with_own_scores(self) -> list[dict[str, float]]:
+        saves = self._saves.all
+        claimed = self._claimed | {name for name, source in self._unaligned.items() if source.settings}
+        metrics = [
+            {name: value for name, value in values.items() if is_listed(name, self._wanted)}
+            for values in self._logged
+        ]
+        for tables in ([save.own for save in saves], [save.clues.name_scores for save in saves]):
+            names = {name for table in tables for name in table}
+            names = {
+                name for name in names if name.casefold() not in claimed and is_listed(name, self._wanted)
+            }
+            claimed |= {name.casefold() for name in names}
+            for found, table in zip(metrics, tables, strict=True) if names else ():
+                found.update((name, value) for name, value in table.items() if name in names)
+        return metrics
+
+    def _warn_unaligned(self) -> None:
+        for name, source in self._unaligned.items():
+            if name in self._wanted and not any(
+                name == each.casefold() for one in self.metrics for each in one
+            ):
+                first = self._saves.all[0].checkpoint.name
+                self._warn(
+                    name,
+                    f"cannot tell which row of {source.title} holds {name} of {first}: in [[watch.metrics]], set "
+                    f"file = \"{source.title}\", step (the column) and offset (a checkpoint's number minus its row's)",
+                )
+
+    def _warn(self, name: str, text: str) -> None:
+        if name.casefold() in self._wanted:
+            self.warnings.append(text)

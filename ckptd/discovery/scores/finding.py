@@ -1,0 +1,173 @@
+"""Where a run's logs are."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from ckptd.metrics.detect import EVENT_FILE
+from ckptd.metrics.names import SPLIT, names_a_score, words_of
+from ckptd.model.layout import AVERAGED, STATE
+
+MAX_LOGS = 256
+MAX_DIRECTORIES = 256
+_DEPTH = 3
+# A listing this soon after a change may have missed another within the same tick of the clock.
+_RACY_SECONDS = 2.0
+
+VERSION = re.compile(r"version_\d+")
+_LOG_WORD = re.compile(
+    rf"{SPLIT}|logs?|logdir|tb|tblogs?|tensorboard|runs|summary|summaries|metrics?|events|csv|history|scores?"
+    r"|results?|stats|progress|state|newbob|rates|nohup|stdout"
+)
+_CHECKPOINTS = re.compile(
+    r"(?i)(?:saved?[_-]?)?(?:checkpoints?|ckpts?|chkpts?|snapshots?|weights|(?:net-)?models?|saves?)"
+    r"(?:[_-](?:dir|(?P<stage>.+)))?"
+)
+_WEIGHTS = re.compile(r".*\.(?:pt|pth|ckpt|safetensors|index|h5|keras|t7|pth\.tar)|checkpoint[-_]\d+")
+_ALWAYS = re.compile(r"(?i).*\.(?:csv|tsv|jsonl|ndjson|log|out|txt)(?:\.\d{1,3})?")
+_BY_NAME = re.compile(r"(?i)[^.]*|.*\.(?:json|npy|data|dat|scores)")
+_NEVER = re.compile(r"(?i)(?:vocab|merges|tokens|requirements|readme|license|latest|checkpoint_\d).*")
+
+
+class _Listing(Struct, frozen=True):
+    mtime_ns: int | None
+    logs: tuple[Path, ...] = ()
+    directories: tuple[str, ...] = ()
+    # It holds checkpoints, so its logs are theirs.
+    is_run: bool = False
+
+
+def _is_log_like(name: str) -> bool:
+    return any(_LOG_WORD.fullmatch(word) for word in words_of(name)) or names_a_score(name)
+
+
+def _may_be_log(name: str) -> bool:
+    if EVENT_FILE in name:
+        return not name.endswith(".profile-empty")
+    if name.startswith(".") or _NEVER.fullmatch(name):
+        return False
+    if _ALWAYS.fullmatch(name):
+        return True
+    # A number in a name with no extension is the mark of a checkpoint.
+    return (
+        bool(_BY_NAME.fullmatch(name)) and ("." in name or not re.search(r"\d", name)) and _is_log_like(name)
+    )
+
+
+class Finder:
+    def __init__(self, run: Path, root: Path) -> None:
+        self._run, self._root = run, root
+        self._listings: dict[Path, _Listing] = {}
+        self._visited: dict[Path, _Listing] = {}
+        self.errors: list[OSError] = []
+
+    def may_read(self, path: Path) -> bool:
+        return path.is_relative_to(self._root) or path.is_relative_to(self._run.parent)
+
+    def target(self, path: Path) -> Path | None:
+        """The file that a path leads to, unless a symlink takes it out of the root."""
+        real = Path(os.path.realpath(path))
+        if real.is_relative_to(os.path.realpath(self._root)):
+            return real
+        plain = Path(os.path.normpath(path))
+        parent = self._run.parent
+        if plain.is_relative_to(parent) and real == Path(os.path.realpath(parent), plain.relative_to(parent)):
+            return real
+        return None
+
+    def find(self, directories: Iterable[Path] | None, own: set[str]) -> tuple[list[Path], list[Path]]:
+        """The logs, and the directories looked in. `own` are the run's directories with checkpoints."""
+        self._listings, self._visited, self.errors = self._visited, {}, []
+        if directories is None:
+            places = dict.fromkeys(self._places(own))
+        else:
+            places = dict.fromkeys(each for each in directories if self.may_read(each))
+        stage = self._stage() if directories is None else ""
+        logs = [
+            path
+            for place in places
+            for path in self._list(place).logs
+            if not stage or place.is_relative_to(self._run) or self._names_stage(path, stage)
+        ]
+        return logs, list(places)
+
+    def _places(self, own: set[str]) -> Iterator[Path]:
+        run, parent = self._run, self._run.parent
+        yield from self._with_log_directories(run, _DEPTH, skip=own)
+        for name in sorted(own):
+            if (run / name).parent != run or not _CHECKPOINTS.fullmatch(name):
+                yield from self._with_log_directories(run / name.partition("/")[0], 1, skip=set())
+        home = run
+        if _CHECKPOINTS.fullmatch(run.name) and parent != run:
+            home = parent
+            yield from self._with_log_directories(parent, _DEPTH, skip={run.name})
+        elif _CHECKPOINTS.fullmatch(parent.name) and self.may_read(parent.parent):
+            # `checkpoints/trial` beside `logs/trial`.
+            for name in filter(_is_log_like, self._list(parent.parent).directories):
+                if run.name in self._list(parent.parent / name).directories:
+                    yield from self._with_log_directories(parent.parent / name / run.name, 1, skip=set())
+        if VERSION.fullmatch(home.name) and self.may_read(home.parent):
+            for name in self._list(home.parent).directories:
+                later = VERSION.fullmatch(name) and (len(name), name) > (len(home.name), home.name)
+                if later and not self._list(home.parent / name).is_run:
+                    yield home.parent / name
+
+    def _with_log_directories(self, top: Path, depth: int, skip: set[str]) -> Iterator[Path]:
+        """`top`, its log-like subdirectories, and all below those that is not another run."""
+        yield top
+        names = self._list(top).directories
+        level = [top / name for name in names if name not in skip and _is_log_like(name)]
+        level += [top / name for name in names if name not in skip and VERSION.fullmatch(name)]
+        for _ in range(depth):
+            level = [each for each in level[:MAX_DIRECTORIES] if each != self._run]
+            level = [each for each in level if not self._list(each).is_run]
+            yield from level
+            level = [each / name for each in level for name in self._list(each).directories]
+
+    def _stage(self) -> str:
+        """`pre` for `ckpt_pre` beside `ckpt_main`: their parent's logs may be of either."""
+        found = _CHECKPOINTS.fullmatch(self._run.name)
+        if not found or not found["stage"]:
+            return ""
+        siblings = self._list(self._run.parent).directories
+        return found["stage"] if sum(bool(_CHECKPOINTS.fullmatch(name)) for name in siblings) > 1 else ""
+
+    def _names_stage(self, path: Path, stage: str) -> bool:
+        relative = os.path.relpath(path, self._run.parent)
+        return bool(re.search(rf"(?i)(?<![a-z\d]){re.escape(stage)}(?![a-z\d])", relative))
+
+    def _list(self, directory: Path) -> _Listing:
+        if (listing := self._visited.get(directory)) is None:
+            try:
+                status = os.stat(directory)
+                listing = self._listings.get(directory)
+                if listing is None or listing.mtime_ns != status.st_mtime_ns:
+                    racy = time.time() - status.st_mtime < _RACY_SECONDS
+                    listing = _read(directory, None if racy else status.st_mtime_ns)
+            except (FileNotFoundError, NotADirectoryError):
+                listing = _Listing(None)
+            except OSError as error:
+                self.errors.append(error)
+                listing = _Listing(None)
+            self._visited[directory] = listing
+        return listing
+
+
+def _read(directory: Path, mtime_ns: int | None) -> _Listing:
+    logs, directories, is_run = [], [], False
+    with os.scandir(directory) as entries:
+        for entry in entries:
+            name = entry.name
+            if name == STATE or _WEIGHTS.fullmatch(name):
+                is_run = True
+            elif entry.is_dir(follow_symlinks=False):
+                if name != AVERAGED and not name.startswith("."):
+                    directories.append(name)
+                    is_run |= name == "checkpoints" and bool(os.listdir(entry.path))
+            elif _may_be_log(name):
+                logs.append(directory / name)
+    return _Listing(mtime_ns, tuple(sorted(logs)), tuple(sorted(directories)), is_run)

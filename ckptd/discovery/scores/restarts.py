@@ -1,0 +1,119 @@
+"""Which segment of a log was being written when a checkpoint was saved."""
+
+from collections.abc import Sequence
+
+from ckptd.discovery.scores.saves import Save, Saves
+from ckptd.discovery.scores.source import Part
+
+# Times closer than this may be the work of a copy, and say nothing about what came first.
+COPY_SECONDS = 600.0
+_FLUSH_SECONDS = 5.0
+
+
+class Timeline:
+    """The segments of one metric, set against the saves. `rows` holds each save's number in the log."""
+
+    def __init__(
+        self, parts: Sequence[Part], counter: str, saves: Saves, rows: Sequence[float | None]
+    ) -> None:
+        self.parts = [part for part in parts if counter in part.segment.counters]
+        columns = [part.segment.column(counter) for part in self.parts]
+        self.lows, self.highs = [column[0] for column in columns], [column[-1] for column in columns]
+        self._placed = [(row, save) for row, save in zip(rows, saves.all, strict=True) if row is not None]
+        self._rewound_at = saves.rewound_at
+        self._top = max((row for row, save in self._placed if not save.superseded), default=0.0)
+        self._newest = max((save.checkpoint.time for _, save in self._placed), default=0.0)
+        self._first_after_rewind = self._find_rewind()
+        self._has_homes = len({part.home for part in self.parts}) > 1
+        self._has_saves = [
+            len(self.parts) > 1 and any(low <= row <= high for row, _ in self._placed)
+            for low, high in zip(self.lows, self.highs, strict=True)
+        ]
+
+    def _find_rewind(self) -> int:
+        """The index of the first segment that is newer than the superseded checkpoints."""
+        left = [row for row, save in self._placed if save.superseded]
+        if self._rewound_at is None or not left:
+            return 0
+        count = len(self.parts)
+        restarts = [index for index in range(1, count) if self.lows[index] <= self.highs[index - 1]]
+        reaching = [index for index in range(count) if self.highs[index] >= max(left)]
+        if restarts:
+            old = max((index for index in reaching if index < restarts[-1]), default=restarts[-1] - 1)
+            return min(index for index in restarts if index > old)
+        is_old = (reaching and max(left) > self._top) or self.parts[
+            -1
+        ].mtime < self._rewound_at + COPY_SECONDS
+        return count if is_old else 0
+
+    def index_of(self, save: Save, row: float) -> int | None:
+        """None if the checkpoint belongs to no segment, or if it cannot be told to which."""
+        indexes: Sequence[int] = range(len(self.parts))
+        if self._has_homes:
+            indexes = self._related(save, row)
+        for position in range(len(indexes) - 1, -1, -1):
+            index = indexes[position]
+            if row < self.lows[index]:
+                continue
+            if self._rewound_at is not None:
+                is_new = index >= self._first_after_rewind
+                if save.checkpoint.time > self._rewound_at:
+                    if not is_new:
+                        return None
+                elif is_new and (index or save.superseded):
+                    continue
+            rivals = [each for each in indexes[:position] if self.highs[each] >= row] if position else None
+            verdict = self._is_within(save, row, index, rivals[-1]) if rivals else True
+            if verdict is None or (verdict and self._is_long_over(save, index)):
+                return None
+            if verdict:
+                return index
+        return None
+
+    def _related(self, save: Save, row: float) -> list[int]:
+        """The log beside a checkpoint is its own. Another directory's counts only as its continuation."""
+        name = save.checkpoint.name
+        indexes = range(len(self.parts))
+        own = [i for i in indexes if self.parts[i].home == ".." or name.startswith(f"{self.parts[i].home}/")]
+        own = own or [index for index in indexes if self.parts[index].home == "."]
+        if not own:
+            return list(indexes)
+        if any(self.highs[index] >= row for index in own):
+            return own
+        for index in range(own[-1] + 1, len(self.parts)):
+            if self.lows[index] <= self.lows[own[0]]:
+                break
+            own.append(index)
+        return own
+
+    def _is_long_over(self, save: Save, index: int) -> bool:
+        """The log went beyond every checkpoint, and had stopped long before this one was saved."""
+        part = self.parts[index]
+        return self.highs[index] > self._top and save.checkpoint.time > part.mtime + COPY_SECONDS
+
+    def _is_within(self, save: Save, row: float, index: int, rival: int) -> bool | None:
+        """Whether it was saved after the restart that began this segment, or None if that is unknown."""
+        part, earlier, time = self.parts[index], self.parts[rival], save.checkpoint.time
+        if earlier.segment.began - COPY_SECONDS < time <= part.segment.ended and earlier.segment.began:
+            if time <= earlier.segment.ended:
+                return False
+            if time >= part.segment.began:
+                return True
+        elif earlier.mtime < part.mtime and time <= earlier.mtime + _FLUSH_SECONDS:
+            # A later file. The times are no copy's if the files are far apart, or a save came between them.
+            if part.mtime - earlier.mtime > COPY_SECONDS or time <= earlier.mtime < self._newest:
+                return False
+        if self._rewound_at is not None and time > self._rewound_at:
+            return True
+        if row > self.highs[index]:
+            if save.overtaken or (not self._has_saves[index] and time < part.mtime):
+                return False
+            return None
+        if save.overtaken:
+            return None
+        # The row may be ahead of the save that will overwrite this checkpoint.
+        if row == self.highs[index] and any(
+            other > row and later.checkpoint.time > time for other, later in self._placed
+        ):
+            return None
+        return True

@@ -1,0 +1,119 @@
+"""The checkpoints of one name pattern, with all that is known of each before a log is read."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+
+from msgspec import Struct
+
+from ckptd.discovery.scores.clues import Clues
+from ckptd.discovery.scores.own import field_counters, field_scores
+from ckptd.model.layout import CAPTURED
+from ckptd.model.run import Checkpoint, Series
+from ckptd.model.scores import Alignment, StoredScores, unpacked
+from ckptd.model.sighting import Sighting
+
+_NO_CLUES = Clues()
+
+
+class Save(Struct, frozen=True, kw_only=True, gc=False):
+    checkpoint: Checkpoint
+    clues: Clues
+    superseded: bool
+    # A lower step of its series was saved later.
+    overtaken: bool
+    # It has appeared since the last scan, under a name that was not in use then.
+    arrived: bool
+    stored: dict[str, float]
+    stale: dict[str, float]
+    stale_fingerprint: str
+    own: dict[str, float]
+
+
+class Saves:
+    """A series together with those that rewinds split off it, in step order."""
+
+    def __init__(
+        self,
+        series: Sequence[Series],
+        clues: Mapping[str, Clues],
+        before: Mapping[str, Sighting],
+        sightings: Mapping[str, Sighting],
+        wanted: Collection[str],
+    ) -> None:
+        self.all: list[Save] = []
+        # By metric. Those stored with the newest checkpoint come last, and stand.
+        self.remembered: dict[str, Alignment] = {}
+        seen: tuple[Alignment, ...] = ()
+        for each in sorted(series, key=lambda each: not each.superseded):
+            latest = 0.0
+            for checkpoint in each.checkpoints:
+                name = checkpoint.name
+                memory = _memory(checkpoint, before.get(name), sightings.get(name))
+                if memory.alignments and memory.alignments != seen:
+                    seen = memory.alignments
+                    self.remembered |= {metric: one for one in seen for metric in one.metrics}
+                its_clues = clues.get(name, _NO_CLUES)
+                save = Save(
+                    checkpoint=checkpoint,
+                    clues=its_clues,
+                    superseded=each.superseded,
+                    overtaken=checkpoint.time < latest,
+                    arrived=bool(before) and name not in before and not memory.alignments,
+                    stored=unpacked(memory.values),
+                    stale=unpacked(memory.stale),
+                    stale_fingerprint=memory.stale_fingerprint,
+                    own=field_scores(its_clues, wanted),
+                )
+                self.all.append(save)
+                latest = max(latest, checkpoint.time)
+        self.all.sort(key=lambda save: save.checkpoint.step)
+        # Saves up to this time are from before the latest rewind.
+        self.rewound_at = max((save.checkpoint.time for save in self.all if save.superseded), default=None)
+
+    @cached_property
+    def numberings(self) -> dict[str, list[int | None]]:
+        """Each way to number the saves, the surest first. The part after the colon is the unit, if known."""
+        found: dict[str, list[int | None]] = {}
+        exact = any(save.clues.row for save in self.all)
+        for index, save in enumerate(self.all):
+            for key, number in numbers_of(save.checkpoint, save.clues).items():
+                if key not in found:
+                    found[key] = [None] * len(self.all)
+                found[key][index] = number
+        order = ("row:step", "row:epoch") if exact else ("name:step", "name:epoch", "name:")
+        return {key: found[key] for key in (*order, "field:step", "field:epoch") if key in found}
+
+
+def numbers_of(checkpoint: Checkpoint, clues: Clues) -> dict[str, int]:
+    captured = checkpoint.name.startswith(CAPTURED)
+    if clues.row and not captured:
+        return {f"row:{unit}": number for unit, number in clues.row.items()}
+    numbers = (
+        {f"field:{unit}": number for unit, number in field_counters(clues).items()} if clues.fields else {}
+    )
+    if not captured:
+        named = clues.name_counters or {"": checkpoint.step}
+        numbers |= {f"name:{unit}": number for unit, number in named.items()}
+    return numbers
+
+
+def _memory(checkpoint: Checkpoint, old: Sighting | None, new: Sighting | None) -> StoredScores:
+    """What is stored of this save. After an overwrite, the old scores are the ones not to believe."""
+    if new and new.scores:
+        memory = new.scores
+    elif old is None or old.scores is None:
+        return StoredScores()
+    elif old.identity == checkpoint.identity or (
+        new and new.fingerprint and new.fingerprint == old.fingerprint
+    ):
+        memory = old.scores
+    else:
+        memory = StoredScores(
+            stale=old.scores.stale | old.scores.values,
+            stale_fingerprint=old.fingerprint if old.scores.values else old.scores.stale_fingerprint,
+            alignments=old.scores.alignments,
+        )
+    # The same weights were written again, and were seen half written in between.
+    if new and memory.stale_fingerprint and memory.stale_fingerprint == new.fingerprint:
+        return StoredScores(values=memory.stale | memory.values, alignments=memory.alignments)
+    return memory

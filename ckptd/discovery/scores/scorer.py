@@ -1,0 +1,157 @@
+"""Gives a run's checkpoints their scores, scan after scan."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckptd.config.policy import Policy
+from ckptd.discovery.scores.choice import Choice
+from ckptd.discovery.scores.clues import Clues, Logs
+from ckptd.discovery.scores.saves import Saves, numbers_of
+from ckptd.discovery.scores.shelf import Shelf
+from ckptd.discovery.scores.source import configured_name, source_name, sources_of
+from ckptd.model.layout import STATE
+from ckptd.model.run import Checkpoint, Series
+from ckptd.model.sighting import Sighting
+
+
+class Scored(Struct, frozen=True, kw_only=True):
+    series: tuple[Series, ...]
+    sightings: dict[str, Sighting]
+    warnings: tuple[str, ...] = ()
+    # Directories, other than the run, in which a change may bring a score.
+    log_directories: tuple[Path, ...] = ()
+    # Set if a log that may supply a wanted metric could not be read.
+    doubt: str = ""
+
+
+class Scorer:
+    """One for each run, kept between scans, since it remembers how far each log has been read."""
+
+    def __init__(self, run: Path, root: Path) -> None:
+        self._run = run
+        self._shelf = Shelf(run, root)
+        self._policy: Policy | None = None
+        self._wanted: frozenset[str] = frozenset()
+        self._last: tuple[tuple[object, ...], Scored] | None = None
+
+    def score(
+        self,
+        policy: Policy,
+        series: Sequence[Series],
+        clues: Mapping[str, Clues],
+        logs: Logs,
+        before: Mapping[str, Sighting],
+        sightings: Mapping[str, Sighting],
+    ) -> Scored:
+        """`before` is what was stored before this scan, and `sightings` what this scan saw."""
+        checkpoints = [checkpoint for each in series for checkpoint in each.checkpoints]
+        if not checkpoints:
+            return Scored(series=tuple(series), sightings=dict(sightings))
+        if policy is not self._policy:
+            self._policy = policy
+            self._wanted = frozenset(metric.name.casefold() for metric in policy.wanted_metrics)
+        numbers = cache(lambda: _possible_rows(policy, checkpoints, clues))
+        own = {each.name.rpartition("/")[0] for each in checkpoints if not each.name.startswith(STATE)} - {""}
+        shelf = self._shelf
+        for is_retry in (False, True):
+            shelf.refresh(policy.metrics, logs, own, numbers, ranked=bool(self._wanted))
+            versions = [(log, log.version) for log in shelf.logs.values()]
+            state = (versions, shelf.failures, shelf.warnings, shelf.directories)
+            given = (self._wanted, policy.metrics, tuple(series), dict(clues), dict(before), dict(sightings))
+            if self._last and self._last[0] == (state, given):
+                break
+            self._last = (state, given), self._match(policy, series, clues, before, sightings)
+            incomplete = [log for log in shelf.logs.values() if log.missed(self._wanted)]
+            if is_retry or not incomplete:
+                break
+            for log in incomplete:
+                log.tail.forget()
+        assert self._last is not None
+        return replace(self._last[1], sightings=dict(self._last[1].sightings))
+
+    def _match(
+        self,
+        policy: Policy,
+        series: Sequence[Series],
+        clues: Mapping[str, Clues],
+        before: Mapping[str, Sighting],
+        sightings: Mapping[str, Sighting],
+    ) -> Scored:
+        sources = sources_of(self._run, self._shelf.logs)
+        configured = {configured_name(source) for source in policy.metrics}
+        groups: dict[str, list[Series]] = {}
+        for each in series:
+            if each.checkpoints:
+                groups.setdefault(each.key, []).append(each)
+        scored: dict[str, Checkpoint] = {}
+        updated = dict(sightings)
+        warnings = list(self._shelf.warnings)
+        suppliers: set[str] = set()
+        for group in groups.values():
+            saves = Saves(group, clues, before, sightings, self._wanted)
+            choice = Choice(saves, sources, configured, self._wanted)
+            warnings += choice.warnings
+            suppliers |= {
+                one.log for name, one in choice.alignments.items() if name.casefold() in self._wanted
+            }
+            results = zip(saves.all, choice.metrics, choice.skipped, choice.stored(), strict=True)
+            for save, metrics, skipped, stored in results:
+                name = save.checkpoint.name
+                scored[name] = replace(save.checkpoint, metrics=metrics, skipped=skipped)
+                if name in updated and updated[name].scores != stored:
+                    updated[name] = replace(updated[name], scores=stored)
+        found = {name.casefold() for name in {name for each in scored.values() for name in each.metrics}}
+        is_lacking = bool(self._wanted - found)
+        return Scored(
+            series=tuple(
+                replace(each, checkpoints=tuple(scored[one.name] for one in each.checkpoints))
+                for each in series
+            ),
+            sightings=updated,
+            warnings=tuple(dict.fromkeys(warnings + self._problems(suppliers, is_lacking))),
+            log_directories=self._shelf.directories,
+            doubt=self._doubt(suppliers, is_lacking),
+        )
+
+    def _problems(self, suppliers: set[str], is_lacking: bool) -> list[str]:
+        """What is wrong with the logs that matter. While a wanted metric is nowhere, any might."""
+        problems = []
+        for entry, log in self._shelf.logs.items():
+            path, settings = entry
+            problem = log.problem
+            if settings and is_lacking and not problem and not log.segments and not log.labelled:
+                problem = "no row has a score; check step and regex in [[watch.metrics]]"
+            if problem and (settings or is_lacking or source_name(self._run, entry) in suppliers):
+                problems.append(f"{os.path.relpath(path, self._run)}: {problem}")
+        if is_lacking and self._policy:
+            present = {settings for _, settings in (*self._shelf.logs, *self._shelf.failures)}
+            problems += [
+                f"no log matches file = {settings.file!r} of [[watch.metrics]], which is relative to the run"
+                for settings in self._policy.metrics
+                if settings not in present
+            ]
+        return problems
+
+    def _doubt(self, suppliers: set[str], is_lacking: bool) -> str:
+        for entry, reason in self._shelf.failures.items() if self._wanted else ():
+            path, settings = entry
+            name = source_name(self._run, entry)
+            below = any(each.startswith(f"{os.path.relpath(path, self._run)}/") for each in suppliers)
+            if settings or is_lacking or not suppliers or name in suppliers or below:
+                return f"cannot read {path}, which may hold scores: {reason}"
+        return ""
+
+
+def _possible_rows(
+    policy: Policy, checkpoints: Sequence[Checkpoint], clues: Mapping[str, Clues]
+) -> list[int]:
+    offsets = {-1, 0, 1, *(source.offset or 0 for source in policy.metrics)}
+    numbers = {
+        number for each in checkpoints for number in numbers_of(each, clues.get(each.name, Clues())).values()
+    }
+    return sorted({number - offset for number in numbers for offset in offsets})

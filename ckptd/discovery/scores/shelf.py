@@ -1,0 +1,93 @@
+"""The logs of one run, kept up to date between scans."""
+
+import glob
+import os
+import stat
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ckptd.config.sources import MetricSource
+from ckptd.discovery.scores.clues import Logs
+from ckptd.discovery.scores.finding import MAX_LOGS, Finder
+from ckptd.discovery.scores.log import Log
+
+# While nothing is ranked by a score, a larger log is not worth the time that its first read takes.
+MAX_UNASKED_BYTES = 4 << 20
+
+Entry = tuple[Path, MetricSource | None]
+
+
+class Shelf:
+    def __init__(self, run: Path, root: Path) -> None:
+        self._run = run
+        self._finder = Finder(run, root)
+        self.logs: dict[Entry, Log] = {}
+        self.directories: tuple[Path, ...] = ()
+        # Logs and directories that are there, but could not be read.
+        self.failures: dict[Entry, str] = {}
+        self.warnings: list[str] = []
+
+    def refresh(
+        self,
+        sources: Sequence[MetricSource],
+        logs: Logs,
+        own: set[str],
+        numbers: Callable[[], Sequence[int]],
+        *,
+        ranked: bool,
+    ) -> None:
+        self.warnings = []
+        paths, places = self._finder.find(logs.directories if logs.usable else (), own)
+        self.failures = {(Path(each.filename), None): str(each.strerror) for each in self._finder.errors}
+        entries: list[Entry] = []
+        for source in sources:
+            entries += [(path, source) for path in self._matches(source)]
+            pattern = Path(os.path.normpath(self._run / source.file))
+            places += [next(each for each in pattern.parents if not glob.has_magic(each.name))]
+        configured = {path for path, _ in entries}
+        places += [path.parent for path in sorted(configured)]
+        entries += [(path, None) for path in paths if path not in configured]
+        if len(entries) > MAX_LOGS and ranked:
+            self.warnings.append(
+                f"only {MAX_LOGS} of {len(entries)} possible logs are read: name the right one in [[watch.metrics]]"
+            )
+        known, self.logs = self.logs, {}
+        for entry in entries[:MAX_LOGS]:
+            try:
+                if log := self._current(entry, known.get(entry), numbers, ranked):
+                    self.logs[entry] = log
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                self.failures[entry] = str(error.strerror)
+        self.directories = tuple(
+            each for each in dict.fromkeys(places) if each != self._run and self._finder.may_read(each)
+        )
+
+    def _matches(self, source: MetricSource) -> list[Path]:
+        names = [source.file]
+        if glob.has_magic(source.file) and not os.path.lexists(self._run / source.file):
+            names = sorted(glob.glob(source.file, root_dir=self._run, recursive=True))
+        return [Path(os.path.normpath(self._run / name)) for name in names]
+
+    def _current(
+        self, entry: Entry, log: Log | None, numbers: Callable[[], Sequence[int]], ranked: bool
+    ) -> Log | None:
+        path, source = entry
+        status = os.stat(path)
+        if log and log.tail.is_current(status):
+            return log
+        if not stat.S_ISREG(status.st_mode):
+            if source:
+                self.warnings.append(f"{path}, from [[watch.metrics]], is not a regular file")
+            return None
+        if not ranked and log is None and status.st_size > MAX_UNASKED_BYTES:
+            return None
+        if (target := self._finder.target(path)) is None:
+            if ranked:
+                self.warnings.append(f"{path} is not read, since it leads out of the watched directory")
+            return None
+        if log is None or log.tail.path != target:
+            log = Log(target, source)
+        log.read(numbers())
+        return log

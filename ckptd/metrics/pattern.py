@@ -1,0 +1,50 @@
+"""Free text, by the user's regular expression."""
+
+import math
+import time
+
+from ckptd.metrics.reader import LineReader
+from ckptd.metrics.row import Row, number
+
+MAX_MATCH_SECONDS = 1.0
+# Beyond that second, a pattern may take this long for each character that it has been given.
+_SECONDS_PER_CHARACTER = 20e-6
+
+
+class Pattern(LineReader):
+    rounded = True
+
+    def __init__(self, expression: str, step_group: str | None) -> None:
+        import regex
+
+        super().__init__()
+        self._expression = regex.compile(expression)
+        groups = self._expression.groupindex
+        self._step = step_group or ("epoch" if "epoch" in groups and "step" not in groups else "step")
+        self._allowance = MAX_MATCH_SECONDS
+
+    def parse(self, line: str) -> Row | None:
+        if self._allowance <= 0:
+            return None
+        started = time.thread_time()
+        try:
+            found = self._expression.search(line, timeout=MAX_MATCH_SECONDS)
+            self._allowance += len(line) * _SECONDS_PER_CHARACTER - (time.thread_time() - started)
+        except TimeoutError:
+            found, self._allowance = None, 0
+        self._allowance = min(self._allowance, MAX_MATCH_SECONDS)
+        if self._allowance <= 0:
+            self.problem = f"regex took over {MAX_MATCH_SECONDS:g} s, so the rest is unread; simplify it"
+        if not found:
+            return None
+        groups = found.groupdict()
+        counted = self._step in groups
+        place = groups.pop(self._step, None) or ""
+        numbers = {name: number((text or "").rstrip(",;%")) for name, text in groups.items()}
+        values = {name: value for name, value in numbers.items() if value is not None and name != "epoch"}
+        if not values or (counted and not place):
+            return None
+        step = number(place.replace(",", ""))
+        if step is None or not math.isfinite(step):
+            return Row(values, label=place)
+        return Row(values, epoch=step) if self._step == "epoch" else Row(values, step=step)

@@ -1,0 +1,72 @@
+"""Follows one log: reads only what was appended, and notices when the file was rewritten."""
+
+import errno
+import os
+import stat
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+from ckptd.config.sources import MetricSource
+from ckptd.metrics.detect import HEAD_BYTES, reader_for
+from ckptd.metrics.reader import Reader
+from ckptd.metrics.row import Row
+
+# This much of the start, and of what was read last, must be unchanged for a file to count as appended to.
+_GUARD_BYTES = 4096
+
+
+class Tail:
+    def __init__(self, path: Path, source: MetricSource | None = None) -> None:
+        self.path, self._source = path, source
+        self.reader: Reader | None = None
+        self.mtime = 0.0
+        self._seen: tuple[int, int, int, int] | None = None
+        self._guard = 0
+
+    def forget(self) -> None:
+        """Make the next read start from the beginning."""
+        self.reader = self._seen = None
+
+    def is_current(self, status: os.stat_result) -> bool:
+        return self._seen == _version(status)
+
+    def read(self, start: Callable[[Reader], None], add: Callable[[Row], None]) -> None:
+        """Give `add` each new row. `start` is called first if the rows given so far no longer stand."""
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise OSError(errno.EINVAL, "not a regular file")
+            with open(descriptor, "rb", closefd=False) as file:
+                reader = self.reader if self._has_grown(file, status) else None
+                # Should the read fail half way, the next one starts afresh.
+                self.forget()
+                if reader is None:
+                    reader = reader_for(self.path, os.pread(descriptor, HEAD_BYTES, 0), self._source)
+                    start(reader)
+                for row in reader.rows(file, status.st_size):
+                    add(row)
+                self._guard = _guard(file, reader.offset)
+        finally:
+            os.close(descriptor)
+        self.reader, self._seen, self.mtime = reader, _version(status), status.st_mtime
+
+    def _has_grown(self, file: BinaryIO, status: os.stat_result) -> bool:
+        if self.reader is None or self._seen is None or not self.reader.resumable:
+            return False
+        inode, size, *_ = self._seen
+        # The first few lines may have been too few to tell the format by.
+        if size < _GUARD_BYTES or status.st_ino != inode or status.st_size <= size:
+            return False
+        return _guard(file, self.reader.offset) == self._guard
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _guard(file: BinaryIO, offset: int) -> int:
+    length = min(offset, _GUARD_BYTES)
+    return zlib.crc32(os.pread(file.fileno(), length, 0) + os.pread(file.fileno(), length, offset - length))
