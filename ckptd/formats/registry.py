@@ -1,6 +1,7 @@
 """Every known format. The first that claims a path has it."""
 
-from ckptd.formats import safetensors
+from ckptd.formats import dcp, keras, npz, pytorch, ranks, safetensors, sharded, tensorflow
 from ckptd.formats.protocol import Format
 
-FORMATS: tuple[Format, ...] = (safetensors,)
+# `ranks` stands before `dcp`, of which Megatron has a kind, and after `sharded`, which may hold rank files.
+FORMATS: tuple[Format, ...] = (safetensors, pytorch, npz, keras, tensorflow, sharded, ranks, dcp)

@@ -1,0 +1,66 @@
+"""torch's distributed checkpoints: a `.metadata` pickle, and a `.distcp` file of chunks from each rank."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+
+from ckptd.formats import limits
+from ckptd.formats.dcp.chunks import Window
+from ckptd.formats.dcp.metadata import METADATA, Metadata
+from ckptd.formats.dcp.source import DistributedSource
+from ckptd.formats.files import InputFile
+from ckptd.formats.names import names_a_model
+from ckptd.formats.protocol import Inspection, Probe
+from ckptd.formats.pytorch import open_container
+from ckptd.model.errors import UnsupportedError
+
+NAME = "dcp"
+
+_TRANSFORMED = "its chunks are compressed or encrypted by an extension; save it without one to average it"
+# A torch file that holds one number is smaller than this.
+_MAX_NUMBER_BYTES = 4096
+
+
+def claims(probe: Probe) -> bool:
+    if probe.entries is None:
+        return False
+    return probe.entries == {METADATA} or any(entry.endswith(".distcp") for entry in probe.entries)
+
+
+def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
+    metadata = Metadata(path)
+    weights = metadata.weights(weights_key)
+    return Inspection(
+        format=NAME,
+        has_weights=bool(weights)
+        and (bool(metadata.optimizer or metadata.chosen(weights_key)) or names_a_model(weights)),
+        has_tensors=any(item.dtype for item in metadata.items.values()),
+        has_optimizer=bool(metadata.optimizer),
+        weights_bytes=sum(item.nbytes for item in weights.values()),
+        fields={} if metadata.transformed else _numbers(path, metadata),
+        not_averaged=_TRANSFORMED if metadata.transformed else "",
+    )
+
+
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> DistributedSource:
+    metadata = Metadata(path)
+    if metadata.transformed:
+        raise UnsupportedError(_TRANSFORMED)
+    return DistributedSource(path, metadata, weights_key, stack)
+
+
+def _numbers(path: Path, metadata: Metadata) -> dict[str, float]:
+    """Counters and scores that were saved as plain numbers."""
+    small = (
+        (name, item.chunks[0])
+        for name, item in metadata.items.items()
+        if not item.dtype and name not in metadata.trainer_state and item.chunks[0].length < _MAX_NUMBER_BYTES
+    )
+    numbers = {}
+    for name, chunk in islice(small, limits.MAX_FIELDS):
+        with InputFile(path / chunk.file) as file:
+            value = open_container(Window(file, chunk)).tree
+        if type(value) is float or (type(value) is int and abs(value) < 1 << 63):
+            numbers[name] = float(value)
+    return numbers

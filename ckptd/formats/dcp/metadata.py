@@ -1,0 +1,159 @@
+"""What a distributed checkpoint's `.metadata` lists, read without running its pickle."""
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, structs
+
+from ckptd.formats import limits, unpickle
+from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.files import InputFile
+from ckptd.formats.limits import CutShortError, LimitError
+from ckptd.formats.names import is_under, names_a_score, names_optimizer_state
+from ckptd.formats.shards import is_file_name, require_size
+from ckptd.formats.tensors import Shape
+from ckptd.model.errors import DamagedError
+from ckptd.model.text import printable
+
+METADATA = ".metadata"
+MAX_CHUNKS = 1_000_000
+
+_OPTIMIZER_PART = re.compile(r"\b(?:state|param_groups)\.")
+_TRAINER_STATE = frozenset(
+    {"scheduler", "lr_scheduler", "lr_schedulers", "dataloader", "rng", "rng_state", "rng_states", "scaler"}
+)
+
+
+class Chunk(Struct, frozen=True, gc=False):
+    """What one rank saved of an item: a torch file inside that rank's file."""
+
+    file: str
+    start: int
+    length: int
+    # Its place in the whole tensor.
+    offsets: Shape = ()
+    sizes: Shape = ()
+
+
+class Item(Struct, frozen=True):
+    # None for a value that is no tensor.
+    dtype: str | None
+    shape: Shape
+    chunks: tuple[Chunk, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZE.get(self.dtype or "", 0)
+
+
+class Metadata:
+    """Raises `CutShortError` unless every chunk's bytes are there."""
+
+    def __init__(self, root: Path) -> None:
+        if not (root / METADATA).is_file():
+            raise CutShortError(f"it has no {METADATA}, which is written last")
+        with InputFile(root / METADATA) as file:
+            if file.size > limits.MAX_PICKLE_BYTES:
+                raise LimitError("the size of its metadata", limits.MAX_PICKLE_BYTES)
+            self.tree = unpickle.loads(file.read(0, file.size))
+        try:
+            stored = self.tree.state["storage_data"]
+            self.transformed = any(info.state.get("transform_descriptors") for info in stored.values())
+            self.items = _items(self.tree.state["state_dict_metadata"], stored)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise DamagedError(f"its {METADATA} is damaged ({printable(repr(error))[:200]})") from None
+        self._check_data(root)
+        self.optimizer = _optimizer_state(self.items)
+        self.trainer_state = self.optimizer | {
+            name for name in self.items if not _TRAINER_STATE.isdisjoint(name.split(".")[:2])
+        }
+
+    def chosen(self, weights_key: Sequence[str]) -> dict[str, Item]:
+        return {name: item for name, item in self.items.items() if item.dtype and is_under(name, weights_key)}
+
+    def weights(self, weights_key: Sequence[str]) -> dict[str, Item]:
+        """The tensors under these keys, or else all but the trainer's state, counters and scores."""
+        return self.chosen(weights_key) or {
+            name: item
+            for name, item in self.items.items()
+            if item.dtype
+            and name not in self.trainer_state
+            and (item.shape or not names_a_score(name.rpartition(".")[2]))
+        }
+
+    def _check_data(self, root: Path) -> None:
+        ends: dict[str, int] = {}
+        total = 0
+        for item in self.items.values():
+            for chunk in item.chunks:
+                ends[chunk.file] = max(ends.get(chunk.file, 0), chunk.start + chunk.length)
+                total += chunk.length
+        if total > sum(ends.values()):
+            raise DamagedError(f"its {METADATA} is damaged (its chunks share bytes)")
+        for name, end in ends.items():
+            if not is_file_name(name):
+                raise DamagedError(f"its {METADATA} names {name[:200]!r}, which is not a file beside it")
+            require_size(root / name, end)
+
+
+def _items(described: Any, stored: Any) -> dict[str, Item]:
+    if len(described) > limits.MAX_TENSORS:
+        raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+    places = {}
+    for index, info in stored.items():
+        offset = index.state.get("offset")
+        start, length = _numbers((info.state["offset"], info.state["length"]))
+        key = _text(index.state["fqn"]), None if offset is None else _size(offset)
+        places[key] = Chunk(_text(info.state["relative_path"]), start, length)
+    items = {}
+    left = MAX_CHUNKS
+    for name, entry in described.items():
+        if entry.name == "BytesStorageMetadata":
+            items[_text(name)] = Item(None, (), (places[name, None],))
+            continue
+        properties = entry.state["properties"].state
+        dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+        # A pickle can give every item the same long list.
+        left -= len(entry.state["chunks"])
+        if left < 0:
+            raise LimitError("the number of its chunks", MAX_CHUNKS)
+        chunks = {}
+        for chunk in entry.state["chunks"]:
+            offsets, sizes = _size(chunk.state["offsets"]), _size(chunk.state["sizes"])
+            # A rank that got no part of a tensor saves an empty chunk, at the place of another.
+            if math.prod(sizes):
+                chunks[offsets] = structs.replace(places[_text(name), offsets], offsets=offsets, sizes=sizes)
+        shape = _size(entry.state["size"])
+        items[_text(name)] = Item(_text(dtype.name), shape, tuple(chunks[at] for at in sorted(chunks)))
+    return items
+
+
+def _size(record: Any) -> Shape:
+    return _numbers(record if type(record) is tuple else record.args[0])
+
+
+def _numbers(values: Any) -> Shape:
+    if len(values) > limits.MAX_DIMENSIONS or not all(type(n) is int and 0 <= n < 1 << 63 for n in values):
+        raise ValueError("not a size")
+    return tuple(values)
+
+
+def _text(value: object) -> str:
+    if type(value) is not str or len(value) > limits.MAX_NAME_LENGTH:
+        raise ValueError("not a name")
+    return value
+
+
+def _optimizer_state(names: Collection[str]) -> set[str]:
+    # An optimizer under any key shows itself by its parameter groups.
+    roots = {name.partition("param_groups.")[0] for name in names if ".param_groups." in f".{name}"}
+
+    return {
+        name
+        for name in names
+        if names_optimizer_state(name)
+        or any(name[: match.start()] in roots for match in _OPTIMIZER_PART.finditer(name))
+    }

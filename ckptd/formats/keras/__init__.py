@@ -1,0 +1,88 @@
+"""Keras's files: `.weights.h5`, the `.keras` archive around one, and the `.h5` of Keras 2."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from ckptd.formats import extras, zips
+from ckptd.formats.files import Blob, InputFile, blocks
+from ckptd.formats.keras.hdf5 import SIGNATURE, Outline
+from ckptd.formats.limits import CutShortError
+from ckptd.formats.protocol import Contents, Inspection, Probe, Source, Values
+from ckptd.formats.streamed import write_zip
+
+NAME = "keras"
+
+_WEIGHTS = "model.weights.h5"
+_MEMBERS = frozenset({"metadata.json", "config.json", _WEIGHTS})
+_SHARD = re.compile(r"(.+)_\d{5}\.weights\.h5", re.DOTALL)
+
+
+class KerasArchive:
+    def __init__(self, archive: zips.Archive, weights: Source) -> None:
+        self._archive = archive
+        self._weights = weights
+        self.tensors = weights.tensors
+
+    def write(self, out: Path, contents: Contents, values: Values) -> None:
+        """The config stays under any contents, since Keras opens no archive without it."""
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch, write_zip(out) as add:
+            for name, entry in self._archive.entries.items():
+                if name != _WEIGHTS:
+                    add(name, entry.size, False, blocks(*self._archive.locate(entry), entry.size))
+            self._weights.write(Path(scratch, _WEIGHTS), contents, values)
+            with InputFile(Path(scratch, _WEIGHTS)) as file:
+                add(_WEIGHTS, file.size, False, blocks(file, 0, file.size))
+
+    def verify(self, full: bool) -> None:
+        for name in self._archive.entries if full else [_WEIGHTS]:
+            self._archive.verify(name)
+
+
+def claims(probe: Probe) -> bool:
+    name, start = zips.first_entry(probe.head) or ("", 0)
+    if name in _MEMBERS:
+        return probe.path.suffix == ".keras" or name == _WEIGHTS or b'"keras_version"' in probe.head[start:]
+    return probe.head.startswith(SIGNATURE)
+
+
+def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
+    with InputFile(path) as file:
+        _, blob, start, size = _locate(file)
+        outline = Outline(blob, start, size)
+    return Inspection(
+        format=NAME,
+        has_weights=(outline.has_model or bool(weights_key)) and not _is_shard(path),
+        has_tensors=True,
+        has_optimizer=outline.has_optimizer,
+        weights_bytes=size,
+        not_averaged=extras.missing("keras"),
+    )
+
+
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Source:
+    extras.require("keras")
+    archive, blob, start, size = _locate(stack.enter_context(InputFile(path)))
+    Outline(blob, start, size)
+    from ckptd.formats.keras.source import Hdf5Source
+
+    weights = Hdf5Source(blob, start, size, weights_key, stack)
+    return KerasArchive(archive, weights) if archive else weights
+
+
+def _locate(file: InputFile) -> tuple[zips.Archive | None, Blob, int, int]:
+    """The archive, if the file is one, and where the HDF5 bytes are."""
+    if file.read(0, len(zips.LOCAL_MAGIC)) != zips.LOCAL_MAGIC:
+        return None, file, 0, file.size
+    archive = zips.Archive(file)
+    if _WEIGHTS not in archive.entries:
+        raise CutShortError(f"the save was interrupted: {_WEIGHTS} is missing")
+    return archive, *archive.locate(archive.entries[_WEIGHTS]), archive.entries[_WEIGHTS].size
+
+
+def _is_shard(path: Path) -> bool:
+    """With `max_shard_size`, Keras numbers the parts of one model as if they were saves."""
+    match = _SHARD.fullmatch(path.name)
+    return match is not None and path.with_name(f"{match[1]}.weights.json").exists()

@@ -1,0 +1,113 @@
+"""NumPy's npz archives, compressed or not, and the Chainer snapshots that are made of them."""
+
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+
+from ckptd.formats import limits, zips
+from ckptd.formats.files import InputFile, blocks
+from ckptd.formats.names import is_under, names_a_model, names_a_score, names_optimizer_state
+from ckptd.formats.npz.arrays import Array, read_arrays
+from ckptd.formats.protocol import Contents, Inspection, Probe, Values
+from ckptd.formats.streamed import write_zip
+from ckptd.formats.tensors import StoredTensor, Tensor
+
+NAME = "npz"
+
+_CHAINER_MODEL = re.compile(r"(?:updater/)?model:[^/]+/")
+_CHAINER_OPTIMIZER = re.compile(r"(?:updater/)?optimizer:[^/]+/")
+# The layers of a network written in plain numpy.
+_MATRIX = re.compile(r"(?:W|[Ww]eights?)_?\d+|w_?\d+")
+_BIAS = re.compile(r"(?:b|bias(?:es)?)_?\d+")
+
+
+class NpzFile:
+    def __init__(self, file: InputFile, weights_key: Sequence[str]) -> None:
+        self._archive = zips.Archive(file)
+        self._members = read_arrays(self._archive)
+        self.arrays = {name[:-4]: array for name, array in self._members.items() if name.endswith(".npy")}
+        numeric = [name for name, array in self.arrays.items() if array.dtype]
+        chosen = [name for name in numeric if is_under(name, weights_key)]
+        self.chainer = [name for name in self.arrays if _CHAINER_MODEL.match(name)]
+        self.optimizer = {
+            name for name in self.arrays if _CHAINER_OPTIMIZER.match(name) or names_optimizer_state(name)
+        }.difference(chosen, self.chainer)
+        names = (
+            chosen
+            or [name for name in self.chainer if self.arrays[name].dtype]
+            or [name for name in numeric if name not in self.optimizer and not self._is_score(name)]
+        )
+        self.tensors = {name: _tensor(self.arrays[name]) for name in names}
+        self.has_weights = bool(names) and (
+            bool(chosen or self.chainer or self.optimizer)
+            or names_a_model(names)
+            or (any(map(_MATRIX.fullmatch, names)) and any(map(_BIAS.fullmatch, names)))
+        )
+
+    def _is_score(self, name: str) -> bool:
+        shape = self.arrays[name].shape
+        return len(shape) <= 1 and not re.search("[./]", name) and names_a_score(name)
+
+    def write(self, out: Path, contents: Contents, values: Values) -> None:
+        if contents == "weights":
+            # Under these names a model's own `load_npz` finds its parameters.
+            models = {match[0] for match in map(_CHAINER_MODEL.match, self.tensors) if match}
+            prefix = models.pop() if len(models) == 1 else ""
+            kept = {f"{name}.npy": f"{name.removeprefix(prefix)}.npy" for name in self.tensors}
+        else:
+            left_out = self.optimizer if contents == "model" else ()
+            kept = {member: member for member in self._members if member[:-4] not in left_out}
+        with write_zip(out) as add:
+            for member, name in kept.items():
+                array = self._members[member]
+                tensor = self.tensors.get(member[:-4])
+                copied = array.offset - array.start if tensor else array.entry.size
+                parts = blocks(array.blob, array.start, copied), values.chunks(tensor) if tensor else ()
+                add(name, array.entry.size, bool(array.entry.method), *parts)
+
+    def verify(self, full: bool) -> None:
+        for member in self._members:
+            if full or member[:-4] in self.tensors:
+                self._archive.verify(member)
+
+
+def claims(probe: Probe) -> bool:
+    name, _ = zips.first_entry(probe.head) or ("", 0)
+    return name.endswith(".npy")
+
+
+def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
+    with InputFile(path) as file:
+        source = NpzFile(file, weights_key)
+        beside = (
+            name for name in source.arrays if name not in source.tensors and name not in source.optimizer
+        )
+        numbers = {name: source.arrays[name].number() for name in islice(beside, limits.MAX_FIELDS - 1)}
+    fields = {name: number for name, number in numbers.items() if number is not None}
+    # An interrupted save may simply have fewer arrays than its siblings. Chainer's others come and go.
+    fields["arrays"] = len(source.chainer or source.arrays)
+    return Inspection(
+        format=NAME,
+        has_weights=source.has_weights,
+        has_tensors=bool(source.arrays),
+        has_optimizer=bool(source.optimizer),
+        weights_bytes=sum(tensor.nbytes for tensor in source.tensors.values()),
+        fields=fields,
+    )
+
+
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> NpzFile:
+    return NpzFile(stack.enter_context(InputFile(path)), weights_key)
+
+
+def _tensor(array: Array) -> Tensor:
+    if not array.is_plain:
+        # Such as bfloat16, which numpy stores as two bytes of no type. The newest must not pass for a mean.
+        shape = (array.nbytes,)
+        return StoredTensor(dtype="uint8", shape=shape, role="fixed", blob=array.blob, offset=array.offset)
+    order = tuple(reversed(range(len(array.shape)))) if array.fortran and len(array.shape) > 1 else ()
+    return StoredTensor(
+        dtype=array.dtype, shape=array.shape, order=order, blob=array.blob, offset=array.offset
+    )

@@ -1,0 +1,121 @@
+"""A model's directory as Transformers, PEFT, diffusers and Accelerate write it, sharded or not."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePath
+
+from ckptd import formats
+from ckptd.formats.limits import CutShortError
+from ckptd.formats.protocol import Contents, Inspection, Probe, Source, Values
+from ckptd.formats.sharded.layout import WEIGHTS, Layout
+from ckptd.formats.tensors import Tensor
+from ckptd.model.errors import DamagedError, UnsupportedError
+from ckptd.model.run import State
+from ckptd.model.text import printable
+
+NAME = "sharded"
+
+# With one of these at the top, the weights may all be in subdirectories.
+_SIGNS = frozenset({"model_index.json", "random_states_0.pkl", "trainer_state.json", "modules.json"})
+
+
+class ModelDirectory:
+    def __init__(self, layout: Layout, stack: ExitStack) -> None:
+        self._layout = layout
+        self._sources: dict[PurePath, Source] = {}
+        self.tensors: dict[str, Tensor] = {}
+        for part in layout.parts:
+            for path, expected in part.files.items():
+                with _about(path):
+                    _inspected(layout.root / path)
+                    source = self._sources[path] = formats.open_source(layout.root / path, (), stack)
+                    if absent := [name for name in expected if name not in source.tensors]:
+                        raise DamagedError(f"it lacks {absent[0][:200]!r}, which the index expects of it")
+                    for name, tensor in source.tensors.items():
+                        if self.tensors.setdefault(part.prefix + name, tensor) is not tensor:
+                            raise DamagedError(f"it holds {name!r}, and so does another file")
+
+    def write(self, out: Path, contents: Contents, values: Values) -> None:
+        layout = self._layout
+        if contents == "full" and layout.rank_state:
+            raise UnsupportedError(
+                f"a trainer would resume from {printable(layout.rank_state[0])}, whose rank files are not "
+                'averaged; use contents = "model"'
+            )
+        copied = [part.index for part in layout.parts if part.index]
+        if contents != "weights":
+            copied += layout.others
+        if contents == "full":
+            copied += layout.state
+        out.mkdir()
+        for path in [*copied, *self._sources]:
+            (out / path).parent.mkdir(parents=True, exist_ok=True)
+        for path in copied:
+            shutil.copyfile(layout.root / path, out / path)
+        for path, source in self._sources.items():
+            source.write(out / path, "full" if contents == "full" else "model", values)
+
+    def verify(self, full: bool) -> None:
+        for path, source in self._sources.items():
+            with _about(path):
+                source.verify(full)
+        if not full:
+            return
+        for path in self._layout.state:
+            if "optimizer" in path.name and formats.format_of(self._layout.root / path):
+                with _about(path), ExitStack() as stack:
+                    formats.open_source(self._layout.root / path, (), stack).verify(full)
+
+
+def claims(probe: Probe) -> bool:
+    if probe.entries is None:
+        return False
+    if any(map(WEIGHTS.fullmatch, probe.entries)):
+        return True
+    return not _SIGNS.isdisjoint(probe.entries) and any(
+        WEIGHTS.fullmatch(path.name) and not path.parent.name.startswith("checkpoint")
+        for path in probe.path.glob("*/*")
+    )
+
+
+def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
+    layout = Layout(path)
+    size = 0
+    for part in layout.parts:
+        for file in part.files:
+            with _about(file):
+                size += _inspected(path / file).weights_bytes
+    return Inspection(
+        format=NAME,
+        has_weights=not layout.holds_checkpoints,
+        has_tensors=True,
+        has_optimizer=layout.has_optimizer,
+        weights_bytes=size,
+    )
+
+
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> ModelDirectory:
+    return ModelDirectory(Layout(path), stack)
+
+
+def _inspected(path: Path) -> Inspection:
+    found = formats.inspect(path)
+    if found is None:
+        # Until its first bytes are there, a file shows no format.
+        if path.stat().st_size < 16:
+            raise CutShortError("it is cut short")
+        raise DamagedError("it is neither a safetensors file nor a torch file")
+    if found.state is not State.COMPLETE:
+        raise (CutShortError if found.state is State.INCOMPLETE else DamagedError)(found.problem)
+    return found
+
+
+@contextmanager
+def _about(path: PurePath) -> Iterator[None]:
+    """Say which of the directory's files an error is about."""
+    try:
+        yield
+    except (DamagedError, UnsupportedError) as error:
+        error.args = (f"{printable(path)}: {error}",)
+        raise

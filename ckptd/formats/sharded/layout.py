@@ -1,0 +1,160 @@
+"""Sorts the files of a model's directory into weights, trainer state and the rest, mostly by name."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+
+import msgspec
+from msgspec import Struct
+
+from ckptd import formats
+from ckptd.formats import limits
+from ckptd.formats.files import InputFile
+from ckptd.formats.limits import CutShortError, LimitError
+from ckptd.formats.shards import is_file_name, require_size
+from ckptd.model.errors import DamagedError
+from ckptd.model.layout import AVERAGED
+from ckptd.model.run import State
+from ckptd.model.text import printable
+
+MAX_FILES = 20_000
+# Directories below the top that are looked into: `unet/`, `1_Pooling/`, a named adapter's.
+MAX_LEVELS = 2
+
+WEIGHTS = re.compile(
+    r"(?P<stem>model|pytorch_model|adapter_model|diffusion_pytorch_model|pytorch_lora_weights)"
+    r"(?P<variant>\.\w+)?(?P<shard>-\d+-of-\d+)?\.(?P<kind>safetensors|bin)"
+    r"(?P<index>\.index(?P<index_variant>\.\w+)?\.json)?"
+)
+NESTED_CHECKPOINT = re.compile(r"checkpoint[-_]\d+")
+# What only a resuming trainer reads.
+_STATE = re.compile(
+    r"(?:rank\d+-of-\d+-)?(?:optimizer|scheduler|scaler|rng_state|random_states|sampler|dl_state_dict"
+    r"|custom_checkpoint|training_args)(?:_\d+)?\.(?:pt|pth|bin|pkl)"
+    r"|trainer_state\.json|latest|zero_to_fp32\.py"
+)
+# A second copy of the weights, which a resuming trainer would prefer to the average.
+_RANK_STATE = re.compile(r"global_step\d+|pytorch_model_fsdp.*|optimizer_\d+")
+# The same weights for another library. A copy would pass for the average.
+_EXPORTS = (".h5", ".msgpack", ".onnx", ".onnx_data", ".gguf", ".ot", ".tflite")
+_TENSOR_FILES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+
+
+class _Index(Struct):
+    weight_map: dict[str, str]
+
+
+class Part(Struct, frozen=True):
+    """One model's weights. Paths are relative to the directory."""
+
+    # Goes in front of its tensors' names. It does not depend on how they are stored.
+    prefix: str
+    # Each file, with the tensors that the index expects of it.
+    files: dict[PurePath, list[str]]
+    index: PurePath | None = None
+
+
+class Layout:
+    """Raises `CutShortError` if a shard or an index is missing."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.parts: list[Part] = []
+        self.state: list[PurePath] = []
+        self.rank_state: list[PurePath] = []
+        self.others: list[PurePath] = []
+        # It is a run that ended with a final model, not one save.
+        self.holds_checkpoints = False
+        self._seen = 0
+
+        candidates: dict[str, list[tuple[PurePath, re.Match[str]]]] = {}
+        loose = []
+        for path in self._walk(PurePath()):
+            if match := WEIGHTS.fullmatch(path.name):
+                stem = match["stem"].replace("pytorch_model", "model")
+                model = path.with_name(stem + (match["variant"] or match["index_variant"] or ""))
+                candidates.setdefault(str(model), []).append((path, match))
+            elif _STATE.fullmatch(path.name):
+                self.state.append(path)
+            elif path.suffix in _TENSOR_FILES:
+                loose.append(path)
+            elif path.suffix not in _EXPORTS:
+                self.others.append(path)
+        if not candidates:
+            raise CutShortError("it holds no file of weights")
+        for name, found in candidates.items():
+            self.parts.append(self._part("" if name in ("model", "adapter_model") else f"{name}/", found))
+        for path in loose:
+            self._add_loose(path)
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self.rank_state) or any("optimizer" in path.name for path in self.state)
+
+    def _walk(self, directory: PurePath) -> Iterator[PurePath]:
+        names = sorted(os.listdir(self.root / directory))
+        self._seen += len(names)
+        if self._seen > MAX_FILES:
+            raise LimitError("the number of its files", MAX_FILES)
+        for name in names:
+            path = self.root / directory / name
+            if name.startswith(".") or name in (AVERAGED, "runs"):
+                continue
+            if NESTED_CHECKPOINT.fullmatch(name):
+                self.holds_checkpoints = True
+            elif _RANK_STATE.fullmatch(name):
+                self.rank_state.append(directory / name)
+            elif path.is_file():
+                yield directory / name
+            elif path.is_dir() and not path.is_symlink() and len(directory.parts) < MAX_LEVELS:
+                yield from self._walk(directory / name)
+
+    def _part(self, prefix: str, found: list[tuple[PurePath, re.Match[str]]]) -> Part:
+        """Of several copies of one model, the one that `from_pretrained` reads."""
+        path, match = min(
+            found, key=lambda item: (bool(item[1]["shard"]), item[1]["kind"] == "bin", bool(item[1]["index"]))
+        )
+        if match["shard"]:
+            raise CutShortError(f"{printable(path)} has no index")
+        if not match["index"]:
+            return Part(prefix, {path: []})
+        files: dict[PurePath, list[str]] = {}
+        for shard, names in _read_index(self.root, path).items():
+            require_size(self.root / path.parent / shard, 1)
+            files[path.parent / shard] = names
+        return Part(prefix, files, path)
+
+    def _add_loose(self, path: PurePath) -> None:
+        """A file under a name of the user's own may be a further model, such as an EMA copy or a head."""
+        if any(path in part.files for part in self.parts):
+            return
+        found = formats.inspect(self.root / path)
+        if found and (found.has_weights or found.state is State.INCOMPLETE):
+            self.parts.append(Part(f"{path}/", {path: []}))
+        else:
+            (self.state if found and found.has_optimizer else self.others).append(path)
+
+
+def _read_index(root: Path, path: PurePath) -> dict[str, list[str]]:
+    with InputFile(root / path) as file:
+        if file.size > limits.MAX_HEADER_BYTES:
+            raise LimitError("the size of its index", limits.MAX_HEADER_BYTES)
+        text = file.read(0, file.size)
+    if text.count(b'":') > 2 * limits.MAX_TENSORS:
+        raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+    try:
+        index = msgspec.json.decode(text, type=_Index)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        if "truncated" in str(error):
+            raise CutShortError(f"{printable(path)} is cut short") from None
+        raise DamagedError(f"{printable(path)} is damaged ({printable(error)})") from None
+    shards: dict[str, list[str]] = {}
+    for name, shard in index.weight_map.items():
+        shards.setdefault(shard, []).append(name)
+    if not shards:
+        raise DamagedError(f"{printable(path)} names no tensors")
+    for shard in shards:
+        if not is_file_name(shard):
+            raise DamagedError(f"{printable(path)} names {shard[:200]!r}, which is not a file beside it")
+    return shards

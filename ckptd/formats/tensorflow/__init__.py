@@ -1,0 +1,62 @@
+"""TensorFlow 1 and 2 checkpoints: `PREFIX.index` and `PREFIX.data-*`, named by the prefix or the index."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from ckptd.formats import extras
+from ckptd.formats.protocol import Inspection, Probe, Source
+from ckptd.formats.tensorflow.bundle import Bundle
+
+NAME = "tensorflow"
+
+# An average is a directory that holds one checkpoint with this prefix, and a state file that names it.
+OUTPUT_PREFIX = "model.ckpt"
+STATE_FILE = "checkpoint"
+
+
+def claims(probe: Probe) -> bool:
+    if probe.entries is not None:
+        return f"{OUTPUT_PREFIX}.index" in probe.entries and all(
+            entry == STATE_FILE or entry.startswith((f"{OUTPUT_PREFIX}.", ".")) for entry in probe.entries
+        )
+    # The first entry has an empty key, and its value opens with the number of data files.
+    return probe.path.suffix == ".index" and probe.head[:2] == b"\0\0" and probe.head[3:4] in (b"\x08", b"")
+
+
+def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
+    bundle = Bundle(prefix_of(path))
+    weights = bundle.weights(weights_key).values()
+    return Inspection(
+        format=NAME,
+        has_weights=any(entry.shape for entry in weights),
+        has_tensors=bool(bundle.variables),
+        has_optimizer=bool(bundle.optimizer),
+        weights_bytes=bundle.size,
+        fields=bundle.scalars(),
+        not_averaged=extras.missing("tensorflow"),
+    )
+
+
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Source:
+    extras.require("tensorflow")
+    bundle = Bundle(prefix_of(path))
+    from ckptd.formats.tensorflow.source import BundleSource
+
+    return BundleSource(bundle, weights_key, stack)
+
+
+def prefix_of(path: Path) -> Path:
+    if path.is_dir():
+        return path / OUTPUT_PREFIX
+    return path.with_suffix("") if path.suffix == ".index" and path.is_file() else path
+
+
+def state_text(name: str) -> str:
+    """A state file that names the checkpoint beside it, so that the directory can be moved."""
+    quoted = "".join(
+        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}"
+        for byte in os.fsencode(name)
+    )
+    return f'model_checkpoint_path: "{quoted}"\nall_model_checkpoint_paths: "{quoted}"\n'
