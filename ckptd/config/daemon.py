@@ -17,7 +17,7 @@ class Workers(Table):
     """Where averages run."""
     timeout: Duration = 6 * 3600.0
     """The time limit of one job."""
-    slurm: dict[str, str | int | bool] = {}
+    slurm: dict[str, str | int | bool] = Field(default_factory=dict)
     """Options of sbatch by their long names, such as partition, account or mem."""
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from ckptd.model.health import Health
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, digest
-from ckptd.model.stored import Accumulator, Trial
+from ckptd.model.stored import Accumulator, Stored, Trial
 
 # The name under which a bare number from `evaluate` is stored.
 BARE_SCORE = "score"
@@ -137,6 +137,21 @@ class Combine(Job, frozen=True, kw_only=True, tag="average"):
 
 
 AnyJob = Verify | Capture | Evaluate | Slim | Archive | Combine
+
+
+class Order(Stored, frozen=True, kw_only=True):
+    """A job as a worker gets it."""
+
+    job: AnyJob
+    # The watched directory. No symlink below it is followed.
+    root: str
+    # Where to write, relative to the run. Empty for a job that writes nothing.
+    staging: str = ""
+    # Set where the average is published outside the run. It is staged there, under the same relative path.
+    shelf: str = ""
+    threads: int = 1
+    # The executor's name for the job, once it is submitted.
+    ticket: str = ""
 
 
 class Outcome(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,1 @@
+"""The only code that changes a run: lock, journal, trash, pins, facts and publishing."""

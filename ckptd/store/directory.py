@@ -1,0 +1,196 @@
+"""An open directory. Every path below it is walked one name at a time, and no symlink is followed."""
+
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from ckptd.model.errors import CkptdError
+from ckptd.model.run import File
+
+TEMPORARY = ".tmp"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC
+
+
+def split(relative: str) -> list[str]:
+    """The names in a path. Stored records can be edited, so one that leads outside is refused here."""
+    names = relative.split("/")
+    if any(name in ("", ".", "..") or "\0" in name for name in names):
+        raise CkptdError(f"{relative!r} is not a path inside the run")
+    return names
+
+
+class Directory:
+    def __init__(self, fd: int, path: Path, home: os.stat_result | None = None) -> None:
+        self.fd = fd
+        self.path = path
+        # New entries take this directory's owner, group and mode, so the run's owner can use them.
+        self.home = home or os.fstat(fd)
+
+    @classmethod
+    def open(cls, path: Path, *, root: Path | None = None, create: bool = False) -> "Directory":
+        """Symlinks are followed as far as `root`, which the user named, and not below it."""
+        root = root or path
+        if create:
+            root.mkdir(parents=True, exist_ok=True)
+        top = cls(os.open(root, _DIRECTORY), root)
+        if path == root:
+            return top
+        with top:
+            below = top.child(str(path.relative_to(root)), create=create)
+        below.home = os.fstat(below.fd)
+        return below
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
+
+    def child(self, relative: str, *, create: bool = False) -> "Directory":
+        name, *rest = split(relative)
+        made = False
+        if create:
+            with suppress(FileExistsError):
+                os.mkdir(name, 0o700, dir_fd=self.fd)
+                made = True
+        try:
+            fd = os.open(name, _DIRECTORY | os.O_NOFOLLOW, dir_fd=self.fd)
+        except OSError as error:
+            if error.errno in (errno.ELOOP, errno.ENOTDIR):
+                raise CkptdError(
+                    f"{self.path / name} is a symlink or a file, and ckptd follows neither: move it away"
+                ) from None
+            raise
+        child = Directory(fd, self.path / name, self.home)
+        if made:
+            self._adopt(fd, stat.S_IMODE(self.home.st_mode) | 0o700)
+        if not rest:
+            return child
+        with child:
+            return child.child("/".join(rest), create=create)
+
+    @contextmanager
+    def parent_of(self, relative: str, *, create: bool = False) -> Iterator[tuple["Directory", str]]:
+        *above, name = split(relative)
+        if not above:
+            yield self, name
+            return
+        with self.child("/".join(above), create=create) as parent:
+            yield parent, name
+
+    def _adopt(self, fd: int, mode: int) -> None:
+        # Only root may give a file away, only a member may set its group, and some mounts allow neither.
+        with suppress(PermissionError):
+            os.fchown(fd, self.home.st_uid if os.geteuid() == 0 else -1, self.home.st_gid)
+        with suppress(PermissionError):
+            os.fchmod(fd, mode)
+
+    def names(self, relative: str = "") -> list[str]:
+        """Sorted. A directory that does not exist is empty."""
+        if not relative:
+            return sorted(os.listdir(self.fd))
+        try:
+            with self.child(relative) as child:
+                return child.names()
+        except FileNotFoundError:
+            return []
+
+    def status(self, relative: str) -> os.stat_result | None:
+        try:
+            with self.parent_of(relative) as (parent, name):
+                return os.stat(name, dir_fd=parent.fd, follow_symlinks=False)
+        except FileNotFoundError:
+            return None
+
+    def link_target(self, relative: str) -> str | None:
+        status = self.status(relative)
+        if status is None or not stat.S_ISLNK(status.st_mode):
+            return None
+        with self.parent_of(relative) as (parent, name):
+            return os.readlink(name, dir_fd=parent.fd)
+
+    def files(self, relative: str) -> Iterator[File]:
+        """The regular files at or below a path."""
+        status = self.status(relative)
+        if status and stat.S_ISDIR(status.st_mode):
+            for name in self.names(relative):
+                yield from self.files(f"{relative}/{name}")
+        elif status and stat.S_ISREG(status.st_mode):
+            yield File(relative, status.st_size, status.st_mtime_ns, status.st_ino, status.st_nlink)
+
+    def has(self, file: File) -> bool:
+        """Whether a file is still as a scan saw it."""
+        status = self.status(file.path)
+        return status is not None and (status.st_size, status.st_mtime_ns) == (file.size, file.mtime_ns)
+
+    def open_file(self, relative: str, flags: int = os.O_RDONLY) -> int:
+        """A descriptor of a regular file. With O_CREAT a missing one is made for the run's owner."""
+        safe = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC
+        with self.parent_of(relative) as (parent, name):
+            if flags & os.O_CREAT:
+                with suppress(FileExistsError):
+                    fd = os.open(name, flags | safe | os.O_EXCL, 0o600, dir_fd=parent.fd)
+                    self._adopt(fd, self.home.st_mode & 0o666 | 0o600)
+                    return fd
+            status = os.stat(name, dir_fd=parent.fd, follow_symlinks=False)
+            if not stat.S_ISREG(status.st_mode):
+                raise CkptdError(f"{self.path / relative} is not a regular file: move it away")
+            return os.open(name, flags & ~os.O_CREAT | safe, dir_fd=parent.fd)
+
+    def read(self, relative: str, limit: int) -> bytes | None:
+        try:
+            fd = self.open_file(relative)
+        except FileNotFoundError:
+            return None
+        with open(fd, "rb") as file:
+            if os.fstat(fd).st_size > limit:
+                raise CkptdError(f"{self.path / relative} is larger than the limit of {limit} bytes")
+            return file.read()
+
+    def write(self, relative: str, data: bytes, *, durable: bool = True) -> None:
+        """Replace a file in one step."""
+        with self.parent_of(relative, create=True) as (parent, name):
+            temporary = f".{os.urandom(6).hex()}{TEMPORARY}"
+            try:
+                with open(parent.open_file(temporary, os.O_WRONLY | os.O_CREAT), "wb") as file:
+                    file.write(data)
+                    file.flush()
+                    if durable:
+                        os.fsync(file.fileno())
+                parent.move(temporary, parent, name, durable=durable)
+            except BaseException:
+                parent.delete(temporary)
+                raise
+
+    def move(self, relative: str, target: "Directory", to: str, *, durable: bool = True) -> None:
+        with self.parent_of(relative) as (here, name), target.parent_of(to, create=True) as (there, new):
+            os.rename(name, new, src_dir_fd=here.fd, dst_dir_fd=there.fd)
+            if durable:
+                os.fsync(there.fd)
+
+    def link(self, relative: str, target: "Directory", to: str) -> None:
+        with self.parent_of(relative) as (here, name), target.parent_of(to, create=True) as (there, new):
+            os.link(name, new, src_dir_fd=here.fd, dst_dir_fd=there.fd, follow_symlinks=False)
+
+    def delete(self, relative: str) -> None:
+        """Delete a file, a link or a whole directory, if it is there."""
+        if (status := self.status(relative)) is None:
+            return
+        with self.parent_of(relative) as (parent, name):
+            if stat.S_ISDIR(status.st_mode):
+                shutil.rmtree(name, dir_fd=parent.fd)
+            else:
+                os.unlink(name, dir_fd=parent.fd)
+
+    def sweep(self) -> None:
+        """Delete what an interrupted `write` left here."""
+        for name in self.names():
+            if name.startswith(".") and name.endswith(TEMPORARY):
+                self.delete(name)

@@ -1,0 +1,85 @@
+"""The private directories that workers write to, and the records of jobs that outlive a daemon."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptd.model.errors import CkptdError
+from ckptd.model.jobs import AnyJob, Combine, Order
+from ckptd.model.layout import STATE
+from ckptd.store import records
+from ckptd.store.directory import Directory
+
+STAGING = f"{STATE}/staging"
+_ORDER = "order.json"
+
+
+def shelf_of(run: Directory, output: Path) -> tuple[Directory, str]:
+    """Open the directory whose state holds an output's staging and generations. Returns its path in it too.
+
+    That is the run, unless `output_dir` is elsewhere: a rename cannot cross file systems.
+    """
+    if output.is_relative_to(run.path):
+        return Directory(os.dup(run.fd), run.path, run.home), str(output.relative_to(run.path))
+    return Directory.open(output.parent, create=True), output.name
+
+
+def _make(base: Directory, name: str) -> None:
+    with base.child(STAGING, create=True) as staging:
+        # It stays the daemon's own, so that nobody can plant a link where a worker will write.
+        os.mkdir(name, 0o700, dir_fd=staging.fd)
+
+
+def prepare(run: Directory, root: Path, job: AnyJob, threads: int) -> Order:
+    name = os.urandom(8).hex()
+    order = Order(job=job, root=str(root), staging=f"{STAGING}/{name}", threads=threads)
+    if isinstance(job, Combine):
+        shelf, relative = shelf_of(run, Path(job.output))
+        with shelf, shelf.parent_of(relative, create=True):
+            if shelf.path != run.path:
+                _make(shelf, name)
+                order = replace(order, shelf=str(shelf.path))
+    _make(run, name)
+    if order.shelf:
+        record(run, order)
+    return order
+
+
+def record(run: Directory, order: Order) -> None:
+    """So that the next daemon can take the job up, or clean up after it."""
+    records.write(run, f"{order.staging}/{_ORDER}", order)
+
+
+def discard(run: Directory, order: Order) -> None:
+    if order.shelf:
+        with suppress(FileNotFoundError), Directory.open(Path(order.shelf)) as shelf:
+            shelf.delete(order.staging)
+    if order.staging:
+        run.delete(order.staging)
+
+
+def recorded(run: Directory) -> list[Order]:
+    """The orders that this user's daemons recorded for this run at this path."""
+    orders = []
+    for name in run.names(STAGING):
+        with suppress(CkptdError, PermissionError):
+            status = run.status(f"{STAGING}/{name}")
+            order = records.read(run, f"{STAGING}/{name}/{_ORDER}", Order)
+            ours = status is not None and status.st_uid == os.geteuid() and not status.st_mode & 0o022
+            if order and ours and (order.job.run, order.staging) == (str(run.path), f"{STAGING}/{name}"):
+                orders.append(order)
+    return orders
+
+
+def clean(run: Directory, keep: list[Order]) -> None:
+    """Delete what earlier daemons left, but for the jobs that are taken up."""
+    for order in recorded(run):
+        if order not in keep:
+            discard(run, order)
+    for name in run.names(STAGING):
+        if all(order.staging != f"{STAGING}/{name}" for order in keep):
+            # Another user's daemon may have left it.
+            with suppress(PermissionError):
+                run.delete(f"{STAGING}/{name}")

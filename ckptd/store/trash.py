@@ -1,0 +1,192 @@
+"""Removal, restore and purge, each of which survives a crash at any point.
+
+An entry is a directory `trash/<id>` with `entry.json` and the members under `files/`. While it changes, its
+name has an ending that tells `recover` what to do. Callers hold `locks.editing`.
+"""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Literal
+
+from ckptd.model.errors import CkptdError
+from ckptd.model.layout import CAPTURED, HELD, STATE
+from ckptd.model.run import stamp_of
+from ckptd.model.stored import JournalEntry, TrashEntry
+from ckptd.store import journal, pins, records
+from ckptd.store.directory import NO_ROOM, Directory, split
+
+TRASH = f"{STATE}/trash"
+_ARRIVING, _LEAVING, _PURGING = ".arriving", ".leaving", ".purging"
+
+
+def new_id() -> str:
+    return f"{time.time_ns():x}-{os.urandom(2).hex()}"
+
+
+def entries(run: Directory, known: Mapping[str, TrashEntry] | None = None) -> list[TrashEntry]:
+    """Oldest first. One whose record is damaged is left where it is, and not listed."""
+    found = []
+    for name in run.names(TRASH):
+        if "." not in name and (entry := (known or {}).get(name) or _entry(run, name)):
+            found.append(entry)
+    return found
+
+
+def _entry(run: Directory, name: str) -> TrashEntry | None:
+    with suppress(CkptdError):
+        entry = records.read(run, f"{TRASH}/{name}/entry.json", TrashEntry)
+        if (
+            entry
+            and entry.id == name.partition(".")[0]
+            and all(map(_is_member, (entry.path, *entry.members)))
+        ):
+            return entry
+    return None
+
+
+def _is_member(path: str) -> bool:
+    return split(path)[0] != STATE or path.startswith((f"{HELD}/", f"{CAPTURED}/"))
+
+
+def _line(entry: TrashEntry, event: Literal["remove", "slim"]) -> JournalEntry:
+    return JournalEntry(
+        time=entry.time,
+        event=event,
+        name=entry.name,
+        id=entry.id,
+        members=entry.members,
+        step=entry.step,
+        size=entry.size,
+        reasons=entry.reasons,
+        metrics=entry.metrics,
+        archived_to=entry.archived_to,
+    )
+
+
+def _note(
+    run: Directory, event: Literal["undo", "restore", "purge"], entry: TrashEntry, why: str = ""
+) -> None:
+    line = JournalEntry(
+        time=time.time(), event=event, name=entry.name, id=entry.id, reasons=(why,) if why else ()
+    )
+    journal.append(run, line)
+
+
+def remove(run: Directory, entry: TrashEntry, replacement: tuple[Directory, str] | None = None) -> None:
+    """Move the members to the trash. With a `replacement`, that file takes the one member's place."""
+    arriving = f"{TRASH}/{entry.id}{_ARRIVING}"
+    try:
+        records.write(run, f"{arriving}/entry.json", entry)
+        # Journal first, so that a crash leaves a record.
+        journal.append(run, _line(entry, "slim" if entry.slimmed else "remove"))
+        for member in entry.members:
+            if replacement:
+                # A link and then a rename: at no instant is the checkpoint missing.
+                run.link(member, run, f"{arriving}/files/{member}")
+                replacement[0].move(replacement[1], run, member)
+            else:
+                run.move(member, run, f"{arriving}/files/{member}")
+        run.move(arriving, run, f"{TRASH}/{entry.id}")
+    except OSError:
+        # What cannot be taken back now is taken back by a later pass.
+        with suppress(OSError):
+            recover(run)
+        raise
+
+
+def delete_outright(run: Directory, entry: TrashEntry) -> None:
+    """For a disk so full that neither the trash nor the journal can take a byte. The record comes after."""
+    for member in entry.members:
+        run.delete(member)
+    with run.child(STATE, create=True):
+        journal.append(run, _line(entry, "remove"))
+    _note(run, "purge", entry, "the disk was full")
+
+
+def restore(run: Directory, entry: TrashEntry) -> None:
+    """Bring an entry back, and pin it."""
+    here = f"{TRASH}/{entry.id}"
+    for member in entry.members:
+        if (
+            run.status(f"{here}/files/{member}")
+            and run.status(member)
+            and not _is_slim_of(run, member, entry)
+        ):
+            raise CkptdError(f"cannot restore {run.path / member}: that name is in use again; move it away")
+    # Pin first, so that a daemon never sees it unprotected.
+    pins.add(run, entry.name, entry.sighting)
+    run.move(here, run, here + _LEAVING)
+    _move_back(run, entry.id + _LEAVING, entry, "restore")
+
+
+def _is_slim_of(run: Directory, member: str, entry: TrashEntry) -> bool:
+    return (
+        entry.slimmed and entry.sighting is not None and stamp_of(run.files(member)) in entry.sighting.stamps
+    )
+
+
+def _move_back(run: Directory, name: str, entry: TrashEntry, event: Literal["undo", "restore"]) -> None:
+    here = f"{TRASH}/{name}"
+    blocked = False
+    # The weights come last, so that the checkpoint is whole when it appears.
+    for member in reversed(entry.members):
+        inside, outside = run.status(f"{here}/files/{member}"), run.status(member)
+        if inside is None or (outside and os.path.samestat(inside, outside)):
+            continue
+        if outside is None or _is_slim_of(run, member, entry):
+            run.move(f"{here}/files/{member}", run, member)
+        else:
+            blocked = True
+    if blocked:
+        # The trainer has taken a name meanwhile. What cannot go back stays in the trash.
+        run.move(here, run, f"{TRASH}/{entry.id}")
+        return
+    _unless_full(run, event, entry)
+    run.move(here, run, f"{TRASH}/{entry.id}{_PURGING}")
+    run.delete(f"{TRASH}/{entry.id}{_PURGING}")
+
+
+def _unless_full(
+    run: Directory, event: Literal["undo", "restore", "purge"], entry: TrashEntry, why: str = ""
+) -> bool:
+    try:
+        _note(run, event, entry, why)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        return False
+    return True
+
+
+def purge(run: Directory, entry: TrashEntry, why: str) -> None:
+    """Delete an entry for good. This needs no free space."""
+    here = f"{TRASH}/{entry.id}"
+    if run.status(here) is None:
+        return
+    noted = _unless_full(run, "purge", entry, why)
+    # Renamed first, so that half-deleted remains can never be restored.
+    run.move(here, run, here + _PURGING)
+    run.delete(here + _PURGING)
+    if not noted:
+        _unless_full(run, "purge", entry, why)
+
+
+def needs_recovery(run: Directory) -> bool:
+    return any(name.endswith((_ARRIVING, _LEAVING, _PURGING)) for name in run.names(TRASH))
+
+
+def recover(run: Directory) -> None:
+    """Undo an interrupted removal, and finish an interrupted restore or purge."""
+    names = run.names(TRASH)
+    for name in names:
+        if not name.endswith((_ARRIVING, _LEAVING)):
+            continue
+        if entry := _entry(run, name):
+            _move_back(run, name, entry, "undo" if name.endswith(_ARRIVING) else "restore")
+        elif run.status(f"{TRASH}/{name}/files") is None:
+            run.delete(f"{TRASH}/{name}")
+    for name in names:
+        if name.endswith(_PURGING):
+            run.delete(f"{TRASH}/{name}")
