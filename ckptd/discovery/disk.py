@@ -1,0 +1,120 @@
+"""Looks at the file system without following a symlink or opening anything but a regular file."""
+
+import os
+import stat
+from pathlib import Path
+
+from msgspec import Struct
+
+from ckptd.formats.files import InputFile
+from ckptd.model.errors import DamagedError
+from ckptd.model.run import File
+
+# What one directory checkpoint may hold.
+MAX_TREE_FILES = 100_000
+MAX_TREE_DEPTH = 8
+# A trainer's own record, such as trainer_state.json.
+MAX_RECORD_BYTES = 256 << 20
+
+# The errors that mean "absent". Any other means "unknown".
+GONE = (FileNotFoundError, NotADirectoryError)
+
+
+class Listing(Struct):
+    """The names in one directory, by kind."""
+
+    files: list[str] = []
+    directories: list[str] = []
+    links: list[str] = []
+    special: list[str] = []
+
+
+class Tree(Struct):
+    """All that is below a directory, relative to the run."""
+
+    files: list[File] = []
+    links: list[str] = []
+    # Why it cannot be handled as one thing, if so.
+    problem: str = ""
+
+
+def list_directory(path: str | Path) -> Listing:
+    listing = Listing()
+    with os.scandir(path) as entries:
+        for entry in entries:
+            if entry.is_file(follow_symlinks=False):
+                listing.files.append(entry.name)
+            elif entry.is_dir(follow_symlinks=False):
+                listing.directories.append(entry.name)
+            else:
+                (listing.links if entry.is_symlink() else listing.special).append(entry.name)
+    return listing
+
+
+def list_below(base: str | Path, relative: str) -> Listing:
+    """The listing of a directory that may be absent. One that is reached through a symlink is absent too."""
+    try:
+        return list_directory(f"{base}/{relative}") if is_real_directory(base, relative) else Listing()
+    except GONE:
+        return Listing()
+
+
+def is_real_directory(base: str | Path, relative: str) -> bool:
+    path = str(base)
+    try:
+        for part in filter(None, relative.split("/")):
+            path = f"{path}/{part}"
+            if not stat.S_ISDIR(os.lstat(path).st_mode):
+                return False
+    except GONE:
+        return False
+    return True
+
+
+def stat_file(run: str | Path, path: str) -> File:
+    status = os.lstat(f"{run}/{path}")
+    if not stat.S_ISREG(status.st_mode):
+        raise FileNotFoundError(path)
+    return File(path, status.st_size, status.st_mtime_ns, status.st_ino, status.st_nlink)
+
+
+def find_file(run: str | Path, path: str) -> File | None:
+    """A regular file below the run, if it is there."""
+    try:
+        return stat_file(run, path) if is_real_directory(run, path.rpartition("/")[0]) else None
+    except GONE:
+        return None
+
+
+def walk(run: str, path: str, top: Listing) -> Tree:
+    tree = Tree()
+    pending = [(path, top, 0)]
+    while pending:
+        directory, listing, depth = pending.pop()
+        if depth > MAX_TREE_DEPTH or len(tree.files) + len(listing.files) > MAX_TREE_FILES:
+            tree.problem = f"it holds over {MAX_TREE_FILES:,} files or {MAX_TREE_DEPTH} levels of directories"
+            break
+        tree.links += (f"{directory}/{name}" for name in listing.links)
+        if odd := listing.links + listing.special:
+            tree.problem = f"{directory}/{min(odd)} is a symlink or a special file"
+        for name in listing.files:
+            try:
+                tree.files.append(stat_file(run, f"{directory}/{name}"))
+            except GONE:
+                continue
+        for name in listing.directories:
+            pending.append((f"{directory}/{name}", list_below(f"{run}/{directory}", name), depth + 1))
+    tree.files.sort(key=lambda file: file.path)
+    return tree
+
+
+def read_record(path: Path, limit: int = MAX_RECORD_BYTES) -> bytes:
+    """A whole small file. Raises `DamagedError` for a large one."""
+    with InputFile(path) as file:
+        if file.size > limit:
+            raise DamagedError(f"{path.name} is past the limit of {limit:,} bytes")
+        return file.read(0, file.size)
+
+
+def describe(error: OSError) -> str:
+    return error.strerror or str(error)

@@ -1,0 +1,134 @@
+"""Lists what in a run could be a checkpoint: files, directories and TensorFlow's groups of files."""
+
+import re
+from collections import defaultdict
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from ckptd.config.policy import Policy
+from ckptd.discovery.disk import GONE, Listing, list_below, list_directory
+from ckptd.discovery.layout import (
+    Bounds,
+    holds_checkpoints,
+    is_inside_a_save,
+    is_joined,
+    is_save,
+    may_be_slashed,
+    numbered_directory,
+    slashed_files,
+)
+from ckptd.discovery.words import is_leftover, may_hold_tensors
+from ckptd.model.layout import HELD, STATE
+
+_BUNDLE_PART = re.compile(r"(.+)\.(?:index|meta|data-\d{5}-of-\d{5})", re.DOTALL)
+
+
+class Kind(Enum):
+    FILE = auto()
+    DIRECTORY = auto()
+    BUNDLE = auto()
+
+
+class Entry(Struct, frozen=True, gc=False):
+    """One thing with a name. Paths are relative to the run."""
+
+    # Where the trainer put it, and where it is.
+    name: str
+    path: str
+    kind: Kind = Kind.FILE
+    # What a removal renames, where that is not `path`.
+    members: tuple[str, ...] = ()
+    # A directory's listing, if it could be read.
+    listing: Listing | None = None
+
+
+class Place(Struct):
+    """One directory of a run. Only a joined run has several."""
+
+    # Empty, or a path that ends with a slash.
+    prefix: str
+    listing: Listing
+    # By the name that the trainer chose, which carries the step.
+    entries: dict[str, Entry]
+    # Subdirectories that are no saves.
+    others: list[str]
+
+    @property
+    def scope(self) -> str:
+        """What keeps the series of `job_1/ckpt_pre` apart from those of `job_1/ckpt_main`."""
+        inner = self.prefix.partition("/")[2]
+        return "" if inner == "checkpoints/" else inner
+
+
+def list_places(run: str, bounds: Bounds, policy: Policy) -> list[Place]:
+    top = list_directory(run)
+    has_state = STATE in top.directories
+
+    def place(prefix: str, listing: Listing) -> Place:
+        found = _place(run, "", prefix, listing, bounds, policy)
+        if has_state and (held := list_below(run, f"{HELD}/{prefix}")) != Listing():
+            overlay = _place(run, f"{HELD}/", prefix, held, bounds, policy)
+            taken = {*listing.files, *listing.directories, *listing.links, *listing.special}
+            found.entries |= {
+                name: entry
+                for name, entry in overlay.entries.items()
+                if name not in found.entries and name not in taken
+            }
+            found.others += (name for name in overlay.others if name not in taken)
+        return found
+
+    places = [place("", top)]
+    for name in sorted((name for name in places[0].others if is_joined(name, policy)), key=natural_order):
+        sibling = place(f"{name}/", list_below(run, name))
+        inner = [f"{name}/{child}/" for child in sorted(sibling.others) if holds_checkpoints(child)]
+        places += [sibling, *(place(prefix, list_below(run, prefix)) for prefix in inner)]
+    return places
+
+
+def natural_order(name: str) -> tuple[int, str]:
+    return len(name), name
+
+
+def _place(run: str, overlay: str, prefix: str, listing: Listing, bounds: Bounds, policy: Policy) -> Place:
+    place = Place(prefix, listing, {}, [])
+    where = overlay + prefix
+    bundles = defaultdict(list)
+    for name in () if is_inside_a_save(listing.files) else bounds.files(prefix, listing.files):
+        if not (may_hold_tensors(name) or policy.pattern) or is_leftover(name):
+            continue
+        if part := _BUNDLE_PART.fullmatch(name):
+            bundles[part[1]].append(where + name)
+        else:
+            path = where + name
+            place.entries[name] = Entry(prefix + name if overlay else path, path)
+    for name, parts in bundles.items():
+        # A torch file may have a `.meta` beside it. Then that is no bundle.
+        if name not in place.entries and not all(part.endswith(".meta") for part in parts):
+            place.entries[name] = Entry(prefix + name, where + name, Kind.BUNDLE, tuple(sorted(parts)))
+    for name in listing.directories:
+        if bounds.enters(prefix + name):
+            _add_directory(run, where, name, place, bounds, policy)
+    return place
+
+
+def _add_directory(run: str, where: str, name: str, place: Place, bounds: Bounds, policy: Policy) -> None:
+    slashed = may_be_slashed(name)
+    if not (slashed or numbered_directory(name, policy.pattern)):
+        place.others.append(name)
+        return
+    listing: Listing | None
+    try:
+        listing = list_directory(f"{run}/{where}{name}")
+    except GONE:
+        return
+    except OSError:
+        listing = None
+    if slashed and listing and (files := slashed_files(listing)):
+        members = (where + name,) if listing == Listing(files[:1]) else ()
+        for inner in bounds.files(place.prefix, [f"{name}/{file}" for file in files]):
+            place.entries[inner] = Entry(place.prefix + inner, where + inner, Kind.FILE, members)
+    elif is_save(name, listing or Listing(), policy.pattern):
+        place.entries[name] = Entry(place.prefix + name, where + name, Kind.DIRECTORY, (), listing)
+    else:
+        place.others.append(name)

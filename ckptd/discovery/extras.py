@@ -1,0 +1,123 @@
+"""What a run holds beside its trainer's series: captured copies, ckptd's averages, hints and the marker."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from ckptd.config.policy import Policy
+from ckptd.discovery.assembly import Assembly, Group
+from ckptd.discovery.disk import GONE, find_file, is_real_directory, list_below, read_record
+from ckptd.discovery.entries import Entry, Kind, Place
+from ckptd.discovery.layout import holds_checkpoints
+from ckptd.discovery.names import Family, Numbered
+from ckptd.discovery.words import TENSOR_SUFFIXES, Role, is_average, suffix_of, words_of
+from ckptd.model.errors import DamagedError
+from ckptd.model.layout import CAPTURED, STATE
+from ckptd.model.run import Checkpoint
+
+# A directory with more unnumbered files than this is a collection of models, not one that is overwritten.
+MAX_LOOSE = 16
+MAX_AVERAGE_RECORD_BYTES = 16 << 20
+
+
+class _AverageRecord(msgspec.Struct):
+    inputs: list[msgspec.Raw]
+
+
+def own_averages(run: Path, places: Sequence[Place]) -> set[str]:
+    """The entries that have an average's record beside them."""
+    found = set()
+    for place in places:
+        for name in place.listing.files:
+            if name.endswith(".json") and (entry := place.entries.get(name.removesuffix(".json"))):
+                try:
+                    record = read_record(run / (place.prefix + name), MAX_AVERAGE_RECORD_BYTES)
+                    msgspec.json.decode(record, type=_AverageRecord)
+                except (*GONE, DamagedError, msgspec.MsgspecError, ValueError, RecursionError):
+                    continue
+                found.add(entry.name)
+    return found
+
+
+def captured_groups(run: Path, top: Place) -> list[Group]:
+    if STATE not in top.listing.directories:
+        return []
+    groups = []
+    for original in sorted(list_below(run, CAPTURED).directories):
+        directory, suffix = f"{CAPTURED}/{original}", Path(original).suffix
+        stem = original.removesuffix(suffix)
+        copy = re.compile(rf"{re.escape(stem)}-([0-9]{{1,15}}){re.escape(suffix)}")
+        members = [
+            (Numbered(name, int(match[1]), {}), Entry(f"{directory}/{name}", f"{directory}/{name}"))
+            for name in list_below(run, directory).files
+            if (match := copy.fullmatch(name))
+        ]
+        family = Family(key=f"{directory}/{stem}-{{step}}{suffix}", members=[], role=Role.COUNT, claimed=True)
+        groups.append(Group(family, sorted(members, key=lambda member: member[0].step)))
+    return groups
+
+
+def loose_entries(run: Path, unnumbered: Sequence[Entry], policy: Policy) -> list[Entry]:
+    """Files that may be overwritten at each save. The one that `capture` names comes first."""
+    likely = [
+        entry
+        for entry in unnumbered
+        if entry.kind is Kind.FILE
+        and entry.name == entry.path
+        and (entry.name.endswith(TENSOR_SUFFIXES) or not suffix_of(entry.name))
+    ]
+    if len(likely) > MAX_LOOSE:
+        likely = []
+    likely = [each for each in likely if not (is_average(each.name) or "best" in words_of(each.name))]
+    named = (
+        [Entry(policy.capture, policy.capture)] if policy.capture and find_file(run, policy.capture) else []
+    )
+    return named + sorted(likely, key=lambda entry: entry.name)
+
+
+def hints_of(run: Path, policy: Policy, assembly: Assembly, loose: Sequence[Checkpoint]) -> list[str]:
+    hints = [
+        f"{entry.name} holds weights, but its name does not show its place in a series: "
+        f'pattern = "{pattern}" would make one'
+        for pattern, entry in assembly.near_misses.items()
+    ]
+    if assembly.series:
+        return hints + _join_hints(run, policy)
+    hints += [
+        f"{group.key} holds tensors, but none named as a model's weights are: if these are checkpoints, set "
+        f'weights_key to the key that holds the weights, or pattern = "{group.key}"'
+        for group in assembly.weightless[:3]
+    ]
+    # Several files that differ in a number are folds or seeds, and a config marks an exported model.
+    is_one_model = len({re.sub(r"\d+", "", each.name) for each in loose}) == len(loose)
+    if loose and is_one_model and not (hints or policy.capture or find_file(run, "config.json")):
+        name = max(loose, key=lambda each: each.time).name
+        hints.append(f'{name} has no step in its name: if each save overwrites it, set capture = "{name}"')
+    return hints
+
+
+def _join_hints(run: Path, policy: Policy) -> list[str]:
+    version = re.fullmatch(r"version_([0-9]{1,9})", run.parent.name)
+    if policy.join or not version:
+        return []
+    neighbours = (f"version_{int(version[1]) + offset}/{run.name}" for offset in (-1, 1))
+    if not any(os.path.isdir(run.parent.parent / neighbour) for neighbour in neighbours):
+        return []
+    return ['if the version_N directories are one requeued job, join = "version_*" makes them one run']
+
+
+def marker_time(run: Path, places: Sequence[Place], marker: str | None) -> float | None:
+    if marker is None:
+        return None
+    bases = [run / place.prefix for place in places] + [run.parent] * holds_checkpoints(run.name)
+    times = []
+    for base in bases:
+        try:
+            if is_real_directory(base, marker.rpartition("/")[0]):
+                times.append(os.lstat(base / marker).st_mtime_ns / 1e9)
+        except GONE:
+            continue
+    return max(times, default=None)

@@ -1,0 +1,130 @@
+"""Finds the directories that may be runs, by names alone."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ckptd.config.policy import Policy
+from ckptd.discovery.disk import GONE, Listing, describe, is_real_directory, list_directory
+from ckptd.discovery.layout import (
+    Bounds,
+    holds_checkpoints,
+    is_inside_a_save,
+    is_joined,
+    is_save,
+    may_be_slashed,
+    numbered_directory,
+)
+from ckptd.discovery.words import is_leftover, may_hold_tensors
+from ckptd.model.layout import STATE
+
+PolicyAt = Callable[[Path], Policy]
+OnTrouble = Callable[[Path, str], None]
+
+# Levels below the root. It also ends a loop made of bind mounts.
+MAX_DEPTH = 32
+
+
+def _ignore(path: Path, problem: str) -> None:
+    pass
+
+
+def find_runs(
+    root: Path, policy_at: PolicyAt, *, below: Path | None = None, on_trouble: OnTrouble = _ignore
+) -> Iterator[Path]:
+    """Each candidate run at or under `below`, once. A candidate may turn out to hold no checkpoint."""
+    start = below or root
+    owner = _owner(root, start, policy_at)
+    if owner != start:
+        yield from [_joined_run(root, owner, policy_at)] if owner else []
+        return
+    found = set()
+    pending = [start]
+    while pending:
+        directory = pending.pop()
+        try:
+            listing = list_directory(directory)
+        except GONE:
+            continue
+        except OSError as error:
+            on_trouble(directory, f"it cannot be listed: {describe(error)}")
+            continue
+        is_candidate, children = _survey(root, directory, listing, policy_at(directory))
+        if is_candidate and (run := _joined_run(root, directory, policy_at)) not in found:
+            found.add(run)
+            yield run
+        if children and len(directory.parts) - len(root.parts) >= MAX_DEPTH:
+            on_trouble(directory, f"directories more than {MAX_DEPTH} levels below the root are not searched")
+        else:
+            pending += (directory / name for name in sorted(children, reverse=True))
+
+
+def run_of(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:
+    """The candidate run that a change in `directory` concerns."""
+    owner = _owner(root, directory, policy_at)
+    if owner is None:
+        return None
+    try:
+        is_candidate = owner != directory or _survey(root, owner, list_directory(owner), policy_at(owner))[0]
+    except GONE:
+        is_candidate = False
+    except OSError:
+        # Its scan will report the trouble.
+        is_candidate = True
+    run = _joined_run(root, owner, policy_at)
+    return run if is_candidate else None
+
+
+def _owner(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:
+    """The directory itself, or the one that holds the save it is part of. None if it is out of bounds."""
+    if not directory.is_relative_to(root):
+        return None
+    parent = root
+    for depth, name in enumerate(directory.relative_to(root).parts):
+        policy = policy_at(parent)
+        if not Bounds(root, parent, policy).enters(name) or depth >= MAX_DEPTH:
+            return None
+        try:
+            if not is_real_directory(parent, name):
+                family = numbered_directory(name, policy.pattern)
+                was_save = family and family.says_progress and not (parent / name).is_symlink()
+                return parent if was_save else None
+        except OSError:
+            return None
+        if _is_save_at(parent, name, policy):
+            return parent
+        parent /= name
+    return parent
+
+
+def _is_save_at(parent: Path, name: str, policy: Policy) -> bool:
+    if not (numbered_directory(name, policy.pattern) or may_be_slashed(name)):
+        return False
+    try:
+        listing = list_directory(parent / name)
+    except OSError:
+        listing = Listing()
+    return is_save(name, listing, policy.pattern)
+
+
+def _survey(root: Path, directory: Path, listing: Listing, policy: Policy) -> tuple[bool, list[str]]:
+    """Whether a directory is a candidate, and the subdirectories in which to look for more."""
+    bounds = Bounds(root, directory, policy)
+    entered = [name for name in listing.directories if bounds.enters(name)]
+    children = [name for name in entered if not _is_save_at(directory, name, policy)]
+    if len(children) < len(entered) or STATE in listing.directories:
+        return True, children
+    if policy.capture and policy.capture.partition("/")[0] in (*listing.files, *children):
+        return True, children
+    is_candidate = any(
+        (may_hold_tensors(name) or policy.pattern) and not is_leftover(name) and not bounds.excludes(name)
+        for name in listing.files
+    )
+    return is_candidate and not is_inside_a_save(listing.files), children
+
+
+def _joined_run(root: Path, directory: Path, policy_at: PolicyAt) -> Path:
+    """The siblings' parent, if `join` names this directory or the one whose checkpoints it holds."""
+    for sibling in (directory, directory.parent)[: 1 + holds_checkpoints(directory.name)]:
+        if len(sibling.parts) > len(root.parts) and is_joined(sibling.name, policy_at(sibling.parent)):
+            return sibling.parent
+    return directory

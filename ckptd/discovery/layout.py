@@ -1,0 +1,130 @@
+"""Judges directories by names alone: which to leave out, which are one save, which join into one run."""
+
+import re
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ckptd.config.policy import Policy
+from ckptd.discovery.disk import Listing
+from ckptd.discovery.names import Family, sort_names
+from ckptd.discovery.trainers import TRAINERS
+from ckptd.discovery.words import Role, is_leftover, may_hold_tensors, names_training_state
+from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, STATE
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+_SKIPPED = frozenset(
+    {STATE, AVERAGED, ".git", ".hg", ".svn", ".venv", ".tox", ".ipynb_checkpoints", "__pycache__"}
+    | {"node_modules", "site-packages", "lost+found", ".snapshot", ".snapshots", ".zfs"}
+)
+_HOLDS_CHECKPOINTS = re.compile(
+    r"(?:(?:saved?|model|net)[-_]?)?(?:checkpoints?|ckpts?|snapshots?|models?|weights|saves?)(?:[-_][a-z]+)?",
+    re.IGNORECASE,
+)
+# Lightning makes a directory of all that precedes a slash in a metric's name: epoch=3-val/loss=0.4.ckpt.
+_BEFORE_SLASH = re.compile(r"(?:epoch|step)=\d+[^=]*[A-Za-z]$|(?:epoch|step)=\d+.*[-_][A-Za-z]\w*$")
+_AFTER_SLASH = re.compile(r"[^=]+=.*\.ckpt")
+# "epochs_50" and "lr0.1_epoch10" are how people name experiments.
+_SETTINGS = re.compile(r"epochs|steps|iters|iterations|episodes|max_?[a-z]+[-_=]?\{|\d", re.IGNORECASE)
+_RANK_FILE = re.compile(r"random_states_\d+\.pkl|.*_(?:model|optim)_states\.pt|.*\.distcp")
+
+
+@lru_cache(maxsize=64)
+def _spec(globs: tuple[str, ...]) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec
+
+    return GitIgnoreSpec.from_lines(globs)
+
+
+class Bounds:
+    """What a policy tells ckptd to leave alone below one directory."""
+
+    def __init__(self, root: Path, directory: Path, policy: Policy) -> None:
+        self._directory = str(directory).rstrip("/")
+        self._spec = _spec(policy.exclude) if policy.exclude and directory.is_relative_to(root) else None
+        self._prefix = "".join(f"{part}/" for part in directory.parts[len(root.parts) :])
+        self._outputs = policy.output_dirs
+
+    def excludes(self, path: str) -> bool:
+        return self._spec is not None and self._spec.match_file(self._prefix + path)
+
+    def files(self, prefix: str, names: list[str]) -> list[str]:
+        return [name for name in names if not self.excludes(prefix + name)] if self._spec else names
+
+    def enters(self, path: str) -> bool:
+        name = path.rpartition("/")[2]
+        if name in _SKIPPED or name.startswith((".Trash", "tmp-checkpoint-")) or self.excludes(f"{path}/"):
+            return False
+        absolute = f"{self._directory}/{path}"
+        return not any(absolute == output or absolute.endswith(f"/{output}") for output in self._outputs)
+
+
+def holds_checkpoints(name: str) -> bool:
+    """Whether a directory is named for its contents, like `checkpoints`, and so is part of its parent."""
+    return _HOLDS_CHECKPOINTS.fullmatch(name) is not None
+
+
+def is_joined(name: str, policy: Policy) -> bool:
+    return policy.join is not None and fnmatchcase(name, policy.join)
+
+
+def is_inside_a_save(files: Collection[str]) -> bool:
+    """Files beside a rank's state are parts of one save, however they are numbered."""
+    return any(map(_RANK_FILE.fullmatch, files))
+
+
+def may_be_slashed(name: str) -> bool:
+    return "=" in name and _BEFORE_SLASH.search(name) is not None
+
+
+def slashed_files(listing: Listing) -> list[str]:
+    return [name for name in listing.files if _AFTER_SLASH.fullmatch(name)]
+
+
+@lru_cache(maxsize=4096)
+def numbered_directory(name: str, patterns: tuple[str, ...]) -> Family | None:
+    """The family of one, if a number in the directory's name may count progress."""
+    if is_leftover(name):
+        return None
+    return next(iter(sort_names([name], patterns).families.values()), None)
+
+
+def is_save(name: str, listing: Listing, patterns: tuple[str, ...]) -> bool:
+    """Whether a directory is what one save wrote, or is writing, and not a run or an experiment."""
+    if may_be_slashed(name) and slashed_files(listing):
+        return True
+    family = numbered_directory(name, patterns)
+    if family is None:
+        return False
+    entries = {*listing.files, *listing.directories}
+    if not entries.isdisjoint((STATE, AVERAGED, LOCAL_CONFIG)):
+        return False
+    if family.claimed or any(trainer.marks(name, entries) for trainer in TRAINERS):
+        return True
+    if not family.says_progress or _SETTINGS.search(family.key):
+        return False
+    if "checkpoints" in entries or any(entry.startswith(("events.out", "version_")) for entry in entries):
+        return False
+    return is_inside_a_save(listing.files) or not _holds_other_saves(entries, family.members[0].step)
+
+
+def _holds_other_saves(entries: Collection[str], step: int) -> bool:
+    for family in inner_families(entries):
+        steps = {member.step for member in family.members}
+        if steps - {step} and (family.says_progress or not _counts_parts(steps)):
+            return True
+    return False
+
+
+def _counts_parts(numbers: Collection[int]) -> bool:
+    return min(numbers) <= 1 and max(numbers) - min(numbers) == len(numbers) - 1
+
+
+def inner_families(entries: Collection[str]) -> Sequence[Family]:
+    """The numbered names inside a directory that could be weights."""
+    names = (name for name in entries if may_hold_tensors(name) and not names_training_state(name))
+    return [family for family in sort_names(names).families.values() if family.role is not Role.GLUED]

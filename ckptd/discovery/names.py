@@ -1,0 +1,249 @@
+"""Sorts names into families that differ only in their progress and their scores."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from msgspec import Struct
+
+from ckptd.discovery.words import Role, is_alias, is_average, roles_of
+
+_DATE = r"20\d\d[-_][01]\d[-_][0-3]\d(?:[-_T ]\d\d(?:[-_:.]?\d\d){1,2})?(?!\d)|20\d{6}[-_T]\d{6}(?!\d)"
+_SIGN = r"(?:(?<=[=_-])-)?"
+_NUMBER = re.compile(
+    rf"(?=[-\dni])(?<!\.[th])(?<!\.hdf)"
+    rf"({_DATE}|{_SIGN}\d+(?:\.\d+(?:e[-+]\d+)?|e-\d+)|\d+|(?<=[=_-])-?(?:nan|inf)(?![a-z]))",
+    re.ASCII,
+)
+_TIMESTAMP = re.compile(rf"{_DATE}|20[1-9]\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{{4}}|\d{{6}})?|1[5-9]\d{{7}}[1-9]")
+# Lightning's answer to a name that is taken.
+_DUPLICATE = re.compile(r"-v\d+(?=\.ckpt$)")
+_LABELS = {Role.EPOCH: "epoch", Role.STEP: "step"}
+# Stored records hold 64-bit integers.
+MAX_STEP_DIGITS = 15
+
+Row = tuple[str, Sequence[str]]
+
+
+class Numbered(Struct, frozen=True, gc=False):
+    name: str
+    step: int
+    counters: dict[str, int]
+
+
+class Family(Struct, kw_only=True):
+    # The name with {step} for the progress and * for all else that varies.
+    key: str
+    members: list[Numbered]
+    # The role of the number that orders it.
+    role: Role
+    # A `pattern` named it, so its contents need not prove anything.
+    claimed: bool = False
+
+    @property
+    def says_progress(self) -> bool:
+        return self.role in (Role.EPOCH, Role.STEP, Role.COUNT)
+
+
+class Sorting(Struct):
+    families: dict[str, Family] = {}
+    unnumbered: list[str] = []
+    # Names that may be a series, by the `pattern` that would make them one.
+    near_misses: dict[str, list[str]] = {}
+
+    def add(self, family: Family) -> None:
+        known = self.families.setdefault(family.key, family)
+        if known is not family:
+            known.members += family.members
+
+
+def sort_names(names: Iterable[str], patterns: Sequence[str] = ()) -> Sorting:
+    sorting = Sorting()
+    for pattern in patterns:
+        names = _claim(pattern, names, sorting)
+    shapes: defaultdict[tuple[tuple[str, ...], tuple[bool, ...]], list[Row]] = defaultdict(list)
+    for name in names:
+        parts = _NUMBER.split(_DUPLICATE.sub("", name) if "-v" in name else name)
+        numbers = parts[1::2]
+        shapes[tuple(parts[::2]), tuple(map(str.isdigit, numbers))].append((name, numbers))
+    for (texts, integers), rows in shapes.items():
+        if not (integers and _Table(texts, roles_of(texts, integers), rows).sort_into(sorting)):
+            sorting.unnumbered += (name for name, _ in rows)
+    return sorting
+
+
+def _claim(pattern: str, names: Iterable[str], sorting: Sorting) -> list[str]:
+    """Make families of the names that a user's pattern matches, and return the others."""
+    import regex
+
+    texts = re.split(r"\{step\}|\*", pattern)
+    slots = re.findall(r"\{step\}|\*", pattern)
+    groups = [rf"(?<!\d)(\d{{1,{MAX_STEP_DIGITS}}})(?!\d)" if slot != "*" else "(.*?)" for slot in slots]
+    source = "".join(re.escape(text) + group for text, group in zip(texts, [*groups, ""], strict=True))
+    compiled = regex.compile(source, regex.DOTALL | regex.ASCII)
+    matches = {name: compiled.fullmatch(name) for name in names}
+    rows: list[Row] = [(name, match.groups()) for name, match in matches.items() if match]
+    if rows:
+        column = slots.index("{step}")
+        said = roles_of((texts[column], texts[column + 1]), (True,))[0]
+        roles = [Role.FRACTION] * len(slots)
+        roles[column] = said if said in _LABELS else Role.COUNT
+        table = _Table(tuple(texts), roles, rows)
+        for family in table.families([column], free=set(range(len(slots))) - {column}):
+            family.claimed = True
+            sorting.add(family)
+    return [name for name, match in matches.items() if not match]
+
+
+class _Table:
+    """Names with the same texts around their numbers: a row for each name, a column for each number."""
+
+    def __init__(self, texts: tuple[str, ...], roles: Sequence[Role], rows: list[Row]) -> None:
+        self.texts, self.roles, self.rows = texts, list(roles), rows
+
+    def sort_into(self, sorting: Sorting) -> bool:
+        """Add the families that these names form. False if no number in them counts progress."""
+        words = " ".join(self.texts)
+        if is_average(words):
+            return False
+        self._correct_roles()
+        counters = self._labelled_counters()
+        if not counters and not is_alias(words):
+            counters = self._bare_counters(sorting)
+        if not counters:
+            return False
+        free = {column for column in self._columns(Role.FRACTION) if column > min(counters)}
+        families = self.families(counters, free)
+        for family in families:
+            sorting.add(family)
+        if len(families) == len(self.rows) == len(self._values(counters[-1])) > 2:
+            self._suggest(counters[-1], sorting)
+        return True
+
+    def _columns(self, *roles: Role) -> list[int]:
+        return [column for column, role in enumerate(self.roles) if role in roles]
+
+    def _values(self, column: int) -> set[str]:
+        return {numbers[column] for _, numbers in self.rows}
+
+    def _pairs(self, first: int, second: int) -> list[tuple[int, int]]:
+        return sorted({(_whole(numbers[first]), _whole(numbers[second])) for _, numbers in self.rows})
+
+    def _rises_with(self, outer: int, inner: int) -> bool:
+        return all(earlier[1] < later[1] for earlier, later in pairwise(self._pairs(outer, inner)))
+
+    def _correct_roles(self) -> None:
+        """Let the numbers overrule the words: a date, half an epoch or a power of two is not progress."""
+        for column, role in enumerate(self.roles):
+            if role in (Role.SCORE, Role.FIXED):
+                continue
+            values = self._values(column)
+            if role not in _LABELS and all(map(_TIMESTAMP.fullmatch, values)):
+                role = Role.FIXED
+            elif role is Role.FRACTION:
+                continue
+            elif not all(map(_is_whole, values)):
+                role = Role.FIXED
+            elif role is Role.BATCH:
+                role = Role.FIXED if all(int(value).bit_count() == 1 for value in values) else Role.BARE
+            self.roles[column] = role
+
+    def _labelled_counters(self) -> list[int]:
+        """The columns that order the names, the coarser first."""
+        epochs, steps = self._columns(Role.EPOCH), self._columns(Role.STEP)
+        if epochs and steps:
+            epoch, step = epochs[-1], steps[-1]
+            # In step2_epoch5 the "step" may be a stage, in each of which the epochs start again.
+            is_stage = step < epoch and max(map(_whole, self._values(step))) < 10
+            return [epoch] if is_stage else [epoch, step]
+        if not (epochs or steps):
+            return []
+        counter = (epochs or steps)[-1]
+        others = self._columns(Role.BARE, Role.COUNT, Role.TAG)
+        twins = [other for other in others if self._is_proportional(counter, other)]
+        return [*twins[:1], counter]
+
+    def _is_proportional(self, counter: int, other: int) -> bool:
+        """Whether two columns count the same progress, as in epoch1_500 and epoch2_1000."""
+        pairs = self._pairs(counter, other)
+        step, value = pairs[-1]
+        return len(pairs) > 1 and any(
+            value != step + start and all((a + start) * value == b * (step + start) for a, b in pairs)
+            for start in (0, 1)
+        )
+
+    def _bare_counters(self, sorting: Sorting) -> list[int]:
+        columns = self._columns(Role.BARE, Role.COUNT)
+        if len(columns) < 2:
+            return columns or (self._columns(Role.GLUED) if len(self.roles) == 1 else [])
+        varying = [column for column in columns if len(self._values(column)) > 1]
+        last = columns[-1]
+        if varying in ([], [last]):
+            return columns[-2:]
+        if len(varying) == 1:
+            # model_1_1000 and model_2_1000 are the last saves of two seeds; model_7_42 is a step and a seed.
+            constant = _whole(self.rows[0][1][last])
+            if constant % 10 or constant < max(map(_whole, self._values(varying[0]))):
+                return varying
+        elif len(varying) == 2 and self._rises_with(*varying):
+            return varying
+        self._suggest(max(reversed(varying), key=lambda column: len(self._values(column))), sorting)
+        return []
+
+    def _suggest(self, step: int, sorting: Sorting) -> None:
+        slots = [numbers if len(self._values(n)) == 1 else "*" for n, numbers in enumerate(self.rows[0][1])]
+        slots[step] = "{step}"
+        sorting.near_misses[self._spell(slots)] = [name for name, _ in self.rows]
+
+    def _spell(self, slots: Sequence[str]) -> str:
+        return "".join(text + slot for text, slot in zip(self.texts, [*slots, ""], strict=True))
+
+    def _tells_experiments_apart(self, column: int, step: int) -> bool:
+        """A score is new at each save. A setting comes back, with steps that other settings have too."""
+        values, steps = self._values(column), self._values(step)
+        if len(values) == 1 or len(steps) == len(self.rows):
+            return False
+        return len(steps) == 1 or 2 * len(values) <= len(self.rows) + 1
+
+    def families(self, counters: list[int], free: set[int]) -> list[Family]:
+        """Split the rows by every column that is no counter, no score and not `free` to vary."""
+        step = counters[-1]
+        free = {column for column in free if not self._tells_experiments_apart(column, step)}
+        wild = {*counters, *free, *self._columns(Role.SCORE)}
+        fixed = [column for column in range(len(self.roles)) if column not in wild]
+        parts: defaultdict[tuple[str, ...], list[Row]] = defaultdict(list)
+        if not fixed:
+            parts[()] = self.rows
+        for row in self.rows if fixed else ():
+            parts[tuple(row[1][column] for column in fixed)].append(row)
+        families = []
+        for rows in parts.values():
+            slots = ["*" if column in wild else number for column, number in enumerate(rows[0][1])]
+            slots[step] = "{step}"
+            members = _Table(self.texts, self.roles, rows)._numbered(counters)
+            families.append(Family(key=self._spell(slots), members=members, role=self.roles[step]))
+        return families
+
+    def _numbered(self, counters: list[int]) -> list[Numbered]:
+        outer, inner = counters[0], counters[-1]
+        label = _LABELS.get(self.roles[inner], "")
+        scale = 1000 if re.match(r"[kK](?![a-zA-Z])", self.texts[inner + 1]) else 1
+        if self.roles[outer] is not Role.EPOCH or outer == inner:
+            steps = ((name, _whole(numbers[inner]) * scale) for name, numbers in self.rows)
+            return [Numbered(name, step, {label: step}) for name, step in steps]
+        both = [(name, _whole(row[outer]), _whole(row[inner]) * scale) for name, row in self.rows]
+        if self.texts[inner].endswith("step=") or self._rises_with(outer, inner):
+            return [Numbered(name, step, {"epoch": epoch, label: step}) for name, epoch, step in both]
+        # The steps start again in each epoch, so neither number alone gives the order or a log's row.
+        width = 10 ** len(str(max(step for _, _, step in both)))
+        return [Numbered(name, epoch * width + step, {}) for name, epoch, step in both]
+
+
+def _is_whole(number: str) -> bool:
+    whole, _, fraction = number.partition(".")
+    return whole.isdigit() and len(whole.lstrip("0")) <= MAX_STEP_DIGITS and not fraction.strip("0")
+
+
+def _whole(number: str) -> int:
+    return int(number.partition(".")[0])

@@ -1,0 +1,134 @@
+"""Gives each entry its files and its reading, and reads again only what has changed."""
+
+import base64
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckptd.discovery.disk import GONE, Tree, describe, list_directory, stat_file, walk
+from ckptd.discovery.entries import Entry, Kind
+from ckptd.discovery.reading import Reading, read_entry, unreadable
+from ckptd.model.errors import DamagedError
+from ckptd.model.run import File, State
+
+# Raise it whenever a format or a trainer would read an unchanged file differently.
+CACHE_VERSION = 1
+# A file may be finished within the tick of the clock in which it was found cut short.
+_CLOCK_TICK_NS = 2_000_000_000
+
+Signature = tuple[tuple[str, int, int], ...]
+
+
+class Item(Struct, frozen=True, gc=False):
+    """An entry as it is now."""
+
+    entry: Entry
+    files: tuple[File, ...]
+    reading: Reading
+    # Symlinks inside it.
+    links: tuple[str, ...] = ()
+
+
+class _Cached(Struct, frozen=True, array_like=True, gc=False):
+    signature: Signature
+    reading: Reading
+
+
+class _Dump(Struct):
+    version: int
+    weights_key: tuple[str, ...]
+    # MessagePack, since JSON has no NaN.
+    readings: bytes
+
+
+class Reader:
+    def __init__(self, run: Path, dump: object) -> None:
+        self._run, self._base = run, str(run)
+        self._weights_key: Sequence[str] = ()
+        self._cache: dict[str, _Cached] = {}
+        self._used: dict[str, _Cached] = {}
+        self._changed = False
+        try:
+            loaded = msgspec.convert(dump, _Dump)
+            if loaded.version == CACHE_VERSION:
+                self._cache = msgspec.msgpack.decode(loaded.readings, type=dict[str, _Cached])
+                self._weights_key = loaded.weights_key
+        except (msgspec.MsgspecError, ValueError):
+            pass
+
+    def begin(self, weights_key: Sequence[str]) -> None:
+        if weights_key != self._weights_key:
+            self._weights_key, self._cache = weights_key, {}
+        self._used = {}
+
+    def end(self) -> None:
+        """Forget the entries that this scan did not ask for."""
+        self._changed |= self._used.keys() != self._cache.keys()
+        self._cache, self._used = self._used, {}
+
+    def dump(self) -> object | None:
+        if not self._changed:
+            return None
+        self._changed = False
+        parts = {}
+        for path, cached in self._cache.items():
+            # The missing extra may be installed by the next time.
+            if "pip install" in cached.reading.inspection.not_averaged:
+                continue
+            try:
+                parts[path] = msgspec.Raw(msgspec.msgpack.encode(cached))
+            except (UnicodeEncodeError, OverflowError):
+                continue
+        readings = base64.b64encode(msgspec.msgpack.encode(parts)).decode()
+        return {"version": CACHE_VERSION, "weights_key": list(self._weights_key), "readings": readings}
+
+    def read(self, entry: Entry) -> Item | None:
+        """None if the entry has vanished."""
+        files: tuple[File, ...] = ()
+        try:
+            if entry.kind is Kind.FILE:
+                files = (stat_file(self._base, entry.path),)
+            elif entry.kind is Kind.BUNDLE:
+                files = tuple(stat_file(self._base, member) for member in entry.members)
+            else:
+                entry = replace(entry, listing=entry.listing or list_directory(self._run / entry.path))
+                assert entry.listing is not None
+                tree = walk(self._base, entry.path, entry.listing)
+                files = tuple(tree.files)
+                if tree.problem or not files:
+                    return Item(entry, files, self._odd_directory(entry, tree), tuple(tree.links))
+            return Item(entry, files, self._reading(entry, files))
+        except GONE:
+            return None
+        except OSError as error:
+            return Item(entry, files, unreadable(f"it cannot be read: {describe(error)}", files))
+        except DamagedError as error:
+            return Item(entry, files, unreadable(str(error), files))
+
+    def _odd_directory(self, entry: Entry, tree: Tree) -> Reading:
+        reading = unreadable(tree.problem or "it is empty", tree.files)
+        if not tree.problem:
+            reading = replace(reading, inspection=replace(reading.inspection, state=State.INCOMPLETE))
+        return replace(reading, mtime_ns=reading.mtime_ns or os.lstat(self._run / entry.path).st_mtime_ns)
+
+    def _reading(self, entry: Entry, files: tuple[File, ...]) -> Reading:
+        signature = tuple([(file.path, file.size, file.mtime_ns) for file in files])
+        cached = self._used.get(entry.path) or self._cache.get(entry.path)
+        if cached is None or cached.signature != signature or not _is_inside(cached.reading, entry, files):
+            cached = _Cached(signature, read_entry(self._run, entry, files, self._weights_key))
+            age = time.time_ns() - max(file.mtime_ns for file in files)
+            if cached.reading.inspection.state is not State.COMPLETE and age < _CLOCK_TICK_NS:
+                return cached.reading
+            self._changed = True
+        self._used[entry.path] = cached
+        return cached.reading
+
+
+def _is_inside(reading: Reading, entry: Entry, files: tuple[File, ...]) -> bool:
+    """A cache is a file that anyone in the run's group can edit, so a path from it must be one of these."""
+    return not reading.inner or any(file.path == f"{entry.path}/{reading.inner}" for file in files)

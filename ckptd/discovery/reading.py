@@ -1,0 +1,154 @@
+"""Reads the structure of one entry: whether it is whole, where its weights are, and who wrote it."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckptd import formats
+from ckptd.discovery.entries import Entry, Kind
+from ckptd.discovery.layout import inner_families, is_inside_a_save
+from ckptd.discovery.scores import parse_scores_in_name
+from ckptd.discovery.trainers import TRAINERS
+from ckptd.discovery.trainers.base import Look, Notes
+from ckptd.discovery.words import TENSOR_SUFFIXES, may_hold_tensors, names_optimizer, names_training_state
+from ckptd.formats import Inspection
+from ckptd.formats.files import InputFile
+from ckptd.model.errors import DamagedError
+from ckptd.model.run import File, State, stamp_of
+from ckptd.model.text import listed
+
+SAMPLES = 8
+SAMPLE_BYTES = 4096
+# Of a directory with more files than this, the largest are inspected and sampled.
+MAX_FILES_READ = 64
+UNKNOWN = "unknown"
+
+
+class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """What reading an entry gave. It holds as long as the entry's files are unchanged."""
+
+    inspection: Inspection
+    stamp: str
+    mtime_ns: int
+    # Where the weights are below a directory. Empty for the entry itself.
+    inner: str = ""
+    fingerprint: str = ""
+    trainer: str = ""
+    notes: Notes = Notes()
+    name_scores: dict[str, float] = {}
+
+
+def unreadable(problem: str, files: Sequence[File] = ()) -> Reading:
+    return _bare(Inspection(format=UNKNOWN, state=State.UNREADABLE, problem=problem), files)
+
+
+def _bare(inspection: Inspection, files: Sequence[File]) -> Reading:
+    mtime_ns = max((file.mtime_ns for file in files), default=0)
+    return Reading(inspection=inspection, stamp=stamp_of(files), mtime_ns=mtime_ns)
+
+
+def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequence[str]) -> Reading:
+    """Raises only `OSError`. A format of `UNKNOWN` that is complete means that no format claimed it."""
+    path, inner, weights = run / entry.path, "", list(files)
+    names: set[str] = set()
+    if entry.listing is not None:
+        names = {*entry.listing.files, *entry.listing.directories}
+        inspection, inner, weights = _inspect_directory(run, entry, files, weights_key)
+    elif entry.kind is Kind.BUNDLE:
+        weights = [file for file in files if not file.path.endswith(".meta")]
+        if index := [file for file in files if file.path.endswith(".index")]:
+            inspection = _inspect_file(run / index[0].path, index, weights_key)
+        else:
+            inspection = Inspection(format="tensorflow", state=State.INCOMPLETE, problem="it has no .index")
+    else:
+        inspection = _inspect_file(path, weights, weights_key)
+
+    look = Look(path, entry.name.rpartition("/")[2], inspection, names)
+    trainer = next((each for each in TRAINERS if each.wrote(look)), None)
+    notes = Notes()
+    if trainer and inspection.state is State.COMPLETE:
+        try:
+            notes = trainer.notes(look)
+        except DamagedError as error:
+            inspection = replace(inspection, state=State.INCOMPLETE, problem=str(error))
+        if trainer.not_averaged:
+            has_weights = inspection.has_weights or inspection.has_tensors
+            inspection = replace(inspection, has_weights=has_weights, not_averaged=trainer.not_averaged)
+
+    # Thousands of readings are held at once, so each drops what nothing will ask for again.
+    inspection = replace(inspection, texts={}, keys=())
+    if notes.own_scores is not None or not inspection.has_weights:
+        inspection = replace(inspection, fields={}, histories={})
+    weights = weights or list(files)
+    return replace(
+        _bare(inspection, weights),
+        inner=inner,
+        fingerprint=_fingerprint(run, weights) if inspection.state is State.COMPLETE else "",
+        trainer=trainer.name if trainer else "",
+        notes=notes,
+        name_scores={} if notes.stale_name else parse_scores_in_name(look.name),
+    )
+
+
+def _inspect_file(path: Path, files: Sequence[File], weights_key: Sequence[str]) -> Inspection:
+    if not any(file.size for file in files):
+        return Inspection(format=UNKNOWN, state=State.INCOMPLETE, problem="it is empty")
+    return formats.inspect(path, weights_key) or Inspection(format=UNKNOWN)
+
+
+def _largest(files: Sequence[File]) -> list[File]:
+    return sorted(files, key=lambda file: (-file.size, file.path))[:MAX_FILES_READ]
+
+
+def _inspect_directory(
+    run: Path, entry: Entry, files: Sequence[File], weights_key: Sequence[str]
+) -> tuple[Inspection, str, list[File]]:
+    """The verdict on all of it, the path of its weights inside it, and the files that hold them."""
+
+    def inside(file: File) -> str:
+        return file.path[len(entry.path) + 1 :]
+
+    if whole := formats.inspect(run / entry.path, weights_key):
+        return whole, "", [file for file in files if _holds_weights(inside(file))]
+    candidates = _largest([file for file in files if may_hold_tensors(file.path.rpartition("/")[2])])
+    found = {file: _inspect_file(run / file.path, [file], weights_key) for file in candidates}
+    models = [file for file in candidates if found[file].has_weights]
+    for file, inspection in found.items():
+        is_marker = inspection.format == UNKNOWN and not file.path.endswith(TENSOR_SUFFIXES)
+        if inspection.state is not State.COMPLETE and not is_marker:
+            problem = f"{inside(file)}: {inspection.problem}"
+            return replace(inspection, problem=problem, has_weights=bool(models)), "", models
+    if not models:
+        tensors = [file for file in candidates if found[file].has_tensors]
+        return Inspection(format=UNKNOWN, has_tensors=bool(tensors)), "", tensors
+    inspection = found[models[0]]
+    if len(models) > 1:
+        names = sorted(map(inside, models))
+        problem = f"its weights are in several files ({listed(names, 3)}): average each with `ckptd average`"
+        inspection = replace(inspection, not_averaged=problem)
+        top = [name for name in names if "/" not in name]
+        numbered = any(len(family.members) > 1 for family in inner_families(top))
+        if numbered and not is_inside_a_save([inside(file) for file in files]):
+            problem = f"{listed(top, 3)} may be several saves or parts of one"
+            inspection = replace(inspection, state=State.UNREADABLE, problem=problem)
+    return inspection, inside(models[0]), models
+
+
+def _holds_weights(name: str) -> bool:
+    if name == ".metadata" or name.endswith((".safetensors", ".distcp")):
+        return not names_optimizer(name)
+    return name.endswith(TENSOR_SUFFIXES) and not names_training_state(name) and name != "training_args.bin"
+
+
+def _fingerprint(run: Path, files: Sequence[File]) -> str:
+    total = hashlib.blake2b(ascii(sorted(file.size for file in files)).encode(), digest_size=10)
+    for file in _largest(files):
+        stride = max(SAMPLE_BYTES, (file.size - SAMPLE_BYTES) // (SAMPLES - 1))
+        with InputFile(run / file.path) as opened:
+            for offset in range(0, file.size, stride):
+                total.update(os.pread(opened.fd, SAMPLE_BYTES, offset))
+    return total.hexdigest()

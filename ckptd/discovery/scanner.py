@@ -1,0 +1,234 @@
+"""Turns one directory into a `Run`, again and again."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptd.config.policy import Policy
+from ckptd.discovery import extras
+from ckptd.discovery.assembly import Assembly, Group, Save
+from ckptd.discovery.checkpoints import checkpoint_of, clues_of, files_of, not_resumable
+from ckptd.discovery.disk import GONE, describe
+from ckptd.discovery.entries import Entry, Place, list_places
+from ckptd.discovery.history import count_new_saves, sight
+from ckptd.discovery.layout import Bounds
+from ckptd.discovery.links import link_targets, needed_by_links
+from ckptd.discovery.names import sort_names
+from ckptd.discovery.reader import Reader
+from ckptd.discovery.scores import Scorer
+from ckptd.discovery.scores.clues import Logs
+from ckptd.discovery.series import labels_of, rewind_warnings, split_series, with_needs
+from ckptd.discovery.settling import Settling
+from ckptd.discovery.trainers import TRAINERS
+from ckptd.discovery.trainers.base import Records, Trainer, View
+from ckptd.model.layout import CAPTURED
+from ckptd.model.run import Checkpoint, Run, Series, State
+from ckptd.model.sighting import Sighting
+
+_TRAINERS = {trainer.name: trainer for trainer in TRAINERS}
+
+
+class Scanner:
+    """Scans one run. It writes nothing, and between scans it holds only what saves time."""
+
+    def __init__(self, run: Path, root: Path, cache: object = None) -> None:
+        self.run, self.root = run, root
+        self.reader = Reader(run, cache)
+        self.records = Records(run)
+        self.settling = Settling()
+        self.scorer = Scorer(run, root)
+
+    def scan(
+        self,
+        policy: Policy,
+        sightings: Mapping[str, Sighting],
+        *,
+        copied: bool = False,
+        remote: bool = False,
+        renamed: Collection[Path] = (),
+    ) -> Run:
+        """`copied`: the run and its state were copied. `renamed`: absolute paths that a rename brought."""
+        self.reader.begin(policy.weights_key)
+        self.settling.begin(policy.settle_for, remote=remote)
+        arrived = {str(path.relative_to(self.run)) for path in renamed if path.is_relative_to(self.run)}
+        try:
+            run = _Scan(self, policy, sightings, copied, arrived).run()
+        except OSError as error:
+            is_gone = isinstance(error, GONE) and error.filename == str(self.run)
+            doubt = "" if is_gone else f"{error.filename or self.run} cannot be read: {describe(error)}"
+            return Run(path=self.run, doubt=doubt, sightings=dict(sightings))
+        self.reader.end()
+        return run
+
+    def dump_cache(self) -> object | None:
+        """What a later process can start from, fit for JSON. None if that has not changed."""
+        return self.reader.dump()
+
+
+class _Scan:
+    def __init__(
+        self,
+        scanner: Scanner,
+        policy: Policy,
+        before: Mapping[str, Sighting],
+        copied: bool,
+        arrived: set[str],
+    ) -> None:
+        self.scanner, self.path, self.policy = scanner, scanner.run, policy
+        self.before, self.copied, self.arrived = before, copied, arrived
+        self.bounds = Bounds(scanner.root, scanner.run, policy)
+        self.sightings: dict[str, Sighting] = {}
+
+    def run(self) -> Run:
+        places = list_places(str(self.path), self.bounds, self.policy)
+        assembly = self._assemble(places)
+        saves = {save.item.entry.name: save for group in assembly.series for save in group.saves}
+        views = self._views(assembly.series, places)
+        for trainer, view in views:
+            for name, problem in trainer.unfinished(view).items():
+                if saves[name].state is State.COMPLETE:
+                    saves[name].state, saves[name].problem = State.INCOMPLETE, problem
+        labels = labels_of([group.key for group in assembly.series])
+        counts = self._counts_of_the_vanished(saves)
+        series = [
+            each
+            for group in assembly.series
+            for each in self._series(group, labels[group.key], counts.get(group.key.rpartition("/")[2], 0))
+        ]
+
+        clues = {name: clues_of(save) for name, save in saves.items()}
+        for trainer, view in views:
+            trainer.correct_clues(view.over(series), clues)
+        main = views[0] if views else None
+        logs = main[0].logs(main[1].over(series)) if main else Logs()
+        scored = self.scanner.scorer.score(self.policy, series, clues, logs, self.before, self.sightings)
+
+        needs = defaultdict(list)
+        for name, reason in self._needs(scored.series, places, saves, views):
+            needs[name].append(reason)
+        loose = self._loose(extras.loose_entries(self.path, assembly.unnumbered, self.policy))
+        for item in assembly.pending:
+            if item.entry.name not in saves:
+                self.scanner.settling.is_settled(item.entry.name, item.files, item.reading.mtime_ns)
+        return Run(
+            path=self.path,
+            series=with_needs(scored.series, needs),
+            trainer=main[0].name if main else "",
+            rotation_setting=main[0].rotation_setting if main else "",
+            loose=loose,
+            warnings=(*rewind_warnings(series), *scored.warnings),
+            hints=tuple(extras.hints_of(self.path, self.policy, assembly, loose)),
+            doubt=scored.doubt,
+            log_directories=scored.log_directories,
+            settles_in=self.scanner.settling.wait,
+            sightings=self._to_remember(scored.sightings, places),
+            marker_time=extras.marker_time(self.path, places, self.policy.done.marker),
+        )
+
+    def _assemble(self, places: list[Place]) -> Assembly:
+        assembly = Assembly(self.scanner.reader, self.before)
+        skipped = extras.own_averages(self.path, places) | ({self.policy.capture or ""} - {""})
+        assembly.add_places(places, self.policy.pattern, skipped)
+        for group in extras.captured_groups(self.path, places[0]):
+            assembly.add_series(group)
+        assembly.series.sort(key=lambda group: group.key)
+        return assembly
+
+    def _views(self, groups: list[Group], places: list[Place]) -> list[tuple[Trainer, View]]:
+        """Each trainer that wrote a series, the one with the most checkpoints first."""
+        views: dict[str, View] = {}
+        for group in groups:
+            writers = Counter(save.item.reading.trainer for save in group.saves)
+            for name in writers.keys() & _TRAINERS.keys():
+                prefixes = [place.prefix for place in places]
+                view = views.setdefault(name, View(self.path, prefixes, self.scanner.records, {}))
+                for save in group.saves:
+                    reading = save.item.reading
+                    view.saves[save.item.entry.name] = (save.step, reading.mtime_ns, reading.notes)
+        ranked = sorted(views, key=lambda name: (-len(views[name].saves), name))
+        return [(_TRAINERS[name], views[name]) for name in ranked]
+
+    def _counts_of_the_vanished(self, present: Collection[str]) -> dict[str, int]:
+        """The highest ordinal among the sightings of what is gone, by the last part of its series' key."""
+        ordinals = {
+            name.rpartition("/")[2]: self.before[name].ordinal for name in self.before.keys() - present
+        }
+        families = sort_names(ordinals, self.policy.pattern).families
+        return {key: max(ordinals[member.name] for member in each.members) for key, each in families.items()}
+
+    def _sight(self, save: Save) -> Sighting:
+        """The save's sighting. Its state becomes CHANGING unless it has settled."""
+        entry, reading = save.item.entry, save.item.reading
+        sighting = sight(entry.name, reading, self.before.get(entry.name), copied=self.copied)
+        files = files_of(save)
+        is_whole = save.state is State.COMPLETE
+        if is_whole and len(files) == 1 and sighting.fingerprint:
+            return sighting
+        at_once = is_whole and (
+            entry.path.startswith(CAPTURED) or not self.arrived.isdisjoint((entry.path, *entry.members[:1]))
+        )
+        mtime_ns = max([file.mtime_ns for file in files], default=reading.mtime_ns)
+        if not self.scanner.settling.is_settled(entry.name, files, mtime_ns, at_once=at_once):
+            save.state, save.problem = State.CHANGING, ""
+        return sighting
+
+    def _series(self, group: Group, label: str, highest: int) -> list[Series]:
+        lacking = not_resumable(group.saves)
+        checkpoints, uncounted = [], {}
+        for save in group.saves:
+            name = save.item.entry.name
+            sighting = self.sightings[name] = self._sight(save)
+            if not sighting.fingerprint:
+                uncounted[name] = save.item.reading.fingerprint
+            if before := self.before.get(name):
+                highest = max(highest, before.ordinal)
+            checkpoint = checkpoint_of(save, sighting, resumable=name not in lacking)
+            if save.item.entry.listing and any(self.bounds.excludes(file.path) for file in checkpoint.files):
+                checkpoint = replace(checkpoint, needed=("exclude matches a file in it",))
+            checkpoints.append(checkpoint)
+        checkpoints.sort(key=lambda each: (each.step, each.time))
+        if uncounted:
+            count_new_saves(checkpoints, uncounted, self.sightings, highest)
+            checkpoints = [
+                replace(each, ordinal=self.sightings[each.name].ordinal) if each.name in uncounted else each
+                for each in checkpoints
+            ]
+        return split_series(group, label, checkpoints, self.sightings)
+
+    def _needs(
+        self,
+        series: tuple[Series, ...],
+        places: list[Place],
+        saves: Mapping[str, Save],
+        views: list[tuple[Trainer, View]],
+    ) -> list[tuple[str, str]]:
+        if not series:
+            return []
+        inner_links = [link for save in saves.values() for link in save.item.links]
+        checkpoints = (checkpoint for each in series for checkpoint in each.checkpoints)
+        needs = needed_by_links(checkpoints, link_targets(self.path, places, inner_links))
+        return needs + [need for trainer, view in views for need in trainer.needed(view.over(series))]
+
+    def _loose(self, entries: list[Entry]) -> tuple[Checkpoint, ...]:
+        loose = []
+        for item in filter(None, map(self.scanner.reader.read, entries)):
+            inspection = item.reading.inspection
+            is_unfinished = inspection.state is State.INCOMPLETE and item.entry.name.count(".") > 0
+            if inspection.has_weights or is_unfinished or item.entry.name == self.policy.capture:
+                save = Save(item, 0, {}, inspection.state, inspection.problem)
+                loose.append(checkpoint_of(save, self._sight(save)))
+        return tuple(loose)
+
+    def _to_remember(self, sightings: dict[str, Sighting], places: list[Place]) -> dict[str, Sighting]:
+        """Until a new save under an old name is complete, a failed read may be all that has changed."""
+        for name, before in self.before.items():
+            now = sightings.get(name)
+            if now is not None and before.fingerprint and not now.fingerprint:
+                sightings[name] = before
+        # What is still there but is no longer taken for a checkpoint may be again.
+        if unclaimed := self.before.keys() - sightings.keys():
+            present = {entry.name for place in places for entry in place.entries.values()}
+            sightings |= {name: self.before[name] for name in unclaimed & present}
+        return sightings

@@ -1,0 +1,97 @@
+"""Makes the records of a series: its name, its checkpoints, and the parts of it that rewinds left behind."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from ckptd.discovery.assembly import Group
+from ckptd.discovery.entries import Kind
+from ckptd.discovery.history import find_rewinds
+from ckptd.discovery.reading import UNKNOWN
+from ckptd.discovery.words import suffix_of
+from ckptd.model.layout import CAPTURED
+from ckptd.model.run import Checkpoint, Series, State, digest
+from ckptd.model.sighting import Sighting
+
+MAX_LABEL_LENGTH = 60
+_FORMAT_SUFFIXES = {"safetensors": ".safetensors", "npz": ".npz"}
+
+
+def labels_of(keys: Sequence[str]) -> dict[str, str]:
+    def label(key: str) -> str:
+        name = key.rpartition("/")[2] if key.startswith(CAPTURED) else key
+        pieces = re.split(r"\{step\}|\*", name.removesuffix(suffix_of(name)))
+        joined = "-".join(filter(None, (piece.strip("-_=. ") for piece in pieces)))
+        return re.sub(r"[^A-Za-z0-9_.=+-]", "_", joined)[:MAX_LABEL_LENGTH] or "model"
+
+    labels = {key: label(key) for key in keys}
+    counts = Counter(labels.values())
+    return {key: text if counts[text] == 1 else f"{text}-{digest(key)[:6]}" for key, text in labels.items()}
+
+
+def _output_of(group: Group) -> tuple[str, str]:
+    """How an average's name ends, and why there can be none."""
+    save = next((each for each in reversed(group.saves) if each.state is State.COMPLETE), group.saves[-1])
+    entry, reading = save.item.entry, save.item.reading
+    inspection = reading.inspection
+    not_averaged = inspection.not_averaged
+    if save.state is State.COMPLETE and inspection.format == UNKNOWN:
+        not_averaged = not_averaged or "its files are in no format that ckptd knows"
+    if entry.kind is not Kind.FILE and not reading.inner:
+        return "", not_averaged
+    suffix = suffix_of(reading.inner or entry.name)
+    is_usable = suffix and (reading.inner or group.key.endswith((suffix, "*")))
+    return suffix if is_usable else _FORMAT_SUFFIXES.get(inspection.format, ".pt"), not_averaged
+
+
+def split_series(
+    group: Group, label: str, checkpoints: Sequence[Checkpoint], sightings: dict[str, Sighting]
+) -> list[Series]:
+    """What each rewind left behind, oldest first, then the live series. New rewinds go into `sightings`."""
+    live = [each for each in checkpoints if not sightings[each.name].superseded_at]
+    for name, when in find_rewinds(live).items():
+        sightings[name] = replace(sightings[name], superseded_at=when)
+    parts = defaultdict(list)
+    for checkpoint in checkpoints:
+        parts[sightings[checkpoint.name].superseded_at].append(checkpoint)
+    suffix, not_averaged = _output_of(group)
+    return [
+        Series(
+            key=group.key,
+            label=label,
+            checkpoints=tuple(parts[when]),
+            suffix=suffix,
+            superseded=bool(when),
+            not_averaged=not_averaged,
+        )
+        for when in sorted(parts, key=lambda when: (not when, when))
+    ]
+
+
+def rewind_warnings(series: Sequence[Series]) -> list[str]:
+    def steps(checkpoints: Sequence[Checkpoint]) -> str:
+        first, last = checkpoints[0].step, checkpoints[-1].step
+        return f"step {first}" if first == last else f"steps {first} to {last}"
+
+    return [
+        f"rewind in {each.key}: a lower step was saved after {steps(each.checkpoints)}; "
+        "what was left behind is a series of its own, and joins no average"
+        for each in series
+        if each.superseded
+    ]
+
+
+def with_needs(series: Sequence[Series], needs: Mapping[str, Sequence[str]]) -> tuple[Series, ...]:
+    def marked(checkpoint: Checkpoint) -> Checkpoint:
+        reasons = needs.get(checkpoint.name)
+        return (
+            replace(checkpoint, needed=(*checkpoint.needed, *dict.fromkeys(reasons)))
+            if reasons
+            else checkpoint
+        )
+
+    if not needs:
+        return tuple(series)
+    return tuple(replace(each, checkpoints=tuple(map(marked, each.checkpoints))) for each in series)

@@ -1,0 +1,104 @@
+"""ESPnet2: `3epoch.pth`, with the exact scores of every epoch in `checkpoint.pth`."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from ckptd.discovery.disk import read_record
+from ckptd.discovery.scores.clues import Clues
+from ckptd.discovery.trainers.base import MAX_POINTER_BYTES, Look, Need, Notes, Trainer, View, entries_at
+from ckptd.formats import read_tree
+from ckptd.formats.pytorch.fields import Fields
+from ckptd.formats.pytorch.survey import Survey
+from ckptd.model.errors import DamagedError, UnsupportedError
+from ckptd.model.metric import Metric
+from ckptd.model.run import Checkpoint
+
+_SETTINGS = re.compile(rb"^(?:keep_nbest_models|best_model_criterion):.*\n?(?:[- ].*\n?)*", re.MULTILINE)
+_MAX_SETTINGS_BYTES = 16 << 10
+
+
+class _Config(msgspec.Struct):
+    keep_nbest_models: int | list[int]
+    best_model_criterion: list[tuple[str, str, str]]
+
+
+class Espnet2(Trainer):
+    name = "ESPnet2"
+    rotation_setting = "a larger keep_nbest_models"
+
+    def wrote(self, look: Look) -> bool:
+        is_named = re.fullmatch(r"[0-9]{1,9}epoch\.pth", look.name) is not None
+        return is_named and any(look.path.with_name(name).exists() for name in ("config.yaml", "latest.pth"))
+
+    def notes(self, look: Look) -> Notes:
+        return Notes(row={"epoch": int(look.name.partition("e")[0])})
+
+    def correct_clues(self, view: View, clues: dict[str, Clues]) -> None:
+        for place in view.places:
+            reported = _reported(view, place)
+            for checkpoint in _live_in(view, place):
+                if checkpoint.step in reported:
+                    clues[checkpoint.name] = replace(
+                        clues[checkpoint.name], own_scores=reported[checkpoint.step]
+                    )
+
+    def needed(self, view: View) -> Iterable[Need]:
+        for place in view.places:
+            found = view.records.read(f"{place}config.yaml", _read_config)
+            if found and found[0]:
+                yield from _n_best(found[0], _live_in(view, place), _reported(view, place))
+
+
+def _live_in(view: View, place: str) -> list[Checkpoint]:
+    return [each for each in view.live() if each.name == f"{place}{each.step}epoch.pth"]
+
+
+def _n_best(config: _Config, live: list[Checkpoint], reported: dict[int, dict[str, float]]) -> Iterator[Need]:
+    """Its final average opens the best files by each criterion, and fails if one is gone."""
+    counts = config.keep_nbest_models
+    count = counts if isinstance(counts, int) else max(counts, default=1)
+    scores = {each.name: reported.get(each.step) or each.metrics for each in live}
+    yield from ((name, "ESPnet2 may count it among its best") for name in scores if not scores[name])
+    for phase, key, mode in config.best_model_criterion:
+        metric = Metric(f"{phase}.{key}", mode == "max")
+        ranks = {
+            name: metric.badness(each[metric.name]) for name, each in scores.items() if metric.name in each
+        }
+        best = sorted(ranks.values())[:count]
+        # Ties stay too, since the log's scores are rounded. So does NaN, which ESPnet2 sorts anywhere.
+        yield from (
+            (name, f"among ESPnet2's {count} best by {metric.name}")
+            for name, rank in ranks.items()
+            if best and (rank <= best[-1] or rank[0])
+        )
+
+
+def _reported(view: View, place: str) -> dict[int, dict[str, float]]:
+    found = view.records.read(f"{place}checkpoint.pth", _read_reporter)
+    return (found[0] if found else None) or {}
+
+
+def _read_reporter(path: Path) -> dict[int, dict[str, float]]:
+    try:
+        stats = entries_at(read_tree(path), "reporter", "stats")
+    except UnsupportedError:
+        return {}
+    return {epoch: _numbers(phases) for epoch, phases in stats.items() if isinstance(epoch, int)}
+
+
+def _numbers(phases: object) -> dict[str, float]:
+    numbers = Fields(phases, Survey(phases, ()), lambda view: None).numbers
+    return {key.replace("/", ".", 1): value for key, value in numbers.items() if "total_count" not in key}
+
+
+def _read_config(path: Path) -> _Config | None:
+    """The two settings, cut out first: the token list after them can take seconds to parse."""
+    settings = b"".join(_SETTINGS.findall(read_record(path, MAX_POINTER_BYTES)))[:_MAX_SETTINGS_BYTES]
+    try:
+        return msgspec.yaml.decode(settings, type=_Config)
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise DamagedError(str(error)) from None
