@@ -25,7 +25,7 @@ def format_of(path: Path) -> Format | None:
     if stat.S_ISDIR(mode):
         probe = Probe(path, entries=frozenset(os.listdir(path)))
     elif stat.S_ISREG(mode):
-        with InputFile(path) as file:
+        with InputFile(path, may_change=True) as file:
             probe = Probe(path, file.size, os.pread(file.fd, 512, 0))
     else:
         return None
@@ -62,7 +62,7 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Sou
 
 
 def read_tree(path: Path) -> object:
-    """The object in a torch file, made of plain values and the records of `inert`. May raise `DamagedError`."""
+    """The object in a torch file, as plain values and the records of `inert`. May raise `DamagedError`."""
     from ckptd.formats.pytorch import open_container
 
     with InputFile(path) as file:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, Self
 
-from ckptd.formats.limits import CutShortError
+from ckptd.formats.limits import ChangedError, CutShortError
 from ckptd.model.errors import DamagedError
 from ckptd.model.text import printable
 
@@ -26,11 +26,14 @@ class Blob(Protocol):
 
 
 class InputFile:
-    """A regular file, open for reading by any number of threads. A context manager."""
+    """A regular file, open for reading by any number of threads.
+
+    A context manager. Unless it `may_change`, leaving it fails if the file was written to meanwhile.
+    """
 
     sequential = False
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, may_change: bool = False) -> None:
         self.path = path
         # Without O_NONBLOCK, opening a FIFO would wait for a writer.
         self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
@@ -39,12 +42,19 @@ class InputFile:
             os.close(self.fd)
             raise DamagedError(f"{printable(path)} is not a regular file")
         self.size = status.st_size
+        self._version = None if may_change else (status.st_size, status.st_mtime_ns)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        os.close(self.fd)
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            if self._version and not failure:
+                status = os.fstat(self.fd)
+                if (status.st_size, status.st_mtime_ns) != self._version:
+                    raise ChangedError(f"{printable(self.path)} changed while it was read; try again")
+        finally:
+            os.close(self.fd)
 
     def read(self, offset: int, size: int) -> bytes:
         if offset < 0 or offset + size > self.size:
@@ -58,7 +68,7 @@ class InputFile:
         while done < len(into):
             count = os.preadv(self.fd, [into[done:]], offset + done)
             if not count:
-                raise CutShortError(f"{printable(self.path)} shrank while it was read; try again")
+                raise ChangedError(f"{printable(self.path)} shrank while it was read; try again")
             done += count
 
 

@@ -18,15 +18,19 @@ MAX_NAME_LENGTH = 1024
 MAX_VIEW_FACTOR = 64
 
 # What an inspection reports. The rest is left out, and the file is not refused.
-MAX_FIELDS = 256
+MAX_FIELDS = 512
 MAX_HISTORIES = 32
 MAX_HISTORY_LENGTH = 10_000
-MAX_TEXTS = 64
+MAX_TEXTS = 128
 MAX_TEXT_LENGTH = 1024
 
 
 class CutShortError(DamagedError):
     """The file ends early or lacks a part, as it does while it is being written."""
+
+
+class ChangedError(CutShortError):
+    """The file was written to while it was read, so nothing is known of it. The message names it."""
 
 
 class LimitError(DamagedError):

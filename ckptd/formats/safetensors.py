@@ -93,7 +93,7 @@ def claims(probe: Probe) -> bool:
 
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
-    with InputFile(path) as file:
+    with InputFile(path, may_change=True) as file:
         source = SafetensorsFile(file, weights_key)
     texts = {
         key: text

@@ -31,13 +31,13 @@ def loads(data: bytes) -> Any:
     return load_at(data, 0)[0]
 
 
-def load_at(data: bytes, start: int) -> tuple[Any, int]:
-    """The value of the pickle at `start`, and the offset of its end."""
+def load_at(data: bytes, start: int, references: list[Persistent] | None = None) -> tuple[Any, int]:
+    """The value of the pickle at `start`, and the offset of its end. `references` collects what it names."""
     if len(data) > limits.MAX_PICKLE_BYTES:
         raise LimitError("the size of its pickle", limits.MAX_PICKLE_BYTES)
     machine = _Machine(data)
     try:
-        return machine.run(start)
+        return machine.run(start, [] if references is None else references)
     except (LookupError, ValueError, TypeError, AttributeError, OverflowError, struct.error) as error:
         if machine.ran_out:
             raise CutShortError("its pickle is cut short") from None
@@ -55,7 +55,7 @@ class _Machine:
         self.copied = 0
         self.deadline = time.thread_time() + limits.MAX_PICKLE_SECONDS
 
-    def run(self, at: int) -> tuple[Any, int]:
+    def run(self, at: int, references: list[Persistent]) -> tuple[Any, int]:
         """The opcodes that tensors are made of are inline, by number and by frequency, for speed."""
         data, stack, marks, memo = self.data, self.stack, self.marks, self.memo
         push, pop = stack.append, stack.pop
@@ -97,7 +97,8 @@ class _Machine:
                     push(data[at] | data[at + 1] << 8)
                     at += 2
                 elif code == 81:  # BINPERSID
-                    stack[-1] = Persistent(stack[-1])
+                    stack[-1] = value = Persistent(stack[-1])
+                    references.append(value)
                 elif code == 133:  # TUPLE1
                     stack[-1] = (stack[-1],)
                 elif code == 134:  # TUPLE2

@@ -1,0 +1,219 @@
+"""The two ways in which torch lays out a pickle and its storages: a zip, and the stream of before 1.6."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from zlib_ng import zlib_ng
+
+from ckptd.formats import limits, zips
+from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.files import BLOCK, Blob, InputFile, blocks, created, write_at
+from ckptd.formats.inert import Persistent
+from ckptd.formats.limits import CutShortError, LimitError
+from ckptd.formats.pytorch.views import Storage, storages_of
+from ckptd.formats.repickle import dumps
+from ckptd.formats.unpickle import load_at
+from ckptd.model.errors import DamagedError, UnsupportedError
+
+# Writes each storage at its offset in an open file and, if asked, returns the CRC-32 of each.
+Fill = Callable[[int, Mapping[str, int], bool], Mapping[str, int]]
+
+_LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
+_LEGACY_MAGIC = re.compile(
+    rb"(?:\x80[\2-\5](?:\x95.{8})?\x8a\x0a%b|L%d)"
+    % (re.escape(_LEGACY_NUMBER.to_bytes(10, "little")), _LEGACY_NUMBER),
+    re.DOTALL,
+)
+# The first of these promises that storages are numbered with no gaps, which an output need not be.
+_NOT_COPIED = (".format_version", ".storage_alignment", ".data/serialization_id", "data.pkl")
+_BIG_ENDIAN = "it was saved on a big-endian machine; load it with torch and save it again"
+
+
+class Container(Protocol):
+    name: str
+    tree: Any
+    protocol: int
+    storages: dict[str, Storage]
+    # What is lacking, if the file is not complete.
+    missing: str
+
+    def locate(self, key: str) -> tuple[Blob, int, int | None]:
+        """Where a storage's bytes start, and their CRC-32 if it was recorded."""
+
+    def write(self, out: Path, pickle: bytes, keys: Collection[str], fill: Fill) -> None: ...
+
+    def verify(self, keys: Collection[str]) -> None:
+        """Read these storages, and check what checksums there are."""
+
+
+def open_container(file: InputFile) -> Container:
+    head = file.read(0, min(file.size, 512))
+    if head.startswith(zips.LOCAL_MAGIC):
+        return Zipped(file, head)
+    if is_legacy(head):
+        return Legacy(file)
+    raise DamagedError("it is not a torch file")
+
+
+def is_legacy(head: bytes) -> bool:
+    return _LEGACY_MAGIC.match(head) is not None
+
+
+def pickle_folder(names: Collection[str]) -> str | None:
+    """The top folder, with its slash, that holds the pickle of a torch zip."""
+    return next((name[:-8] for name in names if name.endswith("/data.pkl") and name.count("/") == 1), None)
+
+
+class Zipped:
+    name = "torch"
+
+    def __init__(self, file: InputFile, head: bytes) -> None:
+        references: list[Persistent] = []
+        try:
+            self._archive = zips.Archive(file)
+        except CutShortError as error:
+            # The pickle comes first, so a file that is still being written can already say what it is.
+            first, start = zips.first_entry(head) or ("", 0)
+            if not first.endswith("/data.pkl") or not head.startswith(b"\x80", start):
+                raise
+            (self.tree,), _ = _load_pickles(file, start, 1, references)
+            self.protocol, self.storages, self.missing = 2, storages_of(references), str(error)
+            return
+        folder = pickle_folder(self._archive.entries)
+        if folder is None:
+            raise CutShortError("the save was interrupted: its pickle is missing")
+        self._folder = folder
+        if (
+            f"{folder}byteorder" in self._archive.entries
+            and self._archive.read(f"{folder}byteorder", 16) == b"big"
+        ):
+            raise UnsupportedError(_BIG_ENDIAN)
+        data = self._archive.read(f"{folder}data.pkl", limits.MAX_PICKLE_BYTES)
+        try:
+            self.tree, _ = load_at(data, 0, references)
+        except CutShortError:
+            raise DamagedError("its pickle is damaged (it has no end)") from None
+        self.protocol = _protocol(data)
+        self.storages = storages_of(references)
+        self.missing = self._find_missing()
+
+    def _find_missing(self) -> str:
+        entries = self._archive.entries
+        for key, storage in self.storages.items():
+            entry = entries.get(f"{self._folder}data/{key}")
+            if entry is None or entry.size != storage.nbytes:
+                return f"the save was interrupted: storage {key!r} is missing or has the wrong size"
+        if f"{self._folder}version" not in entries and f"{self._folder}.data/version" not in entries:
+            return "the save was interrupted: its version record is missing"
+        return ""
+
+    def locate(self, key: str) -> tuple[Blob, int, int | None]:
+        entry = self._archive.entries[f"{self._folder}data/{key}"]
+        return *self._archive.locate(entry), entry.crc or None
+
+    def write(self, out: Path, pickle: bytes, keys: Collection[str], fill: Fill) -> None:
+        records = {"archive/data.pkl": pickle}
+        room = limits.MAX_PICKLE_BYTES
+        for name in self._archive.entries:
+            inner = name.removeprefix(self._folder)
+            if (
+                inner != name
+                and inner not in _NOT_COPIED
+                and not inner.startswith("data/")
+                and name[-1] != "/"
+            ):
+                records[f"archive/{inner}"] = data = self._archive.read(name, room)
+                room -= len(data)
+        names = {key: f"archive/data/{key}" for key in keys}
+        sizes = {name: len(data) for name, data in records.items()}
+        layout = zips.Layout(sizes | {name: self.storages[key].nbytes for key, name in names.items()})
+        with created(out) as fd:
+            for name, data in records.items():
+                write_at(fd, layout.offsets[name], data)
+            filled = fill(fd, {key: layout.offsets[name] for key, name in names.items()}, True)
+            crcs = {name: zlib_ng.crc32(data) for name, data in records.items()}
+            layout.finish(fd, crcs | {name: filled[key] for key, name in names.items()})
+
+    def verify(self, keys: Collection[str]) -> None:
+        for key in keys:
+            self._archive.verify(f"{self._folder}data/{key}")
+
+
+class Legacy:
+    """Five pickles, then each storage behind its number of elements."""
+
+    name = "torch-legacy"
+
+    def __init__(self, file: InputFile) -> None:
+        self._file = file
+        references: list[Persistent] = []
+        (_, self._version, self._system, self.tree, keys), at = _load_pickles(file, 0, 5, references)
+        self.protocol = _protocol(file.read(0, 2))
+        self.storages = storages_of(references)
+        if (
+            type(keys) is not list
+            or not all(type(key) is str for key in keys)
+            or sorted(keys) != sorted(self.storages)
+        ):
+            raise DamagedError("its list of storages does not match its pickle")
+        self._offsets = {}
+        for key in keys:
+            self._offsets[key] = at + 8
+            at += 8 + self.storages[key].nbytes
+        self.missing = f"it is cut short: {file.size:,} bytes of {at:,}" if file.size < at else ""
+
+    def _count(self, key: str) -> bytes:
+        storage = self.storages[key]
+        return (storage.nbytes // ITEM_SIZE[storage.dtype]).to_bytes(8, "little")
+
+    def locate(self, key: str) -> tuple[Blob, int, None]:
+        if self._file.read(self._offsets[key] - 8, 8) != self._count(key):
+            raise DamagedError(f"storage {key!r} does not have the size that the pickle gives")
+        return self._file, self._offsets[key], None
+
+    def write(self, out: Path, pickle: bytes, keys: Collection[str], fill: Fill) -> None:
+        before = [dumps(value, self.protocol) for value in (_LEGACY_NUMBER, self._version, self._system)]
+        head = b"".join([*before, pickle, dumps(list(keys), self.protocol)])
+        offsets = {}
+        with created(out) as fd:
+            write_at(fd, 0, head)
+            at = len(head)
+            for key in keys:
+                write_at(fd, at, self._count(key))
+                offsets[key] = at + 8
+                at += 8 + self.storages[key].nbytes
+            fill(fd, offsets, False)
+
+    def verify(self, keys: Collection[str]) -> None:
+        for key in keys:
+            for _ in blocks(self._file, self.locate(key)[1], self.storages[key].nbytes):
+                pass
+
+
+def _protocol(pickle: bytes) -> int:
+    return pickle[1] if pickle[:2] in (b"\x80\3", b"\x80\4", b"\x80\5") else 2
+
+
+def _load_pickles(
+    file: InputFile, start: int, count: int, references: list[Persistent]
+) -> tuple[list[Any], int]:
+    """Pickles that follow each other, and their end. Only parsing tells their length, so the read grows."""
+    size = BLOCK
+    while True:
+        data = file.read(start, min(size, file.size - start))
+        values, at = [], 0
+        try:
+            for _ in range(count):
+                value, at = load_at(data, at, references)
+                values.append(value)
+        except CutShortError:
+            if start + size >= file.size:
+                raise
+            if size >= limits.MAX_PICKLE_BYTES:
+                raise LimitError("the size of its pickle", limits.MAX_PICKLE_BYTES) from None
+            size = min(size * 16, limits.MAX_PICKLE_BYTES)
+            references.clear()
+        else:
+            return values, start + at

@@ -1,0 +1,250 @@
+"""Works out what each value in a torch checkpoint is: a model's weight, training state, or neither."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from ckptd.formats import limits
+from ckptd.formats.dtypes import FLOATS
+from ckptd.formats.inert import Ordered, Record, mapping_of
+from ckptd.formats.limits import LimitError
+from ckptd.formats.names import OPTIMIZER_KEY, is_under, names_a_model, names_a_score
+from ckptd.formats.pytorch import training
+from ckptd.formats.pytorch.views import View, is_parameter, is_tensor, views_of
+
+CONTAINERS = (dict, Ordered, list, tuple, Record)
+_MODEL_KEY = re.compile(r"model|net|network|model_state|\w*state_dict")
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+
+
+class Found(Struct, eq=False):
+    """A tensor, under one of its names."""
+
+    # The container's path, and the key in it. A pickled module counts as one container, with dotted keys.
+    group: str
+    key: str
+    record: Record
+    views: dict[str, View]
+    in_model: bool = False
+
+    @property
+    def name(self) -> str:
+        return join(self.group, self.key)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.views[""].shape
+
+    @property
+    def is_single(self) -> bool:
+        return self.views[""].count == 1
+
+    @property
+    def is_float(self) -> bool:
+        return self.views[""].dtype in FLOATS
+
+
+class Survey:
+    def __init__(self, tree: Any, weights_key: Sequence[str] = ()) -> None:
+        self.has_optimizer = False
+        # The ids of the objects that hold training state.
+        self.training: set[int] = set()
+        self._found: list[Found] = []
+        self._state_dicts: dict[str, Any] = {}
+        self._seen: set[int] = set()
+        self._optimizers = 0
+        self._entries = 0
+        self._visit([tree] if is_tensor(tree) else tree, "", "", 0)
+        self.is_optimizer_only = self.has_optimizer and id(tree) in self.training
+        self.training.discard(id(tree))
+
+        chosen = [found for found in self._found if is_under(found.name, weights_key)] if weights_key else []
+        models = [found for found in self._found if found.in_model]
+        loose = [found for found in self._found if not found.in_model and not _is_score(found)]
+        self.weights = chosen or models or loose
+        # Tensors beside the models that may be learned too, such as a list of EMA parameters.
+        self.extras = [] if chosen or not models else [found for found in loose if _may_be_learned(found)]
+        self.has_weights = bool(chosen or models) or (self.has_optimizer and any(map(_may_be_learned, loose)))
+
+    def bare(self) -> Any:
+        """The state dict alone or, of several models, a dict of state dicts."""
+        models: dict[str, dict[Any, Any]] = {}
+        for found in self.weights:
+            models.setdefault(found.group, {})[found.key] = found.record
+        for group, tensors in models.items():
+            if (original := self._state_dicts.get(group)) is not None:
+                # A module may put other things than tensors in its state dict, under dotted keys.
+                models[group] = kept = type(original)(
+                    (key, value)
+                    for key, value in original.items()
+                    if key in tensors or (type(key) is str and _is_module_state(key, value))
+                )
+                if type(kept) is Ordered:
+                    kept.state = original.state
+        return next(iter(models.values())) if len(models) == 1 else models
+
+    def _visit(self, value: Any, path: str, key: str, depth: int) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if depth > limits.MAX_DEPTH:
+            raise LimitError("the nesting of its pickle", limits.MAX_DEPTH)
+        if training.is_optimizer(value):
+            self._optimizers += 1
+            self._drop_optimizer(value)
+        elif _is_module(value):
+            self._module(value, path, "", depth, ())
+        else:
+            before, optimizers = len(self._found), self._optimizers
+            self._container(value, path, key, depth)
+            held = self._found[before:] if depth else []
+            if self._optimizers > optimizers and training.wraps_optimizer(key):
+                if not any(found.in_model for found in held):
+                    del self._found[before:]
+                    self._drop_optimizer(value)
+            elif held and OPTIMIZER_KEY.fullmatch(key):
+                del self._found[before:]
+                self._drop_optimizer(value)
+            elif (
+                depth
+                and training.is_other_state(key, value, top=depth == 1)
+                and not any(found.in_model for found in held)
+            ):
+                del self._found[before:]
+                self.training.add(id(value))
+
+    def _drop_optimizer(self, value: Any) -> None:
+        self.has_optimizer = True
+        self.training.add(id(value))
+
+    def _container(self, value: Any, path: str, key: str, depth: int) -> None:
+        tensors: list[Found] = []
+        others = dropped = 0
+        for inner_key, inner in children(value):
+            if not is_tensor(inner):
+                others += 1
+                if type(inner) in CONTAINERS and inner:
+                    self._visit(inner, join(path, inner_key), inner_key, depth + 1)
+                    dropped += id(inner) in self.training
+            elif found := self._add(path, inner_key, inner):
+                tensors.append(found)
+        if dropped and dropped == others and not tensors:
+            self.training.add(id(value))
+
+        mapping = mapping_of(value)
+        is_state_dict = type(value) is Ordered and "_metadata" in (mapping_of(value.state) or ())
+        if others or not is_state_dict:
+            for found in tensors:
+                if training.is_generator(found.key, found.views[""]) and (others or not depth):
+                    self.training.add(id(found.record))
+            tensors = [found for found in tensors if id(found.record) not in self.training]
+        self._found += tensors
+        if others or not is_state_dict:
+            tensors = [found for found in tensors if not _is_mixed_in(found, beside_others=bool(others))]
+        is_model = mapping is not None and (
+            is_state_dict
+            or bool(_MODEL_KEY.fullmatch(key))
+            or names_a_model([found.key for found in tensors])
+        )
+        for found in tensors:
+            found.in_model = is_model or is_parameter(found.record)
+        if is_model and isinstance(value, dict):
+            self._state_dicts[path] = value
+
+    def _module(self, module: Record, path: str, prefix: str, depth: int, above: tuple[int, ...]) -> None:
+        """A pickled `nn.Module`. One that is used twice is listed twice, as in its state dict."""
+        if depth > limits.MAX_DEPTH:
+            raise LimitError("the nesting of its pickle", limits.MAX_DEPTH)
+        if len(prefix) > limits.MAX_NAME_LENGTH:
+            raise LimitError("the length of a tensor's name", limits.MAX_NAME_LENGTH)
+        state = module.state
+        transient = _members(state.get("_non_persistent_buffers_set"))
+        self._count(len(transient) + len(state))
+        for part in _MODULE_PARTS:
+            for key, value in children(state[part]):
+                self._count(1)
+                if is_tensor(value) and (found := self._add(path, prefix + key, value)):
+                    found.in_model = key not in transient
+                    self._found.append(found)
+                elif _is_module(value) and id(value) not in above:
+                    self._module(value, path, f"{prefix}{key}.", depth + 3, (*above, id(module)))
+                elif type(value) in CONTAINERS and value and not is_tensor(value):
+                    self._visit(value, join(path, prefix + key), key, depth + 3)
+        self._seen.add(id(module))
+        for key, value in children(state):
+            if is_tensor(value) and (found := self._add(path, prefix + key, value)):
+                self._found.append(found)
+            elif key not in _MODULE_PARTS and type(value) in CONTAINERS and value:
+                self._visit(value, join(path, prefix + key), key, depth + 2)
+
+    def _add(self, group: str, key: str, record: Record) -> Found | None:
+        self._count(32)
+        if len(group) + len(key) >= limits.MAX_NAME_LENGTH:
+            raise LimitError("the length of a tensor's name", limits.MAX_NAME_LENGTH)
+        views = views_of(record)
+        return Found(group, key, record, views) if views else None
+
+    def _count(self, entries: int) -> None:
+        """Shared parts can be reached by more paths than the pickle has bytes."""
+        self._entries += entries
+        if self._entries > 32 * limits.MAX_TENSORS:
+            raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+
+
+def join(path: str, key: str) -> str:
+    return f"{path}/{key}"[: limits.MAX_NAME_LENGTH] if path else key
+
+
+def children(value: Any) -> Iterator[tuple[str, Any]]:
+    """What a container holds, with each key as short text."""
+    if isinstance(value, dict):
+        for position, (key, inner) in enumerate(value.items()):
+            if type(key) is str:
+                yield key[: limits.MAX_NAME_LENGTH], inner
+            elif type(key) is int and abs(key) < 1 << 63:
+                yield str(key), inner
+            else:
+                yield f"#{position}", inner
+    elif type(value) in (list, tuple):
+        for position, inner in enumerate(value):
+            yield str(position), inner
+    elif type(value) is Record:
+        yield from children(value.entries or value.items)
+        if type(value.state) in (dict, Ordered):
+            yield from children(value.state)
+        elif value.state is not None:
+            yield "state", value.state
+        if value.args:
+            yield "args", value.args
+
+
+def _is_module(value: Any) -> bool:
+    state = value.state if type(value) is Record else None
+    return isinstance(state, dict) and all(isinstance(state.get(part), dict) for part in _MODULE_PARTS)
+
+
+def _members(names: Any) -> set[str]:
+    """A set of strings, which protocols before 4 pickle as a call on a list."""
+    items = (names.args[0] if names.args else names.items) if type(names) is Record else None
+    return {item for item in items if type(item) is str} if type(items) is list else set()
+
+
+def _is_module_state(key: str, value: Any) -> bool:
+    return ("." in key and not is_tensor(value)) or key == "_extra_state"
+
+
+def _is_mixed_in(found: Found, beside_others: bool) -> bool:
+    """A score or a history that stands among a model's own keys."""
+    if "." in found.key or not names_a_score(found.key):
+        return False
+    return found.is_single or (beside_others and len(found.shape) == 1)
+
+
+def _is_score(found: Found) -> bool:
+    return len(found.shape) <= 1 and names_a_score(found.name)
+
+
+def _may_be_learned(found: Found) -> bool:
+    return found.views[""].fixed or (found.is_float and not found.is_single)

@@ -1,0 +1,169 @@
+"""Writes inert values back as the calls and the state that they were read from."""
+
+import pickle
+import struct
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ckptd.formats import limits
+from ckptd.formats.inert import ORDERED_DICT, Global, OldString, Ordered, Persistent, Record
+from ckptd.formats.limits import LimitError
+
+_MAKE = {"call": pickle.REDUCE, "new": pickle.NEWOBJ, "new_ex": pickle.NEWOBJ_EX}
+_SHORT_TUPLES = {1: pickle.TUPLE1, 2: pickle.TUPLE2, 3: pickle.TUPLE3}
+_TEXTS = {
+    str: pickle.BINUNICODE,
+    bytes: pickle.BINBYTES,
+    OldString: pickle.BINSTRING,
+}
+
+
+def dumps(
+    value: Any,
+    protocol: int = 2,
+    omit: Collection[int] = (),
+    refer: Callable[[Persistent], Any] = lambda reference: reference.id,
+) -> bytes:
+    """Pickle `value` with no opcode that its source did not need, so whatever read that reads this.
+
+    `omit` holds the `id` of each object to leave out: a dict loses the entry, and a sequence gets None.
+    `refer` gives the id to write for a persistent reference.
+    """
+    writer = _Writer(protocol, omit, refer)
+    try:
+        writer.save(value)
+    except RecursionError:
+        raise LimitError("the nesting of its pickle", limits.MAX_DEPTH) from None
+    return pickle.PROTO + bytes([protocol]) + writer.out + pickle.STOP
+
+
+class _Writer:
+    def __init__(self, protocol: int, omit: Collection[int], refer: Callable[[Persistent], Any]) -> None:
+        self.protocol = protocol
+        self.omit = omit
+        self.refer = refer
+        self.out = bytearray()
+        self.memo: dict[int, int] = {}
+        # An id is unique only while its object lives.
+        self.alive: list[Any] = []
+
+    def save(self, value: Any) -> None:
+        kind = type(value)
+        if kind is int and -(1 << 31) <= value < 1 << 31:
+            self.out += b"K%c" % value if 0 <= value < 256 else pickle.BININT + struct.pack("<i", value)
+        elif value is None or id(value) in self.omit:
+            self.out += pickle.NONE
+        elif kind is bool:
+            self.out += pickle.NEWTRUE if value else pickle.NEWFALSE
+        elif kind is float:
+            self.out += pickle.BINFLOAT + struct.pack(">d", value)
+        elif id(value) in self.memo:
+            self._recall(value)
+        elif kind is tuple:
+            self._tuple(value)
+        elif kind is Record:
+            self._record(value)
+        elif kind is Persistent:
+            self.save(self.refer(value))
+            self.out += pickle.BINPERSID
+            self._remember(value)
+        elif kind is list:
+            self.out += pickle.EMPTY_LIST
+            self._remember(value)
+            self._batch(value, pickle.APPENDS)
+        elif kind is dict:
+            self.out += pickle.EMPTY_DICT
+            self._remember(value)
+            self._entries(value)
+        elif kind is Ordered:
+            self.save(ORDERED_DICT)
+            self.out += pickle.EMPTY_TUPLE + pickle.REDUCE
+            self._remember(value)
+            self._entries(value)
+            self._state(value.state)
+        else:
+            self._atom(value)
+            self._remember(value)
+
+    def _atom(self, value: Any) -> None:
+        kind = type(value)
+        if kind is Global and self.protocol >= 4:
+            self.save(value.module)
+            self.save(value.name)
+            self.out += pickle.STACK_GLOBAL
+        elif kind is Global:
+            self.out += pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
+        elif kind is int:
+            data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+            short = len(data) < 256
+            self.out += b"\x8a%c" % len(data) if short else pickle.LONG4 + struct.pack("<i", len(data))
+            self.out += data
+        elif kind is bytearray:
+            self.out += pickle.BYTEARRAY8 + struct.pack("<Q", len(value)) + value
+        else:
+            data = value.encode("utf-8", "surrogatepass") if kind is str else value
+            self.out += _TEXTS[kind] + struct.pack("<I", len(data)) + data
+
+    def _tuple(self, value: tuple[Any, ...]) -> None:
+        if not value:
+            self.out += pickle.EMPTY_TUPLE
+            return
+        if len(value) not in _SHORT_TUPLES:
+            self.out += pickle.MARK
+        for item in value:
+            self.save(item)
+        self.out += _SHORT_TUPLES.get(len(value), pickle.TUPLE)
+        self._remember(value)
+
+    def _record(self, record: Record) -> None:
+        if record.kind == "set":
+            self.out += pickle.EMPTY_SET
+            self._remember(record)
+            self._batch(record.items or [], pickle.ADDITEMS)
+            return
+        if record.kind == "frozenset":
+            self.out += pickle.MARK
+            for item in record.items or ():
+                self.save(item)
+            self.out += pickle.FROZENSET
+            self._remember(record)
+            return
+        self.save(record.maker)
+        for part in record.args if record.kind == "new_ex" else (record.args,):
+            self.save(part)
+        self.out += _MAKE[record.kind]
+        if self._remember(record):
+            self._batch(record.items or [], pickle.APPENDS)
+            self._entries(record.entries or {})
+            self._state(record.state)
+
+    def _entries(self, mapping: dict[Any, Any]) -> None:
+        pairs = [part for pair in mapping.items() if id(pair[1]) not in self.omit for part in pair]
+        self._batch(pairs, pickle.SETITEMS)
+
+    def _batch(self, values: list[Any], opcode: bytes) -> None:
+        if values:
+            self.out += pickle.MARK
+            for value in values:
+                self.save(value)
+            self.out += opcode
+
+    def _state(self, state: Any) -> None:
+        if state is not None and id(state) not in self.omit:
+            self.save(state)
+            self.out += pickle.BUILD
+
+    def _remember(self, value: Any) -> bool:
+        """False if a cycle through its parts has already written it; that copy then takes its place."""
+        if id(value) in self.memo:
+            self.out += pickle.POP
+            self._recall(value)
+            return False
+        index = self.memo[id(value)] = len(self.alive)
+        self.alive.append(value)
+        self.out += b"q%c" % index if index < 256 else pickle.LONG_BINPUT + struct.pack("<I", index)
+        return True
+
+    def _recall(self, value: Any) -> None:
+        index = self.memo[id(value)]
+        self.out += b"h%c" % index if index < 256 else pickle.LONG_BINGET + struct.pack("<I", index)
