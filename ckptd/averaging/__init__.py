@@ -1,0 +1,9 @@
+"""The streaming engine: averages, running averages, health checks and slimming, for every format.
+
+Importing it loads neither torch nor numpy. Only arithmetic loads torch, so `check` and `slim` never do.
+"""
+
+from ckptd.averaging.health import check
+from ckptd.averaging.operations import average, export, fold, slim
+
+__all__ = ["average", "check", "export", "fold", "slim"]

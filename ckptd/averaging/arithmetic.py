@@ -1,0 +1,101 @@
+"""The weighted mean of one chunk. The only module that imports torch."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from ckptd.averaging.pieces import CHUNK, Chunk, read
+from ckptd.formats.dtypes import ITEM_SIZE
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """The engine's threads each work on a chunk of their own, which torch's threads would only disturb."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class Mixer:
+    """One thread's buffers.
+
+    The sum is taken one size wider than the inputs, so its error is far below their precision: a value that
+    is the same in every input rounds back to itself. float64 has no wider type, and is held between the least
+    and the greatest input instead.
+    """
+
+    def __init__(self, weights: Sequence[float], targets_exist: bool, capacity: int = CHUNK) -> None:
+        # Equal weights become a power of two, so that their mean is a plain sum, divided once. They add up
+        # to at most 1, so that no sum overflows. None is 0 in float32, which would turn infinity into NaN.
+        largest = max(weights)
+        scale = 2.0 ** -math.ceil(math.log2(math.fsum(weight / largest for weight in weights)))
+        self._factors = [weight / largest * scale for weight in weights]
+        self._total = math.fsum(self._factors)
+        self._targets_exist = targets_exist
+        self._capacity = capacity
+        self._buffers: dict[tuple[str, str], tuple[torch.Tensor, memoryview]] = {}
+
+    def _buffer(self, purpose: str, dtype: str, count: int) -> tuple[torch.Tensor, memoryview]:
+        if (purpose, dtype) not in self._buffers:
+            raw = torch.empty(self._capacity * ITEM_SIZE[dtype], dtype=torch.uint8, device="cpu")
+            self._buffers[purpose, dtype] = raw.view(getattr(torch, dtype)), raw.numpy().data
+        numbers, data = self._buffers[purpose, dtype]
+        if count == self._capacity:
+            return numbers, data
+        return numbers[:count], data[: count * ITEM_SIZE[dtype]]
+
+    def mix(self, chunk: Chunk) -> memoryview:
+        """The chunk's bytes in the output. They are valid until the next call."""
+        target, *parts = chunk.types
+        count = chunk.count
+        wide = "float64" if "float32" in parts or "float64" in parts else "float32"
+        total, _ = self._buffer("total", wide, count)
+        widened, _ = self._buffer("widened", wide, count)
+        bounded = "float64" in parts and len(parts) > 1
+        least = torch.finfo(total.dtype).tiny
+        for index, (dtype, factor) in enumerate(zip(parts, self._factors, strict=True), 1):
+            numbers, data = self._buffer("narrow", dtype, count)
+            read(chunk, index, data)
+            numbers = numbers if dtype == wide else widened.copy_(numbers)
+            if index == 1:
+                torch.mul(numbers, max(factor, least), out=total)
+            else:
+                total.add_(numbers, alpha=max(factor, least))
+            if bounded:
+                self._track_bounds(numbers, first=index == 1)
+        if self._total != 1:
+            total.div_(self._total)
+        if bounded:
+            total.clamp_(self._buffer("low", wide, count)[0], self._buffer("high", wide, count)[0])
+        if any(dtype != target for dtype in parts):
+            _keep_finite(total, getattr(torch, target))
+        result, data = self._buffer("narrow", target, count)
+        result.copy_(total)
+        if self._targets_exist and math.isnan(total.sum()):
+            self._restore_nans(chunk, total, result)
+        return data
+
+    def _track_bounds(self, numbers: torch.Tensor, first: bool) -> None:
+        low, high = (self._buffer(purpose, "float64", len(numbers))[0] for purpose in ("low", "high"))
+        torch.minimum(numbers if first else low, numbers, out=low)
+        torch.maximum(numbers if first else high, numbers, out=high)
+
+    def _restore_nans(self, chunk: Chunk, total: torch.Tensor, result: torch.Tensor) -> None:
+        """Arithmetic loses the sign and the payload of a NaN, so those come from the newest input."""
+        newest, data = self._buffer("newest", chunk.types[0], chunk.count)
+        read(chunk, 0, data)
+        both = total.isnan() & newest.to(total.dtype).isnan()
+        bits = getattr(torch, f"int{8 * result.element_size()}")
+        result.view(bits)[both] = newest.view(bits)[both]
+
+
+def _keep_finite(total: torch.Tensor, dtype: torch.dtype) -> None:
+    """An older input may have had a type with a wider range than the output's."""
+    limits = torch.finfo(dtype)
+    if limits.max < torch.finfo(total.dtype).max:
+        torch.where(total.isinf(), total, total.clamp(limits.min, limits.max), out=total)

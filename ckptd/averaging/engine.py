@@ -1,0 +1,141 @@
+"""Supplies a format's writer with the output's values, a chunk at a time, on several threads."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from zlib_ng import zlib_ng
+
+from ckptd.averaging import pieces
+from ckptd.averaging.pieces import Chunk, Recipe
+from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.files import write_at
+from ckptd.formats.tensors import Tensor
+
+if TYPE_CHECKING:
+    from ckptd.averaging.arithmetic import Mixer
+
+Progress = Callable[[int, int], None]
+
+
+class Engine:
+    """The `Values` of `ckptd.formats.protocol`."""
+
+    def __init__(
+        self,
+        parts: Mapping[Tensor, Sequence[Tensor]],
+        weights: Sequence[float],
+        *,
+        threads: int = 1,
+        progress: Progress | None = None,
+        targets_exist: bool = True,
+    ) -> None:
+        """Each key of `parts` becomes the mean of its parts; other tensors are copied.
+
+        `targets_exist` is false where the keys only describe the output, and cannot be read.
+        `progress` gets the bytes of the output that are done and due, on the caller's thread.
+        """
+        self._parts = parts
+        self._weights = weights
+        self._threads = threads
+        self._progress = progress
+        self._targets_exist = targets_exist
+        self._local = threading.local()
+        self._lock = threading.Lock()
+        self._done = 0
+        self._due = sum(tensor.nbytes for tensor in parts)
+
+    def place(self, fd: int, places: Sequence[tuple[Tensor, int]], *, checksums: bool = False) -> list[int]:
+        recipes = [self._recipe(tensor, offset) for tensor, offset in places]
+        # For each recipe, the start, the size and the CRC of each stretch that a thread has written.
+        stretches: dict[Recipe, list[tuple[int, int, int]]] = {recipe: [] for recipe in recipes}
+
+        def write(run: list[Chunk]) -> None:
+            written: dict[Recipe, tuple[int, int, int]] = {}
+            for chunk in run:
+                data, size = self._compute(chunk), ITEM_SIZE[chunk.types[0]]
+                for piece in chunk.pieces:
+                    part, data = data[: piece.count * size], data[piece.count * size :]
+                    write_at(fd, piece.recipe.offset + piece.start * size, part)
+                    if checksums:
+                        start, length, crc = written.get(piece.recipe, (piece.start, 0, 0))
+                        written[piece.recipe] = start, length + len(part), zlib_ng.crc32(part, crc)
+            for recipe, stretch in written.items():
+                stretches[recipe].append(stretch)
+
+        shared = all(recipe.access == {"random"} for recipe in recipes)
+        self._spread(pieces.runs(recipes), write, self._threads if shared else 1)
+        return [_combined(stretches[recipe]) for recipe in recipes] if checksums else []
+
+    def chunks(self, tensor: Tensor) -> Iterator[memoryview]:
+        for run in pieces.runs([self._recipe(tensor)]):
+            yield from map(self._compute, run)
+            self.report()
+
+    def whole(self, tensor: Tensor) -> bytearray:
+        data = bytearray(tensor.nbytes)
+        done = 0
+        for chunk in self.chunks(tensor):
+            data[done : done + len(chunk)] = chunk
+            done += len(chunk)
+        return data
+
+    def report(self, finished: bool = False) -> None:
+        if self._progress:
+            self._progress(self._due if finished else min(self._done, self._due), self._due)
+
+    def _recipe(self, tensor: Tensor, offset: int = 0) -> Recipe:
+        return Recipe(tensor, tuple(self._parts.get(tensor, ())), offset)
+
+    def _compute(self, chunk: Chunk) -> memoryview:
+        if len(chunk.types) == 1:
+            data = memoryview(bytearray(chunk.count))
+            pieces.read(chunk, 0, data)
+            return data
+        data = self._mixer(chunk.count).mix(chunk)
+        with self._lock:
+            self._done += len(data)
+        return data
+
+    def _mixer(self, count: int) -> "Mixer":
+        from ckptd.averaging.arithmetic import Mixer
+
+        if count > pieces.CHUNK:  # a whole tensor, whose buffers are not worth keeping
+            return Mixer(self._weights, self._targets_exist, count)
+        if not hasattr(self._local, "mixer"):
+            self._local.mixer = Mixer(self._weights, self._targets_exist)
+        mixer: Mixer = self._local.mixer
+        return mixer
+
+    def _spread(
+        self, runs: Iterator[list[Chunk]], write: Callable[[list[Chunk]], None], threads: int
+    ) -> None:
+        """Work through the runs on the caller's thread and on helpers. A failure in one stops them all."""
+        stop = threading.Event()
+
+        def work(reports: bool) -> None:
+            try:
+                while not stop.is_set():
+                    with self._lock:
+                        run = next(runs, None)
+                    if run is None:
+                        return
+                    write(run)
+                    if reports:
+                        self.report()
+            finally:
+                stop.set()
+
+        with ThreadPoolExecutor(max(1, threads - 1)) as pool:
+            helpers = [pool.submit(work, False) for _ in range(threads - 1)]
+            work(True)
+            for helper in helpers:
+                helper.result()
+
+
+def _combined(stretches: list[tuple[int, int, int]]) -> int:
+    total = 0
+    for _, length, crc in sorted(stretches):
+        total = zlib_ng.crc32_combine(total, crc, length)
+    return total

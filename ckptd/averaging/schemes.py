@@ -1,0 +1,62 @@
+"""How much each input of an average weighs."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from ckptd.model.errors import UsageError
+from ckptd.model.text import counted
+
+
+def weights_for(scheme: str | Sequence[float], count: int, decay: float | None = None) -> list[float]:
+    """The weights of `count` inputs, oldest first, summing to 1."""
+    if count < 1:
+        raise UsageError("an average needs at least one input")
+    weights = _named(scheme, count, decay) if isinstance(scheme, str) else list(scheme)
+    if len(weights) != count:
+        raise UsageError(
+            f"{counted(len(weights), 'weight')} for {counted(count, 'input')}: give one for each, oldest first"
+        )
+    if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
+        raise UsageError("weights must be finite and not negative, and one must be above zero")
+    largest = max(weights)
+    total = math.fsum(weight / largest for weight in weights)
+    return [weight / largest / total for weight in weights]
+
+
+def _named(scheme: str, count: int, decay: float | None) -> list[float]:
+    match scheme:
+        case "uniform":
+            return [1.0] * count
+        case "linear":
+            return [float(place) for place in range(1, count + 1)]
+        case "ema":
+            if decay is None or not 0 < decay < 1:
+                raise UsageError('the weights "ema" need a decay above 0 and below 1, such as 0.9')
+            return [decay**age for age in reversed(range(count))]
+        case "one_minus_sqrt":
+            return _one_minus_sqrt(count - 1)
+    raise UsageError(
+        f"unknown weights {scheme!r}: use uniform, linear, ema, one_minus_sqrt or a list of numbers"
+    )
+
+
+def _one_minus_sqrt(k: int) -> list[float]:
+    """Decay would scale update i by w[i], giving x[0] + sum(w[i] * (x[i] - x[i-1]) for i in 1..k).
+
+    With w[0] = 1 and w[k+1] = 0, collecting the terms of each x[i] leaves it w[i] - w[i+1].
+    """
+    scales = [1.0, *(1 - math.sqrt(i / k) for i in range(1, k + 1)), 0.0]
+    return [scale - following for scale, following in pairwise(scales)]
+
+
+def weights_of_shares(shares: Sequence[float]) -> list[float]:
+    """What the steps `acc += share * (x - acc)` leave of the first `acc`, and of each `x`."""
+    if not all(0 <= share <= 1 for share in shares):
+        raise UsageError("each share of a running average must be from 0 to 1")
+    weights = []
+    left = 1.0
+    for share in reversed(shares):
+        weights.append(share * left)
+        left *= 1 - share
+    return [left, *reversed(weights)]
