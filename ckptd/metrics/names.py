@@ -12,6 +12,7 @@ Role = Literal["step", "epoch", "clock", "label", "split", "other", "score"]
 
 SPLIT = "train(?:ing)?|val(?:id(?:ation)?)?|eval(?:uation)?|dev|test"
 # Where a row has several, the first of these counts.
+_STEPS: tuple[str, ...]
 _STEPS = ("globalstep", "globalsteps", "numupdates", "step", "steps", "iteration", "iterations", "iter")
 _STEPS += ("iters", "itr", "it", "update", "updates", "nupdates", "trainstep", "trainingstep", "currentsteps")
 _EPOCHS = ("epoch", "epochs", "ep", "currentepoch", "epochnum", "epochid", "epochidx")

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from ckptd.metrics.names import role_of
 from ckptd.metrics.reader import LineReader
@@ -10,8 +11,8 @@ from ckptd.metrics.row import Row, number, row_of
 
 _DELIMITERS = ",;\t| "
 _HEADER_WITHIN_LINES = 30
-_GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,.' \xa0\u202f’])\d{3})(?:\1\d{3})*")
-_SPACES = str.maketrans({"\N{MINUS SIGN}": "-"} | dict.fromkeys("' \xa0\u202f’%"))
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,.' \xa0\u202f\u2019])\d{3})(?:\1\d{3})*")
+_SPACES = str.maketrans({"\N{MINUS SIGN}": "-"} | dict.fromkeys("' \xa0\u202f\u2019%"))
 _DECIMAL_COMMA = re.compile(r"[-+]?(?:0,\d+|\d+,(?:\d{1,2}|\d{4,}))(?:[eE][-+]?\d+)?%?")
 
 
@@ -101,9 +102,7 @@ class Table(LineReader):
             name for name in self._header if role_of(name)[0] == "step" or name == self._step_column
         }
         ordered = sorted(name for name in self._header if name and role_of(name)[0] == "score")
-        self._twice = {
-            name for name, following in zip(ordered, ordered[1:], strict=False) if name == following
-        }
+        self._twice = {name for name, following in pairwise(ordered) if name == following}
         if self._twice:
             self.problem = f"two columns are named {min(self._twice)!r}; rename one"
 

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 from ckptd.metrics.json_lines import row_of_object
 from ckptd.metrics.row import Row
 
+STATE_FILE = "trainer_state.json"
+
 
 def history_rows(state: Mapping[str, object]) -> Iterator[Row]:
     """The first value of each metric at each step.

@@ -26,6 +26,8 @@ class StoredScores(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Scores once matched from a log, which outlive it."""
 
     values: Packed = {}
+    # The log was ahead of the checkpoint, so a row that follows a restart replaces these values.
+    provisional: bool = False
     # What the log says at this step about an earlier save, and that save's fingerprint if it is known.
     stale: Packed = {}
     stale_fingerprint: str = ""

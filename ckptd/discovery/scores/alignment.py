@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from ckptd.discovery.scores.log import Key
+from ckptd.discovery.scores.own import field_counters
 from ckptd.discovery.scores.saves import Saves
 from ckptd.discovery.scores.segment import Segment, same
 from ckptd.discovery.scores.source import Source
@@ -25,24 +26,24 @@ def agree(one: float, other: float) -> bool:
     decimals = next(
         (count for count in range(2, 9) if round(one, count) == one or round(other, count) == other), 9
     )
-    return abs(one - other) <= 0.51 * 10**-decimals
+    return abs(one - other) <= 0.51 * 10.0**-decimals
 
 
 def align(saves: Saves, source: Source) -> dict[Key, Alignment]:
     """The alignment of each of the source's tracks for which it can be known."""
     found: dict[Key, Alignment] = {}
-    if exact := [key for key in saves.numberings if key.startswith("row:")]:
-        if not source.settings or (source.settings.step is None and source.settings.offset is None):
-            for key in source.tracks:
-                if number := next((each for each in exact if each[4:] in _counters(source, key)), None):
-                    found[key] = Alignment(number=number, counter=number[4:])
-            if not source.settings:
-                return found
-    for key in source.tracks:
+    exact = [key for key in saves.numberings if key.startswith("row:")]
+    if exact and not (source.settings and (source.settings.step or source.settings.offset is not None)):
+        for key in source.tracks:
+            if number := next((each for each in exact if each[4:] in _counters(source, key)), None):
+                found[key] = Alignment(number=number, counter=number[4:])
+        if not source.settings:
+            return found
+    for key in source.tracks.keys() - found.keys():
         known = saves.remembered.get(key[0])
-        if known and known.log == source.name and known.number in saves.numberings:
-            if known.counter in _counters(source, key):
-                found.setdefault(key, known)
+        is_ours = known and known.log == source.name and known.number in saves.numberings
+        if known and is_ours and known.counter in _counters(source, key):
+            found[key] = known
     if len(found) == len(source.tracks):
         return found
     pairings = sorted(_pairings(saves, source), key=lambda pairing: pairing.rank)
@@ -63,7 +64,10 @@ def _counters(source: Source, key: Key) -> set[str]:
 
 
 def _pairings(saves: Saves, source: Source) -> Iterator["_Pairing"]:
+    # A configured offset is from the checkpoint's number as the user sees it, not from the trainer's row.
     for number, numbers in saves.numberings.items():
+        if number.startswith("row:"):
+            continue
         for counter in ("step", "epoch", "line"):
             keys = [key for key in source.tracks if counter in _counters(source, key)]
             if keys and (pairing := _Pairing(saves, source, number, numbers, counter, keys)).keys:
@@ -191,16 +195,18 @@ class _Pairing:
                 return 0, 1
         if self._stride > 1 and own_base == self._low:
             return 0, 1
-        # Steps from 0, and saves at round numbers that the log has reached.
-        round_steps = self.counter == "step" and self._stride >= _STEP_STRIDE and own_base == 1
-        if round_steps and self._low == 0 and self._high >= self._numbers[-1] and not self._field_is_behind():
-            return 0, 1
-        return None
+        # Saves at round numbers, which the log has reached.
+        is_round = self._stride >= _STEP_STRIDE and self._numbers[0] % self._stride == 0
+        if self.counter != "step" or not is_round or self._field_is_behind():
+            return None
+        newest = [segments[-1].column("step")[-2:] for segments in map(self._segments.__getitem__, self.keys)]
+        has_every_step = any(steps[-1] - steps[0] == 1 for steps in newest)
+        return (0, 1) if has_every_step and self._high >= self._numbers[-1] else None
 
     def _field_is_behind(self) -> bool:
         """The checkpoint's own counter is one below its name's, so the log's may well be too."""
         row, save = self._numbered[-1]
-        return row - 1 in save.clues.fields.values()
+        return field_counters(save.clues).get("step") == row - 1
 
     def by_end(self) -> tuple[int, int] | None:
         """The first saves are gone, but both end at the same number, and neither is a step behind."""
@@ -213,16 +219,10 @@ class _Pairing:
         # From 0, the names could be one ahead, with the next save to come. From 1, the log could be.
         save_may_be_due = self._low != 1 and written > newest.checkpoint.time + margin
         row_may_be_due = self._low != 0 and top == self._high and written < newest.checkpoint.time - margin
-        starts_one_apart = abs(self._numbers[0] - self._low) == 1 and self._low == 0
-        if save_may_be_due or row_may_be_due or (starts_one_apart and not self._field_agrees()):
+        starts_one_apart = {self._numbers[0], self._low} == {0, 1}
+        if save_may_be_due or row_may_be_due or starts_one_apart:
             return None
         return 0, 1
-
-    def _field_agrees(self) -> bool:
-        row, save = self._numbered[-1]
-        return self.number.startswith("field:") and not save.clues.name_counters.keys() - {
-            unit for unit, number in save.clues.name_counters.items() if number == row
-        }
 
 
 def _stride(numbers: Sequence[int]) -> int:

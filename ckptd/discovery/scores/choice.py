@@ -4,12 +4,13 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from ckptd.discovery.scores.alignment import align
-from ckptd.discovery.scores.matching import Reading, read_labels, read_track, stale_rows
+from ckptd.discovery.scores.alignment import agree, align
+from ckptd.discovery.scores.matching import Reading, read_labels, read_track
 from ckptd.discovery.scores.own import is_listed
 from ckptd.discovery.scores.saves import Saves
 from ckptd.discovery.scores.segment import same
 from ckptd.discovery.scores.source import CONFIGURED, Source
+from ckptd.metrics.trainer_state import STATE_FILE
 from ckptd.model.scores import Alignment, StoredScores, packed
 from ckptd.model.text import listed
 
@@ -25,6 +26,7 @@ class Choice:
         self.alignments = dict(saves.remembered)
         self._logged = [dict(save.stored) for save in saves.all]
         self._stale = [dict(save.stale) for save in saves.all]
+        self._provisional = {index for index, save in enumerate(saves.all) if save.provisional}
         self.skipped: list[tuple[str, ...]] = [()] * len(saves.all)
         # Metrics, in lower case, for which the checkpoints' own fields and names are not consulted.
         self._claimed: set[str] = set()
@@ -48,35 +50,43 @@ class Choice:
         return [
             StoredScores(
                 values=packed(values),
+                provisional=index in self._provisional,
                 stale=packed(stale),
                 stale_fingerprint=save.stale_fingerprint if stale else "",
                 alignments=alignments,
             )
             if alignments or values or stale
             else None
-            for save, values, stale in zip(self._saves.all, self._logged, self._stale, strict=True)
+            for index, (save, values, stale) in enumerate(
+                zip(self._saves.all, self._logged, self._stale, strict=True)
+            )
         ]
 
     def _readings(self, sources: Sequence[Source]) -> dict[str, list[Reading]]:
         readings: dict[str, list[Reading]] = {}
+        vouched = any(save.clues.own_scores for save in self._saves.all)
         for source in sources:
+            # Each checkpoint has a copy that is its own, while the run's may be from an earlier training.
+            if vouched and not source.settings and source.title.endswith(STATE_FILE):
+                continue
             alignments = align(self._saves, source)
             for key, parts in source.tracks.items():
                 for name in self._names(source, key[0], sources):
                     if key in alignments:
                         reading = read_track(self._saves, source, parts, alignments[key], name)
                         readings.setdefault(name, []).append(reading)
-                    elif name.casefold() not in self._unaligned or source.settings:
+                    elif name.casefold() not in self._unaligned or source.settings or source.held_out:
                         self._unaligned[name.casefold()] = source
             for name, reading in read_labels(self._saves, source).items() if source.labelled else ():
                 readings.setdefault(name, []).append(reading)
-        # A source that was meant to supply a metric is not replaced by one that merely has that name too.
-        for name in list(readings):
-            meant = self._unaligned.get(name.casefold())
-            if meant and not any(each.source.settings or each.source is meant for each in readings[name]):
-                if meant.settings or (meant.held_out and not any(e.source.held_out for e in readings[name])):
-                    del readings[name]
-        return readings
+        return {name: each for name, each in readings.items() if not self._is_meant_for_another(name, each)}
+
+    def _is_meant_for_another(self, name: str, readings: list[Reading]) -> bool:
+        """A source that cannot be aligned is not replaced by a lesser one that has the same metric."""
+        meant = self._unaligned.get(name.casefold())
+        if meant is None or any(each.source.settings or each.source is meant for each in readings):
+            return False
+        return bool(meant.settings) or (meant.held_out and not any(each.source.held_out for each in readings))
 
     def _names(self, source: Source, name: str, sources: Sequence[Source]) -> list[str]:
         """A metric also goes by `eval/loss` where its name is in several event files, or if asked for so."""
@@ -139,9 +149,9 @@ class Choice:
 
     def _take(self, name: str, reading: Reading, readings: dict[str, Reading]) -> None:
         self.alignments[name] = replace(reading.alignment, log=reading.source.name)
-        for index, value in stale_rows(self._saves, reading, name).items():
-            self._stale[index][name] = value
-        unsure = set(reading.unsure)
+        for index in reading.stale:
+            self._stale[index][name] = reading.values[index]
+        self._provisional |= reading.ahead
         for index, value in reading.values.items():
             logged, stale = self._logged[index], self._stale[index]
             if name in stale:
@@ -154,7 +164,7 @@ class Choice:
             if name not in self._logged[index]:
                 self.skipped[index] += (name,)
         if names := [
-            self._saves.all[i].checkpoint.name for i in sorted(unsure) if name not in self._logged[i]
+            self._saves.all[i].checkpoint.name for i in sorted(reading.unsure) if name not in self._logged[i]
         ]:
             self._warn(
                 name,
@@ -180,6 +190,11 @@ class Choice:
             {name: value for name, value in values.items() if is_listed(name, self._wanted)}
             for values in self._logged
         ]
+        for found, save in zip(metrics, saves, strict=True):
+            # A log that is written for the eye rounds what the trainer's own record has in full.
+            for name, exact in (save.clues.own_scores or {}).items():
+                if name in found and found[name] == round(found[name], 4) and agree(found[name], exact):
+                    found[name] = exact
         for tables in ([save.own for save in saves], [save.clues.name_scores for save in saves]):
             names = {name for table in tables for name in table}
             names = {
@@ -198,8 +213,9 @@ class Choice:
                 first = self._saves.all[0].checkpoint.name
                 self._warn(
                     name,
-                    f"cannot tell which row of {source.title} holds {name} of {first}: in [[watch.metrics]], set "
-                    f"file = \"{source.title}\", step (the column) and offset (a checkpoint's number minus its row's)",
+                    f"cannot tell which row of {source.title} holds {name} of {first}: in "
+                    f'[[watch.metrics]], set file = "{source.title}", step (the column) and offset '
+                    "(a checkpoint's number minus its row's)",
                 )
 
     def _warn(self, name: str, text: str) -> None:

@@ -2,12 +2,13 @@
 
 import posixpath
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from msgspec import Struct
 
 from ckptd.discovery.scores.alignment import agree
 from ckptd.discovery.scores.restarts import COPY_SECONDS, Timeline
-from ckptd.discovery.scores.saves import Saves
+from ckptd.discovery.scores.saves import Save, Saves
 from ckptd.discovery.scores.segment import same
 from ckptd.discovery.scores.source import Part, Source
 from ckptd.model.scores import Alignment
@@ -21,6 +22,10 @@ class Reading(Struct, kw_only=True):
     source: Source
     alignment: Alignment
     values: dict[int, float] = {}
+    # They appeared below an older save that this log scored: the trainer went back, and its log has not yet.
+    stale: set[int] = set()
+    # The log was already past these when they were saved, so a restart may yet bring their real rows.
+    ahead: set[int] = set()
     # The log has rows on both sides of these.
     skipped: set[int] = set()
     # The log has a row at their number, but it may be from the other side of a restart.
@@ -42,10 +47,9 @@ def read_track(
     rows = [None if each is None else (each - offset) / stride for each in saves.numberings[alignment.number]]
     timeline = Timeline(parts, counter, saves, rows)
     reading = Reading(source=source, alignment=alignment)
-    scored_to = max(
-        (row for row, save in zip(rows, saves.all, strict=True) if row is not None and name in save.stored),
-        default=0.0,
-    )
+    placed = zip(reversed(rows), reversed(saves.all), strict=True)
+    scored = [(row, save) for row, save in placed if row is not None and name in save.stored]
+    scored_to = scored[0][0] if scored else 0.0
     for index, (save, row) in enumerate(zip(saves.all, rows, strict=True)):
         if row is None:
             continue
@@ -62,22 +66,46 @@ def read_track(
                 reading.skipped.add(index)
             continue
         reading.values[index] = value
+        if save.arrived and _follows_higher(save, row, scored, timeline.parts[at:], counter, name):
+            reading.stale.add(index)
         stored = save.stored.get(name)
-        if stored == value and not save.stale:
+        if stored is None and timeline.is_ahead(save, at):
+            reading.ahead.add(index)
+        if not save.stale and (stored is None or same(stored, value)):
             continue
-        earlier = [each for each in _values(timeline.parts[:at], counter, row) if each is not None]
-        if any(same(value, each) for each in earlier):
+        others = list(_values(timeline.parts, counter, row))
+        if any(each is not None and same(value, each) for each in others[:at]):
             reading.repeated.add(index)
-        # A log that was begun anew has not got as far as the old one, or has overwritten lower steps.
-        is_same_log = timeline.highs[at] >= scored_to and (segment.averaged or len(segment.values) > 1)
-        if stored is not None and is_same_log and not save.overtaken and not save.superseded:
-            if not any(same(stored, each) for each in earlier):
+        if stored is None or save.overtaken or save.superseded:
+            continue
+        if any(each is not None and same(stored, each) for each in others):
+            # Once the log is past the step, a checkpoint from before the restart would be overwritten.
+            if save.provisional and row < timeline.highs[at] and stored in others[:at]:
                 reading.revised.add(index)
+        # A log that was begun anew has not got as far as the old one, or has overwritten lower steps.
+        elif timeline.highs[at] >= scored_to and segment.has_history:
+            reading.revised.add(index)
     return reading
 
 
+def _follows_higher(
+    save: Save,
+    row: float,
+    scored: Sequence[tuple[float, Save]],
+    parts: Sequence[Part],
+    counter: str,
+    name: str,
+) -> bool:
+    """These segments scored a higher step that was saved earlier. `scored` has the highest first."""
+    return any(
+        other.checkpoint.time < save.checkpoint.time
+        and other.stored[name] in _values(parts, counter, its_row)
+        for its_row, other in takewhile(lambda pair: pair[0] > row, scored)
+    )
+
+
 def _values(parts: Sequence[Part], counter: str, row: float) -> Iterator[float | None]:
-    return (part.segment.at(counter, row) for part in parts if not part.empty)
+    return (None if part.empty else part.segment.at(counter, row) for part in parts)
 
 
 def read_labels(saves: Saves, source: Source) -> dict[str, Reading]:
@@ -104,19 +132,3 @@ def read_labels(saves: Saves, source: Source) -> dict[str, Reading]:
                 readings[metric].values[index] = value
                 readings[metric].revised.add(index)
     return readings
-
-
-def stale_rows(saves: Saves, reading: Reading, name: str) -> dict[int, float]:
-    """Rows of checkpoints that have just appeared below an older one which this same log scored.
-
-    The trainer has gone back, and its log does not show that yet.
-    """
-    stale = {}
-    earliest = float("inf")
-    for index in sorted(reading.values, reverse=True):
-        save, value = saves.all[index], reading.values[index]
-        if name in save.stored and same(save.stored[name], value):
-            earliest = min(earliest, save.checkpoint.time)
-        elif save.arrived and save.checkpoint.time > earliest:
-            stale[index] = value
-    return stale

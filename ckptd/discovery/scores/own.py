@@ -38,7 +38,7 @@ def field_scores(clues: Clues, wanted: Collection[str]) -> dict[str, float]:
     """`wanted` holds names in lower case, which count whatever they look like."""
     if clues.own_scores is not None:
         named = {key: value for key, value in clues.fields.items() if key.casefold() in wanted}
-        return named | clues.own_scores
+        return named | {key: value for key, value in clues.own_scores.items() if role_of(key)[0] == "score"}
     scores = {key: clues.histories[key][-1] for key in clues.histories if _ends_at_this_save(key, clues)}
     for key, value in clues.fields.items():
         if key.casefold() in wanted or _is_score_field(key):

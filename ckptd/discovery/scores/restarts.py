@@ -33,18 +33,20 @@ class Timeline:
     def _find_rewind(self) -> int:
         """The index of the first segment that is newer than the superseded checkpoints."""
         left = [row for row, save in self._placed if save.superseded]
-        if self._rewound_at is None or not left:
+        if self._rewound_at is None or not left or not self.parts:
             return 0
-        count = len(self.parts)
+        count, end = len(self.parts), max(left)
+        times = (save.checkpoint.time for _, save in self._placed)
+        resumed_at = min((time for time in times if time > self._rewound_at), default=self._rewound_at)
+        if self.highs[-1] >= end > self._top or self.parts[-1].mtime < (self._rewound_at + resumed_at) / 2:
+            return count
         restarts = [index for index in range(1, count) if self.lows[index] <= self.highs[index - 1]]
-        reaching = [index for index in range(count) if self.highs[index] >= max(left)]
-        if restarts:
-            old = max((index for index in reaching if index < restarts[-1]), default=restarts[-1] - 1)
-            return min(index for index in restarts if index > old)
-        is_old = (reaching and max(left) > self._top) or self.parts[
-            -1
-        ].mtime < self._rewound_at + COPY_SECONDS
-        return count if is_old else 0
+        if not restarts:
+            return 0
+        old = max(
+            (index for index in range(restarts[-1]) if self.highs[index] >= end), default=restarts[-1] - 1
+        )
+        return min(index for index in restarts if index > old)
 
     def index_of(self, save: Save, row: float) -> int | None:
         """None if the checkpoint belongs to no segment, or if it cannot be told to which."""
@@ -99,10 +101,8 @@ class Timeline:
                 return False
             if time >= part.segment.began:
                 return True
-        elif earlier.mtime < part.mtime and time <= earlier.mtime + _FLUSH_SECONDS:
-            # A later file. The times are no copy's if the files are far apart, or a save came between them.
-            if part.mtime - earlier.mtime > COPY_SECONDS or time <= earlier.mtime < self._newest:
-                return False
+        elif earlier.mtime < part.mtime and self._is_of_earlier_file(time, earlier.mtime, part.mtime):
+            return False
         if self._rewound_at is not None and time > self._rewound_at:
             return True
         if row > self.highs[index]:
@@ -117,3 +117,13 @@ class Timeline:
         ):
             return None
         return True
+
+    def _is_of_earlier_file(self, time: float, earlier: float, later: float) -> bool:
+        """The times are not a copy's if the two files are far apart, or if a save came after the first."""
+        if later - earlier > COPY_SECONDS:
+            return time <= earlier + _FLUSH_SECONDS
+        return time <= earlier < self._newest
+
+    def is_ahead(self, save: Save, index: int) -> bool:
+        """The log had gone beyond every checkpoint before this one was saved, as an earlier run's has."""
+        return self.highs[index] > self._top and save.checkpoint.time > self.parts[index].mtime

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptd.discovery.scores.clues import Clues
 from ckptd.discovery.scores.own import field_counters, field_scores
@@ -24,6 +25,7 @@ class Save(Struct, frozen=True, kw_only=True, gc=False):
     # It has appeared since the last scan, under a name that was not in use then.
     arrived: bool
     stored: dict[str, float]
+    provisional: bool
     stale: dict[str, float]
     stale_fingerprint: str
     own: dict[str, float]
@@ -60,6 +62,7 @@ class Saves:
                     overtaken=checkpoint.time < latest,
                     arrived=bool(before) and name not in before and not memory.alignments,
                     stored=unpacked(memory.values),
+                    provisional=memory.provisional,
                     stale=unpacked(memory.stale),
                     stale_fingerprint=memory.stale_fingerprint,
                     own=field_scores(its_clues, wanted),
@@ -74,26 +77,26 @@ class Saves:
     def numberings(self) -> dict[str, list[int | None]]:
         """Each way to number the saves, the surest first. The part after the colon is the unit, if known."""
         found: dict[str, list[int | None]] = {}
-        exact = any(save.clues.row for save in self.all)
         for index, save in enumerate(self.all):
             for key, number in numbers_of(save.checkpoint, save.clues).items():
                 if key not in found:
                     found[key] = [None] * len(self.all)
                 found[key][index] = number
-        order = ("row:step", "row:epoch") if exact else ("name:step", "name:epoch", "name:")
-        return {key: found[key] for key in (*order, "field:step", "field:epoch") if key in found}
+        order = ("row:step", "row:epoch", "name:step", "name:epoch", "name:", "field:step", "field:epoch")
+        return {key: found[key] for key in order if key in found}
 
 
 def numbers_of(checkpoint: Checkpoint, clues: Clues) -> dict[str, int]:
     captured = checkpoint.name.startswith(CAPTURED)
-    if clues.row and not captured:
-        return {f"row:{unit}": number for unit, number in clues.row.items()}
     numbers = (
         {f"field:{unit}": number for unit, number in field_counters(clues).items()} if clues.fields else {}
     )
     if not captured:
         named = clues.name_counters or {"": checkpoint.step}
         numbers |= {f"name:{unit}": number for unit, number in named.items()}
+    # A trainer's epoch may have been read from the name, which ckptd chose for a captured file.
+    if not captured or "epoch" not in clues.row:
+        numbers |= {f"row:{unit}": number for unit, number in clues.row.items()}
     return numbers
 
 
@@ -107,6 +110,9 @@ def _memory(checkpoint: Checkpoint, old: Sighting | None, new: Sighting | None) 
         new and new.fingerprint and new.fingerprint == old.fingerprint
     ):
         memory = old.scores
+    elif not old.fingerprint:
+        # It was unfinished then, so this is no second save.
+        memory = replace(old.scores, values={})
     else:
         memory = StoredScores(
             stale=old.scores.stale | old.scores.values,

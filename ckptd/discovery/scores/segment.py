@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 # Of a metric with more rows than twice this, only the latest so many stay, and those that may be asked for.
 RECENT_ROWS = 2048
+# More rows than this at the first step, or several at each of this many first steps, are no restarts.
+_FIRST_REPEATS, _FIRST_STEPS = 5, 3
 
 
 class Segment:
@@ -22,7 +24,8 @@ class Segment:
         self.averaged = False
         # A row was asked for that had been dropped.
         self.missed = False
-        self._total, self._count, self._first_doubled = 0.0, 0, False
+        self._total, self._count = 0.0, 0
+        self._first_means: dict[int, float] = {}
         self._settled = 0
         self._dropped_to = float("-inf")
         self._spared: set[int] = set()
@@ -46,15 +49,27 @@ class Segment:
 
     def _repeat(self, value: float, averages: bool) -> bool:
         """In a log with one row a step, a second one means that the step was run again."""
-        rows = len(self.values)
-        self.averaged |= averages or (self._first_doubled and rows <= 2)
-        if not self.averaged and rows > 1:
-            return same(value, self.values[-1])
-        self._first_doubled = True
+        last = len(self.values) - 1
+        self.averaged |= averages
+        if not self.averaged and last and last - 1 not in self._first_means:
+            return same(value, self.values[last])
         self._total += value
         self._count += 1
-        self.values[-1] = self._total / self._count if self.averaged else value
+        mean = self._total / self._count
+        if self.averaged:
+            self.values[last] = mean
+            return True
+        self.values[last], self._first_means[last] = value, mean
+        if self._count > _FIRST_REPEATS or len(self._first_means) == _FIRST_STEPS:
+            self.averaged = True
+            for index, each in self._first_means.items():
+                self.values[index] = each
         return True
+
+    @property
+    def has_history(self) -> bool:
+        """Its last row is more than what a trainer would write that has just started over."""
+        return self.averaged or (len(self.values) > 1 and len(self.values) - 1 not in self._first_means)
 
     def column(self, counter: str) -> "array[float]":
         return self.epochs if counter == "epoch" else self.steps
@@ -74,7 +89,7 @@ class Segment:
         return len(self.values) - self._settled > 2 * RECENT_ROWS
 
     def thin(self, numbers: Sequence[int]) -> None:
-        """Drop the older rows, but for those at these sorted numbers, each epoch's last, and the first few."""
+        """Drop older rows, but for the first few, each epoch's last, and those at these sorted numbers."""
         start, end = max(self._settled, 3), len(self.values) - RECENT_ROWS
         column = self.column(self.counters[0])
         low, high = column[start - 1], column[end - 1]

@@ -49,7 +49,7 @@ class Shelf:
         entries += [(path, None) for path in paths if path not in configured]
         if len(entries) > MAX_LOGS and ranked:
             self.warnings.append(
-                f"only {MAX_LOGS} of {len(entries)} possible logs are read: name the right one in [[watch.metrics]]"
+                f"only {MAX_LOGS} of {len(entries)} logs are read: name the right one in [[watch.metrics]]"
             )
         known, self.logs = self.logs, {}
         for entry in entries[:MAX_LOGS]:
