@@ -12,7 +12,7 @@ from ckptd.discovery.entries import Entry, Kind, Place
 from ckptd.discovery.names import Family, Numbered, sort_names
 from ckptd.discovery.reader import Item, Reader
 from ckptd.discovery.reading import UNKNOWN
-from ckptd.discovery.words import TENSOR_SUFFIXES, Role, is_output, names_training_state
+from ckptd.discovery.words import TENSOR_SUFFIXES, Role, is_output, names_training_state, suffix_of
 from ckptd.model.run import State
 
 # A family is judged by this many of its members, so that a million feature files cost no more than eight.
@@ -57,6 +57,8 @@ class Assembly:
         self.near_misses: dict[str, Entry] = {}
         # Families with tensors that are not named as weights are.
         self.weightless: list[Group] = []
+        # Families that are named like checkpoints, in no known format.
+        self.opaque: list[Group] = []
         # Items that may yet turn out to be checkpoints.
         self.pending: list[Item] = []
 
@@ -119,6 +121,9 @@ class Assembly:
                 self.weightless.append(group)
             elif not whole:
                 unproven.append((group, [each for each in sample if _is_in_trouble(each)]))
+                is_named = group.family.says_progress and group.key.endswith(TENSOR_SUFFIXES)
+                if is_named and found and not any(map(_is_in_trouble, sample)):
+                    self.opaque.append(group)
         self._admit(unproven)
         for group, has_optimizer in companions:
             self._attach(group, has_optimizer)
@@ -142,7 +147,11 @@ class Assembly:
             if not items or names_training_state(group.key):
                 continue
             was_known = any(entry.name in self._known for _, entry in group.members)
-            is_likely = group.key.endswith(TENSOR_SUFFIXES) or group.family.says_progress
+            is_likely = (
+                group.key.endswith(TENSOR_SUFFIXES)
+                or (group.family.role is Role.COUNT and not suffix_of(group.key))
+                or any(item.reading.inspection.format != UNKNOWN for item in items)
+            )
             is_unknown = any(item.reading.inspection.state is State.UNREADABLE for item in items)
             if was_known or (is_likely and (is_alone or is_unknown)):
                 self.add_series(group)

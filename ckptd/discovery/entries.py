@@ -128,7 +128,7 @@ def _add_directory(run: str, where: str, name: str, place: Place, bounds: Bounds
         members = (where + name,) if listing == Listing(files[:1]) else ()
         for inner in bounds.files(place.prefix, [f"{name}/{file}" for file in files]):
             place.entries[inner] = Entry(place.prefix + inner, where + inner, Kind.FILE, members)
-    elif is_save(name, listing or Listing(), policy.pattern):
+    elif listing is None or is_save(name, listing, policy.pattern):
         place.entries[name] = Entry(place.prefix + name, where + name, Kind.DIRECTORY, (), listing)
     else:
         place.others.append(name)

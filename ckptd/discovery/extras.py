@@ -13,6 +13,7 @@ from ckptd.discovery.disk import GONE, find_file, is_real_directory, list_below,
 from ckptd.discovery.entries import Entry, Kind, Place
 from ckptd.discovery.layout import holds_checkpoints
 from ckptd.discovery.names import Family, Numbered
+from ckptd.discovery.trainers.base import Records
 from ckptd.discovery.words import TENSOR_SUFFIXES, Role, is_average, suffix_of, words_of
 from ckptd.model.errors import DamagedError
 from ckptd.model.layout import CAPTURED, STATE
@@ -27,19 +28,25 @@ class _AverageRecord(msgspec.Struct):
     inputs: list[msgspec.Raw]
 
 
-def own_averages(run: Path, places: Sequence[Place]) -> set[str]:
+def _is_average_record(path: Path) -> bool:
+    try:
+        msgspec.json.decode(read_record(path, MAX_AVERAGE_RECORD_BYTES), type=_AverageRecord)
+    except (DamagedError, msgspec.MsgspecError, ValueError, RecursionError):
+        return False
+    return True
+
+
+def own_averages(records: Records, places: Sequence[Place]) -> set[str]:
     """The entries that have an average's record beside them."""
-    found = set()
-    for place in places:
-        for name in place.listing.files:
-            if name.endswith(".json") and (entry := place.entries.get(name.removesuffix(".json"))):
-                try:
-                    record = read_record(run / (place.prefix + name), MAX_AVERAGE_RECORD_BYTES)
-                    msgspec.json.decode(record, type=_AverageRecord)
-                except (*GONE, DamagedError, msgspec.MsgspecError, ValueError, RecursionError):
-                    continue
-                found.add(entry.name)
-    return found
+    return {
+        entry.name
+        for place in places
+        for name in place.listing.files
+        if name.endswith(".json")
+        and (entry := place.entries.get(name.removesuffix(".json")))
+        and (found := records.read(place.prefix + name, _is_average_record))
+        and found[0]
+    }
 
 
 def captured_groups(run: Path, top: Place) -> list[Group]:
@@ -90,6 +97,10 @@ def hints_of(run: Path, policy: Policy, assembly: Assembly, loose: Sequence[Chec
         f"{group.key} holds tensors, but none named as a model's weights are: if these are checkpoints, set "
         f'weights_key to the key that holds the weights, or pattern = "{group.key}"'
         for group in assembly.weightless[:3]
+    ]
+    hints += [
+        f'{group.key} is in no format that ckptd knows: pattern = "{group.key}" would apply retention to it'
+        for group in assembly.opaque[:3]
     ]
     # Several files that differ in a number are folds or seeds, and a config marks an exported model.
     is_one_model = len({re.sub(r"\d+", "", each.name) for each in loose}) == len(loose)

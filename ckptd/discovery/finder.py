@@ -71,7 +71,7 @@ def run_of(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:
         # Its scan will report the trouble.
         is_candidate = True
     run = _joined_run(root, owner, policy_at)
-    return run if is_candidate else None
+    return run if is_candidate or run != owner else None
 
 
 def _owner(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:

@@ -17,7 +17,9 @@ REWIND_GAP = 600.0
 def sight(name: str, reading: Reading, before: Sighting | None, *, copied: bool) -> Sighting:
     """The earlier sighting if this is the same save, or else a new one. That has no fingerprint yet."""
     if before is not None:
-        if reading.stamp in before.stamps:
+        if reading.stamp in before.stamps or (
+            not reading.mtime_ns and reading.inspection.state is State.UNREADABLE
+        ):
             # Slimming changes the bytes, and a later copy has to be recognised by the new ones.
             is_outdated = before.fingerprint and reading.fingerprint not in ("", before.fingerprint)
             return replace(before, fingerprint=reading.fingerprint) if is_outdated else before
@@ -53,6 +55,7 @@ def find_rewinds(checkpoints: Sequence[Checkpoint]) -> dict[str, float]:
 
     The checkpoints come in step order.
     """
+    checkpoints = [each for each in checkpoints if each.state is not State.UNREADABLE]
     if all(lower.time <= higher.time for lower, higher in pairwise(checkpoints)):
         return {}
     by_time = sorted(checkpoints, key=lambda each: (each.time, each.step))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ckptd import formats
 from ckptd.discovery.entries import Entry, Kind
-from ckptd.discovery.layout import inner_families, is_inside_a_save
+from ckptd.discovery.layout import inner_families, is_inside_a_save, may_be_slashed
 from ckptd.discovery.scores import parse_scores_in_name
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.trainers.base import Look, Notes
@@ -90,8 +90,13 @@ def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequ
         fingerprint=_fingerprint(run, weights) if inspection.state is State.COMPLETE else "",
         trainer=trainer.name if trainer else "",
         notes=notes,
-        name_scores={} if notes.stale_name else parse_scores_in_name(look.name),
+        name_scores={} if notes.stale_name else parse_scores_in_name(_chosen_name(entry)),
     )
+
+
+def _chosen_name(entry: Entry) -> str:
+    *parents, name = entry.name.split("/")
+    return f"{parents[-1]}/{name}" if parents and may_be_slashed(parents[-1]) else name
 
 
 def _inspect_file(path: Path, files: Sequence[File], weights_key: Sequence[str]) -> Inspection:

@@ -129,7 +129,9 @@ class _Scan:
 
     def _assemble(self, places: list[Place]) -> Assembly:
         assembly = Assembly(self.scanner.reader, self.before)
-        skipped = extras.own_averages(self.path, places) | ({self.policy.capture or ""} - {""})
+        skipped = extras.own_averages(self.scanner.records, places)
+        if self.policy.capture:
+            skipped.add(self.policy.capture)
         assembly.add_places(places, self.policy.pattern, skipped)
         for group in extras.captured_groups(self.path, places[0]):
             assembly.add_series(group)

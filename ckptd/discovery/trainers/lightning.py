@@ -67,8 +67,9 @@ def _logged_step(look: Look) -> int | None:
     if stepped is None:
         step = look.counter("global_step")
         return None if step is None else step - 1
-    started, processed = (
-        look.counter(f"{_LOOP}/epoch_progress/current/{key}") for key in ("started", "processed")
+    # Not `started`, which lags for good once a run has resumed from within an epoch.
+    processed, completed = (
+        look.counter(f"{_LOOP}/epoch_progress/current/{key}") or 0 for key in ("processed", "completed")
     )
     # The counter goes up after a batch's validation, and so before the save at an epoch's end.
-    return stepped - (started == processed)
+    return stepped - (processed > completed)
