@@ -15,7 +15,7 @@ def weights_for(scheme: str | Sequence[float], count: int, decay: float | None =
     weights = _named(scheme, count, decay) if isinstance(scheme, str) else list(scheme)
     if len(weights) != count:
         raise UsageError(
-            f"{counted(len(weights), 'weight')} for {counted(count, 'input')}: give one for each, oldest first"
+            f"{counted(len(weights), 'weight')} for {counted(count, 'input')}: give one each, oldest first"
         )
     if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
         raise UsageError("weights must be finite and not negative, and one must be above zero")

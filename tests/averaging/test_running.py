@@ -1,0 +1,68 @@
+"""Running averages, against torch's own."""
+
+import math
+
+import pytest
+import torch
+from torch.optim import swa_utils
+
+from ckptd.averaging import export, fold
+from ckptd.model.errors import CkptdError, DamagedError
+from tests.averaging.saving import SAVERS, bits, load, save_all, trained
+
+
+def folded(directory, paths, shares, at_once=1):
+    accumulator = None
+    for start in range(0, len(paths), at_once):
+        out = directory / f"accumulator_{start}"
+        fold(accumulator, paths[start : start + at_once], shares[start : start + at_once], out)
+        accumulator = out
+    export(accumulator, paths[-1], directory / "running")
+    return load(directory / "running")
+
+
+@pytest.mark.parametrize("at_once", [1, 3])
+@pytest.mark.parametrize("decay", [None, 0.8], ids=["mean", "ema"])
+@pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+def test_it_agrees_with_averaged_model(tmp_path, save, decay, at_once):
+    models = [trained(seed)[0] for seed in range(7)]
+    rule = swa_utils.get_ema_avg_fn(decay) if decay else swa_utils.get_swa_avg_fn()
+    reference = swa_utils.AveragedModel(models[0], avg_fn=rule, use_buffers=True)
+    for model in models:
+        reference.update_parameters(model)
+    paths = save_all(tmp_path, [model.state_dict() for model in models], save)
+    result = folded(tmp_path, paths, [1 - decay if decay else 1 / n for n in range(1, 8)], at_once)
+    torch.testing.assert_close(dict(result), dict(reference.module.state_dict()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.complex64], ids=str)
+def test_frozen_values_stay_bit_for_bit_and_tied_ones_tied(tmp_path, dtype):
+    torch.manual_seed(0)
+    frozen = torch.randn(30, 40, dtype=torch.float64).to(dtype).t()
+    mask = torch.tensor([-math.inf, -0.0, math.nan, torch.finfo(dtype).min], dtype=torch.float64).to(dtype)
+    trees = [
+        {"a.weight": frozen, "b.weight": frozen, "mask": mask, "seen": torch.tensor(n)} for n in range(9)
+    ]
+    result = folded(tmp_path, save_all(tmp_path, trees), [1 / n for n in range(1, 10)])
+    assert {key: bits(t) for key, t in result.items()} == {key: bits(t) for key, t in trees[-1].items()}
+    assert result["a.weight"].data_ptr() == result["b.weight"].data_ptr()
+
+
+def test_steps_too_small_for_the_inputs_own_type_add_up(tmp_path):
+    paths = save_all(tmp_path, [{"w": torch.tensor([v], dtype=torch.bfloat16)} for v in (1.0, 2.0)])
+    result = folded(tmp_path, [paths[0]] + [paths[1]] * 30, [0.001] * 31)
+    assert result["w"].item() == pytest.approx(2 - 0.999**30, abs=2**-8)
+
+
+def test_a_wrapper_may_come_and_go_but_the_model_may_not_change(tmp_path):
+    trees = [{"module.w": torch.ones(1)}, {"w": torch.full((1,), 3.0)}, {"w": torch.ones(2)}]
+    *paths, other = save_all(tmp_path, trees)
+    assert folded(tmp_path, paths, [1, 0.5]) == {"w": torch.full((1,), 2.0)}
+    with pytest.raises(CkptdError, match=r"model_2.*'w' has shape"):
+        fold(tmp_path / "accumulator_1", [other], [0.5], tmp_path / "next")
+
+
+def test_a_file_that_is_no_accumulator_is_refused(tmp_path):
+    (path,) = save_all(tmp_path, [{"w": torch.ones(1)}], SAVERS["safetensors"])
+    with pytest.raises(DamagedError, match=r"running average .*model_0"):
+        export(path, path, tmp_path / "out")
