@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptd.formats.dcp.metadata import Chunk, Item
 from ckptd.formats.files import InputFile
-from ckptd.formats.pytorch import open_container
+from ckptd.formats.pytorch.containers import Container, open_container
 from ckptd.formats.pytorch.source import TorchSource
 from ckptd.formats.tensors import LoadedTensor, Tensor
 from ckptd.model.errors import DamagedError
@@ -40,11 +40,11 @@ class Stacked(Tensor, eq=False, kw_only=True):
             into, start, at = into[size:], start + size, at + 1
 
 
-def open_chunk(window: Window) -> TorchSource:
+def open_chunk(window: Window) -> Container:
     container = open_container(window)
     if container.missing:
         raise DamagedError(f"one of its chunks is damaged ({container.missing})")
-    return TorchSource(container, ())
+    return container
 
 
 def assemble(name: str, item: Item, files: dict[str, InputFile]) -> Tensor:
@@ -65,7 +65,7 @@ def assemble(name: str, item: Item, files: dict[str, InputFile]) -> Tensor:
 
 
 def _part(name: str, item: Item, chunk: Chunk, window: Window) -> Tensor:
-    tensors = list(open_chunk(window).tensors.values())
+    tensors = list(TorchSource(open_chunk(window), ()).tensors.values())
     ends = [offset + size for offset, size in zip(chunk.offsets, chunk.sizes, strict=False)]
     if (
         [(tensor.dtype, tensor.shape, tensor.encoding) for tensor in tensors]

@@ -58,7 +58,8 @@ class DistributedSource:
             tensor = self.tensors.get(name)
             if (tensor.crc is None) if tensor else full:
                 for chunk in item.chunks:
-                    open_chunk(Window(self._files[chunk.file], chunk)).verify(True)
+                    container = open_chunk(Window(self._files[chunk.file], chunk))
+                    container.verify(container.storages)
 
     def _keeps(self, name: str, item: Item, contents: Contents) -> bool:
         if name in self._metadata.trainer_state:

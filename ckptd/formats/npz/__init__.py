@@ -13,6 +13,7 @@ from ckptd.formats.npz.arrays import Array, read_arrays
 from ckptd.formats.protocol import Contents, Inspection, Probe, Values
 from ckptd.formats.streamed import write_zip
 from ckptd.formats.tensors import StoredTensor, Tensor
+from ckptd.model.errors import UnsupportedError
 
 NAME = "npz"
 
@@ -40,6 +41,15 @@ class NpzFile:
             or [name for name in numeric if name not in self.optimizer and not self._is_score(name)]
         )
         self.tensors = {name: _tensor(self.arrays[name]) for name in names}
+        # numpy stores bfloat16, for one, as two bytes of no type.
+        self.not_averaged = next(
+            (
+                f"the array {name!r} is big-endian or of a type that ckptd cannot tell; save it as float32"
+                for name in names
+                if not self.arrays[name].is_plain
+            ),
+            "",
+        )
         self.has_weights = bool(names) and (
             bool(chosen or self.chainer or self.optimizer)
             or names_a_model(names)
@@ -93,20 +103,20 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_weights=source.has_weights,
         has_tensors=bool(source.arrays),
         has_optimizer=bool(source.optimizer),
-        weights_bytes=sum(tensor.nbytes for tensor in source.tensors.values()),
+        weights_bytes=sum(source.arrays[name].nbytes for name in source.tensors),
         fields=fields,
+        not_averaged=source.not_averaged,
     )
 
 
 def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> NpzFile:
-    return NpzFile(stack.enter_context(InputFile(path)), weights_key)
+    source = NpzFile(stack.enter_context(InputFile(path)), weights_key)
+    if source.not_averaged:
+        raise UnsupportedError(source.not_averaged)
+    return source
 
 
 def _tensor(array: Array) -> Tensor:
-    if not array.is_plain:
-        # Such as bfloat16, which numpy stores as two bytes of no type. The newest must not pass for a mean.
-        shape = (array.nbytes,)
-        return StoredTensor(dtype="uint8", shape=shape, role="fixed", blob=array.blob, offset=array.offset)
     order = tuple(reversed(range(len(array.shape)))) if array.fortran and len(array.shape) > 1 else ()
     return StoredTensor(
         dtype=array.dtype, shape=array.shape, order=order, blob=array.blob, offset=array.offset

@@ -6,18 +6,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 
 from ckptd import formats
+from ckptd.formats import pytorch
+from ckptd.formats.files import InputFile
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.protocol import Contents, Inspection, Probe, Source, Values
-from ckptd.formats.sharded.layout import WEIGHTS, Layout
+from ckptd.formats.sharded.layout import SIGNS, WEIGHTS, Layout
+from ckptd.formats.shards import require_size
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import State
 from ckptd.model.text import printable
 
 NAME = "sharded"
-
-# With one of these at the top, the weights may all be in subdirectories.
-_SIGNS = frozenset({"model_index.json", "random_states_0.pkl", "trainer_state.json", "modules.json"})
 
 
 class ModelDirectory:
@@ -60,12 +60,13 @@ class ModelDirectory:
         for path, source in self._sources.items():
             with _about(path):
                 source.verify(full)
-        if not full:
-            return
-        for path in self._layout.state:
-            if "optimizer" in path.name and formats.format_of(self._layout.root / path):
-                with _about(path), ExitStack() as stack:
-                    formats.open_source(self._layout.root / path, (), stack).verify(full)
+        for path in self._layout.optimizers if full else ():
+            if formats.format_of(self._layout.root / path) is pytorch:
+                with _about(path), InputFile(self._layout.root / path) as file:
+                    container = pytorch.open_container(file)
+                    if container.missing:
+                        raise CutShortError(container.missing)
+                    container.verify(container.storages)
 
 
 def claims(probe: Probe) -> bool:
@@ -73,7 +74,7 @@ def claims(probe: Probe) -> bool:
         return False
     if any(map(WEIGHTS.fullmatch, probe.entries)):
         return True
-    return not _SIGNS.isdisjoint(probe.entries) and any(
+    return not SIGNS.isdisjoint(probe.entries) and any(
         WEIGHTS.fullmatch(path.name) and not path.parent.name.startswith("checkpoint")
         for path in probe.path.glob("*/*")
     )
@@ -86,11 +87,16 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         for file in part.files:
             with _about(file):
                 size += _inspected(path / file).weights_bytes
+    # A save that ended inside its optimizer must not take the place of one that can be resumed from.
+    for file in layout.optimizers:
+        require_size(path / file, 1)
+        if (found := formats.inspect(path / file)) and found.state is State.INCOMPLETE:
+            raise CutShortError(f"{printable(file)}: {found.problem}")
     return Inspection(
         format=NAME,
         has_weights=not layout.holds_checkpoints,
         has_tensors=True,
-        has_optimizer=layout.has_optimizer,
+        has_optimizer=bool(layout.optimizers or layout.rank_state),
         weights_bytes=size,
     )
 

@@ -27,7 +27,10 @@ WEIGHTS = re.compile(
     r"(?P<variant>\.\w+)?(?P<shard>-\d+-of-\d+)?\.(?P<kind>safetensors|bin)"
     r"(?P<index>\.index(?P<index_variant>\.\w+)?\.json)?"
 )
-NESTED_CHECKPOINT = re.compile(r"checkpoint[-_]\d+")
+# With one of these at the top, all below is one save, and the weights may all be in subdirectories.
+SIGNS = frozenset({"model_index.json", "random_states_0.pkl", "trainer_state.json", "modules.json"})
+_NUMBERED = re.compile(r"(?<!fp|bf)(?<!\d)\d")
+_NESTED_CHECKPOINT = re.compile(r"checkpoint[-_]\d+")
 # What only a resuming trainer reads.
 _STATE = re.compile(
     r"(?:rank\d+-of-\d+-)?(?:optimizer|scheduler|scaler|rng_state|random_states|sampler|dl_state_dict"
@@ -87,10 +90,9 @@ class Layout:
             self.parts.append(self._part("" if name in ("model", "adapter_model") else f"{name}/", found))
         for path in loose:
             self._add_loose(path)
-
-    @property
-    def has_optimizer(self) -> bool:
-        return bool(self.rank_state) or any("optimizer" in path.name for path in self.state)
+        self.optimizers = [path for path in self.state if "optimizer" in path.name]
+        if not any((root / sign).exists() for sign in SIGNS):
+            self.holds_checkpoints |= any(_NUMBERED.search(part.prefix) for part in self.parts)
 
     def _walk(self, directory: PurePath) -> Iterator[PurePath]:
         names = sorted(os.listdir(self.root / directory))
@@ -101,7 +103,7 @@ class Layout:
             path = self.root / directory / name
             if name.startswith(".") or name in (AVERAGED, "runs"):
                 continue
-            if NESTED_CHECKPOINT.fullmatch(name):
+            if _NESTED_CHECKPOINT.fullmatch(name):
                 self.holds_checkpoints = True
             elif _RANK_STATE.fullmatch(name):
                 self.rank_state.append(directory / name)

@@ -109,12 +109,12 @@ class Bundle:
         ]
         values = {}
         for name, entry in islice(sorted(found, key=lambda item: _depth(item[0])), limits.MAX_FIELDS):
-            with InputFile(self._data_path(entry.shard)) as file:
+            with InputFile(self.data_path(entry.shard)) as file:
                 (value,) = struct.unpack(_SCALARS[entry.code], file.read(entry.offset, entry.size))
             values[_short(name)] = float(value)
         return values
 
-    def _data_path(self, shard: int) -> Path:
+    def data_path(self, shard: int) -> Path:
         return Path(f"{self.prefix}.data-{shard:05d}-of-{self._shards:05d}")
 
     def _check_data(self, entries: Collection[Variable]) -> int:
@@ -125,7 +125,7 @@ class Bundle:
             if not entry.sliced:
                 ends[entry.shard] = max(ends.get(entry.shard, 0), entry.offset + entry.size)
         for shard, end in ends.items():
-            require_size(self._data_path(shard), end)
+            require_size(self.data_path(shard), end)
         return sum(ends.values())
 
 

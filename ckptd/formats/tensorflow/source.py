@@ -1,4 +1,4 @@
-"""Reads and writes a checkpoint's variables with TensorFlow's own operations."""
+"""A checkpoint, open for averaging. TensorFlow checks and writes it; plain values are streamed from disk."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ckptd.formats.files import InputFile
 from ckptd.formats.protocol import Contents, Values
 from ckptd.formats.tensorflow import OUTPUT_PREFIX, STATE_FILE, state_text
 from ckptd.formats.tensorflow.bundle import Bundle
 from ckptd.formats.tensorflow.library import plain_name, running, tf
-from ckptd.formats.tensors import LoadedTensor, Tensor
+from ckptd.formats.tensors import LoadedTensor, StoredTensor, Tensor
 
 # TensorFlow saves only what is in memory, so variables go out in batches, each to a data file of its own.
 _BATCH_BYTES = 64 << 20
@@ -23,13 +24,21 @@ class BundleSource:
     def __init__(self, bundle: Bundle, weights_key: Sequence[str], stack: ExitStack) -> None:
         self._bundle = bundle
         self._prefix = f"{stack.enter_context(plain_name(bundle.prefix.parent))}/{bundle.prefix.name}"
-        self.tensors: dict[str, Tensor] = {
-            name: LoadedTensor(
-                dtype=entry.dtype, shape=entry.shape, load=partial(_array, self._prefix, name, entry.code)
+        files: dict[int, InputFile] = {}
+        self.tensors: dict[str, Tensor] = {}
+        for name, entry in bundle.weights(weights_key).items():
+            dtype, shape = entry.dtype or "", entry.shape
+            # TensorFlow compares a variable's checksum whenever it reads it, and only then.
+            _restore(self._prefix, name, entry.code)
+            if entry.sliced:
+                load = partial(_array, self._prefix, name, entry.code)
+                self.tensors[name] = LoadedTensor(dtype=dtype, shape=shape, load=load)
+                continue
+            if entry.shard not in files:
+                files[entry.shard] = stack.enter_context(InputFile(bundle.data_path(entry.shard)))
+            self.tensors[name] = StoredTensor(
+                dtype=dtype, shape=shape, blob=files[entry.shard], offset=entry.offset
             )
-            for name, entry in bundle.weights(weights_key).items()
-            if entry.dtype
-        }
 
     def write(self, out: Path, contents: Contents, values: Values) -> None:
         # A Saver or a Checkpoint that was made beside an optimizer fails without its slots, so they stay.
@@ -52,9 +61,9 @@ class BundleSource:
         (out / STATE_FILE).write_text(state_text(OUTPUT_PREFIX))
 
     def verify(self, full: bool) -> None:
-        """TensorFlow checks a variable's checksum whenever it reads it."""
+        """The weights were checked when it was opened."""
         for name, entry in self._bundle.variables.items():
-            if full or name in self.tensors:
+            if full and name not in self.tensors:
                 _restore(self._prefix, name, entry.code)
 
     def _batches(self, names: list[str]) -> Iterator[list[str]]:
