@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from ckptd.discovery.assembly import Save
 from ckptd.discovery.entries import Kind
 from ckptd.discovery.reader import Item
@@ -117,7 +119,7 @@ def checkpoint_of(save: Save, sighting: Sighting, *, resumable: bool = True) -> 
     )
 
 
-def clues_of(save: Save) -> Clues:
+def _clues_of(save: Save) -> Clues:
     reading = save.item.reading
     return Clues(
         row=reading.notes.row,
@@ -127,3 +129,32 @@ def clues_of(save: Save) -> Clues:
         fields=reading.inspection.fields,
         histories=reading.inspection.histories,
     )
+
+
+class Made(Struct, frozen=True, gc=False):
+    """The records of a save, and what they were made from."""
+
+    basis: tuple[object, ...]
+    checkpoint: Checkpoint
+    clues: Clues
+
+
+def make(save: Save, sighting: Sighting, resumable: bool, earlier: Made | None) -> Made:
+    """Hands back the last scan's records where it can, which in a long series is nearly always."""
+    item = save.item
+    basis = (
+        item.entry.members,
+        item.reading,
+        files_of(save),
+        save.step,
+        save.counters,
+        save.state,
+        save.problem,
+        resumable,
+        sighting.identity,
+        sighting.time,
+        sighting.ordinal,
+    )
+    if earlier is not None and earlier.basis == basis:
+        return earlier
+    return Made(basis, checkpoint_of(save, sighting, resumable=resumable), _clues_of(save))

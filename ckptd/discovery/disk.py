@@ -16,6 +16,9 @@ MAX_TREE_DEPTH = 8
 # A trainer's own record, such as trainer_state.json.
 MAX_RECORD_BYTES = 256 << 20
 
+# A time vouches for a file or a directory only once the clock has ticked. Some tick every two seconds.
+CLOCK_TICK_NS = 2_000_000_000
+
 # The errors that mean "absent". Any other means "unknown".
 GONE = (FileNotFoundError, NotADirectoryError)
 

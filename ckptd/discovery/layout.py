@@ -11,7 +11,14 @@ from ckptd.config.policy import Policy
 from ckptd.discovery.disk import Listing
 from ckptd.discovery.names import Family, sort_names
 from ckptd.discovery.trainers import TRAINERS
-from ckptd.discovery.words import Role, is_leftover, may_hold_tensors, names_training_state
+from ckptd.discovery.words import (
+    TENSOR_SUFFIXES,
+    Role,
+    is_alias,
+    is_leftover,
+    may_hold_tensors,
+    names_training_state,
+)
 from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, STATE
 
 if TYPE_CHECKING:
@@ -107,9 +114,16 @@ def is_save(name: str, listing: Listing, patterns: tuple[str, ...]) -> bool:
         return True
     if not family.says_progress or _SETTINGS.search(family.key):
         return False
-    if "checkpoints" in entries or any(entry.startswith(("events.out", "version_")) for entry in entries):
+    if any(map(_spans_a_run, entries)):
         return False
     return is_inside_a_save(listing.files) or not _holds_other_saves(entries, family.members[0].step)
+
+
+def _spans_a_run(entry: str) -> bool:
+    """Whether only a whole run would have this entry: a log, a best model or a place for checkpoints."""
+    if entry == "checkpoints" or entry.startswith(("events.out", "version_")) or entry.endswith(".log"):
+        return True
+    return entry.endswith(TENSOR_SUFFIXES) and is_alias(entry)
 
 
 def _holds_other_saves(entries: Collection[str], step: int) -> bool:

@@ -7,14 +7,12 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from ckptd.discovery.disk import GONE, list_directory
+from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, list_directory
 from ckptd.discovery.entries import Place
 from ckptd.model.run import Checkpoint
 
 # A run with more subdirectories than this has links looked for only in those with the shortest names.
 MAX_SUBDIRECTORIES = 32
-# A directory's time cannot vouch for its entries until the clock has ticked.
-_CLOCK_TICK_NS = 2_000_000_000
 
 
 def _resolve(link: str) -> str:
@@ -42,7 +40,7 @@ def _links_into(run: str, directory: str) -> list[tuple[str, str]]:
     try:
         status = os.stat(directory)
         now = time.time_ns()
-        is_fresh = now - status.st_ctime_ns < _CLOCK_TICK_NS
+        is_fresh = now - status.st_ctime_ns < CLOCK_TICK_NS
         return _links_in(directory, (status.st_ino, status.st_ctime_ns, is_fresh and now)).get(run, [])
     except (*GONE, PermissionError):
         return []

@@ -64,9 +64,9 @@ def sort_names(names: Iterable[str], patterns: Sequence[str] = ()) -> Sorting:
         names = _claim(pattern, names, sorting)
     shapes: defaultdict[tuple[tuple[str, ...], tuple[bool, ...]], list[Row]] = defaultdict(list)
     for name in names:
-        parts = _NUMBER.split(_DUPLICATE.sub("", name) if "-v" in name else name)
+        parts = tuple(_NUMBER.split(_DUPLICATE.sub("", name) if "-v" in name else name))
         numbers = parts[1::2]
-        shapes[tuple(parts[::2]), tuple(map(str.isdigit, numbers))].append((name, numbers))
+        shapes[parts[::2], tuple(map(str.isdigit, numbers))].append((name, numbers))
     for (texts, integers), rows in shapes.items():
         if not (integers and _Table(texts, roles_of(texts, integers), rows).sort_into(sorting)):
             sorting.unnumbered += (name for name, _ in rows)

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptd.discovery.disk import GONE, Tree, describe, list_directory, stat_file, walk
+from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, Tree, describe, list_directory, stat_file, walk
 from ckptd.discovery.entries import Entry, Kind
 from ckptd.discovery.reading import Reading, read_entry, unreadable
 from ckptd.model.errors import DamagedError
@@ -18,8 +18,6 @@ from ckptd.model.run import File, State
 
 # Raise it whenever a format or a trainer would read an unchanged file differently.
 CACHE_VERSION = 1
-# A file may be finished within the tick of the clock in which it was found cut short.
-_CLOCK_TICK_NS = 2_000_000_000
 
 Signature = tuple[tuple[str, int, int], ...]
 
@@ -122,7 +120,7 @@ class Reader:
         if cached is None or cached.signature != signature or not _is_inside(cached.reading, entry, files):
             cached = _Cached(signature, read_entry(self._run, entry, files, self._weights_key))
             age = time.time_ns() - max(file.mtime_ns for file in files)
-            if cached.reading.inspection.state is not State.COMPLETE and age < _CLOCK_TICK_NS:
+            if cached.reading.inspection.state is not State.COMPLETE and age < CLOCK_TICK_NS:
                 return cached.reading
             self._changed = True
         self._used[entry.path] = cached

@@ -1,5 +1,7 @@
 """Turns one directory into a `Run`, again and again."""
 
+import os
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,8 +11,8 @@ from msgspec.structs import replace
 from ckptd.config.policy import Policy
 from ckptd.discovery import extras
 from ckptd.discovery.assembly import Assembly, Group, Save
-from ckptd.discovery.checkpoints import checkpoint_of, clues_of, files_of, not_resumable
-from ckptd.discovery.disk import GONE, describe
+from ckptd.discovery.checkpoints import Made, checkpoint_of, files_of, make, not_resumable
+from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, describe
 from ckptd.discovery.entries import Entry, Place, list_places
 from ckptd.discovery.history import count_new_saves, sight
 from ckptd.discovery.layout import Bounds
@@ -27,6 +29,9 @@ from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.sighting import Sighting
 
+# A directory of more files than this, none a checkpoint, is listed again only when its entries change.
+MANY_FILES = 1000
+
 _TRAINERS = {trainer.name: trainer for trainer in TRAINERS}
 
 
@@ -39,6 +44,9 @@ class Scanner:
         self.records = Records(run)
         self.settling = Settling()
         self.scorer = Scorer(run, root)
+        self.made: dict[str, Made] = {}
+        # The last scan of a large directory with no checkpoints, and the directory's time and policy then.
+        self._data: tuple[tuple[int, Policy], Run] | None = None
 
     def scan(
         self,
@@ -53,13 +61,20 @@ class Scanner:
         self.reader.begin(policy.weights_key)
         self.settling.begin(policy.settle_for, remote=remote)
         arrived = {str(path.relative_to(self.run)) for path in renamed if path.is_relative_to(self.run)}
+        scan = _Scan(self, policy, sightings, copied, arrived)
         try:
-            run = _Scan(self, policy, sightings, copied, arrived).run()
+            changed = os.stat(self.run).st_ctime_ns
+            is_quiet = time.time_ns() - changed > CLOCK_TICK_NS
+            if self._data and self._data[0] == (changed, policy):
+                return self._data[1]
+            run = scan.run()
         except OSError as error:
             is_gone = isinstance(error, GONE) and error.filename == str(self.run)
             doubt = "" if is_gone else f"{error.filename or self.run} cannot be read: {describe(error)}"
             return Run(path=self.run, doubt=doubt, sightings=dict(sightings))
         self.reader.end()
+        self.made = scan.made
+        self._data = ((changed, policy), run) if is_quiet and scan.is_data else None
         return run
 
     def dump_cache(self) -> object | None:
@@ -80,6 +95,8 @@ class _Scan:
         self.before, self.copied, self.arrived = before, copied, arrived
         self.bounds = Bounds(scanner.root, scanner.run, policy)
         self.sightings: dict[str, Sighting] = {}
+        self.made: dict[str, Made] = {}
+        self.is_data = False
 
     def run(self) -> Run:
         places = list_places(str(self.path), self.bounds, self.policy)
@@ -98,7 +115,7 @@ class _Scan:
             for each in self._series(group, labels[group.key], counts.get(group.key.rpartition("/")[2], 0))
         ]
 
-        clues = {name: clues_of(save) for name, save in saves.items()}
+        clues = {name: made.clues for name, made in self.made.items()}
         for trainer, view in views:
             trainer.correct_clues(view.over(series), clues)
         main = views[0] if views else None
@@ -112,6 +129,9 @@ class _Scan:
         for item in assembly.pending:
             if item.entry.name not in saves:
                 self.scanner.settling.is_settled(item.entry.name, item.files, item.reading.mtime_ns)
+        is_empty = not (series or loose or assembly.pending or self.before or self.policy.capture)
+        files = places[0].listing.files
+        self.is_data = is_empty and len(files) > MANY_FILES and not places[0].listing.directories
         return Run(
             path=self.path,
             series=with_needs(scored.series, needs),
@@ -186,7 +206,8 @@ class _Scan:
                 uncounted[name] = save.item.reading.fingerprint
             if before := self.before.get(name):
                 highest = max(highest, before.ordinal)
-            checkpoint = checkpoint_of(save, sighting, resumable=name not in lacking)
+            self.made[name] = make(save, sighting, name not in lacking, self.scanner.made.get(name))
+            checkpoint = self.made[name].checkpoint
             if save.item.entry.listing and any(self.bounds.excludes(file.path) for file in checkpoint.files):
                 checkpoint = replace(checkpoint, needed=("exclude matches a file in it",))
             checkpoints.append(checkpoint)

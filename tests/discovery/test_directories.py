@@ -47,7 +47,16 @@ def test_numbered_experiments_are_never_checkpoints(tmp_path, form):
     assert "." not in runs_below(tmp_path)
 
 
-@pytest.mark.parametrize("inner", [["model_10.pt", "model_20.pt"], ["step_1.pt"], ["checkpoints/1.pt"]])
+@pytest.mark.parametrize(
+    "inner",
+    [
+        ["model_10.pt", "model_20.pt"],
+        ["step_1.pt"],
+        ["checkpoints/1.pt"],
+        ["best.pt"],
+        ["net.pt", "train.log"],
+    ],
+)
 def test_a_run_with_progress_in_its_own_name_is_still_a_run(tmp_path, inner):
     save_all(tmp_path, *(f"epoch_{n}/{name}" for n in (100, 200) for name in inner))
     assert scan(tmp_path).series == ()

@@ -9,11 +9,13 @@ import torch
 from safetensors.torch import save_file
 
 from ckptd import formats
+from ckptd.discovery import Scanner
 from tests.discovery.runs import (
     by_name,
     cut,
     needed,
     optimizer,
+    policy,
     save,
     save_all,
     scan,
@@ -80,6 +82,18 @@ def test_a_data_directory_is_judged_by_a_few_of_its_files(tmp_path, monkeypatch)
     monkeypatch.setattr(formats, "inspect", lambda path, key: opened.append(path) or inspect(path, key))
     assert scan(tmp_path).series == ()
     assert 0 < len(opened) <= 8
+
+
+def test_a_checkpoint_saved_into_a_quiet_data_directory_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr("ckptd.discovery.scanner.MANY_FILES", 2)
+    monkeypatch.setattr("ckptd.discovery.scanner.CLOCK_TICK_NS", -(10**9))
+    save_all(tmp_path, "0.pt", "1.pt", "2.pt", content=torch.ones(3))
+    scanner = Scanner(tmp_path, tmp_path)
+    assert scanner.scan(policy(), {}) is scanner.scan(policy(), {})
+    before = tmp_path.stat().st_ctime_ns
+    while tmp_path.stat().st_ctime_ns == before:
+        save(tmp_path / "new").rename(tmp_path / "model_1.pt")
+    assert steps(scanner.scan(policy(), {})) == {"model_{step}.pt": [1]}
 
 
 def test_companions_belong_to_a_checkpoint_and_plots_do_not(tmp_path):

@@ -23,7 +23,12 @@ _MAX_SETTINGS_BYTES = 16 << 10
 
 class _Config(msgspec.Struct):
     keep_nbest_models: int | list[int]
-    best_model_criterion: list[tuple[str, str, str]]
+    best_model_criterion: tuple[tuple[str, str, str], ...] = (
+        ("train", "loss", "min"),
+        ("valid", "loss", "min"),
+        ("train", "acc", "max"),
+        ("valid", "acc", "max"),
+    )
 
 
 class Espnet2(Trainer):
