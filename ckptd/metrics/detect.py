@@ -50,6 +50,8 @@ def reader_for(path: PurePath, head: bytes, source: MetricSource | None) -> Read
     reader = Text(step)
     if b"\0" in head[:4]:
         reader.problem = "it is not UTF-8 text; save it as UTF-8"
+    elif suffix == ".json" and len(lines) > 1:
+        reader.problem = f"it starts with {lines[0][:30]!r}, which is not JSON"
     elif expected and len(lines) > 1:
         reader.problem = "no header names its columns; add one, or give a regex in [[watch.metrics]]"
     return reader

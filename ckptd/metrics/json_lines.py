@@ -25,6 +25,8 @@ class JsonLines(LineReader):
             # Python's own parser, since trainers write NaN and Infinity, which strict ones refuse.
             return row_of_object(json.loads(line.rstrip(", \t")), self._step_column)
         except (ValueError, RecursionError):
+            if line.startswith("{") and line.endswith("}"):
+                self.problem = f"the line {line[:60]!r} is not JSON, and was skipped"
             return None
 
 

@@ -36,6 +36,8 @@ def log(trial, rows, counter="epoch"):
         (range(10), "epoch", [4, 9]),
         ([100, 200, 300], "step", range(1, 350)),
         ([100, 200, 300], "step", range(350)),
+        ([2, 4, 6], "step", range(8)),
+        ([0, 100, 200], "step", range(1, 250)),
         ([300, 400], "iteration", range(0, 500, 50)),
         ([200], "step", [100, 200, 300]),
         ([100, 200, 300], "step", [200]),
@@ -142,7 +144,6 @@ def test_an_alignment_outlives_the_checkpoints_that_showed_it(trial):
 
 def test_equal_ends_prove_nothing_while_a_row_may_be_due(trial):
     trial.save(3)
-    trial.wait(100)
     log(trial, range(1, 5))
     trial.wait(100)
     trial.save(4)
@@ -186,3 +187,11 @@ def test_skipped_means_scores_on_both_sides(trial):
     )
     trial.scan()
     assert {step: each.skipped for step, each in trial.found.items() if each.skipped} == {3: ("val_loss",)}
+
+
+def test_a_configured_epoch_column_is_set_against_the_checkpoints_epoch(trial):
+    for epoch in (1, 2):
+        trial.save(100 * epoch, unit="step", fields={"epoch": epoch})
+    log(trial, [1, 2])
+    trial.configure(metrics=[{"file": "log.csv", "step": "epoch", "offset": 0}])
+    assert trial.scan() == {100: score_of(1), 200: score_of(2)}

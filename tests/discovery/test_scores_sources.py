@@ -53,7 +53,7 @@ def test_config_beats_log_beats_fields_beat_name(trial):
 
 def test_a_missing_row_never_falls_back_to_the_next_source(trial):
     trial.save(1, 2, fields={"val_loss": 9.0})
-    path = trial.write("log.csv", csv_text({1: 0.5}, "Epoch,VAL_LOSS"))
+    path = trial.write("log.csv", csv_text({1: 0.5}, "Epoch,Val Loss"))
     assert trial.scan() == {1: 0.5}
     path.unlink()
     trial.restart()
@@ -259,3 +259,26 @@ def test_a_checkpoints_trainer_state_beats_the_one_an_earlier_training_left(tria
     trial.save(1, 2, row={"step": 1}, own_scores={"val_loss": 0.5})
     trial.write("trainer_state.json", '{"log_history": [{"step": 1, "val_loss": 9}]}')
     assert trial.scan() == {1: 0.5, 2: 0.5}
+
+
+@pytest.mark.slow
+def test_the_event_files_of_keras_score_as_its_history_does(tmp_path):
+    import keras
+    import numpy
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    data = numpy.ones((8, 2)), numpy.ones(8)
+    callbacks = [
+        keras.callbacks.TensorBoard(tmp_path / "logs"),
+        keras.callbacks.CSVLogger(tmp_path / "log.csv"),
+    ]
+    history = model.fit(*data, validation_data=data, epochs=3, callbacks=callbacks, verbose=0).history
+    for has_csv in (True, False):
+        if not has_csv:
+            (tmp_path / "log.csv").unlink()
+        for metric in ("loss", "val_loss"):
+            trial = Trial(tmp_path, metric)
+            for epoch in range(3):
+                trial.save(epoch + 1, row={"epoch": epoch})
+            assert (list(trial.scan().values()), trial.warnings) == (pytest.approx(history[metric]), "")

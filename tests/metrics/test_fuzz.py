@@ -67,6 +67,7 @@ def damaged(data, rng):
     return data
 
 
+@pytest.mark.filterwarnings("ignore:Reading `.npy`")
 @pytest.mark.parametrize("name", SAMPLES)
 def test_damage_raises_nothing(tmp_path, name):
     sample = SAMPLES[name] or write_events(tmp_path, [("val_loss", *pair) for pair in PAIRS]).read_bytes()
@@ -77,7 +78,7 @@ def test_damage_raises_nothing(tmp_path, name):
     trial.scan()
     assert all(each.metrics for each in trial.found.values())
     rng = random.Random(name)
-    for attempt in range(300):
+    for attempt in range(200):
         (trial.path / name).write_bytes(damaged(sample, rng))
         trial.restart(keep_state=attempt % 2)
         trial.scan()

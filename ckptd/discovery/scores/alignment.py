@@ -9,12 +9,13 @@ from ckptd.discovery.scores.own import field_counters
 from ckptd.discovery.scores.saves import Saves
 from ckptd.discovery.scores.segment import Segment, same
 from ckptd.discovery.scores.source import Source
-from ckptd.metrics.names import is_running_best
+from ckptd.metrics.names import is_running_best, role_of
 from ckptd.model.scores import Alignment
 
 _SAMPLE = 8
 # From this many steps between saves on, a number is no count of epochs.
 _STEP_STRIDE = 10
+_COPY_INTERVALS = 5
 
 
 def agree(one: float, other: float) -> bool:
@@ -64,9 +65,14 @@ def _counters(source: Source, key: Key) -> set[str]:
 
 
 def _pairings(saves: Saves, source: Source) -> Iterator["_Pairing"]:
+    column = source.settings and source.settings.step
+    in_unit = [each for each in saves.numberings if column and each.endswith(f":{role_of(column)[0]}")]
+    in_unit = [each for each in in_unit if not each.startswith("row:")]
+    if in_unit and "name:" in saves.numberings:
+        in_unit.append("name:")
     # A configured offset is from the checkpoint's number as the user sees it, not from the trainer's row.
     for number, numbers in saves.numberings.items():
-        if number.startswith("row:"):
+        if number.startswith("row:") or (in_unit and number not in in_unit):
             continue
         for counter in ("step", "epoch", "line"):
             keys = [key for key in source.tracks if counter in _counters(source, key)]
@@ -108,11 +114,7 @@ class _Pairing:
     def _is_same_unit(self, key: Key) -> bool:
         unit, settings = self.number.partition(":")[2], self._source.settings
         if settings and (settings.step or settings.regex or settings.offset is not None) and len(key[1]) == 1:
-            return (
-                not self.number.startswith("field:")
-                or unit == (settings.step or unit)
-                or unit == self.counter
-            )
+            return True
         if self.counter == "line":
             return True
         if unit == self.counter and not (self._source.mixed_units and unit == "step"):
@@ -196,7 +198,7 @@ class _Pairing:
         if self._stride > 1 and own_base == self._low:
             return 0, 1
         # Saves at round numbers, which the log has reached.
-        is_round = self._stride >= _STEP_STRIDE and self._numbers[0] % self._stride == 0
+        is_round = self._stride > 1 and self._numbers[0] % self._stride == 0
         if self.counter != "step" or not is_round or self._field_is_behind():
             return None
         newest = [segments[-1].column("step")[-2:] for segments in map(self._segments.__getitem__, self.keys)]
@@ -214,11 +216,15 @@ class _Pairing:
         if top != self._high and not (self._low == 1 and top == self._high + 1 and self.counter != "line"):
             return None
         earlier = [save.checkpoint.time for row, save in self._numbered if row < top]
+        if not earlier and self._low != 1:
+            return None
         gap = top - self._numbers[-2] if len(self._numbers) > 1 else 1
-        margin = max(1.0, (newest.checkpoint.time - max(earlier, default=math.inf)) / gap / 2)
-        # From 0, the names could be one ahead, with the next save to come. From 1, the log could be.
-        save_may_be_due = self._low != 1 and written > newest.checkpoint.time + margin
-        row_may_be_due = self._low != 0 and top == self._high and written < newest.checkpoint.time - margin
+        interval = max(2.0, (newest.checkpoint.time - max(earlier, default=math.inf)) / gap)
+        # From 0, the names could be one ahead, with the next save to come. From 1, the log could be. Either
+        # puts about one interval between the two files, whereas a far larger gap is the work of a copy.
+        lead = (written - newest.checkpoint.time) / interval
+        save_may_be_due = self._low != 1 and 0.5 < lead < _COPY_INTERVALS
+        row_may_be_due = self._low != 0 and top == self._high and 0.5 < -lead < _COPY_INTERVALS
         starts_one_apart = {self._numbers[0], self._low} == {0, 1}
         if save_may_be_due or row_may_be_due or starts_one_apart:
             return None

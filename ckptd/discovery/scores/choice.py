@@ -5,11 +5,13 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from ckptd.discovery.scores.alignment import agree, align
+from ckptd.discovery.scores.log import Key
 from ckptd.discovery.scores.matching import Reading, read_labels, read_track
 from ckptd.discovery.scores.own import is_listed
 from ckptd.discovery.scores.saves import Saves
 from ckptd.discovery.scores.segment import same
 from ckptd.discovery.scores.source import CONFIGURED, Source
+from ckptd.metrics.detect import EVENT_FILE
 from ckptd.metrics.trainer_state import STATE_FILE
 from ckptd.model.scores import Alignment, StoredScores, packed
 from ckptd.model.text import listed
@@ -32,7 +34,8 @@ class Choice:
         self._claimed: set[str] = set()
         self._unaligned: dict[str, Source] = {}
         for name, alignment in saves.remembered.items():
-            if alignment.log.startswith(CONFIGURED) and alignment.log not in configured:
+            is_unconfigured = alignment.log.startswith(CONFIGURED) and alignment.log not in configured
+            if is_unconfigured or not is_listed(name, wanted):
                 self._forget(name)
         chosen = {name: self._choose(name, each) for name, each in self._readings(sources).items()}
         readings = {name: reading for name, reading in chosen.items() if reading}
@@ -71,14 +74,15 @@ class Choice:
                 continue
             alignments = align(self._saves, source)
             for key, parts in source.tracks.items():
-                for name in self._names(source, key[0], sources):
+                for name in self._names(source, key, sources):
                     if key in alignments:
                         reading = read_track(self._saves, source, parts, alignments[key], name)
                         readings.setdefault(name, []).append(reading)
                     elif name.casefold() not in self._unaligned or source.settings or source.held_out:
                         self._unaligned[name.casefold()] = source
             for name, reading in read_labels(self._saves, source).items() if source.labelled else ():
-                readings.setdefault(name, []).append(reading)
+                if is_listed(name, self._wanted):
+                    readings.setdefault(name, []).append(reading)
         return {name: each for name, each in readings.items() if not self._is_meant_for_another(name, each)}
 
     def _is_meant_for_another(self, name: str, readings: list[Reading]) -> bool:
@@ -88,14 +92,16 @@ class Choice:
             return False
         return bool(meant.settings) or (meant.held_out and not any(each.source.held_out for each in readings))
 
-    def _names(self, source: Source, name: str, sources: Sequence[Source]) -> list[str]:
+    def _names(self, source: Source, key: Key, sources: Sequence[Source]) -> list[str]:
         """A metric also goes by `eval/loss` where its name is in several event files, or if asked for so."""
-        qualified = f"{source.qualifier}/{name}"
-        names = [name]
+        name, counters = key
+        if source.mixed_units and counters == ("epoch",):
+            # Keras, whose CSV file and callbacks name the scores so.
+            return [f"val_{name}" if source.held_out else name]
+        qualified, joined = f"{source.qualifier}/{name}", name.replace(" ", "_")
+        names = [joined if joined.casefold() in self._wanted else name]
         shared = source.mixed_units and any(
-            other is not source and other.mixed_units and key[0] == name
-            for other in sources
-            for key in other.tracks
+            other is not source and other.mixed_units and key in other.tracks for other in sources
         )
         if shared or qualified.casefold() in self._wanted:
             names.append(qualified)
@@ -113,7 +119,8 @@ class Choice:
             return chosen
         if known and known.log.startswith(CONFIGURED):
             return None
-        readings = [each for each in readings if each.source.held_out] or readings
+        if any(each.source.held_out for each in readings):
+            readings = [each for each in readings if each.source.held_out or not each.source.mixed_units]
 
         def merit(reading: Reading) -> tuple[int, bool]:
             # One log may be flushed a little later than another.
@@ -127,7 +134,7 @@ class Choice:
                 return None
         if known and known.log != chosen.source.name:
             stored = {index: each[name] for index, each in enumerate(self._logged) if name in each}
-            if chosen.source.held_out and not known.log.startswith(chosen.source.qualifier):
+            if chosen.source.held_out and known.log.endswith(EVENT_FILE):
                 self._forget(name)
             elif (index := chosen.disagreement(stored)) is not None:
                 self._refuse(name, f"{chosen.source.title} and the log that was read before", index)
@@ -186,10 +193,7 @@ class Choice:
     def _with_own_scores(self) -> list[dict[str, float]]:
         saves = self._saves.all
         claimed = self._claimed | {name for name, source in self._unaligned.items() if source.settings}
-        metrics = [
-            {name: value for name, value in values.items() if is_listed(name, self._wanted)}
-            for values in self._logged
-        ]
+        metrics = [dict(values) for values in self._logged]
         for found, save in zip(metrics, saves, strict=True):
             # A log that is written for the eye rounds what the trainer's own record has in full.
             for name, exact in (save.clues.own_scores or {}).items():

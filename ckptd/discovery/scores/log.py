@@ -1,6 +1,6 @@
 """One log file, as segments by metric."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from ckptd.config.sources import MetricSource
@@ -24,7 +24,7 @@ class Log:
         self.tail = Tail(path, source)
         # Counts the reads, so that what was worked out from the log can be reused until the next.
         self.version = 0
-        self._numbers: Sequence[int] = ()
+        self._numbers: Callable[[], Sequence[int]] = tuple
         self._start(None)
 
     def _start(self, reader: Reader | None) -> None:
@@ -36,8 +36,8 @@ class Log:
         self._averages = bool(reader and reader.averages)
         self._excess = ""
 
-    def read(self, numbers: Sequence[int]) -> None:
-        """Take in what is new. `numbers`, sorted, are those at which a checkpoint may look for its row."""
+    def read(self, numbers: Callable[[], Sequence[int]]) -> None:
+        """Take in what is new. `numbers` gives, sorted, those at which a checkpoint may look for its row."""
         self._numbers = numbers
         self.version += 1
         self.tail.read(self._start, self._add)
@@ -85,4 +85,4 @@ class Log:
                     self.restart = segment
             segment.generation, segment.ended = self.generation, row.time
             if segment.is_crowded:
-                segment.thin(self._numbers)
+                segment.thin(self._numbers())

@@ -13,7 +13,7 @@ _ADJOINED = re.compile(
     rf"(?<![a-z])((?:best[_-]?)?(?:(?:{SPLIT})[_.-]?)?(?:f1|[a-z]+(?:\d(?=[_-]))?))[_-]?({_VALUE})", re.I
 )
 _SETTINGS = {"args", "config", "cfg", "hparams", "hyper", "params", "opt", "opts", "optimizer", "optim"}
-_SETTINGS |= {"scheduler", "callbacks", "loops", "scaler", "scale", "weight", "lambda", "rng", "lr"}
+_SETTINGS |= {"scheduler", "callbacks", "loops", "scaler", "scale", "weight", "lambda", "rng", "lr", "beta"}
 _COUNTS = ("cnts", "counts", "steps", "iters", "epochs")
 
 
@@ -43,7 +43,7 @@ def field_scores(clues: Clues, wanted: Collection[str]) -> dict[str, float]:
     for key, value in clues.fields.items():
         if key.casefold() in wanted or _is_score_field(key):
             scores[key] = value
-    if wanted:
+    if wanted and "/" in "".join(clues.fields):
         leaves = [(key.rpartition("/")[2], value) for key, value in clues.fields.items() if "/" in key]
         for leaf, value in leaves:
             if leaf.casefold() in wanted and sum(leaf == other for other, _ in leaves) == 1:
@@ -57,12 +57,15 @@ def is_listed(name: str, wanted: Collection[str]) -> bool:
 
 def field_counters(clues: Clues) -> dict[str, int]:
     """The step and the epoch that the checkpoint holds. Those of an optimizer or a config do not count."""
-    ranked = sorted(
-        (key.count("/"), *role_of(key), value)
-        for key, value in clues.fields.items()
-        if role_of(key)[0] in ("step", "epoch") and float(value).is_integer() and not _is_setting(key)
-    )
-    return {role: int(value) for _, role, _, value in reversed(ranked)}
+    values = ((unit, clues.fields[key]) for unit, key in _counter_keys(tuple(clues.fields)))
+    return {unit: int(value) for unit, value in values if value % 1 == 0}
+
+
+@lru_cache(maxsize=64)
+def _counter_keys(keys: tuple[str, ...]) -> list[tuple[str, str]]:
+    """With their units, the most telling last."""
+    ranked = sorted(((key.count("/"), *role_of(key), key) for key in keys), reverse=True)
+    return [(role, key) for _, role, _, key in ranked if role in ("step", "epoch") and not _is_setting(key)]
 
 
 @lru_cache(maxsize=4096)

@@ -50,6 +50,8 @@ class Timeline:
 
     def index_of(self, save: Save, row: float) -> int | None:
         """None if the checkpoint belongs to no segment, or if it cannot be told to which."""
+        if len(self.parts) == 1 and self._rewound_at is None:
+            return None if row < self.lows[0] or self._is_long_over(save, 0) else 0
         indexes: Sequence[int] = range(len(self.parts))
         if self._has_homes:
             indexes = self._related(save, row)

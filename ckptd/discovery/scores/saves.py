@@ -88,14 +88,13 @@ class Saves:
 
 def numbers_of(checkpoint: Checkpoint, clues: Clues) -> dict[str, int]:
     captured = checkpoint.name.startswith(CAPTURED)
-    numbers = (
-        {f"field:{unit}": number for unit, number in field_counters(clues).items()} if clues.fields else {}
-    )
-    if not captured:
-        named = clues.name_counters or {"": checkpoint.step}
-        numbers |= {f"name:{unit}": number for unit, number in named.items()}
+    numbers = {}
+    for unit, number in field_counters(clues).items():
+        numbers[f"field:{unit}"] = number
+    for unit, number in () if captured else (clues.name_counters or {"": checkpoint.step}).items():
+        numbers[f"name:{unit}"] = number
     # A trainer's epoch may have been read from the name, which ckptd chose for a captured file.
-    if not captured or "epoch" not in clues.row:
+    if clues.row and not (captured and "epoch" in clues.row):
         numbers |= {f"row:{unit}": number for unit, number in clues.row.items()}
     return numbers
 

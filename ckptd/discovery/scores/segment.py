@@ -26,6 +26,7 @@ class Segment:
         self.missed = False
         self._total, self._count = 0.0, 0
         self._first_means: dict[int, float] = {}
+        self._finest = counters[0]
         self._settled = 0
         self._dropped_to = float("-inf")
         self._spared: set[int] = set()
@@ -80,7 +81,7 @@ class Segment:
         index = bisect_right(column, number) - 1
         if index >= 0 and column[index] == number:
             return self.values[index]
-        if number <= self._dropped_to and counter == self.counters[0] and number not in self._spared:
+        if number <= self._dropped_to and counter == self._finest and number not in self._spared:
             self.missed |= index >= 0
         return None
 
@@ -91,10 +92,10 @@ class Segment:
     def thin(self, numbers: Sequence[int]) -> None:
         """Drop older rows, but for the first few, each epoch's last, and those at these sorted numbers."""
         start, end = max(self._settled, 3), len(self.values) - RECENT_ROWS
-        column = self.column(self.counters[0])
+        column = self.column(self._finest)
         low, high = column[start - 1], column[end - 1]
         spared = set(numbers[bisect_left(numbers, low) : bisect_right(numbers, high)])
-        epochs, by_epoch = self.epochs, self.counters[0] == "epoch"
+        epochs, by_epoch = self.epochs, self._finest == "epoch"
         kept = []
         for index in range(start, end):
             ends_epoch = epochs[index] != epochs[index + 1] and epochs[index].is_integer()

@@ -89,5 +89,5 @@ class Shelf:
             return None
         if log is None or log.tail.path != target:
             log = Log(target, source)
-        log.read(numbers())
+        log.read(numbers)
         return log
