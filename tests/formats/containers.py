@@ -1,11 +1,15 @@
 """What the tests of the formats beyond single torch files share."""
 
+import errno
 import os
 import random
+import resource
 from contextlib import ExitStack
 
+import pytest
+
 from ckptd import formats
-from ckptd.averaging import export, fold
+from ckptd.averaging import average, export, fold
 from ckptd.model.errors import CkptdError
 from ckptd.model.run import State
 
@@ -60,3 +64,17 @@ def fuzz(path, file, rounds=300, opens=True):
                 pass
     assert refused
     file.write_bytes(whole)
+
+
+def assert_a_failed_write_is_no_damage(path, out):
+    """With no room for the output, the error is the system's, and nothing is left."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for room in (0, 40, 150):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+        try:
+            with pytest.raises(OSError) as failure:
+                average([path, path], out, contents="full")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        assert failure.value.errno == errno.EFBIG
+        assert not out.exists()

@@ -11,7 +11,13 @@ from ckptd import formats
 from ckptd.averaging import average, check
 from ckptd.model.run import State
 from tests.formats import dcp_ranks
-from tests.formats.containers import assert_never_complete_when_cut, flip_bit, fuzz, running_mean
+from tests.formats.containers import (
+    assert_a_failed_write_is_no_damage,
+    assert_never_complete_when_cut,
+    flip_bit,
+    fuzz,
+    running_mean,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -146,3 +152,7 @@ def test_check_finds_nan_and_flipped_bits(tmp_path):
 def test_damaged_files(tmp_path, name):
     path = saved(tmp_path, 1.0)
     fuzz(path, path / name, rounds=200)
+
+
+def test_no_room(tmp_path):
+    assert_a_failed_write_is_no_damage(saved(tmp_path, 1.0), tmp_path / "out")

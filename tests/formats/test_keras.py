@@ -10,7 +10,13 @@ from ckptd import formats
 from ckptd.averaging import average, check
 from ckptd.model.errors import UnsupportedError
 from ckptd.model.run import State
-from tests.formats.containers import assert_never_complete_when_cut, flip_bit, fuzz, running_mean
+from tests.formats.containers import (
+    assert_a_failed_write_is_no_damage,
+    assert_never_complete_when_cut,
+    flip_bit,
+    fuzz,
+    running_mean,
+)
 
 FROZEN = np.random.default_rng(0).normal(size=(3, 5)).astype("float32")
 
@@ -177,3 +183,7 @@ def test_keras_loads_the_average(tmp_path, suffix, dtype, contents):
             got, ((first.astype("float64") + second.astype("float64")) / 2).astype(got.dtype)
         )
     assert int(loaded.optimizer.iterations) == (2 if contents == "full" else 0)
+
+
+def test_no_room(tmp_path):
+    assert_a_failed_write_is_no_damage(archive(tmp_path, 1), tmp_path / "out")

@@ -9,7 +9,13 @@ from ckptd import formats
 from ckptd.averaging import average, check
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import State
-from tests.formats.containers import assert_never_complete_when_cut, flip_bit, fuzz, running_mean
+from tests.formats.containers import (
+    assert_a_failed_write_is_no_damage,
+    assert_never_complete_when_cut,
+    flip_bit,
+    fuzz,
+    running_mean,
+)
 from tests.formats.tf_saves import FROZEN, restore, save
 
 pytestmark = pytest.mark.slow
@@ -142,3 +148,7 @@ def test_a_flipped_bit_is_found_and_never_averaged(tmp_path):
 def test_a_damaged_index(tmp_path):
     (index,) = save(tmp_path, 1)
     fuzz(index, index, rounds=1000)
+
+
+def test_no_room(tmp_path):
+    assert_a_failed_write_is_no_damage(*save(tmp_path, 1), tmp_path / "out")

@@ -60,7 +60,7 @@ class Hdf5Source:
         left_out = set() if contents == "full" else self._optimizer - self.tensors.keys()
         places = []
         with created(out) as fd:
-            with open(fd, "r+b", buffering=0, closefd=False) as stream, h5py.File(stream, "w") as new:
+            with open(fd, "r+b", closefd=False) as stream, h5py.File(stream, "w") as new:
                 _copy_attributes(self._file, new)
                 for name in self._groups:
                     if name not in left_out:

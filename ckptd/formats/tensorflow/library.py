@@ -1,16 +1,19 @@
 """TensorFlow itself, quiet and on the CPU. Importing this module takes seconds."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from errno import EDQUOT, EIO, ENOSPC
+from errno import EDQUOT, EFBIG, EIO, ENOSPC
 from pathlib import Path
 
 from ckptd.model.errors import DamagedError
 from ckptd.model.text import printable
 
 __all__ = ["plain_name", "running", "tf"]
+
+_OPERATION = re.compile(r"\{\{.*?\}\} | \[Op:.*")
 
 # A program that calls ckptd and uses TensorFlow keeps its own devices and logging.
 _ours = "tensorflow" not in sys.modules
@@ -25,17 +28,19 @@ if _ours:
 
 
 @contextmanager
-def running() -> Iterator[None]:
-    """Run operations at once and on the CPU, and raise their errors as ckptd's."""
+def running(*, reads: bool = False) -> Iterator[None]:
+    """Run operations at once and on the CPU. Only one that `reads` an input can find damage."""
+    damage = (tf.errors.DataLossError, tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError)
     try:
         with tf.__internal__.eager_context.eager_mode(), tf.device("CPU"):
             yield
-    except (tf.errors.DataLossError, tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError) as error:
-        raise DamagedError(f"TensorFlow cannot read it: {printable(error.message)}") from None
     except tf.errors.OpError as error:
+        message = printable(_OPERATION.sub("", error.message))
+        if reads and isinstance(error, damage):
+            raise DamagedError(f"TensorFlow cannot read it: {message}") from None
         # TensorFlow keeps only the text of the system's error.
-        code = next((code for code in (ENOSPC, EDQUOT) if os.strerror(code) in error.message), EIO)
-        raise OSError(code, printable(error.message)) from None
+        code = next((code for code in (ENOSPC, EDQUOT, EFBIG) if os.strerror(code) in message), EIO)
+        raise OSError(code, message) from None
 
 
 @contextmanager

@@ -93,7 +93,7 @@ class BundleSource:
 
 
 def _restore(prefix: str, name: str, code: int) -> Any:
-    with running():
+    with running(reads=True):
         return tf.raw_ops.RestoreV2(
             prefix=prefix, tensor_names=[name], shape_and_slices=[""], dtypes=[tf.as_dtype(code)]
         )[0]
