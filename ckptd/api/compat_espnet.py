@@ -75,7 +75,7 @@ def newest(snapshots: Sequence[Path], count: int) -> list[Path]:
 def write_average(snapshots: Sequence[Path], out: Path, backend: str) -> None:
     if out.is_dir():
         raise UsageError(f"--out {printable(out)} is a directory; name the file to write")
-    with staged_average(snapshots, out.parent, "weights", [BACKENDS[backend]]) as staged:
+    with staged_average(snapshots, out, "weights", [BACKENDS[backend]]) as staged:
         staged.replace(out)
 
 

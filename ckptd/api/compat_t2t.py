@@ -45,7 +45,7 @@ def write_average(prefixes: Sequence[Path], output_path: str) -> None:
         raise DamagedError(f"{printable(prefixes[-1])}: {error}") from None
     directory = Path(head)
     indexes = [Path(f"{prefix}.index") for prefix in prefixes]
-    with staged_average(indexes, directory, "full", scopes) as staged:
+    with staged_average(indexes, directory / name, "full", scopes) as staged:
         endings = [path.name.removeprefix(OUTPUT_PREFIX) for path in staged.glob(f"{OUTPUT_PREFIX}.*")]
         for ending in endings:
             _link(staged / f"{OUTPUT_PREFIX}{ending}", staged / f"twin{ending}")
