@@ -1,1 +1,37 @@
-"""ckptd keeps the checkpoints that matter and keeps averaged models up to date."""
+"""ckptd keeps the checkpoints that matter and keeps averaged models up to date.
+
+The names in `__all__` are the whole of the public interface. They load on first use, so that the command
+line starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ckptd.api.averages import average
+    from ckptd.api.picks import best, latest
+    from ckptd.api.plans import plan
+    from ckptd.model.errors import CkptdError, UsageError
+    from ckptd.model.report import AverageReport, CheckpointReport, Report, RunReport
+
+__all__ = [
+    "AverageReport",
+    "CheckpointReport",
+    "CkptdError",
+    "Report",
+    "RunReport",
+    "UsageError",
+    "average",
+    "best",
+    "latest",
+    "plan",
+]
+
+_HOMES = {"average": "api.averages", "best": "api.picks", "latest": "api.picks", "plan": "api.plans"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'ckptd' has no attribute {name!r}")
+    home = _HOMES.get(name, "model.errors" if name.endswith("Error") else "model.report")
+    return getattr(import_module(f"ckptd.{home}"), name)

@@ -85,6 +85,11 @@ class Average(Table):
             raise ValueError(f"min_count = {self.min_count} is never reached with {self.count} inputs")
         return self
 
+    def covers(self, step: int) -> bool:
+        return (self.from_step is None or step >= self.from_step) and (
+            self.to_step is None or step <= self.to_step
+        )
+
     @property
     def searches(self) -> bool:
         return self.soup is not None or self.last == "auto"

@@ -1,6 +1,5 @@
 """What a `[[watch]]` table or a `ckptd.toml` says about the runs below it."""
 
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -164,7 +163,7 @@ class Policy(Table):
                 raise ValueError(f"two averages would both write {directory}/{title}: give one a name")
         return self.model_copy(update={"average": tuple(averages)}) if averages else self
 
-    @cached_property
+    @property
     def averages(self) -> tuple[Average, ...]:
         """Those configured, or one that follows `keep` and is made of what the rules keep anyway."""
         if self.average is not None:

@@ -27,18 +27,30 @@ class InForce(NamedTuple):
 class Root:
     """One watched directory, with the layers of policy that apply below it."""
 
-    def __init__(self, watch: Watch, flags: Mapping[str, Any], below: Path | None = None) -> None:
+    def __init__(self, watch: Watch, flags: Mapping[str, Any], below: Path, label: Path) -> None:
         self.watch = watch
         self.path = watch.path
         # Only runs at or under this directory are wanted.
-        self.below = below or watch.path
+        self.below = below
+        # Its name under an absolute `output_dir` or `archive_to`.
+        self.label = label
         # Other watched directories inside this one. Their runs are theirs.
         self.nested: tuple[Path, ...] = ()
         self._flags = flags
         self._base = InForce(self._merge({}, "the policy"))
+        if any(
+            keep.archive_to and keep.archive_to.is_relative_to(self.path)
+            for keep in (watch.keep, watch.done.keep)
+        ):
+            raise UsageError(f"archive_to must be outside {self.path}, or the archive would be pruned too")
         self._files: dict[Path, tuple[tuple[int, ...], InForce]] = {}
         self._recent: dict[Path, InForce] = {}
         self._recent_since = time.monotonic()
+
+    @property
+    def policy(self) -> Policy:
+        """What holds where no `ckptd.toml` does."""
+        return self._base.policy
 
     def owns(self, directory: Path) -> bool:
         return directory.is_relative_to(self.below) and not any(map(directory.is_relative_to, self.nested))

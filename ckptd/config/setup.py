@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,17 +66,22 @@ def _average(text: str) -> dict[str, Any]:
     return {kind.lower(): int(count), **({"by": metric} if metric else {})}
 
 
-def _matches(watch: Watch) -> list[Path]:
-    """The directories that a watch names now. A plain path counts even while it is missing."""
-    text = str(watch.path)
-    if not glob.has_magic(text) or os.path.isdir(text):
-        return [Path(os.path.realpath(text))]
-    found = glob.glob(text, recursive=True)
-    # A link among the matches may have been planted, to point the daemon at other files.
-    fixed = Path(text[: min(text.index(char) for char in "*?[" if char in text)] + "x").parent
+def matches(pattern: Path) -> dict[Path, Path]:
+    """The directories that a watch's path names now, each with a label that tells it from the others.
+
+    A plain path counts even while it is missing.
+    """
+    if not glob.has_magic(str(pattern)) or os.path.isdir(pattern):
+        return {Path(os.path.realpath(pattern)): Path(pattern.name)}
+    fixed = next(above for above in pattern.parents if not glob.has_magic(str(above)))
     real = Path(os.path.realpath(fixed))
-    moved = sorted(real / Path(match).relative_to(fixed) for match in found)
-    return [path for path in moved if os.path.isdir(path) and Path(os.path.realpath(path)) == path]
+    labels = sorted(Path(match).relative_to(fixed) for match in glob.glob(str(pattern), recursive=True))
+    # A link among the matches may have been planted, to point the daemon at other files.
+    return {
+        path: label
+        for label in labels
+        if os.path.isdir(path := real / label) and Path(os.path.realpath(path)) == path
+    }
 
 
 class Setup:
@@ -104,46 +109,54 @@ class Setup:
     def reloaded(self) -> "Setup":
         return Setup(self.paths, self._named_file, self.flags)
 
-    def check_paths(self) -> list[str]:
-        """Refuse a named path that is no directory. Returns warnings about the config file's watches."""
+    def check(self, *, config_paths: bool) -> list[str]:
+        """Refuse paths that name no directory, and return warnings.
+
+        A daemon leaves `config_paths` unchecked: it waits for a directory that is not there yet.
+        """
+        missing = self.missing() if config_paths else []
+        if missing and len(missing) == len(self.config.watch):
+            raise UsageError("\n".join(missing))
         for path in self.paths:
             if not os.path.isdir(path):
                 problem = "is not a directory" if os.path.exists(path) else "does not exist"
                 raise UsageError(f"{path} {problem}: name the directory that holds your runs")
-        if not self.paths:
-            return [
-                f"no directory is at {watch.path} yet: check `path` in {self.file}"
-                for watch in self.config.watch
-                if not any(map(os.path.isdir, _matches(watch)))
-            ]
-        covered = [root for watch in self.config.watch for root in _matches(watch)]
+        if not self.paths or self._named_file is None:
+            return missing
+        covered = [root for watch in self.config.watch for root in matches(watch.path)]
         return [
             f"no watch in {self.file} covers {path}, so its policy does not apply there"
             for path in self.paths
-            if self._named_file is not None and not any(map(path.is_relative_to, covered))
+            if not any(map(path.is_relative_to, covered))
         ]
 
-    def roots(self) -> list[Root]:
+    def missing(self) -> list[str]:
+        """A message for each watch of the config file that names no directory now."""
+        return [
+            f"no directory is at {watch.path}: check `path` in {self.file}"
+            for watch in (() if self.paths else self.config.watch)
+            if not any(map(os.path.isdir, matches(watch.path)))
+        ]
+
+    def roots(self, match: Callable[[Path], dict[Path, Path]] = matches) -> list[Root]:
         """Expand globs as the disk is now. A named path takes the policy of the watch that covers it."""
-        watches: dict[Path, Watch] = {}
+        watches: dict[Path, tuple[Watch, Path]] = {}
         for watch in self.config.watch:
-            for path in _matches(watch):
+            for path, label in match(watch.path).items():
                 # A plain path beats a glob that matches it too.
-                if path in watches and glob.has_magic(str(watch.path)):
-                    continue
-                watches[path] = watch.at(path)
+                if path not in watches or not glob.has_magic(str(watch.path)):
+                    watches[path] = watch.at(path), label
         wanted = {
-            path: watch
-            for path, watch in watches.items()
+            path: found
+            for path, found in watches.items()
             if not self.paths or any(map(path.is_relative_to, self.paths))
         }
         for path in self.paths:
             covering = next((watches[above] for above in (path, *path.parents) if above in watches), None)
-            wanted[path] = covering or Watch.model_construct(path=path)
-        roots = [Root(watch, self.flags, below) for below, watch in wanted.items()]
-        by_path = {root.below: root for root in roots}
-        for root in roots:
-            for above in root.below.parents:
-                if above in by_path:
-                    by_path[above].nested += (root.below,)
-        return roots
+            wanted[path] = covering or (Watch.model_construct(path=path), Path(path.name))
+        roots = {below: Root(watch, self.flags, below, label) for below, (watch, label) in wanted.items()}
+        for below in roots:
+            for above in below.parents:
+                if above in roots:
+                    roots[above].nested += (below,)
+        return list(roots.values())

@@ -8,6 +8,8 @@ from ckptd.model.jobs import Order, Outcome
 class Executor(Protocol):
     # How many jobs it takes at once.
     capacity: int
+    # The time limit of one job, in seconds.
+    timeout: float
     # Its jobs go on when the daemon stops. Their orders are recorded, and the next daemon polls them.
     durable: bool
 

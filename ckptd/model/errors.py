@@ -1,5 +1,9 @@
 """The errors that users are meant to see. Each message names the cause and, where there is one, the fix."""
 
+import errno
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+
 
 class CkptdError(Exception):
     """Some work failed. The command line prints the message and exits with status 1."""
@@ -15,3 +19,10 @@ class DamagedError(CkptdError):
 
 class UnsupportedError(CkptdError):
     """The file may be fine, but its tensors cannot be read: an extra is missing, or no reader exists."""
+
+
+def explained(error: BaseException) -> str:
+    """An error in a sentence."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) if isinstance(error, CkptdError) else f"{type(error).__name__}: {error}"

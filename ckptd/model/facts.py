@@ -20,9 +20,8 @@ class Output(Struct, frozen=True):
 class Pressure(Struct, frozen=True, kw_only=True):
     """What the limits of the whole watch mean for one run."""
 
-    # Bytes that can be written now, and the bytes of trash that could go to make more.
+    # Bytes that can be written once the trash is emptied. None where there is plenty.
     room: int | None = None
-    trash: int = 0
     # Checkpoints to evict, each with the limit that calls for it.
     evict: dict[str, str] = {}
     warning: str = ""

@@ -4,6 +4,7 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
+from ckptd.model.errors import NO_ROOM, explained
 from ckptd.model.health import Health
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, digest
@@ -29,8 +30,12 @@ class Evaluator(Struct, frozen=True):
         """Where the result for a checkpoint's identity, or a trial's inputs and settings, is stored."""
         return digest(self.command, *subject)
 
-    def named(self, result: dict[str, float]) -> dict[str, float]:
-        return {self.metric: result[BARE_SCORE]} if list(result) == [BARE_SCORE] else result
+    def named(self, result: dict[str, float], metric: Metric | None = None) -> dict[str, float]:
+        return (
+            {metric.name if metric else self.metric: result[BARE_SCORE]}
+            if list(result) == [BARE_SCORE]
+            else result
+        )
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
@@ -169,3 +174,9 @@ class Outcome(Struct, frozen=True, kw_only=True):
     weights: tuple[float, ...] = ()
     tried: tuple[Trial, ...] = ()
     metrics: dict[str, float] = {}
+    # Where an archived checkpoint's verified copy is.
+    archived: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Outcome":
+        return cls(error=explained(error), no_room=isinstance(error, OSError) and error.errno in NO_ROOM)

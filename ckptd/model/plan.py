@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ckptd.model.jobs import AnyJob
 from ckptd.model.run import Checkpoint, Run
+from ckptd.model.stored import Failure
 
 Worth = tuple[int, float]
 
@@ -67,6 +68,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     # What to record before acting: the start of each series, and that the run is done.
     baselines: dict[str, tuple[str, ...]] = {}
     done_at: float | None = None
+    done: bool = False
+    # The failures of jobs that are still wanted, and whether any job waits for room.
+    failures: dict[str, Failure] = {}
+    short_of_room: bool = False
     # Checkpoints to keep hard links to.
     hold: tuple[Checkpoint, ...] = ()
     # When the passing of time alone will change the plan.

@@ -22,6 +22,8 @@ class Failure(Struct, frozen=True, kw_only=True):
     error: str
     count: int
     retry_at: float
+    # It was interrupted, and not yet so often that it counts as failing.
+    transient: bool = False
 
 
 class Captured(Struct, frozen=True):
@@ -37,7 +39,7 @@ class Findings(Stored, frozen=True, kw_only=True):
     sightings: dict[str, Sighting] = {}
     # By checkpoint stamp.
     health: dict[str, Health] = {}
-    # By series key: the tensors that were not finite at its recorded start.
+    # By a series' lineage: the tensors that were not finite at its recorded start.
     baselines: dict[str, tuple[str, ...]] = {}
     # By series key: the step at which it diverged, while it has not recovered.
     diverged_at: dict[str, int] = {}
@@ -53,8 +55,8 @@ class Findings(Stored, frozen=True, kw_only=True):
     announced: dict[str, str] = {}
     # The time of the newest checkpoint when the run was recorded as done.
     done_at: float | None = None
-    # Removals that a first pass or a stricter policy brought are still outstanding.
-    brake: bool = False
+    # When a first pass or a stricter policy came, while the removals that it brought are outstanding.
+    braked_at: float | None = None
     # Something other than ckptd has removed checkpoints.
     rotated: bool = False
     # The state directory's inode. Another one means that the run was copied.
@@ -74,8 +76,11 @@ class Owner(Stored, frozen=True, kw_only=True):
     pid: int
     since: float
     policy: dict[str, Any]
-    # The policy of the daemon that it took over from, beyond which it removes nothing.
-    inherited: dict[str, Any] | None = None
+    # The policies of the daemons that it took over from, beyond which it removes nothing.
+    inherited: tuple[dict[str, Any], ...] = ()
+    # How many levels the run is below its root, and its name under an absolute `output_dir`.
+    depth: int = 0
+    relative: str = ""
 
 
 class Trial(Struct, frozen=True):

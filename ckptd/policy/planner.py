@@ -20,7 +20,7 @@ def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
     # A diverged checkpoint that was folded in could never be taken out again.
     folds = any(average.running for average in policy.average or ())
     level = "weights" if folds and policy.verify == "structure" else policy.verify
-    rosters = [roster_of(series, facts.findings, level) for series in run.series if series.checkpoints]
+    rosters = [roster_of(run, series, facts.findings, level) for series in run.series if series.checkpoints]
 
     newest, done, idle_at = _progress(run, policy, now)
     averages = _averages(run, rosters, facts, policy, now, done)
@@ -49,9 +49,11 @@ def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
     jobs += [each.job for each in live if each.job]
     jobs += [*chores.archive(run, decisions, keep, facts), *chores.slim(run, decisions, policy)]
 
+    failed = facts.findings.failures
+    failures = {job.label: failed[job.label] for job in jobs if job.label in failed}
     reserve = 0 if done else space.SAVES_RESERVED * space.one_save(run)
     freeable = space.freed_by(each.checkpoint for each in decisions if each.remove)
-    rooms = [] if facts.pressure.room is None else [facts.pressure.room + facts.pressure.trash]
+    rooms = [] if facts.pressure.room is None else [facts.pressure.room]
     rooms += [keep.budget - used + trash] if keep.budget else []
     jobs, missing, retry_at = _admitted(
         [] if run.doubt else jobs, facts, min(rooms, default=None), reserve, now
@@ -86,7 +88,7 @@ def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
             *(warnings.about_divergence(key, step) for key, step in diverged_at.items()),
             *(text for roster in rosters for text in warnings.about_series(roster, metrics, facts, policy)),
             *warnings.about_rotation(run, rosters, keep, live, facts, policy),
-            *warnings.about_failures(facts),
+            *warnings.about_failures(failures),
             *(f"the job {label} waits for {size_text(count)} more room" for label, count in missing.items()),
             *filter(None, (over_budget, facts.pressure.warning)),
         ),
@@ -96,8 +98,11 @@ def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
             if main and not roster.series.superseded and (order := ranked(roster.usable, main))
         },
         diverged_at=diverged_at,
-        baselines={each.series.key: each.baseline for each in rosters if each.baseline is not None},
+        baselines={each.lineage: each.baseline for each in rosters if each.baseline is not None},
         done_at=newest if frozen else None,
+        done=done,
+        failures=failures,
+        short_of_room=bool(missing),
         hold=tuple(
             each
             for each in (run.checkpoints if policy.hold else ())
@@ -190,7 +195,7 @@ def _evict(
         over = used - keep.budget - space.freed_by(each.checkpoint for each in decisions if each.remove)
         chosen, over = space.evictions(((None, each) for each in decisions if policy.evict), over)
         evicted |= {each.checkpoint.name: limit for _, each in chosen}
-        warning = space.over_limit(limit, over, policy.evict) if over > 0 else ""
+        warning = space.over_limit(limit, policy.evict) if over > 0 else ""
     if not evicted:
         return list(decisions), warning
     # Only the best and the newest are sure to stay, so they must be healthy before the others go.

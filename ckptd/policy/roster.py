@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ckptd.model.health import Health
 from ckptd.model.metric import Metric
-from ckptd.model.run import Checkpoint, Series, State
+from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.stored import Findings
 
 _PARAMETER = re.compile(r"(^|[./_:])(weights?|bias|kernel|gamma|beta|embeddings?|[wb]\d*)($|[/_:])", re.I)
@@ -16,6 +16,8 @@ _PARAMETER = re.compile(r"(^|[./_:])(weights?|bias|kernel|gamma|beta|embeddings?
 
 class Roster(Struct, frozen=True, kw_only=True):
     series: Series
+    # Names the series since its last rewind, which may have begun another model.
+    lineage: str
     # Complete, and not known to be diverged or damaged. In step order.
     usable: tuple[Checkpoint, ...]
     diverged: tuple[Checkpoint, ...]
@@ -56,14 +58,17 @@ def ranked(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint
     return [checkpoint for _, checkpoint in sorted(keyed, key=lambda pair: pair[0])]
 
 
-def roster_of(series: Series, findings: Findings, verify: str) -> Roster:
+def roster_of(run: Run, series: Series, findings: Findings, verify: str) -> Roster:
+    names = [each.name for each in series.checkpoints] if series.superseded else run.sightings
+    rewind = max((run.sightings[name].superseded_at for name in names if name in run.sightings), default=0)
+    lineage = f"{series.key} {'until' if series.superseded else 'since'} {rewind:.0f}"
     ordered = tuple(sorted(series.checkpoints, key=lambda each: (each.step, each.time, each.name)))
     complete = [each for each in ordered if each.state is State.COMPLETE]
     health = {each.name: findings.health[each.stamp] for each in complete if each.stamp in findings.health}
     damaged = {name: found.damage for name, found in health.items() if found.damage}
     sound = [each for each in complete if each.name not in damaged]
 
-    baseline = findings.baselines.get(series.key)
+    baseline = findings.baselines.get(lineage)
     start = None
     if baseline is None:
         read = [found for found in health.values() if not found.damage and not found.unread]
@@ -90,6 +95,7 @@ def roster_of(series: Series, findings: Findings, verify: str) -> Roster:
             unverified.add(checkpoint.name)
     return Roster(
         series=replace(series, checkpoints=ordered),
+        lineage=lineage,
         usable=tuple(usable),
         diverged=tuple(diverged),
         damaged=damaged,

@@ -20,12 +20,7 @@ class Selection(Struct, frozen=True):
 
 
 def select(roster: Roster, average: Average, accumulator: Accumulator | None = None) -> Selection:
-    window = [
-        each
-        for each in roster.usable
-        if (average.from_step is None or each.step >= average.from_step)
-        and (average.to_step is None or each.step <= average.to_step)
-    ]
+    window = [each for each in roster.usable if average.covers(each.step)]
     if average.count is None:
         return Selection(tuple(_unfolded(roster, window, average.stride or 1, accumulator)))
     order = ranked(window, average.metric) if average.ranked and average.metric else window[::-1]

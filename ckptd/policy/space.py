@@ -11,7 +11,6 @@ from ckptd.model.facts import Facts
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, File, Run, State
 from ckptd.model.stored import TrashEntry
-from ckptd.model.text import size_text
 
 Owner = TypeVar("Owner")
 
@@ -74,13 +73,13 @@ def evictions(
     return chosen, over
 
 
-def over_limit(limit: str, over: int, evict: bool) -> str:
+def over_limit(limit: str, evict: bool) -> str:
     remedy = (
-        "what is left is the best or protected, so it cannot be met"
+        "what is left is the best or protected, so it cannot be"
         if evict
         else "keep fewer checkpoints, or set evict = true to let kept ones go"
     )
-    return f"{limit} is missed by {size_text(over)}: {remedy}"
+    return f"{limit} is not met: {remedy}"
 
 
 def trash_to_empty(

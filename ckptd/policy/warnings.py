@@ -1,12 +1,13 @@
 """What a user should hear about a run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 
 from ckptd.config.policy import Keep, Policy
 from ckptd.model.facts import Facts
 from ckptd.model.metric import Metric
 from ckptd.model.run import Run, State
+from ckptd.model.stored import Failure
 from ckptd.model.text import counted, listed
 from ckptd.policy.averages import Planned
 from ckptd.policy.roster import Roster
@@ -56,12 +57,13 @@ def about_rotation(
         starved.insert(0, "the rules")
     if starved:
         yield (
-            f"{run.trainer} removes its own checkpoints, which starves {listed(dict.fromkeys(starved))}: "
-            f"change the trainer's setting ({run.rotation_setting})"
+            f"checkpoints vanish that ckptd did not remove, which starves {listed(dict.fromkeys(starved))}. "
+            f"To stop {run.trainer} from rotating them, change its setting ({run.rotation_setting})"
             + ("" if policy.hold else ", or set hold = true")
         )
 
 
-def about_failures(facts: Facts) -> Iterator[str]:
-    for label, failure in facts.findings.failures.items():
-        yield f"the job {label} failed {counted(failure.count, 'time')}: {failure.error}"
+def about_failures(failures: Mapping[str, Failure]) -> Iterator[str]:
+    for label, failure in failures.items():
+        if not failure.transient:
+            yield f"the job {label} failed {counted(failure.count, 'time')}: {failure.error}"

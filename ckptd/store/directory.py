@@ -9,13 +9,22 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from ckptd.model.errors import CkptdError
+from ckptd.model.errors import NO_ROOM, CkptdError
 from ckptd.model.run import File
 
 TEMPORARY = ".tmp"
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC
+
+
+@contextmanager
+def unless_full() -> Iterator[None]:
+    """Skip what the disk, or the quota, has no room for."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
 
 
 def split(relative: str) -> list[str]:

@@ -19,7 +19,7 @@ from ckptd.model.run import File, stamp_of
 from ckptd.model.stored import Manifest
 from ckptd.store import records
 from ckptd.store.directory import TEMPORARY, Directory
-from ckptd.store.staging import shelf_of
+from ckptd.store.staging import STAGED_OUTPUT, shelf_of
 
 GENERATIONS = f"{STATE}/generations"
 PINNED = "pinned"
@@ -43,12 +43,12 @@ def _files(shelf: Directory, relative: str) -> list[File]:
 
 
 def read(run: Directory, directories: Iterable[Path]) -> dict[Path, Output]:
-    outputs = {}
+    outputs: dict[Path, Output] = {}
     for directory in directories:
         # A symlink in its place holds no averages. Publishing says why it cannot be used.
         with suppress(FileNotFoundError, CkptdError):
             if directory.is_relative_to(run.path):
-                outputs |= _read(run, f"{directory.relative_to(run.path)}/")
+                outputs |= _read(run, "".join(f"{name}/" for name in directory.relative_to(run.path).parts))
             else:
                 with Directory.open(directory) as shelf:
                     outputs |= _read(shelf, "")
@@ -83,7 +83,7 @@ def publish(run: Directory, staging: str, output: Path, manifest: Manifest) -> N
     """Put the staged average in place, and then its manifest."""
     shelf, relative = shelf_of(run, output)
     with shelf:
-        staged = f"{staging}/{output.name}"
+        staged = f"{staging}/{STAGED_OUTPUT}/{output.name}"
         files = list(shelf.files(staged))
         if not files:
             raise CkptdError(f"the staged average {shelf.path / staged} has gone")
@@ -99,7 +99,7 @@ def publish(run: Directory, staging: str, output: Path, manifest: Manifest) -> N
         if [file.path for file in files] != [staged]:
             generation = f"{_generations_of(relative)}/{time.time_ns():020d}"
             shelf.move(staged, shelf, generation)
-            with shelf.child(staging) as directory:
+            with shelf.child(os.path.dirname(staged)) as directory:
                 target = os.path.relpath(generation, os.path.dirname(relative) or ".")
                 os.symlink(target, output.name, dir_fd=directory.fd)
         shelf.move(staged, shelf, relative)

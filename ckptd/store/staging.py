@@ -7,12 +7,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.model.errors import CkptdError
-from ckptd.model.jobs import AnyJob, Combine, Order
+from ckptd.model.jobs import Capture, Combine, Order, Slim
 from ckptd.model.layout import STATE
 from ckptd.store import records
 from ckptd.store.directory import Directory
 
 STAGING = f"{STATE}/staging"
+# Inside a job's staging directory. The first is a directory, which holds the average under its own name.
+STAGED_OUTPUT = "output"
+STAGED_ACCUMULATOR = "accumulator"
+STAGED_COPY = "copy"
+PROGRESS = "progress"
 _ORDER = "order.json"
 
 
@@ -28,22 +33,31 @@ def shelf_of(run: Directory, output: Path) -> tuple[Directory, str]:
 
 def _make(base: Directory, name: str) -> None:
     with base.child(STAGING, create=True) as staging:
-        # It stays the daemon's own, so that nobody can plant a link where a worker will write.
+        # These stay the daemon's own, so that nobody can plant a link where a worker will write.
         os.mkdir(name, 0o700, dir_fd=staging.fd)
+        with staging.child(name) as private:
+            os.mkdir(STAGED_OUTPUT, 0o700, dir_fd=private.fd)
 
 
-def prepare(run: Directory, root: Path, job: AnyJob, threads: int) -> Order:
+def prepare(run: Directory, order: Order, *, durable: bool) -> Order:
+    """A job that writes nothing into the run gets no staging, and so can run on a full disk."""
+    job = order.job
+    if not durable and not isinstance(job, Combine | Capture | Slim):
+        return order
     name = os.urandom(8).hex()
-    order = Order(job=job, root=str(root), staging=f"{STAGING}/{name}", threads=threads)
-    if isinstance(job, Combine):
-        shelf, relative = shelf_of(run, Path(job.output))
-        with shelf, shelf.parent_of(relative, create=True):
-            if shelf.path != run.path:
-                _make(shelf, name)
-                order = replace(order, shelf=str(shelf.path))
-    _make(run, name)
-    if order.shelf:
-        record(run, order)
+    order = replace(order, staging=f"{STAGING}/{name}")
+    try:
+        _make(run, name)
+        if isinstance(job, Combine):
+            shelf, relative = shelf_of(run, Path(job.output))
+            with shelf, shelf.parent_of(relative, create=True):
+                if shelf.path != run.path:
+                    order = replace(order, shelf=str(shelf.path))
+                    record(run, order)
+                    _make(shelf, name)
+    except BaseException:
+        discard(run, order)
+        raise
     return order
 
 

@@ -10,7 +10,7 @@ from ckptd.store import accumulators, records
 from ckptd.store.directory import Directory
 
 FACTS = f"{STATE}/facts.json"
-_OWNER = f"{STATE}/owner.json"
+OWNER = f"{STATE}/owner.json"
 _CACHE = f"{STATE}/cache.json"
 
 
@@ -28,11 +28,11 @@ def write_findings(run: Directory, findings: Findings) -> None:
 
 
 def read_owner(run: Directory) -> Owner | None:
-    return records.read(run, _OWNER, Owner)
+    return records.read(run, OWNER, Owner)
 
 
 def write_owner(run: Directory, owner: Owner) -> None:
-    records.write(run, _OWNER, owner)
+    records.write(run, OWNER, owner)
 
 
 def read_cache(run: Directory) -> object:

@@ -15,7 +15,7 @@ from ckptd.model.layout import CAPTURED, HELD, STATE
 from ckptd.model.run import stamp_of
 from ckptd.model.stored import JournalEntry, TrashEntry
 from ckptd.store import journal, pins, records
-from ckptd.store.directory import NO_ROOM, Directory, split
+from ckptd.store.directory import Directory, split, unless_full
 
 TRASH = f"{STATE}/trash"
 _ARRIVING, _LEAVING, _PURGING = ".arriving", ".leaving", ".purging"
@@ -143,21 +143,10 @@ def _move_back(run: Directory, name: str, entry: TrashEntry, event: Literal["und
         # The trainer has taken a name meanwhile. What cannot go back stays in the trash.
         run.move(here, run, f"{TRASH}/{entry.id}")
         return
-    _unless_full(run, event, entry)
+    with unless_full():
+        _note(run, event, entry)
     run.move(here, run, f"{TRASH}/{entry.id}{_PURGING}")
     run.delete(f"{TRASH}/{entry.id}{_PURGING}")
-
-
-def _unless_full(
-    run: Directory, event: Literal["undo", "restore", "purge"], entry: TrashEntry, why: str = ""
-) -> bool:
-    try:
-        _note(run, event, entry, why)
-    except OSError as error:
-        if error.errno not in NO_ROOM:
-            raise
-        return False
-    return True
 
 
 def purge(run: Directory, entry: TrashEntry, why: str) -> None:
@@ -165,12 +154,13 @@ def purge(run: Directory, entry: TrashEntry, why: str) -> None:
     here = f"{TRASH}/{entry.id}"
     if run.status(here) is None:
         return
-    noted = _unless_full(run, "purge", entry, why)
     # Renamed first, so that half-deleted remains can never be restored.
     run.move(here, run, here + _PURGING)
-    run.delete(here + _PURGING)
-    if not noted:
-        _unless_full(run, "purge", entry, why)
+    try:
+        run.delete(here + _PURGING)
+    finally:
+        with unless_full():
+            _note(run, "purge", entry, why)
 
 
 def needs_recovery(run: Directory) -> bool:

@@ -1,0 +1,180 @@
+"""`ckptd.average`: one average, made in this process."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal
+
+from ckptd import averaging
+from ckptd.api import ingredients
+from ckptd.api.runs import PathLike, as_paths
+from ckptd.api.scratch import scratch_beside
+from ckptd.config.average import Average, Contents, Scheme
+from ckptd.config.policy import Policy
+from ckptd.config.validate import validate
+from ckptd.daemon.evaluation import evaluate as evaluate_model
+from ckptd.daemon.search import AverageMaker, Candidate, Progress
+from ckptd.daemon.tasks import running_shares, running_weights
+from ckptd.model.errors import CkptdError, UsageError
+from ckptd.model.jobs import Outcome
+from ckptd.model.stored import Manifest
+from ckptd.policy.averages import MAX_FOLDS, evaluator_of, recipe_of
+from ckptd.store import outputs
+from ckptd.store.directory import Directory
+from ckptd.store.sealing import seal, tree
+
+_THREADS = 2
+
+
+def average(
+    paths: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    last: int | Literal["auto"] | None = None,
+    best: int | None = None,
+    by: str | None = None,
+    weights: Scheme | Sequence[float] = "uniform",
+    decay: float | None = None,
+    stride: int | None = None,
+    from_step: int | None = None,
+    to_step: int | None = None,
+    running: Literal["mean", "ema"] | None = None,
+    soup: Literal["greedy"] | None = None,
+    evaluate: Sequence[str] | None = None,
+    max_evaluations: int | None = None,
+    contents: Contents = "model",
+    weights_key: str | Sequence[str] = (),
+    series: str | None = None,
+    config: PathLike | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Path:
+    """Average checkpoints into `out`, and write a manifest beside it as `<out>.json`. Returns `out`.
+
+    `paths` are checkpoints, oldest first, or runs, from each of which `last`, `best`, `running` or `soup`
+    chooses. The keywords are the keys of `[[watch.average]]`. `progress` gets the work done and the total.
+    """
+    sources = list(map(ingredients.resolved, as_paths(paths)))
+    runs = [path for path in sources if ingredients.is_run(path)]
+    if not sources:
+        raise UsageError("name the checkpoints to average, or a run")
+    if runs and not (last or best or running or soup):
+        raise UsageError(
+            f"{runs[0]} is not a checkpoint. If it is a run, add --last N, or --best N --by METRIC"
+        )
+    if len(runs) < len(sources) and (runs or best or last not in (None, "auto")):
+        raise UsageError(
+            "--last and --best choose from runs: name only runs, or only checkpoints and neither"
+        )
+    if not runs and not (last or running):
+        last = len(sources)
+    table = {
+        "last": last,
+        "best": best,
+        "by": by,
+        "weights": weights if isinstance(weights, str) else list(weights),
+        "decay": decay,
+        "stride": stride,
+        "from_step": from_step,
+        "to_step": to_step,
+        "running": running,
+        "soup": soup,
+        "max_evaluations": max_evaluations,
+        "contents": contents,
+    }
+    given = {"average": [{key: value for key, value in table.items() if value is not None}]}
+    try:
+        policy = validate(
+            Policy, given | {"evaluate": evaluate, "weights_key": weights_key}, "average"
+        ).completed()
+    except UsageError:
+        raise
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    settings = policy.averages[0]
+
+    candidates = [] if runs else ingredients.from_files(sources, settings)
+    for run in runs:
+        chosen, survey = ingredients.from_run(run, settings, series, config, policy.weights_key)
+        candidates += chosen
+        policy = policy.model_copy(update={"weights_key": survey.policy.weights_key})
+    if not candidates:
+        raise UsageError("no checkpoint lies between --from-step and --to-step")
+    _write(candidates, Path(os.path.realpath(out)), settings, policy, progress)
+    return Path(out)
+
+
+def _write(
+    candidates: Sequence[Candidate], out: Path, settings: Average, policy: Policy, progress: Progress | None
+) -> None:
+    if any(each.source.is_relative_to(out) for each in candidates):
+        raise UsageError(f"{out} is, or holds, one of the inputs: write the average somewhere else")
+    if out.is_dir() and any(out.iterdir()) and out not in _published(out.parent):
+        raise UsageError(f"{out} is a directory that ckptd did not write: name a new file or directory")
+    if out.exists() and not (out.is_dir() or out.is_file()):
+        raise UsageError(f"{out} is not a regular file: name a new file or directory")
+    files = [file for each in candidates for file in _files_of(each.source)]
+    before = [_version(file) for file in files]
+    with scratch_beside(out) as scratch:
+        staged = scratch / "new" / out.name
+        staged.parent.mkdir()
+        outcome = _make(candidates, staged, settings, policy, progress)
+        for file, version in zip(files, before, strict=True):
+            if _version(file) != version:
+                raise CkptdError(f"{file} changed while it was read, so nothing was written: try again")
+        seal(staged, [file.stat() for file in files], staged.stat().st_gid)
+        used = [candidates[position] for position in outcome.used]
+        manifest = Manifest(
+            inputs=tuple(str(each.source) for each in used),
+            steps=tuple(each.step for each in used),
+            scores=tuple(each.metrics for each in used),
+            weights=outcome.weights,
+            output="",
+            created=time.time(),
+            tried=outcome.tried,
+            metrics=outcome.metrics,
+        )
+        with Directory.open(out.parent) as parent:
+            new = str(staged.relative_to(out.parent))
+            outputs.write_manifest(parent, new, manifest, parent.files(new))
+            if out.is_dir() or (staged.is_dir() and out.exists()):
+                out.rename(scratch / "old")
+            parent.move(new, parent, out.name)
+            parent.move(f"{new}.json", parent, f"{out.name}.json")
+
+
+def _published(directory: Path) -> set[Path]:
+    with Directory.open(directory) as opened:
+        return {path for path, output in outputs.read(opened, [directory]).items() if output.intact}
+
+
+def _files_of(source: Path) -> list[Path]:
+    return list(tree(source if source.exists() else Path(f"{source}.index")))
+
+
+def _version(file: Path) -> tuple[int, int] | None:
+    return (status.st_size, status.st_mtime_ns) if file.exists() and (status := file.stat()) else None
+
+
+def _make(
+    candidates: Sequence[Candidate], out: Path, settings: Average, policy: Policy, progress: Progress | None
+) -> Outcome:
+    recipe, evaluator, keys = recipe_of(settings), evaluator_of(policy), policy.weights_key
+    if not recipe.running:
+        return AverageMaker(
+            candidates, out, recipe, evaluator, {}, weights_key=keys, threads=_THREADS, progress=progress
+        ).make()
+    sources = [each.source for each in candidates]
+    accumulator = out.parent.with_name("accumulator")
+    for done in range(0, len(sources), MAX_FOLDS):
+        batch, folded = sources[done : done + MAX_FOLDS], accumulator.with_name("folded")
+        shares = running_shares(recipe, done, len(batch))
+        averaging.fold(
+            accumulator if done else None, batch, shares, folded, weights_key=keys, progress=progress
+        )
+        folded.replace(accumulator)
+    averaging.export(accumulator, sources[-1], out, contents=recipe.contents, weights_key=keys)
+    metrics = evaluator.named(evaluate_model(evaluator, out)) if evaluator else {}
+    return Outcome(
+        used=tuple(range(len(sources))), weights=running_weights(recipe, len(sources)), metrics=metrics
+    )

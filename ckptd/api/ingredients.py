@@ -1,0 +1,113 @@
+"""Turns what `ckptd average` was given, files or runs, into the checkpoints to average, oldest first."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptd import averaging, formats
+from ckptd.api.picks import metrics_found, rosters_of
+from ckptd.api.runs import PathLike, one_run, survey_all
+from ckptd.config.average import Average
+from ckptd.config.setup import Setup
+from ckptd.daemon.search import Candidate
+from ckptd.daemon.survey import Survey
+from ckptd.model.errors import CkptdError, UsageError
+from ckptd.model.run import Checkpoint, State
+from ckptd.model.text import listed
+from ckptd.policy.roster import roster_of
+from ckptd.policy.selection import select
+
+
+def _candidate(run: Path, checkpoint: Checkpoint) -> Candidate:
+    source = run / checkpoint.source
+    return Candidate(source, str(source), checkpoint.step, checkpoint.metrics)
+
+
+def is_run(path: Path) -> bool:
+    """Whether a path is a directory of checkpoints, and not one itself."""
+    return path.is_dir() and formats.inspect(path) is None and _known([path])[0] is None
+
+
+def _known(paths: Sequence[Path]) -> list[tuple[str, Path, Checkpoint] | None]:
+    """For each path that is a checkpoint of a run: its series, the run, and its record."""
+    parents = {path.parent for path in paths}
+    known = {}
+    for found in survey_all(Setup(sorted(parents)), deep=False).runs:
+        run = found.survey.plan.run
+        for series in run.series:
+            for each in series.checkpoints:
+                for name in (each.path, each.source):
+                    known[run.path / name] = f"{run.path}/{series.key}", run.path, each
+    return [known.get(path) for path in paths]
+
+
+def from_files(paths: Sequence[Path], average: Average) -> list[Candidate]:
+    """Those of one series are put in step order, since a shell sorts 10 before 9. Others stay as given."""
+    known = _known(paths)
+    candidates = [
+        _candidate(found[1], found[2]) if found else Candidate(path, str(path), position, {})
+        for position, (path, found) in enumerate(zip(paths, known, strict=True), 1)
+    ]
+    for found in known:
+        if found and found[2].state is State.CHANGING:
+            raise CkptdError(f"{found[1] / found[2].path} is still being written: wait, or leave it out")
+    if None in known or len({found[0] for found in known if found}) > 1:
+        if average.stride or average.from_step is not None or average.to_step is not None:
+            raise UsageError("--stride, --from-step and --to-step need checkpoints of one series, or a run")
+        return candidates
+    ordered = sorted(candidates, key=lambda each: each.step)
+    if ordered != candidates and isinstance(average.weights, tuple):
+        raise UsageError(
+            "the files are not in step order, so the weights are ambiguous: list the oldest first"
+        )
+    chosen: list[Candidate] = []
+    for each in reversed(ordered):
+        if average.covers(each.step) and (not chosen or chosen[0].step - each.step >= (average.stride or 0)):
+            chosen.insert(0, each)
+    return chosen
+
+
+def from_run(
+    path: Path, average: Average, series: str | None, config: PathLike | None, weights_key: Sequence[str]
+) -> tuple[list[Candidate], Survey]:
+    """The average's inputs in one run. They are read first, so that none is diverged or damaged."""
+    survey = one_run(path, config, average.by, {"weights_key": list(weights_key)} if weights_key else {})
+    current = [roster.series for roster in rosters_of(survey, series) if not roster.series.superseded]
+    if len(current) != 1:
+        raise UsageError(
+            f"{path} has several series: choose one with --series {listed(each.label for each in current)}"
+        )
+    if current[0].not_averaged:
+        raise CkptdError(f"{path}: {current[0].not_averaged}")
+    run, findings = survey.plan.run, survey.facts.findings
+    while True:
+        roster = roster_of(run, current[0], findings, "weights")
+        inputs = select(roster, average).inputs
+        unread = [
+            each for each in (*inputs, *filter(None, [roster.start])) if each.stamp not in findings.health
+        ]
+        if not unread:
+            break
+        keys = survey.policy.weights_key
+        health = {each.stamp: averaging.check(run.path / each.source, weights_key=keys) for each in unread}
+        findings = replace(findings, health=findings.health | health)
+    if not inputs:
+        unscored = average.ranked and average.metric and roster.usable
+        why = (
+            f"has a score for {average.by}. {metrics_found(survey)}"
+            if unscored
+            else "is whole, healthy and in range"
+        )
+        raise CkptdError(f"no checkpoint in {run.path} {why}")
+    return [_candidate(run.path, each) for each in inputs], survey
+
+
+def resolved(path: PathLike) -> Path:
+    """The user named it, so a symlink is followed."""
+    real = Path(os.path.realpath(path))
+    # A TensorFlow checkpoint goes by the prefix of its files.
+    if not real.exists() and not Path(f"{real}.index").exists():
+        raise UsageError(f"{path} does not exist")
+    return real

@@ -1,0 +1,90 @@
+"""`ckptd.plan`: what `watch` would do now."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ckptd.api.runs import Found, PathLike, Surveyed, as_paths, survey_all
+from ckptd.config.setup import Setup, policy_flags
+from ckptd.model.report import AverageReport, CheckpointReport, Report, RunReport
+from ckptd.policy.describe import describe
+from ckptd.policy.space import eviction_order
+
+
+def plan(
+    paths: PathLike | Sequence[PathLike] = (),
+    *,
+    config: PathLike | None = None,
+    max_save: int | None = None,
+    best_by: str | Sequence[str] = (),
+    keep_last: int | None = None,
+    keep_every: int | None = None,
+    average: str | Sequence[str] = (),
+) -> Report:
+    """What `ckptd watch` would do now with the runs below `paths`. Nothing is written.
+
+    The keywords are the policy flags. With none and no config, each run shows the policy that its daemon
+    recorded.
+    """
+    flags = policy_flags(max_save, best_by, keep_last, keep_every, average)
+    return report(survey_all(Setup(as_paths(paths), config, flags)))
+
+
+def report(surveyed: Surveyed) -> Report:
+    evictable = (
+        (each.survey.run.path, decision)
+        for each in surveyed.runs
+        if each.survey.policy.evict
+        for decision in each.survey.plan.decisions
+    )
+    order = {
+        run / each.checkpoint.path: place for place, (run, each) in enumerate(eviction_order(evictable), 1)
+    }
+    return Report(runs=[_run_report(each, order) for each in surveyed.runs], warnings=surveyed.warnings)
+
+
+def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
+    plan, policy = found.survey.plan, found.survey.policy
+    run = plan.run.path
+    checkpoints = [
+        CheckpointReport(
+            path=(path := run / each.checkpoint.path),
+            step=each.checkpoint.step,
+            metrics=each.checkpoint.metrics,
+            action="remove" if each.remove else "keep",
+            reasons=[*each.reasons, *([f"once {each.waits_for}"] if each.waits_for else ())],
+            series=each.series,
+            members=[run / member for member in each.checkpoint.members],
+            size=each.checkpoint.size,
+            time=each.checkpoint.time,
+            waits_for=each.waits_for or None,
+            slim=each.slim,
+            evict_order=evict_order.get(path),
+        )
+        for each in sorted(plan.decisions, key=lambda each: (each.checkpoint.step, each.series))
+    ]
+    averages = [
+        AverageReport(
+            name=each.name,
+            output=each.output,
+            inputs=[run / checkpoint.path for checkpoint in each.inputs],
+            state=each.state.value,
+            note=each.note,
+            series=each.series,
+            missing_bytes=each.missing_bytes,
+        )
+        for each in plan.averages
+    ]
+    return RunReport(
+        path=run,
+        warnings=[*plan.warnings, *plan.run.hints],
+        checkpoints=checkpoints,
+        averages=averages,
+        trainer=plan.run.trainer or None,
+        policy=describe(policy),
+        policy_recorded=found.recorded,
+        ranked_by=[str(metric) for metric in policy.wanted_metrics],
+        done=plan.done,
+        used_bytes=plan.used,
+        freed_bytes=plan.freeable,
+        peak_bytes=plan.peak,
+    )

@@ -1,0 +1,159 @@
+"""Finds and surveys runs for a command. It writes nothing, and works beside a daemon."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckptd.config.policy import Policy
+from ckptd.config.roots import Root
+from ckptd.config.setup import Setup
+from ckptd.daemon.mounts import Mounts
+from ckptd.daemon.survey import Survey, Surveyor, foreign, limits_of, pressures_of, recorded_policies
+from ckptd.discovery import find_runs
+from ckptd.model.errors import CkptdError, UsageError, explained
+from ckptd.model.facts import Pressure
+from ckptd.model.metric import Metric
+from ckptd.model.stored import Owner
+from ckptd.model.text import listed
+from ckptd.store import locks, staging, state
+from ckptd.store.directory import Directory
+
+PathLike = str | os.PathLike[str]
+
+_MAX_WAITS = 2
+
+
+class Found(NamedTuple):
+    survey: Survey
+    # The daemon that acts on the run or last did, and whether it still does.
+    owner: Owner | None
+    watched: bool
+    # The policy is that daemon's, since the command was given none.
+    recorded: bool
+
+
+class Surveyed(NamedTuple):
+    runs: list[Found]
+    warnings: list[str]
+    # Something could not be read.
+    failed: bool
+
+
+def _recorded(directory: Directory, root: Root) -> tuple[Owner | None, list[Policy]]:
+    """The last daemon, and its policies if they are the ones to show."""
+    owner = state.read_owner(directory)
+    given = root.policy.model_fields_set or (
+        root.in_force(directory.path).file and not locks.is_watched(directory)
+    )
+    return owner, recorded_policies(owner, directory.path) if owner and not given else []
+
+
+def _policy_for_walk(root: Root, path: Path) -> Policy:
+    with suppress(OSError, CkptdError):
+        if os.path.lexists(path / state.OWNER):
+            with Directory.open(path, root=root.path) as directory:
+                if policies := _recorded(directory, root)[1]:
+                    # Its globs count from another root.
+                    return policies[0].model_copy(update={"exclude": root.policy_at(path).exclude})
+    return root.policy_at(path)
+
+
+class _Look:
+    def __init__(self, root: Root, path: Path, remote: bool, by: str | None = None) -> None:
+        self._by = by
+        self._root = root
+        self._surveyor = Surveyor(path, root.path, root.label / path.relative_to(root.path), remote)
+
+    def __call__(self) -> Found:
+        root, surveyor = self._root, self._surveyor
+        policy, _, doubt = root.in_force(surveyor.path)
+        with surveyor.open() as directory:
+            policies: list[Policy] = []
+            owner, watched, orders = None, False, []
+            try:
+                owner, policies = _recorded(directory, root)
+                watched, orders = locks.is_watched(directory), staging.recorded(directory)
+            except (CkptdError, PermissionError) as error:
+                doubt = doubt or explained(error)
+            if owner and policies:
+                policy = policies[0]
+                surveyor.root = [surveyor.path, *surveyor.path.parents][: owner.depth + 1][-1]
+                surveyor.relative = Path(owner.relative)
+            elif policy.model_fields_set:
+                doubt = doubt or foreign(directory, root.watch)
+            if self._by:
+                # Only a metric that is wanted is read from every source, and explained where it is missing.
+                keep = policy.keep.model_copy(update={"best_by": (str(Metric.parse(self._by)),)})
+                policy = policy.model_copy(update={"keep": keep})
+            queued = [order.job for order in orders if order.ticket]
+            survey = surveyor.look(directory, policy, inherited=policies[1:], in_flight=queued, doubt=doubt)
+        return Found(survey, owner, watched, bool(policies))
+
+
+def survey_all(setup: Setup, *, wait: bool = True, by: str | None = None, deep: bool = True) -> Surveyed:
+    """With `wait`, a checkpoint that was saved a moment ago is given its time to settle.
+
+    `by` is a metric that the caller will rank by. Without `deep`, only the roots themselves count as runs.
+    """
+    warnings = setup.check(config_paths=True)
+    runs, failed, mounts = [], False, Mounts()
+    for root in setup.roots():
+        paths = find_runs(
+            root.path,
+            lambda path, root=root: _policy_for_walk(root, path),  # type: ignore[misc]
+            below=root.below,
+            on_trouble=lambda path, why: warnings.append(f"{path} was not looked into: {why}"),
+        )
+        looks = {
+            path: _Look(root, path, bool(mounts.remote_type(path)), by)
+            for path in (paths if deep else [root.below])
+            if root.owns(path)
+        }
+        found: dict[Path, Found] = {}
+        for waits_left in range(_MAX_WAITS if wait else 0, -1, -1):
+            for path, look in looks.items():
+                try:
+                    found[path] = look()
+                except (OSError, CkptdError) as error:
+                    found.pop(path, None)
+                    warnings.append(f"{path} could not be read: {explained(error)}")
+                    failed = True
+            settling = {
+                path: left for path in looks if path in found and (left := found[path].survey.run.settles_in)
+            }
+            if not settling or not waits_left:
+                break
+            time.sleep(max(settling.values()))
+            looks = {path: looks[path] for path in settling}
+        surveys = [each.survey for each in found.values()]
+        pressures = pressures_of(limits_of(root.watch, surveys), surveys)
+        for path, each in sorted(found.items()):
+            each.survey.press(pressures.get(path, Pressure()))
+            if each.survey.plan.decisions or each.survey.plan.warnings or each.survey.run.hints or each.owner:
+                runs.append(each)
+    return Surveyed(runs, warnings, failed)
+
+
+def one_run(
+    path: PathLike,
+    config: PathLike | None = None,
+    by: str | None = None,
+    flags: Mapping[str, Any] | None = None,
+) -> Survey:
+    """The run at a path, or the only one below it."""
+    found = survey_all(Setup([path], config, flags), by=by)
+    runs = [each.survey for each in found.runs if each.survey.plan.decisions]
+    exact = [each for each in runs if each.run.path == Path(os.path.realpath(path))]
+    if len(exact or runs) == 1:
+        return (exact or runs)[0]
+    if runs:
+        raise UsageError(f"{path} holds several runs; name one of {listed(each.run.path for each in runs)}")
+    notes = [*found.warnings, *(hint for each in found.runs for hint in each.survey.run.hints)]
+    raise CkptdError("\n".join([f"no checkpoints were found in {path}", *notes]))
+
+
+def as_paths(paths: PathLike | Sequence[PathLike]) -> list[PathLike]:
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)

@@ -1,0 +1,134 @@
+"""Turns a run's plans into events, saying each thing once."""
+
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from ckptd.daemon.events import Events, Level
+from ckptd.daemon.survey import Survey
+from ckptd.model.plan import AverageState, Decision
+from ckptd.model.run import Checkpoint, State
+from ckptd.policy.describe import describe
+
+MIN_STALL = 600.0
+_STALL_GAPS = 3
+_NUMBERS = re.compile(r"\d+")
+
+
+class Announcer:
+    def __init__(self, events: Events, run: Path) -> None:
+        self._events = events
+        self._run = run
+        self._policy = ""
+        # What was last said, with its numbers left out: a change of rank or count is no news.
+        self._decisions: dict[str, frozenset[str]] = {}
+        self._notes: set[str] = set()
+        self._once: dict[str, str] = {}
+
+    def say(self, level: Level, name: str, /, **fields: Any) -> None:
+        self._events.emit(level, name, run=str(self._run), **fields)
+
+    def say_once(self, topic: str, level: Level, name: str, /, **fields: Any) -> None:
+        """Say it unless it is what was last said on this topic."""
+        if self._once.get(topic) != (said := repr((name, fields))):
+            self._once[topic] = said
+            self.say(level, name, **fields)
+
+    def forget(self, topic: str) -> None:
+        self._once.pop(topic, None)
+
+    def about(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        return {"checkpoint": str(self._run / checkpoint.path), "step": checkpoint.step}
+
+    def plan(self, survey: Survey, *, dry_run: bool, familiar: bool) -> None:
+        """`familiar`: an earlier daemon has said why each of these checkpoints stays."""
+        plan = survey.plan
+        if plan.decisions and (sentence := describe(survey.policy)) != self._policy:
+            self._policy = sentence
+            trainer = {"trainer": plan.run.trainer} if plan.run.trainer else {}
+            self.say("info", "run", checkpoints=len(plan.decisions), **trainer, policy=sentence)
+
+        said, self._decisions = self._decisions, {}
+        kinds: dict[tuple[str, ...], frozenset[str]] = {}
+        for decision in plan.decisions:
+            checkpoint = decision.checkpoint
+            if checkpoint.state is State.CHANGING or (decision.remove and not dry_run):
+                continue
+            words = ("remove",) if decision.remove else decision.reasons
+            if words not in kinds:
+                kinds[words] = frozenset(_NUMBERS.sub("", word) for word in words if "the job" not in word)
+            self._decisions[checkpoint.identity] = kinds[words]
+            if not familiar and not kinds[words] <= said.get(checkpoint.identity, frozenset()):
+                self._decision(decision)
+
+        notes: dict[str, tuple[Level, str, dict[str, Any]]] = {}
+        for text in plan.warnings:
+            # Failures and divergence have events of their own.
+            if dry_run or not (" DIVERGED " in text or (" failed " in text and text.startswith("the job"))):
+                notes[_NUMBERS.sub("", text) if "room" in text else text] = (
+                    "warning",
+                    "warning",
+                    {"reason": text},
+                )
+        for text in plan.run.hints:
+            notes[text] = "info", "hint", {"reason": text}
+        for average in plan.averages:
+            fields = {"output": str(average.output)}
+            if average.state is AverageState.WAITING:
+                key = str(average.output) + _NUMBERS.sub("", average.note)
+                notes[key] = "info", "average waits", {**fields, "reason": average.note}
+            elif dry_run and average.state is AverageState.DUE:
+                steps = [each.step for each in average.inputs]
+                notes[f"{average.output}{steps}"] = "info", "would average", {**fields, "steps": steps}
+        for key, (level, name, details) in notes.items():
+            if key not in self._notes:
+                self.say(level, name, **details)
+        self._notes = set(notes)
+
+    def _decision(self, decision: Decision) -> None:
+        reason = "; ".join(decision.reasons) + (f" (once {decision.waits_for})" if decision.waits_for else "")
+        self.say(
+            "info",
+            "would remove" if decision.remove else "keep",
+            **self.about(decision.checkpoint),
+            reason=reason,
+        )
+
+    def milestones(self, survey: Survey, stalled_after: float | None) -> tuple[dict[str, str], float | None]:
+        """Announce a new best, a divergence and a stall, each once across restarts.
+
+        Returns what has been announced, to be stored, and when the run would count as stalled.
+        """
+        plan, findings = survey.plan, survey.facts.findings
+        announced = dict(findings.announced)
+        for series, step in plan.diverged_at.items():
+            if series not in findings.diverged_at:
+                reason = f"the weights hold NaN or infinity from step {step}; the healthy checkpoints stay"
+                self.say("error", "diverged", series=series, step=step, reason=reason)
+        for series, best in plan.best.items():
+            checked = survey.policy.verify == "structure" or best.stamp in findings.health
+            if checked and announced.get(f"best {series}") != best.identity:
+                announced[f"best {series}"] = best.identity
+                metric = survey.policy.wanted_metrics[0]
+                self.say(
+                    "info", "best", **self.about(best), metric=metric.name, score=metric.score(best.metrics)
+                )
+
+        saves = [series.checkpoints[-2:] for series in plan.run.series if series.checkpoints]
+        if not saves or plan.done:
+            return announced, None
+        *earlier, newest = max(saves, key=lambda pair: pair[-1].time)
+        if stalled_after is None:
+            if not earlier:
+                return announced, None
+            gap = (newest.time - earlier[0].time) / max(1, newest.ordinal - earlier[0].ordinal)
+            stalled_after = max(MIN_STALL, _STALL_GAPS * gap)
+        if time.time() < newest.time + stalled_after:
+            return announced | {"saving": "yes"}, newest.time + stalled_after
+        # A run that had stopped before ckptd first saw it is not news.
+        if announced.pop("saving", None):
+            self.say(
+                "warning", "stalled", **self.about(newest), idle_seconds=round(time.time() - newest.time)
+            )
+        return announced, None

@@ -1,0 +1,125 @@
+"""Notes which directories have changed. An event is only a hint: the scan finds out what is true."""
+
+import errno
+import logging
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from watchdog import events
+from watchdog.observers import Observer
+
+from ckptd.model.layout import LOCAL_CONFIG, STATE
+from ckptd.store.pins import PINS
+
+# Without open and close events, which ckptd's own reads would raise.
+_WANTED: list[type[events.FileSystemEvent]] = [
+    events.FileCreatedEvent,
+    events.FileModifiedEvent,
+    events.FileAttribEvent,
+    events.FileMovedEvent,
+    events.FileDeletedEvent,
+    events.DirCreatedEvent,
+    events.DirAttribEvent,
+    events.DirMovedEvent,
+    events.DirDeletedEvent,
+    events.EventsLostEvent,
+]
+# Beyond this many paths between two passes, a walk of the whole root is cheaper than remembering them.
+_MAX_NOTED = 100_000
+_WATCHDOG_LOG = logging.getLogger("watchdog.observers.inotify")
+_SYSCTLS = {errno.ENOSPC: "fs.inotify.max_user_watches", errno.EMFILE: "fs.inotify.max_user_instances"}
+
+
+@dataclass
+class Changes:
+    # Directories in which a file grew, and those in which an entry came or went.
+    written: set[str] = field(default_factory=set)
+    altered: set[str] = field(default_factory=set)
+    # Directories whose whole tree must be looked at, and paths that a rename put in place.
+    trees: set[str] = field(default_factory=set)
+    renamed: set[str] = field(default_factory=set)
+
+
+def _why_blind(error: BaseException | None) -> str:
+    sysctl = _SYSCTLS.get(getattr(error, "errno", 0))
+    return f"the inotify limit is reached: raise the sysctl {sysctl}" if sysctl else f"events failed: {error}"
+
+
+class RootObserver(events.FileSystemEventHandler, logging.Filter):
+    def __init__(self, root: Path, wake: Callable[[], None]) -> None:
+        logging.Filter.__init__(self)
+        # Why events cannot be relied on, if so.
+        self.blind = ""
+        self._root = str(root)
+        self._wake = wake
+        self._changes = Changes()
+        self._lock = threading.Lock()
+        self._observer = Observer()
+        try:
+            self._observer.schedule(self, self._root, recursive=True, event_filter=_WANTED)
+            self._observer.start()
+        except OSError as error:
+            self.blind = _why_blind(error)
+        _WATCHDOG_LOG.addFilter(self)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        """watchdog only logs a limit that it meets later on, and leaves that subtree unwatched."""
+        arguments = record.args if isinstance(record.args, tuple) else ()
+        paths = [Path(os.fsdecode(each)) for each in arguments if isinstance(each, bytes)]
+        if not any(path.is_relative_to(self._root) for path in paths):
+            return True
+        errors = [each for each in (*(record.exc_info or ()), *arguments) if isinstance(each, OSError)]
+        if errors and errors[0].errno in _SYSCTLS:
+            self.blind = _why_blind(errors[0])
+            self._wake()
+        return False
+
+    @property
+    def alive(self) -> bool:
+        return self._observer.is_alive() and all(emitter.is_alive() for emitter in self._observer.emitters)
+
+    def dispatch(self, event: events.FileSystemEvent) -> None:
+        with self._lock:
+            changes = self._changes
+            before = len(changes.written) + len(changes.altered) + len(changes.trees)
+            if isinstance(event, events.EventsLostEvent) or before + len(changes.renamed) > _MAX_NOTED:
+                self._changes = Changes(trees={self._root})
+                news = True
+            else:
+                for path in filter(None, map(os.fsdecode, (event.src_path, event.dest_path))):
+                    self._note(path, event)
+                news = len(changes.written) + len(changes.altered) + len(changes.trees) > before
+        if news:
+            self._wake()
+
+    def _note(self, path: str, event: events.FileSystemEvent) -> None:
+        changes = self._changes
+        run, in_state, _ = path[len(self._root) :].partition(f"/{STATE}/")
+        if in_state:
+            # Pins are the one part of the state that others change and that calls for a new plan.
+            if path.endswith(PINS):
+                changes.altered.add(self._root + run)
+            return
+        directory, name = os.path.split(path)
+        if isinstance(event, events.FileModifiedEvent) and name != LOCAL_CONFIG:
+            changes.written.add(directory)
+            return
+        changes.altered.add(directory)
+        if name == LOCAL_CONFIG:
+            changes.trees.add(directory)
+        elif event.is_directory and name != STATE:
+            changes.trees.add(path)
+        if path == event.dest_path and not event.is_synthetic:
+            changes.renamed.add(path)
+
+    def drain(self) -> Changes:
+        with self._lock:
+            changes, self._changes = self._changes, Changes()
+        return changes
+
+    def close(self) -> None:
+        _WATCHDOG_LOG.removeFilter(self)
+        self._observer.stop()

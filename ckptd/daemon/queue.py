@@ -1,0 +1,162 @@
+"""The jobs that wait and those that run: one a key, a newer one replacing a waiting one, fair across runs.
+
+Each watch's thread starts and collects its own jobs. So the queue itself touches no run, and a plan is
+never overtaken by a job that it did not know of.
+"""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptd.daemon.executor import Executor
+from ckptd.model.jobs import AnyJob, Order, Outcome
+
+Key = tuple[str, str, str, str]
+
+# A free worker waits this long for the watch whose turn it is, which may be in a long scan.
+_TURN_LASTS = 0.5
+
+
+@dataclass
+class Running:
+    order: Order
+    watch: Path
+    outcome: Outcome | None = None
+    progress: float | None = None
+
+
+@dataclass
+class _Lane:
+    executor: Executor
+    # By run. The run that was served longest ago comes first.
+    waiting: dict[str, tuple[Path, list[AnyJob]]]
+    free_since: float | None = None
+
+
+class Queue:
+    def __init__(
+        self, urgent: Executor, heavy: Executor, threads: int, is_stalled: Callable[[Path], bool]
+    ) -> None:
+        self.threads = threads
+        self._lanes = {True: _Lane(urgent, {}), False: _Lane(heavy, {})}
+        self._running: dict[Key, Running] = {}
+        self._is_stalled = is_stalled
+        self._lock = threading.RLock()
+
+    def _executor(self, job: AnyJob) -> Executor:
+        return self._lanes[job.urgent].executor
+
+    def is_durable(self, job: AnyJob) -> bool:
+        return self._executor(job).durable
+
+    def offer(self, run: Path, watch: Path, jobs: Iterable[AnyJob]) -> None:
+        """Replace all of a run's waiting jobs. It keeps its place in the line."""
+        jobs = list(jobs)
+        with self._lock:
+            for urgent, lane in self._lanes.items():
+                if mine := [job for job in jobs if job.urgent == urgent]:
+                    lane.waiting[str(run)] = watch, mine
+                else:
+                    lane.waiting.pop(str(run), None)
+
+    def take(self, watch: Path, held_back: Callable[[str], bool]) -> AnyJob | None:
+        """The next job that this watch should start, if a worker is free and it is this watch's turn."""
+        with self._lock:
+            for urgent, lane in self._lanes.items():
+                busy = sum(
+                    each.order.job.urgent == urgent
+                    and not self._has_ended(each)
+                    # A worker that hangs on one watch's mount is no loss to the others.
+                    and (each.watch == watch or not self._is_stalled(each.watch))
+                    for each in self._running.values()
+                )
+                if busy >= lane.executor.capacity or not lane.waiting:
+                    lane.free_since = None
+                    continue
+                lane.free_since = lane.free_since or time.monotonic()
+                for run, (owner, jobs) in lane.waiting.items():
+                    job = next((job for job in jobs if job.key not in self._running), None)
+                    if job is None or (owner == watch and held_back(run)):
+                        continue
+                    if owner == watch:
+                        jobs.remove(job)
+                        del lane.waiting[run]
+                        lane.waiting |= {run: (owner, jobs)} if jobs else {}
+                        lane.free_since = None
+                        return job
+                    if time.monotonic() - lane.free_since < _TURN_LASTS:
+                        break
+        return None
+
+    def _has_ended(self, running: Running) -> bool:
+        executor = self._executor(running.order.job)
+        # Polling a cluster's job reads its run, which only that run's watch may do.
+        if running.outcome is None and not executor.durable:
+            running.outcome = executor.poll(running.order)
+        return running.outcome is not None
+
+    def submit(self, order: Order, watch: Path) -> Order:
+        order = replace(order, ticket=self._executor(order.job).submit(order))
+        with self._lock:
+            self._running[order.job.key] = Running(order, watch)
+        return order
+
+    def adopt(self, orders: Iterable[Order], watch: Path) -> list[Order]:
+        """Take up the jobs that an earlier daemon left on the cluster."""
+        adopted = [order for order in orders if order.ticket and self.is_durable(order.job)]
+        with self._lock:
+            self._running |= {order.job.key: Running(order, watch) for order in adopted}
+        return adopted
+
+    def running(self, watch: Path | None = None) -> list[Running]:
+        with self._lock:
+            return [each for each in self._running.values() if watch in (None, each.watch)]
+
+    def in_flight(self, run: Path) -> list[AnyJob]:
+        return [each.order.job for each in self.running() if each.order.job.run == str(run)]
+
+    def collect(self, watch: Path) -> list[tuple[Order, Outcome]]:
+        ended = []
+        for each in self.running(watch):
+            if self.is_durable(each.order.job):
+                each.outcome = self._executor(each.order.job).poll(each.order)
+            with self._lock:
+                if self._has_ended(each) and each.outcome:
+                    del self._running[each.order.job.key]
+                    ended.append((each.order, each.outcome))
+        return ended
+
+    def cancel(self, job: AnyJob) -> None:
+        with self._lock:
+            running = self._running.pop(job.key, None)
+        if running and running.outcome is None:
+            self._executor(job).cancel(running.order)
+
+    def abandon(self, run: Path) -> list[Order]:
+        """Forget a run. Returns the orders that were cancelled."""
+        self.offer(run, run, ())
+        mine = [each.order for each in self.running() if each.order.job.run == str(run)]
+        for order in mine:
+            if self.is_durable(order.job):
+                with self._lock:
+                    del self._running[order.job.key]
+            else:
+                self.cancel(order.job)
+        return [order for order in mine if not self.is_durable(order.job)]
+
+    def waiting(self, watch: Path | None = None) -> int:
+        with self._lock:
+            entries = itertools.chain.from_iterable(lane.waiting.values() for lane in self._lanes.values())
+            return sum(len(jobs) for owner, jobs in entries if watch in (None, owner))
+
+    def has_work(self, watch: Path) -> bool:
+        with self._lock:
+            waiting = any(
+                owner == watch for lane in self._lanes.values() for owner, _ in lane.waiting.values()
+            )
+            return waiting or bool(self.running(watch))

@@ -1,0 +1,135 @@
+"""Makes one average by its recipe, searching for the best inputs if the recipe says so."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd import averaging
+from ckptd.averaging.schemes import weights_for
+from ckptd.daemon.evaluation import evaluate
+from ckptd.model.errors import CkptdError
+from ckptd.model.jobs import Evaluator, Outcome, Recipe
+from ckptd.model.metric import Metric
+from ckptd.model.stored import Trial
+from ckptd.model.text import listed
+
+Progress = Callable[[int, int], None]
+Choice = tuple[int, ...]
+
+
+class Candidate(NamedTuple):
+    source: Path
+    identity: str
+    step: int
+    metrics: dict[str, float]
+
+
+class AverageMaker:
+    """Writes averages of some of the candidates, oldest first, and has them evaluated once each."""
+
+    def __init__(
+        self,
+        candidates: Sequence[Candidate],
+        out: Path,
+        recipe: Recipe,
+        evaluator: Evaluator | None,
+        known: dict[str, dict[str, float]],
+        *,
+        weights_key: Sequence[str],
+        threads: int,
+        progress: Progress | None,
+    ) -> None:
+        self._candidates = candidates
+        self._out = out
+        self._recipe = recipe
+        self._evaluator = evaluator
+        # New results are added as they come, so that a failure later on loses none.
+        self._known = known
+        self._weights_key, self._threads, self._progress = weights_key, threads, progress
+        self._written: Choice | None = None
+        self._tried: list[Trial] = []
+
+    def make(self) -> Outcome:
+        """Leaves the average at `out`."""
+        chosen = tuple(range(len(self._candidates)))
+        if metric := self._recipe.metric:
+            chosen = self._greedy(metric) if self._recipe.search == "greedy" else self._window(metric)
+        metrics = self._scores(chosen) if self._evaluator else {}
+        self._write(chosen)
+        return Outcome(
+            used=chosen, weights=tuple(self._weights(chosen)), tried=tuple(self._tried), metrics=metrics
+        )
+
+    def _weights(self, chosen: Choice) -> list[float]:
+        return weights_for(self._recipe.weights, len(chosen), self._recipe.decay)
+
+    def _write(self, chosen: Choice) -> None:
+        if self._written == chosen:
+            return
+        if self._out.is_dir():
+            shutil.rmtree(self._out)
+        self._out.unlink(missing_ok=True)
+        averaging.average(
+            [self._candidates[position].source for position in chosen],
+            self._out,
+            weights=self._weights(chosen),
+            contents=self._recipe.contents,
+            weights_key=self._weights_key,
+            threads=self._threads,
+            progress=self._progress,
+        )
+        self._written = chosen
+
+    def _scores(self, chosen: Choice) -> dict[str, float]:
+        assert self._evaluator is not None
+        members = [self._candidates[position] for position in chosen]
+        # The average of one checkpoint is that checkpoint, whose score may be known.
+        settings = [str(self._weights(chosen)), *self._weights_key] if len(chosen) > 1 else []
+        key = self._evaluator.key(*(each.identity for each in members), *settings)
+        if key not in self._known:
+            self._write(chosen)
+            self._known[key] = evaluate(self._evaluator, self._out)
+        return self._evaluator.named(self._known[key], self._recipe.metric)
+
+    def _score(self, chosen: Choice, metric: Metric) -> float:
+        scores = self._scores(chosen)
+        if (score := metric.score(scores)) is None:
+            raise CkptdError(
+                f"evaluate printed {listed(scores)}, but no {metric.name}: set `by` to one of them"
+            )
+        return score
+
+    def _try(self, chosen: Choice, metric: Metric, to_match: float | None) -> float | None:
+        """The score of this choice, unless it is worse."""
+        score = self._score(chosen, metric)
+        accepted = to_match is None or metric.badness(score) <= metric.badness(to_match)
+        steps = tuple(self._candidates[position].step for position in chosen)
+        self._tried.append(Trial(steps, score if abs(score) < float("inf") else None, accepted))
+        return score if accepted else None
+
+    def _greedy(self, metric: Metric) -> Choice:
+        """Model soups (arXiv 2203.05482). The best candidate is evaluated too, so that like meets like."""
+
+        def rank(position: int) -> tuple[tuple[bool, float], int]:
+            score = metric.score(self._candidates[position].metrics)
+            return metric.badness(self._score((position,), metric) if score is None else score), -position
+
+        soup: Choice = ()
+        best = None
+        for position in sorted(range(len(self._candidates)), key=rank)[: self._recipe.max_evaluations]:
+            chosen = tuple(sorted((*soup, position)))
+            if (score := self._try(chosen, metric, best)) is not None:
+                soup, best = chosen, score
+        return soup
+
+    def _window(self, metric: Metric) -> Choice:
+        """The last N that scores best. Of two equal ones the wider wins."""
+        count = len(self._candidates)
+        window: Choice = ()
+        best = None
+        for size in range(min(self._recipe.min_count, count), count + 1)[: self._recipe.max_evaluations]:
+            chosen = tuple(range(count - size, count))
+            if (score := self._try(chosen, metric, best)) is not None:
+                window, best = chosen, score
+        return window

@@ -1,0 +1,182 @@
+"""The daemon's main thread: signals, reloads, the watches' threads, the workers and the monitors."""
+
+import os
+import resource
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from ckptd.config.daemon import Workers
+from ckptd.config.roots import Root
+from ckptd.config.setup import Setup, matches
+from ckptd.daemon.events import Events, Monitor
+from ckptd.daemon.executor import Executor
+from ckptd.daemon.local import LocalExecutor
+from ckptd.daemon.queue import Queue
+from ckptd.daemon.reconciler import Shared
+from ckptd.daemon.survey import Survey
+from ckptd.daemon.watcher import TICK, Watcher
+from ckptd.model.errors import CkptdError
+from ckptd.policy.describe import describe
+
+_TICK = 1.0
+_EXPAND_GLOBS_EVERY = 10.0
+# After this long with no sign of life, a watch is taken to hang on its file system.
+STALLED_AFTER = 4 * TICK
+_STOP_WITHIN = 10.0
+
+
+class _Matcher:
+    """Expands the watches' paths, each on a thread of its own, since a hung mount never answers."""
+
+    _PATIENCE = 2.0
+
+    def __init__(self) -> None:
+        self._found: dict[Path, dict[Path, Path]] = {}
+        self._threads: dict[Path, threading.Thread] = {}
+
+    def __call__(self, pattern: Path) -> dict[Path, Path]:
+        if pattern not in self._threads or not self._threads[pattern].is_alive():
+            thread = threading.Thread(
+                target=lambda: self._found.update({pattern: matches(pattern)}), daemon=True
+            )
+            self._threads[pattern] = thread
+            thread.start()
+            thread.join(self._PATIENCE)
+        return self._found.get(pattern, {})
+
+
+class Supervisor:
+    def __init__(
+        self, setup: Setup, *, dry_run: bool = False, once: bool = False, poll: bool = False
+    ) -> None:
+        self.setup = setup
+        self.events = Events()
+        self.watchers: dict[Path, Watcher] = {}
+        workers = setup.config.workers
+        self._urgent = LocalExecutor(1, workers.timeout, self.wake)
+        self._heavy = self._executor(workers)
+        self.queue = Queue(self._urgent, self._heavy, workers.threads, self.is_stalled)
+        self.shared = Shared(self.queue, self.events, dry_run, once, poll, setup.config.hooks.stalled_after)
+        self._match = matches if once else _Matcher()
+        self._expanded_at = 0.0
+        self._retired: list[Watcher] = []
+        # Signal handlers put their numbers here: unlike an Event, it is safe to call from one.
+        self._signals: SimpleQueue[int] = SimpleQueue()
+
+    def _executor(self, workers: Workers) -> Executor:
+        if workers.executor == "slurm":
+            from ckptd.daemon.slurm import SlurmExecutor
+
+            return SlurmExecutor(workers)
+        return LocalExecutor(workers.count, workers.timeout, self.wake)
+
+    def wake(self) -> None:
+        for watcher in list(self.watchers.values()):
+            watcher.wake()
+
+    def is_stalled(self, watch: Path) -> bool:
+        watcher = self.watchers.get(watch)
+        return watcher is None or time.monotonic() - watcher.beat_at > STALLED_AFTER
+
+    def surveys(self) -> list[Survey]:
+        """The latest survey of every run that holds checkpoints."""
+        found = (
+            survey
+            for watcher in list(self.watchers.values())
+            for survey in watcher.last_surveys or watcher.reconciler.surveys()
+        )
+        return [survey for survey in found if survey.plan.decisions]
+
+    def run(self, monitors: Sequence[Monitor] = ()) -> int:
+        """Watch until told to stop, or with `once` until nothing is left to do. Returns the exit status."""
+        # Each run's lease is an open file.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda received, _: self._signals.put(received))
+        self.events.monitors = list(monitors)
+        try:
+            self._follow(self.setup.roots(self._match), changed=True)
+            self._supervise()
+        finally:
+            self.events.emit("debug", "stopping")
+            watchers = [*self.watchers.values(), *self._retired]
+            for watcher in watchers:
+                watcher.stop()
+            deadline = time.monotonic() + _STOP_WITHIN
+            for watcher in watchers:
+                watcher.join(0 if self.is_stalled(watcher.path) else max(0.0, deadline - time.monotonic()))
+            self._urgent.close()
+            self._heavy.close()
+            for monitor in monitors:
+                monitor.close()
+        if not self.shared.once:
+            self.events.emit("info", "stopped")
+        return int(self.shared.once and any(watcher.failed for watcher in watchers))
+
+    def _supervise(self) -> None:
+        had_terminal = os.isatty(2)
+        while not self.shared.once or any(watcher.is_alive() for watcher in self.watchers.values()):
+            for monitor in self.events.monitors:
+                monitor.tick(self)
+            try:
+                received = self._signals.get(timeout=0.05 if self.shared.once else _TICK)
+            except Empty:
+                self._urgent.rest()
+                self._heavy.rest()
+                if not self.shared.once and time.monotonic() - self._expanded_at > _EXPAND_GLOBS_EVERY:
+                    with suppress(CkptdError):
+                        self._follow(self.setup.roots(self._match), changed=False)
+                continue
+            # A terminal that closes sends SIGHUP too.
+            if received != signal.SIGHUP or (had_terminal and not os.isatty(2)):
+                return
+            self._reload()
+
+    def _reload(self) -> None:
+        try:
+            setup = self.setup.reloaded()
+            roots = setup.roots(self._match)
+        except CkptdError as error:
+            self.events.emit("error", "reload failed", reason=f"{error}; the running config stays in force")
+            return
+        before, workers = self.setup.config, setup.config.workers
+        if (workers.executor, workers.slurm, setup.config.prometheus) != (
+            before.workers.executor,
+            before.workers.slurm,
+            before.prometheus,
+        ):
+            reason = "the executor and [prometheus] change at the next start"
+            self.events.emit("warning", "restart needed", reason=reason)
+        self.setup, self.shared.stalled_after = setup, setup.config.hooks.stalled_after
+        self._heavy.capacity, self.queue.threads = workers.count, workers.threads
+        self._heavy.timeout = self._urgent.timeout = workers.timeout
+        self._follow(roots, changed=True)
+        self.events.emit("info", "reloaded", config=str(setup.file or ""))
+
+    def _follow(self, roots: Sequence[Root], *, changed: bool) -> None:
+        self._expanded_at = time.monotonic()
+        self._retired = [watcher for watcher in self._retired if watcher.is_alive()]
+        for path in self.watchers.keys() - {root.below for root in roots}:
+            self._retired.append(self.watchers.pop(path))
+            self._retired[-1].stop()
+        for root in roots:
+            watcher = self.watchers.get(root.below)
+            # One that is still letting go of its runs would take the new one's jobs for its own.
+            if watcher is None and any(each.path == root.below for each in self._retired):
+                continue
+            if watcher is None or changed:
+                dry_run = {"dry_run": True} if self.shared.dry_run else {}
+                self.events.emit(
+                    "info", "watching", root=str(root.below), policy=describe(root.policy), **dry_run
+                )
+            if watcher is None:
+                self.watchers[root.below] = Watcher(root, self.shared)
+                self.watchers[root.below].start()
+            elif changed or root.nested != watcher.reconciler.root.nested:
+                watcher.reconfigure(root)

@@ -1,0 +1,175 @@
+"""One look at a run: the scan, the stored facts and the plan. It writes nothing.
+
+`watch`, `--dry-run` and every command that reads a run go through here, so they always agree.
+"""
+
+import os
+import pwd
+import time
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptd.config.policy import Keep, Policy, Watch
+from ckptd.config.validate import validate
+from ckptd.discovery import Scanner
+from ckptd.model.errors import CkptdError
+from ckptd.model.facts import Facts, Pressure
+from ckptd.model.jobs import AnyJob
+from ckptd.model.plan import Plan
+from ckptd.model.run import Run
+from ckptd.model.stored import Findings, Owner, TrashEntry
+from ckptd.policy import limits, plan
+from ckptd.policy.averages import output_directory
+from ckptd.policy.restraint import restrained
+from ckptd.store import accumulators, outputs, pins, state, trash
+from ckptd.store.directory import Directory
+from ckptd.store.room import Room, room_of
+
+
+class Survey:
+    def __init__(
+        self, run: Run, facts: Facts, policy: Policy, inherited: Sequence[Policy], room: Room | None
+    ) -> None:
+        self.run = run
+        self.facts = facts
+        self.policy = policy
+        self.inherited = inherited
+        self.room = room
+        self.taken_at = time.monotonic()
+        # The watch's limits are shared out by the plans that ignore them.
+        self.unpressed = self.plan = self._plan()
+
+    def _plan(self) -> Plan:
+        now = time.time()
+        result = plan(self.run, self.facts, self.policy, now)
+        for policy in self.inherited:
+            result = restrained(result, plan(self.run, self.facts, policy, now))
+        return result
+
+    @property
+    def keep(self) -> Keep:
+        """The rules that apply now."""
+        return self.policy.keep if self.plan.done_at is None else self.policy.keep_when_done
+
+    def press(self, pressure: Pressure) -> None:
+        if pressure != self.facts.pressure:
+            self.facts = replace(self.facts, pressure=pressure)
+            self.plan = self._plan()
+
+
+def limits_of(watch: Watch, surveys: Sequence[Survey]) -> list[limits.Limit]:
+    """The watch's budget, and each of its disks as the latest survey on it found it."""
+    budget = limits.budget_limit(watch, [survey.unpressed for survey in surveys])
+    rooms: dict[int, Room] = {}
+    plans: dict[int, list[Plan]] = {}
+    for survey in sorted(surveys, key=lambda each: each.taken_at):
+        if survey.room:
+            rooms[survey.room.device] = survey.room
+            plans.setdefault(survey.room.device, []).append(survey.unpressed)
+    disks = [limits.disk_limit(watch, plans[device], room.free, room.total) for device, room in rooms.items()]
+    return [*disks, *([budget] if budget else [])]
+
+
+def pressures_of(shared: Sequence[limits.Limit], surveys: Sequence[Survey]) -> dict[Path, Pressure]:
+    return limits.pressures(shared, {survey.run.path: survey.policy.evict for survey in surveys})
+
+
+def recorded_policies(owner: Owner, run: Path) -> list[Policy]:
+    """The acting daemon's policy, then those that it inherited. Their commands are never run."""
+    origin = f"the policy recorded in {run}"
+    return [validate(Policy, table, origin) for table in (owner.policy, *owner.inherited)]
+
+
+def foreign(directory: Directory, watch: Watch) -> str:
+    """Why the run is not this user's to change, if so."""
+    owner = directory.home.st_uid
+    if owner == os.geteuid() or watch.other_users:
+        return ""
+    try:
+        name = pwd.getpwuid(owner).pw_name
+    except KeyError:
+        name = f"user {owner}"
+    return f"it belongs to {name}; set other_users = true in the watch to act on it"
+
+
+class Surveyor:
+    """Looks at one run again and again, with the caches that make that cheap."""
+
+    def __init__(self, path: Path, root: Path, relative: Path, remote: bool) -> None:
+        self.path = path
+        self.root = root
+        self.relative = relative
+        self.remote = remote
+        self.scanner: Scanner | None = None
+        self._trash: dict[str, TrashEntry] = {}
+
+    def open(self) -> Directory:
+        return Directory.open(self.path, root=self.root)
+
+    def look(
+        self,
+        directory: Directory,
+        policy: Policy,
+        *,
+        findings: Findings | None = None,
+        inherited: Sequence[Policy] = (),
+        in_flight: Sequence[AnyJob] = (),
+        renamed: Collection[Path] = (),
+        doubt: str = "",
+    ) -> Survey:
+        """`findings` are the acting daemon's. Anyone else reads them from the disk."""
+        try:
+            facts = self._stored(directory, policy, findings)
+            pinned = pins.read(directory)
+        except (CkptdError, PermissionError) as error:
+            # Unknown pins or scores might be all that holds a checkpoint.
+            facts, pinned, doubt = Facts(relative=self.relative), {}, str(error)
+        findings = facts.findings
+        if self.scanner is None:
+            self.scanner = Scanner(self.path, self.root, state.read_cache(directory))
+        inode = state.inode(directory)
+        while True:
+            restored = {name: sighting for name, sighting in pinned.items() if sighting}
+            copied = findings.inode not in (0, inode)
+            run = self.scanner.scan(
+                policy, restored | findings.sightings, copied=copied, remote=self.remote, renamed=renamed
+            )
+            # A restore during the scan brings a checkpoint whose sighting is in its pin.
+            if doubt or (latest := pins.read(directory)) == pinned:
+                break
+            pinned = latest
+        if not run.doubt:
+            findings = replace(_updated(findings, run, facts.trash), inode=inode)
+        facts = replace(facts, findings=findings, pins=frozenset(pinned), in_flight=tuple(in_flight))
+        return Survey(replace(run, doubt=doubt or run.doubt), facts, policy, inherited, room_of(directory))
+
+    def _stored(self, directory: Directory, policy: Policy, findings: Findings | None) -> Facts:
+        entries = trash.entries(directory, self._trash)
+        self._trash = {entry.id: entry for entry in entries}
+        shelves = [output_directory(self.path, self.relative, name) for name in policy.output_dirs]
+        return Facts(
+            findings=findings or state.read_findings(directory) or Findings(),
+            outputs=outputs.read(directory, shelves),
+            accumulators=accumulators.read(directory),
+            accumulator_bytes=accumulators.size(directory),
+            trash=tuple(entries),
+            relative=self.relative,
+        )
+
+
+def _updated(findings: Findings, run: Run, entries: Sequence[TrashEntry]) -> Findings:
+    """Take in a scan, and forget what was known of checkpoints that are gone."""
+    checkpoints = run.checkpoints
+    stamps = {stamp for sighting in run.sightings.values() for stamp in sighting.stamps}
+    stamps |= {checkpoint.stamp for checkpoint in checkpoints}
+    identities = {checkpoint.identity for checkpoint in checkpoints}
+    vanished = findings.sightings.keys() - run.sightings.keys() - {entry.name for entry in entries}
+    return replace(
+        findings,
+        sightings=run.sightings,
+        health={stamp: health for stamp, health in findings.health.items() if stamp in stamps},
+        archived={identity: path for identity, path in findings.archived.items() if identity in identities},
+        rotated=findings.rotated or bool(vanished) or any(each.held_only for each in checkpoints),
+    )

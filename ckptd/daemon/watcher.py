@@ -1,0 +1,219 @@
+"""One root's thread: it turns events and timers into runs that are due, and reconciles them."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from ckptd.config.roots import Root
+from ckptd.daemon.events import Level
+from ckptd.daemon.keeper import RETRY_AFTER
+from ckptd.daemon.mounts import Mounts
+from ckptd.daemon.observer import Changes, RootObserver
+from ckptd.daemon.reconciler import Reconciler, Shared
+from ckptd.daemon.schedule import BEHIND_EVENTS, jittered
+from ckptd.daemon.survey import Survey
+from ckptd.discovery import find_runs, run_of
+from ckptd.model.errors import explained
+
+# The root itself is looked at this often, since its deletion or an unmount may send no event.
+TICK = 3.0
+_TICK_WITH_JOBS = 0.25
+# When polling, the walk that finds new runs takes at most this share of the time.
+_WALK_SHARE = 1 / 100
+_WALK_AT_MOST_EVERY = 5.0
+
+
+class Watcher(threading.Thread):
+    def __init__(self, root: Root, shared: Shared) -> None:
+        super().__init__(name=f"watch {root.below}", daemon=True)
+        self.path = root.below
+        self.reconciler = Reconciler(root, shared, self._beat)
+        # When it last showed a sign of life, on the monotonic clock.
+        self.beat_at = time.monotonic()
+        # It has been over all its runs once.
+        self.scanned = False
+        # For `--once`, when it has ended: whether some work failed, and how it left the runs.
+        self.failed = False
+        self.last_surveys: list[Survey] = []
+        self._shared = shared
+        self._wake = threading.Event()
+        self._stopping = False
+        self._new_root: Root | None = None
+        self._observer: RootObserver | None = None
+        self._root_inode: tuple[int, int] | None = None
+        self._missing = False
+        self._walk_at = 0.0
+        self._troubles: set[tuple[Path, str]] = set()
+        self._mounts: Mounts | None = None
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.wake()
+
+    def reconfigure(self, root: Root) -> None:
+        self._new_root = root
+        self.wake()
+
+    def _beat(self) -> bool:
+        self.beat_at = time.monotonic()
+        return not self._stopping
+
+    def run(self) -> None:
+        reconciler, shared = self.reconciler, self._shared
+        while self._beat():
+            self._wake.clear()
+            try:
+                self._turn()
+            except Exception as error:
+                self.failed, self._walk_at = True, 0.0
+                shared.events.emit("error", "pass failed", root=str(self.path), reason=explained(error))
+                shared.events.trace(error)
+                if shared.once:
+                    break
+                self._wake.wait(RETRY_AFTER)
+            self.scanned = True
+            busy = shared.queue.has_work(self.path)
+            next_in = reconciler.schedule.seconds_to_next()
+            if shared.once and not (busy or reconciler.unfinished or next_in <= 0):
+                break
+            self._wake.wait(max(0.0, min(_TICK_WITH_JOBS if busy else TICK, next_in)))
+        self.failed |= reconciler.failed
+        self.last_surveys = reconciler.surveys() if shared.once else []
+        self._leave()
+
+    def _leave(self) -> None:
+        if self._observer:
+            self._observer.close()
+        self._observer = self._root_inode = None
+        for path in list(self.reconciler.keepers):
+            self.reconciler.drop(path)
+
+    def _turn(self) -> None:
+        reconciler = self.reconciler
+        if root := self._new_root:
+            self._new_root = None
+            if root.path != reconciler.root.path or root.watch.poll != reconciler.root.watch.poll:
+                self._leave()
+            reconciler.root, self._walk_at = root, 0.0
+            for path, keeper in reconciler.keepers.items():
+                keeper.root = root
+                reconciler.schedule.after(path, 0)
+        if not self._root_is_there():
+            return
+        if self._observer:
+            self._take_in(self._observer.drain())
+            if self._observer.blind:
+                self._poll(self._observer.blind, "warning")
+        if time.monotonic() >= self._walk_at:
+            started = time.monotonic()
+            self._walk(self.path)
+            polling = max(_WALK_AT_MOST_EVERY, (time.monotonic() - started) / _WALK_SHARE)
+            self._walk_at = time.monotonic() + jittered(polling if reconciler.polling else BEHIND_EVENTS)
+        reconciler.reconcile()
+
+    def _root_is_there(self) -> bool:
+        """Start afresh whenever the root is another directory than before."""
+        events = self._shared.events
+        try:
+            status = os.stat(self.path)
+        except OSError as error:
+            if not self._missing:
+                reason = f"{error.strerror}; nothing is done there until it is back"
+                events.emit("warning", "root is unreachable", root=str(self.path), reason=reason)
+            self._missing = True
+            self._leave()
+            return False
+        self._missing = False
+        if (status.st_dev, status.st_ino) == self._root_inode and (
+            not self._observer or self._observer.alive
+        ):
+            return True
+        self._leave()
+        self._root_inode, self._walk_at, self._mounts = (status.st_dev, status.st_ino), 0.0, Mounts()
+        self.reconciler.polling = False
+        if self._shared.once:
+            return True
+        if kind := self._mounts.remote_within(self.path):
+            self._poll(f"{kind} sends no events for what other hosts write", "info")
+        elif self._shared.poll or self.reconciler.root.watch.poll:
+            self._poll("as asked", "info")
+        else:
+            self._observer = RootObserver(self.path, self.wake)
+        return True
+
+    def _poll(self, reason: str, level: Level) -> None:
+        self._shared.events.emit(level, "polling", root=str(self.path), reason=reason)
+        if self._observer:
+            self._observer.close()
+        self._observer, self.reconciler.polling, self._walk_at = None, True, 0.0
+        for path in self.reconciler.keepers:
+            self.reconciler.schedule.after(path, 0)
+
+    def _add(self, path: Path) -> None:
+        if self.reconciler.root.owns(path):
+            self.reconciler.add(path, bool(self._mounts and self._mounts.remote_type(path)))
+
+    def _walk(self, top: Path) -> None:
+        """Find the runs at or below a directory, and let go of those that are no longer there."""
+        reconciler, root = self.reconciler, self.reconciler.root
+        troubles: set[tuple[Path, str]] = set()
+        found = set()
+        for path in find_runs(
+            root.path, root.policy_at, below=top, on_trouble=lambda *why: troubles.add(why)
+        ):
+            self._beat()
+            found.add(path)
+            self._add(path)
+        for path in self._below(top):
+            unknown = any(path.is_relative_to(where) for where, _ in troubles)
+            if not root.owns(path) or not (path in found or unknown):
+                reconciler.drop(path)
+        for where, why in troubles - self._troubles:
+            self._shared.events.emit("warning", "not looked into", path=str(where), reason=why)
+        self._troubles = troubles | (set() if top == self.path else self._troubles)
+        if top == self.path and not found and not self.scanned:
+            self._shared.events.emit("info", "no checkpoints yet", root=str(self.path))
+
+    def _below(self, top: Path) -> list[Path]:
+        prefix = os.path.join(top, "")
+        return [path for path in self.reconciler.keepers if path == top or str(path).startswith(prefix)]
+
+    def _take_in(self, changes: Changes) -> None:
+        reconciler, root = self.reconciler, self.reconciler.root
+        if changes.trees:
+            root.forget()
+        for tree in map(Path, changes.trees):
+            if self.path in (tree, *tree.parents) and not any(
+                str(above) in changes.trees for above in tree.parents
+            ):
+                owner = run_of(root.path, tree, root.policy_at) if tree.is_dir() else tree
+                self._walk(owner or tree)
+                for path in self._below(tree):
+                    reconciler.schedule.changed(path, only_written=False)
+        for directory in changes.written | changes.altered:
+            altered = directory in changes.altered
+            for path in self._concerned(Path(directory), altered):
+                reconciler.schedule.changed(path, only_written=not altered)
+        for path in map(Path, changes.renamed):
+            if run := next((above for above in path.parents if above in reconciler.keepers), None):
+                reconciler.renamed.setdefault(run, set()).add(path)
+
+    def _concerned(self, directory: Path, altered: bool) -> Iterable[Path]:
+        """The runs that a change in a directory may matter to."""
+        reconciler, root = self.reconciler, self.reconciler.root
+        if (
+            altered
+            and directory not in reconciler.keepers
+            and (run := run_of(root.path, directory, root.policy_at))
+        ):
+            self._add(run)
+        if nearest := next(
+            (each for each in (directory, *directory.parents) if each in reconciler.keepers), None
+        ):
+            yield nearest
+        yield from reconciler.readers_of(directory)

@@ -1,0 +1,104 @@
+"""The entry points of a worker process. Only here, and in what this imports when it runs, is torch loaded."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptd.model.errors import CkptdError
+from ckptd.model.jobs import Capture, Combine, Order, Outcome
+from ckptd.model.run import Checkpoint
+from ckptd.model.text import listed
+from ckptd.store.directory import Directory
+
+NICENESS = 10
+_LOWEST_IO_PRIORITY = 7
+
+
+def settle_in() -> None:
+    """Step aside for the trainer, and arrange to die with the daemon."""
+    import psutil
+
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    process = psutil.Process()
+    with suppress(psutil.Error, AttributeError):
+        process.nice(max(NICENESS, process.nice()))
+        if process.ionice().ioclass != psutil.IOPRIO_CLASS_IDLE:
+            process.ionice(psutil.IOPRIO_CLASS_BE, _LOWEST_IO_PRIORITY)
+    threading.Thread(target=_die_with_daemon, daemon=True).start()
+
+
+def _die_with_daemon() -> None:
+    if daemon := multiprocessing.parent_process():
+        daemon.join()
+        os._exit(1)
+
+
+def _version(run: Directory, checkpoint: Checkpoint) -> list[tuple[int, int, int]] | None:
+    """Each file's inode, links and change time. None if it is not the checkpoint that was planned for."""
+    statuses = [run.status(file.path) for file in checkpoint.files if run.has(file)]
+    if len(statuses) < len(checkpoint.files):
+        return None
+    return [(status.st_ino, status.st_nlink, status.st_ctime_ns) for status in statuses if status]
+
+
+def _same(before: list[tuple[int, int, int]] | None, after: list[tuple[int, int, int]] | None) -> bool:
+    if before is None or after is None or len(before) != len(after):
+        return False
+    # The change time shows a file that was swapped out and back. A new hard link moves it too.
+    return all(
+        old == new or (old[0] == new[0] and old[1] != new[1]) for old, new in zip(before, after, strict=True)
+    )
+
+
+def perform(order: Order) -> Outcome:
+    """Do one job. Nothing that it found counts if its inputs changed meanwhile."""
+    try:
+        with Directory.open(Path(order.job.run), root=Path(order.root)) as run:
+            home = os.open(".", os.O_PATH)
+            try:
+                if order.staging:
+                    # Relative paths now lead into it, whatever is renamed or planted above.
+                    with run.child(order.staging) as staging:
+                        os.fchdir(staging.fd)
+                return _guarded(run, order)
+            finally:
+                os.fchdir(home)
+                os.close(home)
+    except (OSError, CkptdError) as error:
+        return Outcome.of(error)
+
+
+def _guarded(run: Directory, order: Order) -> Outcome:
+    from ckptd.daemon.tasks import Task
+
+    job = order.job
+    task = Task(run, order)
+    before = [_version(run, checkpoint) for checkpoint in job.reads]
+    outcome = Outcome()
+    if None not in before:
+        try:
+            outcome = task.perform()
+        except Exception as error:
+            outcome = Outcome.of(error)
+    changed = [
+        each for each, old in zip(job.reads, before, strict=True) if not _same(old, _version(run, each))
+    ]
+    if changed:
+        what = "that version is dropped" if isinstance(job, Capture) else "the work is dropped"
+        names = listed(each.name for each in changed)
+        health = {
+            stamp: found
+            for stamp, found in task.health.items()
+            if all(stamp != each.stamp for each in changed)
+        }
+        return Outcome(
+            error=f"{names} changed or vanished while it was read, so {what}", transient=True, health=health
+        )
+    known = job.evaluations if isinstance(job, Combine) else {}
+    evaluations = {key: result for key, result in task.evaluations.items() if key not in known}
+    return replace(outcome, health=task.health, evaluations=evaluations)

@@ -1,0 +1,59 @@
+"""What `ckptd.plan` returns and `ckptd plan --json` prints. These fields are public: only add to them."""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+
+class CheckpointReport(Struct, frozen=True, kw_only=True):
+    path: Path
+    step: int
+    metrics: dict[str, float]
+    action: Literal["keep", "remove"]
+    reasons: list[str]
+    series: str
+    # Everything that a removal moves.
+    members: list[Path]
+    size: int
+    time: float
+    # What a removal still waits for: "verified" or "archived".
+    waits_for: str | None
+    # It stays, and its optimizer state goes.
+    slim: bool
+    # Under `evict`, its place in the order in which kept checkpoints go, from 1.
+    evict_order: int | None
+
+
+class AverageReport(Struct, frozen=True, kw_only=True):
+    name: str
+    output: Path
+    inputs: list[Path]
+    # "current", "due", "running", "waiting", "failed" or "frozen".
+    state: str
+    note: str
+    series: str
+    missing_bytes: int
+
+
+class RunReport(Struct, frozen=True, kw_only=True):
+    path: Path
+    warnings: list[str]
+    checkpoints: list[CheckpointReport]
+    averages: list[AverageReport]
+    trainer: str | None
+    # The policy in a sentence, whether it is the one that a daemon recorded, and what it ranks by.
+    policy: str
+    policy_recorded: bool
+    ranked_by: list[str]
+    done: bool
+    used_bytes: int
+    freed_bytes: int
+    # The most disk that the policy will need. None if that grows with the run.
+    peak_bytes: int | None
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    runs: list[RunReport]
+    # What concerns no one run.
+    warnings: list[str]
