@@ -32,6 +32,19 @@ def save(path, value, *, at=None, size=4, fresh=False, **extra):
     return path
 
 
+def save_directory(run, step):
+    """A settled checkpoint as Transformers lays it out, whose every weight is the step."""
+    import torch
+    from safetensors.torch import save_file
+
+    directory = run / f"checkpoint-{step}"
+    directory.mkdir(parents=True)
+    save_file({"fc.weight": torch.full((2, 2), float(step))}, directory / "model.safetensors")
+    (directory / "config.json").write_text("{}")
+    (directory / "trainer_state.json").write_text(json.dumps({"global_step": step, "log_history": []}))
+    backdate(directory, SETTLED + step)
+
+
 def backdate(path, at):
     for each in (path, *(Path(path).rglob("*") if Path(path).is_dir() else ())):
         os.utime(each, (at, at))

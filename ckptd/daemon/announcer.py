@@ -103,7 +103,8 @@ class Announcer:
         plan, findings = survey.plan, survey.facts.findings
         announced = dict(findings.announced)
         for series, step in plan.diverged_at.items():
-            if series not in findings.diverged_at:
+            if series not in plan.diverged_earlier and announced.get(f"diverged {series}") != str(step):
+                announced[f"diverged {series}"] = str(step)
                 reason = f"the weights hold NaN or infinity from step {step}; the healthy checkpoints stay"
                 self.say("error", "diverged", series=series, step=step, reason=reason)
         for series, best in plan.best.items():

@@ -203,7 +203,8 @@ class Keeper:
         )
 
     def purge(self, entries: Iterable[TrashEntry], why: str) -> bool:
-        """Returns False if one could not be deleted."""
+        """Returns False if one could not be deleted. That one does not hold up the others."""
+        purged = True
         for entry in entries:
             try:
                 with self.surveyor.open() as directory:
@@ -211,8 +212,8 @@ class Keeper:
                 self._again(0.0, unfinished=True)
             except OSError as error:
                 self._trash_failed(error)
-                return False
-        return True
+                purged = False
+        return purged
 
     def _tidy(self, directory: Directory) -> None:
         for path in list(self._shelves):

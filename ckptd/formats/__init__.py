@@ -21,6 +21,9 @@ def format_of(path: Path) -> Format | None:
     # Formats that are made of other formats' files import this module.
     from ckptd.formats.registry import FORMATS
 
+    # A TensorFlow checkpoint goes by the prefix of its files.
+    if not os.path.lexists(path) and os.path.isfile(f"{path}.index"):
+        path = Path(f"{path}.index")
     mode = os.stat(path).st_mode
     if stat.S_ISDIR(mode):
         probe = Probe(path, entries=frozenset(os.listdir(path)))

@@ -65,6 +65,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     # By series key: its best checkpoint by the main metric, and the first step known to have diverged.
     best: dict[str, Checkpoint] = {}
     diverged_at: dict[str, int] = {}
+    # The series that may have diverged before that step, in a checkpoint that is not verified yet.
+    diverged_earlier: frozenset[str] = frozenset()
     # What to record before acting: the start of each series, and that the run is done.
     baselines: dict[str, tuple[str, ...]] = {}
     done_at: float | None = None

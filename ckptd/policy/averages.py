@@ -185,8 +185,14 @@ def _lost_inputs(run: Run, roster: Roster, published: Output, count: int) -> boo
         return False
     bad = {each.identity for each in roster.diverged} | _left_behind(run)
     bad |= {each.identity for each in roster.series.checkpoints if each.name in roster.damaged}
-    complete = {each.identity for each in roster.series.checkpoints if each.state is State.COMPLETE}
-    return bad.isdisjoint(before) and not complete.issuperset(before)
+    # An input that was overwritten is not gone: the average no longer stands for what has its name.
+    now = {each.name: each.identity for each in roster.series.checkpoints if each.state is State.COMPLETE}
+    bad |= {
+        old
+        for name, old in zip(manifest.inputs, manifest.identities, strict=False)
+        if now.get(name, old) != old
+    }
+    return bad.isdisjoint(before) and not set(now.values()).issuperset(before)
 
 
 def _trigger(

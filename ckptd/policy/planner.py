@@ -59,7 +59,13 @@ def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
         [] if run.doubt else jobs, facts, min(rooms, default=None), reserve, now
     )
 
-    diverged_at = _diverged_at(rosters, facts)
+    earlier = facts.findings.diverged_at
+    onsets = {
+        each.series.key: each.onset(earlier.get(each.series.key))
+        for each in rosters
+        if not each.series.superseded
+    }
+    diverged_at = {key: onset.step for key, onset in onsets.items() if onset}
     main = next(iter(policy.wanted_metrics), None)
     releases = (
         each.time + keep.unscored_for
@@ -98,6 +104,7 @@ def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
             if main and not roster.series.superseded and (order := ranked(roster.usable, main))
         },
         diverged_at=diverged_at,
+        diverged_earlier=frozenset(key for key, onset in onsets.items() if onset and not onset.certain),
         baselines={each.lineage: each.baseline for each in rosters if each.baseline is not None},
         done_at=newest if frozen else None,
         done=done,
@@ -262,20 +269,6 @@ def _admitted(
             admitted.append(job)
             reserve += job.bytes
     return admitted, missing, retry_at
-
-
-def _diverged_at(rosters: Sequence[Roster], facts: Facts) -> dict[str, int]:
-    """For each series whose newest checkpoint has diverged, the first step known to have."""
-    found = {}
-    for roster in rosters:
-        healthy = max((each.step for each in roster.usable if each.name not in roster.unverified), default=-1)
-        steps = [each.step for each in roster.diverged if each.step > healthy]
-        # An unverified checkpoint between the two may be where it began.
-        unsure = steps and any(healthy < each.step < steps[0] for each in roster.usable)
-        if steps and not unsure and not roster.series.superseded:
-            earlier = facts.findings.diverged_at.get(roster.series.key, steps[0])
-            found[roster.series.key] = earlier if healthy < earlier < steps[0] else steps[0]
-    return found
 
 
 def _shown(planned: Planned, run: Run, facts: Facts, frozen: bool, missing: dict[str, int]) -> AveragePlan:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,6 +13,11 @@ from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.stored import Findings
 
 _PARAMETER = re.compile(r"(^|[./_:])(weights?|bias|kernel|gamma|beta|embeddings?|[wb]\d*)($|[/_:])", re.I)
+
+
+class Onset(NamedTuple):
+    step: int
+    certain: bool
 
 
 class Roster(Struct, frozen=True, kw_only=True):
@@ -45,6 +51,15 @@ class Roster(Struct, frozen=True, kw_only=True):
                 return
             yield checkpoint
             places -= self.fills_place(checkpoint)
+
+    def onset(self, recorded: int | None) -> Onset | None:
+        """Where it diverged, if it has not recovered since. `recorded` outlives the evidence."""
+        healthy = max((each.step for each in self.usable if each.name not in self.unverified), default=-1)
+        steps = [each.step for each in self.diverged if each.step > healthy]
+        if not steps:
+            return None
+        step = recorded if recorded is not None and healthy < recorded < steps[0] else steps[0]
+        return Onset(step, certain=not any(healthy < each.step < step for each in self.usable))
 
 
 def ranked(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
