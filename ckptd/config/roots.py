@@ -56,18 +56,29 @@ class Root:
         return directory.is_relative_to(self.below) and not any(map(directory.is_relative_to, self.nested))
 
     def policy_at(self, directory: Path) -> Policy:
-        return self.in_force(directory).policy
+        return self._nearest(directory).policy
 
     def forget(self) -> None:
         """Look at each `ckptd.toml` again."""
         self._recent, self._recent_since = {}, time.monotonic()
 
     def in_force(self, directory: Path) -> InForce:
+        found = self._nearest(directory)
+        # A log is named from the run, so how far up it may reach depends on the run.
+        for source in found.policy.metrics if not found.problem else ():
+            log = Path(os.path.normpath(directory / source.file))
+            if found.file and not log.is_relative_to(found.file.parent) and source not in self.policy.metrics:
+                return InForce(
+                    self.policy, found.file, f"{found.file}: {source.file} is outside its directory"
+                )
+        return found
+
+    def _nearest(self, directory: Path) -> InForce:
         if time.monotonic() - self._recent_since > _FRESH_FOR:
             self.forget()
         if (found := self._recent.get(directory)) is None:
             inside = len(directory.parts) > len(self.path.parts)
-            above = self.in_force(directory.parent) if inside else self._base
+            above = self._nearest(directory.parent) if inside else self._base
             found = self._local(directory / LOCAL_CONFIG, above)
             self._recent[directory] = found
         return found
@@ -99,7 +110,7 @@ class Root:
         named = local.model_fields_set | local.keep.model_fields_set | local.done.keep.model_fields_set
         if forbidden := [key for key in _MAIN_CONFIG_ONLY if key in named]:
             raise UsageError(f"{file}: {forbidden[0]} may only be set in the main config file")
-        for path in (*local.output_dirs, *(source.file for source in local.metrics), local.join or "."):
+        for path in (*local.output_dirs, local.join or "."):
             if os.path.isabs(path) or ".." in PurePosixPath(path).parts:
                 raise UsageError(f"{file}: only the main config file may name a path outside the run: {path}")
         table = local.as_table()

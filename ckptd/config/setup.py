@@ -11,6 +11,7 @@ from ckptd.config.policy import Policy, Watch
 from ckptd.config.roots import Root
 from ckptd.config.validate import read_toml, validate
 from ckptd.model.errors import UsageError
+from ckptd.model.layout import LOCAL_CONFIG
 
 
 def default_config_path() -> Path:
@@ -21,9 +22,11 @@ def load_config(file: Path) -> Config:
     directory = Path(os.path.abspath(file)).parent
     table = read_toml(file)
     if table.keys() & Policy.model_fields.keys() and "watch" not in table:
-        raise UsageError(
-            f"{file} has no [[watch]] table. A ckptd.toml needs no -c: name its directory instead"
-        )
+        if file.name != LOCAL_CONFIG:
+            raise UsageError(f"{file} has no [[watch]] table: add one, or name the file {LOCAL_CONFIG}")
+        # It stands for its directory, where it is read again as any ckptd.toml is.
+        validate(Policy, table, file, directory)
+        return Config.model_construct(watch=(Watch.model_construct(path=directory),))
     config = validate(Config, table, file, directory)
     # Commands run where their config file is, unless it says otherwise.
     watches = tuple(
@@ -155,6 +158,13 @@ class Setup:
             covering = next((watches[above] for above in (path, *path.parents) if above in watches), None)
             wanted[path] = covering or (Watch.model_construct(path=path), Path(path.name))
         roots = {below: Root(watch, self.flags, below, label) for below, (watch, label) in wanted.items()}
+        shelves: dict[Path, Path] = {}
+        for root in roots.values():
+            for shelf in (Path(each, root.label) for each in root.policy.output_dirs if os.path.isabs(each)):
+                if shelves.setdefault(shelf, root.path) != root.path:
+                    raise UsageError(
+                        f"{shelves[shelf]} and {root.path} would both publish to {shelf}: change one output_dir"
+                    )
         for below in roots:
             for above in below.parents:
                 if above in roots:

@@ -45,7 +45,7 @@ def validate(
             if error["type"] == "extra_forbidden":
                 text = f"unknown key{_suggestion(model, keys)}"
             else:
-                known = {path[-1] for path in _key_paths(model)}
+                known = {path[-1] for path in key_paths(model)}
                 keys = [key for key in keys if key in known]
                 text = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
                 if error["type"] not in ("value_error", "missing"):
@@ -59,7 +59,7 @@ def _suggestion(model: type[BaseModel], keys: list[str]) -> str:
     from difflib import get_close_matches
 
     *table, key = keys
-    paths = sorted(_key_paths(model), key=len)
+    paths = sorted(key_paths(model), key=len)
     for path in paths:
         if path[-1] == key:
             return f"; it belongs in [{'.'.join(path[:-1])}]" if path[1:] else "; it belongs at the top level"
@@ -69,10 +69,10 @@ def _suggestion(model: type[BaseModel], keys: list[str]) -> str:
     return f"; the keys here are {', '.join(siblings)}"
 
 
-def _key_paths(annotation: Any) -> Iterator[tuple[str, ...]]:
+def key_paths(annotation: Any) -> Iterator[tuple[str, ...]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             yield (name,)
-            yield from ((name, *path) for path in _key_paths(field.annotation))
+            yield from ((name, *path) for path in key_paths(field.annotation))
     for argument in get_args(annotation):
-        yield from _key_paths(argument)
+        yield from key_paths(argument)

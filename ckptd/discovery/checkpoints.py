@@ -158,3 +158,13 @@ def make(save: Save, sighting: Sighting, resumable: bool, earlier: Made | None) 
     if earlier is not None and earlier.basis == basis:
         return earlier
     return Made(basis, checkpoint_of(save, sighting, resumable=resumable), _clues_of(save))
+
+
+def mark_short_archives(saves: Sequence[Save]) -> None:
+    """An interrupted `numpy.savez` leaves a valid archive. Only the other saves show that it lacks arrays."""
+    archives = [save for save in saves if save.item.reading.inspection.format == "npz"]
+    counts = [int(save.item.reading.inspection.fields.get("arrays", 0)) for save in archives]
+    usual = max(counts, default=0)
+    for save, count in zip(archives, counts, strict=True):
+        if count < usual and save.state is State.COMPLETE:
+            save.state, save.problem = State.INCOMPLETE, f"it holds {count} arrays, and others hold {usual}"

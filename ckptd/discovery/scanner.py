@@ -11,7 +11,14 @@ from msgspec.structs import replace
 from ckptd.config.policy import Policy
 from ckptd.discovery import extras
 from ckptd.discovery.assembly import Assembly, Group, Save
-from ckptd.discovery.checkpoints import Made, checkpoint_of, files_of, make, not_resumable
+from ckptd.discovery.checkpoints import (
+    Made,
+    checkpoint_of,
+    files_of,
+    make,
+    mark_short_archives,
+    not_resumable,
+)
 from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, describe
 from ckptd.discovery.entries import Entry, Place, list_places
 from ckptd.discovery.history import count_new_saves, sight
@@ -107,6 +114,8 @@ class _Scan:
             for name, problem in trainer.unfinished(view).items():
                 if saves[name].state is State.COMPLETE:
                     saves[name].state, saves[name].problem = State.INCOMPLETE, problem
+        for group in assembly.series:
+            mark_short_archives(group.saves)
         labels = labels_of([group.key for group in assembly.series])
         counts = self._counts_of_the_vanished(saves)
         series = [
