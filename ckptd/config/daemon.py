@@ -1,11 +1,30 @@
 """The whole config file: the watches, and the settings of the daemon itself."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from ckptd.config.policy import Watch
 from ckptd.config.values import AnyCase, Command, ConfigPath, Count, Duration, OneOrMore, Table
+
+SbatchOptions = dict[str, str | int | bool]
+
+# These would move a job's files, or change what sbatch submits or answers.
+_RESERVED = ("array", "chdir", "error", "output", "parsable", "quiet", "requeue", "test-only", "wait", "wrap")
+
+
+def _sbatch_options(table: SbatchOptions) -> SbatchOptions:
+    """Each becomes a comment in the job's script, so none may hold a line break."""
+    options = {key.lower().replace("_", "-").removeprefix("--"): value for key, value in table.items()}
+    for name, value in options.items():
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+            raise ValueError(f"{name!r} is not the long name of an option of sbatch, such as partition")
+        if name in _RESERVED:
+            raise ValueError(f"ckptd decides {name} itself: leave it out")
+        if not str(value).isprintable():
+            raise ValueError(f"{name} must be one line of plain text")
+    return options
 
 
 class Workers(Table):
@@ -17,7 +36,7 @@ class Workers(Table):
     """Where averages run."""
     timeout: Duration = 6 * 3600.0
     """The time limit of one job."""
-    slurm: dict[str, str | int | bool] = Field(default_factory=dict)
+    slurm: Annotated[SbatchOptions, AfterValidator(_sbatch_options)] = Field(default_factory=dict)
     """Options of sbatch by their long names, such as partition, account or mem."""
 
 

@@ -29,10 +29,10 @@ class _Writer:
             sys.stderr.flush()
 
 
-def _strict(value: Any) -> Any:
+def strict(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, dict):
-        return {key: _strict(each) for key, each in value.items()}
+        return {key: strict(each) for key, each in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -65,7 +65,7 @@ def configure(*, as_json: bool, level: int) -> None:
     processors: list[Processor] = [structlog.processors.add_log_level, structlog.processors.format_exc_info]
     render: Processor
     if as_json:
-        processors += [structlog.processors.TimeStamper("iso"), lambda _, __, event: _strict(event)]
+        processors += [structlog.processors.TimeStamper("iso"), lambda _, __, event: strict(event)]
         render = structlog.processors.JSONRenderer()
     else:
         processors.append(_readable(os.path.join(os.getcwd(), "")))

@@ -1,8 +1,25 @@
-"""The monitors that a daemon's config and environment call for."""
+"""The monitors that a daemon's config and environment call for. One that is off is not even imported."""
+
+import os
 
 from ckptd.daemon.events import Monitor
+from ckptd.daemon.hooks import HookRunner
 from ckptd.daemon.supervisor import Supervisor
 
 
 def monitors_for(supervisor: Supervisor) -> list[Monitor]:
-    return []
+    monitors: list[Monitor] = []
+    if os.environ.get("NOTIFY_SOCKET"):
+        from ckptd.daemon.systemd import Notifier
+
+        monitors.append(Notifier())
+    if supervisor.shared.dry_run:
+        return monitors
+    # Always there, since a reload may bring hooks. It closes first, so that the last metrics count them.
+    monitors.append(HookRunner(supervisor))
+    prometheus = supervisor.setup.config.prometheus
+    if prometheus.textfile or prometheus.port:
+        from ckptd.daemon.prometheus import Exporter
+
+        monitors.append(Exporter(supervisor, prometheus))
+    return monitors

@@ -139,6 +139,7 @@ class Supervisor:
             self._reload()
 
     def _reload(self) -> None:
+        self.events.emit("debug", "reloading")
         try:
             setup = self.setup.reloaded()
             roots = setup.roots(self._match)

@@ -1,0 +1,202 @@
+"""Runs jobs on a Slurm cluster. This is the daemon's side: `slurm_job` submits a job, and is the job."""
+
+import math
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd.config.daemon import SbatchOptions, Workers
+from ckptd.daemon import slurm_job
+from ckptd.daemon.command import run_command
+from ckptd.model.errors import CkptdError, UsageError, explained
+from ckptd.model.jobs import Order, Outcome
+from ckptd.model.text import install_hint
+from ckptd.store import records
+from ckptd.store.directory import Directory
+
+COMMAND_TIMEOUT = 60.0
+# A controller that has not answered for this long has lost its jobs.
+LOST_AFTER = 1800.0
+# The controller is asked often after a submission, and ever more rarely while the jobs last.
+_ASK_AT_MOST_EVERY, _ASK_AT_LEAST_EVERY = 2.0, 60.0
+_ASK_SHARE_OF_AGE = 1 / 5
+# A result that another host wrote may show this much later than the job's end.
+_RESULT_LAG = 10.0
+_MAX_LOG_BYTES = 10_000_000
+
+_UNLISTED = "UNLISTED"
+_INTERRUPTED = {
+    "BOOT_FAIL": "lost its node",
+    "CANCELLED": "was cancelled",
+    "COMPLETED": "left no result",
+    "DEADLINE": "missed its deadline",
+    "FAILED": "died",
+    "NODE_FAIL": "lost its node",
+    "PREEMPTED": "was pre-empted",
+    "TIMEOUT": "ran out of time: raise timeout in [workers] if this repeats",
+    _UNLISTED: "is no longer known to the cluster",
+}
+# Slurm accepts such a job, and then leaves it in the queue for good.
+_TOO_LONG = ("PartitionTimeLimit", "AssocMaxWallDurationPerJobLimit", "QOSMaxWallDurationPerJobLimit")
+
+
+class _Status(NamedTuple):
+    state: str
+    reason: str
+    since: float
+
+
+class _Controller:
+    """What Slurm last said of our jobs: one `squeue` for all, on a thread of its own. Needs no accounting."""
+
+    def __init__(self, options: SbatchOptions) -> None:
+        self._where = [f"--clusters={options['clusters']}"] if "clusters" in options else []
+        # By ticket: when this daemon first knew of the job.
+        self._followed: dict[str, float] = {}
+        self._statuses: dict[str, _Status] = {}
+        self._asked_at = -math.inf
+        self._silent_since: float | None = None
+        self._asking = False
+        self._lock = threading.Lock()
+
+    def _run(self, *arguments: str) -> str:
+        # A user's own defaults for these commands would hide jobs, or ask questions.
+        plain = {
+            name: text for name, text in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))
+        }
+        return subprocess.run(
+            [*arguments, *self._where],
+            env=plain,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=COMMAND_TIMEOUT,
+            check=True,
+        ).stdout
+
+    def status(self, ticket: str) -> _Status | None:
+        now = time.monotonic()
+        with self._lock:
+            self._followed.setdefault(ticket, now)
+            pause = (now - max(self._followed.values())) * _ASK_SHARE_OF_AGE
+            pause = min(_ASK_AT_LEAST_EVERY, max(_ASK_AT_MOST_EVERY, pause))
+            if not self._asking and now - self._asked_at > pause:
+                self._asking = True
+                threading.Thread(target=self._ask, args=[list(self._followed)], daemon=True).start()
+            return self._statuses.get(ticket)
+
+    def _ask(self, tickets: list[str]) -> None:
+        """Only `tickets` were submitted early enough for the answer to say anything of them."""
+        listing = None
+        with suppress(OSError, subprocess.SubprocessError):
+            listing = self._run(
+                "squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r"
+            )
+        rows = {
+            row[0]: row[1:] for line in (listing or "").splitlines() if len(row := line.split("|", 2)) == 3
+        }
+        with self._lock:
+            now = self._asked_at = time.monotonic()
+            self._asking = False
+            self._silent_since = (self._silent_since or now) if listing is None else None
+            for ticket in self._followed.keys() & tickets:
+                if self._silent_since and now - max(self._silent_since, self._followed[ticket]) < LOST_AFTER:
+                    continue
+                state, reason = rows.get(ticket, (_UNLISTED, ""))
+                before = self._statuses.get(ticket)
+                since = before.since if before and before.state == state else now
+                self._statuses[ticket] = _Status(state, reason, since)
+
+    def forget(self, ticket: str) -> None:
+        with self._lock:
+            self._followed.pop(ticket, None)
+            self._statuses.pop(ticket, None)
+
+    def cancel(self, ticket: str) -> None:
+        # A job that lives on finds its staging directory gone, and ends.
+        with suppress(OSError, subprocess.SubprocessError):
+            self._run("scancel", f"--user={os.getuid()}", ticket)
+
+
+class SlurmExecutor:
+    durable = True
+
+    def __init__(self, workers: Workers) -> None:
+        if find_spec("submitit") is None:
+            raise UsageError(f'executor = "slurm" needs submitit: {install_hint("slurm")}')
+        for name in ("sbatch", "squeue", "scancel", "srun"):
+            if shutil.which(name) is None:
+                raise UsageError(
+                    f'executor = "slurm" needs {name}, which is not on the PATH: '
+                    'run ckptd on a host that can submit jobs, or set executor = "local"'
+                )
+        self.capacity = workers.count
+        self.timeout = workers.timeout
+        self._options = workers.slurm
+        self._controller = _Controller(workers.slurm)
+
+    def submit(self, order: Order) -> str:
+        limit = {"time": math.ceil(self.timeout / 60)} if self.timeout else {}
+        request = slurm_job.Request(order=order, options={**limit, **self._options})
+        try:
+            return run_command(
+                [sys.executable, "-Pm", slurm_job.__name__], "/", COMMAND_TIMEOUT, records.encode(request)
+            )
+        except CkptdError as error:
+            cause = str(error).partition(slurm_job.REFUSED)[2] or error
+            raise CkptdError(
+                f"Slurm did not take the job: {cause}; check sinfo and [workers.slurm]"
+            ) from None
+
+    def poll(self, order: Order) -> Outcome | None:
+        # The status comes first: a job that has ended by now has written all that it will.
+        status = self._controller.status(order.ticket)
+        outcome, last_words = None, ""
+        try:
+            with Directory.open(Path(order.job.run), root=Path(order.root)) as run:
+                if result := records.read(run, f"{order.staging}/{slurm_job.RESULT}", slurm_job.Result):
+                    outcome = result.outcome
+                elif status and status.state == "FAILED":
+                    log = run.read(f"{order.staging}/{slurm_job.LOG}", _MAX_LOG_BYTES)
+                    last_words = "its node could not write to the run" if log is None else _last_line(log)
+        except (OSError, CkptdError) as error:
+            last_words = explained(error)
+        if outcome is None and status:
+            outcome = self._without_result(order, status, last_words)
+        if outcome:
+            self._controller.forget(order.ticket)
+        return outcome
+
+    def _without_result(self, order: Order, status: _Status, last_words: str) -> Outcome | None:
+        job = f"Slurm job {order.ticket}"
+        if status.state == "OUT_OF_MEMORY":
+            return Outcome(error=f"{job} ran out of memory: raise mem in [workers.slurm]")
+        if status.state == "PENDING" and status.reason in _TOO_LONG:
+            self.cancel(order)
+            return Outcome(error=f"{job} can never start ({status.reason}): lower timeout in [workers]")
+        lagging = status.state in ("COMPLETED", _UNLISTED) and time.monotonic() - status.since < _RESULT_LAG
+        if status.state not in _INTERRUPTED or lagging:
+            return None
+        words = f" ({last_words})" if last_words else ""
+        return Outcome(error=f"{job} {_INTERRUPTED[status.state]}{words}", transient=True)
+
+    def cancel(self, order: Order) -> None:
+        self._controller.forget(order.ticket)
+        self._controller.cancel(order.ticket)
+
+    def rest(self) -> None:
+        """It has no workers of its own."""
+
+    def close(self) -> None:
+        """Its jobs go on, for the next daemon to take up."""
+
+
+def _last_line(log: bytes) -> str:
+    return log.decode(errors="replace").strip().rpartition("\n")[2][:300]
