@@ -163,7 +163,7 @@ class Setup:
             for shelf in (Path(each, root.label) for each in root.policy.output_dirs if os.path.isabs(each)):
                 if shelves.setdefault(shelf, root.path) != root.path:
                     raise UsageError(
-                        f"{shelves[shelf]} and {root.path} would both publish to {shelf}: change one output_dir"
+                        f"{shelves[shelf]} and {root.path} both publish to {shelf}: change one output_dir"
                     )
         for below in roots:
             for above in below.parents:

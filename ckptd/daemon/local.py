@@ -32,6 +32,8 @@ class LocalExecutor:
     def submit(self, order: Order) -> str:
         with self._lock:
             pool = self._idle.pop()[0] if self._idle else None
+            if pool is not None and not pool.active:
+                _stop(pool)
             if pool is None or not pool.active:
                 # A forked worker would inherit the runs' locks.
                 spawn = multiprocessing.get_context("spawn")
@@ -56,7 +58,8 @@ class LocalExecutor:
         except ProcessExpired as death:
             return Outcome(error=f"its worker died with status {death.exitcode}", transient=True)
         except Exception as error:
-            return Outcome(error=f"its worker broke: {error!r}", transient=True)
+            # One that dies before it has taken the job breaks its pool instead.
+            return Outcome(error=f"its worker died: {error}", transient=True)
 
     def cancel(self, order: Order) -> None:
         with self._lock:

@@ -1,0 +1,74 @@
+from pathlib import Path
+
+from ckptd.daemon.queue import Queue
+from ckptd.daemon.results import with_failure
+from ckptd.model.jobs import Order, Outcome, Slim, Verify
+from ckptd.model.stored import Findings
+from tests.policy.histories import checkpoint
+
+WATCH = Path("/watch")
+
+
+class Manual:
+    """An executor whose jobs end when the test says so."""
+
+    capacity = 1
+    durable = False
+
+    def __init__(self):
+        self.ended = set()
+
+    def submit(self, order):
+        return order.job.signature
+
+    def poll(self, order):
+        return Outcome() if order.ticket in self.ended else None
+
+
+def job(run, name, step=1, kind=Slim):
+    return kind(run=run, name=name, inputs=(checkpoint(step),))
+
+
+def start(queue, watch=WATCH):
+    taken = queue.take(watch, lambda run: False)
+    return taken and queue.submit(Order(job=taken, root="/"), watch).job
+
+
+def test_a_newer_job_replaces_a_waiting_one_and_waits_for_the_running_one():
+    executor = Manual()
+    executor.capacity = 2
+    queue = Queue(Manual(), executor, 1, lambda watch: False)
+    queue.offer(Path("/a"), WATCH, [job("/a", "x", 1)])
+    first = start(queue)
+    for step in (2, 3):
+        queue.offer(Path("/a"), WATCH, [job("/a", "x", step)])
+    assert (start(queue), queue.waiting()) == (None, 1)
+    executor.ended.add(first.signature)
+    assert len(queue.collect(WATCH)) == 1
+    assert start(queue).inputs[0].step == 3
+
+
+def test_runs_take_turns():
+    executor = Manual()
+    executor.capacity = 9
+    queue = Queue(Manual(), executor, 1, lambda watch: False)
+    queue.offer(Path("/a"), WATCH, [job("/a", name) for name in "xyz"])
+    queue.offer(Path("/b"), WATCH, [job("/b", "x")])
+    assert [start(queue).run for _ in range(4)] == ["/a", "/b", "/a", "/a"]
+
+
+def test_a_health_check_never_waits_behind_an_average():
+    queue = Queue(Manual(), Manual(), 1, lambda watch: False)
+    queue.offer(Path("/a"), WATCH, [job("/a", "x"), job("/a", "y")])
+    start(queue)
+    queue.offer(Path("/b"), WATCH, [job("/b", "", kind=Verify)])
+    assert (start(queue).kind, start(queue)) == ("verify", None)
+
+
+def test_a_job_that_keeps_failing_backs_off_until_its_inputs_change(monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 0.0)
+    findings, delays = Findings(), []
+    for step in (1, 1, 1, 2):
+        findings = with_failure(findings, job("/a", "x", step), Outcome(error="no"))
+        delays += [each.retry_at for each in findings.failures.values()]
+    assert delays == [5, 10, 20, 5]
