@@ -17,6 +17,7 @@ _COMMANDS = {
     "unpin": "pin",
     "trash": "trash",
     "check": "check",
+    "service": "service",
     "compat": "compat",
 }
 

@@ -1,0 +1,107 @@
+import os
+import socket
+import subprocess
+import sys
+from http.client import HTTPConnection
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.service.configs import LIGHT, watch_table, write_config
+from tests.support import ckptd, make_run, once, save, steps_in
+
+TEXTFILE = '[prometheus]\ntextfile = "ckptd.prom"'
+
+
+def parsed(text):
+    """Each value by its metric's name and labels, the user's aside."""
+    return {
+        (
+            sample.name.removeprefix("ckptd_"),
+            *(v for k, v in sample.labels.items() if k != "user"),
+        ): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+def written(directory):
+    file = directory / "ckptd.prom"
+    return parsed(file.read_text()) if file.exists() else {}
+
+
+@pytest.fixture
+def run(tmp_path):
+    return make_run(tmp_path / "exp", [1, 2, 3])
+
+
+def test_once_leaves_its_figures_in_the_text_file(tmp_path, run):
+    sizes = [(run / f"ckpt_{step}.pt").stat().st_size for step in (1, 2, 3)]
+    table = watch_table(more=f'keep.trash_for = "0s"\nkeep.best_by = "val_loss"\n{LIGHT}')
+    (run / "log.csv").write_text("step,val_loss\n1,3\n2,2\n3,1\n")
+    once("-c", write_config(tmp_path, table, TEXTFILE, '[hooks]\non_best = ["false"]'))
+    metrics = written(tmp_path)
+    assert metrics["kept_bytes", str(run)] == sum(sizes[1:])
+    assert metrics["kept_checkpoints", str(run)] == 2
+    assert metrics["freed_bytes_total",] == sizes[0]
+    assert metrics["removed_checkpoints_total",] == 1
+    assert metrics["newest_checkpoint_age_seconds", str(run)] >= 59
+    assert metrics["queue_length", "waiting"] == metrics["queue_length", "running"] == 0
+    assert (metrics["failures_total", "hook"], metrics["failures_total", "job"]) == (1, 0)
+
+
+def test_a_daemon_keeps_the_text_file_current(tmp_path, run, watch):
+    daemon = watch("-c", write_config(tmp_path, watch_table(), TEXTFILE))
+    daemon.wait_for(lambda: written(tmp_path).get(("removed_checkpoints_total",)) == 1)
+    save(run / "ckpt_4.pt", 4)
+    daemon.wait_for(lambda: written(tmp_path)["removed_checkpoints_total",] == 2)
+    assert daemon.stop() == 0
+    assert written(tmp_path)["kept_checkpoints", str(run)] == 2
+
+
+def test_an_odd_name_is_one_label(tmp_path):
+    make_run(tmp_path / "exp" / os.fsdecode(b'a"\n\xff'), [1, 2])
+    once("-c", write_config(tmp_path, watch_table(), TEXTFILE))
+    assert written(tmp_path)["kept_checkpoints", f'{tmp_path}/exp/a"\\n\\udcff'] == 2
+
+
+def test_the_port_is_on_loopback_only(tmp_path, run, watch):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    daemon = watch("-c", write_config(tmp_path, watch_table(), f"[prometheus]\nport = {port}"))
+    daemon.wait_for_event("remove")
+    listening = psutil.Process(daemon.process.pid).net_connections()
+    assert [tuple(each.laddr) for each in listening] == [("127.0.0.1", port)]
+    connection = HTTPConnection("127.0.0.1", port)
+    connection.request("GET", "/metrics")
+    assert parsed(connection.getresponse().read().decode())["kept_checkpoints", str(run)] == 2
+    connection.close()
+
+
+def test_a_busy_port_is_a_clear_error(tmp_path, run):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        config = write_config(tmp_path, watch_table(), f"[prometheus]\nport = {port}")
+        said = ckptd("watch", "-c", config, status=2, timeout=120).stderr
+    assert f"127.0.0.1:{port}" in said
+    assert "another port" in said
+    assert steps_in(run) == [1, 2, 3]
+
+
+def test_a_text_file_in_no_directory_is_a_clear_error(tmp_path, run):
+    config = write_config(tmp_path, watch_table(), TEXTFILE.replace("ckptd.prom", "none/ckptd.prom"))
+    assert "textfile in [prometheus]" in ckptd("watch", "--once", "-c", config, status=2).stderr
+
+
+def test_a_dry_run_writes_no_text_file(tmp_path, run):
+    once("--dry-run", "-c", write_config(tmp_path, watch_table(), TEXTFILE))
+    assert written(tmp_path) == {}
+
+
+def test_what_is_off_is_not_even_imported(tmp_path, run):
+    command = [sys.executable, "-X", "importtime", "-m", "ckptd", "watch", "--once", "-c"]
+    done = subprocess.run([*command, write_config(tmp_path, watch_table())], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "ckptd.daemon.hooks" in imported
+    assert not imported & {"prometheus_client", "systemd_watchdog", "submitit", "torch"}

@@ -1,0 +1,246 @@
+"""Against a real one-node cluster: the one at CKPTD_TEST_SLURM_CONF, or else one started for these tests."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from ckptd.config.daemon import Workers
+from ckptd.daemon import slurm
+from ckptd.model.errors import UsageError
+from ckptd.model.jobs import Order, Verify
+from tests.service.configs import REPOSITORY, watch_table, write_config
+from tests.support import ckptd, make_run, manifest_of, once, save, steps_in, wait_for, weight_of
+
+PROGRAMS = ("slurmctld", "slurmd", "munged", "sbatch")
+on_cluster = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def slurm_conf():
+    if find_spec("submitit") is None:
+        pytest.skip("submitit is not installed")
+    if given := os.environ.get("CKPTD_TEST_SLURM_CONF"):
+        yield given
+        return
+    if os.geteuid() or not all(
+        shutil.which(each, path=f"{os.environ['PATH']}:/usr/sbin") for each in PROGRAMS
+    ):
+        pytest.skip("a one-node cluster needs root, and slurmctld, slurmd, slurm-client and munge")
+    # A socket's path must be short.
+    with tempfile.TemporaryDirectory(prefix="slurm") as home:
+        script = REPOSITORY / ".ci/slurm"
+        yield subprocess.run(
+            [script, "start", home], stdout=subprocess.PIPE, text=True, check=True
+        ).stdout.strip()
+        subprocess.run([script, "stop", home], check=True)
+
+
+@pytest.fixture
+def cluster(slurm_conf, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", slurm_conf)
+
+
+def call(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def state_of(ticket):
+    return call("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={ticket}")
+
+
+def config_for(tmp_path, options="", more="", workers=""):
+    table = f'[workers]\nexecutor = "slurm"\nthreads = 1\n{workers}\n[workers.slurm]\n{options}'
+    return write_config(tmp_path, watch_table(more=more), table)
+
+
+def tickets(daemon):
+    return [each["ticket"] for each in daemon.seen("job started") if each["job"].startswith("average")]
+
+
+def ticket(daemon, number):
+    daemon.wait_for(lambda: len(tickets(daemon)) >= number)
+    return tickets(daemon)[number - 1]
+
+
+def steps_averaged(run):
+    return (manifest_of(run / "averaged/last2.pt") or {}).get("steps")
+
+
+@on_cluster
+def test_an_average_is_made_on_the_cluster_whatever_the_runs_name(tmp_path, cluster):
+    run = make_run(tmp_path / "exp" / "a %j 'b\" \\ $(touch hacked)\ntouch hacked #", [1, 2, 3])
+    config = config_for(tmp_path, 'mem = "1G"\ncomment = "it is $(touch hacked)"\nexclusive = false')
+    events = once("-v", "-c", config, cwd=tmp_path)
+    assert weight_of(run / "averaged/last2.pt") == 2.5
+    assert steps_in(run) == [2, 3]
+    (job,) = [
+        each["ticket"] for each in events if each["event"] == "job started" and "average" in each["job"]
+    ]
+    wait_for(lambda: state_of(job) == "COMPLETED")
+    shown = call("squeue", "--noheader", "--states=all", "--format=%j|%l|%m|%k", f"--jobs={job}")
+    assert shown == "ckptd-average|6:00:00|1G|it is $(touch hacked)"
+    assert not list(tmp_path.rglob("hacked"))
+    assert not list((run / ".ckptd/staging").iterdir())
+
+
+@on_cluster
+def test_a_queued_job_protects_its_inputs_across_a_restart(tmp_path, cluster, watch):
+    run = make_run(tmp_path / "exp", [1, 2, 3])
+    config = config_for(tmp_path, "hold = true")
+    first = watch("-c", config)
+    job = ticket(first, 1)
+    # Health checks are local, so retention goes on while the cluster makes the daemon wait.
+    for step in (4, 5, 6):
+        save(run / f"ckpt_{step}.pt", step)
+    first.wait_for(lambda: steps_in(run) == [2, 3, 5, 6])
+    assert "libtorch" not in Path(f"/proc/{first.process.pid}/maps").read_text()
+    first.stop(signal.SIGKILL)
+
+    second = watch("-c", config_for(tmp_path))
+    save(run / "ckpt_7.pt", 7)
+    second.wait_for_event("remove", step=5)
+    assert (steps_in(run), state_of(job), tickets(second)) == ([2, 3, 6, 7], "PENDING", [])
+    call("scontrol", "release", job)
+    second.wait_for_event("average", steps=[2, 3])
+    second.wait_for(lambda: steps_in(run) == [6, 7] and steps_averaged(run) == [6, 7])
+
+
+@on_cluster
+def test_a_job_that_ends_while_no_daemon_runs_is_published_by_the_next(tmp_path, cluster, watch):
+    run = make_run(tmp_path / "exp", [1, 2])
+    config = config_for(tmp_path, "hold = true")
+    daemon = watch("-c", config)
+    job = ticket(daemon, 1)
+    assert daemon.stop() == 0
+    call("scontrol", "release", job)
+    wait_for(lambda: state_of(job) == "COMPLETED")
+    assert steps_averaged(run) is None
+    assert "job started" not in [each["event"] for each in once("-v", "-c", config, timeout=120)]
+    assert weight_of(run / "averaged/last2.pt") == 1.5
+
+
+@on_cluster
+def test_a_cancelled_or_pre_empted_job_is_retried(tmp_path, cluster, watch):
+    run = make_run(tmp_path / "exp", [1, 2])
+    # The job evaluates its average, which lasts until the gate opens.
+    gate = "touch started; until [ -e open ]; do sleep 0.1; done; echo 1"
+    config = config_for(tmp_path, "hold = true", more=f'evaluate = ["sh", "-c", "{gate}", "{{checkpoint}}"]')
+    daemon = watch("-c", config)
+    call("scancel", ticket(daemon, 1))
+    assert "was cancelled" in daemon.wait_for_event("job interrupted")["reason"]
+
+    call("scontrol", "release", ticket(daemon, 2))
+    daemon.wait_for((tmp_path / "started").exists)
+    call("sbatch", "--partition=urgent", "--cpus-per-task=4", "--output=/dev/null", "--wrap=true")
+    third = ticket(daemon, 3)
+    assert "was pre-empted" in daemon.seen("job interrupted")[-1]["reason"]
+
+    (tmp_path / "open").touch()
+    call("scontrol", "release", third)
+    daemon.wait_for_event("average")
+    assert weight_of(run / "averaged/last2.pt") == 1.5
+    assert not daemon.seen("job failed")
+
+
+@on_cluster
+def test_a_job_refuses_an_order_that_was_changed_in_the_run(tmp_path, cluster, watch):
+    run = make_run(tmp_path / "exp", [1, 2])
+    daemon = watch("-c", config_for(tmp_path, "hold = true"))
+    job = ticket(daemon, 1)
+    (request,) = run.glob(".ckptd/staging/*/request.json")
+    request.write_text(request.read_text().replace('"threads": 1', '"threads": 2'))
+    call("scontrol", "release", job)
+    assert "not the one that was submitted" in daemon.wait_for_event("job interrupted")["reason"]
+    call("scancel", ticket(daemon, 2))
+
+
+@on_cluster
+@pytest.mark.parametrize(
+    ("options", "workers", "reason"),
+    [('partition = "none"', "", "invalid partition"), ("", 'timeout = "3 days"', "can never start")],
+)
+def test_a_job_that_the_cluster_will_not_run_fails_with_the_reason(
+    tmp_path, cluster, options, workers, reason
+):
+    run = make_run(tmp_path / "exp", [1, 2, 3])
+    events = once("-c", config_for(tmp_path, options, workers=workers), status=1, timeout=300)
+    assert reason in next(each for each in events if each["event"] == "job failed")["reason"]
+    assert steps_in(run) == [2, 3]
+
+
+def order_for(run, job):
+    return Order(job=Verify(run=str(run), inputs=()), root=str(run), staging=".ckptd/staging/x", ticket=job)
+
+
+@on_cluster
+def test_a_job_that_ran_out_of_time_or_is_unknown_is_worth_a_retry(tmp_path, cluster, monkeypatch):
+    monkeypatch.setattr(slurm, "_RESULT_LAG", 0)
+    monkeypatch.setattr(slurm, "_ASK_AT_LEAST_EVERY", 2)
+    job = call("sbatch", "--parsable", "--time=5", "--output=/dev/null", "--wrap=sleep 600")
+    wait_for(lambda: state_of(job) == "RUNNING")
+    call("scontrol", "update", f"JobId={job}", "EndTime=now+2")
+    executor = slurm.SlurmExecutor(Workers())
+    lost = wait_for(lambda: executor.poll(order_for(tmp_path, "999999")))
+    assert lost.transient
+    assert "no longer known" in lost.error
+    late = wait_for(lambda: executor.poll(order_for(tmp_path, job)))
+    assert late.transient
+    assert "ran out of time" in late.error
+
+
+@on_cluster
+def test_cancel_ends_the_job(tmp_path, cluster):
+    job = call("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true")
+    slurm.SlurmExecutor(Workers()).cancel(order_for(tmp_path, job))
+    assert state_of(job) == "CANCELLED"
+
+
+@on_cluster
+def test_a_silent_controller_is_asked_rarely_and_ends_no_job_for_a_long_while(tmp_path, cluster, monkeypatch):
+    calls = tmp_path / "calls"
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\necho >> '{calls}'\nexit 1\n")
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(slurm, "_RESULT_LAG", 0)
+    executor, orders = slurm.SlurmExecutor(Workers()), [order_for(tmp_path, str(job)) for job in range(20)]
+    rounds = []
+
+    def asked_twice():
+        rounds.append([executor.poll(order) for order in orders])
+        return calls.exists() and len(calls.read_text()) >= 2
+
+    wait_for(asked_twice)
+    assert not any(map(any, rounds))
+    assert len(calls.read_text()) == 2 < len(rounds)
+    monkeypatch.setattr(slurm, "LOST_AFTER", 0)
+    assert wait_for(lambda: executor.poll(orders[0])).transient
+
+
+def test_without_sbatch_or_submitit_the_error_names_what_is_missing(tmp_path, monkeypatch):
+    pytest.importorskip("submitit")
+    make_run(tmp_path / "exp", [1, 2])
+    done = ckptd("watch", "--once", "-c", config_for(tmp_path), status=2, env={**os.environ, "PATH": ""})
+    assert "needs sbatch" in done.stderr
+    monkeypatch.setitem(sys.modules, "submitit", None)
+    with pytest.raises(UsageError, match=r"ckptd\[slurm\]"):
+        slurm.SlurmExecutor(Workers())
+
+
+@pytest.mark.parametrize(
+    ("option", "reason"),
+    [
+        ('comment = "a\\ntouch x"', "one line"),
+        ('"a\\ntouch x" = 1', "not the long name"),
+        ('p = "cpu"', "not the long name"),
+        ('output = "log"', "leave it out"),
+    ],
+)
+def test_an_option_that_would_break_the_job_is_a_config_error(tmp_path, option, reason):
+    assert reason in ckptd("check", "-c", config_for(tmp_path, option), status=2).stderr
