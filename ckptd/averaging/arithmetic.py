@@ -1,12 +1,13 @@
-"""The weighted mean of one chunk. The only module that imports torch."""
+"""The weighted mean of one chunk."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
-from ckptd.averaging.pieces import CHUNK, Chunk, read
+from ckptd.averaging import pooling
+from ckptd.averaging.pieces import CHUNK, Chunk, Reader
 from ckptd.formats.dtypes import ITEM_SIZE
 
 
@@ -29,28 +30,54 @@ class Mixer:
     and the greatest input instead.
     """
 
-    def __init__(self, weights: Sequence[float], targets_exist: bool, capacity: int = CHUNK) -> None:
+    def __init__(
+        self, reader: Reader, weights: Sequence[float], targets_exist: bool, capacity: int = CHUNK
+    ) -> None:
         # Equal weights become a power of two, so that their mean is a plain sum, divided once. They add up
         # to at most 1, so that no sum overflows. None is 0 in float32, which would turn infinity into NaN.
         largest = max(weights)
         scale = 2.0 ** -math.ceil(math.log2(math.fsum(weight / largest for weight in weights)))
         self._factors = [weight / largest * scale for weight in weights]
         self._total = math.fsum(self._factors)
+        self._equal = min(weights) == largest
+        self._reader = reader
         self._targets_exist = targets_exist
         self._capacity = capacity
         self._buffers: dict[tuple[str, str], tuple[torch.Tensor, memoryview]] = {}
 
-    def _buffer(self, purpose: str, dtype: str, count: int) -> tuple[torch.Tensor, memoryview]:
+    def _buffer(self, purpose: str, dtype: str, count: int, rows: int = 1) -> tuple[torch.Tensor, memoryview]:
         if (purpose, dtype) not in self._buffers:
-            raw = torch.empty(self._capacity * ITEM_SIZE[dtype], dtype=torch.uint8, device="cpu")
+            raw = torch.empty(rows * self._capacity * ITEM_SIZE[dtype], dtype=torch.uint8, device="cpu")
             self._buffers[purpose, dtype] = raw.view(getattr(torch, dtype)), raw.numpy().data
         numbers, data = self._buffers[purpose, dtype]
         if count == self._capacity:
             return numbers, data
-        return numbers[:count], data[: count * ITEM_SIZE[dtype]]
+        return numbers[: rows * count], data[: rows * count * ITEM_SIZE[dtype]]
 
     def mix(self, chunk: Chunk) -> memoryview:
         """The chunk's bytes in the output. They are valid until the next call."""
+        if self._equal and self._capacity == CHUNK and pooling.suits(chunk.types):
+            rows = self._read_all(chunk)
+            return pooling.mean(rows, chunk.count, chunk.types[0]) or self._mean(
+                chunk, rows[:, : chunk.count]
+            )
+        return self._mean(chunk, self._read_each(chunk))
+
+    def _read_all(self, chunk: Chunk) -> torch.Tensor:
+        dtype, inputs = chunk.types[0], len(self._factors)
+        padded = chunk.count + -chunk.count % pooling.LANES
+        numbers, data = self._buffer("rows", dtype, padded, inputs)
+        for row in range(inputs):
+            self._reader.read(chunk, row + 1, data[row * padded * ITEM_SIZE[dtype] :])
+        return numbers.view(inputs, padded)
+
+    def _read_each(self, chunk: Chunk) -> Iterator[torch.Tensor]:
+        for index, dtype in enumerate(chunk.types[1:], 1):
+            numbers, data = self._buffer("narrow", dtype, chunk.count)
+            self._reader.read(chunk, index, data)
+            yield numbers
+
+    def _mean(self, chunk: Chunk, inputs: Iterable[torch.Tensor]) -> memoryview:
         target, *parts = chunk.types
         count = chunk.count
         wide = "float64" if "float32" in parts or "float64" in parts else "float32"
@@ -58,16 +85,14 @@ class Mixer:
         widened, _ = self._buffer("widened", wide, count)
         bounded = "float64" in parts and len(parts) > 1
         least = torch.finfo(total.dtype).tiny
-        for index, (dtype, factor) in enumerate(zip(parts, self._factors, strict=True), 1):
-            numbers, data = self._buffer("narrow", dtype, count)
-            read(chunk, index, data)
-            numbers = numbers if dtype == wide else widened.copy_(numbers)
-            if index == 1:
-                torch.mul(numbers, max(factor, least), out=total)
-            else:
+        for index, (narrow, factor) in enumerate(zip(inputs, self._factors, strict=True)):
+            numbers = narrow if narrow.dtype == total.dtype else widened.copy_(narrow)
+            if index:
                 total.add_(numbers, alpha=max(factor, least))
+            else:
+                torch.mul(numbers, max(factor, least), out=total)
             if bounded:
-                self._track_bounds(numbers, first=index == 1)
+                self._track_bounds(numbers, first=not index)
         if self._total != 1:
             total.div_(self._total)
         if bounded:
@@ -88,7 +113,7 @@ class Mixer:
     def _restore_nans(self, chunk: Chunk, total: torch.Tensor, result: torch.Tensor) -> None:
         """Arithmetic loses the sign and the payload of a NaN, so those come from the newest input."""
         newest, data = self._buffer("newest", chunk.types[0], chunk.count)
-        read(chunk, 0, data)
+        self._reader.read(chunk, 0, data, checked=False)
         both = total.isnan() & newest.to(total.dtype).isnan()
         bits = getattr(torch, f"int{8 * result.element_size()}")
         result.view(bits)[both] = newest.view(bits)[both]

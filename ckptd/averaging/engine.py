@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from zlib_ng import zlib_ng
-
 from ckptd.averaging import pieces
+from ckptd.averaging.checksums import Checksums
 from ckptd.averaging.pieces import Chunk, Recipe
 from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import write_at
+from ckptd.formats.files import reserve, write_at
 from ckptd.formats.tensors import Tensor
 
 if TYPE_CHECKING:
@@ -41,6 +40,7 @@ class Engine:
         self._threads = threads
         self._progress = progress
         self._targets_exist = targets_exist
+        self._reader = pieces.Reader()
         self._local = threading.local()
         self._lock = threading.Lock()
         self._done = 0
@@ -48,30 +48,29 @@ class Engine:
 
     def place(self, fd: int, places: Sequence[tuple[Tensor, int]], *, checksums: bool = False) -> list[int]:
         recipes = [self._recipe(tensor, offset) for tensor, offset in places]
-        # For each recipe, the start, the size and the CRC of each stretch that a thread has written.
-        stretches: dict[Recipe, list[tuple[int, int, int]]] = {recipe: [] for recipe in recipes}
+        written: Checksums[Recipe] = Checksums()
 
         def write(run: list[Chunk]) -> None:
-            written: dict[Recipe, tuple[int, int, int]] = {}
             for chunk in run:
                 data, size = self._compute(chunk), ITEM_SIZE[chunk.types[0]]
                 for piece in chunk.pieces:
                     part, data = data[: piece.count * size], data[piece.count * size :]
                     write_at(fd, piece.recipe.offset + piece.start * size, part)
                     if checksums:
-                        start, length, crc = written.get(piece.recipe, (piece.start, 0, 0))
-                        written[piece.recipe] = start, length + len(part), zlib_ng.crc32(part, crc)
-            for recipe, stretch in written.items():
-                stretches[recipe].append(stretch)
+                        written.add(piece.recipe, piece.start * size, part)
 
-        shared = all(recipe.access == {"random"} for recipe in recipes)
+        reserve(fd, max((offset + tensor.nbytes for tensor, offset in places), default=0))
+        shared = all(recipe.access == "random" for recipe in recipes)
         self._spread(pieces.runs(recipes), write, self._threads if shared else 1)
-        return [_combined(stretches[recipe]) for recipe in recipes] if checksums else []
+        self._reader.finish()
+        crcs = written.finish()
+        return [crcs.get(recipe, 0) for recipe in recipes] if checksums else []
 
     def chunks(self, tensor: Tensor) -> Iterator[memoryview]:
         for run in pieces.runs([self._recipe(tensor)]):
             yield from map(self._compute, run)
             self.report()
+        self._reader.finish()
 
     def whole(self, tensor: Tensor) -> bytearray:
         data = bytearray(tensor.nbytes)
@@ -86,12 +85,12 @@ class Engine:
             self._progress(self._due if finished else min(self._done, self._due), self._due)
 
     def _recipe(self, tensor: Tensor, offset: int = 0) -> Recipe:
-        return Recipe(tensor, tuple(self._parts.get(tensor, ())), offset)
+        return Recipe(tensor, self._parts.get(tensor, ()), offset)
 
     def _compute(self, chunk: Chunk) -> memoryview:
         if len(chunk.types) == 1:
             data = memoryview(bytearray(chunk.count))
-            pieces.read(chunk, 0, data)
+            self._reader.read(chunk, 0, data)
             return data
         data = self._mixer(chunk.count).mix(chunk)
         with self._lock:
@@ -102,9 +101,9 @@ class Engine:
         from ckptd.averaging.arithmetic import Mixer
 
         if count > pieces.CHUNK:  # a whole tensor, whose buffers are not worth keeping
-            return Mixer(self._weights, self._targets_exist, count)
+            return Mixer(self._reader, self._weights, self._targets_exist, count)
         if not hasattr(self._local, "mixer"):
-            self._local.mixer = Mixer(self._weights, self._targets_exist)
+            self._local.mixer = Mixer(self._reader, self._weights, self._targets_exist)
         mixer: Mixer = self._local.mixer
         return mixer
 
@@ -132,10 +131,3 @@ class Engine:
             work(True)
             for helper in helpers:
                 helper.result()
-
-
-def _combined(stretches: list[tuple[int, int, int]]) -> int:
-    total = 0
-    for _, length, crc in sorted(stretches):
-        total = zlib_ng.crc32_combine(total, crc, length)
-    return total

@@ -9,7 +9,7 @@ from zlib_ng import zlib_ng
 
 from ckptd import formats
 from ckptd.averaging.inputs import plain_names
-from ckptd.formats.dtypes import FLOATS, ITEM_SIZE
+from ckptd.formats.dtypes import FLOATS, INFINITY_BITS, ITEM_SIZE
 from ckptd.formats.limits import ChangedError
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
@@ -17,9 +17,6 @@ from ckptd.model.health import Health, NonFinite
 from ckptd.model.text import printable
 
 _BLOCK = 1 << 19
-# The bits of infinity. All above them are NaN.
-_INFINITY = {"float64": 0x7FF << 52, "float32": 0xFF << 23, "bfloat16": 0x7F80, "float16": 0x7C00}
-_INFINITY |= {"float8_e5m2": 0x7C}
 # The bytes that are NaN in the types that have no infinity.
 _NANS = {"float8_e4m3fn": b"\x7f\xff", "float8_e8m0fnu": b"\xff"}
 _NANS |= {"float8_e4m3fnuz": b"\x80", "float8_e5m2fnuz": b"\x80"}
@@ -106,7 +103,7 @@ def _worst(block: memoryview, dtype: str) -> NonFinite | None:
     if dtype in _NANS:
         data = block.tobytes()
         return "nan" if any(byte in data for byte in _NANS[dtype]) else None
-    size, infinity = ITEM_SIZE[dtype], _INFINITY[dtype]
+    size, infinity = ITEM_SIZE[dtype], INFINITY_BITS[dtype]
     positive = int(np.frombuffer(block, f"<i{size}").max())
     negative = int(np.frombuffer(block, f"<u{size}").max()) - (1 << (8 * size - 1))
     if max(positive, negative) > infinity:

@@ -3,13 +3,14 @@
 import re
 import resource
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
 
 from ckptd import formats
+from ckptd.averaging.pieces import ChecksumError
 from ckptd.formats.dtypes import FLOATS, REAL_PART
 from ckptd.formats.files import BLOCK
 from ckptd.formats.limits import ChangedError
@@ -38,6 +39,8 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Sou
         source = formats.open_source(path, weights_key, stack)
         if not source.tensors:
             raise UnsupportedError("it holds no model's tensors")
+        # The output gets new checksums, which would hide damage for good. The engine checks the rest.
+        source.verify(False)
     except ChangedError:
         raise
     except (DamagedError, UnsupportedError) as error:
@@ -49,6 +52,22 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Sou
 def open_input(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Input:
     """Only the tensors: the rest of an older input's structure is not needed, and is let go."""
     return Input(path, open_source(path, weights_key, stack).tensors)
+
+
+@contextmanager
+def naming_damage(inputs: Sequence[Input]) -> Iterator[None]:
+    """Say which tensor of which input it was whose checksum failed. One that is no weight is the newest's."""
+    try:
+        yield
+    except ChecksumError as error:
+        holders = (
+            (each, f"the tensor {name!r}")
+            for each in inputs
+            for name, tensor in each.tensors.items()
+            if tensor is error.tensor
+        )
+        holder, what = next(holders, (inputs[-1], "a tensor"))
+        raise DamagedError(f"{holder.label} is damaged: the checksum of {what} does not match") from None
 
 
 def _allow_open_files() -> None:

@@ -13,13 +13,11 @@ from pathlib import Path
 
 from ckptd.averaging import accumulator as accumulators
 from ckptd.averaging.engine import Engine, Progress
-from ckptd.averaging.health import check
-from ckptd.averaging.inputs import Input, match, open_input, open_source
+from ckptd.averaging.inputs import Input, match, naming_damage, open_input, open_source
 from ckptd.averaging.schemes import weights_for, weights_of_shares
 from ckptd.formats.protocol import Contents, Values
 from ckptd.formats.tensors import Tensor
-from ckptd.model.errors import DamagedError, UsageError
-from ckptd.model.text import printable
+from ckptd.model.errors import UsageError
 
 
 def average(
@@ -41,7 +39,9 @@ def average(
         used = [(path, share) for path, share in zip(inputs, shares, strict=False) if share]
         older = [open_input(path, weights_key, stack) for path, _ in used]
         source = open_source(inputs[-1], weights_key, stack)
-        parts = match(Input(inputs[-1], source.tensors), older)
+        newest = Input(inputs[-1], source.tensors)
+        stack.enter_context(naming_damage([*older, newest]))
+        parts = match(newest, older)
         shares = [share for _, share in used]
         if newest_share:
             parts = {tensor: [*others, tensor] for tensor, others in parts.items()}
@@ -69,6 +69,7 @@ def fold(
     with _creating(out) as stack:
         opened = [accumulators.open_accumulator(accumulator, stack)] if accumulator else []
         opened += [open_input(path, weights_key, stack) for path in inputs]
+        stack.enter_context(naming_damage(opened))
         targets, parts = accumulators.plan(opened)
         parts = {
             target: [part for part, weight in zip(all_parts, weights, strict=True) if weight]
@@ -92,6 +93,7 @@ def export(
     with _creating(out) as stack:
         source = open_source(newest, weights_key, stack)
         floats = accumulators.floats_of(Input(newest, source.tensors))
+        stack.enter_context(naming_damage([floats]))
         parts = match(floats, [accumulators.open_accumulator(accumulator, stack)])
         _write(partial(source.write, out, contents), parts, [1.0], threads, progress)
 
@@ -100,9 +102,7 @@ def slim(path: Path, out: Path, *, weights_key: Sequence[str] = ()) -> None:
     """A checkpoint less its optimizer, scheduler and generator state, with the weights bit for bit."""
     with _creating(out) as stack:
         source = open_source(path, weights_key, stack)
-        # The copy gets new checksums, which would hide damage for good.
-        if damage := check(path, weights_key=weights_key).damage:
-            raise DamagedError(f"cannot slim {printable(path)}: {damage}")
+        stack.enter_context(naming_damage([Input(path, source.tensors)]))
         source.write(out, "model", Engine({}, []))
 
 

@@ -1,35 +1,38 @@
-"""Cuts tensors into chunks that fit the processor's cache, and packs small tensors into one chunk."""
+"""Cuts tensors into chunks that stay in the processor's cache, and packs small tensors into one chunk."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
+from zlib_ng import zlib_ng
 
+from ckptd.averaging.checksums import Checksums
 from ckptd.formats.dtypes import FLOATS, ITEM_SIZE
 from ckptd.formats.tensors import Tensor
+from ckptd.model.errors import DamagedError
 
 # Numbers in a chunk, and chunks that one thread takes in a row.
-CHUNK = 1 << 16
-RUN = 16
+CHUNK = 1 << 18
+RUN = 8
 
 
-class Recipe(Struct, eq=False, gc=False):
+class Recipe:
     """An output tensor: the weighted mean of its parts or, with none, a copy of itself."""
 
-    target: Tensor
-    parts: tuple[Tensor, ...]
-    # Where it goes in the output file.
-    offset: int = 0
+    __slots__ = ("access", "count", "offset", "parts", "target", "types")
 
-    @property
-    def types(self) -> tuple[str, ...]:
-        """The real types of the target and the parts. A copy is counted in bytes."""
-        return (
-            tuple(FLOATS[tensor.dtype] for tensor in (self.target, *self.parts)) if self.parts else ("uint8",)
-        )
+    def __init__(self, target: Tensor, parts: Sequence[Tensor], offset: int = 0) -> None:
+        self.target = target
+        self.parts = parts
+        # Where it goes in the output file.
+        self.offset = offset
+        # The real types of the target and the parts, and how many such numbers each has. A copy is of bytes.
+        self.types = tuple([FLOATS[tensor.dtype] for tensor in (target, *parts)]) if parts else ("uint8",)
+        self.count = target.nbytes // ITEM_SIZE[self.types[0]]
+        ways = {tensor.access for tensor in parts or (target,)}
+        self.access = next(way for way in ("whole", "sequential", "random") if way in ways)
 
-    @property
-    def access(self) -> set[str]:
-        return {tensor.access for tensor in self.parts or (self.target,)}
+    def tensor(self, index: int) -> Tensor:
+        return self.parts[index - 1] if index else self.target
 
 
 class Piece(Struct, gc=False):
@@ -52,10 +55,9 @@ def runs(recipes: Iterable[Recipe]) -> Iterator[list[Chunk]]:
     """Work for one thread at a time: some chunks of one large tensor, or one chunk of small ones."""
     filling: dict[tuple[str, ...], Chunk] = {}
     for recipe in recipes:
-        types, access = recipe.types, recipe.access
-        count = recipe.target.nbytes // ITEM_SIZE[types[0]]
-        size = CHUNK if recipe.parts else CHUNK * 8
-        if count <= size // 2 and "sequential" not in access:
+        types, count = recipe.types, recipe.count
+        size = CHUNK if recipe.parts else CHUNK * 4
+        if count <= size // 2 and recipe.access != "sequential":
             if types in filling and filling[types].count + count > size:
                 yield [filling.pop(types)]
             if count:
@@ -63,7 +65,7 @@ def runs(recipes: Iterable[Recipe]) -> Iterator[list[Chunk]]:
                 chunk.pieces.append(Piece(recipe, 0, count))
                 chunk.count += count
             continue
-        if "whole" in access:
+        if recipe.access == "whole":
             size = max(count, 1)
         for first in range(0, count, size * RUN):
             starts = range(first, min(count, first + size * RUN), size)
@@ -72,12 +74,38 @@ def runs(recipes: Iterable[Recipe]) -> Iterator[list[Chunk]]:
     yield from ([chunk] for chunk in filling.values())
 
 
-def read(chunk: Chunk, index: int, into: memoryview) -> None:
-    """Read a chunk of the targets (0), or of one part (from 1)."""
-    size = ITEM_SIZE[chunk.types[index]]
-    at = 0
-    for piece in chunk.pieces:
-        tensor = piece.recipe.parts[index - 1] if index else piece.recipe.target
-        end = at + piece.count * size
-        tensor.read(piece.start * size, into[at:end])
-        at = end
+class ChecksumError(DamagedError):
+    """It carries the tensor, so that a caller who knows the inputs can name it and its file."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__("the checksum of a tensor does not match")
+        self.tensor = tensor
+
+
+class Reader:
+    """Reads chunks for any number of threads, and checks their CRCs while the bytes are in the cache."""
+
+    def __init__(self) -> None:
+        self._checksums: Checksums[tuple[Recipe, int]] = Checksums()
+
+    def read(self, chunk: Chunk, index: int, into: memoryview, checked: bool = True) -> None:
+        """Read a chunk of the targets (0), or of one part (from 1)."""
+        size = ITEM_SIZE[chunk.types[index]]
+        at = 0
+        for piece in chunk.pieces:
+            tensor = piece.recipe.tensor(index)
+            data = into[at : at + piece.count * size]
+            at += len(data)
+            tensor.read(piece.start * size, data)
+            if tensor.crc is None or not checked:
+                continue
+            if piece.count < piece.recipe.count:
+                self._checksums.add((piece.recipe, index), piece.start * size, data)
+            elif zlib_ng.crc32(data) != tensor.crc:
+                raise ChecksumError(tensor)
+
+    def finish(self) -> None:
+        """Check the tensors that took several chunks, all of which must have been read."""
+        for (recipe, index), crc in self._checksums.finish().items():
+            if crc != recipe.tensor(index).crc:
+                raise ChecksumError(recipe.tensor(index))

@@ -19,3 +19,7 @@ PACKED = "float4_e2m1fn_x2"
 
 # The types that are averaged, each with the real type of its parts.
 FLOATS = {name: name for name in ITEM_SIZE if "float" in name and name != PACKED} | REAL_PART
+
+# The bits of infinity, in the types that have one. All above them are NaN.
+INFINITY_BITS = {"float64": 0x7FF << 52, "float32": 0xFF << 23, "bfloat16": 0x7F80, "float16": 0x7C00}
+INFINITY_BITS |= {"float8_e5m2": 0x7C}

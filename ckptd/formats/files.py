@@ -12,6 +12,12 @@ from ckptd.model.errors import DamagedError
 from ckptd.model.text import printable
 
 BLOCK = 1 << 20
+# Reads of this size are of tensor data, and tell whether a file is in the page cache.
+_BULK = 1 << 17
+# One missing page does not make a file cold: pages this much further on must be missing too.
+_SAMPLES = (3 << 20, 11 << 20, 23 << 20)
+# How far behind its readers a cold file's pages are given back.
+_BEHIND = 32 << 20
 
 
 class Blob(Protocol):
@@ -29,6 +35,7 @@ class InputFile:
     """A regular file, open for reading by any number of threads.
 
     A context manager. Unless it `may_change`, leaving it fails if the file was written to meanwhile.
+    A file that was not in the page cache does not stay there, where it would push out a training job's data.
     """
 
     sequential = False
@@ -42,6 +49,9 @@ class InputFile:
             os.close(self.fd)
             raise DamagedError(f"{printable(path)} is not a regular file")
         self.size = status.st_size
+        self._probing = True
+        self._cold = False
+        self._released = 0
         self._version = None if may_change else (status.st_size, status.st_mtime_ns)
 
     def __enter__(self) -> Self:
@@ -49,6 +59,8 @@ class InputFile:
 
     def __exit__(self, failure: object, *_: object) -> None:
         try:
+            if self._cold:
+                os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_DONTNEED)
             if self._version and not failure:
                 status = os.fstat(self.fd)
                 if (status.st_size, status.st_mtime_ns) != self._version:
@@ -65,11 +77,33 @@ class InputFile:
 
     def read_into(self, offset: int, into: memoryview) -> None:
         done = 0
+        if self._probing and len(into) >= _BULK:
+            done = self._read_cached(offset, into)
+            if done < len(into) and self._probing and self._is_cold_after(offset + done):
+                self._probing, self._cold = False, True
+        elif self._cold and offset - self._released > 2 * _BEHIND:
+            self._released = offset - _BEHIND
+            os.posix_fadvise(self.fd, 0, self._released, os.POSIX_FADV_DONTNEED)
         while done < len(into):
             count = os.preadv(self.fd, [into[done:]], offset + done)
             if not count:
                 raise ChangedError(f"{printable(self.path)} shrank while it was read; try again")
             done += count
+
+    def _read_cached(self, offset: int, into: memoryview) -> int:
+        """Read only as far as the page cache goes."""
+        try:
+            return os.preadv(self.fd, [into], offset, os.RWF_NOWAIT)
+        except BlockingIOError:
+            return 0
+        except OSError:  # this file system cannot tell; a real fault comes again from the plain read
+            self._probing = False
+            return 0
+
+    def _is_cold_after(self, offset: int) -> bool:
+        byte = memoryview(bytearray(1))
+        samples = [offset + distance for distance in _SAMPLES if offset + distance < self.size]
+        return bool(samples) and not any(self._read_cached(sample, byte) for sample in samples)
 
 
 def blocks(blob: Blob, offset: int, size: int) -> Iterator[memoryview]:
@@ -89,6 +123,14 @@ def created(path: Path) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def reserve(fd: int, size: int) -> None:
+    """Allocate a file's blocks ahead, which makes writing faster. Where that fails, the writes will tell."""
+    import ctypes
+
+    # Not `os.posix_fallocate`: on a file system that cannot do this, that one writes to every block instead.
+    ctypes.CDLL(None).fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def write_at(fd: int, offset: int, data: bytes | memoryview) -> None:

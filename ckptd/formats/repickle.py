@@ -129,8 +129,13 @@ class _Writer:
             self._remember(record)
             return
         self.save(record.maker)
-        for part in record.args if record.kind == "new_ex" else (record.args,):
-            self.save(part)
+        if record.kind == "new_ex":
+            for part in record.args:
+                self.save(part)
+        elif id(record.args) in self.memo:
+            self._recall(record.args)
+        else:  # never omitted: a call needs its tuple
+            self._tuple(record.args)
         self.out += _MAKE[record.kind]
         if self._remember(record):
             self._batch(record.items or [], pickle.APPENDS)

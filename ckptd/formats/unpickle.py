@@ -5,8 +5,10 @@ gigabytes, and a key of nested tuples makes it hash for years or overflow its st
 nothing, calls nothing, and does a bounded amount of work for each opcode.
 """
 
+import gc
 import io
 import pickletools
+import re
 import struct
 import time
 from typing import Any
@@ -25,6 +27,15 @@ _LITERALS = {"INT", "LONG", "LONG1", "LONG4", "FLOAT", "UNICODE", "SHORT_BINUNIC
 _LITERALS |= {"BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"}
 _UNSET = object()
 
+# Nearly all of a checkpoint's pickle is this one sequence, from the arguments of a tensor's call to its end.
+_PARTS = {b"get": rb"(?:h.|j....)", b"int": rb"(?:K.|M..|J....)"}
+_PARTS[b"ints"] = rb"(?:(\)|%(int)b{1,3}[\x85-\x87]|\(%(int)b{4,8}t)(?:r....)?)" % _PARTS
+_TENSOR = re.compile(
+    rb"\((%(get)b%(get)b)X(.)\0\0\0(\d+)r(....)(%(get)b%(int)b)tr....Q"
+    rb"(%(int)b)%(ints)b%(ints)b([\x88\x89]%(get)b)\)Rr....tr....Rr(....)" % _PARTS,
+    re.DOTALL,
+)
+
 
 def loads(data: bytes) -> Any:
     """The value of the pickle at the start of `data`."""
@@ -36,12 +47,18 @@ def load_at(data: bytes, start: int, references: list[Persistent] | None = None)
     if len(data) > limits.MAX_PICKLE_BYTES:
         raise LimitError("the size of its pickle", limits.MAX_PICKLE_BYTES)
     machine = _Machine(data)
+    # Nothing that is built here is garbage yet, and looking for some would take a third of the time.
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         return machine.run(start, [] if references is None else references)
     except (LookupError, ValueError, TypeError, AttributeError, OverflowError, struct.error) as error:
         if machine.ran_out:
             raise CutShortError("its pickle is cut short") from None
         raise DamagedError(f"its pickle is damaged ({type(error).__name__})") from None
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class _Machine:
@@ -53,6 +70,7 @@ class _Machine:
         self.memo: list[Any] = []
         self.ran_out = False
         self.copied = 0
+        self.constants: dict[tuple[bytes, ...], tuple[Any, ...]] = {}
         self.deadline = time.thread_time() + limits.MAX_PICKLE_SECONDS
 
     def run(self, at: int, references: list[Persistent]) -> tuple[Any, int]:
@@ -80,7 +98,10 @@ class _Machine:
                     push(data[at])
                     at += 1
                 elif code == 40:  # MARK
-                    marks.append(len(stack))
+                    if (found := _TENSOR.match(data, at)) and self._tensor(found, references):
+                        at = found.end()
+                    else:
+                        marks.append(len(stack))
                 elif code == 116:  # TUPLE
                     mark = marks.pop()
                     stack[mark:] = (tuple(stack[mark:]),)
@@ -135,6 +156,34 @@ class _Machine:
             self.ran_out = at + 8 > len(data)
             raise
         raise LimitError("the number of opcodes in its pickle", limits.MAX_PICKLE_OPCODES)
+
+    def _tensor(self, found: re.Match[bytes], references: list[Persistent]) -> bool:
+        """Do in one step what the opcodes of `_TENSOR` do. False if they must be taken one by one."""
+        head, length, key, first, place, offset, shape, strides, tail, last = found.groups()
+        opcodes = head, place, offset, shape, strides, tail
+        if opcodes not in self.constants:
+            machine = _Machine(b"(%bt." % b"".join(opcodes))
+            machine.memo = self.memo
+            try:
+                self.constants[opcodes] = machine.run(0, [])[0]
+            except LookupError:  # it refers to a part of itself
+                return False
+        constants = self.constants[opcodes]
+        if len(constants) != 9 or len(key) != length[0] or len(references) > limits.MAX_TENSORS:
+            return False
+        tag, kind, location, count, offset, shape, strides, requires_grad, hooks_type = constants
+        key = key.decode()
+        reference = Persistent((tag, kind, key, location, count))
+        hooks = self._call(hooks_type, ())
+        args = (reference, offset, shape, strides, requires_grad, hooks)
+        tensor = Record("call", self.stack[-1], args)
+        made = (key, reference.id, *filter(None, (shape, strides)), hooks, args, tensor)
+        if _U32(first)[0] != len(self.memo) or _U32(last)[0] != len(self.memo) + len(made) - 1:
+            return False
+        self.memo += made
+        self.stack[-1] = tensor
+        references.append(reference)
+        return True
 
     def _rare(self, opcode: pickletools.OpcodeInfo) -> None:
         stack = self.stack
@@ -207,6 +256,8 @@ class _Machine:
     def _put(self, index: int) -> None:
         if not 0 <= index < min(len(self.data), limits.MAX_PICKLE_OPCODES):
             raise DamagedError("its pickle is damaged (a memo index is out of range)")
+        if index < len(self.memo):
+            self.constants.clear()
         self.memo.extend([_UNSET] * (index + 1 - len(self.memo)))
         self.memo[index] = self.stack[-1]
 

@@ -115,6 +115,7 @@ LAYOUTS = {
         lambda tree: tree[1:] == (None, 3) and tree[0],
     ),
     "parameters": (lambda m, o: m.state_dict(keep_vars=True), lambda tree: tree),
+    "module beside its state dict": (lambda m, o: {"m": m, "s": m.state_dict()}, lambda tree: tree["s"]),
     "whole module": (lambda m, o: m, lambda tree: tree.state_dict()),
     "module and optimizer": (lambda m, o: {"m": m, "o": o}, lambda tree: tree.popitem()[1].state_dict()),
 }
@@ -140,6 +141,20 @@ def test_hand_written_layouts(tmp_path, layout, save):
 def test_a_pickled_optimizer_still_steps_the_pickled_module(tmp_path):
     result = averaged(tmp_path, [trained(seed) for seed in range(2)], contents="full", weights_only=False)
     assert result[1].param_groups[0]["params"][0] is result[0][0].weight
+
+
+def test_objects_and_hyperparameters_keep_their_generators(tmp_path):
+    model = trained(0)[0]
+    model.rng = np.random.RandomState(1)
+    tree = {
+        "m": model,
+        "hyper_parameters": {"random_state": np.random.RandomState(2)},
+        "rng": model.rng.get_state(),
+    }
+    result = averaged(tmp_path, [tree, tree], weights_only=False)
+    assert list(result) == ["m", "hyper_parameters"]
+    assert result["m"].rng.rand() == model.rng.rand()
+    assert result["hyper_parameters"]["random_state"].rand() == np.random.RandomState(2).rand()
 
 
 def several(seed):

@@ -11,7 +11,7 @@ import torch
 
 from ckptd.averaging import average, pieces
 from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError
-from tests.averaging.saving import SAVERS, load, save_all, trained
+from tests.averaging.saving import SAVERS, flip_a_bit_of, load, save_all, trained
 
 LARGE = pieces.CHUNK * pieces.RUN * 3
 
@@ -30,8 +30,43 @@ def run_python(code, *args):
 def test_an_input_that_is_cut_short_is_named(tmp_path, save):
     paths = save_all(tmp_path, [{"fc.weight": torch.randn(999)}] * 2, save)
     os.truncate(paths[0], 3000)
-    with pytest.raises(CkptdError, match="cannot read .*model_0"):
+    with pytest.raises(CkptdError, match=r"cannot read .*model_0"):
         average(paths, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("size", "part"),
+    [(9, slice(None)), (LARGE, slice(None)), (9, slice(2, 5))],
+    ids=["small", "many chunks", "a view"],
+)
+def test_a_flipped_bit_in_an_input_is_named_and_gives_no_output(tmp_path, size, part):
+    weights = [torch.randn(size) for _ in range(3)]
+    paths = save_all(tmp_path, [{"fc.weight": weight[part]} for weight in weights])
+    flip_a_bit_of(weights[1][-4:], paths[1])
+    with pytest.raises(DamagedError, match=r"model_1.*checksum"):
+        average(paths, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def is_cached(path, offset):
+    with path.open("rb") as file:
+        try:
+            return bool(os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT))
+        except BlockingIOError:
+            return False
+        except OSError:
+            pytest.skip("this file system does not tell what is cached")
+
+
+def test_the_page_cache_holds_afterwards_the_inputs_that_it_held_before(tmp_path):
+    cold, warm = large_inputs(tmp_path)
+    with cold.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if is_cached(cold, LARGE * 3):
+        pytest.skip("this file system keeps everything in memory")
+    average([cold, warm], tmp_path / "out")
+    assert (is_cached(cold, LARGE * 2), is_cached(warm, LARGE * 2)) == (False, True)
 
 
 def test_inputs_that_hold_no_model_are_refused(tmp_path):

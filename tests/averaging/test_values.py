@@ -192,6 +192,23 @@ def test_float32_is_the_float64_mean_to_the_bit_across_chunks_and_threads(tmp_pa
     assert all(bits(result[key]) == bits(wide_mean([tree[key] for tree in trees])) for key in result)
 
 
+@pytest.mark.parametrize("count", [2, 3, 16, 17])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_inputs_give_the_float32_mean_to_the_bit_with_or_without_the_shortcut(tmp_path, dtype, count):
+    torch.manual_seed(0)
+    size, tiny = pieces.CHUNK + 1500, torch.finfo(dtype).tiny
+    trees = [
+        {"w": torch.randn(size).to(dtype), "subnormal": (torch.randn(size) * tiny / 8).to(dtype).abs()}
+        for _ in range(count)
+    ]
+    for tree in trees:
+        tree["w"][-1] = -0.0
+    result = averaged(tmp_path, trees)
+    for key, tensor in result.items():
+        total = sum((tree[key].float() for tree in trees[1:]), trees[0][key].float())
+        assert bits(tensor) == bits((total / count).to(dtype))
+
+
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     weights=st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=7),

@@ -25,6 +25,9 @@ def sample():
     torch.manual_seed(0)
     module = torch.nn.Linear(2, 2)
     return {
+        # Fills the short part of the memo, after which tensors are pickled as in a large file.
+        "names": [[] for _ in range(250)],
+        "first": torch.ones(1),
         "model": {"a.weight": torch.ones(2, 3).t(), "b": torch.ones(9)[::2], "c": torch.eye(2).to_sparse()},
         "module": module,
         "optimizer": torch.optim.SGD(module.parameters()).state_dict(),

@@ -2,15 +2,19 @@
 
 import argparse
 import collections
+import io
 import os
 import pickle
+import re
 import struct
+import zipfile
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptd.formats import limits
+from ckptd.formats import limits, unpickle
 from ckptd.formats.inert import Global, mapping_of
 from ckptd.formats.limits import CutShortError, LimitError
 from ckptd.formats.repickle import dumps
@@ -69,6 +73,24 @@ class Keywords:
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_keyword_arguments_to_new_survive(protocol):
     assert round_trip(Keywords(size=3), protocol).size == 3
+
+
+def test_the_shortcut_for_tensors_reads_what_the_opcodes_say(monkeypatch):
+    dtypes = [torch.float32, torch.int8, torch.bfloat16]
+    tensors = [torch.ones([2] * (n % 7), dtype=dtypes[n // 40]) for n in range(120)]
+    tensors += [
+        torch.ones(70_000)[300:],
+        torch.ones(0, 3),
+        torch.ones(1, requires_grad=True),
+        tensors[99][:1],
+    ]
+    buffer = io.BytesIO()
+    torch.save([tensors, tensors[::-1]], buffer)
+    data = zipfile.ZipFile(buffer).read("archive/data.pkl")
+    assert len(unpickle._TENSOR.findall(data)) > 70
+    quick = repr(loads(data))
+    monkeypatch.setattr(unpickle, "_TENSOR", re.compile(b"(?!)"))
+    assert repr(loads(data)) == quick
 
 
 def test_a_python_2_pickle():

@@ -150,7 +150,7 @@ def test_a_valid_zip_from_an_interrupted_save_is_incomplete(tmp_path, edit):
 
 
 def test_a_save_that_really_failed_is_incomplete(tmp_path):
-    with pytest.raises(Exception, match="pickle|local object"):
+    with pytest.raises(Exception, match=r"pickle|local object"):
         torch.save({"fc.weight": ONE, "hook": lambda: None}, tmp_path / "file")
     assert inspect(tmp_path / "file").state == State.INCOMPLETE
 
@@ -183,12 +183,12 @@ def doubling(make, times):
         (nested(limits.MAX_DEPTH + 1), "nesting"),
         ({"fc.weight": torch.ones(1).expand(1 << 50)}, "repeat their storage"),
         ({"x" * 2000: ONE}, "length of a tensor's name"),
-        (doubling(lambda inner: torch.nn.Sequential(inner, inner), 40), "number of its tensors"),
+        (doubling(lambda inner: torch.nn.Sequential(inner, inner), 40), "number of values"),
     ],
     ids=["deep", "expanded", "long name", "modules that double"],
 )
 def test_structure_past_a_limit_is_refused(inspected, monkeypatch, tree, words):
-    monkeypatch.setattr(limits, "MAX_TENSORS", 1000)
+    monkeypatch.setattr(limits, "MAX_PICKLE_OPCODES", 100_000)
     found = inspected(tree)
     assert (found.state, words in found.problem) == (State.UNREADABLE, True)
 

@@ -28,6 +28,7 @@ class Fields:
         self.histories: dict[str, tuple[float, ...]] = {}
         self.texts: dict[str, str] = {}
         self._read = read
+        self._reads = 2 * limits.MAX_HISTORY_LENGTH
         self._budget = limits.MAX_HISTORIES * limits.MAX_HISTORY_LENGTH
         weights = {id(found.record) for found in survey.weights} if survey.has_weights else set()
         top = list(islice((pair for pair in children(tree) if id(pair[1]) not in weights), limits.MAX_FIELDS))
@@ -99,7 +100,8 @@ class Fields:
             view = views_of(record).get("")
             if view and view.count <= most and view.order == () and (view.count == 1 or len(view.shape) == 1):
                 code = "f" if view.dtype == "bfloat16" else _TORCH_CODES.get(view.dtype)
-                data = self._read(view) if code else None
+                self._reads -= 1
+                data = self._read(view) if code and self._reads >= 0 else None
                 if data and view.dtype == "bfloat16":
                     data = b"".join(b"\0\0" + data[at : at + 2] for at in range(0, len(data), 2))
         else:

@@ -16,6 +16,8 @@ from ckptd.formats.pytorch.views import View, is_parameter, is_tensor, views_of
 
 CONTAINERS = (dict, Ordered, list, tuple, Record)
 _MODEL_KEY = re.compile(r"model|net|network|model_state|\w*state_dict")
+# A visit to a module takes about as long as one to this many values.
+_MODULE_COST = 32
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
@@ -56,6 +58,9 @@ class Survey:
         self._seen: set[int] = set()
         self._optimizers = 0
         self._entries = 0
+        self._tensors = 0
+        # Inside an object, or the arguments that Lightning builds a module from, which need all their parts.
+        self._in_settings = False
         self._visit([tree] if is_tensor(tree) else tree, "", "", 0)
         self.is_optimizer_only = self.has_optimizer and id(tree) in self.training
         self.training.discard(id(tree))
@@ -71,8 +76,14 @@ class Survey:
     def bare(self) -> Any:
         """The state dict alone or, of several models, a dict of state dicts."""
         models: dict[str, dict[Any, Any]] = {}
+        views: dict[str, set[View]] = {}
         for found in self.weights:
             models.setdefault(found.group, {})[found.key] = found.record
+            views.setdefault(found.group, set()).add(found.views[""])
+        # A module that is pickled beside its own state dict is no second model.
+        largest = max(views, key=lambda group: len(views[group]))
+        if all(each <= views[largest] for each in views.values()):
+            models = {largest: models[largest]}
         for group, tensors in models.items():
             if (original := self._state_dicts.get(group)) is not None:
                 # A module may put other things than tensors in its state dict, under dotted keys.
@@ -91,6 +102,8 @@ class Survey:
         self._seen.add(id(value))
         if depth > limits.MAX_DEPTH:
             raise LimitError("the nesting of its pickle", limits.MAX_DEPTH)
+        outer = self._in_settings
+        self._in_settings |= key == "hyper_parameters" or (type(value) is Record and not value.entries)
         if training.is_optimizer(value):
             self._optimizers += 1
             self._drop_optimizer(value)
@@ -109,11 +122,13 @@ class Survey:
                 self._drop_optimizer(value)
             elif (
                 depth
+                and not outer
                 and training.is_other_state(key, value, top=depth == 1)
                 and not any(found.in_model for found in held)
             ):
                 del self._found[before:]
                 self.training.add(id(value))
+        self._in_settings = outer
 
     def _drop_optimizer(self, value: Any) -> None:
         self.has_optimizer = True
@@ -130,14 +145,15 @@ class Survey:
                     dropped += id(inner) in self.training
             elif found := self._add(path, inner_key, inner):
                 tensors.append(found)
+        self._count(others)
         if dropped and dropped == others and not tensors:
             self.training.add(id(value))
 
         mapping = mapping_of(value)
         is_state_dict = type(value) is Ordered and "_metadata" in (mapping_of(value.state) or ())
-        if others or not is_state_dict:
+        if (others or not (is_state_dict or depth)) and not self._in_settings:
             for found in tensors:
-                if training.is_generator(found.key, found.views[""]) and (others or not depth):
+                if training.is_generator(found.key, found.views[""]):
                     self.training.add(id(found.record))
             tensors = [found for found in tensors if id(found.record) not in self.training]
         self._found += tensors
@@ -160,8 +176,9 @@ class Survey:
         if len(prefix) > limits.MAX_NAME_LENGTH:
             raise LimitError("the length of a tensor's name", limits.MAX_NAME_LENGTH)
         state = module.state
-        transient = _members(state.get("_non_persistent_buffers_set"))
-        self._count(len(transient) + len(state))
+        members = _members(state.get("_non_persistent_buffers_set"))
+        self._count(len(members) + len(state) + _MODULE_COST)
+        transient = {name for name in members if type(name) is str}
         for part in _MODULE_PARTS:
             for key, value in children(state[part]):
                 self._count(1)
@@ -180,7 +197,9 @@ class Survey:
                 self._visit(value, join(path, prefix + key), key, depth + 2)
 
     def _add(self, group: str, key: str, record: Record) -> Found | None:
-        self._count(32)
+        self._tensors += 1
+        if self._tensors > limits.MAX_TENSORS:
+            raise LimitError("the number of its tensors", limits.MAX_TENSORS)
         if len(group) + len(key) >= limits.MAX_NAME_LENGTH:
             raise LimitError("the length of a tensor's name", limits.MAX_NAME_LENGTH)
         views = views_of(record)
@@ -189,8 +208,8 @@ class Survey:
     def _count(self, entries: int) -> None:
         """Shared parts can be reached by more paths than the pickle has bytes."""
         self._entries += entries
-        if self._entries > 32 * limits.MAX_TENSORS:
-            raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+        if self._entries > limits.MAX_PICKLE_OPCODES:
+            raise LimitError("the number of values in its pickle", limits.MAX_PICKLE_OPCODES)
 
 
 def join(path: str, key: str) -> str:
@@ -225,10 +244,10 @@ def _is_module(value: Any) -> bool:
     return isinstance(state, dict) and all(isinstance(state.get(part), dict) for part in _MODULE_PARTS)
 
 
-def _members(names: Any) -> set[str]:
-    """A set of strings, which protocols before 4 pickle as a call on a list."""
+def _members(names: Any) -> list[Any]:
+    """Those of a set, which protocols before 4 pickle as a call on a list."""
     items = (names.args[0] if names.args else names.items) if type(names) is Record else None
-    return {item for item in items if type(item) is str} if type(items) is list else set()
+    return items if type(items) is list else []
 
 
 def _is_module_state(key: str, value: Any) -> bool:

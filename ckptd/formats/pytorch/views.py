@@ -74,14 +74,21 @@ class View(Struct, frozen=True, gc=False):
 
 def storage_of(reference: Persistent) -> Storage | None:
     """None for the source of a class, which old files refer to in the same way."""
-    match reference.id:
-        case ("storage", Global(name=name), str(key), _, int(count), *_) if 0 <= count < 1 << 62:
-            if name not in _STORAGE_TYPES:
-                raise UnsupportedError(f"it holds a storage of the unknown type {name!r}")
-            if len(key) <= limits.MAX_NAME_LENGTH:
-                return Storage(key, _STORAGE_TYPES[name], count * ITEM_SIZE[_STORAGE_TYPES[name]])
-        case ("module", _, *_):
-            return None
+    parts = reference.id if type(reference.id) is tuple and len(reference.id) >= 4 else (None,)
+    if parts[0] == "module":
+        return None
+    if parts[0] == "storage" and len(parts) >= 5:
+        _, kind, key, _, count = parts[:5]
+        if (
+            type(kind) is Global
+            and type(key) is str
+            and len(key) <= limits.MAX_NAME_LENGTH
+            and _is_count(count)
+        ):
+            dtype = _STORAGE_TYPES.get(kind.name)
+            if dtype is None:
+                raise UnsupportedError(f"it holds a storage of the unknown type {kind.name!r}")
+            return Storage(key, dtype, count * ITEM_SIZE[dtype])
     raise DamagedError("its pickle refers to something that is no storage")
 
 
