@@ -128,7 +128,7 @@ def soak(home: Path, kills: int, seed: int) -> tuple[Counter[str], Counter[str]]
     daemon = Daemon(config, tally)
     while tally["daemon kills"] + tally["worker kills"] < kills:
         # Else nearly every kill would fall while a worker is still importing torch.
-        if chance.random() < 0.12:
+        if chance.random() < 0.08:
             daemon.averaged.clear()
             found["stalls"] += not daemon.averaged.wait(120)
         time.sleep(chance.expovariate(1 / 0.35))
