@@ -20,7 +20,7 @@ from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.jobs import Outcome
 from ckptd.model.stored import Manifest
 from ckptd.policy.averages import MAX_FOLDS, evaluator_of, recipe_of
-from ckptd.store import outputs
+from ckptd.store import outputs, records
 from ckptd.store.directory import Directory
 from ckptd.store.sealing import seal, tree
 
@@ -102,6 +102,12 @@ def average(
         raise UsageError("no checkpoint lies between --from-step and --to-step")
     _write(candidates, Path(os.path.realpath(out)), settings, policy, progress)
     return Path(out)
+
+
+def manifest_of(out: Path) -> Manifest:
+    """What `average` wrote beside `out`."""
+    file = Path(f"{os.path.realpath(out)}.json")
+    return records.decode(file.read_bytes(), Manifest, file)
 
 
 def _write(

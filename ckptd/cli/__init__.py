@@ -1,25 +1,77 @@
 """The command line: one module a command, each loaded only when it is asked for."""
 
+import io
 import os
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
+from typing import Any
 
 import click
+
+from ckptd.cli.examples import epilog
+from ckptd.cli.options import verbosity_options
+from ckptd.model.errors import CkptdError, UsageError, explained
+from ckptd.model.text import printable
 
 # Each name is a command, and the module of this package that holds it.
 _COMMANDS = {
     "watch": "watch",
     "plan": "plan",
+    "status": "status",
+    "history": "history",
     "average": "average",
     "best": "picks",
     "latest": "picks",
     "pin": "pin",
     "unpin": "pin",
     "trash": "trash",
+    "init": "init",
     "check": "check",
     "service": "service",
+    "completion": "completion",
     "compat": "compat",
 }
+# What people try in place of a command.
+_MEANT = {"restore": "trash restore", "undo": "trash restore", "help": "--help", "version": "--version"}
+_MEANT |= {"avg": "average", "prune": "watch --once", "run": "watch", "start": "watch", "log": "history"}
+
+
+def _dressed(command: click.Command, name: str) -> click.Command:
+    """Give a command, and those below it, their examples and -v and -q."""
+    command.epilog = epilog(name)
+    # What passes its flags on to another parser gets them all.
+    if not command.context_settings.get("ignore_unknown_options"):
+        command.params += verbosity_options()
+    if isinstance(command, click.Group):
+        for word, below in command.commands.items():
+            _dressed(below, f"{name} {word}")
+    return command
+
+
+@cache
+def _loaded(name: str) -> click.Command:
+    return _dressed(getattr(import_module(f"ckptd.cli.{_COMMANDS[name]}"), name), name)
+
+
+@contextmanager
+def _exits(ctx: click.Context) -> Iterator[None]:
+    """Inside click's own handling, which is not quiet about Ctrl-C and takes a closed pipe for a failure."""
+    try:
+        yield
+    except BrokenPipeError:
+        os._exit(0)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except (CkptdError, OSError) as error:
+        from ckptd.cli.wording import in_flags
+
+        for line in explained(error).split("\n"):
+            click.echo(f"ckptd: {printable(in_flags(line, ctx.invoked_subcommand))}", err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
 
 
 class _Commands(click.Group):
@@ -27,28 +79,41 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        command: click.Command = getattr(import_module(f"ckptd.cli.{_COMMANDS[cmd_name]}"), cmd_name)
-        return command
+        return _loaded(cmd_name) if cmd_name in _COMMANDS else None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS and not ctx.resilient_parsing:
+            from difflib import get_close_matches
+
+            if close := get_close_matches(args[0].lower(), [*_COMMANDS, *_MEANT], n=1):
+                ctx.fail(
+                    f"No such command {args[0]!r}. Did you mean `ckptd {_MEANT.get(close[0], close[0])}`?"
+                )
+        return super().resolve_command(ctx, args)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _exits(ctx):
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _exits(ctx):
+            return super().invoke(ctx)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    params=verbosity_options(),
+    epilog=epilog(""),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="ckptd", message="ckptd %(version)s")
 def ckptd() -> None:
     """Keep the checkpoints that matter, remove the rest, and keep averaged models up to date."""
 
 
 def main() -> None:
-    from ckptd.model.errors import CkptdError, UsageError, explained
-
-    try:
-        ckptd(prog_name="ckptd")
-    except BrokenPipeError:
-        os._exit(0)
-    except (CkptdError, OSError) as error:
-        from ckptd.model.text import printable
-
-        for line in explained(error).split("\n"):
-            click.echo(f"ckptd: {printable(line)}", err=True)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    ckptd(prog_name="ckptd")

@@ -1,13 +1,16 @@
 """`ckptd average`."""
 
 import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ckptd.cli import options
-from ckptd.cli.output import print_path
+from ckptd.cli.output import complain, note, print_path, verbosity
 
 
 def _weights(text: str) -> str | list[float]:
@@ -17,16 +20,57 @@ def _weights(text: str) -> str | list[float]:
         return text
 
 
+def _last(text: str) -> str | int:
+    return "auto" if text.lower() == "auto" else options.count(text)
+
+
 def _command(text: str) -> list[str]:
     return shlex.split(text)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    if not sys.stderr.isatty() or verbosity() < 0:
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Averaging", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _report(out: Path, runs: int, settings: dict[str, Any]) -> None:
+    from ckptd.api.averages import manifest_of
+    from ckptd.model.text import counted, listed, short
+
+    inputs = [Path(each) for each in manifest_of(out).inputs]
+    homes = {each.parent for each in inputs}
+    most = len(inputs) if verbosity() > 0 else 10
+    if len(homes) == 1:
+        names = f" in {short(inputs[0].parent)}: {listed((each.name for each in inputs), most)}"
+    else:
+        names = f": {listed(map(short, inputs), most)}"
+    note(f"Averaged {counted(len(inputs), 'checkpoint')}{names}")
+    flag = "best" if settings["best"] else "last"
+    # A soup leaves out what hurts, so fewer inputs are no shortfall.
+    if isinstance(settings[flag], int) and not settings["soup"] and len(inputs) < settings[flag] * runs:
+        each = f" from each of {runs} runs" * (runs > 1)
+        complain(f"warning: --{flag} asked for {settings[flag]}{each}, but only {len(inputs)} could be used")
 
 
 @click.command()
 @click.argument("paths", nargs=-1, required=True, type=options.PATH, metavar="FILE...|RUN...")
 @click.option("-o", "--out", required=True, type=options.PATH, help="The file or directory to write.")
-@click.option("--last", metavar="N|auto", help="The newest N of each run.")
-@click.option("--best", type=int, metavar="N", help="The best N of each run.")
-@click.option("--by", metavar="METRIC[:min|:max]", help="The metric for --best, --soup and --last auto.")
+@click.option("--last", type=_last, metavar="N|auto", help="The newest N of each run.")
+@click.option("--best", type=options.count, metavar="N", help="The best N of each run.")
+@click.option(
+    "--by",
+    type=options.metric,
+    metavar="METRIC[:min|:max]",
+    help="The metric for --best, --soup and --last auto.",
+)
 @click.option(
     "--weights",
     type=_weights,
@@ -34,14 +78,23 @@ def _command(text: str) -> list[str]:
     metavar="SCHEME|A,B,...",
     help="uniform, linear, ema, one_minus_sqrt, or a number for each input, oldest first.",
 )
-@click.option("--decay", type=float, help="For ema: the share that older inputs keep at each step.")
-@click.option("--stride", type=int, metavar="STEPS", help="The least number of steps between inputs.")
+@click.option(
+    "--decay",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    metavar="SHARE",
+    help="For ema: the share that older inputs keep at each step.",
+)
+@click.option(
+    "--stride", type=options.count, metavar="STEPS", help="The least number of steps between inputs."
+)
 @click.option("--from-step", type=int, metavar="STEP", help="Use no checkpoint before this step.")
 @click.option("--to-step", type=int, metavar="STEP", help="Use no checkpoint after this step.")
 @click.option("--running", type=click.Choice(["mean", "ema"]), help="Fold in every checkpoint, one by one.")
 @click.option("--soup", type=click.Choice(["greedy"]), help="Keep each candidate that does not hurt.")
 @click.option("--evaluate", type=_command, metavar="COMMAND", help="Scores {checkpoint}. No shell is used.")
-@click.option("--max-evaluations", type=int, metavar="N", help="The cap of a search.  [default: 10]")
+@click.option(
+    "--max-evaluations", type=options.count, metavar="N", help="The cap of a search.  [default: 10]"
+)
 @click.option(
     "--contents",
     type=click.Choice(["model", "weights", "full"]),
@@ -55,7 +108,14 @@ def _command(text: str) -> list[str]:
 @options.series
 @options.config
 def average(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:
-    """Make one average, with no daemon."""
+    """Make one average, with no daemon.
+
+    Name the checkpoints, or name runs and choose from each with --last or --best. OUT has the inputs'
+    format, and OUT.json records what went into it.
+    """
     from ckptd.api import averages
 
-    print_path(averages.average(paths, out, **settings))
+    with _progress_bar() as progress:
+        written = averages.average(paths, out, progress=progress, **settings)
+    _report(out, len(paths), settings)
+    print_path(written)

@@ -5,19 +5,48 @@ from pathlib import Path
 import click
 
 from ckptd.cli import options
-from ckptd.cli.output import note
+from ckptd.cli.output import complain, print_json
+from ckptd.model.errors import UsageError
 
 
 @click.command()
+@options.paths
 @options.config
-def check(config: Path | None) -> None:
-    """Validate a config, and say what it means."""
+@click.option(
+    "--schema",
+    type=click.Choice(["config", "local"]),
+    is_flag=False,
+    flag_value="config",
+    help="Print a JSON Schema for editors: of the config file, or with `local` of a ckptd.toml.",
+)
+def check(paths: tuple[Path, ...], config: Path | None, schema: str | None) -> None:
+    """Validate a config, and say what it means.
+
+    Each ckptd.toml below its roots is checked too. PATH is a directory, or a config file in place of -c.
+    """
+    from ckptd.api.checks import local_configs
+    from ckptd.config.daemon import Config
+    from ckptd.config.policy import Policy
     from ckptd.config.setup import Setup
-    from ckptd.model.text import printable
+    from ckptd.model.text import printable, short
     from ckptd.policy.describe import describe
 
-    setup = Setup((), config)
+    if schema:
+        print_json((Policy if schema == "local" else Config).model_json_schema())
+        return
+    if config is None and len(paths) == 1 and paths[0].is_file():
+        config, paths = paths[0], ()
+    setup = Setup(paths, config)
+    for warning in (*setup.check(config_paths=False), *setup.missing()):
+        complain(f"warning: {warning}")
+    problems: dict[str, None] = {}
     for root in setup.roots():
-        click.echo(printable(f"{root.path}: {describe(root.policy)}"))
-    for warning in setup.missing():
-        note(f"warning: {warning}")
+        if not root.in_force(root.below).file:
+            click.echo(printable(f"{short(root.below)}: {describe(root.policy)}"))
+        for policy, file, problem in local_configs(root):
+            if problem:
+                problems[problem] = None
+            elif file:
+                click.echo(printable(f"{short(file)}: {describe(policy)}"))
+    if problems:
+        raise UsageError("\n".join(problems))

@@ -6,25 +6,82 @@ from typing import Any, TypeVar
 
 import click
 
+from ckptd.cli.output import VERBOSITY
+from ckptd.model.errors import UsageError
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)
 
+
+def count(text: str) -> int:
+    """A flag's type. click puts the flag's name in front of the error."""
+    if not text.isdecimal() or int(text) < 1:
+        raise click.BadParameter(f"{text!r} must be a whole number, at least 1")
+    return int(text)
+
+
+def metric(text: str) -> str:
+    from ckptd.model.metric import Metric
+
+    try:
+        Metric.parse(text)
+    except UsageError as error:
+        from ckptd.model.text import printable
+
+        raise click.BadParameter(printable(error)) from None
+    return text
+
+
+def _average(text: str) -> str:
+    _, number, by = [*text.split(":", 2), "", ""][:3]
+    if number.isdecimal():
+        count(number)
+        if by:
+            metric(by)
+    return text
+
+
+def verbosity_options() -> list[click.Parameter]:
+    """`-v` and `-q`. The one after the command beats the one before it."""
+
+    def remember(ctx: click.Context, option: click.Parameter, given: bool) -> None:
+        if given:
+            ctx.meta[VERBOSITY] = 1 if "-v" in option.opts else -1
+
+    return [
+        click.Option(names, is_flag=True, expose_value=False, callback=remember, help=words)
+        for names, words in (
+            (["-v", "--verbose"], "Say more."),
+            (["-q", "--quiet"], "Give only results, warnings and errors."),
+        )
+    ]
+
+
+paths = click.argument("paths", nargs=-1, type=PATH, metavar="[PATH]...")
 config = click.option("-c", "--config", type=PATH, metavar="FILE", help="The config file.")
 series = click.option("--series", metavar="NAME", help="Which series, where a run has several: G or D.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 _POLICY = (
     click.option(
-        "--max-save", type=int, metavar="N", help="Keep the N best, or without --best-by the N newest."
+        "--max-save", type=count, metavar="N", help="Keep the N best, or without --best-by the N newest."
     ),
     click.option(
-        "--best-by", multiple=True, metavar="METRIC[:min|:max]", help="Rank by this metric. Repeatable."
+        "--best-by",
+        type=metric,
+        multiple=True,
+        metavar="METRIC[:min|:max]",
+        help="Rank by this metric. Repeatable.",
     ),
-    click.option("--keep-last", type=int, metavar="N", help="Also keep the newest N."),
-    click.option("--keep-every", type=int, metavar="N", help="Also keep one checkpoint every N steps."),
+    click.option("--keep-last", type=count, metavar="N", help="Also keep the newest N."),
+    click.option("--keep-every", type=count, metavar="N", help="Also keep one checkpoint every N steps."),
     click.option(
-        "--average", multiple=True, metavar="SPEC", help="last:N, best:N[:METRIC] or none. Repeatable."
+        "--average",
+        type=_average,
+        multiple=True,
+        metavar="SPEC",
+        help="last:N, best:N[:METRIC] or none. Repeatable.",
     ),
 )
 

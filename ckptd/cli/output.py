@@ -1,4 +1,4 @@
-"""Prints results for programs to read."""
+"""Prints results for programs to read, and remarks beside them."""
 
 import json
 import math
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import click
+
+VERBOSITY = "ckptd.verbosity"
 
 
 def print_path(path: Path) -> None:
@@ -32,8 +34,20 @@ def print_json(record: object) -> None:
     click.echo(json.dumps(_strict(msgspec.to_builtins(record, enc_hook=os.fspath)), indent=1))
 
 
-def note(text: str) -> None:
-    """A remark for a person, on standard error."""
+def verbosity() -> int:
+    """1 under -v, -1 under -q, and otherwise 0."""
+    level: int = click.get_current_context().meta.get(VERBOSITY, 0)
+    return level
+
+
+def complain(text: str) -> None:
+    """A warning or an error, on standard error."""
     from ckptd.model.text import printable
 
     click.echo(printable(text), err=True)
+
+
+def note(text: str) -> None:
+    """A remark for a person, which -q leaves out."""
+    if verbosity() >= 0:
+        complain(text)

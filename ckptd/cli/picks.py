@@ -10,7 +10,12 @@ from ckptd.cli.output import print_path
 
 @click.command()
 @click.argument("run", type=options.PATH)
-@click.option("--by", metavar="METRIC[:min|:max]", help="By default, what the run's policy ranks by.")
+@click.option(
+    "--by",
+    type=options.metric,
+    metavar="METRIC[:min|:max]",
+    help="By default, what the run's policy ranks by.",
+)
 @click.option("--include-averages", is_flag=True, help="Averages that `evaluate` has scored compete too.")
 @options.series
 @options.config

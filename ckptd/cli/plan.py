@@ -7,20 +7,48 @@ from typing import Any
 import click
 
 from ckptd.cli import options
-from ckptd.cli.output import print_json
+from ckptd.cli.output import note, print_json, verbosity
 
 
 @click.command()
-@click.argument("paths", nargs=-1, type=options.PATH, metavar="[PATH]...")
+@options.paths
 @options.config
 @options.policy
+@click.option("--all", "unfold", is_flag=True, help="Show every checkpoint of a long history.")
+@click.option("--plot", type=options.PATH, metavar="FILE", help="Also draw the scores: .png, .svg or .pdf.")
 @options.as_json
-def plan(paths: tuple[Path, ...], config: Path | None, as_json: bool, **policy: Any) -> None:
-    """Show what watch would do now, and why. Writes nothing."""
+def plan(
+    paths: tuple[Path, ...],
+    config: Path | None,
+    unfold: bool,
+    plot: Path | None,
+    as_json: bool,
+    **policy: Any,
+) -> None:
+    """Show what watch would do now, and why.
+
+    Nothing is changed. With no policy flags and no config, each run shows the policy that `ckptd watch`
+    last used on it.
+    """
     from ckptd.api.plans import report
     from ckptd.api.runs import survey_all
     from ckptd.config.setup import Setup, policy_flags
 
-    surveyed = survey_all(Setup(paths, config, policy_flags(**policy)))
-    print_json(report(surveyed))
+    if plot:
+        from ckptd.cli.plot import check_target, draw
+
+        check_target(plot)
+    setup = Setup(paths, config, policy_flags(**policy))
+    surveyed = survey_all(setup)
+    result = report(surveyed)
+    if as_json:
+        print_json(result)
+    else:
+        from ckptd.cli.plan_view import plan_view
+        from ckptd.cli.screen import show
+
+        show(plan_view(result, [root.below for root in setup.roots()], unfold or verbosity() > 0))
+    if plot:
+        draw(result, plot)
+        note(f"Drew {plot}")
     sys.exit(int(surveyed.failed))

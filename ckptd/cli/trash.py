@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from ckptd.cli import options
-from ckptd.cli.output import note
+from ckptd.cli.output import complain, note, print_json
+from ckptd.cli.words import command
 
 _path = click.argument("path", type=options.PATH)
 
@@ -21,13 +22,22 @@ def trash() -> None:
 
 @trash.command("list")
 @_path
-def list_(path: Path) -> None:
+@options.as_json
+def list_(path: Path, as_json: bool) -> None:
     """Show what can still be restored."""
     from ckptd.api import trashes
-    from ckptd.model.text import printable
+    from ckptd.api.history import removal_of
 
-    for each in trashes.find(path):
-        click.echo(printable(each.path))
+    removals = [removal_of(*each) for each in trashes.find(path)]
+    if as_json:
+        print_json({"removals": removals})
+    elif removals:
+        from ckptd.cli.history_view import trash_view
+        from ckptd.cli.screen import show
+
+        show(trash_view(removals, path))
+    else:
+        note(f"The trash of {path} is empty. `{command('history', path)}` shows what has left it.")
 
 
 @trash.command()
@@ -40,7 +50,7 @@ def restore(path: Path) -> None:
     results = list(trashes.restore(path))
     for each, problem in results:
         if problem:
-            note(f"ckptd: {problem}")
+            complain(f"ckptd: {problem}")
         else:
             click.echo(f"restored and pinned: {printable(each.path)}")
     if any(not problem for _, problem in results):

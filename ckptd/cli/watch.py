@@ -1,5 +1,6 @@
 """`ckptd watch`."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,30 +8,35 @@ from typing import Any
 import click
 
 from ckptd.cli import options
+from ckptd.cli.output import verbosity
 
 
 @click.command()
-@click.argument("paths", nargs=-1, type=options.PATH, metavar="[PATH]...")
+@options.paths
 @options.config
 @options.policy
 @click.option("--dry-run", is_flag=True, help="Log what would happen, and change nothing.")
 @click.option("--once", is_flag=True, help="Do all that is due, jobs included, and exit.")
 @click.option("--poll", is_flag=True, help="Poll instead of waiting for events.")
+@click.option("--plain", is_flag=True, help="Log lines on a terminal too, in place of the live view.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="How log lines look.")
-@click.option("-v", "--verbose", is_flag=True, help="Also log each job.")
-@click.option("-q", "--quiet", is_flag=True, help="Log only warnings and errors.")
+@click.option("--log-json", is_flag=True, help="The same as --log-format json.")
 def watch(
     paths: tuple[Path, ...],
     config: Path | None,
     dry_run: bool,
     once: bool,
     poll: bool,
+    plain: bool,
     log_format: str,
-    verbose: bool,
-    quiet: bool,
+    log_json: bool,
     **policy: Any,
 ) -> None:
-    """Keep, remove and average as checkpoints appear."""
+    """Keep, remove and average as checkpoints appear.
+
+    Runs are found at any depth below each PATH, new ones too. With no rule, nothing is removed. What is
+    removed goes to the run's trash first. A terminal gets a live view; log lines go to standard error.
+    """
     import logging
 
     from ckptd.config.setup import Setup, policy_flags
@@ -40,9 +46,18 @@ def watch(
 
     setup = Setup(paths, config, policy_flags(**policy))
     warnings = setup.check(config_paths=once)
-    level = logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO
-    logs.configure(as_json=log_format == "json", level=level)
+    as_json = log_json or log_format == "json"
+    logs.configure(
+        as_json=as_json, level={1: logging.DEBUG, 0: logging.INFO, -1: logging.WARNING}[verbosity()]
+    )
     supervisor = Supervisor(setup, dry_run=dry_run, once=once, poll=poll)
+    monitors = monitors_for(supervisor)
+    if sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not (once or plain or as_json):
+        from ckptd.cli.live.monitor import LiveView
+
+        # First, so that the terminal is back while slower monitors close.
+        monitors.insert(0, LiveView())
+    supervisor.events.monitors = monitors
     for warning in warnings:
         supervisor.events.emit("warning", "warning", reason=warning)
-    sys.exit(supervisor.run(monitors_for(supervisor)))
+    sys.exit(supervisor.run(monitors))

@@ -1,6 +1,9 @@
 """Words for messages."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
+
+_MOST_STEPS = 6
 
 
 def printable(text: object) -> str:
@@ -31,6 +34,25 @@ def duration_text(seconds: float) -> str:
     from humanfriendly import format_timespan
 
     return format_timespan(round(seconds) if seconds >= 1 else seconds, max_units=2)
+
+
+def score_text(score: float | None) -> str:
+    return "-" if score is None else f"{score:.5g}"
+
+
+def steps_text(steps: Sequence[int | None]) -> str:
+    if len(steps) > _MOST_STEPS:
+        return f"{len(steps)} steps from {steps[0]} to {steps[-1]}"
+    return f"step{'s' * (len(steps) > 1)} {listed(steps)}" if steps else ""
+
+
+def short(path: str | os.PathLike[str]) -> str:
+    """Relative to the working directory, if it is below it."""
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        return str(path)
+    return "." if str(path) == here else str(path).removeprefix(f"{here}/")
 
 
 def install_hint(extra: str) -> str:

@@ -1,0 +1,110 @@
+"""`ckptd history`: what ckptd removed, from the journal and the trash. These fields are public."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckptd.api.pinning import located
+from ckptd.api.runs import PathLike
+from ckptd.api.trashes import runs_with_state
+from ckptd.model.errors import CkptdError, UsageError, explained
+from ckptd.model.layout import STATE
+from ckptd.model.stored import JournalEntry, TrashEntry
+from ckptd.store import journal, state, trash
+from ckptd.store.directory import Directory
+
+
+class Removal(Struct, frozen=True, kw_only=True):
+    run: Path
+    path: Path
+    members: list[Path]
+    step: int | None
+    metrics: dict[str, float]
+    size: int
+    time: float
+    reasons: list[str]
+    # The checkpoint stayed, and only its optimizer state went.
+    slim: bool
+    archived_to: str | None
+    # "missing": not in the trash, though the journal does not say that it left.
+    state: Literal["trash", "restored", "deleted", "missing"]
+    restorable: bool
+    # In the trash: when it may be deleted.
+    expires: float | None
+    # Out of the trash: when it left, and why.
+    left_at: float | None = None
+    left_because: str | None = None
+
+
+class History(Struct, frozen=True):
+    removals: list[Removal]
+    # The runs from which something other than ckptd has removed checkpoints too.
+    rotated: list[Path]
+    # What could not be read.
+    warnings: list[str]
+
+
+def removal_of(run: Path, record: TrashEntry | JournalEntry) -> Removal:
+    entry = record if isinstance(record, TrashEntry) else None
+    return Removal(
+        run=run,
+        path=run / record.name,
+        members=[run / member for member in record.members],
+        step=record.step,
+        metrics=record.metrics,
+        size=record.size,
+        time=record.time,
+        reasons=list(record.reasons),
+        slim=record.slimmed if isinstance(record, TrashEntry) else record.event == "slim",
+        archived_to=record.archived_to or None,
+        state="trash" if entry else "missing",
+        restorable=entry is not None,
+        expires=entry.expires if entry else None,
+    )
+
+
+def removals_in(run: Directory) -> list[Removal]:
+    """Oldest first."""
+    # The trash first: what leaves it meanwhile is then in the journal.
+    trashed = {entry.id: removal_of(run.path, entry) for entry in trash.entries(run)}
+    found: dict[str, Removal] = {}
+    for line in journal.entries(run):
+        if line.event in ("remove", "slim"):
+            found[line.id] = removal_of(run.path, line)
+        elif line.event == "undo":
+            found.pop(line.id, None)
+        elif line.id in found:
+            found[line.id] = replace(
+                found[line.id],
+                state="restored" if line.event == "restore" else "deleted",
+                left_at=line.time,
+                left_because="; ".join(line.reasons) or None,
+            )
+    return sorted((found | trashed).values(), key=lambda each: each.time)
+
+
+def history(where: PathLike) -> History:
+    """`where` is a run, a root, or one checkpoint's old path."""
+    path = Path(os.path.realpath(where)) if os.path.isdir(where) else located(where)
+    above = [each for each in path.parents if (each / STATE).is_dir()]
+    found = History([], [], [])
+    for run in (*above, *runs_with_state(path)):
+        try:
+            with Directory.open(run) as directory:
+                found.removals.extend(
+                    each
+                    for each in removals_in(directory)
+                    if any(name.is_relative_to(path) for name in (each.path, *each.members))
+                )
+                findings = state.read_findings(directory)
+        except (OSError, CkptdError) as error:
+            found.warnings.append(f"{run} could not be read: {explained(error)}")
+            continue
+        if findings and findings.rotated and (run.is_relative_to(path) or run == path.parent):
+            found.rotated.append(run)
+    if not found.removals and not found.warnings and not os.path.lexists(path):
+        raise UsageError(f"{where} does not exist, and ckptd has no record of removing it")
+    return found

@@ -1,0 +1,77 @@
+"""`ckptd init`: a first `ckptd.toml`, suited to what a directory holds."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd.api.runs import Found, survey_all
+from ckptd.api.scoring import is_held_out, likely_metric, metric_names
+from ckptd.config.setup import Setup
+from ckptd.model.errors import UsageError
+from ckptd.model.layout import LOCAL_CONFIG
+
+_TEMPLATE = """\
+# ckptd's policy for the runs in and below this directory.
+# `ckptd plan` shows what it would do, and `ckptd watch` does it.
+{caveat}
+# A checkpoint goes when no rule keeps it. The newest always stays.
+[keep]
+{rules}
+# last = 2  # and the newest 2
+# every = 10000  # and one every 10000 steps
+# trash_for = "15m"  # how long a removal can be undone
+
+# Left out, the average follows [keep]. It is written to each run's averaged/.
+# [[average]]
+# last = 5
+"""
+
+
+class Draft(NamedTuple):
+    file: Path
+    runs: list[Found]
+    text: str
+    # Why its rules are commented out, if they are.
+    caveat: str
+
+
+def _rules(runs: Sequence[Found]) -> tuple[list[str], str]:
+    """Ranks only by a validation metric that every run has. Any other guess could remove a run's best."""
+    names = [metric_names(each.survey.plan.run) for each in runs]
+    shared = set.intersection(*names) if names else set()
+    metric = likely_metric(name for name in shared if name.isprintable() and is_held_out(name))
+    if names and not any(names):
+        return ["max_save = 5  # the 5 newest, since no scores were found"], ""
+    best_by = json.dumps(str(metric or "val_loss:min"), ensure_ascii=False)
+    rules = ["max_save = 5  # the 5 best", f"best_by = {best_by}  # by this metric"]
+    if metric:
+        return rules, ""
+    if not names:
+        return rules, "there are no checkpoints yet to choose a metric by"
+    return rules, "no validation metric of a known direction is in every run"
+
+
+def draft(path: Path) -> Draft:
+    file = path / LOCAL_CONFIG
+    runs = [each for each in survey_all(Setup([path])).runs if each.survey.plan.decisions]
+    rules, caveat = _rules(runs)
+    if any(each.watched for each in runs):
+        caveat = "a daemon is watching, and would apply them at once"
+    text = _TEMPLATE.format(
+        caveat=f"# The rules are commented out, since {caveat}.\n" * bool(caveat),
+        rules="\n".join(f"# {rule}" if caveat else rule for rule in rules),
+    )
+    return Draft(file, runs, text, caveat)
+
+
+def write(drafted: Draft) -> None:
+    try:
+        fd = os.open(drafted.file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:
+        raise UsageError(
+            f"{drafted.file} exists, and init overwrites nothing: edit it, or see a fresh one with --print"
+        ) from None
+    with open(fd, "w", encoding="utf-8") as file:
+        file.write(drafted.text)

@@ -1,0 +1,84 @@
+"""`ckptd status`: where each run stands, and whether a daemon is watching it. These fields are public."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from ckptd.api.plans import report
+from ckptd.api.runs import Found, Surveyed
+from ckptd.api.scoring import best_of, newest_of, shown_metric
+from ckptd.model.report import AverageReport, RunReport
+
+
+class Daemon(Struct, frozen=True):
+    host: str
+    pid: int
+    since: float
+
+
+class Newest(Struct, frozen=True):
+    path: Path
+    step: int
+    time: float
+
+
+class Best(Struct, frozen=True):
+    path: Path
+    step: int
+    metric: str
+    score: float | None
+
+
+class RunStatus(Struct, frozen=True, kw_only=True):
+    path: Path
+    watched: bool
+    # The one that acts on the run, or last did.
+    daemon: Daemon | None
+    policy: str
+    trainer: str | None
+    done: bool
+    newest: Newest | None
+    best: Best | None
+    checkpoints: int
+    to_remove: int
+    in_trash: int
+    # The trash is part of what is used.
+    used_bytes: int
+    trash_bytes: int
+    averages: list[AverageReport]
+    warnings: list[str]
+
+
+class Status(Struct, frozen=True):
+    runs: list[RunStatus]
+    warnings: list[str]
+
+
+def _run_status(found: Found, planned: RunReport) -> RunStatus:
+    survey, owner, run = found.survey, found.owner, planned.path
+    newest, metric = newest_of(survey.plan.run), shown_metric(survey)
+    best = None
+    if metric and (first := best_of(survey, metric)):
+        best = Best(run / first.path, first.step, metric.name, metric.score(first.metrics))
+    return RunStatus(
+        path=run,
+        watched=found.watched,
+        daemon=Daemon(owner.host, owner.pid, owner.since) if owner else None,
+        policy=planned.policy,
+        trainer=planned.trainer,
+        done=planned.done,
+        newest=Newest(run / newest.path, newest.step, newest.time) if newest else None,
+        best=best,
+        checkpoints=len(planned.checkpoints),
+        to_remove=len(survey.plan.removals),
+        in_trash=len(survey.facts.trash),
+        used_bytes=planned.used_bytes,
+        trash_bytes=survey.plan.trash,
+        averages=planned.averages,
+        warnings=planned.warnings,
+    )
+
+
+def status(surveyed: Surveyed) -> Status:
+    runs = [_run_status(*pair) for pair in zip(surveyed.runs, report(surveyed).runs, strict=True)]
+    return Status(runs, surveyed.warnings)

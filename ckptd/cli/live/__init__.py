@@ -1,0 +1,1 @@
+"""The live view of `ckptd watch` on a terminal."""

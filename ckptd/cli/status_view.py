@@ -1,0 +1,83 @@
+"""A status, for a person."""
+
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from ckptd.api.status import RunStatus, Status
+from ckptd.cli.plan_view import average_state, nothing_found
+from ckptd.cli.screen import STATE_STYLES, facts, table, text, warning
+from ckptd.cli.words import below, moment, span
+from ckptd.model.text import counted, score_text, short, size_text
+
+_IN_FULL = 4
+
+
+def _daemon(run: RunStatus) -> Text:
+    who = run.daemon and f"pid {run.daemon.pid} on {run.daemon.host}, started {moment(run.daemon.since)}"
+    if run.watched:
+        return text("watching", "green") + text(f" ({who})" if who else "")
+    return text("none", "yellow") + text(f" (the last was {who})" if who else "")
+
+
+def _in_full(run: RunStatus) -> Iterator[RenderableType]:
+    about = ", ".join(filter(None, (run.trainer, "done" * run.done)))
+    yield text(short(run.path), "bold cyan") + text(f"  {about}" if about else "")
+    rows: list[tuple[str, str | Text]] = [("daemon", _daemon(run)), ("policy", run.policy)]
+    if newest := run.newest:
+        age = span(time.time() - newest.time)
+        rows.append(("newest", f"{below(newest.path, run.path)}, step {newest.step}, saved {age} ago"))
+    if best := run.best:
+        rows.append(("best", f"{below(best.path, run.path)}, {best.metric} {score_text(best.score)}"))
+    going = f" ({run.to_remove} to be removed)" if run.to_remove else ""
+    used = size_text(run.used_bytes - run.trash_bytes)
+    rows.append(("disk", f"{used}, with {counted(run.checkpoints, 'checkpoint')}{going}"))
+    if run.in_trash:
+        rows.append(("trash", f"{size_text(run.trash_bytes)}, with {run.in_trash} that can be restored"))
+    rows += (
+        ("average", text(f"{below(each.output, run.path)}: ") + average_state(each)) for each in run.averages
+    )
+    yield facts(*rows, *(("warning", text(each, "yellow")) for each in run.warnings))
+    yield text("")
+
+
+def _in_brief(runs: Sequence[RunStatus]) -> Iterator[RenderableType]:
+    numbers = ("step", "saved", "best", "kept", "disk")
+    rows = table("run", "watched", *numbers, "averages", right=numbers, wrap=("run",))
+    for run in runs:
+        cells = (
+            run.newest.step if run.newest else "-",
+            span(time.time() - run.newest.time) if run.newest else "-",
+            score_text(run.best.score if run.best else None),
+            run.checkpoints - run.to_remove,
+            size_text(run.used_bytes),
+        )
+        states = dict.fromkeys(each.state for each in run.averages)
+        rows.add_row(
+            text(short(run.path), "cyan"),
+            text("yes", "green") if run.watched else text("no", "yellow"),
+            *map(text, cells),
+            Text(" ").join(text(state, STATE_STYLES[state]) for state in states),
+        )
+    yield rows
+    yield from (warning(f"{short(run.path)}: {each}") for run in runs for each in run.warnings)
+    yield text("")
+
+
+def status_view(status: Status, roots: Sequence[Path], in_full: bool) -> Iterator[RenderableType]:
+    runs = status.runs
+    if in_full or len(runs) <= _IN_FULL:
+        for run in runs:
+            yield from _in_full(run)
+    else:
+        yield from _in_brief(runs)
+    yield from map(warning, status.warnings)
+    if not runs:
+        yield from nothing_found(roots)
+    elif watched := sum(run.watched for run in runs):
+        yield text(f"A daemon is watching {watched} of {counted(len(runs), 'run')}.", "bold")
+    else:
+        yield text("No daemon is watching.", "bold") + text(" `ckptd watch` starts one.")

@@ -1,0 +1,45 @@
+"""Paths, commands and times, as they are shown to a person."""
+
+import os
+import shlex
+import time
+from pathlib import Path
+
+from ckptd.model.text import printable, short
+
+
+def below(path: Path, run: Path) -> str:
+    return str(path.relative_to(run)) if path.is_relative_to(run) else short(path)
+
+
+def _quoted(word: str | Path) -> str:
+    if isinstance(word, Path):
+        word = f"./{short(word)}" if short(word).startswith("-") else short(word)
+    if word.isprintable():
+        return shlex.quote(word)
+    # Bash and zsh turn these escapes back into the name's bytes.
+    spelt = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in os.fsencode(word))
+    return f"$'{''.join(spelt)}'"
+
+
+def command(*words: str | Path) -> str:
+    """A ckptd command that can be pasted into a shell."""
+    return " ".join(("ckptd", *map(_quoted, words)))
+
+
+def moment(when: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(when))
+
+
+def span(seconds: float) -> str:
+    """Short enough for a column."""
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length or (unit == "min" and seconds >= length):
+            return f"{seconds / length:.0f} {unit}"
+    return "<1 min"
+
+
+def tail(text: str, width: int) -> str:
+    """The end of a path, which is what tells it from its neighbours."""
+    text = printable(text)
+    return text if len(text) <= width else f"…{text[len(text) - width + 1 :]}"
