@@ -19,10 +19,10 @@ class Window(InputFile):
 
     def __init__(self, file: InputFile, chunk: Chunk) -> None:
         self.path, self.fd, self.size = file.path, file.fd, chunk.length
-        self._start = chunk.start
+        self._file, self._start = file, chunk.start
 
     def read_into(self, offset: int, into: memoryview) -> None:
-        super().read_into(self._start + offset, into)
+        self._file.read_into(self._start + offset, into)
 
 
 class Stacked(Tensor, eq=False, kw_only=True):
