@@ -28,7 +28,9 @@ def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
     settled = all(each.settled for each in averages) and not any(unevaluated)
     frozen = done and not run.doubt and (settled or facts.findings.done_at == newest)
     keep = policy.keep_when_done if frozen else policy.keep
-    holding = [] if frozen or policy.average is None else averages
+    # An average that was never made has nothing to freeze, as when one is added to a run that is done.
+    live = [each for each in averages if not (frozen and (each.settled or each.plan.output in facts.outputs))]
+    holding = [] if policy.average is None else live
     metrics = retention.ranking_metrics(keep, holding)
 
     decisions, wanted = _retention(run, rosters, keep, holding, facts, policy, now)
@@ -37,7 +39,6 @@ def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
     decisions, over_budget = _evict(rosters, decisions, keep, facts, policy, used - trash, wanted)
     decisions = chores.await_archive(decisions, keep, facts)
 
-    live = [] if frozen else averages
     if not any(each.job or each.unverified for each in live):
         decisions = _mark_slim(rosters, decisions, keep, facts, wanted)
     wanted |= {checkpoint.name for each in live for checkpoint in each.unverified}
@@ -86,7 +87,7 @@ def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
     return Plan(
         run=run,
         decisions=tuple(decisions),
-        averages=tuple(_shown(each, run, facts, frozen, missing) for each in averages),
+        averages=tuple(_shown(each, run, facts, each not in live, missing) for each in averages),
         jobs=tuple(jobs),
         warnings=(
             *([f"nothing is removed or averaged: {run.doubt}"] if run.doubt else ()),

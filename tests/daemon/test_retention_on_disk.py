@@ -268,3 +268,10 @@ def test_held_inputs_and_pins_outlive_the_trainers_rotation(run):
         reconcile(run, config)
     assert weight_of(run / "averaged/last3.pt") == 5
     assert (steps_in(run), steps_in(run / ".ckptd/held")) == ([6], [1, 4, 5, 6])
+
+
+def test_an_average_that_is_added_to_a_done_run_is_made(run):
+    (make_run(run, [1, 2, 6]) / "end").touch()
+    reconcile(run, 'done.marker = "end"')
+    reconcile(run, 'done.marker = "end"', average="last:2")
+    assert weight_of(run / "averaged/last2.pt") == 4
