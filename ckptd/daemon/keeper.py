@@ -126,8 +126,9 @@ class Keeper:
         announced, stalls_at = self.announcer.milestones(survey, stalled_after)
         self._again(None if stalls_at is None else stalls_at - time.time())
         self._again(RETRY_AFTER if plan.short_of_room else None)
-        for failure in plan.failures.values():
-            if failure.transient:
+        retried = {job.label for job in (*plan.jobs, *survey.facts.in_flight)}
+        for label, failure in plan.failures.items():
+            if failure.transient and label not in retried:
                 self._again(max(0.05, failure.retry_at - time.time()), unfinished=True)
         unsettled = any(each.checkpoint.state is State.CHANGING for each in plan.decisions)
         outstanding = plan.removals or unsettled or plan.jobs or survey.facts.in_flight

@@ -20,6 +20,8 @@ from ckptd.policy.space import trash_to_empty
 
 # `--once` waits this many times for a run to settle, and then leaves it to the trainer that is still saving.
 _MAX_WAITS = 12
+# A job may wait on a cluster for hours, and each look at its progress reaches the file server.
+_POLL_PROGRESS_EVERY = 5.0
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Reconciler:
         self.unfinished: set[Path] = set()
         self._shared = shared
         self._beat = beat
+        self._progress_at = 0.0
         self._waits: dict[Path, int] = {}
         self._changed_at: dict[Path, float] = {}
         # By directory: the runs that look for logs there.
@@ -114,6 +117,9 @@ class Reconciler:
         # A run that is due has changed since its jobs were planned.
         while job := queue.take(self.root.below, lambda run: self.schedule.is_due(Path(run))):
             self._start(job)
+        if time.monotonic() < self._progress_at:
+            return
+        self._progress_at = time.monotonic() + (_POLL_PROGRESS_EVERY if self.polling else 0)
         for running in queue.running(self.root.below):
             if running.order.staging:
                 running.progress = self.keepers[Path(running.order.job.run)].progress(running.order)
