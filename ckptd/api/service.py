@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 from typing import Literal
 
-from ckptd.config.setup import Setup, default_config_path
+from ckptd.config.location import default_config_path
+from ckptd.config.setup import Setup
 from ckptd.model.errors import CkptdError, UsageError
 
 Scope = Literal["system", "template", "user"]

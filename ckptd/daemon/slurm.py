@@ -29,6 +29,7 @@ _ASK_AT_MOST_EVERY, _ASK_AT_LEAST_EVERY = 2.0, 60.0
 _ASK_SHARE_OF_AGE = 1 / 5
 # A result that another host wrote may show this much later than the job's end.
 _RESULT_LAG = 10.0
+_LOOK_FOR_RESULT_EVERY = 2.0
 _MAX_LOG_BYTES = 10_000_000
 
 _UNLISTED = "UNLISTED"
@@ -141,6 +142,7 @@ class SlurmExecutor:
         self.timeout = workers.timeout
         self._options = workers.slurm
         self._controller = _Controller(workers.slurm)
+        self._look_at: dict[str, float] = {}
 
     def submit(self, order: Order) -> str:
         limit = {"time": math.ceil(self.timeout / 60)} if self.timeout else {}
@@ -158,6 +160,9 @@ class SlurmExecutor:
     def poll(self, order: Order) -> Outcome | None:
         # The status comes first: a job that has ended by now has written all that it will.
         status = self._controller.status(order.ticket)
+        if time.monotonic() < self._look_at.get(order.ticket, 0):
+            return None
+        self._look_at[order.ticket] = time.monotonic() + _LOOK_FOR_RESULT_EVERY
         outcome, last_words = None, ""
         try:
             with Directory.open(Path(order.job.run), root=Path(order.root)) as run:
@@ -165,14 +170,20 @@ class SlurmExecutor:
                     outcome = result.outcome
                 elif status and status.state == "FAILED":
                     log = run.read(f"{order.staging}/{slurm_job.LOG}", _MAX_LOG_BYTES)
-                    last_words = "its node could not write to the run" if log is None else _last_line(log)
+                    last_words = (
+                        "its node cannot write to the run at this path" if log is None else _last_line(log)
+                    )
         except (OSError, CkptdError) as error:
             last_words = explained(error)
         if outcome is None and status:
             outcome = self._without_result(order, status, last_words)
         if outcome:
-            self._controller.forget(order.ticket)
+            self._forget(order)
         return outcome
+
+    def _forget(self, order: Order) -> None:
+        self._look_at.pop(order.ticket, None)
+        self._controller.forget(order.ticket)
 
     def _without_result(self, order: Order, status: _Status, last_words: str) -> Outcome | None:
         job = f"Slurm job {order.ticket}"
@@ -188,7 +199,7 @@ class SlurmExecutor:
         return Outcome(error=f"{job} {_INTERRUPTED[status.state]}{words}", transient=True)
 
     def cancel(self, order: Order) -> None:
-        self._controller.forget(order.ticket)
+        self._forget(order)
         self._controller.cancel(order.ticket)
 
     def rest(self) -> None:

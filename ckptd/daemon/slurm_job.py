@@ -54,11 +54,14 @@ def submit(data: bytes) -> str:
         "cpus-per-task": order.threads,
         "ntasks": 1,
         **request.options,
-        "output": LOG,
+        # Slurm would read the run's path as a pattern, so the script opens the log itself.
+        "output": os.devnull,
         # The daemon retries, with a plan and a staging directory that are fresh.
         "no-requeue": True,
     }
     executor.update_parameters(
+        # Slurm starts a job in /tmp if it cannot enter its directory. -C writes through no planted link.
+        setup=[f"test -f {REQUEST} || exit", "set -C", f"exec > {LOG} 2>&1"],
         use_srun=False,
         stderr_to_stdout=True,
         # Each of submitit's defaults is replaced or left out.

@@ -128,10 +128,11 @@ def test_a_job_that_ends_while_no_daemon_runs_is_published_by_the_next(tmp_path,
 
 @on_cluster
 def test_a_cancelled_or_pre_empted_job_is_retried(tmp_path, cluster, watch):
-    run = make_run(tmp_path / "exp", [1, 2])
+    make_run(tmp_path / "exp", [1, 2], losses=[0.2, 0.1])
     # The job evaluates its average, which lasts until the gate opens.
     gate = "touch started; until [ -e open ]; do sleep 0.1; done; echo 1"
-    config = config_for(tmp_path, "hold = true", more=f'evaluate = ["sh", "-c", "{gate}", "{{checkpoint}}"]')
+    more = f'keep.best_by = "val_loss"\nevaluate = ["sh", "-c", "{gate}", "{{checkpoint}}"]'
+    config = config_for(tmp_path, "hold = true", more=more)
     daemon = watch("-c", config)
     call("scancel", ticket(daemon, 1))
     assert "was cancelled" in daemon.wait_for_event("job interrupted")["reason"]
@@ -144,9 +145,18 @@ def test_a_cancelled_or_pre_empted_job_is_retried(tmp_path, cluster, watch):
 
     (tmp_path / "open").touch()
     call("scontrol", "release", third)
-    daemon.wait_for_event("average")
-    assert weight_of(run / "averaged/last2.pt") == 1.5
+    assert weight_of(daemon.wait_for_event("average")["output"]) == 1.5
     assert not daemon.seen("job failed")
+
+
+@on_cluster
+def test_once_fails_when_a_job_dies_at_every_retry(tmp_path, cluster):
+    make_run(tmp_path / "exp", [1])
+    killer = 'evaluate = ["sh", "-c", "kill -KILL $PPID", "{checkpoint}"]'
+    events = once("-c", config_for(tmp_path, more=killer), status=1, timeout=300)
+    ends = [each for each in events if each["event"].startswith("job ")]
+    assert [each["event"] for each in ends] == ["job interrupted"] * 3 + ["job failed"]
+    assert all("died" in each["reason"] for each in ends)
 
 
 @on_cluster
