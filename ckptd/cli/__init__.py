@@ -1,5 +1,7 @@
 """The command line: one module a command, each loaded only when it is asked for."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -114,6 +116,9 @@ def ckptd() -> None:
 
 
 def main() -> None:
+    # Imports and scans make many objects and few cycles, and the collection at exit frees nothing of use.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     ckptd(prog_name="ckptd")

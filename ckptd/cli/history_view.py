@@ -39,12 +39,12 @@ def _fate(removal: Removal) -> Text:
 
 def _how_to_restore(removals: Sequence[Removal], where: Path) -> Iterator[Text]:
     restorable = [each for each in removals if each.restorable]
+    if not restorable:
+        yield text("Nothing is left to restore.", "bold")
+        return
     size = size_text(sum(each.size for each in restorable))
-    yield text(
-        f"{counted(len(restorable), 'removal')} can be undone" + f" ({size})." * bool(restorable), "bold"
-    )
-    if restorable:
-        yield advice("Restore one", "trash", "restore", restorable[-1].path)
+    yield text(f"{counted(len(restorable), 'removal')} can be undone ({size}).", "bold")
+    yield advice("Restore one", "trash", "restore", restorable[-1].path)
     if len(restorable) > 1:
         yield advice("Restore all", "trash", "restore", where)
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from ckptd.api.status import RunStatus, Status
 from ckptd.cli.plan_view import average_state, nothing_found
 from ckptd.cli.screen import STATE_STYLES, facts, table, text, warning
-from ckptd.cli.words import below, moment, span
+from ckptd.cli.words import below, moment, run_name, span
 from ckptd.model.text import counted, score_text, short, size_text
 
 _IN_FULL = 4
@@ -44,7 +44,7 @@ def _in_full(run: RunStatus) -> Iterator[RenderableType]:
     yield text("")
 
 
-def _in_brief(runs: Sequence[RunStatus]) -> Iterator[RenderableType]:
+def _in_brief(runs: Sequence[RunStatus], roots: Sequence[Path]) -> Iterator[RenderableType]:
     numbers = ("step", "saved", "best", "kept", "disk")
     rows = table("run", "watched", *numbers, "averages", right=numbers, wrap=("run",))
     for run in runs:
@@ -57,7 +57,7 @@ def _in_brief(runs: Sequence[RunStatus]) -> Iterator[RenderableType]:
         )
         states = dict.fromkeys(each.state for each in run.averages)
         rows.add_row(
-            text(short(run.path), "cyan"),
+            text(run_name(run.path, roots), "cyan"),
             text("yes", "green") if run.watched else text("no", "yellow"),
             *map(text, cells),
             Text(" ").join(text(state, STATE_STYLES[state]) for state in states),
@@ -73,7 +73,7 @@ def status_view(status: Status, roots: Sequence[Path], in_full: bool) -> Iterato
         for run in runs:
             yield from _in_full(run)
     else:
-        yield from _in_brief(runs)
+        yield from _in_brief(runs, roots)
     yield from map(warning, status.warnings)
     if not runs:
         yield from nothing_found(roots)

@@ -3,6 +3,7 @@
 import os
 import shlex
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from ckptd.model.text import printable, short
@@ -10,6 +11,14 @@ from ckptd.model.text import printable, short
 
 def below(path: Path, run: Path) -> str:
     return str(path.relative_to(run)) if path.is_relative_to(run) else short(path)
+
+
+def run_name(run: Path, roots: Sequence[Path]) -> str:
+    """For a narrow column: without the one root, or the directories that every Lightning run has."""
+    inside = len(roots) == 1 and roots[0] in run.parents
+    path = run.relative_to(roots[0]) if inside else Path(run.name if [run] == roots else short(run))
+    telling = [part for part in path.parts if part not in ("lightning_logs", "checkpoints")]
+    return str(Path(*telling) if telling else path)
 
 
 def _quoted(word: str | Path) -> str:

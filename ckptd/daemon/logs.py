@@ -65,6 +65,8 @@ def sentence(fields: Mapping[str, Any]) -> str:
     subject = ", ".join(
         short(path) for path in paths if not any(each.startswith(f"{path}/") for each in paths)
     )
+    if "count" in rest and "checkpoints" in rest:
+        subject = " in ".join(filter(None, (counted(rest.pop("count"), "checkpoint"), subject)))
     if "metric" in rest:
         rest["metrics"] = {rest.pop("metric"): rest.pop("score")}
     words = [rest.pop(key) for key in ("reason", "policy") if key in rest]

@@ -18,8 +18,8 @@ from ckptd.model.text import counted, listed, short, size_text
 from ckptd.policy.describe import describe
 
 _STYLES = {"warning": "yellow", "error": "bold red", "remove": "red", "average": "green", "best": "magenta"}
-# Fields that the table shows already, or that are too long for one line.
-_LEFT_OUT = ("step", "checkpoints", "bytes")
+# Fields that the table sums up already.
+_LEFT_OUT = ("step", "bytes")
 
 
 class Event(NamedTuple):

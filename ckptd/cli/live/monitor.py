@@ -4,7 +4,7 @@ import os
 import signal
 import time
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,13 +14,11 @@ from ckptd.cli.live.past import Pasts
 from ckptd.cli.live.rows import Row
 from ckptd.cli.live.terminal import Terminal, in_foreground
 from ckptd.cli.output import note
-from ckptd.cli.words import command
-from ckptd.config.roots import Root
+from ckptd.cli.words import command, run_name
 from ckptd.daemon.events import Level
 from ckptd.daemon.supervisor import Supervisor
 from ckptd.daemon.survey import Survey
 from ckptd.model.jobs import Combine
-from ckptd.model.text import short
 
 _EVENTS_KEPT = 200
 # The rest of the view says these already, and a purge follows every removal.
@@ -32,13 +30,6 @@ _TROUBLE_STAYS = 120.0
 def _last_active(survey: Survey) -> float:
     newest = newest_of(survey.plan.run)
     return newest.time if newest else 0.0
-
-
-def _name(survey: Survey, roots: Sequence[Root]) -> str:
-    run = survey.run.path
-    if len(roots) == 1 and run.is_relative_to(roots[0].below):
-        return str(run.relative_to(roots[0].below)) if run != roots[0].below else run.name
-    return short(run)
 
 
 class LiveView:
@@ -91,7 +82,7 @@ class LiveView:
             if isinstance(each.order.job, Combine)
         }
         scanned = all(watcher.scanned for watcher in supervisor.watchers.values())
-        console = self._terminal.console
+        console = self._terminal.measure()
         # Ages are shown to the minute. A plan that has not been replaced compares at no cost.
         plans = [survey.plan for survey in surveys]
         state = console.size, now // 60, self._pasts.reads, progress, events[-1:], roots, scanned, plans
@@ -101,7 +92,11 @@ class LiveView:
 
         def row_of(survey: Survey) -> Row:
             version = self._changes[str(survey.run.path)], survey.facts.pins
-            return Row(_name(survey, roots), survey, self._pasts.of(survey.run.path, version))
+            return Row(
+                run_name(survey.run.path, [root.below for root in roots]),
+                survey,
+                self._pasts.of(survey.run.path, version),
+            )
 
         surveys.sort(key=_last_active, reverse=True)
         troubles = [each for each in self._troubles.copy() if now - each.time < _TROUBLE_STAYS]

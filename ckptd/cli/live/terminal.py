@@ -38,9 +38,16 @@ def in_foreground() -> bool:
 
 class Terminal:
     def __init__(self) -> None:
-        self.console = Console()
+        self._console = Console()
         self._live: Live | None = None
         self._undo = ExitStack()
+
+    def measure(self) -> Console:
+        """Rich would believe COLUMNS and LINES, which do not follow a resize."""
+        with suppress(OSError):
+            if all(size := os.get_terminal_size(1)):
+                self._console.size = size.columns, size.lines
+        return self._console
 
     def _take(self) -> Live:
         if sys.stderr.isatty() and os.path.sameopenfile(1, 2):
@@ -53,7 +60,7 @@ class Terminal:
         termios.tcsetattr(1, termios.TCSANOW, [*modes[:3], modes[3] & ~termios.ECHO, *modes[4:]])
         return self._undo.enter_context(
             Live(
-                console=self.console,
+                console=self._console,
                 screen=True,
                 auto_refresh=False,
                 redirect_stdout=False,

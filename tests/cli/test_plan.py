@@ -1,0 +1,82 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import ckptd, make_run, once
+
+
+def rows(output):
+    return [re.split(" {2,}", line.strip()) for line in output.splitlines() if re.match(r" *\d+  ", line)]
+
+
+def test_the_table_gives_each_checkpoint_its_score_action_and_reason():
+    make_run("run", [1, 2, 3, 4], [0.9, 0.2, 0.3, 0.6])
+    output = ckptd("plan", "run", "--max-save", 2, "--best-by", "val_loss").stdout
+    assert output.startswith("Policy: Keep the 2 best by val_loss (lowest) and the newest;")
+    assert [(step, score, action, why) for step, score, _, action, why in rows(output)] == [
+        ("1", "0.9", "remove, once verified", "val_loss ranks #4, outside the best 2"),
+        ("2", "0.2", "keep", "best val_loss #1"),
+        ("3", "0.3", "keep", "best val_loss #2"),
+        ("4", "0.6", "keep", "newest"),
+    ]
+    assert re.search(r"averaged/best2\.val_loss\.pt +due.* steps 2, 3", output)
+    assert re.search(r"remove 1, which frees 2\.\d+ KB of 1[\d.]+ KB\. The policy needs at most", output)
+
+
+def test_a_long_history_folds_but_hides_nothing_that_a_rank_keeps():
+    make_run("run", range(1, 41), [abs(step - 20) for step in range(1, 41)])
+    policy = "run", "--max-save", 1, "--best-by", "val_loss"
+    folded = ckptd("plan", *policy).stdout
+    assert [int(each[0]) for each in rows(folded)] == [1, 2, 18, 19, 20, 21, 22, 38, 39, 40]
+    assert folded.count("15 more like these") == 2
+    assert len(rows(ckptd("plan", "--all", *policy).stdout)) == 40
+
+
+def test_slimming_and_the_eviction_order_are_shown():
+    make_run("run", [1, 2, 3])
+    Path("run/ckptd.toml").write_text(
+        'evict = true\naverage = []\nverify = "structure"\n'
+        '[keep]\nlast = 3\noptimizer_last = 1\nbudget = "1GB"'
+    )
+    assert rows(ckptd("plan", "run").stdout)[0][-2:] == [
+        "keep, slim",
+        "last #3; its optimizer state goes; #1 to be evicted",
+    ]
+
+
+def test_a_recorded_policy_is_called_that():
+    once(make_run("run", [1]), "--max-save", 7)
+    assert "as ckptd watch recorded it: Keep the 7 newest" in ckptd("plan", "run").stdout
+
+
+def test_an_empty_directory_gets_advice():
+    os.mkdir("exp")
+    output = ckptd("plan", "exp").stdout
+    assert "No checkpoints were found in exp" in output
+    assert "pattern =" in output
+
+
+def test_names_stay_text_in_the_table_and_the_plot(odd_name):
+    run = make_run(odd_name, [1, 2, 3])
+    metric = r"[red]$\nope$_loss"
+    (run / "log.csv").write_text(f"step,{metric}\n1,0.5\n2,nan\n3,0.4\n")
+    output = ckptd("plan", ".", "--best-by", metric, "--max-save", 1, "--plot", "plot.svg").stdout
+    assert r"[bold]$\x$\x1b[31m\n'\udcff  3 checkpoints" in output
+    assert f"step  {metric}" in output
+    drawn = Path("plot.svg").read_text()
+    assert all(f"<!-- {label}" in drawn for label in (metric, "keep", "remove"))
+
+
+@pytest.mark.parametrize(
+    ("file", "status", "words"),
+    [
+        ("plot.txt", 2, "such as .png"),
+        ("no/plot.png", 2, "directory that exists"),
+        ("a.png", 1, "has a score"),
+    ],
+)
+def test_a_plot_that_cannot_be_drawn_says_why(file, status, words):
+    assert words in ckptd("plan", make_run("run", [1, 2]), "--plot", file, status=status).stderr
+    assert not os.path.exists(file)
