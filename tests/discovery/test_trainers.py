@@ -160,6 +160,29 @@ def test_rank_files_are_complete_up_to_the_pointer(tmp_path, trainer, form, inne
     assert "not averaged" in run.series[0].not_averaged
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("own_file", ["metadata.json", None])
+def test_megatrons_distributed_formats_obey_its_pointer(tmp_path, own_file):
+    from torch.distributed import checkpoint
+
+    for step in (10, 20, 30):
+        checkpoint.save({"model": weights()}, checkpoint_id=tmp_path / f"iter_{step:07}")
+        if own_file:
+            write(tmp_path / f"iter_{step:07}" / own_file, '{"sharded_backend": "torch_dist"}')
+        age(tmp_path / f"iter_{step:07}", 100 - step)
+    age(write(tmp_path / "latest_checkpointed_iteration.txt", "20"), 75)
+    run = scan(tmp_path)
+    assert (run.trainer, states(run)) == ("Megatron", ["COMPLETE", "COMPLETE", "INCOMPLETE"])
+    assert needed(run) == {"iter_0000020"}
+
+
+def test_deepspeed_needs_the_universal_checkpoint_that_it_resumes_from(tmp_path):
+    for step in (10, 20):
+        save(tmp_path / f"global_step{step}_universal/mp_rank_00_model_states.pt", {"module": weights()})
+    write(tmp_path / "latest_universal", "global_step10_universal")
+    assert needed(scan(tmp_path)) == {"global_step10_universal"}
+
+
 def test_espnet1_snapshots_take_the_row_of_their_epoch(tmp_path):
     for epoch in (2, 3):
         save(tmp_path / f"snapshot.ep.{epoch}", {"trainer": {}, "model": weights(), "optimizer": optimizer()})
@@ -236,6 +259,21 @@ def test_returnn_resumes_only_from_a_model_with_its_optimizer(tmp_path):
     run = scan(tmp_path)
     assert (run.trainer, [each.resumable for each in run.checkpoints]) == ("RETURNN", [True, False])
     assert run.checkpoints[0].members == ("model.001.pt", "model.001.opt.pt")
+
+
+def test_returnn_keeps_two_optimizers_and_its_scores_beside_the_models_directory(tmp_path):
+    for epoch in range(1, 9):
+        save(tmp_path / f"models/epoch.00{epoch}.pt", {"model": weights(), "epoch": epoch, "step": epoch})
+    for epoch in (6, 7):
+        save(tmp_path / f"models/epoch.00{epoch}.opt.pt", {"optimizer": optimizer(), "epoch": epoch})
+    meta = "':meta:device': 'cpu',\n':meta:distributed': None,\n':meta:global_train_step': 0,\n"
+    rows = (
+        f"{n}: EpochData(learningRate=0.5, error={{\n{meta}'dev_loss_ce': {n},\n}}),\n" for n in range(1, 8)
+    )
+    write(tmp_path / "learning_rates", f"{{\n{''.join(rows)}}}\n")
+    run = scan(tmp_path / "models", root=tmp_path)
+    assert scores(run, "dev_loss_ce") == [*range(1, 8), None]
+    assert [each.step for each in run.checkpoints if each.resumable] == [6, 7]
 
 
 @pytest.mark.slow

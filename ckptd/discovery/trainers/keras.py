@@ -9,7 +9,6 @@ from ckptd.model.run import State
 
 class Keras(Trainer):
     name = "Keras"
-    rotation_setting = "ModelCheckpoint(save_best_only=False)"
 
     def wrote(self, look: Look) -> bool:
         return look.inspection.format.startswith("keras")

@@ -3,16 +3,27 @@
 import re
 from collections.abc import Collection
 
+from ckptd.discovery.trainers.base import Look
 from ckptd.discovery.trainers.pointer import PointerTrainer
+
+_NAME = re.compile(r"iter_\d{7,}")
+# What tells its `torch_dist` format from a plain distributed checkpoint. Not every release writes the first.
+_OWN_FILES = ("common.pt", "metadata.json")
 
 
 class Megatron(PointerTrainer):
     name = "Megatron"
+    rotation_setting = "no --save-retain-interval"
     pointer = "latest_checkpointed_iteration.txt"
 
     def marks(self, name: str, entries: Collection[str]) -> bool:
-        is_named = re.fullmatch(r"iter_\d{7,}", name) is not None
-        return is_named and any(entry.startswith("mp_rank_") or entry == "common.pt" for entry in entries)
+        is_named = _NAME.fullmatch(name) is not None
+        return is_named and any(entry.startswith("mp_rank_") or entry in _OWN_FILES for entry in entries)
+
+    def wrote(self, look: Look) -> bool:
+        # `metadata.json` comes last, and `torch_dcp` and `fsdp_dtensor` saves have no file of their own.
+        is_named = bool(look.entries) and _NAME.fullmatch(look.name) is not None
+        return super().wrote(look) or (is_named and look.path.with_name(self.pointer).exists())
 
     def is_named(self, pointed: str, name: str, step: int) -> bool:
         return pointed == str(step)
