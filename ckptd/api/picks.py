@@ -2,63 +2,81 @@
 
 import math
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ckptd.api.runs import PathLike, one_run
-from ckptd.daemon.survey import Survey
+from ckptd.api.glance import glance
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.metric import Metric
-from ckptd.model.run import Checkpoint
+from ckptd.model.run import Checkpoint, Run
+from ckptd.model.stored import Findings
 from ckptd.model.text import listed
 from ckptd.policy.roster import Roster, ranked, roster_of
 
+# A full survey takes longer to import than `latest` takes in all.
+if TYPE_CHECKING:
+    from ckptd.api.runs import PathLike
+    from ckptd.daemon.survey import Survey
 
-def rosters_of(survey: Survey, series: str | None) -> list[Roster]:
+
+def _surveyed(run: "PathLike", config: "PathLike | None", by: str | None = None) -> "Survey":
+    from ckptd.api.runs import one_run
+
+    return one_run(run, config, by)
+
+
+def rosters_of(survey: "Survey", series: str | None) -> list[Roster]:
     """The run's series, or the one with this label. What is known to be damaged or diverged is left out."""
-    run = survey.plan.run
+    return _rosters(survey.plan.run, survey.facts.findings, series)
+
+
+def _rosters(run: Run, findings: Findings, series: str | None) -> list[Roster]:
     chosen = [each for each in run.series if series in (None, each.label, each.key)]
     if not chosen:
         raise UsageError(
             f"{run.path} has no series {series}; it has {listed({each.label for each in run.series})}"
         )
-    return [roster_of(run, each, survey.facts.findings, "structure") for each in chosen]
+    return [roster_of(run, each, findings, "structure") for each in chosen]
 
 
-def metric_for(survey: Survey, by: str | None) -> Metric:
+def metric_for(survey: "Survey", by: str | None) -> Metric:
     if by is None and not survey.policy.wanted_metrics:
         raise UsageError(f"name the metric to rank by with --by. {metrics_found(survey)}")
     return survey.policy.wanted_metrics[0] if by is None else Metric.parse(by)
 
 
-def metrics_found(survey: Survey) -> str:
+def metrics_found(survey: "Survey") -> str:
     names = sorted({name for each in survey.plan.run.checkpoints for name in each.metrics})
     return f"Metrics found: {listed(names, 40)}" if names else "No metrics were found"
 
 
-def latest(run: PathLike, *, series: str | None = None, config: PathLike | None = None) -> Path:
+def latest(run: "PathLike", *, series: str | None = None, config: "PathLike | None" = None) -> Path:
     """The newest complete checkpoint of a run that is not known to be diverged or damaged."""
-    survey = one_run(run, config)
+    if config is not None or not (seen := glance(Path(run))):
+        survey = _surveyed(run, config)
+        seen = survey.run, survey.facts.findings
+    found, findings = seen
     newest: list[Checkpoint] = []
-    for roster in rosters_of(survey, series):
+    for roster in _rosters(found, findings, series):
         if not roster.series.superseded:
             newest += [each for each in roster.usable if each.resumable][-1:] or roster.usable[-1:]
     if not newest:
-        raise CkptdError(f"{survey.run.path} has no complete, healthy checkpoint: `ckptd plan` says why")
-    return survey.run.path / max(newest, key=lambda each: each.time).path
+        raise CkptdError(f"{found.path} has no complete, healthy checkpoint: `ckptd plan` says why")
+    return found.path / max(newest, key=lambda each: each.time).path
 
 
 def best(
-    run: PathLike,
+    run: "PathLike",
     by: str | None = None,
     *,
     include_averages: bool = False,
     series: str | None = None,
-    config: PathLike | None = None,
+    config: "PathLike | None" = None,
 ) -> Path:
     """The checkpoint with the best score. `by` defaults to what the run's policy ranks by.
 
     With `include_averages`, the averages that `evaluate` has scored compete too.
     """
-    survey = one_run(run, config, by)
+    survey = _surveyed(run, config, by)
     metric = metric_for(survey, by)
     checkpoints = ranked((each for roster in rosters_of(survey, series) for each in roster.usable), metric)
     models = {survey.run.path / each.path: metric.score(each.metrics) for each in checkpoints[:1]}

@@ -80,7 +80,7 @@ class _Look:
                 doubt = doubt or explained(error)
             if owner and policies:
                 policy = policies[0]
-                surveyor.root = [surveyor.path, *surveyor.path.parents][: owner.depth + 1][-1]
+                surveyor.root = owner.root_of(surveyor.path)
                 surveyor.relative = Path(owner.relative)
             elif policy.model_fields_set:
                 doubt = doubt or foreign(directory, root.watch)

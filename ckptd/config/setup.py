@@ -7,15 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ckptd.config.daemon import Config
+from ckptd.config.location import default_config_path
 from ckptd.config.policy import Policy, Watch
 from ckptd.config.roots import Root
 from ckptd.config.validate import read_toml, validate
 from ckptd.model.errors import UsageError
 from ckptd.model.layout import LOCAL_CONFIG
-
-
-def default_config_path() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "ckptd", "config.toml")
 
 
 def load_config(file: Path) -> Config:

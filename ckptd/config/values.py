@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     ValidationInfo,
     model_validator,
 )
@@ -20,7 +22,28 @@ from ckptd.model.metric import Metric
 
 
 class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @classmethod
+    def descriptions(cls) -> dict[str, str]:
+        """The docstring of each key. pydantic would read these from the source at every start."""
+        import ast
+        import inspect
+
+        tables = [each for each in cls.__mro__ if issubclass(each, Table)]
+        return {
+            ast.unparse(key.target): ast.literal_eval(text.value)
+            for table in tables
+            for key, text in pairwise(ast.walk(ast.parse(inspect.getsource(table))))
+            if isinstance(key, ast.AnnAssign) and isinstance(text, ast.Expr)
+        }
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = handler(core)
+        for key, text in cls.descriptions().items():
+            handler.resolve_ref_schema(schema)["properties"][key]["description"] = text
+        return schema
 
     @model_validator(mode="before")
     @classmethod

@@ -20,8 +20,9 @@ from ckptd.model.jobs import AnyJob
 from ckptd.model.plan import Plan
 from ckptd.model.run import Run
 from ckptd.model.stored import Findings, Owner, TrashEntry
-from ckptd.policy import limits, plan
+from ckptd.policy import limits
 from ckptd.policy.averages import output_directory
+from ckptd.policy.planner import plan
 from ckptd.policy.restraint import restrained
 from ckptd.store import accumulators, outputs, pins, state, trash
 from ckptd.store.directory import Directory

@@ -76,6 +76,8 @@ class Watcher(threading.Thread):
                 if shared.once:
                     break
                 self._wake.wait(RETRY_AFTER)
+            if not self.scanned:
+                shared.events.emit("debug", "scanned", root=str(self.path), runs=len(reconciler.keepers))
             self.scanned = True
             busy = shared.queue.has_work(self.path)
             next_in = reconciler.schedule.seconds_to_next()

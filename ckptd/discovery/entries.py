@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from ckptd.config.policy import Policy
+from ckptd.config.outline import Scope
 from ckptd.discovery.disk import GONE, Listing, list_below, list_directory
 from ckptd.discovery.layout import (
     Bounds,
@@ -61,7 +61,7 @@ class Place(Struct):
         return "" if inner == "checkpoints/" else inner
 
 
-def list_places(run: str, bounds: Bounds, policy: Policy) -> list[Place]:
+def list_places(run: str, bounds: Bounds, policy: Scope) -> list[Place]:
     top = list_directory(run)
     has_state = STATE in top.directories
 
@@ -90,7 +90,7 @@ def natural_order(name: str) -> tuple[int, str]:
     return len(name), name
 
 
-def _place(run: str, overlay: str, prefix: str, listing: Listing, bounds: Bounds, policy: Policy) -> Place:
+def _place(run: str, overlay: str, prefix: str, listing: Listing, bounds: Bounds, policy: Scope) -> Place:
     place = Place(prefix, listing, {}, [])
     where = overlay + prefix
     bundles = defaultdict(list)
@@ -112,7 +112,7 @@ def _place(run: str, overlay: str, prefix: str, listing: Listing, bounds: Bounds
     return place
 
 
-def _add_directory(run: str, where: str, name: str, place: Place, bounds: Bounds, policy: Policy) -> None:
+def _add_directory(run: str, where: str, name: str, place: Place, bounds: Bounds, policy: Scope) -> None:
     slashed = may_be_slashed(name)
     if not (slashed or numbered_directory(name, policy.pattern)):
         place.others.append(name)

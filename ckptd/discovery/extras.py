@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from ckptd.config.policy import Policy
+from ckptd.config.outline import Scope
 from ckptd.discovery.assembly import Assembly, Group
 from ckptd.discovery.disk import GONE, find_file, is_real_directory, list_below, read_record
 from ckptd.discovery.entries import Entry, Kind, Place
@@ -67,7 +67,7 @@ def captured_groups(run: Path, top: Place) -> list[Group]:
     return groups
 
 
-def loose_entries(run: Path, unnumbered: Sequence[Entry], policy: Policy) -> list[Entry]:
+def loose_entries(run: Path, unnumbered: Sequence[Entry], policy: Scope) -> list[Entry]:
     """Files that may be overwritten at each save. The one that `capture` names comes first."""
     likely = [
         entry
@@ -85,7 +85,7 @@ def loose_entries(run: Path, unnumbered: Sequence[Entry], policy: Policy) -> lis
     return named + sorted(likely, key=lambda entry: entry.name)
 
 
-def hints_of(run: Path, policy: Policy, assembly: Assembly, loose: Sequence[Checkpoint]) -> list[str]:
+def hints_of(run: Path, policy: Scope, assembly: Assembly, loose: Sequence[Checkpoint]) -> list[str]:
     hints = [
         f"{entry.name} holds weights, but its name does not show its place in a series: "
         f'pattern = "{pattern}" would make one'
@@ -110,7 +110,7 @@ def hints_of(run: Path, policy: Policy, assembly: Assembly, loose: Sequence[Chec
     return hints
 
 
-def _join_hints(run: Path, policy: Policy) -> list[str]:
+def _join_hints(run: Path, policy: Scope) -> list[str]:
     version = re.fullmatch(r"version_([0-9]{1,9})", run.parent.name)
     if policy.join or not version:
         return []

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ckptd.config.policy import Policy
+from ckptd.config.outline import Scope
 from ckptd.discovery.disk import GONE, Listing, describe, is_real_directory, list_directory
 from ckptd.discovery.layout import (
     Bounds,
@@ -17,7 +17,7 @@ from ckptd.discovery.layout import (
 from ckptd.discovery.words import is_leftover, may_hold_tensors
 from ckptd.model.layout import STATE
 
-PolicyAt = Callable[[Path], Policy]
+PolicyAt = Callable[[Path], Scope]
 OnTrouble = Callable[[Path, str], None]
 
 # Levels below the root. It also ends a loop made of bind mounts.
@@ -96,7 +96,7 @@ def _owner(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:
     return parent
 
 
-def _is_save_at(parent: Path, name: str, policy: Policy) -> bool:
+def _is_save_at(parent: Path, name: str, policy: Scope) -> bool:
     if not (numbered_directory(name, policy.pattern) or may_be_slashed(name)):
         return False
     try:
@@ -106,7 +106,7 @@ def _is_save_at(parent: Path, name: str, policy: Policy) -> bool:
     return is_save(name, listing, policy.pattern)
 
 
-def _survey(root: Path, directory: Path, listing: Listing, policy: Policy) -> tuple[bool, list[str]]:
+def _survey(root: Path, directory: Path, listing: Listing, policy: Scope) -> tuple[bool, list[str]]:
     """Whether a directory is a candidate, and the subdirectories in which to look for more."""
     bounds = Bounds(root, directory, policy)
     entered = [name for name in listing.directories if bounds.enters(name)]

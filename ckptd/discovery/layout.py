@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckptd.config.policy import Policy
+from ckptd.config.outline import Scope
 from ckptd.discovery.disk import Listing
 from ckptd.discovery.names import Family, sort_names
 from ckptd.discovery.trainers import TRAINERS
@@ -50,7 +50,7 @@ def _spec(globs: tuple[str, ...]) -> "GitIgnoreSpec":
 class Bounds:
     """What a policy tells ckptd to leave alone below one directory."""
 
-    def __init__(self, root: Path, directory: Path, policy: Policy) -> None:
+    def __init__(self, root: Path, directory: Path, policy: Scope) -> None:
         self._directory = str(directory).rstrip("/")
         self._spec = _spec(policy.exclude) if policy.exclude and directory.is_relative_to(root) else None
         self._prefix = "".join(f"{part}/" for part in directory.parts[len(root.parts) :])
@@ -75,7 +75,7 @@ def holds_checkpoints(name: str) -> bool:
     return _HOLDS_CHECKPOINTS.fullmatch(name) is not None
 
 
-def is_joined(name: str, policy: Policy) -> bool:
+def is_joined(name: str, policy: Scope) -> bool:
     return policy.join is not None and fnmatchcase(name, policy.join)
 
 

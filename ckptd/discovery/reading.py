@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ckptd import formats
 from ckptd.discovery.entries import Entry, Kind
 from ckptd.discovery.layout import inner_families, is_inside_a_save, may_be_slashed
-from ckptd.discovery.scores import parse_scores_in_name
+from ckptd.discovery.scores.own import parse_scores_in_name
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.trainers.base import Look, Notes
 from ckptd.discovery.words import TENSOR_SUFFIXES, may_hold_tensors, names_optimizer, names_training_state

@@ -4,11 +4,13 @@ import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ckptd.config.policy import Policy
+from ckptd.config.outline import Outline, Scope
 from ckptd.discovery import extras
 from ckptd.discovery.assembly import Assembly, Group, Save
 from ckptd.discovery.checkpoints import (
@@ -26,8 +28,7 @@ from ckptd.discovery.layout import Bounds
 from ckptd.discovery.links import link_targets, needed_by_links
 from ckptd.discovery.names import sort_names
 from ckptd.discovery.reader import Reader
-from ckptd.discovery.scores import Scorer
-from ckptd.discovery.scores.clues import Logs
+from ckptd.discovery.scores.clues import Logs, Scored
 from ckptd.discovery.series import labels_of, rewind_warnings, split_series, with_needs
 from ckptd.discovery.settling import Settling
 from ckptd.discovery.trainers import TRAINERS
@@ -35,6 +36,9 @@ from ckptd.discovery.trainers.base import Records, Trainer, View
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.sighting import Sighting
+
+if TYPE_CHECKING:
+    from ckptd.discovery.scores.scorer import Scorer
 
 # A directory of more files than this, none a checkpoint, is listed again only when its entries change.
 MANY_FILES = 1000
@@ -50,14 +54,19 @@ class Scanner:
         self.reader = Reader(run, cache)
         self.records = Records(run)
         self.settling = Settling()
-        self.scorer = Scorer(run, root)
         self.made: dict[str, Made] = {}
         # The last scan of a large directory with no checkpoints, and the directory's time and policy then.
-        self._data: tuple[tuple[int, Policy], Run] | None = None
+        self._data: tuple[tuple[int, Scope], Run] | None = None
+
+    @cached_property
+    def scorer(self) -> "Scorer":
+        from ckptd.discovery.scores.scorer import Scorer
+
+        return Scorer(self.run, self.root)
 
     def scan(
         self,
-        policy: Policy,
+        policy: Scope,
         sightings: Mapping[str, Sighting],
         *,
         copied: bool = False,
@@ -93,7 +102,7 @@ class _Scan:
     def __init__(
         self,
         scanner: Scanner,
-        policy: Policy,
+        policy: Scope,
         before: Mapping[str, Sighting],
         copied: bool,
         arrived: set[str],
@@ -124,12 +133,9 @@ class _Scan:
             for each in self._series(group, labels[group.key], counts.get(group.key.rpartition("/")[2], 0))
         ]
 
-        clues = {name: made.clues for name, made in self.made.items()}
-        for trainer, view in views:
-            trainer.correct_clues(view.over(series), clues)
+        scored = self._score(series, views)
         main = views[0] if views else None
-        logs = main[0].logs(main[1].over(series)) if main else Logs()
-        scored = self.scanner.scorer.score(self.policy, series, clues, logs, self.before, self.sightings)
+        marker = None if isinstance(self.policy, Outline) else self.policy.done.marker
 
         needs = defaultdict(list)
         for name, reason in self._needs(scored.series, places, saves, views):
@@ -153,8 +159,17 @@ class _Scan:
             log_directories=scored.log_directories,
             settles_in=self.scanner.settling.wait,
             sightings=self._to_remember(scored.sightings, places),
-            marker_time=extras.marker_time(self.path, places, self.policy.done.marker),
+            marker_time=extras.marker_time(self.path, places, marker),
         )
+
+    def _score(self, series: list[Series], views: list[tuple[Trainer, View]]) -> Scored:
+        if isinstance(self.policy, Outline):
+            return Scored(series=tuple(series), sightings=self.sightings)
+        clues = {name: made.clues for name, made in self.made.items()}
+        for trainer, view in views:
+            trainer.correct_clues(view.over(series), clues)
+        logs = views[0][0].logs(views[0][1].over(series)) if views else Logs()
+        return self.scanner.scorer.score(self.policy, series, clues, logs, self.before, self.sightings)
 
     def _assemble(self, places: list[Place]) -> Assembly:
         assembly = Assembly(self.scanner.reader, self.before)

@@ -1,5 +1,6 @@
 """The records that ckptd keeps on disk. Later releases must read them: only add fields, with defaults."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -81,6 +82,9 @@ class Owner(Stored, frozen=True, kw_only=True):
     # How many levels the run is below its root, and its name under an absolute `output_dir`.
     depth: int = 0
     relative: str = ""
+
+    def root_of(self, run: Path) -> Path:
+        return [run, *run.parents][: self.depth + 1][-1]
 
 
 class Trial(Struct, frozen=True):

@@ -6,8 +6,8 @@ import time
 import msgspec
 
 from ckptd.config.policy import Policy
-from ckptd.discovery.scores import Scorer
 from ckptd.discovery.scores.clues import Clues, Logs
+from ckptd.discovery.scores.scorer import Scorer
 from ckptd.metrics.tail import Tail
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.sighting import Sighting

@@ -9,7 +9,7 @@ from ckptd.model.facts import Facts
 from ckptd.model.health import Health
 from ckptd.model.run import Checkpoint, File, Run, Series
 from ckptd.model.stored import Findings
-from ckptd.policy import plan
+from ckptd.policy.planner import plan
 
 START = 1_000_000.0
 HEALTHY = Health(tensors=2)

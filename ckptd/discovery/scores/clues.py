@@ -1,8 +1,11 @@
-"""What the layout of a run tells about its scores."""
+"""What the layout of a run tells about its scores, and what scoring gives back."""
 
 from pathlib import Path
 
 from msgspec import Struct
+
+from ckptd.model.run import Series
+from ckptd.model.sighting import Sighting
 
 
 class Clues(Struct, frozen=True, kw_only=True):
@@ -29,3 +32,13 @@ class Logs(Struct, frozen=True, kw_only=True):
     directories: tuple[Path, ...] | None = None
     # False where the trainer's logs are known not to measure its checkpoints.
     usable: bool = True
+
+
+class Scored(Struct, frozen=True, kw_only=True):
+    series: tuple[Series, ...]
+    sightings: dict[str, Sighting]
+    warnings: tuple[str, ...] = ()
+    # Directories, other than the run, in which a change may bring a score.
+    log_directories: tuple[Path, ...] = ()
+    # Set if a log that may supply a wanted metric could not be read.
+    doubt: str = ""

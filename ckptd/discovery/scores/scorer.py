@@ -5,28 +5,17 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
 from ckptd.discovery.scores.choice import Choice
-from ckptd.discovery.scores.clues import Clues, Logs
+from ckptd.discovery.scores.clues import Clues, Logs, Scored
 from ckptd.discovery.scores.saves import Saves, numbers_of
 from ckptd.discovery.scores.shelf import Shelf
 from ckptd.discovery.scores.source import configured_name, source_name, sources_of
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.sighting import Sighting
-
-
-class Scored(Struct, frozen=True, kw_only=True):
-    series: tuple[Series, ...]
-    sightings: dict[str, Sighting]
-    warnings: tuple[str, ...] = ()
-    # Directories, other than the run, in which a change may bring a score.
-    log_directories: tuple[Path, ...] = ()
-    # Set if a log that may supply a wanted metric could not be read.
-    doubt: str = ""
 
 
 class Scorer:
