@@ -78,8 +78,9 @@ def write_inputs(data, directory):
     """The inputs, and how many parameters and tensors each has."""
     torch.manual_seed(0)
     if data.container == "Transformers":
-        from transformers import LlamaConfig, LlamaForCausalLM
+        from transformers import LlamaConfig, LlamaForCausalLM, logging
 
+        logging.disable_progress_bar()
         sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 16, "vocab_size": 9000}
         model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=8))
         weights = model.state_dict()
@@ -192,26 +193,34 @@ def describe_machine(directory):
     processor = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "unknown")
     return (
         f"{len(os.sched_getaffinity(0))} cores ({processor}), {psutil.virtual_memory().total / 1e9:.0f} GB, "
-        f"{file_system}, torch {torch.__version__}, load {os.getloadavg()[0]:.1f} at the start. "
-        "Imports and fsync are not counted."
+        f"{file_system}, torch {torch.__version__}, load {os.getloadavg()[0]:.1f} at the start."
     )
+
+
+def parse_arguments(description, cases, disk, more=lambda parser: None):
+    """The options, and the names of the chosen cases."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(cases)}; by default all")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--directory", type=Path, help=f"where the data goes: up to {disk}")
+    more(parser)
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(cases):
+        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    return options, [name for name in cases if name in options.cases or not options.cases]
+
+
+def add_mergekit(parser):
+    parser.add_argument("--mergekit", type=Path, metavar="VENV", help="keep mergekit here between runs")
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default all")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--directory", type=Path, help="where the data goes: up to 11 GB")
-    parser.add_argument("--mergekit", type=Path, metavar="VENV", help="keep mergekit here between runs")
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    names = [name for name in CASES if name in options.cases or not options.cases]
+    options, names = parse_arguments(__doc__, CASES, "11 GB", add_mergekit)
     with tempfile.TemporaryDirectory(prefix="ckptd-bench-", dir=options.directory) as temporary:
         root = Path(temporary).resolve()
-        print(describe_machine(root))
+        print(f"{describe_machine(root)} Imports and fsync are not counted.")
         for data, group in groupby(names, key=lambda name: CASES[name].data):
             with tempfile.TemporaryDirectory(dir=root) as directory:
                 inputs, parameters, tensors = write_inputs(data, Path(directory))

@@ -9,6 +9,8 @@ MAX_PICKLE_OPCODES = 10_000_000
 MAX_PICKLE_SECONDS = 20
 MAX_KEY_PARTS = 256
 MAX_DEPTH = 200
+# Lists, tuples, dicts and objects, outside tensors and optimizers.
+MAX_CONTAINERS = 1_000_000
 # A safetensors header, or a zip's central directory.
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 300_000

@@ -182,13 +182,15 @@ def doubling(make, times):
     [
         (nested(limits.MAX_DEPTH + 1), "nesting"),
         ({"fc.weight": torch.ones(1).expand(1 << 50)}, "repeat their storage"),
+        ([[n] for n in range(2000)], "number of lists"),
         ({"x" * 2000: ONE}, "length of a tensor's name"),
         (doubling(lambda inner: torch.nn.Sequential(inner, inner), 40), "number of values"),
     ],
-    ids=["deep", "expanded", "long name", "modules that double"],
+    ids=["deep", "expanded", "wide", "long name", "modules that double"],
 )
 def test_structure_past_a_limit_is_refused(inspected, monkeypatch, tree, words):
     monkeypatch.setattr(limits, "MAX_PICKLE_OPCODES", 100_000)
+    monkeypatch.setattr(limits, "MAX_CONTAINERS", 1000)
     found = inspected(tree)
     assert (found.state, words in found.problem) == (State.UNREADABLE, True)
 

@@ -102,6 +102,8 @@ class Survey:
         self._seen.add(id(value))
         if depth > limits.MAX_DEPTH:
             raise LimitError("the nesting of its pickle", limits.MAX_DEPTH)
+        if len(self._seen) > limits.MAX_CONTAINERS:
+            raise LimitError("the number of lists, dicts and objects in its pickle", limits.MAX_CONTAINERS)
         outer = self._in_settings
         self._in_settings |= key == "hyper_parameters" or (type(value) is Record and not value.entries)
         if training.is_optimizer(value):
