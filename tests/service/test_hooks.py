@@ -42,6 +42,7 @@ def test_each_event_reaches_its_own_hook(tmp_path, run):
     assert (events["on_diverged"]["event"], events["on_diverged"]["step"]) == ("diverged", 4)
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_saving_calls_on_stalled(tmp_path, watch):
     table = hook_table("on_stalled", more='stalled_after = "1h"')
     save(tmp_path / "exp/ckpt_1.pt", 1, at=time.time() - 600)
@@ -76,6 +77,7 @@ def test_a_failing_hook_is_logged_and_calls_no_other(tmp_path, run, command, rea
     assert heard(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_once_waits_for_its_hooks_and_uses_no_shell(tmp_path, run):
     slow = ["sh", "-c", 'sleep 1; cat > "$0"', "$HOME; *"]
     once("-c", write_config(tmp_path, RANKED, f"[hooks]\non_best = {json.dumps(slow)}"))
@@ -93,6 +95,7 @@ def test_a_dry_run_calls_no_hook(tmp_path, run, watch):
     assert heard(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_hook_that_hangs_holds_up_no_removal(tmp_path, run, watch):
     stuck = json.dumps(["sh", "-c", "touch started; exec sleep 600"])
     daemon = watch("-c", write_config(tmp_path, RANKED, f'[hooks]\non_best = {stuck}\ntimeout = "10m"'))

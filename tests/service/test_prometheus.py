@@ -51,6 +51,7 @@ def test_once_leaves_its_figures_in_the_text_file(tmp_path, run):
     assert (metrics["failures_total", "hook"], metrics["failures_total", "job"]) == (1, 0)
 
 
+@pytest.mark.slow
 def test_a_daemon_keeps_the_text_file_current(tmp_path, run, watch):
     daemon = watch("-c", write_config(tmp_path, watch_table(), TEXTFILE))
     daemon.wait_for(lambda: written(tmp_path).get(("removed_checkpoints_total",)) == 1)

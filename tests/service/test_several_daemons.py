@@ -65,6 +65,7 @@ def test_plan_shows_the_acting_daemons_policy(start, run):
     assert own["policy"] != sentence
 
 
+@pytest.mark.slow
 def test_pin_and_trash_work_beside_a_daemon(start, run):
     daemon = start(2)
     daemon.wait_for(lambda: steps_in(run) == [3, 4])

@@ -9,6 +9,8 @@ import pytest
 from tests.service.configs import LIGHT, watch_table, write_config
 from tests.support import CKPTD, make_run, manifest_of, once, save, steps_in
 
+pytestmark = pytest.mark.slow
+
 ALICE, BOB, LAB = 61001, 61002, 61000
 
 
@@ -77,7 +79,6 @@ def test_a_private_run_stops_nobody_else(tree):
     assert (steps_in(private), steps_in(own)) == ([1, 2, 3], [2, 3])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", [0o770, 0o2770], ids=oct)
 def test_what_a_colleagues_daemon_makes_stays_usable_by_the_owner(tree, mode):
     run = run_of(ALICE, tree, mode)
@@ -99,7 +100,6 @@ def test_what_a_colleagues_daemon_makes_stays_usable_by_the_owner(tree, mode):
     call(ALICE, tree, "rm", "-r", run / ".ckptd", run / "averaged")
 
 
-@pytest.mark.slow
 def test_root_with_the_system_units_capabilities_leaves_files_as_the_owners(tree, watch):
     run = run_of(ALICE, tree, 0o2750)
     assert [each for each in once("-c", write_config(tree, watch_table())) if each["event"] == "skipped"]
