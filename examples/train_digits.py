@@ -1,4 +1,4 @@
-"""An ordinary training script. It saves `epoch_N.pt` and logs to `log.csv` after each epoch, and deletes nothing."""
+"""An ordinary training script: after each epoch it saves `epoch_N.pt` and adds a row to `log.csv`."""
 
 import argparse
 from pathlib import Path

@@ -1,0 +1,95 @@
+"""A real trainer and a real daemon on one directory."""
+
+import time
+
+import numpy as np
+
+import ckptd
+from tests.support import manifest_of
+
+# The score of each save. The best of the first six are the 1st and the 4th; of all, the 7th and the 1st.
+SCORES = (0.2, 0.9, 0.7, 0.3, 0.8, 0.6, 0.1, 0.5)
+FIRST = SCORES[:6]
+# On a busy machine, a worker at low priority takes minutes to import TensorFlow.
+PATIENCE = 400
+
+
+def names_in(directory, pattern="*"):
+    return sorted(path.name for path in directory.glob(pattern) if not path.name.startswith("."))
+
+
+class Live:
+    """The daemon keeps and averages the best two, or with no metric the newest two. The newest stays too."""
+
+    def __init__(self, directory, watch, script, metric, settings=""):
+        self.root = directory / "exp"
+        self.root.mkdir()
+        self.config = directory / "config.toml"
+        self.config.write_text(
+            f'[[watch]]\npath = "exp"\nsettle_for = "0.3s"\n{settings}\nkeep.max_save = 2\n'
+            + (f'keep.best_by = "{metric}"\n' if metric else "")
+        )
+        self._holds = "hold" in settings
+        self._script = script
+        # By step: the weights that the trainer had in memory when it saved.
+        self.weights = {}
+        self.daemon = watch("-c", self.config)
+        self.daemon.wait_for_event("watching")
+
+    def train(self, scores=FIRST, **options):
+        """Train up to one save for each score. Returns the weights that the trainer began with."""
+        began_with = self._script.call("train", self.root, scores, on_save=self.keep_pace, **options)
+        self._wait_until_idle()
+        return began_with
+
+    def resume(self, **options):
+        """Train on to the eighth save, and check that the trainer began with the weights of its newest."""
+        newest = self.weights[max(self.weights)]
+        np.testing.assert_equal(self.train(SCORES, **options), newest)
+
+    def keep_pace(self, step, weights):
+        """A real run leaves minutes between saves. Here the trainer waits for the daemon instead."""
+        self.weights[step] = weights
+        self.daemon.wait_for(
+            lambda: any("newest" in each["reason"] for each in self.daemon.seen("keep", step=step))
+        )
+        self._wait_until_idle()
+
+    def plan(self):
+        (run,) = (run for run in ckptd.plan(config=self.config).runs if run.checkpoints)
+        return run
+
+    def _wait_until_idle(self):
+        # Planning without a pause would take a core from the daemon's workers, which run at low priority.
+        self.daemon.wait_for(lambda: self._is_idle() or time.sleep(0.2), timeout=PATIENCE)
+
+    def _is_idle(self):
+        assert [each for each in self.daemon.events if each["level"] == "error"] == []
+        run = self.plan()
+        held = {path.name for path in (run.path / ".ckptd/held").glob("*")}
+        return (
+            all(each.action == "keep" for each in run.checkpoints)
+            and not any("still changing" in each.reasons for each in run.checkpoints)
+            and all(each.state in ("current", "waiting") for each in run.averages)
+            and (not self._holds or all(path.name in held for each in run.averages for path in each.inputs))
+        )
+
+    def check_average(self, steps, **options):
+        """The trainer's own loader reads the mean of these steps from the average."""
+        (average,) = self.plan().averages
+        assert manifest_of(average.output)["steps"] == steps
+        loaded = self._script.call("load", average.output, **options)
+        inputs = [self.weights[step] for step in steps]
+        assert loaded.keys() == inputs[0].keys()
+        assert any(not np.allclose(inputs[0][name], inputs[1][name]) for name in loaded)
+        for name, tensor in loaded.items():
+            mean = np.mean([each[name] for each in inputs], axis=0, dtype=np.float64)
+            expected = mean if tensor.dtype.kind == "f" else inputs[-1][name]
+            np.testing.assert_allclose(tensor, expected, rtol=1e-6, atol=1e-9, err_msg=name)
+
+    def starvation(self):
+        """What the daemon has said of checkpoints that vanish."""
+        return "\n".join(each["reason"] for each in self.daemon.seen("warning") if "vanish" in each["reason"])
+
+    def check_warned(self, setting):
+        self.daemon.wait_for(lambda: setting in self.starvation())

@@ -1,0 +1,62 @@
+import pytest
+
+import ckptd
+from tests.trainers.live import names_in
+
+pytestmark = pytest.mark.slow
+SCRIPT = "with_lightning"
+
+
+def saves(*numbers):
+    return [f"epoch={number - 1}-step={2 * number}.ckpt" for number in numbers]
+
+
+def test_without_rotation_the_best_stay_also_across_a_resume(live):
+    run = live("val_loss")
+    directory = run.root / "checkpoints"
+    saving = {"dirpath": directory, "save_top_k": -1, "save_last": True}
+    run.train(saving=saving)
+    assert names_in(directory) == ["averaged", *saves(1, 4, 6), "last.ckpt"]
+    run.check_average([2, 8])
+
+    run.resume(saving=saving, resume="last")
+    assert names_in(directory) == ["averaged", *saves(1, 7, 8), "last.ckpt"]
+    run.check_average([2, 14])
+    assert run.daemon.seen("warning") == []
+
+
+def test_the_default_rotation_starves_the_average_and_the_warning_names_save_top_k(live):
+    run = live("val_loss")
+    run.train()
+    run.check_warned("save_top_k=-1")
+    directory = run.root / "lightning_logs/version_0/checkpoints"
+    assert names_in(directory, "*.ckpt") == saves(6)
+
+    run.resume(saving={"dirpath": directory}, resume=ckptd.latest(directory))
+    # Lightning never rotates the file that it resumed from.
+    assert names_in(directory, "*.ckpt") == saves(6, 8)
+    run.check_average([12, 16])
+
+
+def test_held_inputs_outlive_the_default_rotation(live):
+    run = live("val_loss", "hold = true")
+    run.train()
+    directory = run.root / "lightning_logs/version_0/checkpoints"
+    assert (names_in(directory, "*.ckpt"), names_in(directory / ".ckptd/held")) == (saves(6), saves(1, 4))
+    run.check_average([2, 8])
+
+    run.resume(saving={"dirpath": directory}, resume=ckptd.latest(directory))
+    assert (names_in(directory, "*.ckpt"), names_in(directory / ".ckptd/held")) == (saves(8), saves(1, 7))
+    run.check_average([2, 14])
+    assert run.starvation() == ""
+
+
+def test_join_makes_one_run_of_a_requeued_job(live):
+    run = live("val_loss", 'join = "version_*"')
+    options = {"csv": True, "saving": {"save_top_k": -1}}
+    run.train(**options)
+    run.resume(**options, resume=ckptd.latest(run.plan().path, config=run.config))
+    left = [names_in(run.root / f"lightning_logs/version_{number}/checkpoints") for number in (0, 1)]
+    assert left == [saves(1), saves(7, 8)]
+    run.check_average([2, 14])
+    assert run.daemon.seen("warning") == []
