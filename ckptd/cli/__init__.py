@@ -120,5 +120,5 @@ def main() -> None:
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="replace")
     ckptd(prog_name="ckptd")

@@ -18,6 +18,7 @@ from ckptd.model.text import counted, score_text, short, size_text, steps_text
 # A series with more rows than this is folded. Each stretch of like rows keeps its first and last few.
 _FOLD_ABOVE = 20
 _ENDS = 2
+_ROUTINE = ("every ", "within ")
 _ACTION_STYLES = {"keep": "green", "remove": "red"}
 
 
@@ -56,9 +57,22 @@ def _kind(checkpoint: CheckpointReport) -> tuple[object, ...]:
     return checkpoint.slim, min(checkpoint.evict_order or 0, _ENDS + 1), reasons
 
 
+def _is_routine(checkpoint: CheckpointReport) -> bool:
+    return checkpoint.action == "remove" or all(each.startswith(_ROUTINE) for each in checkpoint.reasons)
+
+
+def _stretches(series: Sequence[CheckpointReport]) -> list[list[CheckpointReport]]:
+    """Where milestones and removals alternate without end, the two fold together."""
+    stretches = [list(group) for _, group in groupby(series, _kind)]
+    if len(stretches) <= _FOLD_ABOVE:
+        return stretches
+    return [list(group) for _, group in groupby(series, lambda each: _is_routine(each) or _kind(each))]
+
+
 def _checkpoints(series: Sequence[CheckpointReport], metrics: Sequence[Metric], unfold: bool) -> Table:
     names = [metric.name for metric in metrics]
-    rows = table("step", *names, "size", "action", "why", right=("step", "size", *names), wrap=("why",))
+    numbers = ("step", *names, "size")
+    rows = table(*numbers, "action", "why", right=numbers, wrap=(*names, "action", "why"))
 
     def add(checkpoints: Sequence[CheckpointReport]) -> None:
         for each in checkpoints:
@@ -66,8 +80,7 @@ def _checkpoints(series: Sequence[CheckpointReport], metrics: Sequence[Metric], 
             cells = map(text, (each.step, *scores, size_text(each.size)))
             rows.add_row(*cells, _action(each), text(_why(each), "dim" if each.action == "remove" else ""))
 
-    for _, group in groupby(series, _kind):
-        like = list(group)
+    for like in _stretches(series):
         if unfold or len(series) <= _FOLD_ABOVE or len(like) <= 2 * _ENDS + 1:
             add(like)
             continue
@@ -75,7 +88,11 @@ def _checkpoints(series: Sequence[CheckpointReport], metrics: Sequence[Metric], 
         add(like[:_ENDS])
         cells = ("...", *[""] * len(names), size_text(sum(each.size for each in hidden)))
         more = text(f"{len(hidden)} more like these (--all shows them)", "italic")
-        rows.add_row(*map(text, cells), _action(hidden[0]), more, style="dim")
+        kept = sum(each.action == "keep" for each in hidden)
+        mixed = text(f"keep {kept}, remove {len(hidden) - kept}")
+        rows.add_row(
+            *map(text, cells), mixed if 0 < kept < len(hidden) else _action(hidden[0]), more, style="dim"
+        )
         add(like[-_ENDS:])
     return rows
 

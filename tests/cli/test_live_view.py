@@ -68,6 +68,15 @@ def test_ctrl_z_gives_the_terminal_back_until_fg(pane):
     pane.wait_for("Undo:")
 
 
+def test_a_fault_in_the_view_does_not_stop_the_daemon(pane):
+    os.mkdir("exp")
+    broken = "import ckptd.cli.live.monitor as view, ckptd.cli as cli; view.frame = None; cli.main()"
+    pane.type(f"python -c '{broken}' watch exp")
+    pane.wait_for("live view failed")
+    make_run("exp/a", [1])
+    pane.wait_for("exp/a/ckpt_1.pt")
+
+
 @pytest.mark.parametrize(("flag", "line"), [("--plain", "watching exp: Remove"), ("--log-json", '{"root"')])
 def test_a_terminal_can_have_log_lines(pane, flag, line):
     os.mkdir("exp")

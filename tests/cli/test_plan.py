@@ -34,6 +34,21 @@ def test_a_long_history_folds_but_hides_nothing_that_a_rank_keeps():
     assert len(rows(ckptd("plan", "--all", *policy).stdout)) == 40
 
 
+def test_milestones_between_removals_fold_too():
+    make_run("run", range(1, 61))
+    output = ckptd("plan", "run", "--keep-every", 3).stdout
+    assert [int(each[0]) for each in rows(output)] == [1, 2, 58, 59, 60]
+    assert re.search("keep 19, remove 36 +55 more", output)
+
+
+def test_long_metric_names_leave_room_for_the_reasons(pane):
+    names = "validation/main/loss", "validation/main/accuracy"
+    (make_run("run", [1, 2]) / "log.csv").write_text(f"step,{','.join(names)}\n1,0.9,0.1\n2,0.5,0.2\n")
+    pane.tmux("resize-window", "-x", 80, "-y", 50)
+    pane.type(f"ckptd plan run --max-save 1 --best-by {names[0]} --best-by {names[1]}")
+    pane.wait_for("Would keep 1", " why", "verified", "ranks")
+
+
 def test_slimming_and_the_eviction_order_are_shown():
     make_run("run", [1, 2, 3])
     Path("run/ckptd.toml").write_text(

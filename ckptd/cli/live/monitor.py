@@ -18,6 +18,7 @@ from ckptd.cli.words import command, run_name
 from ckptd.daemon.events import Level
 from ckptd.daemon.supervisor import Supervisor
 from ckptd.daemon.survey import Survey
+from ckptd.model.errors import explained
 from ckptd.model.jobs import Combine
 
 _EVENTS_KEPT = 200
@@ -63,11 +64,18 @@ class LiveView:
         self._paint()
 
     def _paint(self) -> None:
-        if self._busy or self._supervisor is None or not in_foreground():
+        if self._busy or (supervisor := self._supervisor) is None or not in_foreground():
             return
         self._busy = True
         try:
-            self._paint_if_changed(self._supervisor)
+            self._paint_if_changed(supervisor)
+        except Exception as error:
+            # The runs matter more than the view of them.
+            self.close()
+            supervisor.events.emit(
+                "error", "live view failed", reason=f"{explained(error)}; log lines follow"
+            )
+            supervisor.events.trace(error)
         finally:
             self._busy = False
         if self._suspending:
