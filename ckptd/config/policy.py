@@ -1,5 +1,6 @@
 """What a `[[watch]]` table or a `ckptd.toml` says about the runs below it."""
 
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -27,6 +28,11 @@ from ckptd.model.metric import Metric
 
 DEFAULT_INPUTS = 5
 MAX_DEFAULT_INPUTS = 10
+
+
+@cache
+def _default_average(count: int, by: str | None) -> Average:
+    return Average.model_construct(best=count, by=by) if by else Average.model_construct(last=count)
 
 
 class Keep(Table):
@@ -173,9 +179,7 @@ class Policy(Table):
         count = min(count, MAX_DEFAULT_INPUTS)
         if count == 1:
             return ()
-        if keep.best_by:
-            return (Average.model_construct(best=count, by=keep.best_by[0]),)
-        return (Average.model_construct(last=count),)
+        return (_default_average(count, next(iter(keep.best_by), None)),)
 
     @property
     def keep_when_done(self) -> Keep:

@@ -1,6 +1,7 @@
 """The passes over one root's runs: survey those that are due, share out the room, act, and run jobs."""
 
 import time
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from ckptd.daemon.events import Events
 from ckptd.daemon.keeper import RETRY_AFTER, Keeper
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.schedule import BEHIND_EVENTS, Schedule, jittered, poll_interval
-from ckptd.daemon.survey import Survey, limits_of, pressures_of
+from ckptd.daemon.survey import Survey, has_room, limits_of, pressures_of
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.facts import Pressure
 from ckptd.model.jobs import AnyJob
@@ -48,6 +49,8 @@ class Reconciler:
         # The runs whose last pass failed, and those that `--once` still waits for.
         self.broken: set[Path] = set()
         self.unfinished: set[Path] = set()
+        # The keepers' paths in order, so that those below a directory are side by side.
+        self._paths: list[Path] = []
         self._shared = shared
         self._beat = beat
         self._progress_at = 0.0
@@ -60,10 +63,12 @@ class Reconciler:
         if path not in self.keepers:
             shared = self._shared
             self.keepers[path] = Keeper(path, self.root, remote, shared.queue, shared.events, shared.dry_run)
+            insort(self._paths, path)
             self.schedule.after(path, 0)
 
     def drop(self, path: Path) -> None:
         survey = self.keepers[path].survey
+        del self._paths[bisect_left(self._paths, path)]
         self.keepers.pop(path).close()
         self.schedule.forget(path)
         self.broken.discard(path)
@@ -74,6 +79,13 @@ class Reconciler:
             self._readers.get(directory, set()).discard(path)
             if not self._readers.get(directory):
                 self._readers.pop(directory, None)
+
+    def below(self, top: Path) -> list[Path]:
+        """The runs at or under a directory."""
+        start = end = bisect_left(self._paths, top)
+        while end < len(self._paths) and self._paths[end].is_relative_to(top):
+            end += 1
+        return self._paths[start:end]
 
     def readers_of(self, directory: Path) -> set[Path]:
         """The runs whose scores a change in this directory may bring, a new directory of logs included."""
@@ -156,8 +168,12 @@ class Reconciler:
         return looked
 
     def _act(self, looked: dict[Keeper, float]) -> None:
-        surveys = self.surveys()
-        limits = limits_of(self.root.watch, surveys)
+        surveys = [keeper.survey for keeper in looked if keeper.survey]
+        # Only when room is short do the other runs matter, and there may be thousands.
+        limits = []
+        if not has_room(self.root.watch, surveys, self.surveys):
+            surveys = self.surveys()
+            limits = limits_of(self.root.watch, surveys)
         pressures = pressures_of(limits, surveys)
         for path, pressure in pressures.items():
             keeper = self.keepers[path]

@@ -1,5 +1,6 @@
 """When each run is looked at next."""
 
+import heapq
 import math
 import random
 import time
@@ -31,11 +32,16 @@ class Schedule:
         self._due: dict[Path, float] = {}
         # When each run's last pass ended, and how long it took.
         self._last: dict[Path, tuple[float, float]] = {}
-        self._next = math.inf
+        # A heap of the same times, and of some that no longer stand.
+        self._order: list[tuple[float, Path]] = []
 
     def after(self, run: Path, seconds: float) -> None:
-        due = self._due[run] = min(self._due.get(run, math.inf), time.monotonic() + seconds)
-        self._next = min(self._next, due)
+        if (due := time.monotonic() + seconds) < self._due.get(run, math.inf):
+            self._due[run] = due
+            heapq.heappush(self._order, (due, run))
+        if len(self._order) > 2 * len(self._due):
+            self._order = [(at, each) for each, at in self._due.items()]
+            heapq.heapify(self._order)
 
     def changed(self, run: Path, *, only_written: bool) -> None:
         ended, took = self._last.get(run, (-math.inf, 0.0))
@@ -53,14 +59,16 @@ class Schedule:
         return self._due.get(run, math.inf) <= time.monotonic()
 
     def take_due(self) -> list[Path]:
-        now = time.monotonic()
-        if now < self._next:
-            return []
-        due = sorted(run for run, at in self._due.items() if at <= now)
-        for run in due:
-            del self._due[run]
-        self._next = min(self._due.values(), default=math.inf)
-        return due
+        now, due = time.monotonic(), []
+        while self._next() <= now:
+            due.append(heapq.heappop(self._order)[1])
+            del self._due[due[-1]]
+        return sorted(due)
+
+    def _next(self) -> float:
+        while self._order and self._due.get(self._order[0][1]) != self._order[0][0]:
+            heapq.heappop(self._order)
+        return self._order[0][0] if self._order else math.inf
 
     def seconds_to_next(self) -> float:
-        return self._next - time.monotonic()
+        return self._next() - time.monotonic()

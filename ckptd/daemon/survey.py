@@ -6,7 +6,7 @@
 import os
 import pwd
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -31,7 +31,13 @@ from ckptd.store.room import Room, room_of
 
 class Survey:
     def __init__(
-        self, run: Run, facts: Facts, policy: Policy, inherited: Sequence[Policy], room: Room | None
+        self,
+        run: Run,
+        facts: Facts,
+        policy: Policy,
+        inherited: Sequence[Policy],
+        room: Room | None,
+        last: "Survey | None" = None,
     ) -> None:
         self.run = run
         self.facts = facts
@@ -39,8 +45,21 @@ class Survey:
         self.inherited = inherited
         self.room = room
         self.taken_at = time.monotonic()
+        self._basis = run, facts
         # The watch's limits are shared out by the plans that ignore them.
-        self.unpressed = self.plan = self._plan()
+        self.unpressed: Plan = last.unpressed if last and self._is_at_rest_since(last) else self._plan()
+        self.plan = self.unpressed
+
+    def _is_at_rest_since(self, last: "Survey") -> bool:
+        """Nothing has changed, and the last plan called for nothing. So reusing it can remove nothing."""
+        was = last.unpressed
+        return (
+            last.policy is self.policy
+            and not (self.inherited or last.inherited or was.jobs)
+            and (was.wake_at is None or time.time() < was.wake_at)
+            and last._basis == self._basis
+            and not any(each.remove or each.slim for each in was.decisions)
+        )
 
     def _plan(self) -> Plan:
         now = time.time()
@@ -63,14 +82,26 @@ class Survey:
 def limits_of(watch: Watch, surveys: Sequence[Survey]) -> list[limits.Limit]:
     """The watch's budget, and each of its disks as the latest survey on it found it."""
     budget = limits.budget_limit(watch, [survey.unpressed for survey in surveys])
+    return [*_disk_limits(watch, surveys), *([budget] if budget else [])]
+
+
+def has_room(watch: Watch, surveys: Sequence[Survey], everything: Callable[[], Sequence[Survey]]) -> bool:
+    """Whether these runs have the room that they want, even with no trash emptied anywhere."""
+    rooms = [limit.room for limit in _disk_limits(watch, surveys)]
+    if watch.budget is not None:
+        rooms.append(watch.budget - sum(survey.unpressed.used for survey in everything()))
+    wanted = max((survey.unpressed.room_wanted for survey in surveys), default=0)
+    return all(room >= wanted for room in rooms)
+
+
+def _disk_limits(watch: Watch, surveys: Sequence[Survey]) -> list[limits.Limit]:
     rooms: dict[int, Room] = {}
     plans: dict[int, list[Plan]] = {}
     for survey in sorted(surveys, key=lambda each: each.taken_at):
         if survey.room:
             rooms[survey.room.device] = survey.room
             plans.setdefault(survey.room.device, []).append(survey.unpressed)
-    disks = [limits.disk_limit(watch, plans[device], room.free, room.total) for device, room in rooms.items()]
-    return [*disks, *([budget] if budget else [])]
+    return [limits.disk_limit(watch, plans[device], room.free, room.total) for device, room in rooms.items()]
 
 
 def pressures_of(shared: Sequence[limits.Limit], surveys: Sequence[Survey]) -> dict[Path, Pressure]:
@@ -105,6 +136,7 @@ class Surveyor:
         self.remote = remote
         self.scanner: Scanner | None = None
         self._trash: dict[str, TrashEntry] = {}
+        self._last: Survey | None = None
 
     def open(self) -> Directory:
         return Directory.open(self.path, root=self.root)
@@ -144,7 +176,9 @@ class Surveyor:
         if not run.doubt:
             findings = replace(_updated(findings, run, facts.trash), inode=inode)
         facts = replace(facts, findings=findings, pins=frozenset(pinned), in_flight=tuple(in_flight))
-        return Survey(replace(run, doubt=doubt or run.doubt), facts, policy, inherited, room_of(directory))
+        run = replace(run, doubt=doubt or run.doubt)
+        self._last = Survey(run, facts, policy, inherited, room_of(directory), self._last)
+        return self._last
 
     def _stored(self, directory: Directory, policy: Policy, findings: Findings | None) -> Facts:
         entries = trash.entries(directory, self._trash)

@@ -171,7 +171,7 @@ class Watcher(threading.Thread):
             self._beat()
             found.add(path)
             self._add(path)
-        for path in self._below(top):
+        for path in reconciler.below(top):
             unknown = any(path.is_relative_to(where) for where, _ in troubles)
             if not root.owns(path) or not (path in found or unknown):
                 reconciler.drop(path)
@@ -180,10 +180,6 @@ class Watcher(threading.Thread):
         self._troubles = troubles | (set() if top == self.path else self._troubles)
         if top == self.path and not found and not self.scanned:
             self._shared.events.emit("info", "no checkpoints yet", root=str(self.path))
-
-    def _below(self, top: Path) -> list[Path]:
-        prefix = os.path.join(top, "")
-        return [path for path in self.reconciler.keepers if path == top or str(path).startswith(prefix)]
 
     def _take_in(self, changes: Changes) -> None:
         reconciler, root = self.reconciler, self.reconciler.root
@@ -195,7 +191,7 @@ class Watcher(threading.Thread):
             ):
                 owner = run_of(root.path, tree, root.policy_at) if tree.is_dir() else tree
                 self._walk(owner or tree)
-                for path in self._below(tree):
+                for path in reconciler.below(tree):
                     reconciler.schedule.changed(path, only_written=False)
         for directory in changes.written | changes.altered:
             altered = directory in changes.altered

@@ -174,7 +174,8 @@ def _retention(
     places = retention.placed(rosters, keep, holding)
     guards = retention.protected(rosters, keep, metrics, facts, policy, now)
     wary: set[str] = set()
-    if any(roster.unverified for roster in rosters):
+    may_go = any(each.name not in places and each.name not in guards for each in run.checkpoints)
+    if may_go and any(roster.unverified for roster in rosters):
         doubted = [roster.warily() for roster in rosters]
         wary = {*retention.placed(doubted, keep, holding)}
         wary |= {*retention.protected(doubted, keep, metrics, facts, policy, now)}

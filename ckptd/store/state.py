@@ -3,6 +3,8 @@
 import json
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from ckptd.model.errors import CkptdError
 from ckptd.model.layout import STATE
 from ckptd.model.stored import Findings, Owner
@@ -11,6 +13,8 @@ from ckptd.store.directory import Directory
 
 FACTS = f"{STATE}/facts.json"
 OWNER = f"{STATE}/owner.json"
+# A daemon that changed nothing but who acts. It is only for show, so a restart waits for no fsync.
+_SUCCESSOR = f"{STATE}/successor.json"
 _CACHE = f"{STATE}/cache.json"
 
 
@@ -28,10 +32,20 @@ def write_findings(run: Directory, findings: Findings) -> None:
 
 
 def read_owner(run: Directory) -> Owner | None:
-    return records.read(run, OWNER, Owner)
+    owner = records.read(run, OWNER, Owner)
+    with suppress(CkptdError):
+        if owner and (successor := records.read(run, _SUCCESSOR, Owner)):
+            return replace(owner, host=successor.host, pid=successor.pid, since=successor.since)
+    return owner
 
 
 def write_owner(run: Directory, owner: Owner) -> None:
+    with suppress(CkptdError):
+        last = records.read(run, OWNER, Owner)
+        if last and replace(last, host=owner.host, pid=owner.pid, since=owner.since) == owner:
+            run.write(_SUCCESSOR, records.encode(replace(owner, policy={}, inherited=())), durable=False)
+            return
+    run.delete(_SUCCESSOR)
     records.write(run, OWNER, owner)
 
 
