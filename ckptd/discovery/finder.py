@@ -1,6 +1,8 @@
 """Finds the directories that may be runs, by names alone."""
 
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ckptd.config.outline import Scope
@@ -8,6 +10,7 @@ from ckptd.discovery.disk import GONE, Listing, describe, is_real_directory, lis
 from ckptd.discovery.layout import (
     Bounds,
     holds_checkpoints,
+    inner_families,
     is_inside_a_save,
     is_joined,
     is_save,
@@ -52,10 +55,25 @@ def find_runs(
         if is_candidate and (run := _joined_run(root, directory, policy_at)) not in found:
             found.add(run)
             yield run
+        if directory == root and not is_candidate:
+            for link in _links_to_runs(root, listing, policy_at(root)):
+                on_trouble(link, "it is a symlink, and ckptd follows none; give it as a path of its own")
         if children and len(directory.parts) - len(root.parts) >= MAX_DEPTH:
             on_trouble(directory, f"directories more than {MAX_DEPTH} levels below the root are not searched")
         else:
             pending += (directory / name for name in sorted(children, reverse=True))
+
+
+def _links_to_runs(root: Path, listing: Listing, policy: Scope) -> Iterator[Path]:
+    """Links out of the root whose targets look like runs. A link to a data set is not worth a word."""
+    for name in filter(Bounds(root, root, policy).enters, listing.links):
+        with suppress(OSError):
+            target = Path(os.path.realpath(root / name))
+            entries = [] if target.is_relative_to(root) else os.listdir(target)
+            if any(map(holds_checkpoints, entries)) or any(
+                family.says_progress for family in inner_families(entries)
+            ):
+                yield root / name
 
 
 def run_of(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:

@@ -44,6 +44,19 @@ def test_fifos_and_link_loops_are_passed_over(tmp_path):
     assert (steps(run), run.doubt) == ({"model_{step}.pt": [1]}, "")
 
 
+def test_a_linked_run_is_named_and_not_followed_and_a_linked_data_set_is_passed_over(tmp_path):
+    save_all(tmp_path / "scratch", "epoch_1.pt", "epoch_2.pt")
+    save_all(tmp_path / "data", "train.pt", "features_1.pt")
+    root = tmp_path / "exp"
+    root.mkdir()
+    for name in ("scratch", "data", "missing"):
+        (root / name).symlink_to(tmp_path / name)
+    troubles = {}
+    assert list(find_runs(root, lambda _: policy(), on_trouble=troubles.__setitem__)) == []
+    assert list(troubles) == [root / "scratch"]
+    assert "symlink" in troubles[root / "scratch"]
+
+
 @pytest.mark.parametrize("planted", [".ckptd", HELD, CAPTURED, f"{CAPTURED}/a.pt", "step_2", "out"])
 def test_no_symlink_leads_the_scan_out_of_the_run(tmp_path, planted):
     inner = ("held/model_2.pt", "captured/a.pt/a-1.pt", "model_2.pt", "a.pt/a-1.pt", "a-1.pt", "net.pt")
