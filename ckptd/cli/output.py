@@ -1,37 +1,27 @@
 """Prints results for programs to read, and remarks beside them."""
 
 import json
-import math
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
+
+from ckptd.model.text import for_json, printable
 
 VERBOSITY = "ckptd.verbosity"
 
 
 def print_path(path: Path) -> None:
     """Its exact bytes for a script. On a terminal, control characters are spelt out."""
-    from ckptd.model.text import printable
-
     click.echo(printable(path) if sys.stdout.isatty() else os.fsencode(path))
-
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _strict(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_strict, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_json(record: object) -> None:
     """Strict JSON: a score that is NaN or infinite is null."""
     import msgspec
 
-    click.echo(json.dumps(_strict(msgspec.to_builtins(record, enc_hook=os.fspath)), indent=1))
+    click.echo(json.dumps(for_json(msgspec.to_builtins(record, enc_hook=os.fspath)), indent=1))
 
 
 def verbosity() -> int:
@@ -42,8 +32,6 @@ def verbosity() -> int:
 
 def complain(text: str) -> None:
     """A warning or an error, on standard error."""
-    from ckptd.model.text import printable
-
     click.echo(printable(text), err=True)
 
 

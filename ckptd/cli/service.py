@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ckptd.cli import options
-from ckptd.cli.output import note, print_path
+from ckptd.cli.output import complain, note, print_path
 
 if TYPE_CHECKING:
     from ckptd.api.service import Service
@@ -74,7 +74,7 @@ def install(directory: Path | None, force: bool, **choices: Any) -> None:
     """
     chosen = _chosen(**choices)
     for warning in chosen.check():
-        note(f"warning: {warning}")
+        complain(f"warning: {warning}")
     for path in chosen.install(directory, force=force):
         print_path(path)
     note("To start it now and at each boot:")

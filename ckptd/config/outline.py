@@ -28,7 +28,7 @@ class Outline(Struct, frozen=True, kw_only=True):
 
     @property
     def output_dirs(self) -> set[str]:
-        return {each.output_dir or self.output_dir for each in (self, *(self.average or ()))}
+        return {self.output_dir, *(each.output_dir for each in self.average or () if each.output_dir)}
 
 
 # What discovery goes by.

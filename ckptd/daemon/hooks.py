@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from ckptd.config.daemon import Hooks
 from ckptd.daemon.command import run_command
 from ckptd.daemon.events import Level
-from ckptd.daemon.logs import strict
 from ckptd.daemon.supervisor import Supervisor
 from ckptd.model.errors import explained
+from ckptd.model.text import for_json
 
 MAX_WAITING = 1000
 _FINISH_WITHIN = 10.0
@@ -58,7 +58,7 @@ class HookRunner:
         while True:
             hook, config, event = self._calls.get()
             try:
-                line = json.dumps(strict(event)) + "\n"
+                line = json.dumps(for_json(event)) + "\n"
                 run_command(getattr(config, hook), config.directory, config.timeout, line.encode())
             except Exception as error:
                 self._warn("hook failed", hook=hook, reason=explained(error))

@@ -1,7 +1,6 @@
 """Sets structlog up: readable lines, or JSON, on standard error."""
 
 import logging
-import math
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -13,7 +12,16 @@ import click
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
-from ckptd.model.text import counted, duration_text, printable, score_text, short, size_text, steps_text
+from ckptd.model.text import (
+    counted,
+    duration_text,
+    for_json,
+    printable,
+    score_text,
+    short,
+    size_text,
+    steps_text,
+)
 
 _SYSLOG_PRIORITY = {"debug": 7, "info": 6, "warning": 4, "error": 3}
 _PATHS = ("root", "run", "checkpoint", "output", "file", "path")
@@ -31,13 +39,6 @@ class _Writer:
         with suppress(OSError):
             sys.stderr.write(f"{line}\n")
             sys.stderr.flush()
-
-
-def strict(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: strict(each) for key, each in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _detail(key: str, value: Any) -> str:
@@ -112,7 +113,7 @@ def configure(*, as_json: bool, level: int) -> None:
     processors: list[Processor] = [structlog.processors.add_log_level, structlog.processors.format_exc_info]
     render: Processor
     if as_json:
-        processors += [structlog.processors.TimeStamper("iso"), lambda _, __, event: strict(event)]
+        processors += [structlog.processors.TimeStamper("iso"), lambda _, __, event: for_json(event)]
         render = structlog.processors.JSONRenderer()
     else:
         if not journal:

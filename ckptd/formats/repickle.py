@@ -11,7 +11,7 @@ from ckptd.formats.limits import LimitError
 
 _MAKE = {"call": pickle.REDUCE, "new": pickle.NEWOBJ, "new_ex": pickle.NEWOBJ_EX}
 _SHORT_TUPLES = {1: pickle.TUPLE1, 2: pickle.TUPLE2, 3: pickle.TUPLE3}
-_TEXTS = {
+_TEXTS: dict[type, bytes] = {
     str: pickle.BINUNICODE,
     bytes: pickle.BINBYTES,
     OldString: pickle.BINSTRING,

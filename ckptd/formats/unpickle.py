@@ -294,7 +294,8 @@ class _Machine:
     def _append(self, values: list[Any]) -> None:
         target = self.stack[-1]
         if type(target) is Record:
-            target.items = target = target.items or []
+            target.items = target.items or []
+            target = target.items
         if type(target) is not list:
             raise TypeError
         target.extend(values)
@@ -302,7 +303,8 @@ class _Machine:
     def _set_items(self, pairs: list[Any]) -> None:
         target = self.stack[-1]
         if type(target) is Record:
-            target.entries = target = target.entries or {}
+            target.entries = target.entries or {}
+            target = target.entries
         if not isinstance(target, dict):
             raise TypeError
         for key, value in zip(pairs[::2], pairs[1::2], strict=True):

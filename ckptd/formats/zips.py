@@ -166,7 +166,7 @@ class _Inflater:
             self._next += len(packed)
         try:
             data = self._stream.decompress(packed, most)
-        except zlib_ng.error as error:
+        except zlib_ng.error as error:  # type: ignore[misc]  # its stub calls the class an instance
             raise DamagedError(f"a compressed zip entry is damaged ({error})") from None
         if not data and (not packed or self._stream.eof):
             raise DamagedError("a compressed zip entry is shorter than it claims")

@@ -1,7 +1,9 @@
 """Words for messages."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 _MOST_STEPS = 6
 
@@ -12,6 +14,15 @@ def printable(text: object) -> str:
     if plain.isprintable():
         return plain
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in plain)
+
+
+def for_json(value: Any) -> Any:
+    """With None for each NaN and infinity, which strict JSON lacks."""
+    if isinstance(value, dict):
+        return {key: for_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(for_json, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def listed(items: Iterable[object], most: int = 12) -> str:

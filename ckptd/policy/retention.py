@@ -8,7 +8,7 @@ from ckptd.model.facts import Facts
 from ckptd.model.metric import Metric
 from ckptd.model.plan import Decision, Reason
 from ckptd.model.run import Checkpoint
-from ckptd.model.text import counted, duration_text
+from ckptd.model.text import duration_text
 from ckptd.policy import protections
 from ckptd.policy.averages import Planned
 from ckptd.policy.roster import Roster, ranked
@@ -123,7 +123,7 @@ def _passed_by(
     ]
     places = keep.newest_places
     if places > 1 or not texts:
-        texts.append(f"older than the newest {counted(places, 'checkpoint')}")
+        texts.append(f"older than the newest {places}" if places > 1 else "older than the newest")
     if keep.every:
         texts.append(f"not the first past a multiple of {keep.every}")
     if keep.within is not None:

@@ -201,5 +201,8 @@ def test_a_glob_does_not_follow_a_planted_link(tmp_path, run, outside):
     (tmp_path / "homes/eve").symlink_to(outside)
     (tmp_path / "config.toml").write_text('[[watch]]\npath = "homes/*"\nkeep.max_save = 1\n')
     assert "no directory" in ckptd("watch", "--once", "-c", tmp_path / "config.toml", status=2).stderr
+
+
+def test_only_a_checkpoint_can_be_pinned(outside):
     with pytest.raises(UsageError, match="no checkpoint that ckptd would remove"):
         pinning.pin(outside / "victim")

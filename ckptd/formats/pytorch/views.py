@@ -133,8 +133,8 @@ def views_of(tensor: Record, depth: int = 0) -> dict[str, View]:
         case (Global() as maker, _, tuple(inner_args), *_) if name in _SUBCLASSES:
             return views_of(Record("call", maker, inner_args), depth + 1)
         case (_, tuple(parts)) if name == "_rebuild_sparse_tensor":
-            *indices, values = _inner_views(parts[:3], depth) or [None]
-            if values:
+            if views := _inner_views(parts[:3], depth):
+                *indices, values = views
                 return {"": values, **_fixed("sparse indices", indices)}
         case (Persistent() as reference, _, _, _, tuple(scheme), *_) if name == "_rebuild_qtensor":
             if storage := storage_of(reference):
