@@ -47,8 +47,11 @@ def test_rotation_takes_the_best_and_the_warning_names_max_to_keep(live, api, fi
     run.check_average([4 * stride, 6 * stride], api=api)
 
     run.resume(api=api, **rotation)
-    assert names_in(run.root, "*ckpt*") == files(4, 7, 8)
-    run.check_average([4 * stride, 7 * stride], api=api)
+    # A new Saver forgets the earlier saves. A manager takes them up, and rotates the 4th away.
+    left, best = {"saver": ((4, 7, 8), (4, 7)), "manager": ((7, 8), (7, 8))}[api]
+    assert names_in(run.root, "*ckpt*") == files(*left)
+    assert run.daemon.seen("remove", step=4 * stride) == []
+    run.check_average([number * stride for number in best], api=api)
 
 
 @pytest.mark.parametrize("name", ["model-{epoch:02d}.keras", "model-{epoch:02d}.weights.h5"])

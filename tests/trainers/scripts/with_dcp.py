@@ -51,12 +51,18 @@ def _rank(rank, store, root, scores, resume, keep, saved=None):
     return began_with
 
 
+def _second_rank(*arguments):
+    _rank(1, *arguments)
+    # gloo's threads sometimes abort the process while the interpreter shuts down.
+    os._exit(0)
+
+
 def train(root, scores, saved, resume=None, keep=None):
     """The library removes nothing. With `keep` the script does, as many do."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as store:
         arguments = (store, root, scores, resume, keep)
-        other = torch.multiprocessing.get_context("spawn").Process(target=_rank, args=(1, *arguments))
+        other = torch.multiprocessing.get_context("spawn").Process(target=_second_rank, args=arguments)
         other.start()
         began_with = _rank(0, *arguments, saved)
         other.join()
