@@ -3,7 +3,8 @@
     python benchmarks/averaging.py [CASE...] [--repeats N] [--directory DIR] [--mergekit VENV]
 
 Each method has its own process, with torch already imported, and runs once before it is timed. The methods
-take turns, so that a noisy moment hits all alike. No fsync is counted. The data is deleted at the end.
+take turns, so that a noisy moment hits all alike. Only `ckptd.average()` waits for an fsync. The data is
+deleted at the end.
 """
 
 import argparse
@@ -29,7 +30,7 @@ import torch
 INPUTS = 8
 MERGEKIT = "mergekit==0.1.5"
 LOOPS = ("ckptd", "load each", "load each, mmap", "floor")
-ALL = ("ckptd", "ckptd, 1 thread", *LOOPS[1:], "floor, 2 threads")
+ALL = tuple(method for method in methods.METHODS if method != "mergekit")
 
 
 @dataclass(frozen=True)
@@ -220,7 +221,7 @@ def main():
     options, names = parse_arguments(__doc__, CASES, "11 GB", add_mergekit)
     with tempfile.TemporaryDirectory(prefix="ckptd-bench-", dir=options.directory) as temporary:
         root = Path(temporary).resolve()
-        print(f"{describe_machine(root)} Imports and fsync are not counted.")
+        print(f"{describe_machine(root)} Imports are not counted, nor fsync unless stated.")
         for data, group in groupby(names, key=lambda name: CASES[name].data):
             with tempfile.TemporaryDirectory(dir=root) as directory:
                 inputs, parameters, tensors = write_inputs(data, Path(directory))

@@ -23,6 +23,7 @@ def peak_mb():
 
 
 def engine(inputs, out, threads=2):
+    """What a worker of the daemon calls."""
     ckptd.averaging.average(inputs, out, threads=threads)
 
 
@@ -91,6 +92,7 @@ def mergekit(inputs, out):
 METHODS = {
     "ckptd": engine,
     "ckptd, 1 thread": partial(engine, threads=1),
+    "ckptd.average(), with its scan and fsync": ckptd.average,
     "load each": loop,
     "load each, mmap": partial(loop, mmap=True),
     "floor": floor,
