@@ -68,12 +68,11 @@ def test_each_program_runs(page, exp):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_each_link_leads_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / file if file else page).read_text()
-        headings = [
-            re.sub(r"[^\w -]", "", each).lower().replace(" ", "-")
-            for each in re.findall(r"(?m)^#+ (.*)", text)
-        ]
-        assert not anchor or anchor in headings, f"{file}#{anchor}"
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
 def test_each_guarantee_names_a_test_that_exists():
