@@ -128,6 +128,8 @@ def many_runs(scratch, repeats, count=1000):
         daemon.rest()
         workers = [each.memory_info().rss / 1e6 for each in daemon.workers()]
         row("Each worker's memory, until it has idled for a minute", workers, "{:.0f} MB")
+        while daemon.workers():
+            time.sleep(1)
         between, timers = idle_shares(daemon, root, runs, min(repeats, 3))
         row("Idle, between timers", between, "{:.2f}%")
         totals = [sum(pair) for pair in zip(between, timers, strict=True)]

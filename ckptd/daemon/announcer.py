@@ -2,6 +2,7 @@
 
 import re
 import time
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,18 @@ _STALL_GAPS = 3
 _NUMBERS = re.compile(r"\d+")
 
 
+@lru_cache(maxsize=1024)
+def _gist(reasons: tuple[str, ...]) -> frozenset[str]:
+    """Without the numbers, since a change of rank or count is no news."""
+    return frozenset(_NUMBERS.sub("", reason) for reason in reasons if "the job" not in reason)
+
+
 class Announcer:
     def __init__(self, events: Events, run: Path) -> None:
         self._events = events
         self._run = run
         self._policy = ""
-        # What was last said, with its numbers left out: a change of rank or count is no news.
+        # The gist of what was last said.
         self._decisions: dict[str, frozenset[str]] = {}
         self._notes: set[str] = set()
         self._once: dict[str, str] = {}
@@ -50,16 +57,14 @@ class Announcer:
             self.say("info", "run", checkpoints=len(plan.decisions), **trainer, policy=sentence)
 
         said, self._decisions = self._decisions, {}
-        kinds: dict[tuple[str, ...], frozenset[str]] = {}
         for decision in plan.decisions:
             checkpoint = decision.checkpoint
             if checkpoint.state is State.CHANGING or (decision.remove and not dry_run):
                 continue
-            words = ("remove",) if decision.remove else decision.reasons
-            if words not in kinds:
-                kinds[words] = frozenset(_NUMBERS.sub("", word) for word in words if "the job" not in word)
-            self._decisions[checkpoint.identity] = kinds[words]
-            if not familiar and not kinds[words] <= said.get(checkpoint.identity, frozenset()):
+            gist = self._decisions[checkpoint.identity] = _gist(
+                ("remove",) if decision.remove else decision.reasons
+            )
+            if not familiar and not gist <= said.get(checkpoint.identity, frozenset()):
                 self._decision(decision)
 
         notes: dict[str, tuple[Level, str, dict[str, Any]]] = {}

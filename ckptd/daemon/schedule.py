@@ -6,8 +6,8 @@ import random
 import time
 from pathlib import Path
 
-# Behind events, the timer only catches what they missed.
-BEHIND_EVENTS = 900.0
+# Behind events, the timer only catches what they missed. An overflow of their queue rescans at once.
+BEHIND_EVENTS = 1800.0
 # Polling follows how lately a run changed: an active one often, a quiet one rarely.
 _POLL_AT_MOST_EVERY, _POLL_AT_LEAST_EVERY = 2.0, 300.0
 _POLL_SHARE_OF_QUIET = 1 / 30

@@ -45,9 +45,15 @@ class Survey:
         self.inherited = inherited
         self.room = room
         self.taken_at = time.monotonic()
-        self._basis = run, facts
+        self._basis: tuple[Run, Facts] = run, facts
         # The watch's limits are shared out by the plans that ignore them.
-        self.unpressed: Plan = last.unpressed if last and self._is_at_rest_since(last) else self._plan()
+        self.unpressed: Plan
+        if last and self._is_at_rest_since(last):
+            # The old plan holds on to the old records, so the equal new ones are let go.
+            self.run, self.facts = self._basis = last._basis
+            self.unpressed = last.unpressed
+        else:
+            self.unpressed = self._plan()
         self.plan = self.unpressed
 
     def _is_at_rest_since(self, last: "Survey") -> bool:

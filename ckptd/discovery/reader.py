@@ -4,6 +4,7 @@ import base64
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -51,15 +52,18 @@ class Reader:
         self._cache: dict[str, _Cached] = {}
         self._used: dict[str, _Cached] = {}
         self._changed = False
-        try:
+        # The cache between scans, when it has been loaded or put to rest.
+        self._packed = b""
+        with suppress(msgspec.MsgspecError, ValueError):
             loaded = msgspec.convert(dump, _Dump)
             if loaded.version == CACHE_VERSION:
-                self._cache = msgspec.msgpack.decode(loaded.readings, type=dict[str, _Cached])
-                self._weights_key = loaded.weights_key
-        except (msgspec.MsgspecError, ValueError):
-            pass
+                self._packed, self._weights_key = loaded.readings, loaded.weights_key
 
     def begin(self, weights_key: Sequence[str]) -> None:
+        if packed := self._packed:
+            self._packed = b""
+            with suppress(msgspec.MsgspecError, ValueError):
+                self._cache = msgspec.msgpack.decode(packed, type=dict[str, _Cached])
         if weights_key != self._weights_key:
             self._weights_key, self._cache = weights_key, {}
         self._used = {}
@@ -69,10 +73,17 @@ class Reader:
         self._changed |= self._used.keys() != self._cache.keys()
         self._cache, self._used = self._used, {}
 
+    def rest(self) -> None:
+        self._packed, self._cache = self._packed or self._pack(), {}
+
     def dump(self) -> object | None:
         if not self._changed:
             return None
         self._changed = False
+        readings = base64.b64encode(self._packed or self._pack()).decode()
+        return {"version": CACHE_VERSION, "weights_key": list(self._weights_key), "readings": readings}
+
+    def _pack(self) -> bytes:
         parts = {}
         for path, cached in self._cache.items():
             # The missing extra may be installed by the next time.
@@ -82,8 +93,7 @@ class Reader:
                 parts[path] = msgspec.Raw(msgspec.msgpack.encode(cached))
             except (UnicodeEncodeError, OverflowError):
                 continue
-        readings = base64.b64encode(msgspec.msgpack.encode(parts)).decode()
-        return {"version": CACHE_VERSION, "weights_key": list(self._weights_key), "readings": readings}
+        return msgspec.msgpack.encode(parts)
 
     def read(self, entry: Entry) -> Item | None:
         """None if the entry has vanished."""

@@ -42,6 +42,9 @@ if TYPE_CHECKING:
 
 # A directory of more files than this, none a checkpoint, is listed again only when its entries change.
 MANY_FILES = 1000
+# A lab has thousands of finished runs, so those give up the caches that are quick to build again.
+_RESTS_AFTER = 3600.0
+_RESTS_UP_TO_CHECKPOINTS = 200
 
 _TRAINERS = {trainer.name: trainer for trainer in TRAINERS}
 
@@ -91,11 +94,20 @@ class Scanner:
         self.reader.end()
         self.made = scan.made
         self._data = ((changed, policy), run) if is_quiet and scan.is_data else None
+        if _may_rest(run) and not isinstance(policy, Outline):
+            self.made = {}
+            self.reader.rest()
+            self.scorer.rest()
         return run
 
     def dump_cache(self) -> object | None:
         """What a later process can start from, fit for JSON. None if that has not changed."""
         return self.reader.dump()
+
+
+def _may_rest(run: Run) -> bool:
+    saves = [checkpoint.time for checkpoint in run.checkpoints]
+    return 0 < len(saves) <= _RESTS_UP_TO_CHECKPOINTS and time.time() - max(saves) > _RESTS_AFTER
 
 
 class _Scan:

@@ -22,7 +22,7 @@ from ckptd.model.run import State
 Contents = Literal["model", "weights", "full"]
 
 
-class Inspection(Struct, frozen=True, kw_only=True):
+class Inspection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a checkpoint's structure tells. It is cached on disk, so it stays small and holds only JSON."""
 
     format: str

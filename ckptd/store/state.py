@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ckptd.model.errors import CkptdError
 from ckptd.model.layout import STATE
+from ckptd.model.scores import Alignment
 from ckptd.model.stored import Findings, Owner
 from ckptd.store import accumulators, records
 from ckptd.store.directory import Directory
@@ -24,7 +25,15 @@ def inode(run: Directory) -> int:
 
 
 def read_findings(run: Directory) -> Findings | None:
-    return records.read(run, FACTS, Findings)
+    findings = records.read(run, FACTS, Findings)
+    if findings:
+        # Every checkpoint of a series is stored with the same alignments. In memory one copy will do.
+        shared: dict[tuple[Alignment, ...], tuple[Alignment, ...]] = {}
+        for name, sighting in findings.sightings.items():
+            if scores := sighting.scores:
+                alignments = shared.setdefault(scores.alignments, scores.alignments)
+                findings.sightings[name] = replace(sighting, scores=replace(scores, alignments=alignments))
+    return findings
 
 
 def write_findings(run: Directory, findings: Findings) -> None:
@@ -40,12 +49,13 @@ def read_owner(run: Directory) -> Owner | None:
 
 
 def write_owner(run: Directory, owner: Owner) -> None:
+    # First, since ext4 flushes a file that is renamed over another.
+    run.delete(_SUCCESSOR)
     with suppress(CkptdError):
         last = records.read(run, OWNER, Owner)
         if last and replace(last, host=owner.host, pid=owner.pid, since=owner.since) == owner:
             run.write(_SUCCESSOR, records.encode(replace(owner, policy={}, inherited=())), durable=False)
             return
-    run.delete(_SUCCESSOR)
     records.write(run, OWNER, owner)
 
 

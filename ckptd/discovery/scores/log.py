@@ -1,6 +1,7 @@
 """One log file, as segments by metric."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
 
 from ckptd.config.sources import MetricSource
@@ -24,7 +25,6 @@ class Log:
         self.tail = Tail(path, source)
         # Counts the reads, so that what was worked out from the log can be reused until the next.
         self.version = 0
-        self._numbers: Callable[[], Sequence[int]] = tuple
         self._start(None)
 
     def _start(self, reader: Reader | None) -> None:
@@ -38,9 +38,8 @@ class Log:
 
     def read(self, numbers: Callable[[], Sequence[int]]) -> None:
         """Take in what is new. `numbers` gives, sorted, those at which a checkpoint may look for its row."""
-        self._numbers = numbers
         self.version += 1
-        self.tail.read(self._start, self._add)
+        self.tail.read(self._start, partial(self._add, numbers))
 
     @property
     def problem(self) -> str:
@@ -55,7 +54,7 @@ class Log:
             for segment in segments
         )
 
-    def _add(self, row: Row) -> None:
+    def _add(self, numbers: Callable[[], Sequence[int]], row: Row) -> None:
         step, epoch = row.step, row.epoch
         if row.label and step is None and epoch is None:
             if len(self.labelled) < MAX_LABELS:
@@ -85,4 +84,4 @@ class Log:
                     self.restart = segment
             segment.generation, segment.ended = self.generation, row.time
             if segment.is_crowded:
-                segment.thin(self._numbers())
+                segment.thin(numbers())

@@ -63,6 +63,11 @@ class Scorer:
         assert self._last is not None
         return replace(self._last[1], sightings=dict(self._last[1].sightings))
 
+    def rest(self) -> None:
+        """Forget the last result, unless working it out again would read a log from its start."""
+        if not any(log.missed(self._wanted) for log in self._shelf.logs.values()):
+            self._last = None
+
     def _match(
         self,
         policy: Policy,
