@@ -1,7 +1,9 @@
 """Turn a TOML file into a model, and pydantic's errors into messages that name the key and the fix."""
 
 import os
+import re
 import stat
+import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -22,13 +24,23 @@ def read_toml(path: Path) -> dict[str, Any]:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_CONFIG_BYTES:
             raise UsageError(f"{path}: a config must be a regular file of at most 1 MB")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
     except OSError as error:
         raise UsageError(f"cannot read the config {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from None
+        raise UsageError(f"{path} is not valid TOML: {error}{_pasted_character(text, str(error))}") from None
+
+
+def _pasted_character(text: str, complaint: str) -> str:
+    """Text from a web page brings spaces and quotes that look right."""
+    if place := re.search(r"at line (\d+), column (\d+)", complaint):
+        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if character == "`" or not character.isascii():
+            return f", which is the character {unicodedata.name(character, ascii(character))}"
+    return ""
 
 
 def validate(

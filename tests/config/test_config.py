@@ -84,6 +84,8 @@ def test_a_config_as_people_save_it_means_what_the_clean_one_does(load, text):
         ('average = [{ last = 2, name = "../x" }]', "name"),
         ('metrics = [{ file = "log", regex = "(" }]', "not a regular expression"),
         ("keep = [", "not valid TOML"),
+        ("[keep]\nmax_save =\u00a05", "NO-BREAK SPACE"),
+        ("keep.best_by = \u201closs\u201d", "LEFT DOUBLE QUOTATION MARK"),
     ],
 )
 def test_a_mistake_gets_a_message_with_its_cause(load, text, message):

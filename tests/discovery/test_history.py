@@ -1,6 +1,7 @@
 """What scans make of time: settling, overwrites, copies, rewinds, held links and the cache."""
 
 import json
+import os
 import shutil
 import time
 
@@ -185,6 +186,16 @@ def test_a_dumped_cache_spares_a_new_process_every_read(tmp_path, monkeypatch):
     restarted = Scanner(tmp_path, tmp_path, dump)
     assert restarted.scan(policy(), {}) == first
     assert restarted.dump_cache() is None
+
+
+@pytest.mark.parametrize("age", [60, DAY])
+def test_a_second_scan_reads_no_checkpoint_whether_the_run_is_live_or_finished(tmp_path, monkeypatch, age):
+    os.utime(save(tmp_path / "1.pt"), (time.time() - age,) * 2)
+    scanner = Scanner(tmp_path, tmp_path)
+    first = scanner.scan(policy(), {})
+    assert bool(scanner.made) == (age < HOUR)
+    monkeypatch.setattr(formats, "inspect", lambda *_: pytest.fail("read again"))
+    assert scanner.scan(policy(), first.sightings) == first
 
 
 @pytest.mark.parametrize("junk", [7, {"version": 1}, {"version": 1, "weights_key": [], "readings": "AAAA"}])
