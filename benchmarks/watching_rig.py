@@ -152,7 +152,9 @@ class Daemon:
                 return since
 
     def workers(self):
-        return [each for each in self.process.children() if "spawn_main" in " ".join(each.cmdline())]
+        everyone = psutil.process_iter(["ppid", "cmdline"], ad_value=())
+        children = [each for each in everyone if each.info["ppid"] == self.process.pid]
+        return [each for each in children if "spawn_main" in " ".join(each.info["cmdline"])]
 
     def processor_seconds(self, workers=False):
         """From the kernel's clock of each process, which is finer than the ticks in /proc."""
