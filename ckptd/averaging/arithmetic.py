@@ -14,6 +14,8 @@ from ckptd.formats.dtypes import ITEM_SIZE
 @contextmanager
 def single_threaded() -> Iterator[None]:
     """The engine's threads each work on a chunk of their own, which torch's threads would only disturb."""
+    # An older torch sets up NumPy at its first use, and deadlocks if two threads get there together.
+    torch.empty(0, device="cpu").numpy()
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

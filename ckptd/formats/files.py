@@ -49,7 +49,8 @@ class InputFile:
             os.close(self.fd)
             raise DamagedError(f"{printable(path)} is not a regular file")
         self.size = status.st_size
-        self._probing = True
+        # A Python built against an old C library, as conda's is, cannot ask what is cached.
+        self._probing = hasattr(os, "RWF_NOWAIT")
         self._cold = False
         self._released = 0
         self._version = None if may_change else (status.st_size, status.st_mtime_ns)

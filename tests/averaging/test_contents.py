@@ -241,6 +241,8 @@ def test_the_output_is_a_sound_zip_that_can_be_mapped(tmp_path, monkeypatch, zip
     average(save_all(tmp_path, trees), tmp_path / "out")
     with zipfile.ZipFile(tmp_path / "out") as archive:
         assert archive.testzip() is None
+    if zip64_from == 64 and torch.__version__ < "2.6":
+        pytest.skip("this torch takes wide offsets only in a file that is large enough to need them")
     mapped = torch.load(tmp_path / "out", mmap=True)
     assert mapped["net"]["0.weight"].data_ptr() % 64 == 0
     assert_is_mean(mapped["net"], [tree["net"] for tree in trees])

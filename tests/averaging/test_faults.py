@@ -58,6 +58,7 @@ def is_cached(path, offset):
             pytest.skip("this file system does not tell what is cached")
 
 
+@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="this Python cannot ask what is cached")
 def test_the_page_cache_holds_afterwards_the_inputs_that_it_held_before(tmp_path):
     cold, warm = large_inputs(tmp_path)
     with cold.open("rb") as file:
@@ -67,6 +68,14 @@ def test_the_page_cache_holds_afterwards_the_inputs_that_it_held_before(tmp_path
         pytest.skip("this file system keeps everything in memory")
     average([cold, warm], tmp_path / "out")
     assert (is_cached(cold, LARGE * 2), is_cached(warm, LARGE * 2)) == (False, True)
+
+
+def test_a_python_that_cannot_ask_what_is_cached_gives_the_same_average(tmp_path, monkeypatch):
+    inputs = large_inputs(tmp_path)
+    average(inputs, tmp_path / "usual")
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+    average(inputs, tmp_path / "conda")
+    torch.testing.assert_close(torch.load(tmp_path / "conda"), torch.load(tmp_path / "usual"), rtol=0, atol=0)
 
 
 def test_inputs_that_hold_no_model_are_refused(tmp_path):
