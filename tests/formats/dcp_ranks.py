@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._tensor import Shard, distribute_tensor  # the name that an older torch has too
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
 
 AXES = {"rows.weight": 0, "columns.weight": 1, "tiny.weight": 0}
 
