@@ -43,6 +43,7 @@ def save_directory(run, step):
     (directory / "config.json").write_text("{}")
     (directory / "trainer_state.json").write_text(json.dumps({"global_step": step, "log_history": []}))
     backdate(directory, SETTLED + step)
+    return directory
 
 
 def backdate(path, at):

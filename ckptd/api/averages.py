@@ -8,6 +8,7 @@ from typing import Literal
 
 from ckptd import averaging
 from ckptd.api import ingredients
+from ckptd.api.pinning import checkpoint_at
 from ckptd.api.runs import PathLike, as_paths
 from ckptd.api.scratch import scratch_beside
 from ckptd.config.average import Average, Contents, Scheme
@@ -55,14 +56,16 @@ def average(
     chooses. The keywords are the keys of `[[watch.average]]`. `progress` gets the work done and the total.
     """
     sources = list(map(ingredients.resolved, as_paths(paths)))
-    runs = [path for path in sources if ingredients.is_run(path)]
+    counted = best or last not in (None, "auto")
+    chooses = bool(counted or (len(sources) == 1 and (last or running or soup)))
+    runs = [path for path in sources if ingredients.is_run(path, run_expected=chooses)]
     if not sources:
         raise UsageError("name the checkpoints to average, or a run")
     if runs and not (last or best or running or soup):
         raise UsageError(
             f"{runs[0]} is not a checkpoint. If it is a run, add --last N, or --best N --by METRIC"
         )
-    if len(runs) < len(sources) and (runs or best or last not in (None, "auto")):
+    if len(runs) < len(sources) and (runs or counted):
         raise UsageError(
             "--last and --best choose from runs: name only runs, or only checkpoints and neither"
         )
@@ -100,7 +103,9 @@ def average(
         policy = policy.model_copy(update={"weights_key": survey.policy.weights_key})
     if not candidates:
         raise UsageError("no checkpoint lies between --from-step and --to-step")
-    _write(candidates, Path(os.path.realpath(out)), settings, policy, progress)
+    target = Path(os.path.realpath(out))
+    _refuse_if_precious(target, candidates, config)
+    _write(candidates, target, settings, policy, progress)
     return Path(out)
 
 
@@ -110,15 +115,22 @@ def manifest_of(out: Path) -> Manifest:
     return records.decode(file.read_bytes(), Manifest, file)
 
 
+def _refuse_if_precious(out: Path, candidates: Sequence[Candidate], config: PathLike | None) -> None:
+    if any(each.source.is_relative_to(out) for each in candidates):
+        raise UsageError(f"{out} is, or holds, one of the inputs: write the average somewhere else")
+    if not out.exists() or out in _published(out.parent):
+        return
+    if out.is_dir() and any(out.iterdir()):
+        raise UsageError(f"{out} is a directory that ckptd did not write: name a new file or directory")
+    if not (out.is_dir() or out.is_file()):
+        raise UsageError(f"{out} is not a regular file: name a new file or directory")
+    if found := checkpoint_at(out, config):
+        raise UsageError(f"{out} belongs to the checkpoint of step {found[1].step}: name a new file")
+
+
 def _write(
     candidates: Sequence[Candidate], out: Path, settings: Average, policy: Policy, progress: Progress | None
 ) -> None:
-    if any(each.source.is_relative_to(out) for each in candidates):
-        raise UsageError(f"{out} is, or holds, one of the inputs: write the average somewhere else")
-    if out.is_dir() and any(out.iterdir()) and out not in _published(out.parent):
-        raise UsageError(f"{out} is a directory that ckptd did not write: name a new file or directory")
-    if out.exists() and not (out.is_dir() or out.is_file()):
-        raise UsageError(f"{out} is not a regular file: name a new file or directory")
     files = [file for each in candidates for file in _files_of(each.source)]
     before = [_version(file) for file in files]
     with scratch_beside(out) as scratch:

@@ -8,8 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptd.api.pinning import located
-from ckptd.api.runs import PathLike
-from ckptd.api.trashes import runs_with_state
+from ckptd.api.runs import PathLike, runs_with_state
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.layout import STATE
 from ckptd.model.stored import JournalEntry, TrashEntry

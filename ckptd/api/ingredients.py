@@ -25,9 +25,12 @@ def _candidate(run: Path, checkpoint: Checkpoint) -> Candidate:
     return Candidate(source, str(source), checkpoint.step, checkpoint.metrics)
 
 
-def is_run(path: Path) -> bool:
-    """Whether a path is a directory of checkpoints, and not one itself."""
-    return path.is_dir() and formats.inspect(path) is None and _known([path])[0] is None
+def is_run(path: Path, run_expected: bool) -> bool:
+    """Whether a path is a directory of checkpoints, and not one itself.
+
+    A finished Transformers run is both: its final model lies beside its checkpoints.
+    """
+    return path.is_dir() and (run_expected or formats.inspect(path) is None) and _known([path])[0] is None
 
 
 def _known(paths: Sequence[Path]) -> list[tuple[str, Path, Checkpoint] | None]:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ckptd.api.runs import PathLike, survey_all
+from ckptd.api.runs import PathLike, runs_with_state, survey_all
 from ckptd.config.setup import Setup
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.layout import STATE
@@ -27,7 +27,7 @@ def _runs_above(path: Path) -> list[Path]:
     return [each for each in above if (each / STATE).is_dir()] + above[:2]
 
 
-def _find(path: Path, config: PathLike | None) -> tuple[Path, Checkpoint] | None:
+def checkpoint_at(path: Path, config: PathLike | None) -> tuple[Path, Checkpoint] | None:
     for run in _runs_above(path):
         for found in survey_all(Setup([run], config), wait=False, deep=False).runs:
             for each in found.survey.run.checkpoints:
@@ -51,7 +51,7 @@ def pin(checkpoint: PathLike, config: PathLike | None = None) -> tuple[Path, str
     path = located(checkpoint)
     if copy := _pin_average(path):
         return copy, "saved a copy of the average, which no later one replaces"
-    found = _find(Path(os.path.realpath(path)), config)
+    found = checkpoint_at(Path(os.path.realpath(path)), config)
     if found is None:
         for run in _runs_above(path):
             with Directory.open(run) as directory:
@@ -70,9 +70,21 @@ def pin(checkpoint: PathLike, config: PathLike | None = None) -> tuple[Path, str
         return run / record.path, "pinned" if pins.add(directory, record.name) else "already pinned"
 
 
-def unpin(checkpoint: PathLike, config: PathLike | None = None) -> tuple[Path, str]:
+def _unpin_all(top: Path) -> list[tuple[Path, str]]:
+    dropped = []
+    for run in runs_with_state(top):
+        with Directory.open(run) as directory:
+            for name in pins.read(directory):
+                with locks.editing(directory):
+                    pins.drop(directory, name)
+                dropped.append((run / name, "unpinned"))
+    return dropped or [(top, "has no pins")]
+
+
+def unpin(checkpoint: PathLike, config: PathLike | None = None) -> list[tuple[Path, str]]:
+    """`checkpoint` may also be a run or a root, which loses all its pins."""
     path = located(checkpoint)
-    found = _find(Path(os.path.realpath(path)), config)
+    found = checkpoint_at(Path(os.path.realpath(path)), config)
     # A pin outlives a checkpoint that something else has deleted.
     named = (
         [(found[0], found[1].name)]
@@ -84,9 +96,11 @@ def unpin(checkpoint: PathLike, config: PathLike | None = None) -> tuple[Path, s
             if name in pins.read(directory):
                 with locks.editing(directory):
                     pins.drop(directory, name)
-                return run / name, "unpinned"
+                return [(run / name, "unpinned")]
     if found:
-        return path, "was not pinned"
+        return [(path, "was not pinned")]
+    if path.is_dir() and path.parent.name != outputs.PINNED:
+        return _unpin_all(Path(os.path.realpath(path)))
     hint = (
         "; a pinned average is a plain copy, which you can delete"
         if path.parent.name == outputs.PINNED

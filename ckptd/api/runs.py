@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from ckptd.daemon.survey import Survey, Surveyor, foreign, limits_of, pressures_
 from ckptd.discovery import find_runs
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.facts import Pressure
+from ckptd.model.layout import STATE
 from ckptd.model.metric import Metric
 from ckptd.model.stored import Owner
 from ckptd.model.text import listed
@@ -153,6 +154,14 @@ def one_run(
         raise UsageError(f"{path} holds several runs; name one of {listed(each.run.path for each in runs)}")
     notes = [*found.warnings, *(hint for each in found.runs for hint in each.survey.run.hints)]
     raise CkptdError("\n".join([f"no checkpoints were found in {path}", *notes]))
+
+
+def runs_with_state(top: Path) -> Iterator[Path]:
+    """Every directory at or below `top` that ckptd has worked in, whatever a config now excludes."""
+    for directory, names, _ in os.walk(top):
+        if STATE in names and not os.path.islink(os.path.join(directory, STATE)):
+            yield Path(directory)
+        names[:] = sorted(name for name in names if name not in (STATE, ".git"))
 
 
 def as_paths(paths: PathLike | Sequence[PathLike]) -> list[PathLike]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.api.pinning import located
-from ckptd.api.runs import PathLike
+from ckptd.api.runs import PathLike, runs_with_state
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.layout import STATE
 from ckptd.model.stored import TrashEntry
@@ -21,14 +21,6 @@ class Trashed(NamedTuple):
     @property
     def path(self) -> Path:
         return self.run / self.entry.path
-
-
-def runs_with_state(top: Path) -> Iterator[Path]:
-    """Every directory at or below `top` that ckptd has worked in, whatever a config now excludes."""
-    for directory, names, _ in os.walk(top):
-        if STATE in names and not os.path.islink(os.path.join(directory, STATE)):
-            yield Path(directory)
-        names[:] = sorted(name for name in names if name not in (STATE, ".git"))
 
 
 def _entries(run: Path, *, recover: bool) -> list[Trashed]:

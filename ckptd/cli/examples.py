@@ -43,7 +43,10 @@ _EXAMPLES = {
         ckptd pin exp/run1/epoch_7.pt
         ckptd pin exp/run1/averaged/last5.pt   # saves a copy of the average
     """,
-    "unpin": "ckptd unpin exp/run1/epoch_7.pt",
+    "unpin": """
+        ckptd unpin exp/run1/epoch_7.pt   # one checkpoint
+        ckptd unpin exp/run1              # all of a run's
+    """,
     "trash": """
         ckptd trash list exp
         ckptd trash restore exp/run1/epoch_7.pt

@@ -28,10 +28,13 @@ def pin(checkpoints: tuple[Path, ...], config: Path | None) -> None:
 @_checkpoints
 @options.config
 def unpin(checkpoints: tuple[Path, ...], config: Path | None) -> None:
-    """Let the rules decide about a checkpoint again."""
+    """Let the rules decide about a checkpoint again.
+
+    Given a run or a root, it unpins every checkpoint there.
+    """
     from ckptd.api import pinning
     from ckptd.model.text import printable
 
     for checkpoint in checkpoints:
-        path, done = pinning.unpin(checkpoint, config)
-        click.echo(f"{done}: {printable(path)}")
+        for path, done in pinning.unpin(checkpoint, config):
+            click.echo(f"{done}: {printable(path)}")

@@ -1,5 +1,6 @@
 """`ckptd trash`."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def restore(path: Path) -> None:
         else:
             click.echo(f"restored and pinned: {printable(each.path)}")
     if any(not problem for _, problem in results):
-        note("A pinned checkpoint stays until `ckptd unpin` lets the rules decide again.")
+        note(f"A pinned checkpoint stays until `{command('unpin', path)}` lets the rules decide again.")
     elif not results:
         note(f"The trash of {path} is empty.")
     sys.exit(int(any(problem for _, problem in results)))
@@ -62,11 +63,14 @@ def restore(path: Path) -> None:
 
 @trash.command()
 @_path
-def empty(path: Path) -> None:
+@click.option("-y", "--yes", is_flag=True, help="Do not ask. Only a terminal is asked.")
+def empty(path: Path, yes: bool) -> None:
     """Delete what is in the trash, for good."""
     from ckptd.api import trashes
     from ckptd.model.text import counted, size_text
 
+    if not yes and os.isatty(0) and os.isatty(2) and (found := trashes.find(path)):
+        click.confirm(f"Delete {counted(len(found), 'checkpoint')} for good?", abort=True, err=True)
     emptied = trashes.empty(path)
     freed = size_text(sum(each.entry.frees for each in emptied))
     click.echo(f"deleted {counted(len(emptied), 'checkpoint')}, which freed {freed}")

@@ -152,6 +152,28 @@ def test_an_input_is_never_the_output(run):
         ckptd.average(run, run / "ckpt_10.pt", last=2)
 
 
+@pytest.mark.parametrize("member", ["", "model.safetensors"])
+def test_nor_is_any_other_checkpoint_of_a_run(run, tmp_path, member):
+    precious = save_directory(tmp_path / "other", 5) / member if member else run / "ckpt_8.pt"
+    before = precious.read_bytes()
+    with pytest.raises(ckptd.UsageError, match=r"belongs to the checkpoint of step [58]"):
+        ckptd.average(run, precious, last=2)
+    assert precious.read_bytes() == before
+
+
+def test_an_earlier_average_is_replaced_even_under_a_numbered_name(run):
+    ckptd.average(run, run / "avg_1.pt", last=2)
+    assert weight_of(ckptd.average(run, run / "avg_1.pt", last=3)) == 9
+
+
+@pytest.mark.parametrize("settings", [{"last": 2}, {"running": "mean"}])
+def test_a_run_that_holds_its_final_model_is_still_a_run(tmp_path, out, settings):
+    run = save_directory(tmp_path, 9).rename(tmp_path / "finished")
+    for step in (1, 2):
+        save_directory(run, step)
+    assert manifest_of(ckptd.average(run, out, **settings))["steps"] == [1, 2]
+
+
 def test_an_npz_that_was_interrupted_between_arrays_counts_for_nothing(tmp_path):
     arrays = {"fc.weight": np.ones((2, 2)), "fc.bias": np.ones(2), "out.weight": np.ones(2)}
     for step, count in ((1, 3), (2, 3), (3, 2)):

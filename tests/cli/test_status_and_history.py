@@ -114,3 +114,14 @@ def test_the_printed_command_restores_a_checkpoint_with_any_name(odd_name):
     line = re.search("Restore one: ckptd (.*)", output)[1]
     subprocess.run(["bash", "-c", f'"$0" {line}', CKPTD], check=True, capture_output=True)
     assert steps_in(run) == [3, 4]
+
+
+def test_unpin_takes_the_root_that_restore_took():
+    runs = [make_run(f"exp/{name}", [1, 2]) for name in "ab"]
+    ckptd("watch", "--once", "exp", "--max-save", "1")
+    assert "`ckptd unpin exp`" in ckptd("trash", "restore", "exp").stderr
+    assert ckptd("unpin", "exp/a").stdout.count("unpinned") == 1
+    ckptd("watch", "--once", "exp", "--max-save", "1")
+    assert [(run / "ckpt_1.pt").exists() for run in runs] == [False, True]
+    assert ckptd("unpin", "exp").stdout.count("unpinned") == 1
+    assert ckptd("unpin", "exp").stdout.startswith("has no pins")
