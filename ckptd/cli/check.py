@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from ckptd.cli import options
-from ckptd.cli.output import complain, print_json
+from ckptd.cli.output import complain, note, print_json
 from ckptd.model.errors import UsageError
 
 
@@ -43,6 +43,10 @@ def check(paths: tuple[Path, ...], config: Path | None, schema: str | None) -> N
     for root in setup.roots():
         if not root.in_force(root.below).file:
             click.echo(printable(f"{short(root.below)}: {describe(root.policy)}"))
+            if not setup.file:
+                note(
+                    "No config file applies there. `ckptd plan` shows the policy of a running `ckptd watch`."
+                )
         for policy, file, problem in local_configs(root):
             if problem:
                 problems[problem] = None

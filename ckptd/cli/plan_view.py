@@ -119,7 +119,7 @@ def _outcome(runs: Sequence[RunReport]) -> Text:
         freed = size_text(sum(run.freed_bytes for run in runs))
         words = f"Would keep {len(checkpoints) - going} and remove {going}, which frees {freed} of {used}."
     else:
-        words = f"Would remove nothing; {used} in use."
+        words = f"Would remove nothing; {used} in use, with the trash."
     if slim := sum(each.slim for each in checkpoints):
         words += f" Would slim {slim}."
     if any(run.peak_bytes is None for run in runs):

@@ -13,12 +13,17 @@ def below(path: Path, run: Path) -> str:
     return str(path.relative_to(run)) if path.is_relative_to(run) else short(path)
 
 
+def telling(path: Path) -> Path:
+    """Without the directories that every Lightning run has."""
+    parts = [part for part in path.parts if part not in ("lightning_logs", "checkpoints")]
+    return Path(*parts) if parts else path
+
+
 def run_name(run: Path, roots: Sequence[Path]) -> str:
-    """For a narrow column: without the one root, or the directories that every Lightning run has."""
+    """For a narrow column: without the one root."""
     inside = len(roots) == 1 and roots[0] in run.parents
     path = run.relative_to(roots[0]) if inside else Path(run.name if [run] == roots else short(run))
-    telling = [part for part in path.parts if part not in ("lightning_logs", "checkpoints")]
-    return str(Path(*telling) if telling else path)
+    return str(telling(path))
 
 
 def _quoted(word: str | Path) -> str:

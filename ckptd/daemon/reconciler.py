@@ -95,6 +95,10 @@ class Reconciler:
         """Safe to call from another thread."""
         return [survey for keeper in list(self.keepers.values()) if (survey := keeper.survey)]
 
+    def standing_by(self) -> set[Path]:
+        """The runs that another daemon acts on. Safe to call from another thread."""
+        return {keeper.path for keeper in list(self.keepers.values()) if keeper.tenure.standing_by}
+
     @property
     def failed(self) -> bool:
         failures = (keeper.tenure.findings.failures for keeper in self.keepers.values())

@@ -21,7 +21,6 @@ from ckptd.daemon.reconciler import Shared
 from ckptd.daemon.survey import Survey
 from ckptd.daemon.watcher import TICK, Watcher
 from ckptd.model.errors import CkptdError
-from ckptd.policy.describe import describe
 
 _TICK = 1.0
 _EXPAND_GLOBS_EVERY = 10.0
@@ -171,13 +170,8 @@ class Supervisor:
             # One that is still letting go of its runs would take the new one's jobs for its own.
             if watcher is None and any(each.path == root.below for each in self._retired):
                 continue
-            if watcher is None or changed:
-                dry_run = {"dry_run": True} if self.shared.dry_run else {}
-                self.events.emit(
-                    "info", "watching", root=str(root.below), policy=describe(root.policy), **dry_run
-                )
             if watcher is None:
                 self.watchers[root.below] = Watcher(root, self.shared)
                 self.watchers[root.below].start()
             elif changed or root.nested != watcher.reconciler.root.nested:
-                watcher.reconfigure(root)
+                watcher.reconfigure(root, announce=changed)

@@ -29,6 +29,10 @@ class Tenure:
         self._recorded: Policy | None = None
         self._leaseless = False
 
+    @property
+    def standing_by(self) -> bool:
+        return self.refusals > 1
+
     def _acquire(self, run: Directory) -> bool:
         # With no room even for a lock file, freeing some matters more than excluding a second daemon.
         acquired = self._leaseless = True
@@ -55,7 +59,7 @@ class Tenure:
         except BaseException:
             self.release()
             raise
-        if self.refusals > 1:
+        if self.standing_by:
             self.inherited = [each for each in recorded if each.as_table() != policy.as_table()]
             self._announcer.say("info", "took over")
         self._saved, self._recorded = findings, recorded[0] if recorded else None
@@ -67,14 +71,14 @@ class Tenure:
 
     def _stand_by(self, owner: Owner | None, recorded: list[Policy], policy: Policy) -> None:
         self.refusals += 1
-        if self.refusals == 1:
+        if not self.standing_by:
             return
         acting = f"process {owner.pid} on {owner.host}" if owner else "another daemon"
         self._announcer.say_once("role", "info", "standing by", reason=f"{acting} acts on this run")
         if any(is_stricter(policy, each) for each in recorded):
             reason = (
-                "this daemon's policy is stricter than the acting one's. If it takes over, then until it is "
-                f"restarted it removes nothing more than this would: {describe(recorded[0])}"
+                "this daemon's policy is stricter than the acting one's. After a takeover it also honours "
+                f"that one, until it is restarted: {describe(recorded[0])}"
             )
             self._announcer.say_once("stricter", "warning", "stricter policy", reason=reason)
 

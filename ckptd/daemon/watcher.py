@@ -16,6 +16,7 @@ from ckptd.daemon.schedule import BEHIND_EVENTS, jittered
 from ckptd.daemon.survey import Survey
 from ckptd.discovery import find_runs, run_of
 from ckptd.model.errors import explained
+from ckptd.policy.describe import describe
 
 # The root itself is looked at this often, since its deletion or an unmount may send no event.
 TICK = 3.0
@@ -37,6 +38,9 @@ class Watcher(threading.Thread):
         # For `--once`, when it has ended: whether some work failed, and how it left the runs.
         self.failed = False
         self.last_surveys: list[Survey] = []
+        # What is in force at the root, as last announced.
+        self.policy = root.policy
+        self._announce = True
         self._shared = shared
         self._wake = threading.Event()
         self._stopping = False
@@ -55,8 +59,9 @@ class Watcher(threading.Thread):
         self._stopping = True
         self.wake()
 
-    def reconfigure(self, root: Root) -> None:
+    def reconfigure(self, root: Root, *, announce: bool) -> None:
         self._new_root = root
+        self._announce |= announce
         self.wake()
 
     def _beat(self) -> bool:
@@ -97,6 +102,8 @@ class Watcher(threading.Thread):
 
     def _turn(self) -> None:
         reconciler = self.reconciler
+        # Read before the root, which is set first.
+        announce = self._announce
         if root := self._new_root:
             self._new_root = None
             if root.path != reconciler.root.path or root.watch.poll != reconciler.root.watch.poll:
@@ -105,6 +112,12 @@ class Watcher(threading.Thread):
             for path, keeper in reconciler.keepers.items():
                 keeper.root = root
                 reconciler.schedule.after(path, 0)
+        if announce:
+            self._announce, self.policy = False, reconciler.root.policy_at(self.path)
+            dry_run = {"dry_run": True} if self._shared.dry_run else {}
+            self._shared.events.emit(
+                "info", "watching", root=str(self.path), policy=describe(self.policy), **dry_run
+            )
         if not self._root_is_there():
             return
         if self._observer:

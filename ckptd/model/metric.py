@@ -34,7 +34,8 @@ class Metric(Struct, frozen=True):
         lower, higher = bool(words & _LOWER) or name.lower() == _UNNAMED, bool(words & _HIGHER)
         if lower == higher:
             raise UsageError(
-                f"cannot tell whether a lower or a higher {name!r} is better: write {name}:min or {name}:max"
+                f"cannot tell whether a lower or a higher {name!r} is better: "
+                f"check its spelling, or write {name}:min or {name}:max"
             )
         return cls(name, higher)
 

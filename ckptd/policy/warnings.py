@@ -31,7 +31,8 @@ def about_series(roster: Roster, metrics: Sequence[Metric], facts: Facts, policy
         if all(metric.score(each.metrics) is None for each in series.checkpoints):
             close = get_close_matches(metric.name, found, n=1)
             yield (
-                f"no checkpoint of {series.key} has a score for {metric.name}, so nothing goes. "
+                f"no checkpoint named like {series.checkpoints[-1].name} has a score for {metric.name}, "
+                "so nothing goes. "
                 + (f"Did you mean {close[0]}? " if close else "")
                 + (f"Metrics found: {listed(found, 40)}" if found else "No metrics were found")
             )
@@ -57,9 +58,10 @@ def about_rotation(
         starved.insert(0, "the rules")
     if starved:
         yield (
-            f"checkpoints vanish that ckptd did not remove, which starves {listed(dict.fromkeys(starved))}. "
-            f"To stop {run.trainer} from rotating them, change its setting ({run.rotation_setting})"
-            + ("" if policy.hold else ", or set hold = true")
+            f"{run.trainer} seems to delete its own checkpoints, which starves "
+            f"{' and '.join(dict.fromkeys(starved))}. "
+            f"To stop that, change its setting: {run.rotation_setting}"
+            + ("" if policy.hold else ". Or put hold = true in a ckptd.toml")
         )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ckptd.cli.live.rows import sparkline
-from tests.support import SETTLED, backdate, make_run, save, wait_for
+from tests.support import SETTLED, backdate, ckptd, make_run, save, wait_for
 
 COLOUR = re.compile(r"\x1b\[(?:\d+;)*(?:3[0-8]|9[0-7])[;m]")
 
@@ -55,6 +55,32 @@ def test_no_colour_odd_names_warnings_and_a_redirected_log(pane, odd_name):
     pane.wait_for("DRY RUN", r"[bold]$\x$\x1b[31m\n'\udcff", row(r"Did\s+you\s+mean\s+val_loss"))
     assert not COLOUR.search(pane.screen("-e"))
     assert "Did you mean val_loss?" in Path("log").read_text()
+
+
+def test_a_second_watch_says_that_it_stands_by_and_counts_what_is_there(pane, watch):
+    make_run("exp/lightning_logs/version_0/checkpoints", [1, 2, 3])
+    watch(Path("exp").resolve()).wait_for_event("average")
+    pane.type("ckptd watch exp --max-save 1")
+    pane.wait_for("ckptd STANDING BY 1 run", row(r"^version_0 +3 .* 3 +[\d.]+ KB"), "standing by version_0: ")
+
+
+def test_the_first_words_give_the_policy_of_the_roots_own_file(pane):
+    os.mkdir("exp")
+    Path("exp/ckptd.toml").write_text("keep.max_save = 7")
+    pane.type("ckptd watch exp 2> log")
+    pane.wait_for("No checkpoints yet", "Keep the 7 newest")
+    assert "watching exp: Keep the 7 newest" in Path("log").read_text()
+
+
+def test_emptying_the_trash_asks_in_a_terminal(pane):
+    make_run("run", [1, 2, 3])
+    ckptd("watch", "--once", "run", "--max-save", "1")
+    pane.type("ckptd trash empty run")
+    pane.wait_for("Delete 2 checkpoints for good?")
+    pane.type("n")
+    pane.wait_for("Aborted")
+    pane.type("ckptd trash empty --yes run")
+    pane.wait_for("deleted 2 checkpoints")
 
 
 def test_ctrl_z_gives_the_terminal_back_until_fg(pane):

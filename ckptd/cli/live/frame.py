@@ -10,7 +10,8 @@ from rich.text import Text
 
 from ckptd.cli.live.rows import Progress, Row, run_lines
 from ckptd.cli.screen import text
-from ckptd.cli.words import command
+from ckptd.cli.words import command, telling
+from ckptd.config.policy import Policy
 from ckptd.config.roots import Root
 from ckptd.daemon.logs import sentence
 from ckptd.daemon.survey import Survey
@@ -31,6 +32,8 @@ class Event(NamedTuple):
 
 class Scene(NamedTuple):
     roots: Sequence[Root]
+    # Those at the roots, which are shown until there is a run.
+    policies: Sequence[Policy]
     # The most recently active first.
     surveys: Sequence[Survey]
     row_of: Callable[[Survey], Row]
@@ -39,8 +42,14 @@ class Scene(NamedTuple):
     events: Sequence[Event]
     troubles: Sequence[Event]
     dry_run: bool
+    # How many runs another daemon acts on.
+    standing_by: int
     # Every root has had its first look.
     scanned: bool
+
+
+def _where(scene: Scene) -> str | Path:
+    return scene.roots[0].below if len(scene.roots) == 1 else "RUN"
 
 
 def _title(scene: Scene) -> Text:
@@ -48,27 +57,32 @@ def _title(scene: Scene) -> Text:
     trash = sum(plan.trash for plan in plans)
     totals = [counted(len(plans), "run"), f"{size_text(sum(plan.used for plan in plans) - trash)} used"]
     totals += [f"{size_text(trash)} in the trash"] * bool(trash)
-    title = text("ckptd ", "bold") + text("DRY RUN" * scene.dry_run, "reverse") + text(" " * scene.dry_run)
+    role = "DRY RUN" if scene.dry_run else ""
+    if scene.standing_by:
+        role = "STANDING BY" + f" FOR {scene.standing_by}" * (scene.standing_by < len(plans))
+    title = text("ckptd ", "bold") + text(role, "reverse") + text(" " * bool(role))
     return title + text(
         f"{', '.join(totals)}; watching {listed((short(each.below) for each in scene.roots), 3)}"
     )
 
 
 def _policy(scene: Scene, shown: Sequence[Survey]) -> Text:
-    policies = [each.policy for each in shown] or [root.policy for root in scene.roots]
+    policies = [each.policy for each in shown] or scene.policies
     sentences = list(dict.fromkeys(map(describe, policies)))
     if len(sentences) > 1:
         return text("The runs have several policies: `ckptd plan` shows each.", "dim")
     return text("".join(sentences), "dim")
 
 
+def _within(words: str, root: str) -> str:
+    return str(telling(Path(words.removeprefix(root)))) if words.startswith(root) else words
+
+
 def _event(event: Event, scene: Scene) -> Text:
     fields = {key: value for key, value in event.fields.items() if key not in _LEFT_OUT}
     if len(scene.roots) == 1:
         root = f"{scene.roots[0].below}/"
-        fields = {
-            key: each.removeprefix(root) if isinstance(each, str) else each for key, each in fields.items()
-        }
+        fields = {key: _within(each, root) if isinstance(each, str) else each for key, each in fields.items()}
         if fields.get("run") == root[:-1]:
             del fields["run"]
     style = _STYLES.get(event.level) or _STYLES.get(event.name, "")
@@ -83,10 +97,8 @@ def _warnings(scene: Scene, console: Console, room: int) -> list[Text]:
     lines: list[Text] = []
     for place, (survey, words) in enumerate(standing):
         if len(lines) >= room - 1 and place:
-            return [
-                *lines[: room - 1],
-                text(f"! and {len(standing) - place} more: `ckptd plan` has all", "yellow"),
-            ]
+            more = f"! and {len(standing) - place} more: `{command('plan', _where(scene))}` has all"
+            return [*lines[: room - 1], text(more, "yellow")]
         line = text(f"! {scene.row_of(survey).name}: {words}", "yellow")
         lines += line.wrap(console, console.width)
     for event in reversed(scene.troubles):
@@ -97,8 +109,7 @@ def _warnings(scene: Scene, console: Console, room: int) -> list[Text]:
 def _footer(scene: Scene, width: int) -> Text:
     if scene.dry_run:
         return text("Nothing is changed in a dry run.  Stop: Ctrl-C", "dim")
-    where: str | Path = scene.roots[0].below if len(scene.roots) == 1 else "RUN"
-    for path in (where, "RUN"):
+    for path in (_where(scene), "RUN"):
         footer = text("Undo: ", "dim") + text(command("trash", "restore", path))
         footer += text("  Why: ", "dim") + text(command("history", path)) + text("  Stop: Ctrl-C", "dim")
         if footer.cell_len <= width:
@@ -129,7 +140,11 @@ def frame(scene: Scene, console: Console) -> Text:
     width, height = console.size
     # A low pane gives its few lines to the runs.
     gap = [text("")] * (height >= 20)
-    lines = [_title(scene), *_policy(scene, scene.surveys[:height]).wrap(console, width)[: height // 8], *gap]
+    policy = list(_policy(scene, scene.surveys[:height]).wrap(console, width))
+    if 0 < (most := height // 8) < len(policy):
+        # The last line gets the rest, so that it ends in an ellipsis.
+        policy[most - 1] = Text().join(policy[most - 1 :])
+    lines = [_title(scene), *policy[:most], *gap]
     warnings = _warnings(scene, console, max(2, height // 5))
     warnings = [*gap, *warnings] if warnings else []
     least_events = min(len(scene.events), height // 6)

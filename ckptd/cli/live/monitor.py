@@ -83,17 +83,20 @@ class LiveView:
 
     def _paint_if_changed(self, supervisor: Supervisor) -> None:
         surveys, events, now = supervisor.surveys(), list(self._events.copy()), time.time()
-        roots = [watcher.reconciler.root for watcher in supervisor.watchers.values()]
+        watchers = supervisor.watchers.values()
+        roots, policies = [each.reconciler.root for each in watchers], [each.policy for each in watchers]
+        standing_by = {path for each in watchers for path in each.reconciler.standing_by()}
         progress = {
             each.order.job.output: each.progress
             for each in supervisor.queue.running()
             if isinstance(each.order.job, Combine)
         }
-        scanned = all(watcher.scanned for watcher in supervisor.watchers.values())
+        scanned = all(each.scanned for each in watchers)
         console = self._terminal.measure()
         # Ages are shown to the minute. A plan that has not been replaced compares at no cost.
         plans = [survey.plan for survey in surveys]
-        state = console.size, now // 60, self._pasts.reads, progress, events[-1:], roots, scanned, plans
+        watched = roots, policies, standing_by, scanned, plans
+        state = console.size, now // 60, self._pasts.reads, progress, events[-1:], watched
         if state == self._painted:
             return
         self._painted = state
@@ -104,12 +107,16 @@ class LiveView:
                 run_name(survey.run.path, [root.below for root in roots]),
                 survey,
                 self._pasts.of(survey.run.path, version),
+                survey.run.path in standing_by,
             )
 
         surveys.sort(key=_last_active, reverse=True)
         troubles = [each for each in self._troubles.copy() if now - each.time < _TROUBLE_STAYS]
         events = [each for each in events if each not in troubles]
-        scene = Scene(roots, surveys, row_of, progress, events, troubles, supervisor.shared.dry_run, scanned)
+        dry_run = supervisor.shared.dry_run
+        scene = Scene(
+            roots, policies, surveys, row_of, progress, events, troubles, dry_run, len(standing_by), scanned
+        )
         self._terminal.paint(frame(scene, console))
 
     def _suspend(self) -> None:

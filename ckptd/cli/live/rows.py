@@ -32,6 +32,8 @@ class Row(NamedTuple):
     name: str
     survey: Survey
     past: Past
+    # Another daemon acts on it, so this plan's removals do not happen.
+    standing_by: bool = False
 
 
 def sparkline(scores: Sequence[float], width: int, ascii_only: bool) -> str:
@@ -76,7 +78,7 @@ def _cells(row: Row, progress: Progress, spark: int, ascii_only: bool) -> dict[s
         "metric": text(tail(metric.name, 16) if metric else "-", "dim"),
         "best": text(score_text(metric.score(best.metrics) if metric and best else None), "bold"),
         "trend": text(sparkline(_scores(row, metric), spark, ascii_only) if metric else "", "magenta"),
-        "kept": text(len(plan.decisions) - len(plan.removals)),
+        "kept": text(len(plan.decisions) - (0 if row.standing_by else len(plan.removals))),
         "used": text(size_text(plan.used - plan.trash)),
         "freed": text(size_text(freed) if (freed := row.past.freed(plan.run)) else "-"),
         "average": _state_or_bar(urgent, progress, 4, ascii_only) if urgent else text("-"),
