@@ -40,6 +40,10 @@ class Table(BaseModel):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        # Before 2.14, pydantic cannot write out a default whose class it has not built yet.
+        for field in cls.model_fields.values():
+            if isinstance(field.default, Table):
+                field.default.model_rebuild()
         schema = handler(core)
         for key, text in cls.descriptions().items():
             handler.resolve_ref_schema(schema)["properties"][key]["description"] = text

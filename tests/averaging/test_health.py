@@ -89,6 +89,7 @@ def test_the_optimizer_is_read_only_in_a_full_check_be_it_inside_or_beside(tmp_p
     assert check(weights, full=True, others=others).damage.startswith("model_2: the checksum")
 
 
+@pytest.mark.skipif(not hasattr(torch.serialization, "set_crc32_options"), reason="torch always writes them")
 def test_a_file_saved_without_checksums_is_not_damaged(tmp_path):
     torch.serialization.set_crc32_options(False)
     try:

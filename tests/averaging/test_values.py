@@ -169,7 +169,7 @@ def test_a_quantized_tensor_must_be_frozen(tmp_path):
         frozen = torch.quantize_per_tensor(torch.full((4,), 8 * scale), scale, 0, torch.qint8)
         return {"base.weight": frozen, "head.weight": torch.tensor([value])}
 
-    result = averaged(tmp_path, [tree(1.0, 0.5), tree(3.0, 0.5)])
+    result = averaged(tmp_path, [tree(1.0, 0.5), tree(3.0, 0.5)], weights_only=torch.__version__ >= "2.6")
     assert (result["head.weight"], result["base.weight"].dequantize().tolist()) == (2, [4, 4, 4, 4])
     with pytest.raises(CkptdError, match=r"'base.weight' differs.*quantized"):
         average(save_all(tmp_path, [tree(1.0, 0.5), tree(3.0, 0.25)]), tmp_path / "other")

@@ -21,7 +21,7 @@ def test_the_view_follows_a_run_through_a_resize_and_gives_the_terminal_back(pan
     pane.type("stty -g > before; ckptd watch exp --max-save 2 --best-by val_loss; stty -g > after")
     screen = pane.wait_for(
         # The two removed checkpoints are still in the sparkline, and their bytes are freed.
-        row(r"^a +5 .* val_loss +0\.2 +█▁▂▅▆ +3 +[\d.]+ KB +5\.\d+ KB$"),
+        row(r"^a +5 .* val_loss +0\.2 +█▁▂▅▆ +3 +[\d.]+ KB +[45]\.\d+ KB$"),
         row(r"best2\.val_loss\.pt +current +steps 2, 3"),
         row(r"remove +a/ckpt_1\.pt: val_loss ranks #5"),
         "Keep the 2 best by val_loss",

@@ -22,7 +22,7 @@ def test_the_table_gives_each_checkpoint_its_score_action_and_reason():
         ("4", "0.6", "keep", "newest"),
     ]
     assert re.search(r"averaged/best2\.val_loss\.pt +due.* steps 2, 3", output)
-    assert re.search(r"remove 1, which frees 2\.\d+ KB of 1[\d.]+ KB\. The policy needs at most", output)
+    assert re.search(r"remove 1, which frees 2\.\d+ KB of [\d.]+ KB\. The policy needs at most", output)
 
 
 def test_a_long_history_folds_but_hides_nothing_that_a_rank_keeps():

@@ -21,6 +21,7 @@ from tests.formats.containers import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
+LOADS_ONLY_TENSORS = torch.__version__ < "2.4"
 FROZEN = torch.randn(5, 3, generator=torch.Generator().manual_seed(0)).bfloat16()
 
 
@@ -61,7 +62,7 @@ def test_load_reads_the_average(tmp_path, mean):
     dcp.load(loaded, checkpoint_id=tmp_path / "out")
     expected = state(3.0)["app"]["model"] | {"bn.num_batches_tracked": torch.tensor(6)}
     torch.testing.assert_close(loaded["app"]["model"], expected, rtol=0, atol=0)
-    assert loaded["step"] == 6
+    assert loaded["step"] == (0 if LOADS_ONLY_TENSORS else 6)
     assert not [key for key in keys(tmp_path / "out") if "adam" in key]
 
 
@@ -71,7 +72,8 @@ def test_full_keeps_the_newest_optimizer_and_weights_only_the_model(tmp_path):
     average(inputs, tmp_path / "bare", contents="weights")
     loaded = state(0.0)
     dcp.load(loaded, checkpoint_id=tmp_path / "full")
-    torch.testing.assert_close(loaded["app"]["adam"], state(5.0)["app"]["adam"])
+    for part in ["state"] if LOADS_ONLY_TENSORS else ["state", "param_groups"]:
+        torch.testing.assert_close(loaded["app"]["adam"][part], state(5.0)["app"]["adam"][part])
     assert loaded["app"]["model"]["fc.scale"] == 2
     assert keys(tmp_path / "bare") == {f"app.model.{name}" for name in loaded["app"]["model"]}
 

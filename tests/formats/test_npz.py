@@ -119,6 +119,7 @@ def test_a_type_with_no_known_mean_is_refused(tmp_path, dtype):
         average([path, path], tmp_path / "out")
 
 
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="this NumPy leaves such a file unfinished")
 def test_a_save_interrupted_between_arrays_shows_in_the_count(tmp_path):
     class Interrupts:
         def __reduce__(self):

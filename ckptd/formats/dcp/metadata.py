@@ -21,7 +21,7 @@ from ckptd.model.text import printable
 METADATA = ".metadata"
 MAX_CHUNKS = 1_000_000
 
-_OPTIMIZER_PART = re.compile(r"\b(?:state|param_groups)\.")
+_OPTIMIZER_PART = re.compile(r"\b(?:state|param_groups)(?:\.|$)")
 _TRAINER_STATE = frozenset(
     {"scheduler", "lr_scheduler", "lr_schedulers", "dataloader", "rng", "rng_state", "rng_states", "scaler"}
 )
@@ -148,8 +148,8 @@ def _text(value: object) -> str:
 
 
 def _optimizer_state(names: Collection[str]) -> set[str]:
-    # An optimizer under any key shows itself by its parameter groups.
-    roots = {name.partition("param_groups.")[0] for name in names if ".param_groups." in f".{name}"}
+    # An optimizer under any key shows itself by its parameter groups. An older torch saves them as one item.
+    roots = {f"{name}.".partition("param_groups.")[0] for name in names if ".param_groups." in f".{name}."}
 
     return {
         name
