@@ -89,7 +89,9 @@ class Live:
 
     def starvation(self):
         """What the daemon has said of checkpoints that vanish."""
-        return "\n".join(each["reason"] for each in self.daemon.seen("warning") if "vanish" in each["reason"])
+        return "\n".join(
+            each["reason"] for each in self.daemon.seen("warning") if "starves" in each["reason"]
+        )
 
     def check_warned(self, setting):
         self.daemon.wait_for(lambda: setting in self.starvation())
