@@ -31,8 +31,7 @@ def about_series(roster: Roster, metrics: Sequence[Metric], facts: Facts, policy
         if all(metric.score(each.metrics) is None for each in series.checkpoints):
             close = get_close_matches(metric.name, found, n=1)
             yield (
-                f"no checkpoint named like {series.checkpoints[-1].name} has a score for {metric.name}, "
-                "so nothing goes. "
+                f"no checkpoint named like {series.key} has a score for {metric.name}, so nothing goes. "
                 + (f"Did you mean {close[0]}? " if close else "")
                 + (f"Metrics found: {listed(found, 40)}" if found else "No metrics were found")
             )

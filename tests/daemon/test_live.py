@@ -85,6 +85,16 @@ def test_no_worker_and_no_evaluation_outlives_the_daemon(root, watch, number):
     wait_for(lambda: all(map(is_gone, children)), "the daemon's processes to end")
 
 
+def test_a_misspelt_metric_is_reported_once_and_not_at_every_save(root, watch):
+    make_run(root, [1, 2], [0.5, 0.4])
+    daemon = watch(root, "--max-save", "1", "--best-by", "val_los:min")
+    daemon.wait_for_event("warning")
+    for step in (3, 4):
+        save(root / f"ckpt_{step}.pt", step)
+        daemon.wait_for_event("keep", step=step)
+    assert len(daemon.seen("warning")) == 1
+
+
 def test_a_dead_worker_is_replaced_and_its_job_done(root, watch):
     make_run(root, [1, 3])
     daemon = watch(root)
