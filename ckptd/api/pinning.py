@@ -70,15 +70,13 @@ def pin(checkpoint: PathLike, config: PathLike | None = None) -> tuple[Path, str
         return run / record.path, "pinned" if pins.add(directory, record.name) else "already pinned"
 
 
-def _unpin_all(top: Path) -> list[tuple[Path, str]]:
-    dropped = []
-    for run in runs_with_state(top):
-        with Directory.open(run) as directory:
-            for name in pins.read(directory):
-                with locks.editing(directory):
-                    pins.drop(directory, name)
-                dropped.append((run / name, "unpinned"))
-    return dropped or [(top, "has no pins")]
+def _drop_pins(run: Path, only: str | None = None) -> list[tuple[Path, str]]:
+    with Directory.open(run) as directory:
+        names = [name for name in pins.read(directory) if only in (None, name)]
+        for name in names:
+            with locks.editing(directory):
+                pins.drop(directory, name)
+    return [(run / name, "unpinned") for name in names]
 
 
 def unpin(checkpoint: PathLike, config: PathLike | None = None) -> list[tuple[Path, str]]:
@@ -92,15 +90,13 @@ def unpin(checkpoint: PathLike, config: PathLike | None = None) -> list[tuple[Pa
         else [(run, str(path.relative_to(run))) for run in _runs_above(path)]
     )
     for run, name in named:
-        with Directory.open(run) as directory:
-            if name in pins.read(directory):
-                with locks.editing(directory):
-                    pins.drop(directory, name)
-                return [(run / name, "unpinned")]
+        if dropped := _drop_pins(run, only=name):
+            return dropped
     if found:
         return [(path, "was not pinned")]
     if path.is_dir() and path.parent.name != outputs.PINNED:
-        return _unpin_all(Path(os.path.realpath(path)))
+        top = Path(os.path.realpath(path))
+        return [each for run in runs_with_state(top) for each in _drop_pins(run)] or [(top, "has no pins")]
     hint = (
         "; a pinned average is a plain copy, which you can delete"
         if path.parent.name == outputs.PINNED

@@ -119,7 +119,8 @@ def test_the_printed_command_restores_a_checkpoint_with_any_name(odd_name):
 def test_unpin_takes_the_root_that_restore_took():
     runs = [make_run(f"exp/{name}", [1, 2]) for name in "ab"]
     ckptd("watch", "--once", "exp", "--max-save", "1")
-    assert "`ckptd unpin exp`" in ckptd("trash", "restore", "exp").stderr
+    advice = ckptd("trash", "restore", "exp").stderr
+    assert "`ckptd unpin exp`" in advice and "drops every pin there" in advice
     assert ckptd("unpin", "exp/a").stdout.count("unpinned") == 1
     ckptd("watch", "--once", "exp", "--max-save", "1")
     assert [(run / "ckpt_1.pt").exists() for run in runs] == [False, True]
