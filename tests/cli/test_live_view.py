@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from ckptd.cli.live.rows import sparkline
+from ckptd.model.text import size_text
 from tests.support import SETTLED, backdate, ckptd, make_run, save, wait_for
 
 COLOUR = re.compile(r"\x1b\[(?:\d+;)*(?:3[0-8]|9[0-7])[;m]")
@@ -17,11 +18,12 @@ def row(pattern):
 
 def test_the_view_follows_a_run_through_a_resize_and_gives_the_terminal_back(pane):
     run = make_run("exp/a", [1, 2, 3, 4, 5], [0.9, 0.2, 0.3, 0.6, 0.7])
+    freed = size_text(sum((run / f"ckpt_{step}.pt").stat().st_size for step in (1, 4)))
     pane.type("export COLUMNS LINES")
     pane.type("stty -g > before; ckptd watch exp --max-save 2 --best-by val_loss; stty -g > after")
     screen = pane.wait_for(
         # The two removed checkpoints are still in the sparkline, and their bytes are freed.
-        row(r"^a +5 .* val_loss +0\.2 +█▁▂▅▆ +3 +[\d.]+ KB +[45]\.\d+ KB$"),
+        row(rf"^a +5 .* val_loss +0\.2 +█▁▂▅▆ +3 +[\d.]+ KB +{re.escape(freed)}$"),
         row(r"best2\.val_loss\.pt +current +steps 2, 3"),
         row(r"remove +a/ckpt_1\.pt: val_loss ranks #5"),
         "Keep the 2 best by val_loss",

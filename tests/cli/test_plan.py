@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from ckptd.model.text import size_text
 from tests.support import ckptd, make_run, once
 
 
@@ -12,7 +13,8 @@ def rows(output):
 
 
 def test_the_table_gives_each_checkpoint_its_score_action_and_reason():
-    make_run("run", [1, 2, 3, 4], [0.9, 0.2, 0.3, 0.6])
+    run = make_run("run", [1, 2, 3, 4], [0.9, 0.2, 0.3, 0.6])
+    sizes = [path.stat().st_size for path in sorted(run.glob("*.pt"))]
     output = ckptd("plan", "run", "--max-save", 2, "--best-by", "val_loss").stdout
     assert output.startswith("Policy: Keep the 2 best by val_loss (lowest) and the newest;")
     assert [(step, score, action, why) for step, score, _, action, why in rows(output)] == [
@@ -22,7 +24,8 @@ def test_the_table_gives_each_checkpoint_its_score_action_and_reason():
         ("4", "0.6", "keep", "newest"),
     ]
     assert re.search(r"averaged/best2\.val_loss\.pt +due.* steps 2, 3", output)
-    assert re.search(r"remove 1, which frees 2\.\d+ KB of [\d.]+ KB\. The policy needs at most", output)
+    freed, used = size_text(sizes[0]), size_text(sum(sizes))
+    assert f"remove 1, which frees {freed} of {used}. The policy needs at most" in output
 
 
 def test_a_long_history_folds_but_hides_nothing_that_a_rank_keeps():
