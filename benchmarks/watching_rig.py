@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from itertools import count
@@ -152,9 +153,11 @@ class Daemon:
                 return since
 
     def workers(self):
-        everyone = psutil.process_iter(["ppid", "cmdline"], ad_value=())
-        children = [each for each in everyone if each.info["ppid"] == self.process.pid]
-        return [each for each in children if "spawn_main" in " ".join(each.info["cmdline"])]
+        found = []
+        for child in self.process.children():
+            with suppress(psutil.NoSuchProcess):
+                found += [child] if "spawn_main" in " ".join(child.cmdline()) else []
+        return found
 
     def processor_seconds(self, workers=False):
         """From the kernel's clock of each process, which is finer than the ticks in /proc."""
