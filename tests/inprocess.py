@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from ckptd.config.setup import Setup, policy_flags
-from ckptd.daemon import worker
 from ckptd.daemon.events import Events
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.reconciler import Shared
 from ckptd.daemon.watcher import Watcher
+from ckptd.jobs import worker
 
 
 class InLine:

@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import Literal
 
 from ckptd import averaging
-from ckptd.api import ingredients
+from ckptd.api import average_inputs
 from ckptd.api.pinning import checkpoint_at
 from ckptd.api.runs import PathLike, as_paths
 from ckptd.api.scratch import scratch_beside
 from ckptd.config.average import Average, Contents, Scheme
 from ckptd.config.policy import Policy
 from ckptd.config.validate import validate
-from ckptd.daemon.evaluation import evaluate as evaluate_model
-from ckptd.daemon.search import AverageMaker, Candidate, Progress
-from ckptd.daemon.tasks import running_shares, running_weights
+from ckptd.jobs.evaluation import evaluate as evaluate_model
+from ckptd.jobs.search import AverageMaker, Candidate, Progress
+from ckptd.jobs.tasks import running_shares, running_weights
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.jobs import Outcome
 from ckptd.model.stored import Manifest
 from ckptd.policy.averages import MAX_FOLDS, evaluator_of, recipe_of
 from ckptd.store import outputs, records
+from ckptd.store.access import finalise, tree
 from ckptd.store.directory import Directory
-from ckptd.store.sealing import seal, tree
 
 _THREADS = 2
 
@@ -55,10 +55,10 @@ def average(
     `paths` are checkpoints, oldest first, or runs, from each of which `last`, `best`, `running` or `soup`
     chooses. The keywords are the keys of `[[watch.average]]`. `progress` gets the work done and the total.
     """
-    sources = list(map(ingredients.resolved, as_paths(paths)))
+    sources = list(map(average_inputs.resolved, as_paths(paths)))
     counted = best or last not in (None, "auto")
     chooses = bool(counted or (len(sources) == 1 and (last or running or soup)))
-    runs = [path for path in sources if ingredients.is_run(path, run_expected=chooses)]
+    runs = [path for path in sources if average_inputs.is_run(path, run_expected=chooses)]
     if not sources:
         raise UsageError("name the checkpoints to average, or a run")
     if runs and not (last or best or running or soup):
@@ -96,9 +96,9 @@ def average(
         raise UsageError(str(error)) from None
     settings = policy.averages[0]
 
-    candidates = [] if runs else ingredients.from_files(sources, settings)
+    candidates = [] if runs else average_inputs.from_files(sources, settings)
     for run in runs:
-        chosen, survey = ingredients.from_run(run, settings, series, config, policy.weights_key)
+        chosen, survey = average_inputs.from_run(run, settings, series, config, policy.weights_key)
         candidates += chosen
         policy = policy.model_copy(update={"weights_key": survey.policy.weights_key})
     if not candidates:
@@ -140,7 +140,7 @@ def _write(
         for file, version in zip(files, before, strict=True):
             if _version(file) != version:
                 raise CkptdError(f"{file} changed while it was read, so nothing was written: try again")
-        seal(staged, [file.stat() for file in files], staged.stat().st_gid)
+        finalise(staged, [file.stat() for file in files], staged.stat().st_gid)
         used = [candidates[position] for position in outcome.used]
         manifest = Manifest(
             inputs=tuple(str(each.source) for each in used),

@@ -7,7 +7,7 @@ from pathlib import Path
 from ckptd.api.scratch import scratch_beside
 from ckptd.averaging import average
 from ckptd.formats.protocol import Contents
-from ckptd.store.sealing import seal
+from ckptd.store.access import finalise
 
 
 @contextmanager
@@ -18,5 +18,5 @@ def staged_average(
     with scratch_beside(out) as scratch:
         staged = scratch / "average"
         average(inputs, staged, contents=contents, weights_key=weights_key)
-        seal(staged, [path.stat() for path in inputs], staged.stat().st_gid)
+        finalise(staged, [path.stat() for path in inputs], staged.stat().st_gid)
         yield staged

@@ -8,17 +8,17 @@ from msgspec.structs import replace
 
 from ckptd.config.location import default_config_path
 from ckptd.config.outline import Outline
-from ckptd.daemon.mounts import Mounts
 from ckptd.discovery import Scanner, find_runs
 from ckptd.model.errors import CkptdError
 from ckptd.model.layout import LOCAL_CONFIG
 from ckptd.model.run import Run
-from ckptd.model.stored import Findings
+from ckptd.model.stored import Facts
 from ckptd.store import pins, state
 from ckptd.store.directory import Directory
+from ckptd.system.mounts import Mounts
 
 
-def glance(path: Path) -> tuple[Run, Findings] | None:
+def glance(path: Path) -> tuple[Run, Facts] | None:
     """The run that `one_run` would find, without its scores.
 
     None if there is a config to validate, a save to wait for or trouble to explain: those are `one_run`'s.
@@ -29,12 +29,12 @@ def glance(path: Path) -> tuple[Run, Findings] | None:
     found = []
     try:
         for each in find_runs(root, lambda below: replace(_recorded(below, root)[0], exclude=())):
-            run, findings = _scan(each, root, bool(mounts.remote_type(each)))
+            run, facts = _scan(each, root, bool(mounts.remote_type(each)))
             if run.doubt or run.settles_in:
                 return None
             if run.checkpoints and each == root:
-                return run, findings
-            found += [(run, findings)] if run.checkpoints else []
+                return run, facts
+            found += [(run, facts)] if run.checkpoints else []
     except (OSError, CkptdError, msgspec.ValidationError):
         return None
     return found[0] if len(found) == 1 else None
@@ -49,11 +49,11 @@ def _recorded(path: Path, root: Path) -> tuple[Outline, Path]:
     return (msgspec.convert(owner.policy, Outline), owner.root_of(path)) if owner else (Outline(), root)
 
 
-def _scan(path: Path, root: Path, remote: bool) -> tuple[Run, Findings]:
+def _scan(path: Path, root: Path, remote: bool) -> tuple[Run, Facts]:
     outline, watched = _recorded(path, root)
     with Directory.open(path, root=root) as directory:
-        findings = state.read_findings(directory) or Findings()
+        facts = state.read_facts(directory) or Facts()
         restored = {name: sighting for name, sighting in pins.read(directory).items() if sighting}
-        copied = findings.inode not in (0, state.inode(directory))
+        copied = facts.inode not in (0, state.inode(directory))
         scanner = Scanner(path, watched, state.read_cache(directory))
-    return scanner.scan(outline, restored | findings.sightings, copied=copied, remote=remote), findings
+    return scanner.scan(outline, restored | facts.sightings, copied=copied, remote=remote), facts

@@ -98,11 +98,11 @@ def history(where: PathLike) -> History:
                     for each in removals_in(directory)
                     if any(name.is_relative_to(path) for name in (each.path, *each.members))
                 )
-                findings = state.read_findings(directory)
+                facts = state.read_facts(directory)
         except (OSError, CkptdError) as error:
             found.warnings.append(f"{run} could not be read: {explained(error)}")
             continue
-        if findings and findings.rotated and (run.is_relative_to(path) or run == path.parent):
+        if facts and facts.rotated and (run.is_relative_to(path) or run == path.parent):
             found.rotated.append(run)
     if not found.removals and not found.warnings and not os.path.lexists(path):
         raise UsageError(f"{where} does not exist, and ckptd has no record of removing it")

@@ -8,14 +8,14 @@ from ckptd.api.glance import glance
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Run
-from ckptd.model.stored import Findings
+from ckptd.model.stored import Facts
 from ckptd.model.text import listed
-from ckptd.policy.roster import Roster, ranked, roster_of
+from ckptd.policy.health import CheckedSeries, checked_series, ranked
 
 # A full survey takes longer to import than `latest` takes in all.
 if TYPE_CHECKING:
     from ckptd.api.runs import PathLike
-    from ckptd.daemon.survey import Survey
+    from ckptd.survey.surveyor import Survey
 
 
 def _surveyed(run: "PathLike", config: "PathLike | None", by: str | None = None) -> "Survey":
@@ -24,18 +24,18 @@ def _surveyed(run: "PathLike", config: "PathLike | None", by: str | None = None)
     return one_run(run, config, by)
 
 
-def rosters_of(survey: "Survey", series: str | None) -> list[Roster]:
+def series_of(survey: "Survey", series: str | None) -> list[CheckedSeries]:
     """The run's series, or the one with this label. What is known to be damaged or diverged is left out."""
-    return _rosters(survey.plan.run, survey.facts.findings, series)
+    return _series(survey.plan.run, survey.context.facts, series)
 
 
-def _rosters(run: Run, findings: Findings, series: str | None) -> list[Roster]:
+def _series(run: Run, facts: Facts, series: str | None) -> list[CheckedSeries]:
     chosen = [each for each in run.series if series in (None, each.label, each.key)]
     if not chosen:
         raise UsageError(
             f"{run.path} has no series {series}; it has {listed({each.label for each in run.series})}"
         )
-    return [roster_of(run, each, findings, "structure") for each in chosen]
+    return [checked_series(run, each, facts, "structure") for each in chosen]
 
 
 def metric_for(survey: "Survey", by: str | None) -> Metric:
@@ -53,12 +53,12 @@ def latest(run: "PathLike", *, series: str | None = None, config: "PathLike | No
     """The newest complete checkpoint of a run that is not known to be diverged or damaged."""
     if config is not None or not (seen := glance(Path(run))):
         survey = _surveyed(run, config)
-        seen = survey.run, survey.facts.findings
-    found, findings = seen
+        seen = survey.run, survey.context.facts
+    found, facts = seen
     newest: list[Checkpoint] = []
-    for roster in _rosters(found, findings, series):
-        if not roster.series.superseded:
-            newest += [each for each in roster.usable if each.resumable][-1:] or roster.usable[-1:]
+    for checked in _series(found, facts, series):
+        if not checked.series.superseded:
+            newest += [each for each in checked.usable if each.resumable][-1:] or checked.usable[-1:]
     if not newest:
         raise CkptdError(f"{found.path} has no complete, healthy checkpoint: `ckptd plan` says why")
     return found.path / max(newest, key=lambda each: each.time).path
@@ -78,9 +78,9 @@ def best(
     """
     survey = _surveyed(run, config, by)
     metric = metric_for(survey, by)
-    checkpoints = ranked((each for roster in rosters_of(survey, series) for each in roster.usable), metric)
+    checkpoints = ranked((each for checked in series_of(survey, series) for each in checked.usable), metric)
     models = {survey.run.path / each.path: metric.score(each.metrics) for each in checkpoints[:1]}
-    for path, output in survey.facts.outputs.items() if include_averages else ():
+    for path, output in survey.context.outputs.items() if include_averages else ():
         if output.intact and (series is None or path.name.startswith(f"{series}.")):
             models[path] = metric.score(output.manifest.metrics)
     scores = {path: score for path, score in models.items() if score is not None and not math.isnan(score)}

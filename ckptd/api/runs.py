@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 from ckptd.config.policy import Policy
 from ckptd.config.roots import Root
 from ckptd.config.setup import Setup
-from ckptd.daemon.mounts import Mounts
-from ckptd.daemon.survey import Survey, Surveyor, foreign, limits_of, pressures_of, recorded_policies
 from ckptd.discovery import find_runs
+from ckptd.model.context import Pressure
 from ckptd.model.errors import CkptdError, UsageError, explained
-from ckptd.model.facts import Pressure
 from ckptd.model.layout import STATE
 from ckptd.model.metric import Metric
 from ckptd.model.stored import Owner
 from ckptd.model.text import listed
 from ckptd.store import locks, staging, state
 from ckptd.store.directory import Directory
+from ckptd.survey.surveyor import Survey, Surveyor, foreign, limits_of, pressures_of, recorded_policies
+from ckptd.system.mounts import Mounts
 
 PathLike = str | os.PathLike[str]
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ckptd.daemon.survey import Survey
 from ckptd.model.errors import UsageError
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Run
-from ckptd.policy.roster import ranked, roster_of
+from ckptd.policy.health import checked_series, ranked
+from ckptd.survey.surveyor import Survey
 
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
 
@@ -36,8 +36,8 @@ def shown_metric(survey: Survey) -> Metric | None:
 
 def best_of(survey: Survey, metric: Metric) -> Checkpoint | None:
     run = survey.plan.run
-    rosters = (roster_of(run, series, survey.facts.findings, "structure") for series in run.series)
-    return next(iter(ranked((each for roster in rosters for each in roster.usable), metric)), None)
+    all_series = (checked_series(run, series, survey.context.facts, "structure") for series in run.series)
+    return next(iter(ranked((each for checked in all_series for each in checked.usable), metric)), None)
 
 
 def newest_of(run: Run) -> Checkpoint | None:

@@ -71,7 +71,7 @@ def _run_status(found: Found, planned: RunReport) -> RunStatus:
         best=best,
         checkpoints=len(planned.checkpoints),
         to_remove=len(survey.plan.removals),
-        in_trash=len(survey.facts.trash),
+        in_trash=len(survey.context.trash),
         used_bytes=planned.used_bytes,
         trash_bytes=survey.plan.trash,
         averages=planned.averages,

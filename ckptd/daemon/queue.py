@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptd.daemon.executor import Executor
+from ckptd.daemon.executors.protocol import Executor
 from ckptd.model.jobs import AnyJob, Order, Outcome
 
 Key = tuple[str, str, str, str]

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckptd.config.roots import Root
+from ckptd.daemon.controller import RETRY_AFTER, RunController
 from ckptd.daemon.events import Events
-from ckptd.daemon.keeper import RETRY_AFTER, Keeper
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.schedule import BEHIND_EVENTS, Schedule, jittered, poll_interval
-from ckptd.daemon.survey import Survey, has_room, limits_of, pressures_of
+from ckptd.model.context import Pressure
 from ckptd.model.errors import CkptdError, explained
-from ckptd.model.facts import Pressure
 from ckptd.model.jobs import AnyJob
 from ckptd.policy.limits import Limit
 from ckptd.policy.space import trash_to_empty
+from ckptd.survey.surveyor import Survey, has_room, limits_of, pressures_of
 
 # `--once` waits this many times for a run to settle, and then leaves it to the trainer that is still saving.
 _MAX_WAITS = 12
@@ -41,7 +41,7 @@ class Reconciler:
     def __init__(self, root: Root, shared: Shared, beat: Callable[[], bool]) -> None:
         """`beat` is called between runs. It returns False once the daemon is stopping."""
         self.root = root
-        self.keepers: dict[Path, Keeper] = {}
+        self.controllers: dict[Path, RunController] = {}
         self.schedule = Schedule()
         self.polling = False
         # By run: paths that a rename put in place since its last pass.
@@ -49,7 +49,7 @@ class Reconciler:
         # The runs whose last pass failed, and those that `--once` still waits for.
         self.broken: set[Path] = set()
         self.unfinished: set[Path] = set()
-        # The keepers' paths in order, so that those below a directory are side by side.
+        # The controllers' paths in order, so that those below a directory are side by side.
         self._paths: list[Path] = []
         self._shared = shared
         self._beat = beat
@@ -60,16 +60,18 @@ class Reconciler:
         self._readers: dict[Path, set[Path]] = {}
 
     def add(self, path: Path, remote: bool) -> None:
-        if path not in self.keepers:
+        if path not in self.controllers:
             shared = self._shared
-            self.keepers[path] = Keeper(path, self.root, remote, shared.queue, shared.events, shared.dry_run)
+            self.controllers[path] = RunController(
+                path, self.root, remote, shared.queue, shared.events, shared.dry_run
+            )
             insort(self._paths, path)
             self.schedule.after(path, 0)
 
     def drop(self, path: Path) -> None:
-        survey = self.keepers[path].survey
+        survey = self.controllers[path].survey
         del self._paths[bisect_left(self._paths, path)]
-        self.keepers.pop(path).close()
+        self.controllers.pop(path).close()
         self.schedule.forget(path)
         self.broken.discard(path)
         self.unfinished.discard(path)
@@ -93,41 +95,43 @@ class Reconciler:
 
     def surveys(self) -> list[Survey]:
         """Safe to call from another thread."""
-        return [survey for keeper in list(self.keepers.values()) if (survey := keeper.survey)]
+        return [survey for controller in list(self.controllers.values()) if (survey := controller.survey)]
 
     def standing_by(self) -> set[Path]:
         """The runs that another daemon acts on. Safe to call from another thread."""
-        return {keeper.path for keeper in list(self.keepers.values()) if keeper.tenure.standing_by}
+        return {
+            controller.path for controller in list(self.controllers.values()) if controller.lease.standing_by
+        }
 
     @property
     def failed(self) -> bool:
-        failures = (keeper.tenure.findings.failures for keeper in self.keepers.values())
+        failures = (controller.lease.facts.failures for controller in self.controllers.values())
         return bool(self.broken) or any(not each.transient for table in failures for each in table.values())
 
     @contextmanager
-    def _isolated(self, keeper: Keeper) -> Iterator[None]:
+    def _isolated(self, controller: RunController) -> Iterator[None]:
         """One bad run never stops the others. What could not be read is unknown, so nothing is done."""
         try:
             yield
         except Exception as error:
-            self._shared.queue.offer(keeper.path, self.root.below, ())
-            if isinstance(error, FileNotFoundError) and not keeper.path.exists():
-                self.drop(keeper.path)
+            self._shared.queue.offer(controller.path, self.root.below, ())
+            if isinstance(error, FileNotFoundError) and not controller.path.exists():
+                self.drop(controller.path)
                 return
-            self.broken.add(keeper.path)
-            self.unfinished.discard(keeper.path)
-            self.schedule.after(keeper.path, RETRY_AFTER)
-            keeper.announcer.say_once("pass", "error", "pass failed", reason=explained(error))
+            self.broken.add(controller.path)
+            self.unfinished.discard(controller.path)
+            self.schedule.after(controller.path, RETRY_AFTER)
+            controller.log.say_once("pass", "error", "pass failed", reason=explained(error))
             if not isinstance(error, OSError | CkptdError):
                 self._shared.events.trace(error)
 
     def reconcile(self) -> None:
         queue = self._shared.queue
         for order, outcome in queue.collect(self.root.below):
-            keeper = self.keepers[Path(order.job.run)]
-            self.schedule.after(keeper.path, 0)
-            with self._isolated(keeper):
-                keeper.finish(order, outcome)
+            controller = self.controllers[Path(order.job.run)]
+            self.schedule.after(controller.path, 0)
+            with self._isolated(controller):
+                controller.finish(order, outcome)
         if looked := self._look(self.schedule.take_due()):
             self._act(looked)
         # A run that is due has changed since its jobs were planned.
@@ -138,41 +142,41 @@ class Reconciler:
         self._progress_at = time.monotonic() + (_POLL_PROGRESS_EVERY if self.polling else 0)
         for running in queue.running(self.root.below):
             if running.order.staging:
-                running.progress = self.keepers[Path(running.order.job.run)].progress(running.order)
+                running.progress = self.controllers[Path(running.order.job.run)].progress(running.order)
 
     def _start(self, job: AnyJob) -> None:
-        keeper = self.keepers[Path(job.run)]
-        with self._isolated(keeper):
-            if not keeper.start(job):
-                self.schedule.after(keeper.path, 0)
+        controller = self.controllers[Path(job.run)]
+        with self._isolated(controller):
+            if not controller.start(job):
+                self.schedule.after(controller.path, 0)
 
-    def _look(self, due: Sequence[Path]) -> dict[Keeper, float]:
-        """Returns the keepers that could look, and how long each took."""
+    def _look(self, due: Sequence[Path]) -> dict[RunController, float]:
+        """Returns the controllers that could look, and how long each took."""
         looked = {}
         for path in due:
             if not self._beat():
                 return {}
-            if keeper := self.keepers.get(path):
-                started, before = time.monotonic(), keeper.survey
-                with self._isolated(keeper):
-                    keeper.look(self.renamed.pop(path, ()))
-                    looked[keeper] = time.monotonic() - started
-                    for directory in keeper.survey.run.log_directories if keeper.survey else ():
+            if controller := self.controllers.get(path):
+                started, before = time.monotonic(), controller.survey
+                with self._isolated(controller):
+                    controller.look(self.renamed.pop(path, ()))
+                    looked[controller] = time.monotonic() - started
+                    for directory in controller.survey.run.log_directories if controller.survey else ():
                         self._readers.setdefault(directory, set()).add(path)
                     if (
                         self.polling
-                        and keeper.survey
-                        and (not before or before.run.series != keeper.survey.run.series)
+                        and controller.survey
+                        and (not before or before.run.series != controller.survey.run.series)
                     ):
                         newest = max(
-                            (each.time for each in keeper.survey.run.checkpoints), default=time.time()
+                            (each.time for each in controller.survey.run.checkpoints), default=time.time()
                         )
                         # The server's clock is trusted only for a first guess.
                         self._changed_at[path] = started - (0 if before else max(0, time.time() - newest))
         return looked
 
-    def _act(self, looked: dict[Keeper, float]) -> None:
-        surveys = [keeper.survey for keeper in looked if keeper.survey]
+    def _act(self, looked: dict[RunController, float]) -> None:
+        surveys = [controller.survey for controller in looked if controller.survey]
         # Only when room is short do the other runs matter, and there may be thousands.
         limits = []
         if not has_room(self.root.watch, surveys, self.surveys):
@@ -180,69 +184,75 @@ class Reconciler:
             limits = limits_of(self.root.watch, surveys)
         pressures = pressures_of(limits, surveys)
         for path, pressure in pressures.items():
-            keeper = self.keepers[path]
+            controller = self.controllers[path]
             if (
-                keeper not in looked
-                and keeper.survey
-                and keeper.survey.facts.pressure.evict != pressure.evict
+                controller not in looked
+                and controller.survey
+                and controller.survey.context.pressure.evict != pressure.evict
             ):
                 self.schedule.after(path, 0)
-        for keeper in looked:
-            if keeper.survey:
-                keeper.survey.press(pressures.get(keeper.path, Pressure()))
+        for controller in looked:
+            if controller.survey:
+                controller.survey.press(pressures.get(controller.path, Pressure()))
         self._make_room(list(looked), limits)
-        for keeper, took in looked.items():
+        for controller, took in looked.items():
             if not self._beat():
                 return
-            with self._isolated(keeper):
+            with self._isolated(controller):
                 started = time.monotonic()
-                self._shared.queue.offer(keeper.path, self.root.below, keeper.act(self._shared.stalled_after))
-                self.broken.discard(keeper.path)
-                keeper.announcer.forget("pass")
-                self.schedule.passed(keeper.path, took + time.monotonic() - started)
-                self._reschedule(keeper)
+                self._shared.queue.offer(
+                    controller.path, self.root.below, controller.act(self._shared.stalled_after)
+                )
+                self.broken.discard(controller.path)
+                controller.log.forget("pass")
+                self.schedule.passed(controller.path, took + time.monotonic() - started)
+                self._reschedule(controller)
 
-    def _reschedule(self, keeper: Keeper) -> None:
-        path = keeper.path
+    def _reschedule(self, controller: RunController) -> None:
+        path = controller.path
         self.unfinished.discard(path)
-        if keeper.again_in is not None:
-            self.schedule.after(path, keeper.again_in)
-            if keeper.unfinished and self._shared.once:
-                self._waits[path] = self._waits.get(path, 0) + bool(keeper.again_in)
+        if controller.next_pass_in is not None:
+            self.schedule.after(path, controller.next_pass_in)
+            if controller.unfinished and self._shared.once:
+                self._waits[path] = self._waits.get(path, 0) + bool(controller.next_pass_in)
                 if self._waits[path] <= _MAX_WAITS:
                     self.unfinished.add(path)
         quiet_for = time.monotonic() - self._changed_at.get(path, time.monotonic())
         self.schedule.after(path, jittered(poll_interval(quiet_for) if self.polling else BEHIND_EVENTS))
 
-    def _make_room(self, looked: Sequence[Keeper], limits: Sequence[Limit]) -> None:
+    def _make_room(self, looked: Sequence[RunController], limits: Sequence[Limit]) -> None:
         """Empty trash early, so that the next saves and the jobs fit."""
         acting = {
-            keeper.path: (keeper, keeper.survey)
-            for keeper in looked
-            if keeper.survey and keeper.tenure.acting
+            controller.path: (controller, controller.survey)
+            for controller in looked
+            if controller.survey and controller.lease.acting
         }
         emptied: set[str] = set()
 
         def empty(runs: Sequence[Path], needed: int) -> None:
             entries = []
-            for keeper in map(self.keepers.__getitem__, runs):
-                if keeper.survey and keeper.tenure.acting and not keeper.survey.run.doubt:
-                    needed -= sum(each.frees for each in keeper.survey.facts.trash if each.id in emptied)
+            for controller in map(self.controllers.__getitem__, runs):
+                if controller.survey and controller.lease.acting and not controller.survey.run.doubt:
+                    needed -= sum(
+                        each.frees for each in controller.survey.context.trash if each.id in emptied
+                    )
                     entries += [
-                        (keeper, each) for each in keeper.survey.facts.trash if each.id not in emptied
+                        (controller, each)
+                        for each in controller.survey.context.trash
+                        if each.id not in emptied
                     ]
-            for keeper, entry in trash_to_empty(entries, needed):
+            for controller, entry in trash_to_empty(entries, needed):
                 emptied.add(entry.id)
-                with self._isolated(keeper):
-                    if keeper.purge([entry], "room is short"):
-                        self.schedule.after(keeper.path, 0)
+                with self._isolated(controller):
+                    if controller.purge([entry], "room is short"):
+                        self.schedule.after(controller.path, 0)
 
-        for path, (keeper, survey) in acting.items():
+        for path, (controller, survey) in acting.items():
             budget = survey.keep.budget
             over = survey.plan.used + survey.plan.room_wanted - budget if budget else 0
-            if (needed := max(over, keeper.shortfall)) > 0:
+            if (needed := max(over, controller.shortfall)) > 0:
                 empty([path], needed)
-            keeper.shortfall = 0
+            controller.shortfall = 0
         for limit in limits:
             runs = [plan.run.path for plan in limit.plans]
             wanted = max((acting[path][1].plan.room_wanted for path in runs if path in acting), default=None)

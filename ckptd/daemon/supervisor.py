@@ -14,13 +14,13 @@ from ckptd.config.daemon import Workers
 from ckptd.config.roots import Root
 from ckptd.config.setup import Setup, matches
 from ckptd.daemon.events import Events, Monitor
-from ckptd.daemon.executor import Executor
-from ckptd.daemon.local import LocalExecutor
+from ckptd.daemon.executors.local import LocalExecutor
+from ckptd.daemon.executors.protocol import Executor
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.reconciler import Shared
-from ckptd.daemon.survey import Survey
 from ckptd.daemon.watcher import TICK, Watcher
 from ckptd.model.errors import CkptdError
+from ckptd.survey.surveyor import Survey
 
 _TICK = 1.0
 _EXPAND_GLOBS_EVERY = 10.0
@@ -69,7 +69,7 @@ class Supervisor:
 
     def _executor(self, workers: Workers) -> Executor:
         if workers.executor == "slurm":
-            from ckptd.daemon.slurm import SlurmExecutor
+            from ckptd.daemon.executors.slurm import SlurmExecutor
 
             return SlurmExecutor(workers)
         return LocalExecutor(workers.count, workers.timeout, self.wake)

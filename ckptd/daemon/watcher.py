@@ -7,16 +7,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ckptd.config.roots import Root
+from ckptd.daemon.controller import RETRY_AFTER
 from ckptd.daemon.events import Level
-from ckptd.daemon.keeper import RETRY_AFTER
-from ckptd.daemon.mounts import Mounts
 from ckptd.daemon.observer import Changes, RootObserver
 from ckptd.daemon.reconciler import Reconciler, Shared
 from ckptd.daemon.schedule import BEHIND_EVENTS, jittered
-from ckptd.daemon.survey import Survey
 from ckptd.discovery import find_runs, run_of
 from ckptd.model.errors import explained
 from ckptd.policy.describe import describe
+from ckptd.survey.surveyor import Survey
+from ckptd.system.mounts import Mounts
 
 # The root itself is looked at this often, since its deletion or an unmount may send no event.
 TICK = 3.0
@@ -82,7 +82,7 @@ class Watcher(threading.Thread):
                     break
                 self._wake.wait(RETRY_AFTER)
             if not self.scanned:
-                shared.events.emit("debug", "scanned", root=str(self.path), runs=len(reconciler.keepers))
+                shared.events.emit("debug", "scanned", root=str(self.path), runs=len(reconciler.controllers))
             self.scanned = True
             busy = shared.queue.has_work(self.path)
             next_in = reconciler.schedule.seconds_to_next()
@@ -97,7 +97,7 @@ class Watcher(threading.Thread):
         if self._observer:
             self._observer.close()
         self._observer = self._root_inode = None
-        for path in list(self.reconciler.keepers):
+        for path in list(self.reconciler.controllers):
             self.reconciler.drop(path)
 
     def _turn(self) -> None:
@@ -109,8 +109,8 @@ class Watcher(threading.Thread):
             if root.path != reconciler.root.path or root.watch.poll != reconciler.root.watch.poll:
                 self._leave()
             reconciler.root, self._walk_at = root, 0.0
-            for path, keeper in reconciler.keepers.items():
-                keeper.root = root
+            for path, controller in reconciler.controllers.items():
+                controller.root = root
                 reconciler.schedule.after(path, 0)
         if announce:
             self._announce, self.policy = False, reconciler.root.policy_at(self.path)
@@ -166,7 +166,7 @@ class Watcher(threading.Thread):
         if self._observer:
             self._observer.close()
         self._observer, self.reconciler.polling, self._walk_at = None, True, 0.0
-        for path in self.reconciler.keepers:
+        for path in self.reconciler.controllers:
             self.reconciler.schedule.after(path, 0)
 
     def _add(self, path: Path) -> None:
@@ -211,7 +211,7 @@ class Watcher(threading.Thread):
             for path in self._concerned(Path(directory), altered):
                 reconciler.schedule.changed(path, only_written=not altered)
         for path in map(Path, changes.renamed):
-            if run := next((above for above in path.parents if above in reconciler.keepers), None):
+            if run := next((above for above in path.parents if above in reconciler.controllers), None):
                 reconciler.renamed.setdefault(run, set()).add(path)
 
     def _concerned(self, directory: Path, altered: bool) -> Iterable[Path]:
@@ -219,12 +219,12 @@ class Watcher(threading.Thread):
         reconciler, root = self.reconciler, self.reconciler.root
         if (
             altered
-            and directory not in reconciler.keepers
+            and directory not in reconciler.controllers
             and (run := run_of(root.path, directory, root.policy_at))
         ):
             self._add(run)
         if nearest := next(
-            (each for each in (directory, *directory.parents) if each in reconciler.keepers), None
+            (each for each in (directory, *directory.parents) if each in reconciler.controllers), None
         ):
             yield nearest
         yield from reconciler.readers_of(directory)

@@ -34,7 +34,7 @@ class Captured(Struct, frozen=True):
     number: int
 
 
-class Findings(Stored, frozen=True, kw_only=True):
+class Facts(Stored, frozen=True, kw_only=True):
     """`facts.json`: what scans and workers found out."""
 
     sightings: dict[str, Sighting] = {}

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from ckptd.config.average import Average
 from ckptd.config.policy import Policy
-from ckptd.model.facts import Facts, Output
+from ckptd.model.context import Context, Output
 from ckptd.model.jobs import BARE_SCORE, Combine, Evaluator, Recipe, accumulator_name
 from ckptd.model.plan import AveragePlan, AverageState
 from ckptd.model.run import Checkpoint, Run, Series, State, digest
 from ckptd.model.stored import Accumulator
 from ckptd.model.text import counted
-from ckptd.policy.roster import Roster
+from ckptd.policy.health import CheckedSeries
 from ckptd.policy.selection import Selection, rewound, select
 
 # A running average folds a long history in pieces, so that a crash loses little work.
@@ -58,10 +58,10 @@ def output_directory(run: Path, relative: Path, output_dir: str) -> Path:
     return Path(output_dir, relative) if output_dir.startswith("/") else run / output_dir
 
 
-def _output(run: Run, series: Series, average: Average, policy: Policy, facts: Facts) -> Path:
+def _output(run: Run, series: Series, average: Average, policy: Policy, context: Context) -> Path:
     several = sum(not each.superseded for each in run.series) > 1
     name = f"{series.label}.{average.title}" if several else average.title
-    directory = output_directory(run.path, facts.relative, average.output_dir or policy.output_dir)
+    directory = output_directory(run.path, context.relative, average.output_dir or policy.output_dir)
     return directory / (name if name.endswith(series.suffix) else name + series.suffix)
 
 
@@ -75,14 +75,20 @@ def _settings(average: Average, policy: Policy) -> tuple[str, str]:
 
 
 def plan_average(
-    run: Run, roster: Roster, average: Average, facts: Facts, policy: Policy, now: float, done: bool
+    run: Run,
+    checked: CheckedSeries,
+    average: Average,
+    context: Context,
+    policy: Policy,
+    now: float,
+    done: bool,
 ) -> Planned:
-    series = roster.series
-    output = _output(run, series, average, policy, facts)
-    published = facts.outputs.get(output)
+    series = checked.series
+    output = _output(run, series, average, policy, context)
+    published = context.outputs.get(output)
     folding, settings = _settings(average, policy)
-    accumulator = _accumulator(run, roster, average, facts, folding) if average.running else None
-    selection = select(roster, average, accumulator)
+    accumulator = _accumulator(run, checked, average, context, folding) if average.running else None
+    selection = select(checked, average, accumulator)
     inputs = selection.inputs
 
     def planned(state: AverageState, note: str = "", settled: bool = False) -> Planned:
@@ -109,25 +115,25 @@ def plan_average(
 
     wake_at = None
     settled = True
-    if comparable and not average.running and _lost_inputs(run, roster, comparable, len(inputs)):
+    if comparable and not average.running and _lost_inputs(run, checked, comparable, len(inputs)):
         note = f"kept as it is: only {counted(len(inputs), 'checkpoint')} could replace its inputs"
         return planned(AverageState.CURRENT, note, True)
-    if len(identities) < average.least or not roster.usable:
+    if len(identities) < average.least or not checked.usable:
         wait = f"needs {counted(average.least, 'input')}, has {len(identities)}"
     else:
         settled = False
-        wait, wake_at = ("", None) if done else _trigger(roster, average, comparable, now)
+        wait, wake_at = ("", None) if done else _trigger(checked, average, comparable, now)
     if wait and not (average.running and inputs):
         return replace(planned(AverageState.WAITING, wait, settled), wake_at=wake_at)
 
     batch = inputs[:MAX_FOLDS] if average.running else inputs
-    if unverified := tuple(each for each in batch if each.name in roster.unverified):
+    if unverified := tuple(each for each in batch if each.name in checked.unverified):
         verified = inputs[: batch.index(unverified[0])]
         if not (average.running and verified):
             return replace(planned(AverageState.DUE, "once its inputs are verified"), unverified=unverified)
         batch = verified
     # An average whose window has ended takes its structure from the last checkpoint in the window.
-    newest = batch[-1] if batch else roster.usable[-1]
+    newest = batch[-1] if batch else checked.usable[-1]
     job = Combine(
         run=str(run.path),
         series=series.key,
@@ -140,13 +146,15 @@ def plan_average(
         settings=settings,
         folding=folding,
         newest=newest,
-        ordinal=max(each.ordinal for each in roster.usable),
+        ordinal=max(each.ordinal for each in checked.usable),
         evaluator=evaluator_of(policy),
-        evaluations=facts.findings.evaluations if average.searches else {},
+        evaluations=context.facts.evaluations if average.searches else {},
         accumulator=accumulator,
         publish=not wait and len(batch) == len(inputs),
     )
-    state = AverageState.RUNNING if any(each.key == job.key for each in facts.in_flight) else AverageState.DUE
+    state = (
+        AverageState.RUNNING if any(each.key == job.key for each in context.in_flight) else AverageState.DUE
+    )
     note = "" if manifest is None or comparable else "its settings or its file changed"
     return replace(planned(state, note), job=job, wake_at=wake_at, unverified=unverified)
 
@@ -163,30 +171,30 @@ def _left_behind(run: Run) -> set[str]:
 
 
 def _accumulator(
-    run: Run, roster: Roster, average: Average, facts: Facts, folding: str
+    run: Run, checked: CheckedSeries, average: Average, context: Context, folding: str
 ) -> Accumulator | None:
     """The accumulator to continue. After a rewind or a change of settings there is none."""
-    found = facts.accumulators.get(accumulator_name(roster.series.key, average.title))
+    found = context.accumulators.get(accumulator_name(checked.series.key, average.title))
     if found is None or found.settings != folding or not found.folded:
         return None
     highest = max(found.folded, key=lambda each: each.step)
     latest = max(each.time for each in found.folded)
-    if rewound(roster, highest.step, latest) or _left_behind(run) & {each.identity for each in found.folded}:
+    if rewound(checked, highest.step, latest) or _left_behind(run) & {each.identity for each in found.folded}:
         return None
     return found
 
 
-def _lost_inputs(run: Run, roster: Roster, published: Output, count: int) -> bool:
+def _lost_inputs(run: Run, checked: CheckedSeries, published: Output, count: int) -> bool:
     """Whether a new average would be smaller merely because the old one's inputs are gone."""
     manifest = published.manifest
     before = manifest.candidates or manifest.identities
     steps = [step for step in manifest.steps if step is not None]
-    if count >= len(before) or not steps or rewound(roster, max(steps), manifest.newest):
+    if count >= len(before) or not steps or rewound(checked, max(steps), manifest.newest):
         return False
-    bad = {each.identity for each in roster.diverged} | _left_behind(run)
-    bad |= {each.identity for each in roster.series.checkpoints if each.name in roster.damaged}
+    bad = {each.identity for each in checked.diverged} | _left_behind(run)
+    bad |= {each.identity for each in checked.series.checkpoints if each.name in checked.damaged}
     # An input that was overwritten is not gone: the average no longer stands for what has its name.
-    now = {each.name: each.identity for each in roster.series.checkpoints if each.state is State.COMPLETE}
+    now = {each.name: each.identity for each in checked.series.checkpoints if each.state is State.COMPLETE}
     bad |= {
         old
         for name, old in zip(manifest.inputs, manifest.identities, strict=False)
@@ -196,14 +204,14 @@ def _lost_inputs(run: Run, roster: Roster, published: Output, count: int) -> boo
 
 
 def _trigger(
-    roster: Roster, average: Average, published: Output | None, now: float
+    checked: CheckedSeries, average: Average, published: Output | None, now: float
 ) -> tuple[str, float | None]:
     """What the average still waits for, and when that ends if it is a time."""
     if average.when == "done":
         return "until the run is done", None
     if published is None:
         return "", None
-    new = max(each.ordinal for each in roster.usable) - published.manifest.ordinal
+    new = max(each.ordinal for each in checked.usable) - published.manifest.ordinal
     if average.every > 1 and 0 <= new < average.every:
         return f"for {counted(average.every - new, 'more checkpoint')}", None
     if now < (earliest := published.manifest.created + average.min_interval) and average.min_interval:

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ckptd.config.policy import Watch
-from ckptd.model.facts import Pressure
+from ckptd.model.context import Pressure
 from ckptd.model.plan import Plan
 from ckptd.model.text import size_text
 from ckptd.policy import space

@@ -1,85 +1,90 @@
-"""The one function that decides: (run, facts, policy, now) gives a plan."""
+"""The one function that decides: (run, context, policy, now) gives a plan."""
 
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from ckptd.config.policy import Keep, Policy
-from ckptd.model.facts import Facts
+from ckptd.model.context import Context
 from ckptd.model.jobs import AnyJob
 from ckptd.model.plan import AveragePlan, AverageState, Decision, Plan
 from ckptd.model.run import Run, State
 from ckptd.model.text import size_text
-from ckptd.policy import chores, protections, retention, space, warnings
+from ckptd.policy import jobs as due
+from ckptd.policy import protections, retention, space, warnings
 from ckptd.policy.averages import Planned, evaluator_of, plan_average
-from ckptd.policy.roster import Roster, ranked, roster_of
+from ckptd.policy.health import CheckedSeries, checked_series, ranked
 
 
-def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
-    run = chores.with_evaluations(run, facts, evaluator_of(policy))
+def plan(run: Run, context: Context, policy: Policy, now: float) -> Plan:
+    run = due.with_evaluations(run, context, evaluator_of(policy))
     # A diverged checkpoint that was folded in could never be taken out again.
     folds = any(average.running for average in policy.average or ())
     level = "weights" if folds and policy.verify == "structure" else policy.verify
-    rosters = [roster_of(run, series, facts.findings, level) for series in run.series if series.checkpoints]
+    all_series = [
+        checked_series(run, series, context.facts, level) for series in run.series if series.checkpoints
+    ]
 
     newest, done, idle_at = _progress(run, policy, now)
-    averages = _averages(run, rosters, facts, policy, now, done)
-    unevaluated = [chores.unevaluated(roster, facts, policy) for roster in rosters]
+    averages = _averages(run, all_series, context, policy, now, done)
+    unevaluated = [due.unevaluated(checked, context, policy) for checked in all_series]
     settled = all(each.settled for each in averages) and not any(unevaluated)
-    frozen = done and not run.doubt and (settled or facts.findings.done_at == newest)
+    frozen = done and not run.doubt and (settled or context.facts.done_at == newest)
     keep = policy.keep_when_done if frozen else policy.keep
     # An average that was never made has nothing to freeze, as when one is added to a run that is done.
-    live = [each for each in averages if not (frozen and (each.settled or each.plan.output in facts.outputs))]
+    live = [
+        each for each in averages if not (frozen and (each.settled or each.plan.output in context.outputs))
+    ]
     holding = [] if policy.average is None else live
     metrics = retention.ranking_metrics(keep, holding)
 
-    decisions, wanted = _retention(run, rosters, keep, holding, facts, policy, now)
-    trash = sum(entry.frees for entry in facts.trash)
-    used = space.bytes_of(space.files_of(run)) + space.own_bytes(facts) + trash
-    decisions, over_budget = _evict(rosters, decisions, keep, facts, policy, used - trash, wanted)
-    decisions = chores.await_archive(decisions, keep, facts)
+    decisions, wanted = _retention(run, all_series, keep, holding, context, policy, now)
+    trash = sum(entry.frees for entry in context.trash)
+    used = space.bytes_of(space.files_of(run)) + space.own_bytes(context) + trash
+    decisions, over_budget = _evict(all_series, decisions, keep, context, policy, used - trash, wanted)
+    decisions = due.await_archive(decisions, keep, context)
 
     if not any(each.job or each.unverified for each in live):
-        decisions = _mark_slim(rosters, decisions, keep, facts, wanted)
+        decisions = _mark_slim(all_series, decisions, keep, context, wanted)
     wanted |= {checkpoint.name for each in live for checkpoint in each.unverified}
     wanted |= {checkpoint.name for each in unevaluated for checkpoint in each}
-    jobs: list[AnyJob] = [*chores.capture(run, facts, policy)]
-    for roster, unscored in zip(rosters, unevaluated, strict=True):
-        jobs += chores.verify(run, roster, wanted, facts, policy)
-        jobs += chores.evaluate(run, roster, unscored, policy)
+    jobs: list[AnyJob] = [*due.capture(run, context, policy)]
+    for checked, unscored in zip(all_series, unevaluated, strict=True):
+        jobs += due.verify(run, checked, wanted, context, policy)
+        jobs += due.evaluate(run, checked, unscored, policy)
     jobs += [each.job for each in live if each.job]
-    jobs += [*chores.archive(run, decisions, keep, facts), *chores.slim(run, decisions, policy)]
+    jobs += [*due.archive(run, decisions, keep, context), *due.slim(run, decisions, policy)]
 
-    failed = facts.findings.failures
+    failed = context.facts.failures
     failures = {job.label: failed[job.label] for job in jobs if job.label in failed}
     reserve = 0 if done else space.SAVES_RESERVED * space.one_save(run)
     freeable = space.freed_by(each.checkpoint for each in decisions if each.remove)
-    rooms = [] if facts.pressure.room is None else [facts.pressure.room]
+    rooms = [] if context.pressure.room is None else [context.pressure.room]
     rooms += [keep.budget - used + trash] if keep.budget else []
     jobs, missing, retry_at = _admitted(
-        [] if run.doubt else jobs, facts, min(rooms, default=None), reserve, now
+        [] if run.doubt else jobs, context, min(rooms, default=None), reserve, now
     )
 
-    earlier = facts.findings.diverged_at
+    earlier = context.facts.diverged_at
     onsets = {
         each.series.key: each.onset(earlier.get(each.series.key))
-        for each in rosters
+        for each in all_series
         if not each.series.superseded
     }
     diverged_at = {key: onset.step for key, onset in onsets.items() if onset}
     main = next(iter(policy.wanted_metrics), None)
     releases = (
         each.time + keep.unscored_for
-        for roster in rosters
+        for checked in all_series
         for metric in metrics
-        for each in protections.passed_over(roster, metric)
+        for each in protections.passed_over(checked, metric)
     )
     times = [
         idle_at,
         *retry_at,
         *releases,
         *(each.wake_at for each in live),
-        *(e.expires for e in facts.trash),
+        *(e.expires for e in context.trash),
     ]
     inputs = {
         each.name for planned in live for each in (*planned.selection.inputs, *planned.selection.upcoming)
@@ -87,26 +92,30 @@ def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
     return Plan(
         run=run,
         decisions=tuple(decisions),
-        averages=tuple(_shown(each, run, facts, each not in live, missing) for each in averages),
+        averages=tuple(_shown(each, run, context, each not in live, missing) for each in averages),
         jobs=tuple(jobs),
         warnings=(
             *([f"nothing is removed or averaged: {run.doubt}"] if run.doubt else ()),
             *run.warnings,
             *(warnings.about_divergence(key, step) for key, step in diverged_at.items()),
-            *(text for roster in rosters for text in warnings.about_series(roster, metrics, facts, policy)),
-            *warnings.about_rotation(run, rosters, keep, live, facts, policy),
+            *(
+                text
+                for checked in all_series
+                for text in warnings.about_series(checked, metrics, context, policy)
+            ),
+            *warnings.about_rotation(run, all_series, keep, live, context, policy),
             *warnings.about_failures(failures),
             *(f"the job {label} waits for {size_text(count)} more room" for label, count in missing.items()),
-            *filter(None, (over_budget, facts.pressure.warning)),
+            *filter(None, (over_budget, context.pressure.warning)),
         ),
         best={
-            roster.series.key: order[0]
-            for roster in rosters
-            if main and not roster.series.superseded and (order := ranked(roster.usable, main))
+            checked.series.key: order[0]
+            for checked in all_series
+            if main and not checked.series.superseded and (order := ranked(checked.usable, main))
         },
         diverged_at=diverged_at,
         diverged_earlier=frozenset(key for key, onset in onsets.items() if onset and not onset.certain),
-        baselines={each.lineage: each.baseline for each in rosters if each.baseline is not None},
+        baselines={each.lineage: each.baseline for each in all_series if each.baseline is not None},
         done_at=newest if frozen else None,
         done=done,
         failures=failures,
@@ -114,14 +123,14 @@ def plan(run: Run, facts: Facts, policy: Policy, now: float) -> Plan:
         hold=tuple(
             each
             for each in (run.checkpoints if policy.hold else ())
-            if each.state is State.COMPLETE and (each.name in inputs or each.name in facts.pins)
+            if each.state is State.COMPLETE and (each.name in inputs or each.name in context.pins)
         ),
         wake_at=min((time for time in times if time is not None and time >= now), default=None),
         used=used,
         trash=trash,
         freeable=freeable,
         room_wanted=reserve + sum(job.bytes for job in jobs),
-        peak=space.peak(run, keep, policy.averages, [each.average for each in holding], facts),
+        peak=space.peak(run, keep, policy.averages, [each.average for each in holding], context),
     )
 
 
@@ -138,27 +147,27 @@ def _progress(run: Run, policy: Policy, now: float) -> tuple[float, bool, float 
 
 
 def _averages(
-    run: Run, rosters: Sequence[Roster], facts: Facts, policy: Policy, now: float, done: bool
+    run: Run, all_series: Sequence[CheckedSeries], context: Context, policy: Policy, now: float, done: bool
 ) -> list[Planned]:
-    current = [roster for roster in rosters if not roster.series.superseded]
+    current = [checked for checked in all_series if not checked.series.superseded]
     if policy.average is None and policy.keep.has_rule:
-        kept = retention.placed(rosters, policy.keep)
+        kept = retention.placed(all_series, policy.keep)
         current = [
             replace(one, usable=tuple(each for each in one.usable if each.name in kept)) for one in current
         ]
     return [
-        plan_average(run, roster, average, facts, policy, now, done)
-        for roster in current
+        plan_average(run, checked, average, context, policy, now, done)
+        for checked in current
         for average in policy.averages
     ]
 
 
 def _retention(
     run: Run,
-    rosters: Sequence[Roster],
+    all_series: Sequence[CheckedSeries],
     keep: Keep,
     holding: Sequence[Planned],
-    facts: Facts,
+    context: Context,
     policy: Policy,
     now: float,
 ) -> tuple[list[Decision], set[str]]:
@@ -166,38 +175,44 @@ def _retention(
     if run.doubt:
         reasons = ("removal is suspended",)
         return [
-            Decision(checkpoint=each, series=roster.series.key, remove=False, reasons=reasons)
-            for roster in rosters
-            for each in roster.series.checkpoints
+            Decision(checkpoint=each, series=checked.series.key, remove=False, reasons=reasons)
+            for checked in all_series
+            for each in checked.series.checkpoints
         ], set()
     metrics = retention.ranking_metrics(keep, holding)
-    places = retention.placed(rosters, keep, holding)
-    guards = retention.protected(rosters, keep, metrics, facts, policy, now)
-    wary: set[str] = set()
+    places = retention.placed(all_series, keep, holding)
+    guards = retention.protected(all_series, keep, metrics, context, policy, now)
+    kept_in_doubt: set[str] = set()
     may_go = any(each.name not in places and each.name not in guards for each in run.checkpoints)
-    if may_go and any(roster.unverified for roster in rosters):
-        doubted = [roster.warily() for roster in rosters]
-        wary = {*retention.placed(doubted, keep, holding)}
-        wary |= {*retention.protected(doubted, keep, metrics, facts, policy, now)}
-    decisions = [each for roster in rosters for each in retention.decide(roster, keep, places, guards, wary)]
+    if may_go and any(checked.unverified for checked in all_series):
+        doubted = [checked.only_verified() for checked in all_series]
+        kept_in_doubt = {*retention.placed(doubted, keep, holding)}
+        kept_in_doubt |= {*retention.protected(doubted, keep, metrics, context, policy, now)}
+    decisions = [
+        each
+        for checked in all_series
+        for each in retention.decide(checked, keep, places, guards, kept_in_doubt)
+    ]
     # The newest is always read, so that a divergence is noticed under any policy.
-    wanted = {roster.usable[-1].name for roster in rosters if roster.usable and not roster.series.superseded}
+    wanted = {
+        checked.usable[-1].name for checked in all_series if checked.usable and not checked.series.superseded
+    }
     if any(each.waits_for for each in decisions):
         wanted |= places.keys()
     return decisions, wanted
 
 
 def _evict(
-    rosters: Sequence[Roster],
+    all_series: Sequence[CheckedSeries],
     decisions: Sequence[Decision],
     keep: Keep,
-    facts: Facts,
+    context: Context,
     policy: Policy,
     used: int,
     wanted: set[str],
 ) -> tuple[list[Decision], str]:
     """Meet the run's budget and the watch's limits. Adds to `wanted` what must be verified first."""
-    evicted = dict(facts.pressure.evict) if policy.evict else {}
+    evicted = dict(context.pressure.evict) if policy.evict else {}
     warning = ""
     if keep.budget:
         limit = f"the run's budget of {size_text(keep.budget)}"
@@ -208,12 +223,12 @@ def _evict(
     if not evicted:
         return list(decisions), warning
     # Only the best and the newest are sure to stay, so they must be healthy before the others go.
-    mainstays = {each.name for roster in rosters for each in roster.usable[-1:]}
+    mainstays = {each.name for checked in all_series for each in checked.usable[-1:]}
     mainstays |= {
-        each.name for one in rosters for metric in keep.metrics for each in ranked(one.usable, metric)[:1]
+        each.name for one in all_series for metric in keep.metrics for each in ranked(one.usable, metric)[:1]
     }
     instead = tuple(each.checkpoint for each in decisions if each.checkpoint.name in mainstays)
-    waits_for = "verified" if any(mainstays & roster.unverified for roster in rosters) else ""
+    waits_for = "verified" if any(mainstays & checked.unverified for checked in all_series) else ""
     wanted |= mainstays
     return [
         replace(
@@ -226,24 +241,28 @@ def _evict(
 
 
 def _mark_slim(
-    rosters: Sequence[Roster], decisions: Sequence[Decision], keep: Keep, facts: Facts, wanted: set[str]
+    all_series: Sequence[CheckedSeries],
+    decisions: Sequence[Decision],
+    keep: Keep,
+    context: Context,
+    wanted: set[str],
 ) -> list[Decision]:
     """Apply `optimizer_last`. Adds to `wanted` what must be verified first."""
     if keep.optimizer_last is None:
         return list(decisions)
     staying = {each.checkpoint.name for each in decisions if not each.remove}
     kept = [
-        replace(one, usable=tuple(each for each in one.usable if each.name in staying)) for one in rosters
+        replace(one, usable=tuple(each for each in one.usable if each.name in staying)) for one in all_series
     ]
-    spared = {each.name for each, _ in protections.newest([roster.warily() for roster in kept])}
+    spared = {each.name for each, _ in protections.newest([checked.only_verified() for checked in kept])}
     slim = {}
-    for roster in kept:
-        whole = chores.keeps_optimizer(roster, keep)
+    for checked in kept:
+        whole = due.keeps_optimizer(checked, keep)
         wanted |= {each.name for each in whole[-keep.optimizer_last :]}
         spared |= {each.name for each in whole} | {
-            each.name for each, _ in protections.claimed(roster, facts)
+            each.name for each, _ in protections.claimed(checked, context)
         }
-        for each in roster.usable:
+        for each in checked.usable:
             if (each.optimizer_members or each.optimizer_inside) and each.name not in spared:
                 slim[each.name] = tuple(whole[-keep.optimizer_last :])
     return [
@@ -253,13 +272,13 @@ def _mark_slim(
 
 
 def _admitted(
-    jobs: Iterable[AnyJob], facts: Facts, room: int | None, reserve: int, now: float
+    jobs: Iterable[AnyJob], context: Context, room: int | None, reserve: int, now: float
 ) -> tuple[list[AnyJob], dict[str, int], list[float]]:
     """The jobs that may start, the bytes that others lack, and when those that failed are tried again."""
     admitted, missing, retry_at = [], {}, []
-    flying = {job.key: job for job in facts.in_flight}
+    flying = {job.key: job for job in context.in_flight}
     for job in jobs:
-        failure = facts.findings.failures.get(job.label)
+        failure = context.facts.failures.get(job.label)
         if job.key in flying:
             if flying[job.key].signature != job.signature:
                 admitted.append(job)
@@ -273,9 +292,11 @@ def _admitted(
     return admitted, missing, retry_at
 
 
-def _shown(planned: Planned, run: Run, facts: Facts, frozen: bool, missing: dict[str, int]) -> AveragePlan:
+def _shown(
+    planned: Planned, run: Run, context: Context, frozen: bool, missing: dict[str, int]
+) -> AveragePlan:
     shown, job = planned.plan, planned.job
-    published = facts.outputs.get(shown.output)
+    published = context.outputs.get(shown.output)
     if frozen:
         names = published.manifest.identities if published else ()
         inputs = tuple(each for each in run.checkpoints if each.identity in names)
@@ -286,7 +307,7 @@ def _shown(planned: Planned, run: Run, facts: Facts, frozen: bool, missing: dict
     if job and job.label in missing:
         note = f"for room: {size_text(missing[job.label])} are missing"
         return replace(shown, state=AverageState.WAITING, note=note, missing_bytes=missing[job.label])
-    failure = facts.findings.failures.get(job.label) if job else None
+    failure = context.facts.failures.get(job.label) if job else None
     if failure and shown.state is AverageState.DUE:
         return replace(shown, state=AverageState.FAILED, note=failure.error)
     return shown

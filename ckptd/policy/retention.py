@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ckptd.config.policy import Keep, Policy
-from ckptd.model.facts import Facts
+from ckptd.model.context import Context
 from ckptd.model.metric import Metric
 from ckptd.model.plan import Decision, Reason
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import duration_text
 from ckptd.policy import protections
 from ckptd.policy.averages import Planned
-from ckptd.policy.roster import Roster, ranked
+from ckptd.policy.health import CheckedSeries, ranked
 from ckptd.policy.rules import MILESTONE, RECENT, RULES, UNRULED, Kept
 from ckptd.policy.selection import select
 
@@ -27,22 +27,26 @@ def _gathered(*sources: Kept) -> Reasons:
     return dict(reasons)
 
 
-def placed(rosters: Sequence[Roster], keep: Keep, averages: Sequence[Planned] = ()) -> Reasons:
+def placed(all_series: Sequence[CheckedSeries], keep: Keep, averages: Sequence[Planned] = ()) -> Reasons:
     """The checkpoints that fill a place, and so push others out."""
-    newest = max((each.time for roster in rosters for each in roster.usable), default=0.0)
+    newest = max((each.time for checked in all_series for each in checked.usable), default=0.0)
     return _gathered(
-        *(rule(roster, keep, newest) for roster in rosters for rule in RULES),
-        protections.newest(rosters),
-        *(_inputs(roster, averages) for roster in rosters),
+        *(rule(checked, keep, newest) for checked in all_series for rule in RULES),
+        protections.newest(all_series),
+        *(_inputs(checked, averages) for checked in all_series),
     )
 
 
-def _inputs(roster: Roster, averages: Sequence[Planned]) -> Kept:
+def _inputs(checked: CheckedSeries, averages: Sequence[Planned]) -> Kept:
     for planned in averages:
-        series = roster.series
+        series = checked.series
         if series.superseded or series.not_averaged or planned.plan.series != series.key:
             continue
-        selection = select(roster, planned.average, planned.accumulator) if roster.wary else planned.selection
+        selection = (
+            select(checked, planned.average, planned.accumulator)
+            if checked.verified_only
+            else planned.selection
+        )
         role = "not yet folded into" if planned.average.running else "input of"
         for checkpoint in selection.inputs:
             yield checkpoint, Reason(f"{role} {planned.plan.name}")
@@ -56,35 +60,46 @@ def ranking_metrics(keep: Keep, averages: Sequence[Planned]) -> list[Metric]:
 
 
 def protected(
-    rosters: Sequence[Roster], keep: Keep, metrics: Sequence[Metric], facts: Facts, policy: Policy, now: float
+    all_series: Sequence[CheckedSeries],
+    keep: Keep,
+    metrics: Sequence[Metric],
+    context: Context,
+    policy: Policy,
+    now: float,
 ) -> Reasons:
     given_up_before = None if policy.evaluate else now - keep.unscored_for
     return _gathered(
-        *(protections.troubled(roster) for roster in rosters),
-        *(protections.claimed(roster, facts) for roster in rosters),
-        *(protections.unscored(roster, metric, given_up_before) for roster in rosters for metric in metrics),
+        *(protections.troubled(checked) for checked in all_series),
+        *(protections.claimed(checked, context) for checked in all_series),
+        *(
+            protections.unscored(checked, metric, given_up_before)
+            for checked in all_series
+            for metric in metrics
+        ),
     )
 
 
-def decide(roster: Roster, keep: Keep, places: Reasons, guards: Reasons, wary: set[str]) -> list[Decision]:
-    """`wary` names what would stay if every unverified checkpoint proved bad."""
+def decide(
+    checked: CheckedSeries, keep: Keep, places: Reasons, guards: Reasons, kept_in_doubt: set[str]
+) -> list[Decision]:
+    """`kept_in_doubt` names what would stay if every unverified checkpoint proved bad."""
     # Milestones and recent saves grow with the run. A removal leans only on the nearest earlier one.
     stand_ins = tuple(
         each
-        for each in roster.usable
+        for each in checked.usable
         if any(
             reason.worth is None or reason.worth[0] not in (UNRULED, RECENT, MILESTONE)
             for reason in places.get(each.name, ())
         )
     )
-    diverged = {each.name for each in roster.diverged}
+    diverged = {each.name for each in checked.diverged}
     ranks = {
-        metric: {each.name: rank for rank, each in enumerate(ranked(roster.usable, metric), 1)}
+        metric: {each.name: rank for rank, each in enumerate(ranked(checked.usable, metric), 1)}
         for metric in keep.metrics
     }
     decisions = []
     earlier: tuple[Checkpoint, ...] = ()
-    for checkpoint in roster.series.checkpoints:
+    for checkpoint in checked.series.checkpoints:
         reasons = [*places.get(checkpoint.name, ()), *guards.get(checkpoint.name, ())]
         if checkpoint.name in places:
             earlier = (checkpoint,)
@@ -97,10 +112,10 @@ def decide(roster: Roster, keep: Keep, places: Reasons, guards: Reasons, wary: s
         decisions.append(
             Decision(
                 checkpoint=checkpoint,
-                series=roster.series.key,
+                series=checked.series.key,
                 remove=not reasons,
                 reasons=texts,
-                waits_for="verified" if not reasons and checkpoint.name in wary else "",
+                waits_for="verified" if not reasons and checkpoint.name in kept_in_doubt else "",
                 instead=() if reasons else (*stand_ins, *earlier),
                 worth=max(worths) if reasons and len(worths) == len(reasons) else None,
                 diverged=checkpoint.name in diverged,

@@ -7,7 +7,7 @@ from msgspec import Struct
 from ckptd.config.average import Average
 from ckptd.model.run import Checkpoint
 from ckptd.model.stored import Accumulator
-from ckptd.policy.roster import Roster, ranked
+from ckptd.policy.health import CheckedSeries, ranked
 
 REWIND_AFTER = 600.0
 
@@ -19,33 +19,33 @@ class Selection(Struct, frozen=True):
     upcoming: tuple[Checkpoint, ...] = ()
 
 
-def select(roster: Roster, average: Average, accumulator: Accumulator | None = None) -> Selection:
-    window = [each for each in roster.usable if average.covers(each.step)]
+def select(checked: CheckedSeries, average: Average, accumulator: Accumulator | None = None) -> Selection:
+    window = [each for each in checked.usable if average.covers(each.step)]
     if average.count is None:
-        return Selection(tuple(_unfolded(roster, window, average.stride or 1, accumulator)))
+        return Selection(tuple(_unfolded(checked, window, average.stride or 1, accumulator)))
     order = ranked(window, average.metric) if average.ranked and average.metric else window[::-1]
-    chosen = list(roster.first(average.count, _spaced(roster, order, average.stride or 1)))
+    chosen = list(checked.first(average.count, _spaced(checked, order, average.stride or 1)))
     inputs = tuple(sorted(chosen, key=lambda each: each.step))
     if not average.stride or average.ranked or not inputs:
         return Selection(inputs)
     # The newest input gives way to each new save. Unless the first save a full stride after the input
     # before it stays, no checkpoint would live long enough to become the second newest input.
     earliest = inputs[-2].step + average.stride if len(inputs) > 1 else window[0].step
-    upcoming = roster.first(1, (each for each in window if each.step >= earliest))
+    upcoming = checked.first(1, (each for each in window if each.step >= earliest))
     return Selection(inputs, tuple(each for each in upcoming if each is not inputs[-1]))
 
 
-def _spaced(roster: Roster, order: Sequence[Checkpoint], stride: int) -> Iterator[Checkpoint]:
+def _spaced(checked: CheckedSeries, order: Sequence[Checkpoint], stride: int) -> Iterator[Checkpoint]:
     taken: list[int] = []
     for checkpoint in order:
         if all(abs(checkpoint.step - step) >= stride for step in taken):
             yield checkpoint
-            if roster.fills_place(checkpoint):
+            if checked.fills_place(checkpoint):
                 taken.append(checkpoint.step)
 
 
 def _unfolded(
-    roster: Roster, window: Sequence[Checkpoint], stride: int, accumulator: Accumulator | None
+    checked: CheckedSeries, window: Sequence[Checkpoint], stride: int, accumulator: Accumulator | None
 ) -> Iterator[Checkpoint]:
     folded = {each.step for each in accumulator.folded} if accumulator else set()
     highest = max(folded, default=None)
@@ -54,11 +54,11 @@ def _unfolded(
         spaced = stride == 1 or highest is None or checkpoint.step - highest >= stride
         if spaced and checkpoint.step not in folded:
             yield checkpoint
-            if roster.fills_place(checkpoint):
+            if checked.fills_place(checkpoint):
                 folded.add(checkpoint.step)
                 highest = checkpoint.step
 
 
-def rewound(roster: Roster, step: int, time: float) -> bool:
+def rewound(checked: CheckedSeries, step: int, time: float) -> bool:
     """Whether the series has gone back since its newest checkpoint had this step and time."""
-    return any(each.step < step and each.time > time + REWIND_AFTER for each in roster.usable)
+    return any(each.step < step and each.time > time + REWIND_AFTER for each in checked.usable)

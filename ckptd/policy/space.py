@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ckptd.config.average import Average
 from ckptd.config.policy import Keep
-from ckptd.model.facts import Facts
+from ckptd.model.context import Context
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, File, Run, State
 from ckptd.model.stored import TrashEntry
@@ -36,9 +36,9 @@ def freed_by(checkpoints: Iterable[Checkpoint]) -> int:
     return bytes_of(file for file in files if file.links <= max(1, going[file.inode]))
 
 
-def own_bytes(facts: Facts) -> int:
+def own_bytes(context: Context) -> int:
     """What averages and accumulators take."""
-    return facts.accumulator_bytes + sum(output.size for output in facts.outputs.values())
+    return context.accumulator_bytes + sum(output.size for output in context.outputs.values())
 
 
 def files_of(run: Run) -> Iterable[File]:
@@ -97,7 +97,7 @@ def trash_to_empty(
 
 
 def peak(
-    run: Run, keep: Keep, averages: Sequence[Average], held: Sequence[Average], facts: Facts
+    run: Run, keep: Keep, averages: Sequence[Average], held: Sequence[Average], context: Context
 ) -> int | None:
     """The most disk that the policy will need, trash aside. `held` are the averages that hold inputs."""
     if not keep.has_rule or keep.every:
@@ -123,7 +123,7 @@ def peak(
                 best[average.by] = max(best.get(average.by, 0), average.count or 0)
             else:
                 newest = max(newest, average.count or 1)
-        claimed = sum(bool(each.needed) or each.name in facts.pins for each in complete)
+        claimed = sum(bool(each.needed) or each.name in context.pins for each in complete)
         # One more is being written while all of these still stand.
         total += (newest + sum(best.values()) + spaced + claimed + 1) * max(each.size for each in complete)
         weights = complete[-1].weights_bytes or complete[-1].size

@@ -12,8 +12,8 @@ from urllib.parse import quote, unquote
 
 from msgspec.structs import replace
 
+from ckptd.model.context import Output
 from ckptd.model.errors import CkptdError
-from ckptd.model.facts import Output
 from ckptd.model.layout import STATE
 from ckptd.model.run import File, stamp_of
 from ckptd.model.stored import Manifest

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ckptd.model.errors import CkptdError
 from ckptd.model.layout import STATE
 from ckptd.model.scores import Alignment
-from ckptd.model.stored import Findings, Owner
+from ckptd.model.stored import Facts, Owner
 from ckptd.store import accumulators, records
 from ckptd.store.directory import Directory
 
@@ -24,20 +24,20 @@ def inode(run: Directory) -> int:
     return status.st_ino if status else 0
 
 
-def read_findings(run: Directory) -> Findings | None:
-    findings = records.read(run, FACTS, Findings)
-    if findings:
+def read_facts(run: Directory) -> Facts | None:
+    facts = records.read(run, FACTS, Facts)
+    if facts:
         # Every checkpoint of a series is stored with the same alignments. In memory one copy will do.
         shared: dict[tuple[Alignment, ...], tuple[Alignment, ...]] = {}
-        for name, sighting in findings.sightings.items():
+        for name, sighting in facts.sightings.items():
             if scores := sighting.scores:
                 alignments = shared.setdefault(scores.alignments, scores.alignments)
-                findings.sightings[name] = replace(sighting, scores=replace(scores, alignments=alignments))
-    return findings
+                facts.sightings[name] = replace(sighting, scores=replace(scores, alignments=alignments))
+    return facts
 
 
-def write_findings(run: Directory, findings: Findings) -> None:
-    records.write(run, FACTS, findings)
+def write_facts(run: Directory, facts: Facts) -> None:
+    records.write(run, FACTS, facts)
 
 
 def read_owner(run: Directory) -> Owner | None:

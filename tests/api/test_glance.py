@@ -47,11 +47,11 @@ def test_a_glance_sees_what_a_survey_does_under_the_recorded_policy(tmp_path):
         save(run / f"seed_{step}.pt", value, at=SETTLED + step)
     save(run / "seed_9.pt", 9, at=SETTLED - 3600)
     watch_once(tmp_path, 'pattern = "seed_{step}.pt"\nexclude = "/a/seed_4.pt"\naverage = []')
-    found, findings = glance(run)
+    found, facts = glance(run)
     survey = one_run(run)
     assert seen(found) == seen(survey.run)
     assert [each.superseded for each in found.series] == [True, False]
-    assert findings.health == survey.facts.findings.health
+    assert facts.health == survey.context.facts.health
     assert ckptd.latest(run) == run / "seed_2.pt"
 
 

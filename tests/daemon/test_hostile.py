@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from ckptd.api import pinning, trashes
-from ckptd.daemon.keeper import Keeper
+from ckptd.daemon.controller import RunController
 from ckptd.model.errors import UsageError
 from ckptd.model.jobs import Combine
 from tests.inprocess import reconcile
@@ -145,15 +145,15 @@ def test_odd_names_are_kept_removed_restored_and_logged_as_text(tmp_path):
 )
 def test_a_last_look_stops_a_removal_that_is_no_longer_right(run, monkeypatch, change, cause):
     (run / "ckpt_1.pt").unlink()
-    act = Keeper.act
+    act = RunController.act
 
     # No real race can be timed to fall between the plan and the act.
-    def act_late(keeper, *arguments):
+    def act_late(controller, *arguments):
         monkeypatch.undo()
         change(run)
-        return act(keeper, *arguments)
+        return act(controller, *arguments)
 
-    monkeypatch.setattr(Keeper, "act", act_late)
+    monkeypatch.setattr(RunController, "act", act_late)
     passes = reconcile(run, 'verify = "structure"', max_save=1)
     assert passes.said(cause)
     assert (run / "ckpt_2.pt").exists()

@@ -3,7 +3,7 @@ from pathlib import Path
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.results import with_failure
 from ckptd.model.jobs import Order, Outcome, Slim, Verify
-from ckptd.model.stored import Findings
+from ckptd.model.stored import Facts
 from tests.policy.histories import checkpoint
 
 WATCH = Path("/watch")
@@ -67,8 +67,8 @@ def test_a_health_check_never_waits_behind_an_average():
 
 def test_a_job_that_keeps_failing_backs_off_until_its_inputs_change(monkeypatch):
     monkeypatch.setattr("time.time", lambda: 0.0)
-    findings, delays = Findings(), []
+    facts, delays = Facts(), []
     for step in (1, 1, 1, 2):
-        findings = with_failure(findings, job("/a", "x", step), Outcome(error="no"))
-        delays += [each.retry_at for each in findings.failures.values()]
+        facts = with_failure(facts, job("/a", "x", step), Outcome(error="no"))
+        delays += [each.retry_at for each in facts.failures.values()]
     assert delays == [5, 10, 20, 5]

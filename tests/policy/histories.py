@@ -5,10 +5,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
-from ckptd.model.facts import Facts
+from ckptd.model.context import Context
 from ckptd.model.health import Health
 from ckptd.model.run import Checkpoint, File, Run, Series
-from ckptd.model.stored import Findings
+from ckptd.model.stored import Facts
 from ckptd.policy.planner import plan
 
 START = 1_000_000.0
@@ -46,13 +46,13 @@ def run_of(checkpoints, **fields):
     return Run(path=Path("/run"), series=tuple(series), **fields)
 
 
-def planned(checkpoints, *, health=None, now=START + 100, facts=None, run=None, **policy):
+def planned(checkpoints, *, health=None, now=START + 100, context=None, run=None, **policy):
     """Each checkpoint is verified and healthy, but for the steps in `health`. None there is unverified."""
     known = {each.stamp: (health or {}).get(each.step, HEALTHY) for each in checkpoints}
-    facts = facts or Facts(findings=Findings())
-    findings = replace(facts.findings, health={stamp: found for stamp, found in known.items() if found})
+    context = context or Context(facts=Facts())
+    facts = replace(context.facts, health={stamp: found for stamp, found in known.items() if found})
     policy = Policy.model_validate(policy).completed()
-    return plan(run_of(checkpoints, **(run or {})), replace(facts, findings=findings), policy, now)
+    return plan(run_of(checkpoints, **(run or {})), replace(context, facts=facts), policy, now)
 
 
 def kept(result):

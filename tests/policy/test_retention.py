@@ -3,11 +3,11 @@ from math import nan
 import pytest
 from msgspec.structs import replace
 
-from ckptd.model.facts import Facts
+from ckptd.model.context import Context
 from ckptd.model.health import Health
 from ckptd.model.jobs import Verify
 from ckptd.model.run import File, State
-from ckptd.model.stored import Findings
+from ckptd.model.stored import Facts
 from tests.policy.histories import DIVERGED, START, checkpoint, going_now, kept, planned, scored
 
 
@@ -92,8 +92,8 @@ def test_what_is_not_whole_stays_and_fills_no_place(state):
 def test_pins_the_trainers_needs_and_jobs_in_flight_protect():
     history = [*steps(1, 2), checkpoint(3, needed=("the trainer's best",)), *steps(4, 5)]
     job = Verify(run="/run", inputs=(history[3],))
-    facts = Facts(pins=frozenset({"ckpt_1.pt"}), in_flight=(job,))
-    assert kept(planned(history, keep={"max_save": 1}, facts=facts)) == [1, 3, 4, 5]
+    context = Context(pins=frozenset({"ckpt_1.pt"}), in_flight=(job,))
+    assert kept(planned(history, keep={"max_save": 1}, context=context)) == [1, 3, 4, 5]
 
 
 def test_the_newest_step_that_all_series_share_stays():
@@ -166,9 +166,9 @@ DONE = {"marker": "done", "keep": {"max_save": 1}}
 def test_done_rules_wait_for_the_averages_and_a_newer_save_reopens_the_run():
     history, policy = steps(1, 2, 3), {"keep": {"max_save": 3}, "done": DONE}
     assert kept(planned(history, run={"marker_time": START + 50}, **policy)) == [1, 2, 3]
-    recorded = Facts(findings=Findings(done_at=START + 3))
-    assert kept(planned(history, run={"marker_time": START + 50}, facts=recorded, **policy)) == [3]
-    assert kept(planned(history, run={"marker_time": START + 2}, facts=recorded, **policy)) == [1, 2, 3]
+    recorded = Context(facts=Facts(done_at=START + 3))
+    assert kept(planned(history, run={"marker_time": START + 50}, context=recorded, **policy)) == [3]
+    assert kept(planned(history, run={"marker_time": START + 2}, context=recorded, **policy)) == [1, 2, 3]
 
 
 def test_a_run_is_done_after_idling():
@@ -188,8 +188,8 @@ def test_a_budget_only_warns_unless_evict_is_set():
 
 def test_eviction_spares_the_best_and_the_protected_and_says_so():
     keep = {"max_save": 4, "best_by": "loss", "budget": 1}
-    facts = Facts(pins=frozenset({"ckpt_4.pt"}))
-    result = planned(scored("loss", 0.3, 0.1, 0.2, 0.4, 0.5), keep=keep, evict=True, facts=facts)
+    context = Context(pins=frozenset({"ckpt_4.pt"}))
+    result = planned(scored("loss", 0.3, 0.1, 0.2, 0.4, 0.5), keep=keep, evict=True, context=context)
     assert kept(result) == [2, 4, 5]
     assert any("best or protected" in warning for warning in result.warnings)
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from ckptd.config.setup import Setup
-from ckptd.daemon import hooks
+from ckptd.daemon.monitors import hooks
 from ckptd.daemon.supervisor import Supervisor
 from tests.service.configs import LIGHT, watch_table, write_config
 from tests.support import make_run, once, save, steps_in

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from ckptd.config.daemon import Workers
-from ckptd.daemon import slurm
+from ckptd.daemon.executors import slurm
 from ckptd.model.errors import UsageError
 from ckptd.model.jobs import Order, Verify
 from tests.service.configs import REPOSITORY, watch_table, write_config

@@ -14,9 +14,9 @@ from ckptd.cli.words import command, telling
 from ckptd.config.policy import Policy
 from ckptd.config.roots import Root
 from ckptd.daemon.logs import sentence
-from ckptd.daemon.survey import Survey
 from ckptd.model.text import counted, listed, short, size_text
 from ckptd.policy.describe import describe
+from ckptd.survey.surveyor import Survey
 
 _STYLES = {"warning": "yellow", "error": "bold red", "remove": "red", "average": "green", "best": "magenta"}
 # Fields that the table sums up already.

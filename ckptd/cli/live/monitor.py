@@ -17,9 +17,9 @@ from ckptd.cli.output import note
 from ckptd.cli.words import command, run_name
 from ckptd.daemon.events import Level
 from ckptd.daemon.supervisor import Supervisor
-from ckptd.daemon.survey import Survey
 from ckptd.model.errors import explained
 from ckptd.model.jobs import Combine
+from ckptd.survey.surveyor import Survey
 
 _EVENTS_KEPT = 200
 # The rest of the view says these already, and a purge follows every removal.
@@ -102,7 +102,7 @@ class LiveView:
         self._painted = state
 
         def row_of(survey: Survey) -> Row:
-            version = self._changes[str(survey.run.path)], survey.facts.pins
+            version = self._changes[str(survey.run.path)], survey.context.pins
             return Row(
                 run_name(survey.run.path, [root.below for root in roots]),
                 survey,

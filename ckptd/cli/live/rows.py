@@ -12,10 +12,10 @@ from ckptd.api.scoring import best_of, newest_of, shown_metric
 from ckptd.cli.live.past import Past
 from ckptd.cli.screen import STATE_STYLES, text
 from ckptd.cli.words import span, tail
-from ckptd.daemon.survey import Survey
 from ckptd.model.metric import Metric
 from ckptd.model.plan import AveragePlan, AverageState
 from ckptd.model.text import printable, score_text, size_text, steps_text
+from ckptd.survey.surveyor import Survey
 
 # How far each running average has come, by its output.
 Progress = Mapping[str, float | None]

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from pebble import ProcessExpired, ProcessPool
 
-from ckptd.daemon import worker
+from ckptd.jobs import worker
 from ckptd.model.jobs import Order, Outcome
 from ckptd.model.text import duration_text
 

@@ -8,23 +8,23 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
-from ckptd.daemon.announcer import Announcer
-from ckptd.daemon.survey import recorded_policies
-from ckptd.model.stored import Findings, Owner
+from ckptd.daemon.run_log import RunLog
+from ckptd.model.stored import Facts, Owner
 from ckptd.policy.describe import describe, is_stricter
 from ckptd.store import locks, state
 from ckptd.store.directory import Directory, unless_full
+from ckptd.survey.surveyor import recorded_policies
 
 
-class Tenure:
-    def __init__(self, announcer: Announcer) -> None:
+class RunLease:
+    def __init__(self, log: RunLog) -> None:
         self.acting = False
-        self.findings = self._saved = Findings()
+        self.facts = self._saved = Facts()
         # The policies of the daemons that this one took over from.
         self.inherited: list[Policy] = []
         # `status` holds the lease for an instant to test it, so only a second refusal means a daemon.
         self.refusals = 0
-        self._announcer = announcer
+        self._log = log
         self._lease = locks.Lease()
         self._recorded: Policy | None = None
         self._leaseless = False
@@ -53,7 +53,7 @@ class Tenure:
             if not acquired:
                 self._stand_by(owner, recorded, policy)
                 return False
-            findings = state.read_findings(run) or Findings()
+            facts = state.read_facts(run) or Facts()
             with unless_full(), locks.editing(run):
                 state.sweep(run)
         except BaseException:
@@ -61,11 +61,11 @@ class Tenure:
             raise
         if self.standing_by:
             self.inherited = [each for each in recorded if each.as_table() != policy.as_table()]
-            self._announcer.say("info", "took over")
-        self._saved, self._recorded = findings, recorded[0] if recorded else None
+            self._log.say("info", "took over")
+        self._saved, self._recorded = facts, recorded[0] if recorded else None
         # A new daemon may have the extra, or the fix, that the last one lacked.
-        health = {stamp: each for stamp, each in findings.health.items() if not each.unread}
-        self.findings = replace(findings, health=health, failures={})
+        health = {stamp: each for stamp, each in facts.health.items() if not each.unread}
+        self.facts = replace(facts, health=health, failures={})
         self.acting, self.refusals = True, 0
         return True
 
@@ -74,20 +74,20 @@ class Tenure:
         if not self.standing_by:
             return
         acting = f"process {owner.pid} on {owner.host}" if owner else "another daemon"
-        self._announcer.say_once("role", "info", "standing by", reason=f"{acting} acts on this run")
+        self._log.say_once("role", "info", "standing by", reason=f"{acting} acts on this run")
         if any(is_stricter(policy, each) for each in recorded):
             reason = (
                 "this daemon's policy is stricter than the acting one's. After a takeover it also honours "
                 f"that one, until it is restarted: {describe(recorded[0])}"
             )
-            self._announcer.say_once("stricter", "warning", "stricter policy", reason=reason)
+            self._log.say_once("stricter", "warning", "stricter policy", reason=reason)
 
     def record(self, run: Directory, policy: Policy, depth: int, relative: Path) -> None:
         """Note the policy in force. A first one, or a stricter one, engages the brake."""
         if policy is self._recorded:
             return
         if self._recorded is None or is_stricter(policy, self._recorded):
-            self.findings = replace(self.findings, braked_at=time.time())
+            self.facts = replace(self.facts, braked_at=time.time())
             # Before the policy, or a crash would lose the brake.
             self.save(run)
         owner = Owner(
@@ -104,11 +104,11 @@ class Tenure:
             self._recorded = policy
 
     def save(self, run: Directory) -> None:
-        """On a full disk the findings stay in memory, so that the daemon can still free space."""
-        if self.findings != self._saved:
+        """On a full disk the facts stay in memory, so that the daemon can still free space."""
+        if self.facts != self._saved:
             with unless_full():
-                state.write_findings(run, self.findings)
-                self._saved = self.findings
+                state.write_facts(run, self.facts)
+                self._saved = self.facts
 
     def release(self) -> None:
         self.acting = False

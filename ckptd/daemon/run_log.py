@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ckptd.daemon.events import Events, Level
-from ckptd.daemon.survey import Survey
 from ckptd.model.plan import AverageState, Decision
 from ckptd.model.run import Checkpoint, State
 from ckptd.policy.describe import describe
+from ckptd.survey.surveyor import Survey
 
 MIN_STALL = 600.0
 _STALL_GAPS = 3
@@ -23,7 +23,7 @@ def _gist(reasons: tuple[str, ...]) -> frozenset[str]:
     return frozenset(_NUMBERS.sub("", reason) for reason in reasons if "the job" not in reason)
 
 
-class Announcer:
+class RunLog:
     def __init__(self, events: Events, run: Path) -> None:
         self._events = events
         self._run = run
@@ -105,15 +105,15 @@ class Announcer:
 
         Returns what has been announced, to be stored, and when the run would count as stalled.
         """
-        plan, findings = survey.plan, survey.facts.findings
-        announced = dict(findings.announced)
+        plan, facts = survey.plan, survey.context.facts
+        announced = dict(facts.announced)
         for series, step in plan.diverged_at.items():
             if series not in plan.diverged_earlier and announced.get(f"diverged {series}") != str(step):
                 announced[f"diverged {series}"] = str(step)
                 reason = f"the weights hold NaN or infinity from step {step}; the healthy checkpoints stay"
                 self.say("error", "diverged", series=series, step=step, reason=reason)
         for series, best in plan.best.items():
-            checked = survey.policy.verify == "structure" or best.stamp in findings.health
+            checked = survey.policy.verify == "structure" or best.stamp in facts.health
             if checked and announced.get(f"best {series}") != best.identity:
                 announced[f"best {series}"] = best.identity
                 metric = survey.policy.wanted_metrics[0]

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.config.daemon import SbatchOptions, Workers
-from ckptd.daemon import slurm_job
-from ckptd.daemon.command import run_command
+from ckptd.daemon.executors import slurm_job
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.jobs import Order, Outcome
 from ckptd.model.text import install_hint
 from ckptd.store import records
 from ckptd.store.directory import Directory
+from ckptd.system.command import run_command
 
 COMMAND_TIMEOUT = 60.0
 # A controller that has not answered for this long has lost its jobs.

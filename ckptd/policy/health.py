@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ckptd.model.health import Health
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Run, Series, State
-from ckptd.model.stored import Findings
+from ckptd.model.stored import Facts
 
 _PARAMETER = re.compile(r"(^|[./_:])(weights?|bias|kernel|gamma|beta|embeddings?|[wb]\d*)($|[/_:])", re.I)
 
@@ -20,7 +20,7 @@ class Onset(NamedTuple):
     certain: bool
 
 
-class Roster(Struct, frozen=True, kw_only=True):
+class CheckedSeries(Struct, frozen=True, kw_only=True):
     series: Series
     # Names the series since its last rewind, which may have begun another model.
     lineage: str
@@ -36,13 +36,13 @@ class Roster(Struct, frozen=True, kw_only=True):
     # The checkpoint that must be read to learn the baseline.
     start: Checkpoint | None = None
     # Unverified checkpoints fill no place. This shows what stays if each of them proves bad.
-    wary: bool = False
+    verified_only: bool = False
 
-    def warily(self) -> "Roster":
-        return replace(self, wary=True)
+    def only_verified(self) -> "CheckedSeries":
+        return replace(self, verified_only=True)
 
     def fills_place(self, checkpoint: Checkpoint) -> bool:
-        return not self.wary or checkpoint.name not in self.unverified
+        return not self.verified_only or checkpoint.name not in self.unverified
 
     def first(self, places: int, ordered: Iterable[Checkpoint]) -> Iterator[Checkpoint]:
         """The checkpoints from the start of `ordered` up to the one that fills the last place."""
@@ -73,17 +73,17 @@ def ranked(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint
     return [checkpoint for _, checkpoint in sorted(keyed, key=lambda pair: pair[0])]
 
 
-def roster_of(run: Run, series: Series, findings: Findings, verify: str) -> Roster:
+def checked_series(run: Run, series: Series, facts: Facts, verify: str) -> CheckedSeries:
     names = [each.name for each in series.checkpoints] if series.superseded else run.sightings
     rewind = max((run.sightings[name].superseded_at for name in names if name in run.sightings), default=0)
     lineage = f"{series.key} {'until' if series.superseded else 'since'} {rewind:.0f}"
     ordered = tuple(sorted(series.checkpoints, key=lambda each: (each.step, each.time, each.name)))
     complete = [each for each in ordered if each.state is State.COMPLETE]
-    health = {each.name: findings.health[each.stamp] for each in complete if each.stamp in findings.health}
+    health = {each.name: facts.health[each.stamp] for each in complete if each.stamp in facts.health}
     damaged = {name: found.damage for name, found in health.items() if found.damage}
     sound = [each for each in complete if each.name not in damaged]
 
-    baseline = findings.baselines.get(lineage)
+    baseline = facts.baselines.get(lineage)
     start = None
     if baseline is None:
         read = [found for found in health.values() if not found.damage and not found.unread]
@@ -108,7 +108,7 @@ def roster_of(run: Run, series: Series, findings: Findings, verify: str) -> Rost
             known = deep_enough and (baseline is not None or not found.non_finite)
         if not known:
             unverified.add(checkpoint.name)
-    return Roster(
+    return CheckedSeries(
         series=replace(series, checkpoints=ordered),
         lineage=lineage,
         usable=tuple(usable),

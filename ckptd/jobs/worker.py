@@ -74,7 +74,7 @@ def perform(order: Order) -> Outcome:
 
 
 def _guarded(run: Directory, order: Order) -> Outcome:
-    from ckptd.daemon.tasks import Task
+    from ckptd.jobs.tasks import Task
 
     job = order.job
     task = Task(run, order)

@@ -3,14 +3,14 @@
 import os
 
 from ckptd.daemon.events import Monitor
-from ckptd.daemon.hooks import HookRunner
+from ckptd.daemon.monitors.hooks import HookRunner
 from ckptd.daemon.supervisor import Supervisor
 
 
 def monitors_for(supervisor: Supervisor) -> list[Monitor]:
     monitors: list[Monitor] = []
     if os.environ.get("NOTIFY_SOCKET"):
-        from ckptd.daemon.systemd import Notifier
+        from ckptd.daemon.monitors.systemd import Notifier
 
         monitors.append(Notifier())
     if supervisor.shared.dry_run:
@@ -19,7 +19,7 @@ def monitors_for(supervisor: Supervisor) -> list[Monitor]:
     monitors.append(HookRunner(supervisor))
     prometheus = supervisor.setup.config.prometheus
     if prometheus.textfile or prometheus.port:
-        from ckptd.daemon.prometheus import Exporter
+        from ckptd.daemon.monitors.prometheus import Exporter
 
         monitors.append(Exporter(supervisor, prometheus))
     return monitors

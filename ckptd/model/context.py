@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ckptd.model.jobs import AnyJob
-from ckptd.model.stored import Accumulator, Findings, Manifest, TrashEntry
+from ckptd.model.stored import Accumulator, Facts, Manifest, TrashEntry
 
 
 class Output(Struct, frozen=True):
@@ -27,8 +27,8 @@ class Pressure(Struct, frozen=True, kw_only=True):
     warning: str = ""
 
 
-class Facts(Struct, frozen=True, kw_only=True):
-    findings: Findings = Findings()
+class Context(Struct, frozen=True, kw_only=True):
+    facts: Facts = Facts()
     pins: frozenset[str] = frozenset()
     # By absolute path.
     outputs: dict[Path, Output] = {}

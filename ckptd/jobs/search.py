@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ckptd import averaging
 from ckptd.averaging.schemes import weights_for
-from ckptd.daemon.evaluation import evaluate
+from ckptd.jobs.evaluation import evaluate
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Evaluator, Outcome, Recipe
 from ckptd.model.metric import Metric

@@ -8,7 +8,7 @@ from ckptd.model.plan import Decision, Plan
 _SPARED = "kept by the policy of the daemon that this one took over from"
 
 
-def restrained(plan: Plan, other: Plan) -> Plan:
+def honouring(plan: Plan, other: Plan) -> Plan:
     """`plan`, removing nothing that `other` keeps."""
     theirs = {decision.checkpoint.name: decision for decision in other.decisions}
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from ckptd.model.errors import CkptdError
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint
+from ckptd.store.access import finalise
 from ckptd.store.directory import TEMPORARY, Directory
-from ckptd.store.sealing import seal
 
 # From linux/fs.h: share the blocks until one of the two files changes.
 _FICLONE = 0x40049409
@@ -73,7 +73,7 @@ def archive(run: Directory, checkpoint: Checkpoint, destination: Path) -> Path:
             partial.unlink(missing_ok=True)
             try:
                 clone(run, file.path, partial)
-                seal(partial, list(_above(run, file.path)), run.home.st_gid)
+                finalise(partial, list(_above(run, file.path)), run.home.st_gid)
                 if not _is_copy(run, file.path, partial):
                     raise CkptdError(f"the copy at {target} differs from {file.path}: check that storage")
                 with Directory.open(target.parent) as parent:

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from ckptd.config.daemon import SbatchOptions
-from ckptd.daemon import worker
+from ckptd.jobs import worker
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import Order, Outcome
 from ckptd.model.stored import Stored

@@ -4,9 +4,9 @@ import json
 import os
 from pathlib import Path
 
-from ckptd.daemon.command import run_command
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import BARE_SCORE, Evaluator
+from ckptd.system.command import run_command
 
 
 def evaluate(evaluator: Evaluator, model: Path) -> dict[str, float]:

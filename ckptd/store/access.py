@@ -28,7 +28,7 @@ def _allowed(inputs: Iterable[os.stat_result], group: int) -> int:
     return mode
 
 
-def seal(staged: Path, inputs: Sequence[os.stat_result], group: int) -> None:
+def finalise(staged: Path, inputs: Sequence[os.stat_result], group: int) -> None:
     """The result belongs to its inputs' owner and the run's group, and is no more readable than any input."""
     owners = {status.st_uid for status in inputs}
     owner = owners.pop() if len(owners) == 1 and os.geteuid() == 0 else -1

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from ckptd import averaging
 from ckptd.averaging.schemes import weights_for
-from ckptd.daemon import copies
-from ckptd.daemon.evaluation import evaluate
-from ckptd.daemon.search import AverageMaker, Candidate
+from ckptd.jobs import copies
+from ckptd.jobs.evaluation import evaluate
+from ckptd.jobs.search import AverageMaker, Candidate
 from ckptd.model.errors import CkptdError
 from ckptd.model.health import Health
 from ckptd.model.jobs import Archive, Capture, Combine, Evaluate, Order, Outcome, Recipe, Slim, Verify
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import listed
+from ckptd.store.access import finalise
 from ckptd.store.accumulators import RUNNING
 from ckptd.store.directory import Directory
-from ckptd.store.sealing import seal
 from ckptd.store.staging import PROGRESS, STAGED_ACCUMULATOR, STAGED_COPY, STAGED_OUTPUT
 
 _PROGRESS_EVERY = 0.25
@@ -54,7 +54,7 @@ class Task:
                 return self._evaluate(job)
             case Capture():
                 copies.clone(self._run, job.inputs[0].source, Path(STAGED_COPY))
-                self._seal(Path(STAGED_COPY))
+                self._finalise(Path(STAGED_COPY))
             case Slim():
                 self._slim(job)
             case Archive():
@@ -70,14 +70,14 @@ class Task:
             with suppress(OSError):
                 Path(PROGRESS).write_text(f"{done / total:.3f}")
 
-    def _seal(self, staged: Path, *also: str) -> None:
+    def _finalise(self, staged: Path, *also: str) -> None:
         paths = [*also]
         for checkpoint in self._order.job.reads:
             inside = [file.path for file in checkpoint.files if file.path.startswith(checkpoint.source)]
             paths += [*inside, *(str(above) for path in inside for above in Path(path).parents[:-1])]
         statuses = [status for path in set(paths) if (status := self._run.status(path))]
         # The run's own mode guards its files, but not a copy that is published elsewhere.
-        seal(staged, [*statuses, *([self._run.home] if self._order.shelf else [])], self._run.home.st_gid)
+        finalise(staged, [*statuses, *([self._run.home] if self._order.shelf else [])], self._run.home.st_gid)
 
     def _verify(self, job: Verify) -> Outcome:
         problems = []
@@ -107,7 +107,7 @@ class Task:
         averaging.slim(source, Path(STAGED_COPY), weights_key=job.weights_key)
         status = source.lstat()
         os.utime(STAGED_COPY, ns=(status.st_atime_ns, status.st_mtime_ns))
-        self._seal(Path(STAGED_COPY))
+        self._finalise(Path(STAGED_COPY))
 
     def _out(self, job: Combine) -> Path:
         directory = Path(self._order.shelf, self._order.staging) if self._order.shelf else Path()
@@ -127,7 +127,7 @@ class Task:
             threads=self._order.threads,
             progress=self._progress,
         ).make()
-        self._seal(self._out(job))
+        self._finalise(self._out(job))
         return outcome
 
     def _fold(self, job: Combine) -> Outcome:
@@ -154,7 +154,7 @@ class Task:
                 threads=threads,
                 progress=self._progress,
             )
-            self._seal(staged, *earlier)
+            self._finalise(staged, *earlier)
             accumulator = staged
         metrics = {}
         if job.publish and accumulator:
@@ -168,6 +168,6 @@ class Task:
             )
             if job.evaluator:
                 metrics = job.evaluator.named(evaluate(job.evaluator, self._out(job)))
-            self._seal(self._out(job), *earlier)
+            self._finalise(self._out(job), *earlier)
         weights = running_weights(job.recipe, before + len(job.inputs))
         return Outcome(used=tuple(range(len(job.inputs))), weights=weights, metrics=metrics)

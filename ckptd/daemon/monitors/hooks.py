@@ -10,11 +10,11 @@ from queue import Full, Queue
 from typing import Any, NamedTuple
 
 from ckptd.config.daemon import Hooks
-from ckptd.daemon.command import run_command
 from ckptd.daemon.events import Level
 from ckptd.daemon.supervisor import Supervisor
 from ckptd.model.errors import explained
 from ckptd.model.text import for_json
+from ckptd.system.command import run_command
 
 MAX_WAITING = 1000
 _FINISH_WITHIN = 10.0

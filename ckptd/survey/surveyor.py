@@ -14,16 +14,16 @@ from msgspec.structs import replace
 from ckptd.config.policy import Keep, Policy, Watch
 from ckptd.config.validate import validate
 from ckptd.discovery import Scanner
+from ckptd.model.context import Context, Pressure
 from ckptd.model.errors import CkptdError
-from ckptd.model.facts import Facts, Pressure
 from ckptd.model.jobs import AnyJob
 from ckptd.model.plan import Plan
 from ckptd.model.run import Run
-from ckptd.model.stored import Findings, Owner, TrashEntry
+from ckptd.model.stored import Facts, Owner, TrashEntry
 from ckptd.policy import limits
 from ckptd.policy.averages import output_directory
 from ckptd.policy.planner import plan
-from ckptd.policy.restraint import restrained
+from ckptd.policy.takeover import honouring
 from ckptd.store import accumulators, outputs, pins, state, trash
 from ckptd.store.directory import Directory
 from ckptd.store.room import Room, room_of
@@ -33,24 +33,24 @@ class Survey:
     def __init__(
         self,
         run: Run,
-        facts: Facts,
+        context: Context,
         policy: Policy,
         inherited: Sequence[Policy],
         room: Room | None,
         last: "Survey | None" = None,
     ) -> None:
         self.run = run
-        self.facts = facts
+        self.context = context
         self.policy = policy
         self.inherited = inherited
         self.room = room
         self.taken_at = time.monotonic()
-        self._basis: tuple[Run, Facts] = run, facts
+        self._basis: tuple[Run, Context] = run, context
         # The watch's limits are shared out by the plans that ignore them.
         self.unpressed: Plan
         if last and self._is_at_rest_since(last):
             # The old plan holds on to the old records, so the equal new ones are let go.
-            self.run, self.facts = self._basis = last._basis
+            self.run, self.context = self._basis = last._basis
             self.unpressed = last.unpressed
         else:
             self.unpressed = self._plan()
@@ -69,9 +69,9 @@ class Survey:
 
     def _plan(self) -> Plan:
         now = time.time()
-        result = plan(self.run, self.facts, self.policy, now)
+        result = plan(self.run, self.context, self.policy, now)
         for policy in self.inherited:
-            result = restrained(result, plan(self.run, self.facts, policy, now))
+            result = honouring(result, plan(self.run, self.context, policy, now))
         return result
 
     @property
@@ -80,8 +80,8 @@ class Survey:
         return self.policy.keep if self.plan.done_at is None else self.policy.keep_when_done
 
     def press(self, pressure: Pressure) -> None:
-        if pressure != self.facts.pressure:
-            self.facts = replace(self.facts, pressure=pressure)
+        if pressure != self.context.pressure:
+            self.context = replace(self.context, pressure=pressure)
             self.plan = self._plan()
 
 
@@ -152,46 +152,46 @@ class Surveyor:
         directory: Directory,
         policy: Policy,
         *,
-        findings: Findings | None = None,
+        facts: Facts | None = None,
         inherited: Sequence[Policy] = (),
         in_flight: Sequence[AnyJob] = (),
         renamed: Collection[Path] = (),
         doubt: str = "",
     ) -> Survey:
-        """`findings` are the acting daemon's. Anyone else reads them from the disk."""
+        """`facts` are the acting daemon's. Anyone else reads them from the disk."""
         try:
-            facts = self._stored(directory, policy, findings)
+            context = self._stored(directory, policy, facts)
             pinned = pins.read(directory)
         except (CkptdError, PermissionError) as error:
             # Unknown pins or scores might be all that holds a checkpoint.
-            facts, pinned, doubt = Facts(relative=self.relative), {}, str(error)
-        findings = facts.findings
+            context, pinned, doubt = Context(relative=self.relative), {}, str(error)
+        facts = context.facts
         if self.scanner is None:
             self.scanner = Scanner(self.path, self.root, state.read_cache(directory))
         inode = state.inode(directory)
         while True:
             restored = {name: sighting for name, sighting in pinned.items() if sighting}
-            copied = findings.inode not in (0, inode)
+            copied = facts.inode not in (0, inode)
             run = self.scanner.scan(
-                policy, restored | findings.sightings, copied=copied, remote=self.remote, renamed=renamed
+                policy, restored | facts.sightings, copied=copied, remote=self.remote, renamed=renamed
             )
             # A restore during the scan brings a checkpoint whose sighting is in its pin.
             if doubt or (latest := pins.read(directory)) == pinned:
                 break
             pinned = latest
         if not run.doubt:
-            findings = replace(_updated(findings, run, facts.trash), inode=inode)
-        facts = replace(facts, findings=findings, pins=frozenset(pinned), in_flight=tuple(in_flight))
+            facts = replace(_updated(facts, run, context.trash), inode=inode)
+        context = replace(context, facts=facts, pins=frozenset(pinned), in_flight=tuple(in_flight))
         run = replace(run, doubt=doubt or run.doubt)
-        self._last = Survey(run, facts, policy, inherited, room_of(directory), self._last)
+        self._last = Survey(run, context, policy, inherited, room_of(directory), self._last)
         return self._last
 
-    def _stored(self, directory: Directory, policy: Policy, findings: Findings | None) -> Facts:
+    def _stored(self, directory: Directory, policy: Policy, facts: Facts | None) -> Context:
         entries = trash.entries(directory, self._trash)
         self._trash = {entry.id: entry for entry in entries}
         shelves = [output_directory(self.path, self.relative, name) for name in policy.output_dirs]
-        return Facts(
-            findings=findings or state.read_findings(directory) or Findings(),
+        return Context(
+            facts=facts or state.read_facts(directory) or Facts(),
             outputs=outputs.read(directory, shelves),
             accumulators=accumulators.read(directory),
             accumulator_bytes=accumulators.size(directory),
@@ -200,17 +200,17 @@ class Surveyor:
         )
 
 
-def _updated(findings: Findings, run: Run, entries: Sequence[TrashEntry]) -> Findings:
+def _updated(facts: Facts, run: Run, entries: Sequence[TrashEntry]) -> Facts:
     """Take in a scan, and forget what was known of checkpoints that are gone."""
     checkpoints = run.checkpoints
     stamps = {stamp for sighting in run.sightings.values() for stamp in sighting.stamps}
     stamps |= {checkpoint.stamp for checkpoint in checkpoints}
     identities = {checkpoint.identity for checkpoint in checkpoints}
-    vanished = findings.sightings.keys() - run.sightings.keys() - {entry.name for entry in entries}
+    vanished = facts.sightings.keys() - run.sightings.keys() - {entry.name for entry in entries}
     return replace(
-        findings,
+        facts,
         sightings=run.sightings,
-        health={stamp: health for stamp, health in findings.health.items() if stamp in stamps},
-        archived={identity: path for identity, path in findings.archived.items() if identity in identities},
-        rotated=findings.rotated or bool(vanished) or any(each.held_only for each in checkpoints),
+        health={stamp: health for stamp, health in facts.health.items() if stamp in stamps},
+        archived={identity: path for identity, path in facts.archived.items() if identity in identities},
+        rotated=facts.rotated or bool(vanished) or any(each.held_only for each in checkpoints),
     )

@@ -7,17 +7,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd import averaging, formats
-from ckptd.api.picks import metrics_found, rosters_of
+from ckptd.api.picks import metrics_found, series_of
 from ckptd.api.runs import PathLike, one_run, survey_all
 from ckptd.config.average import Average
 from ckptd.config.setup import Setup
-from ckptd.daemon.search import Candidate
-from ckptd.daemon.survey import Survey
+from ckptd.jobs.search import Candidate
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.run import Checkpoint, State
 from ckptd.model.text import listed
-from ckptd.policy.roster import roster_of
+from ckptd.policy.health import checked_series
 from ckptd.policy.selection import select
+from ckptd.survey.surveyor import Survey
 
 
 def _candidate(run: Path, checkpoint: Checkpoint) -> Candidate:
@@ -77,27 +77,27 @@ def from_run(
 ) -> tuple[list[Candidate], Survey]:
     """The average's inputs in one run. They are read first, so that none is diverged or damaged."""
     survey = one_run(path, config, average.by, {"weights_key": list(weights_key)} if weights_key else {})
-    current = [roster.series for roster in rosters_of(survey, series) if not roster.series.superseded]
+    current = [checked.series for checked in series_of(survey, series) if not checked.series.superseded]
     if len(current) != 1:
         raise UsageError(
             f"{path} has several series: choose one with --series {listed(each.label for each in current)}"
         )
     if current[0].not_averaged:
         raise CkptdError(f"{path}: {current[0].not_averaged}")
-    run, findings = survey.plan.run, survey.facts.findings
+    run, facts = survey.plan.run, survey.context.facts
     while True:
-        roster = roster_of(run, current[0], findings, "weights")
-        inputs = select(roster, average).inputs
+        checked = checked_series(run, current[0], facts, "weights")
+        inputs = select(checked, average).inputs
         unread = [
-            each for each in (*inputs, *filter(None, [roster.start])) if each.stamp not in findings.health
+            each for each in (*inputs, *filter(None, [checked.start])) if each.stamp not in facts.health
         ]
         if not unread:
             break
         keys = survey.policy.weights_key
         health = {each.stamp: averaging.check(run.path / each.source, weights_key=keys) for each in unread}
-        findings = replace(findings, health=findings.health | health)
+        facts = replace(facts, health=facts.health | health)
     if not inputs:
-        unscored = average.ranked and average.metric and roster.usable
+        unscored = average.ranked and average.metric and checked.usable
         why = (
             f"has a score for {average.by}. {metrics_found(survey)}"
             if unscored

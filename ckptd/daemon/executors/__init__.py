@@ -1,0 +1,1 @@
+"""Where jobs run: in processes on this host, or on a Slurm cluster."""

@@ -1,0 +1,1 @@
+"""One look at a run: the scan, the stored facts and the plan, for the daemon and every command alike."""

@@ -1,0 +1,1 @@
+"""Calls to the operating system that Python's library lacks or spells differently."""
