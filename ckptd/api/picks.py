@@ -2,61 +2,44 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ckptd.api.glance import glance
+from ckptd.api.runs import PathLike, one_run
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.metric import Metric
-from ckptd.model.run import Checkpoint, Run
-from ckptd.model.stored import Facts
+from ckptd.model.run import Checkpoint
 from ckptd.model.text import listed
 from ckptd.policy.health import CheckedSeries, checked_series, ranked
-
-# A full survey takes longer to import than `latest` takes in all.
-if TYPE_CHECKING:
-    from ckptd.api.runs import PathLike
-    from ckptd.survey.surveyor import Survey
+from ckptd.survey.surveyor import Survey
 
 
-def _surveyed(run: "PathLike", config: "PathLike | None", by: str | None = None) -> "Survey":
-    from ckptd.api.runs import one_run
-
-    return one_run(run, config, by)
-
-
-def series_of(survey: "Survey", series: str | None) -> list[CheckedSeries]:
+def series_of(survey: Survey, series: str | None) -> list[CheckedSeries]:
     """The run's series, or the one with this label. What is known to be damaged or diverged is left out."""
-    return _series(survey.plan.run, survey.context.facts, series)
-
-
-def _series(run: Run, facts: Facts, series: str | None) -> list[CheckedSeries]:
+    run = survey.plan.run
     chosen = [each for each in run.series if series in (None, each.label, each.key)]
     if not chosen:
         raise UsageError(
             f"{run.path} has no series {series}; it has {listed({each.label for each in run.series})}"
         )
-    return [checked_series(run, each, facts, "structure") for each in chosen]
+    return [checked_series(run, each, survey.context.facts, "structure") for each in chosen]
 
 
-def metric_for(survey: "Survey", by: str | None) -> Metric:
+def metric_for(survey: Survey, by: str | None) -> Metric:
     if by is None and not survey.policy.wanted_metrics:
         raise UsageError(f"name the metric to rank by with --by. {metrics_found(survey)}")
     return survey.policy.wanted_metrics[0] if by is None else Metric.parse(by)
 
 
-def metrics_found(survey: "Survey") -> str:
+def metrics_found(survey: Survey) -> str:
     names = sorted({name for each in survey.plan.run.checkpoints for name in each.metrics})
     return f"Metrics found: {listed(names, 40)}" if names else "No metrics were found"
 
 
-def latest(run: "PathLike", *, series: str | None = None, config: "PathLike | None" = None) -> Path:
+def latest(run: PathLike, *, series: str | None = None, config: PathLike | None = None) -> Path:
     """The newest complete checkpoint of a run that is not known to be diverged or damaged."""
-    if config is not None or not (seen := glance(Path(run))):
-        survey = _surveyed(run, config)
-        seen = survey.run, survey.context.facts
-    found, facts = seen
+    survey = one_run(run, config, read_logs=False)
+    found = survey.run
     newest: list[Checkpoint] = []
-    for checked in _series(found, facts, series):
+    for checked in series_of(survey, series):
         if not checked.series.superseded:
             newest += [each for each in checked.usable if each.resumable][-1:] or checked.usable[-1:]
     if not newest:
@@ -65,18 +48,18 @@ def latest(run: "PathLike", *, series: str | None = None, config: "PathLike | No
 
 
 def best(
-    run: "PathLike",
+    run: PathLike,
     by: str | None = None,
     *,
     include_averages: bool = False,
     series: str | None = None,
-    config: "PathLike | None" = None,
+    config: PathLike | None = None,
 ) -> Path:
     """The checkpoint with the best score. `by` defaults to what the run's policy ranks by.
 
     With `include_averages`, the averages that `evaluate` has scored compete too.
     """
-    survey = _surveyed(run, config, by)
+    survey = one_run(run, config, by)
     metric = metric_for(survey, by)
     checkpoints = ranked((each for checked in series_of(survey, series) for each in checked.usable), metric)
     models = {survey.run.path / each.path: metric.score(each.metrics) for each in checkpoints[:1]}

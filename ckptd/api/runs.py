@@ -63,10 +63,12 @@ def _policy_for_walk(root: Root, path: Path) -> Policy:
 
 
 class _Look:
-    def __init__(self, root: Root, path: Path, remote: bool, by: str | None = None) -> None:
+    def __init__(self, root: Root, path: Path, remote: bool, by: str | None, read_logs: bool) -> None:
         self._by = by
         self._root = root
-        self._surveyor = Surveyor(path, root.path, root.label / path.relative_to(root.path), remote)
+        self._surveyor = Surveyor(
+            path, root.path, root.label / path.relative_to(root.path), remote, read_logs
+        )
 
     def __call__(self) -> Found:
         root, surveyor = self._root, self._surveyor
@@ -94,7 +96,9 @@ class _Look:
         return Found(survey, owner, watched, bool(policies))
 
 
-def survey_all(setup: Setup, *, wait: bool = True, by: str | None = None, deep: bool = True) -> Surveyed:
+def survey_all(
+    setup: Setup, *, wait: bool = True, by: str | None = None, deep: bool = True, read_logs: bool = True
+) -> Surveyed:
     """With `wait`, a checkpoint that was saved a moment ago is given its time to settle.
 
     `by` is a metric that the caller will rank by. Without `deep`, only the roots themselves count as runs.
@@ -109,7 +113,7 @@ def survey_all(setup: Setup, *, wait: bool = True, by: str | None = None, deep: 
             on_trouble=lambda path, why: warnings.append(f"{path} was not looked into: {why}"),
         )
         looks = {
-            path: _Look(root, path, bool(mounts.remote_type(path)), by)
+            path: _Look(root, path, bool(mounts.remote_type(path)), by, read_logs)
             for path in (paths if deep else [root.below])
             if root.owns(path)
         }
@@ -143,9 +147,11 @@ def one_run(
     config: PathLike | None = None,
     by: str | None = None,
     flags: Mapping[str, Any] | None = None,
+    *,
+    read_logs: bool = True,
 ) -> Survey:
     """The run at a path, or the only one below it."""
-    found = survey_all(Setup([path], config, flags), by=by)
+    found = survey_all(Setup([path], config, flags), by=by, read_logs=read_logs)
     runs = [each.survey for each in found.runs if each.survey.plan.decisions]
     exact = [each for each in runs if each.run.path == Path(os.path.realpath(path))]
     if len(exact or runs) == 1:

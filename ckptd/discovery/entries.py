@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from ckptd.config.outline import Scope
+from ckptd.config.policy import Policy
 from ckptd.discovery.disk import GONE, Listing, list_below, list_directory
 from ckptd.discovery.layout import (
     Bounds,
@@ -19,7 +19,7 @@ from ckptd.discovery.layout import (
     slashed_files,
 )
 from ckptd.discovery.words import is_leftover, may_hold_tensors
-from ckptd.model.layout import HELD, STATE
+from ckptd.model.layout import HELD
 
 _BUNDLE_PART = re.compile(r"(.+)\.(?:index|meta|data-\d{5}-of-\d{5})", re.DOTALL)
 
@@ -61,14 +61,13 @@ class Place(Struct):
         return "" if inner == "checkpoints/" else inner
 
 
-def list_places(run: str, bounds: Bounds, policy: Scope) -> list[Place]:
+def list_places(run: str, home: str, bounds: Bounds, policy: Policy) -> list[Place]:
     top = list_directory(run)
-    has_state = STATE in top.directories
 
     def place(prefix: str, listing: Listing) -> Place:
         found = _place(run, "", prefix, listing, bounds, policy)
-        if has_state and (held := list_below(run, f"{HELD}/{prefix}")) != Listing():
-            overlay = _place(run, f"{HELD}/", prefix, held, bounds, policy)
+        if (held := list_below(home, f"{HELD}/{prefix}")) != Listing():
+            overlay = _place(home, f"{HELD}/", prefix, held, bounds, policy)
             taken = {*listing.files, *listing.directories, *listing.links, *listing.special}
             found.entries |= {
                 name: entry
@@ -90,7 +89,7 @@ def natural_order(name: str) -> tuple[int, str]:
     return len(name), name
 
 
-def _place(run: str, overlay: str, prefix: str, listing: Listing, bounds: Bounds, policy: Scope) -> Place:
+def _place(run: str, overlay: str, prefix: str, listing: Listing, bounds: Bounds, policy: Policy) -> Place:
     place = Place(prefix, listing, {}, [])
     where = overlay + prefix
     bundles = defaultdict(list)
@@ -112,7 +111,7 @@ def _place(run: str, overlay: str, prefix: str, listing: Listing, bounds: Bounds
     return place
 
 
-def _add_directory(run: str, where: str, name: str, place: Place, bounds: Bounds, policy: Scope) -> None:
+def _add_directory(run: str, where: str, name: str, place: Place, bounds: Bounds, policy: Policy) -> None:
     slashed = may_be_slashed(name)
     if not (slashed or numbered_directory(name, policy.pattern)):
         place.others.append(name)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from ckptd.config.outline import Scope
+from ckptd.config.policy import Policy
 from ckptd.discovery.assembly import Assembly, Group
 from ckptd.discovery.disk import GONE, find_file, is_real_directory, list_below, read_record
 from ckptd.discovery.entries import Entry, Kind, Place
@@ -16,7 +16,7 @@ from ckptd.discovery.names import Family, Numbered
 from ckptd.discovery.trainers.base import Records
 from ckptd.discovery.words import TENSOR_SUFFIXES, Role, is_average, suffix_of, words_of
 from ckptd.model.errors import DamagedError
-from ckptd.model.layout import CAPTURED, STATE
+from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint
 
 # A directory with more unnumbered files than this is a collection of models, not one that is overwritten.
@@ -49,17 +49,15 @@ def own_averages(records: Records, places: Sequence[Place]) -> set[str]:
     }
 
 
-def captured_groups(run: Path, top: Place) -> list[Group]:
-    if STATE not in top.listing.directories:
-        return []
+def captured_groups(home: Path) -> list[Group]:
     groups = []
-    for original in sorted(list_below(run, CAPTURED).directories):
+    for original in sorted(list_below(home, CAPTURED).directories):
         directory, suffix = f"{CAPTURED}/{original}", Path(original).suffix
         stem = original.removesuffix(suffix)
         copy = re.compile(rf"{re.escape(stem)}-([0-9]{{1,15}}){re.escape(suffix)}")
         members = [
             (Numbered(name, int(match[1]), {}), Entry(f"{directory}/{name}", f"{directory}/{name}"))
-            for name in list_below(run, directory).files
+            for name in list_below(home, directory).files
             if (match := copy.fullmatch(name))
         ]
         family = Family(key=f"{directory}/{stem}-{{step}}{suffix}", members=[], role=Role.COUNT, claimed=True)
@@ -67,7 +65,7 @@ def captured_groups(run: Path, top: Place) -> list[Group]:
     return groups
 
 
-def loose_entries(run: Path, unnumbered: Sequence[Entry], policy: Scope) -> list[Entry]:
+def loose_entries(run: Path, unnumbered: Sequence[Entry], policy: Policy) -> list[Entry]:
     """Files that may be overwritten at each save. The one that `capture` names comes first."""
     likely = [
         entry
@@ -85,7 +83,7 @@ def loose_entries(run: Path, unnumbered: Sequence[Entry], policy: Scope) -> list
     return named + sorted(likely, key=lambda entry: entry.name)
 
 
-def hints_of(run: Path, policy: Scope, assembly: Assembly, loose: Sequence[Checkpoint]) -> list[str]:
+def hints_of(run: Path, policy: Policy, assembly: Assembly, loose: Sequence[Checkpoint]) -> list[str]:
     hints = [
         f"{entry.name} holds weights, but its name does not show its place in a series: "
         f'pattern = "{pattern}" would make one'
@@ -110,7 +108,7 @@ def hints_of(run: Path, policy: Scope, assembly: Assembly, loose: Sequence[Check
     return hints
 
 
-def _join_hints(run: Path, policy: Scope) -> list[str]:
+def _join_hints(run: Path, policy: Policy) -> list[str]:
     version = re.fullmatch(r"version_([0-9]{1,9})", run.parent.name)
     if policy.join or not version:
         return []

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ckptd.config.outline import Scope
+from ckptd.config.policy import Policy
 from ckptd.discovery.disk import GONE, Listing, describe, is_real_directory, list_directory
 from ckptd.discovery.layout import (
     Bounds,
@@ -18,9 +18,9 @@ from ckptd.discovery.layout import (
     numbered_directory,
 )
 from ckptd.discovery.words import is_leftover, may_hold_tensors
-from ckptd.model.layout import STATE
+from ckptd.model.layout import STATE, home_beside, is_home_name, run_named_by
 
-PolicyAt = Callable[[Path], Scope]
+PolicyAt = Callable[[Path], Policy]
 OnTrouble = Callable[[Path, str], None]
 
 # Levels below the root. It also ends a loop made of bind mounts.
@@ -34,8 +34,14 @@ def _ignore(path: Path, problem: str) -> None:
 def find_runs(
     root: Path, policy_at: PolicyAt, *, below: Path | None = None, on_trouble: OnTrouble = _ignore
 ) -> Iterator[Path]:
-    """Each candidate run at or under `below`, once. A candidate may turn out to hold no checkpoint."""
+    """Each candidate run at or under `below`, once. A candidate may turn out to hold no checkpoint.
+
+    A run that has a home beside it is one, also when the run itself is gone.
+    """
     start = below or root
+    if _has_home_alone(root, start, policy_at):
+        yield start
+        return
     owner = _owner(root, start, policy_at)
     if owner != start:
         yield from [_joined_run(root, owner, policy_at)] if owner else []
@@ -55,6 +61,9 @@ def find_runs(
         if is_candidate and (run := _joined_run(root, directory, policy_at)) not in found:
             found.add(run)
             yield run
+        for run in (run_named_by(directory / name) for name in listing.directories if is_home_name(name)):
+            if _has_home_alone(root, run, policy_at):
+                yield run
         if directory == root and not is_candidate:
             for link in _links_to_runs(root, listing, policy_at(root)):
                 on_trouble(link, "it is a symlink, and ckptd follows none; give it as a path of its own")
@@ -64,7 +73,17 @@ def find_runs(
             pending += (directory / name for name in sorted(children, reverse=True))
 
 
-def _links_to_runs(root: Path, listing: Listing, policy: Scope) -> Iterator[Path]:
+def _has_home_alone(root: Path, run: Path, policy_at: PolicyAt) -> bool:
+    if os.path.lexists(run) or not _has_home_beside(run):
+        return False
+    return run == root or Bounds(root, run.parent, policy_at(run.parent)).enters(run.name)
+
+
+def _has_home_beside(run: Path) -> bool:
+    return os.path.isdir(home_beside(run) / STATE)
+
+
+def _links_to_runs(root: Path, listing: Listing, policy: Policy) -> Iterator[Path]:
     """Links out of the root whose targets look like runs. A link to a data set is not worth a word."""
     for name in filter(Bounds(root, root, policy).enters, listing.links):
         with suppress(OSError):
@@ -114,7 +133,7 @@ def _owner(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:
     return parent
 
 
-def _is_save_at(parent: Path, name: str, policy: Scope) -> bool:
+def _is_save_at(parent: Path, name: str, policy: Policy) -> bool:
     if not (numbered_directory(name, policy.pattern) or may_be_slashed(name)):
         return False
     try:
@@ -124,12 +143,12 @@ def _is_save_at(parent: Path, name: str, policy: Scope) -> bool:
     return is_save(name, listing, policy.pattern)
 
 
-def _survey(root: Path, directory: Path, listing: Listing, policy: Scope) -> tuple[bool, list[str]]:
+def _survey(root: Path, directory: Path, listing: Listing, policy: Policy) -> tuple[bool, list[str]]:
     """Whether a directory is a candidate, and the subdirectories in which to look for more."""
     bounds = Bounds(root, directory, policy)
     entered = [name for name in listing.directories if bounds.enters(name)]
     children = [name for name in entered if not _is_save_at(directory, name, policy)]
-    if len(children) < len(entered) or STATE in listing.directories:
+    if len(children) < len(entered) or STATE in listing.directories or _has_home_beside(directory):
         return True, children
     if policy.capture and policy.capture.partition("/")[0] in (*listing.files, *children):
         return True, children

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckptd.config.outline import Scope
+from ckptd.config.policy import Policy
 from ckptd.discovery.disk import Listing
 from ckptd.discovery.names import Family, sort_names
 from ckptd.discovery.trainers import TRAINERS
@@ -19,7 +19,7 @@ from ckptd.discovery.words import (
     may_hold_tensors,
     names_training_state,
 )
-from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, STATE
+from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, STATE, is_home_name
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -50,7 +50,7 @@ def _spec(globs: tuple[str, ...]) -> "GitIgnoreSpec":
 class Bounds:
     """What a policy tells ckptd to leave alone below one directory."""
 
-    def __init__(self, root: Path, directory: Path, policy: Scope) -> None:
+    def __init__(self, root: Path, directory: Path, policy: Policy) -> None:
         self._directory = str(directory).rstrip("/")
         self._spec = _spec(policy.exclude) if policy.exclude and directory.is_relative_to(root) else None
         self._prefix = "".join(f"{part}/" for part in directory.parts[len(root.parts) :])
@@ -64,7 +64,9 @@ class Bounds:
 
     def enters(self, path: str) -> bool:
         name = path.rpartition("/")[2]
-        if name in _SKIPPED or name.startswith((".Trash", "tmp-checkpoint-")) or self.excludes(f"{path}/"):
+        if name in _SKIPPED or name.startswith((".Trash", "tmp-checkpoint-")) or is_home_name(name):
+            return False
+        if self.excludes(f"{path}/"):
             return False
         absolute = f"{self._directory}/{path}"
         return not any(absolute == output or absolute.endswith(f"/{output}") for output in self._outputs)
@@ -75,7 +77,7 @@ def holds_checkpoints(name: str) -> bool:
     return _HOLDS_CHECKPOINTS.fullmatch(name) is not None
 
 
-def is_joined(name: str, policy: Scope) -> bool:
+def is_joined(name: str, policy: Policy) -> bool:
     return policy.join is not None and fnmatchcase(name, policy.join)
 
 

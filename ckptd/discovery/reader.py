@@ -15,6 +15,7 @@ from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, Tree, describe, list_direc
 from ckptd.discovery.entries import Entry, Kind
 from ckptd.discovery.reading import Reading, read_entry, unreadable
 from ckptd.model.errors import DamagedError
+from ckptd.model.layout import is_state
 from ckptd.model.run import File, State
 
 # Raise it whenever a format or a trainer would read an unchanged file differently.
@@ -47,7 +48,7 @@ class _Dump(Struct):
 
 class Reader:
     def __init__(self, run: Path, dump: object) -> None:
-        self._run, self._base = run, str(run)
+        self._run = self._home = run
         self._weights_key: Sequence[str] = ()
         self._cache: dict[str, _Cached] = {}
         self._used: dict[str, _Cached] = {}
@@ -59,7 +60,8 @@ class Reader:
             if loaded.version == CACHE_VERSION:
                 self._packed, self._weights_key = loaded.readings, loaded.weights_key
 
-    def begin(self, weights_key: Sequence[str]) -> None:
+    def begin(self, weights_key: Sequence[str], home: Path) -> None:
+        self._home = home
         if packed := self._packed:
             self._packed = b""
             with suppress(msgspec.MsgspecError, ValueError):
@@ -95,18 +97,22 @@ class Reader:
                 continue
         return msgspec.msgpack.encode(parts)
 
+    def _base_of(self, entry: Entry) -> Path:
+        return self._home if is_state(entry.path) else self._run
+
     def read(self, entry: Entry) -> Item | None:
         """None if the entry has vanished."""
         files: tuple[File, ...] = ()
+        base = self._base_of(entry)
         try:
             if entry.kind is Kind.FILE:
-                files = (stat_file(self._base, entry.path),)
+                files = (stat_file(base, entry.path),)
             elif entry.kind is Kind.BUNDLE:
-                files = tuple(stat_file(self._base, member) for member in entry.members)
+                files = tuple(stat_file(base, member) for member in entry.members)
             else:
-                entry = replace(entry, listing=entry.listing or list_directory(self._run / entry.path))
+                entry = replace(entry, listing=entry.listing or list_directory(base / entry.path))
                 assert entry.listing is not None
-                tree = walk(self._base, entry.path, entry.listing)
+                tree = walk(str(base), entry.path, entry.listing)
                 files = tuple(tree.files)
                 if tree.problem or not files:
                     return Item(entry, files, self._odd_directory(entry, tree), tuple(tree.links))
@@ -122,13 +128,15 @@ class Reader:
         reading = unreadable(tree.problem or "it is empty", tree.files)
         if not tree.problem:
             reading = replace(reading, inspection=replace(reading.inspection, state=State.INCOMPLETE))
-        return replace(reading, mtime_ns=reading.mtime_ns or os.lstat(self._run / entry.path).st_mtime_ns)
+        return replace(
+            reading, mtime_ns=reading.mtime_ns or os.lstat(self._base_of(entry) / entry.path).st_mtime_ns
+        )
 
     def _reading(self, entry: Entry, files: tuple[File, ...]) -> Reading:
         signature = tuple([(file.path, file.size, file.mtime_ns) for file in files])
         cached = self._used.get(entry.path) or self._cache.get(entry.path)
         if cached is None or cached.signature != signature or not _is_inside(cached.reading, entry, files):
-            cached = _Cached(signature, read_entry(self._run, entry, files, self._weights_key))
+            cached = _Cached(signature, read_entry(self._base_of(entry), entry, files, self._weights_key))
             age = time.time_ns() - max(file.mtime_ns for file in files)
             if cached.reading.inspection.state is not State.COMPLETE and age < CLOCK_TICK_NS:
                 return cached.reading

@@ -4,13 +4,11 @@ import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ckptd.config.outline import Outline, Scope
+from ckptd.config.policy import Policy
 from ckptd.discovery import extras
 from ckptd.discovery.assembly import Assembly, Group, Save
 from ckptd.discovery.checkpoints import (
@@ -24,11 +22,13 @@ from ckptd.discovery.checkpoints import (
 from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, describe
 from ckptd.discovery.entries import Entry, Place, list_places
 from ckptd.discovery.history import count_new_saves, sight
+from ckptd.discovery.home_rule import takes_no_entries
 from ckptd.discovery.layout import Bounds
 from ckptd.discovery.links import link_targets, needed_by_links
 from ckptd.discovery.names import sort_names
 from ckptd.discovery.reader import Reader
 from ckptd.discovery.scores.clues import Logs, Scored
+from ckptd.discovery.scores.scorer import Scorer
 from ckptd.discovery.series import labels_of, rewind_warnings, split_series, with_needs
 from ckptd.discovery.settling import Settling
 from ckptd.discovery.trainers import TRAINERS
@@ -36,9 +36,6 @@ from ckptd.discovery.trainers.base import Records, Trainer, View
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.sighting import Sighting
-
-if TYPE_CHECKING:
-    from ckptd.discovery.scores.scorer import Scorer
 
 # A directory of more files than this, none a checkpoint, is listed again only when its entries change.
 MANY_FILES = 1000
@@ -57,44 +54,42 @@ class Scanner:
         self.reader = Reader(run, cache)
         self.records = Records(run)
         self.settling = Settling()
+        self.scorer = Scorer(run, root)
         self.made: dict[str, Made] = {}
         # The last scan of a large directory with no checkpoints, and the directory's time and policy then.
-        self._data: tuple[tuple[int, Scope], Run] | None = None
-
-    @cached_property
-    def scorer(self) -> "Scorer":
-        from ckptd.discovery.scores.scorer import Scorer
-
-        return Scorer(self.run, self.root)
+        self._data: tuple[tuple[int, Policy], Run] | None = None
 
     def scan(
         self,
-        policy: Scope,
+        policy: Policy,
         sightings: Mapping[str, Sighting],
         *,
+        home: Path | None = None,
         copied: bool = False,
         remote: bool = False,
+        read_logs: bool = True,
         renamed: Collection[Path] = (),
     ) -> Run:
         """`copied`: the run and its state were copied. `renamed`: absolute paths that a rename brought."""
-        self.reader.begin(policy.weights_key)
+        home = home or self.run
+        self.reader.begin(policy.weights_key, home)
         self.settling.begin(policy.settle_for, remote=remote)
         arrived = {str(path.relative_to(self.run)) for path in renamed if path.is_relative_to(self.run)}
-        scan = _Scan(self, policy, sightings, copied, arrived)
+        scan = _Scan(self, home, policy, sightings, copied, arrived)
         try:
             changed = os.stat(self.run).st_ctime_ns
             is_quiet = time.time_ns() - changed > CLOCK_TICK_NS
             if self._data and self._data[0] == (changed, policy):
                 return self._data[1]
-            run = scan.run()
+            run = scan.run(read_logs)
         except OSError as error:
             is_gone = isinstance(error, GONE) and error.filename == str(self.run)
             doubt = "" if is_gone else f"{error.filename or self.run} cannot be read: {describe(error)}"
-            return Run(path=self.run, doubt=doubt, sightings=dict(sightings))
+            return Run(path=self.run, home=home, doubt=doubt, sightings=dict(sightings))
         self.reader.end()
         self.made = scan.made
         self._data = ((changed, policy), run) if is_quiet and scan.is_data else None
-        if _may_rest(run) and not isinstance(policy, Outline):
+        if _may_rest(run):
             self.made = {}
             self.reader.rest()
             self.scorer.rest()
@@ -114,20 +109,21 @@ class _Scan:
     def __init__(
         self,
         scanner: Scanner,
-        policy: Scope,
+        home: Path,
+        policy: Policy,
         before: Mapping[str, Sighting],
         copied: bool,
         arrived: set[str],
     ) -> None:
-        self.scanner, self.path, self.policy = scanner, scanner.run, policy
+        self.scanner, self.path, self.home, self.policy = scanner, scanner.run, home, policy
         self.before, self.copied, self.arrived = before, copied, arrived
         self.bounds = Bounds(scanner.root, scanner.run, policy)
         self.sightings: dict[str, Sighting] = {}
         self.made: dict[str, Made] = {}
         self.is_data = False
 
-    def run(self) -> Run:
-        places = list_places(str(self.path), self.bounds, self.policy)
+    def run(self, read_logs: bool) -> Run:
+        places = list_places(str(self.path), str(self.home), self.bounds, self.policy)
         assembly = self._assemble(places)
         saves = {save.item.entry.name: save for group in assembly.series for save in group.saves}
         views = self._views(assembly.series, places)
@@ -145,9 +141,12 @@ class _Scan:
             for each in self._series(group, labels[group.key], counts.get(group.key.rpartition("/")[2], 0))
         ]
 
-        scored = self._score(series, views)
+        scored = (
+            self._score(series, views)
+            if read_logs
+            else Scored(series=tuple(series), sightings=self.sightings)
+        )
         main = views[0] if views else None
-        marker = None if isinstance(self.policy, Outline) else self.policy.done.marker
 
         needs = defaultdict(list)
         for name, reason in self._needs(scored.series, places, saves, views):
@@ -161,6 +160,8 @@ class _Scan:
         self.is_data = is_empty and len(files) > MANY_FILES and not places[0].listing.directories
         return Run(
             path=self.path,
+            home=self.home,
+            takes_no_entries=takes_no_entries(places, assembly.series, loose, self.policy.output_dirs),
             series=with_needs(scored.series, needs),
             trainer=main[0].name if main else "",
             rotation_setting=main[0].rotation_setting if main else "",
@@ -169,14 +170,13 @@ class _Scan:
             hints=tuple(extras.hints_of(self.path, self.policy, assembly, loose)),
             doubt=scored.doubt,
             log_directories=scored.log_directories,
+            log_files=scored.log_files,
             settles_in=self.scanner.settling.wait,
             sightings=self._to_remember(scored.sightings, places),
-            marker_time=extras.marker_time(self.path, places, marker),
+            marker_time=extras.marker_time(self.path, places, self.policy.done.marker),
         )
 
     def _score(self, series: list[Series], views: list[tuple[Trainer, View]]) -> Scored:
-        if isinstance(self.policy, Outline):
-            return Scored(series=tuple(series), sightings=self.sightings)
         clues = {name: made.clues for name, made in self.made.items()}
         for trainer, view in views:
             trainer.correct_clues(view.over(series), clues)
@@ -189,7 +189,7 @@ class _Scan:
         if self.policy.capture:
             skipped.add(self.policy.capture)
         assembly.add_places(places, self.policy.pattern, skipped)
-        for group in extras.captured_groups(self.path, places[0]):
+        for group in extras.captured_groups(self.home):
             assembly.add_series(group)
         assembly.series.sort(key=lambda group: group.key)
         return assembly

@@ -1,4 +1,9 @@
-"""The names that ckptd owns inside a run."""
+"""The names that ckptd owns, and where they lie.
+
+A run's home holds its `.ckptd/` and `averaged/`. It is the run itself, or the sibling `<name>.ckptd/`.
+"""
+
+from pathlib import Path
 
 STATE = ".ckptd"
 AVERAGED = "averaged"
@@ -8,3 +13,27 @@ LOCAL_CONFIG = "ckptd.toml"
 HELD = f"{STATE}/held"
 # Copies of a file that the trainer overwrites, as `<file name>/<stem>-<number><suffix>`.
 CAPTURED = f"{STATE}/captured"
+# Copies of what a user has pinned, each in a directory of its own.
+PINNED_COPIES = f"{STATE}/pinned"
+
+
+def home_beside(run: Path) -> Path:
+    return run.parent / f"{run.name}{STATE}"
+
+
+def is_home_name(name: str) -> bool:
+    return name.endswith(STATE) and bool(name.removesuffix(STATE).strip("."))
+
+
+def run_named_by(path: Path) -> Path:
+    """The run whose home `path` is. Any other path stands for itself."""
+    return path.with_name(path.name.removesuffix(STATE)) if is_home_name(path.name) else path
+
+
+def is_state(relative: str) -> bool:
+    """Whether a run's relative path is one of ckptd's own, and so counts from the home."""
+    return relative.partition("/")[0] == STATE
+
+
+def locate(run: Path, home: Path, relative: str) -> Path:
+    return (home if is_state(relative) else run) / relative

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ckptd.model.layout import locate
 from ckptd.model.sighting import Sighting
 
 
@@ -96,6 +97,10 @@ class Series(Struct, frozen=True, kw_only=True):
 
 class Run(Struct, frozen=True, kw_only=True):
     path: Path
+    # The directory that holds its `.ckptd/` and `averaged/`.
+    home: Path
+    # Its checkpoints are directories, or it holds nothing but saves. Its trainer may trip over a new entry.
+    takes_no_entries: bool = False
     series: tuple[Series, ...] = ()
     # The trainer's name as the manual spells it, and its setting that turns off its own rotation.
     trainer: str = ""
@@ -109,6 +114,8 @@ class Run(Struct, frozen=True, kw_only=True):
     doubt: str = ""
     # Absolute directories, other than the run, in which a change may bring a score.
     log_directories: tuple[Path, ...] = ()
+    # The logs that were read. What ckptd stores of them must be no more readable than they are.
+    log_files: tuple[Path, ...] = ()
     # Seconds after which a checkpoint that is still changing may have settled.
     settles_in: float | None = None
     # What to remember for the next scan, by checkpoint name.
@@ -119,6 +126,9 @@ class Run(Struct, frozen=True, kw_only=True):
     @property
     def checkpoints(self) -> list[Checkpoint]:
         return [checkpoint for series in self.series for checkpoint in series.checkpoints]
+
+    def locate(self, relative: str) -> Path:
+        return locate(self.path, self.home, relative)
 
 
 def digest(*parts: object) -> str:

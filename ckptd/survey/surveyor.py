@@ -135,11 +135,12 @@ def foreign(directory: Directory, watch: Watch) -> str:
 class Surveyor:
     """Looks at one run again and again, with the caches that make that cheap."""
 
-    def __init__(self, path: Path, root: Path, relative: Path, remote: bool) -> None:
+    def __init__(self, path: Path, root: Path, relative: Path, remote: bool, read_logs: bool = True) -> None:
         self.path = path
         self.root = root
         self.relative = relative
         self.remote = remote
+        self._read_logs = read_logs
         self.scanner: Scanner | None = None
         self._trash: dict[str, TrashEntry] = {}
         self._last: Survey | None = None
@@ -173,7 +174,12 @@ class Surveyor:
             restored = {name: sighting for name, sighting in pinned.items() if sighting}
             copied = facts.inode not in (0, inode)
             run = self.scanner.scan(
-                policy, restored | facts.sightings, copied=copied, remote=self.remote, renamed=renamed
+                policy,
+                restored | facts.sightings,
+                copied=copied,
+                remote=self.remote,
+                read_logs=self._read_logs,
+                renamed=renamed,
             )
             # A restore during the scan brings a checkpoint whose sighting is in its pin.
             if doubt or (latest := pins.read(directory)) == pinned:

@@ -43,7 +43,7 @@ def run_of(checkpoints, **fields):
         )
         for label in labels
     )
-    return Run(path=Path("/run"), series=tuple(series), **fields)
+    return Run(path=Path("/run"), home=Path("/run"), series=tuple(series), **fields)
 
 
 def planned(checkpoints, *, health=None, now=START + 100, context=None, run=None, **policy):

@@ -40,5 +40,6 @@ class Scored(Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
     # Directories, other than the run, in which a change may bring a score.
     log_directories: tuple[Path, ...] = ()
+    log_files: tuple[Path, ...] = ()
     # Set if a log that may supply a wanted metric could not be read.
     doubt: str = ""

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ckptd.metrics.detect import EVENT_FILE
 from ckptd.metrics.names import SPLIT, names_a_score, words_of
-from ckptd.model.layout import AVERAGED, STATE
+from ckptd.model.layout import AVERAGED, STATE, home_beside, is_home_name
 
 MAX_LOGS = 256
 MAX_DIRECTORIES = 256
@@ -158,14 +158,14 @@ class Finder:
 
 
 def _read(directory: Path, mtime_ns: int | None) -> _Listing:
-    logs, directories, is_run = [], [], False
+    logs, directories, is_run = [], [], os.path.isdir(home_beside(directory))
     with os.scandir(directory) as entries:
         for entry in entries:
             name = entry.name
             if name == STATE or _WEIGHTS.fullmatch(name):
                 is_run = True
             elif entry.is_dir(follow_symlinks=False):
-                if name != AVERAGED and not name.startswith("."):
+                if name != AVERAGED and not name.startswith(".") and not is_home_name(name):
                     directories.append(name)
                     is_run |= name == "checkpoints" and bool(os.listdir(entry.path))
             elif _may_be_log(name):

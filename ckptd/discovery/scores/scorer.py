@@ -109,6 +109,9 @@ class Scorer:
             sightings=updated,
             warnings=tuple(dict.fromkeys(warnings + self._problems(suppliers, is_lacking))),
             log_directories=self._shelf.directories,
+            log_files=tuple(
+                path for (path, _), log in self._shelf.logs.items() if log.segments or log.labelled
+            ),
             doubt=self._doubt(suppliers, is_lacking),
         )
 

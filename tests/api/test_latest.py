@@ -2,14 +2,10 @@ import os
 import subprocess
 import sys
 
-import msgspec
 import pytest
 
 import ckptd
-from ckptd.api.glance import glance
 from ckptd.api.runs import one_run
-from ckptd.config.outline import Outline
-from ckptd.config.policy import Policy
 from tests.support import CKPTD, SETTLED, make_run, once, save
 
 
@@ -27,7 +23,7 @@ def seen(run):
 
 
 @pytest.mark.parametrize("watched", [False, True])
-def test_latest_loads_no_validator_no_log_reader_and_no_planner(tmp_path, watched):
+def test_latest_loads_no_heavy_library(tmp_path, watched):
     run = make_run(tmp_path / "exp" / "checkpoints", [1, 2, 3], losses=[3, 2, 1])
     if watched:
         watch_once(tmp_path, 'keep.best_by = "val_loss"\nverify = "structure"\naverage = []')
@@ -37,17 +33,18 @@ def test_latest_loads_no_validator_no_log_reader_and_no_planner(tmp_path, watche
     assert done.stdout == f"{run / 'ckpt_3.pt'}\n"
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "ckptd.discovery.scanner" in loaded
-    heavy = {"pydantic", "structlog", "rich", "torch", "numpy", "ckptd.metrics.tail", "ckptd.policy.planner"}
+    heavy = {"structlog", "rich", "torch", "numpy", "watchdog", "ckptd.daemon"}
     assert not loaded & heavy
 
 
-def test_a_glance_sees_what_a_survey_does_under_the_recorded_policy(tmp_path):
+def test_latest_sees_what_a_plan_does_under_the_recorded_policy(tmp_path):
     run = tmp_path / "exp" / "a"
     for step, value in ((1, 1), (2, 2), (3, float("nan")), (4, 4)):
         save(run / f"seed_{step}.pt", value, at=SETTLED + step)
     save(run / "seed_9.pt", 9, at=SETTLED - 3600)
     watch_once(tmp_path, 'pattern = "seed_{step}.pt"\nexclude = "/a/seed_4.pt"\naverage = []')
-    found, facts = glance(run)
+    quick = one_run(run, read_logs=False)
+    found, facts = quick.run, quick.context.facts
     survey = one_run(run)
     assert seen(found) == seen(survey.run)
     assert [each.superseded for each in found.series] == [True, False]
@@ -55,7 +52,7 @@ def test_a_glance_sees_what_a_survey_does_under_the_recorded_policy(tmp_path):
     assert ckptd.latest(run) == run / "seed_2.pt"
 
 
-def test_a_config_is_left_to_the_full_survey(tmp_path, monkeypatch):
+def test_latest_follows_each_kind_of_config(tmp_path, monkeypatch):
     run = make_run(tmp_path / "exp" / "a", [1, 2, 3])
     assert ckptd.latest(run.parent) == run / "ckpt_3.pt"
     (run.parent / "ckptd.toml").write_text('exclude = "ckpt_3.pt"')
@@ -65,18 +62,3 @@ def test_a_config_is_left_to_the_full_survey(tmp_path, monkeypatch):
     (tmp_path / "ckptd").mkdir()
     (tmp_path / "ckptd" / "config.toml").write_text('[[watch]]\npath = "../exp"\nexclude = "ckpt_[23].pt"')
     assert ckptd.latest(run) == run / "ckpt_1.pt"
-
-
-@pytest.mark.parametrize(
-    "table",
-    [
-        {},
-        {"join": "v*", "capture": "last.pt", "settle_for": "1m", "weights_key": "a/b", "output_dir": "out"},
-        {"average": [{"last": 2, "output_dir": "/models"}, {"last": 3}]},
-    ],
-)
-def test_an_outline_says_what_its_policy_does(table):
-    policy = Policy.model_validate(table)
-    outline = msgspec.convert(policy.as_table(), Outline)
-    for key in {*Outline.__struct_fields__, "output_dirs"} - {"average"}:
-        assert getattr(outline, key) == getattr(policy, key), key
