@@ -27,7 +27,7 @@ from ckptd.discovery.layout import Bounds
 from ckptd.discovery.links import link_targets, needed_by_links
 from ckptd.discovery.names import sort_names
 from ckptd.discovery.reader import Reader
-from ckptd.discovery.scores.clues import Logs, Scored
+from ckptd.discovery.scores.clues import Logs, ScoredRun
 from ckptd.discovery.scores.scorer import Scorer
 from ckptd.discovery.series import labels_of, rewind_warnings, split_series, with_needs
 from ckptd.discovery.settling import Settling
@@ -144,7 +144,7 @@ class _Scan:
         scored = (
             self._score(series, views)
             if read_logs
-            else Scored(series=tuple(series), sightings=self.sightings)
+            else ScoredRun(series=tuple(series), sightings=self.sightings)
         )
         main = views[0] if views else None
 
@@ -176,7 +176,7 @@ class _Scan:
             marker_time=extras.marker_time(self.path, places, self.policy.done.marker),
         )
 
-    def _score(self, series: list[Series], views: list[tuple[Trainer, View]]) -> Scored:
+    def _score(self, series: list[Series], views: list[tuple[Trainer, View]]) -> ScoredRun:
         clues = {name: made.clues for name, made in self.made.items()}
         for trainer, view in views:
             trainer.correct_clues(view.over(series), clues)

@@ -2,7 +2,7 @@
 
 import re
 
-from ckptd.metrics.row import NUMBER, Row, row_of
+from ckptd.metrics.row import NUMBER, LogRow, row_of
 
 MARK = "epoch results: ["
 _EPOCH = re.compile(r"(?<!\d)(\d{1,9})epoch results: ")
@@ -10,7 +10,7 @@ _EPOCH = re.compile(r"(?<!\d)(\d{1,9})epoch results: ")
 _PART = re.compile(rf"\[(\w++)\]|(?<= )([^\s=]++)=({NUMBER})(?=,|\s*$)")
 
 
-def epoch_results(line: str) -> Row | None:
+def epoch_results(line: str) -> LogRow | None:
     """Scores are named as ESPnet2 names them in its files: `valid.acc`."""
     if not (start := _EPOCH.search(line)):
         return None

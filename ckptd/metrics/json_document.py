@@ -4,38 +4,62 @@ import json
 import re
 from collections.abc import Iterator
 
-from ckptd.metrics.json_lines import row_of_object
-from ckptd.metrics.reader import DocumentReader, decoded
-from ckptd.metrics.row import Row
-from ckptd.metrics.trainer_state import history_rows
+from msgspec.structs import replace
+
+from ckptd.metrics.json_lines import OBJECT_LINE, row_of_object
+from ckptd.metrics.reader import DocumentReader, Head, decoded
+from ckptd.metrics.row import LogRow
 
 _BETWEEN = re.compile(r"[\s,]*")
+_ARRAY = re.compile(r"\s*+\[\s*+(?:\{|\]|(?:[-+.\deE]++|NaN)\s*+,)")
+_HISTORY = re.compile(r'":\s*\[|^\s*\{\s*"[^"]*\d[^"]*":\s*\{')
 _MAX_COLUMNS = 1000
 
 
-class JsonDocument(DocumentReader):
-    def __init__(self, name: str, step_column: str | None = None) -> None:
-        super().__init__()
-        self._name, self._step_column = name, step_column
+def recognise(head: Head) -> DocumentReader | None:
+    """An array, an object over several lines, or a single line that holds the whole history."""
+    if not re.match(r'\s*+\{\s*+"', head.text):
+        found = bool(_ARRAY.match(head.text))
+    elif len(head.lines) == 1:
+        found = bool(_HISTORY.search(head.text[:4096]))
+    else:
+        found = not any(map(OBJECT_LINE.fullmatch, head.lines[:2]))
+    return JsonDocument(head) if found else None
 
-    def parse(self, data: bytes) -> Iterator[Row]:
+
+class JsonDocument(DocumentReader):
+    def parse(self, data: bytes) -> Iterator[LogRow]:
         text = decoded(data).lstrip()
         try:
             if text.startswith("["):
                 yield from self._rows(_elements(text))
             elif isinstance(table := json.loads(text), dict):
                 if "log_history" in table:
-                    yield from history_rows(table)
+                    yield from _history_rows(table["log_history"])
                 else:
                     yield from self._rows(_records(table))
         except (ValueError, RecursionError) as error:
             self.problem = f"it is not whole JSON ({error})"
 
-    def _rows(self, elements: Iterator[object]) -> Iterator[Row]:
+    def _rows(self, elements: Iterator[object]) -> Iterator[LogRow]:
         for element in elements:
             record = element if isinstance(element, dict) else {self._name: element}
             if row := row_of_object(record, self._step_column):
                 yield row
+
+
+def _history_rows(history: object) -> Iterator[LogRow]:
+    """The first value of each metric at each step of Transformers' `log_history`.
+
+    A second one comes from an evaluation after training, which may have loaded the best model instead.
+    """
+    latest: dict[str, float | None] = {}
+    for entry in history if isinstance(history, list) else ():
+        if row := row_of_object(entry, None):
+            values = {name: value for name, value in row.values.items() if latest.get(name) != row.step}
+            latest.update(dict.fromkeys(values, row.step))
+            if values:
+                yield replace(row, values=values)
 
 
 def _elements(text: str) -> Iterator[object]:

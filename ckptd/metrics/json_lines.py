@@ -1,28 +1,31 @@
 """One JSON object a line."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from ckptd.metrics.names import role_of
-from ckptd.metrics.reader import LineReader
-from ckptd.metrics.row import Row, row_of
+from ckptd.metrics.reader import Head, LineReader
+from ckptd.metrics.row import LogRow, row_of
 
+OBJECT_LINE = re.compile(r'\s*+\{\s*+".*\},?\s*+')
 _MAX_DEPTH = 4
-# Keys that only wrap the scores, and are no part of their names.
+# These keys only wrap the scores, and are no part of their names.
 _WRAPPERS = {"metrics", "scores", "results", "logs", "values", "data", "stats"}
 
 
-class JsonLines(LineReader):
-    def __init__(self, step_column: str | None = None) -> None:
-        super().__init__()
-        self._step_column = step_column
+def recognise(head: Head) -> LineReader | None:
+    found = head.suffix in (".jsonl", ".ndjson") or any(map(OBJECT_LINE.fullmatch, head.lines[:3]))
+    return JsonLines(head) if found else None
 
+
+class JsonLines(LineReader):
     def is_whole(self, line: str, previous: str) -> bool:
         return line.endswith("}")
 
-    def parse(self, line: str) -> Row | None:
+    def parse(self, line: str) -> LogRow | None:
         try:
-            # Python's own parser, since trainers write NaN and Infinity, which strict ones refuse.
+            # Python's own parser is used, since trainers write NaN and Infinity, which strict ones refuse.
             return row_of_object(json.loads(line.rstrip(", \t")), self._step_column)
         except (ValueError, RecursionError):
             if line.startswith("{") and line.endswith("}"):
@@ -30,7 +33,7 @@ class JsonLines(LineReader):
             return None
 
 
-def row_of_object(value: object, step_column: str | None) -> Row | None:
+def row_of_object(value: object, step_column: str | None) -> LogRow | None:
     if not isinstance(value, dict):
         return None
     nested = dict in map(type, value.values())

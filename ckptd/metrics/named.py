@@ -2,24 +2,29 @@
 
 import re
 
-from ckptd.metrics.reader import LineReader
-from ckptd.metrics.row import NUMBER, Row
+from ckptd.metrics.reader import Head, LineReader
+from ckptd.metrics.row import NUMBER, LogRow
+from ckptd.model.metric import UNNAMED
 
-UNNAMED = "eval_metric"
-NAMED_LINE = re.compile(rf"\s*+(?=[^\s:]*?\d)([^\s:]++)\s*+:\s*+({NUMBER})\s*+")
+_LINE = re.compile(rf"\s*+(?=[^\s:]*?\d)([^\s:]++)\s*+:\s*+({NUMBER})\s*+")
+
+
+def recognise(head: Head) -> LineReader | None:
+    named = [bool(_LINE.fullmatch(line)) for line in head.lines[:20]]
+    return NamedLines(head) if named and 2 * sum(named) >= len(named) else None
 
 
 class NamedLines(LineReader):
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self._name = name
+    def __init__(self, head: Head) -> None:
+        super().__init__(head)
+        self._name = head.name or UNNAMED
 
     def is_whole(self, line: str, previous: str) -> bool:
         """The writers of this format put no newline at the end."""
         return True
 
-    def parse(self, line: str) -> Row | None:
-        if not (found := NAMED_LINE.fullmatch(line)):
+    def parse(self, line: str) -> LogRow | None:
+        if not (found := _LINE.fullmatch(line)):
             return None
         label, values = found[1], {self._name: float(found[2])}
-        return Row(values, step=float(label)) if label.isdecimal() else Row(values, label=label)
+        return LogRow(values, step=float(label)) if label.isdecimal() else LogRow(values, label=label)

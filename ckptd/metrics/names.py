@@ -7,11 +7,10 @@ from typing import Literal
 from ckptd.model.errors import UsageError
 from ckptd.model.metric import Metric
 
-Counter = Literal["step", "epoch"]
-Role = Literal["step", "epoch", "clock", "label", "split", "other", "score"]
+ColumnRole = Literal["step", "epoch", "clock", "label", "split", "other", "score"]
 
 SPLIT = "train(?:ing)?|val(?:id(?:ation)?)?|eval(?:uation)?|dev|test"
-# Where a row has several, the first of these counts.
+# If a row has several step counters, the one that comes first here is used.
 _STEPS: tuple[str, ...]
 _STEPS = ("globalstep", "globalsteps", "numupdates", "step", "steps", "iteration", "iterations", "iter")
 _STEPS += ("iters", "itr", "it", "update", "updates", "nupdates", "trainstep", "trainingstep", "currentsteps")
@@ -29,7 +28,7 @@ def words_of(name: str) -> list[str]:
 
 
 @lru_cache(maxsize=4096)
-def role_of(name: str) -> tuple[Role, int]:
+def role_of(name: str) -> tuple[ColumnRole, int]:
     """What the name stands for, and its rank among the names for that."""
     plain = re.sub(r"[\W_]", "", name.rpartition("/")[2]).lower()
     if plain in _STEPS:

@@ -5,24 +5,22 @@ import math
 from collections.abc import Iterator
 from tokenize import TokenError
 
-from ckptd.metrics.reader import DocumentReader
-from ckptd.metrics.row import Row
+from ckptd.metrics.reader import DocumentReader, Head
+from ckptd.metrics.row import LogRow
 
-MAGIC = b"\x93NUMPY"
+
+def recognise(head: Head) -> DocumentReader | None:
+    return Npy(head) if head.data.startswith(b"\x93NUMPY") else None
 
 
 class Npy(DocumentReader):
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self._name = name
-
-    def parse(self, data: bytes) -> Iterator[Row]:
+    def parse(self, data: bytes) -> Iterator[LogRow]:
         import numpy
         from numpy.lib import format as npy
 
         file = io.BytesIO(data)
         try:
-            # Not `numpy.load`, which allocates whatever size the header claims.
+            # `numpy.load` is avoided, since it allocates whatever size the header claims.
             read_header = (
                 npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
             )
@@ -34,10 +32,10 @@ class Npy(DocumentReader):
             self.problem = str(error)
             return
         if shape[1:] != (2,):
-            yield from (Row({self._name: float(value)}) for value in array)
+            yield from (LogRow({self._name: float(value)}) for value in array)
             return
         pairs = array.reshape(shape, order="F" if fortran else "C")
         if all(float(step).is_integer() for step in pairs[:, 0]):
-            yield from (Row({self._name: float(value)}, step=float(step)) for step, value in pairs)
+            yield from (LogRow({self._name: float(value)}, step=float(step)) for step, value in pairs)
         else:
             self.problem = "it has two columns, and the first holds no steps"

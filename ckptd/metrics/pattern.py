@@ -3,27 +3,31 @@
 import math
 import time
 
-from ckptd.metrics.reader import LineReader
-from ckptd.metrics.row import Row, number
+from ckptd.metrics.reader import Head, LineReader
+from ckptd.metrics.row import LogRow, number
 
 MAX_MATCH_SECONDS = 1.0
 # Beyond that second, a pattern may take this long for each character that it has been given.
 _SECONDS_PER_CHARACTER = 20e-6
 
 
-class Pattern(LineReader):
+def recognise(head: Head) -> LineReader | None:
+    return RegexLines(head) if head.regex else None
+
+
+class RegexLines(LineReader):
     rounded = True
 
-    def __init__(self, expression: str, step_group: str | None) -> None:
+    def __init__(self, head: Head) -> None:
         import regex
 
-        super().__init__()
-        self._expression = regex.compile(expression)
+        super().__init__(head)
+        self._expression = regex.compile(head.regex or "")
         groups = self._expression.groupindex
-        self._step = step_group or ("epoch" if "epoch" in groups and "step" not in groups else "step")
+        self._step = head.step or ("epoch" if "epoch" in groups and "step" not in groups else "step")
         self._allowance = MAX_MATCH_SECONDS
 
-    def parse(self, line: str) -> Row | None:
+    def parse(self, line: str) -> LogRow | None:
         if self._allowance <= 0:
             return None
         started = time.thread_time()
@@ -46,5 +50,5 @@ class Pattern(LineReader):
             return None
         step = number(place.replace(",", ""))
         if step is None or not math.isfinite(step):
-            return Row(values, label=place)
-        return Row(values, epoch=step) if self._step == "epoch" else Row(values, step=step)
+            return LogRow(values, label=place)
+        return LogRow(values, epoch=step) if self._step == "epoch" else LogRow(values, step=step)

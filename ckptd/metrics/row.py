@@ -12,7 +12,7 @@ NUMBER = r"[-+]?(?:(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)
 _WORD = re.compile(r"[A-Za-z][\w-]{0,30}")
 
 
-class Row(Struct, frozen=True, gc=False):
+class LogRow(Struct, frozen=True, gc=False):
     values: dict[str, float]
     step: float | None = None
     epoch: float | None = None
@@ -32,7 +32,7 @@ def number(cell: object) -> float | None:
         return None
 
 
-def row_of(cells: Iterable[tuple[str, object]], step_column: str | None = None) -> Row | None:
+def row_of(cells: Iterable[tuple[str, object]], step_column: str | None = None) -> LogRow | None:
     """Sort cells into counters and scores. A `step_column` is then the only counter."""
     values: dict[str, float] = {}
     counters: dict[str, tuple[int, float]] = {}
@@ -63,4 +63,4 @@ def row_of(cells: Iterable[tuple[str, object]], step_column: str | None = None) 
     if split:
         values = {name if name.startswith(split) else f"{split}_{name}": values[name] for name in values}
     step, epoch = counters.get("step"), counters.get("epoch")
-    return Row(values, step[1] if step else None, epoch[1] if epoch else None, label)
+    return LogRow(values, step[1] if step else None, epoch[1] if epoch else None, label)

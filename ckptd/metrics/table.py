@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ckptd.metrics.names import role_of
-from ckptd.metrics.reader import LineReader
-from ckptd.metrics.row import Row, number, row_of
+from ckptd.metrics.reader import Head, LineReader
+from ckptd.metrics.row import LogRow, number, row_of
 
 _DELIMITERS = ",;\t| "
 _HEADER_WITHIN_LINES = 30
@@ -39,9 +39,10 @@ def _has_counter(cells: Sequence[str]) -> bool:
     return any(role_of(cell)[0] in ("step", "epoch") for cell in cells)
 
 
-def find_table(lines: Sequence[str], step_column: str | None, *, expected: bool) -> "Table | None":
-    """A reader, if the lines start a table. Where none is `expected`, the header must name a counter."""
-    filled = [line for line in lines if line.strip(' ,;\t"|-')]
+def recognise(head: Head) -> LineReader | None:
+    """Unless the extension makes one expect a table, the header must name a counter."""
+    step_column, expected = head.step, head.suffix in (".csv", ".tsv")
+    filled = [line for line in head.lines if line.strip(' ,;\t"|-')]
     for index, line in enumerate(filled[:_HEADER_WITHIN_LINES]):
         for delimiter in sorted(_DELIMITERS, key=lambda each: (each == " ", -line.count(each))):
             header = _cells(line, delimiter)
@@ -56,15 +57,14 @@ def find_table(lines: Sequence[str], step_column: str | None, *, expected: bool)
                 commas = any(_DECIMAL_COMMA.fullmatch(cell) for cells in body for cell in cells)
                 if not counted and any(_has_counter(cells) for cells in body[:3]):
                     continue
-                return Table(delimiter, header, step_column, decimal_comma=commas)
+                return DelimitedTable(head, delimiter, header, decimal_comma=commas)
     return None
 
 
-class Table(LineReader):
-    def __init__(self, delimiter: str, header: list[str], step_column: str | None, *, decimal_comma: bool):
-        super().__init__()
-        self._delimiter, self._step_column, self._decimal_comma = delimiter, step_column, decimal_comma
-        self._first_header = header
+class DelimitedTable(LineReader):
+    def __init__(self, head: Head, delimiter: str, header: list[str], *, decimal_comma: bool) -> None:
+        super().__init__(head)
+        self._delimiter, self._first_header, self._decimal_comma = delimiter, header, decimal_comma
         self._header: list[str] = []
         self._twice: set[str] = set()
         self._steps: set[str] = set()
@@ -75,7 +75,7 @@ class Table(LineReader):
             return False
         return line.endswith('"') or not cells[-1] or super().is_whole(cells[-1], above[-1] if above else "")
 
-    def parse(self, line: str) -> Row | None:
+    def parse(self, line: str) -> LogRow | None:
         cells = _cells(line, self._delimiter)
         if not self._header:
             if cells == self._first_header:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ckptd.config.sources import MetricSource
-from ckptd.metrics.detect import HEAD_BYTES, reader_for
-from ckptd.metrics.reader import Reader
-from ckptd.metrics.row import Row
+from ckptd.metrics.reader import HEAD_BYTES, Head, LogReader
+from ckptd.metrics.registry import reader_for
+from ckptd.metrics.row import LogRow
 
 # This much of the start, and of what was read last, must be unchanged for a file to count as appended to.
 _GUARD_BYTES = 4096
@@ -20,7 +20,7 @@ _GUARD_BYTES = 4096
 class Tail:
     def __init__(self, path: Path, source: MetricSource | None = None) -> None:
         self.path, self._source = path, source
-        self.reader: Reader | None = None
+        self.reader: LogReader | None = None
         self.mtime = 0.0
         self._seen: tuple[int, int, int, int] | None = None
         self._guard = 0
@@ -32,7 +32,7 @@ class Tail:
     def is_current(self, status: os.stat_result) -> bool:
         return self._seen == _version(status)
 
-    def read(self, start: Callable[[Reader], None], add: Callable[[Row], None]) -> None:
+    def read(self, start: Callable[[LogReader], None], add: Callable[[LogRow], None]) -> None:
         """Give `add` each new row. `start` is called first if the rows given so far no longer stand."""
         descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
         try:
@@ -44,7 +44,7 @@ class Tail:
                 # Should the read fail half way, the next one starts afresh.
                 self.forget()
                 if reader is None:
-                    reader = reader_for(self.path, os.pread(descriptor, HEAD_BYTES, 0), self._source)
+                    reader = reader_for(Head(self.path, os.pread(descriptor, HEAD_BYTES, 0), self._source))
                     start(reader)
                 for row in reader.rows(file, status.st_size):
                     add(row)

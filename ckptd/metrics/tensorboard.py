@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from ckptd.metrics.names import role_of
-from ckptd.metrics.reader import Reader
-from ckptd.metrics.row import Row
+from ckptd.metrics.reader import Head, LogReader
+from ckptd.metrics.row import LogRow
 
+EVENT_FILE = "tfevents"
 # A larger record holds a graph or an image, and is stepped over unread.
 MAX_RECORD_BYTES = 1 << 20
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
@@ -16,11 +17,15 @@ _TYPES = {1: ("<f", "float_val"), 2: ("<d", "double_val"), 3: ("<i", "int_val"),
 _KERAS_EPOCH = "epoch_"
 
 
-class Events(Reader):
+def recognise(head: Head) -> LogReader | None:
+    return EventFile(head) if EVENT_FILE in head.path.name else None
+
+
+class EventFile(LogReader):
     averages = True
     mixed_units = True
 
-    def rows(self, file: BinaryIO, size: int) -> Iterator[Row]:
+    def rows(self, file: BinaryIO, size: int) -> Iterator[LogRow]:
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
 
@@ -35,9 +40,9 @@ class Events(Reader):
                     continue
                 if tag.startswith(_KERAS_EPOCH) and value.HasField("tensor"):
                     name = tag.removeprefix(_KERAS_EPOCH)
-                    yield Row({name: scalar}, epoch=float(event.step), time=event.wall_time)
+                    yield LogRow({name: scalar}, epoch=float(event.step), time=event.wall_time)
                 elif role_of(tag)[0] == "score":
-                    yield Row({tag: scalar}, step=float(event.step), time=event.wall_time)
+                    yield LogRow({tag: scalar}, step=float(event.step), time=event.wall_time)
 
     def _records(self, file: BinaryIO, size: int) -> Iterator[bytes]:
         file.seek(self.offset)

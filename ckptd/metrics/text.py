@@ -4,8 +4,8 @@ import re
 
 from ckptd.metrics import espnet
 from ckptd.metrics.names import SPLIT, names_a_score, role_of
-from ckptd.metrics.reader import LineReader
-from ckptd.metrics.row import NUMBER, Row, row_of
+from ckptd.metrics.reader import Head, LineReader
+from ckptd.metrics.row import NUMBER, LogRow, row_of
 
 _COUNTER = re.compile(
     r"\b(epoch|global[_ ]step|step|iteration|iter)\b['\"]?[\s:=#\[]{0,8}(\d{1,15}(?:\.\d+)?)(?!\w|,\d{3})",
@@ -21,14 +21,17 @@ _ASIDE = re.compile(r"\b(?:best|improved?|previous|resum\w+|load(?:ed|ing)|resto
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
 
 
-class Text(LineReader):
+class FreeText(LineReader):
     rounded = True
 
-    def __init__(self, step_column: str | None = None) -> None:
-        super().__init__()
-        self._step_column = step_column
+    def __init__(self, head: Head) -> None:
+        super().__init__(head)
+        if head.suffix == ".json" and len(head.lines) > 1:
+            self.problem = f"it starts with {head.lines[0][:30]!r}, which is not JSON"
+        elif head.suffix in (".csv", ".tsv") and len(head.lines) > 1:
+            self.problem = "no header in UTF-8 names its columns; add one, or a regex in [[watch.metrics]]"
 
-    def parse(self, line: str) -> Row | None:
+    def parse(self, line: str) -> LogRow | None:
         if espnet.MARK in line:
             return espnet.epoch_results(line)
         lower = line.lower()

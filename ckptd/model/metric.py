@@ -14,7 +14,7 @@ _LOWER |= {"mse", "rmse", "mae"}
 _HIGHER = {"acc", "accuracy", "bleu", "sacrebleu", "f1", "auc", "auroc", "rouge", "psnr", "ssim", "reward"}
 _HIGHER |= {"iou", "miou", "dice", "precision", "prec", "recall"}
 # The max_save handler's log gives its score no name, and lower is better.
-_UNNAMED = "eval_metric"
+UNNAMED = "eval_metric"
 
 
 class Metric(Struct, frozen=True):
@@ -31,7 +31,7 @@ class Metric(Struct, frozen=True):
         name = text.strip()
         spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
         words = {*re.findall(r"[a-z]+", spaced), *re.findall(r"[a-z0-9]+", spaced)}
-        lower, higher = bool(words & _LOWER) or name.lower() == _UNNAMED, bool(words & _HIGHER)
+        lower, higher = bool(words & _LOWER) or name.lower() == UNNAMED, bool(words & _HIGHER)
         if lower == higher:
             raise UsageError(
                 f"cannot tell whether a lower or a higher {name!r} is better: "

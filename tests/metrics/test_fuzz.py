@@ -92,4 +92,5 @@ def test_damage_raises_nothing(tmp_path, name):
 @pytest.mark.parametrize("unit", ["1", "a", " ", "a.", "'", "a=", "1,", "["])
 def test_a_long_monotonous_line_does_not_hang_a_parser(tmp_path, name, start, unit):
     (tmp_path / name).write_text(start + unit * 100_000 + "!\n")
-    assert len(Follower(tmp_path / name).read()) <= 2
+    values = [value for row in Follower(tmp_path / name).read() for value in row.values.values()]
+    assert (0.5 in values) == ("0.5" in start)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from ckptd.discovery.scores.log import Key
+from ckptd.discovery.scores.log import TrackKey
 from ckptd.discovery.scores.own import field_counters
 from ckptd.discovery.scores.saves import Saves
 from ckptd.discovery.scores.segment import Segment, same
-from ckptd.discovery.scores.source import Source
+from ckptd.discovery.scores.source import ScoreSource
 from ckptd.metrics.names import is_running_best, role_of
 from ckptd.model.scores import Alignment
 
@@ -30,9 +30,9 @@ def agree(one: float, other: float) -> bool:
     return abs(one - other) <= 0.51 * 10.0**-decimals
 
 
-def align(saves: Saves, source: Source) -> dict[Key, Alignment]:
+def align(saves: Saves, source: ScoreSource) -> dict[TrackKey, Alignment]:
     """The alignment of each of the source's tracks for which it can be known."""
-    found: dict[Key, Alignment] = {}
+    found: dict[TrackKey, Alignment] = {}
     exact = [key for key in saves.numberings if key.startswith("row:")]
     if exact and not (source.settings and (source.settings.step or source.settings.offset is not None)):
         for key in source.tracks:
@@ -49,7 +49,7 @@ def align(saves: Saves, source: Source) -> dict[Key, Alignment]:
         return found
     pairings = sorted(_pairings(saves, source), key=lambda pairing: pairing.rank)
     offset = source.settings.offset if source.settings else None
-    for test in (_Pairing.by_own_scores, _Pairing.by_start, _Pairing.by_rhythm, _Pairing.by_end):
+    for test in (_Pairing.by_own_scores, _Pairing.by_start, _Pairing.by_spacing, _Pairing.by_end):
         for pairing in pairings:
             keys = [key for key in pairing.keys if key not in found]
             if keys and (result := (offset, 1) if offset is not None else test(pairing)):
@@ -60,11 +60,11 @@ def align(saves: Saves, source: Source) -> dict[Key, Alignment]:
     return found
 
 
-def _counters(source: Source, key: Key) -> set[str]:
+def _counters(source: ScoreSource, key: TrackKey) -> set[str]:
     return set.intersection(*(set(part.segment.counters) for part in source.tracks[key] if not part.empty))
 
 
-def _pairings(saves: Saves, source: Source) -> Iterator["_Pairing"]:
+def _pairings(saves: Saves, source: ScoreSource) -> Iterator["_Pairing"]:
     column = source.settings and source.settings.step
     in_unit = [each for each in saves.numberings if column and each.endswith(f":{role_of(column)[0]}")]
     in_unit = [each for each in in_unit if not each.startswith("row:")]
@@ -89,11 +89,11 @@ class _Pairing:
     def __init__(
         self,
         saves: Saves,
-        source: Source,
+        source: ScoreSource,
         number: str,
         numbers: list[int | None],
         counter: str,
-        keys: list[Key],
+        keys: list[TrackKey],
     ) -> None:
         self.number, self.counter, self._source = number, counter, source
         self._numbered = [
@@ -111,7 +111,7 @@ class _Pairing:
         distance = abs(math.log((abs(self._high) + 1) / (abs(self._numbers[-1]) + 1)))
         self.rank = (number.startswith("field:"), not number.endswith(f":{counter}"), round(distance, 1))
 
-    def _is_same_unit(self, key: Key) -> bool:
+    def _is_same_unit(self, key: TrackKey) -> bool:
         unit, settings = self.number.partition(":")[2], self._source.settings
         if settings and (settings.step or settings.regex or settings.offset is not None) and len(key[1]) == 1:
             return True
@@ -130,7 +130,7 @@ class _Pairing:
             return not self._source.mixed_units or high >= self._numbers[0] - 1
         return high <= 3 * top + 3 or self._counts_like(key)
 
-    def _counts_like(self, key: Key) -> bool:
+    def _counts_like(self, key: TrackKey) -> bool:
         """The only counter of a plain log, beside checkpoints whose names give no unit."""
         return (
             not self._source.mixed_units and len(key[1]) == 1 and self.number == "name:" and self._stride > 1
@@ -177,7 +177,7 @@ class _Pairing:
             return first - stride, stride
         return None
 
-    def by_rhythm(self) -> tuple[int, int] | None:
+    def by_spacing(self) -> tuple[int, int] | None:
         """One side has only every Nth number, which shows whether it counts from 0 or from 1."""
         if self.counter == "line":
             return None
@@ -232,7 +232,7 @@ class _Pairing:
 
 
 def _stride(numbers: Sequence[int]) -> int:
-    """The spacing of sorted numbers. A last one off the beat, as at the end of training, is ignored."""
+    """The spacing of sorted numbers. The last is ignored, since a training may end between two saves."""
     if len(numbers) == 1:
         return abs(numbers[0])
     regular = numbers[:-1] if len(numbers) > 3 else numbers

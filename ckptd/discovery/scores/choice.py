@@ -5,14 +5,13 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from ckptd.discovery.scores.alignment import agree, align
-from ckptd.discovery.scores.log import Key
-from ckptd.discovery.scores.matching import Reading, read_labels, read_track
+from ckptd.discovery.scores.log import TrackKey
+from ckptd.discovery.scores.matching import Match, match_labels, match_track
 from ckptd.discovery.scores.own import is_listed
 from ckptd.discovery.scores.saves import Saves
 from ckptd.discovery.scores.segment import same
-from ckptd.discovery.scores.source import CONFIGURED, Source
-from ckptd.metrics.detect import EVENT_FILE
-from ckptd.metrics.trainer_state import STATE_FILE
+from ckptd.discovery.scores.source import CONFIGURED, ScoreSource
+from ckptd.metrics.tensorboard import EVENT_FILE
 from ckptd.model.scores import Alignment, StoredScores, packed
 from ckptd.model.text import listed
 
@@ -21,7 +20,11 @@ class Choice:
     """The lists are by a checkpoint's index among the saves. `wanted` holds names in lower case."""
 
     def __init__(
-        self, saves: Saves, sources: Sequence[Source], configured: Collection[str], wanted: Collection[str]
+        self,
+        saves: Saves,
+        sources: Sequence[ScoreSource],
+        configured: Collection[str],
+        wanted: Collection[str],
     ) -> None:
         self._saves, self._wanted = saves, wanted
         self.warnings: list[str] = []
@@ -32,15 +35,15 @@ class Choice:
         self.skipped: list[tuple[str, ...]] = [()] * len(saves.all)
         # Metrics, in lower case, for which the checkpoints' own fields and names are not consulted.
         self._claimed: set[str] = set()
-        self._unaligned: dict[str, Source] = {}
+        self._unaligned: dict[str, ScoreSource] = {}
         for name, alignment in saves.remembered.items():
             is_unconfigured = alignment.log.startswith(CONFIGURED) and alignment.log not in configured
             if is_unconfigured or not is_listed(name, wanted):
                 self._forget(name)
-        chosen = {name: self._choose(name, each) for name, each in self._readings(sources).items()}
-        readings = {name: reading for name, reading in chosen.items() if reading}
-        for name, reading in readings.items():
-            self._take(name, reading, readings)
+        chosen = {name: self._choose(name, each) for name, each in self._matches(sources).items()}
+        matches = {name: match for name, match in chosen.items() if match}
+        for name, match in matches.items():
+            self._take(name, match, matches)
         self._claimed |= {name.casefold() for name in self.alignments}
         self.metrics = self._with_own_scores()
         self._warn_unaligned()
@@ -65,38 +68,38 @@ class Choice:
             )
         ]
 
-    def _readings(self, sources: Sequence[Source]) -> dict[str, list[Reading]]:
-        readings: dict[str, list[Reading]] = {}
-        vouched = any(save.clues.own_scores for save in self._saves.all)
+    def _matches(self, sources: Sequence[ScoreSource]) -> dict[str, list[Match]]:
+        matches: dict[str, list[Match]] = {}
+        has_own = any(save.clues.own_scores for save in self._saves.all)
         for source in sources:
             # Each checkpoint has a copy that is its own, while the run's may be from an earlier training.
-            if vouched and not source.settings and source.title.endswith(STATE_FILE):
+            if has_own and not source.settings and source.title.endswith("trainer_state.json"):
                 continue
             alignments = align(self._saves, source)
             for key, parts in source.tracks.items():
                 for name in self._names(source, key, sources):
                     if key in alignments:
-                        reading = read_track(self._saves, source, parts, alignments[key], name)
-                        readings.setdefault(name, []).append(reading)
+                        match = match_track(self._saves, source, parts, alignments[key], name)
+                        matches.setdefault(name, []).append(match)
                     elif name.casefold() not in self._unaligned or source.settings or source.held_out:
                         self._unaligned[name.casefold()] = source
-            for name, reading in read_labels(self._saves, source).items() if source.labelled else ():
+            for name, match in match_labels(self._saves, source).items() if source.labelled else ():
                 if is_listed(name, self._wanted):
-                    readings.setdefault(name, []).append(reading)
-        return {name: each for name, each in readings.items() if not self._is_meant_for_another(name, each)}
+                    matches.setdefault(name, []).append(match)
+        return {name: each for name, each in matches.items() if not self._is_meant_for_another(name, each)}
 
-    def _is_meant_for_another(self, name: str, readings: list[Reading]) -> bool:
+    def _is_meant_for_another(self, name: str, matches: list[Match]) -> bool:
         """A source that cannot be aligned is not replaced by a lesser one that has the same metric."""
         meant = self._unaligned.get(name.casefold())
-        if meant is None or any(each.source.settings or each.source is meant for each in readings):
+        if meant is None or any(each.source.settings or each.source is meant for each in matches):
             return False
-        return bool(meant.settings) or (meant.held_out and not any(each.source.held_out for each in readings))
+        return bool(meant.settings) or (meant.held_out and not any(each.source.held_out for each in matches))
 
-    def _names(self, source: Source, key: Key, sources: Sequence[Source]) -> list[str]:
+    def _names(self, source: ScoreSource, key: TrackKey, sources: Sequence[ScoreSource]) -> list[str]:
         """A metric also goes by `eval/loss` where its name is in several event files, or if asked for so."""
         name, counters = key
         if source.mixed_units and counters == ("epoch",):
-            # Keras, whose CSV file and callbacks name the scores so.
+            # These are Keras's tags. They get the names that its CSV file and its callbacks use.
             return [f"val_{name}" if source.held_out else name]
         qualified, joined = f"{source.qualifier}/{name}", name.replace(" ", "_")
         names = [joined if joined.casefold() in self._wanted else name]
@@ -109,9 +112,9 @@ class Choice:
             names.append(f"val_{name}")
         return [each for each in names if is_listed(each, self._wanted)]
 
-    def _choose(self, name: str, readings: list[Reading]) -> Reading | None:
+    def _choose(self, name: str, matches: list[Match]) -> Match | None:
         known = self.alignments.get(name)
-        if configured := [each for each in readings if each.source.settings]:
+        if configured := [each for each in matches if each.source.settings]:
             first = configured[0].source
             chosen = max((each for each in configured if each.source is first), key=lambda e: len(e.values))
             if known and known.log != first.name:
@@ -119,16 +122,16 @@ class Choice:
             return chosen
         if known and known.log.startswith(CONFIGURED):
             return None
-        if any(each.source.held_out for each in readings):
-            readings = [each for each in readings if each.source.held_out or not each.source.mixed_units]
+        if any(each.source.held_out for each in matches):
+            matches = [each for each in matches if each.source.held_out or not each.source.mixed_units]
 
-        def merit(reading: Reading) -> tuple[int, bool]:
+        def merit(match: Match) -> tuple[int, bool]:
             # One log may be flushed a little later than another.
-            lead = (known is not None and known.log == reading.source.name) + (not reading.source.rounded)
-            return len(reading.values) + lead if reading.values else 0, not reading.source.rounded
+            lead = (known is not None and known.log == match.source.name) + (not match.source.rounded)
+            return len(match.values) + lead if match.values else 0, not match.source.rounded
 
-        chosen = max(readings, key=merit)
-        for other in readings:
+        chosen = max(matches, key=merit)
+        for other in matches:
             if other.source is not chosen.source and (index := chosen.disagreement(other.values)) is not None:
                 self._refuse(name, f"{chosen.source.title} and {other.source.title}", index)
                 return None
@@ -154,40 +157,40 @@ class Choice:
         for values in self._logged:
             values.pop(name, None)
 
-    def _take(self, name: str, reading: Reading, readings: dict[str, Reading]) -> None:
-        self.alignments[name] = replace(reading.alignment, log=reading.source.name)
-        for index in reading.stale:
-            self._stale[index][name] = reading.values[index]
-        self._provisional |= reading.ahead
-        for index, value in reading.values.items():
+    def _take(self, name: str, match: Match, matches: dict[str, Match]) -> None:
+        self.alignments[name] = replace(match.alignment, log=match.source.name)
+        for index in match.stale:
+            self._stale[index][name] = match.values[index]
+        self._provisional |= match.ahead
+        for index, value in match.values.items():
             logged, stale = self._logged[index], self._stale[index]
             if name in stale:
-                if same(stale[name], value) and not self._is_new_row(index, reading, readings):
+                if same(stale[name], value) and not self._is_new_row(index, match, matches):
                     continue
                 del stale[name]
-            if name not in logged or index in reading.revised:
+            if name not in logged or index in match.revised:
                 logged[name] = value
-        for index in reading.skipped:
+        for index in match.skipped:
             if name not in self._logged[index]:
                 self.skipped[index] += (name,)
         if names := [
-            self._saves.all[i].checkpoint.name for i in sorted(reading.unsure) if name not in self._logged[i]
+            self._saves.all[i].checkpoint.name for i in sorted(match.unsure) if name not in self._logged[i]
         ]:
             self._warn(
                 name,
-                f"{name} in {reading.source.title} may be from the other side of a restart for "
+                f"{name} in {match.source.title} may be from the other side of a restart for "
                 f"{listed(names, 3)}: unscored until the log has a row that is surely its own",
             )
 
-    def _is_new_row(self, index: int, reading: Reading, readings: dict[str, Reading]) -> bool:
+    def _is_new_row(self, index: int, match: Match, matches: dict[str, Match]) -> bool:
         """A score equal to the overwritten checkpoint's, in a row that is nevertheless a new one."""
         stale = self._saves.all[index].stale
-        return index in reading.repeated or any(
-            other.source is reading.source
+        return index in match.repeated or any(
+            other.source is match.source
             and index in other.values
             and name in stale
             and not same(stale[name], other.values[index])
-            for name, other in readings.items()
+            for name, other in matches.items()
         )
 
     def _with_own_scores(self) -> list[dict[str, float]]:

@@ -18,7 +18,7 @@ class Clues(Struct, frozen=True, kw_only=True):
     name_counters: dict[str, int] = {}
     # Scores in its name. Empty where the trainer is known to write stale ones.
     name_scores: dict[str, float] = {}
-    # Scores that its trainer's module vouches for. None leaves them to be found among `fields`.
+    # The scores that its trainer's module read from it. If None, they are looked for among `fields`.
     own_scores: dict[str, float] | None = None
     # The numbers, and lists of numbers, that the checkpoint holds, with "/" between nested keys.
     fields: dict[str, float] = {}
@@ -34,7 +34,7 @@ class Logs(Struct, frozen=True, kw_only=True):
     usable: bool = True
 
 
-class Scored(Struct, frozen=True, kw_only=True):
+class ScoredRun(Struct, frozen=True, kw_only=True):
     series: tuple[Series, ...]
     sightings: dict[str, Sighting]
     warnings: tuple[str, ...] = ()

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ckptd.metrics.detect import EVENT_FILE
 from ckptd.metrics.names import SPLIT, names_a_score, words_of
+from ckptd.metrics.tensorboard import EVENT_FILE
 from ckptd.model.layout import AVERAGED, STATE, home_beside, is_home_name
 
 MAX_LOGS = 256
@@ -58,7 +58,7 @@ def _may_be_log(name: str) -> bool:
     )
 
 
-class Finder:
+class LogFinder:
     def __init__(self, run: Path, root: Path) -> None:
         self._run, self._root = run, root
         self._listings: dict[Path, _Listing] = {}
@@ -101,20 +101,20 @@ class Finder:
         for name in sorted(own):
             if (run / name).parent != run or not _CHECKPOINTS.fullmatch(name):
                 yield from self._with_log_directories(run / name.partition("/")[0], 1, skip=set())
-        home = run
+        top = run
         if _CHECKPOINTS.fullmatch(run.name) and parent != run:
-            home = parent
+            top = parent
             yield from self._with_log_directories(parent, _DEPTH, skip={run.name})
         elif _CHECKPOINTS.fullmatch(parent.name) and self.may_read(parent.parent):
             # `checkpoints/trial` beside `logs/trial`.
             for name in filter(_is_log_like, self._list(parent.parent).directories):
                 if run.name in self._list(parent.parent / name).directories:
                     yield from self._with_log_directories(parent.parent / name / run.name, 1, skip=set())
-        if VERSION.fullmatch(home.name) and self.may_read(home.parent):
-            for name in self._list(home.parent).directories:
-                later = VERSION.fullmatch(name) and (len(name), name) > (len(home.name), home.name)
-                if later and not self._list(home.parent / name).is_run:
-                    yield home.parent / name
+        if VERSION.fullmatch(top.name) and self.may_read(top.parent):
+            for name in self._list(top.parent).directories:
+                later = VERSION.fullmatch(name) and (len(name), name) > (len(top.name), top.name)
+                if later and not self._list(top.parent / name).is_run:
+                    yield top.parent / name
 
     def _with_log_directories(self, top: Path, depth: int, skip: set[str]) -> Iterator[Path]:
         """`top`, its log-like subdirectories, and all below those that is not another run."""

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ckptd.config.sources import MetricSource
 from ckptd.discovery.scores.segment import Segment
-from ckptd.metrics.reader import Reader
-from ckptd.metrics.row import Row
+from ckptd.metrics.reader import LogReader
+from ckptd.metrics.row import LogRow
 from ckptd.metrics.tail import Tail
 
 MAX_METRICS = 2000
@@ -16,7 +16,7 @@ MAX_LABELS = 100_000
 MAX_SEGMENTS = 100
 
 # A metric's name, and the counters that its rows have. With none, a row's place counts: "line".
-Key = tuple[str, tuple[str, ...]]
+TrackKey = tuple[str, tuple[str, ...]]
 _BOTH, _STEP, _EPOCH, _LINE = ("step", "epoch"), ("step",), ("epoch",), ("line",)
 
 
@@ -27,8 +27,8 @@ class Log:
         self.version = 0
         self._start(None)
 
-    def _start(self, reader: Reader | None) -> None:
-        self.segments: dict[Key, list[Segment]] = {}
+    def _start(self, reader: LogReader | None) -> None:
+        self.segments: dict[TrackKey, list[Segment]] = {}
         self.labelled: dict[str, dict[str, float]] = {}
         # The segment that began at the latest restart, and how many restarts there were.
         self.restart: Segment | None = None
@@ -54,7 +54,7 @@ class Log:
             for segment in segments
         )
 
-    def _add(self, numbers: Callable[[], Sequence[int]], row: Row) -> None:
+    def _add(self, numbers: Callable[[], Sequence[int]], row: LogRow) -> None:
         step, epoch = row.step, row.epoch
         if row.label and step is None and epoch is None:
             if len(self.labelled) < MAX_LABELS:

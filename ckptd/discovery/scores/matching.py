@@ -8,18 +8,18 @@ from msgspec import Struct
 
 from ckptd.discovery.scores.alignment import agree
 from ckptd.discovery.scores.restarts import COPY_SECONDS, Timeline
-from ckptd.discovery.scores.saves import Save, Saves
+from ckptd.discovery.scores.saves import KnownSave, Saves
 from ckptd.discovery.scores.segment import same
-from ckptd.discovery.scores.source import Part, Source
+from ckptd.discovery.scores.source import FileSegment, ScoreSource
 from ckptd.model.scores import Alignment
 
 LABEL = "label"
 
 
-class Reading(Struct, kw_only=True):
+class Match(Struct, kw_only=True):
     """What one source says of one metric. Checkpoints go by their index among the saves."""
 
-    source: Source
+    source: ScoreSource
     alignment: Alignment
     values: dict[int, float] = {}
     # They appeared below an older save that this log scored: the trainer went back, and its log has not yet.
@@ -40,13 +40,13 @@ class Reading(Struct, kw_only=True):
         return next((index for index in common if not agree(self.values[index], values[index])), None)
 
 
-def read_track(
-    saves: Saves, source: Source, parts: Sequence[Part], alignment: Alignment, name: str
-) -> Reading:
+def match_track(
+    saves: Saves, source: ScoreSource, parts: Sequence[FileSegment], alignment: Alignment, name: str
+) -> Match:
     counter, offset, stride = alignment.counter, alignment.offset, alignment.stride or 1
     rows = [None if each is None else (each - offset) / stride for each in saves.numberings[alignment.number]]
     timeline = Timeline(parts, counter, saves, rows)
-    reading = Reading(source=source, alignment=alignment)
+    match = Match(source=source, alignment=alignment)
     placed = zip(reversed(rows), reversed(saves.all), strict=True)
     scored = [(row, save) for row, save in placed if row is not None and name in save.stored]
     scored_to = scored[0][0] if scored else 0.0
@@ -56,43 +56,43 @@ def read_track(
         at = timeline.index_of(save, row)
         if at is None or timeline.parts[at].empty:
             if any(value is not None for value in _values(timeline.parts, counter, row)):
-                reading.unsure.add(index)
+                match.unsure.add(index)
             continue
         segment = timeline.parts[at].segment
         value = segment.at(counter, row)
         if value is None:
             goes_on = row < timeline.highs[at] or any(low > row for low in timeline.lows[at + 1 :])
             if goes_on and not segment.missed:
-                reading.skipped.add(index)
+                match.skipped.add(index)
             continue
-        reading.values[index] = value
+        match.values[index] = value
         if save.arrived and _follows_higher(save, row, scored, timeline.parts[at:], counter, name):
-            reading.stale.add(index)
+            match.stale.add(index)
         stored = save.stored.get(name)
         if stored is None and timeline.is_ahead(save, at):
-            reading.ahead.add(index)
+            match.ahead.add(index)
         if not save.stale and (stored is None or same(stored, value)):
             continue
         others = list(_values(timeline.parts, counter, row))
         if any(each is not None and same(value, each) for each in others[:at]):
-            reading.repeated.add(index)
+            match.repeated.add(index)
         if stored is None or save.overtaken or save.superseded:
             continue
         if any(each is not None and same(stored, each) for each in others):
             # Once the log is past the step, a checkpoint from before the restart would be overwritten.
             if save.provisional and row < timeline.highs[at] and stored in others[:at]:
-                reading.revised.add(index)
-        # A log that was begun anew has not got as far as the old one, or has overwritten lower steps.
+                match.revised.add(index)
+        # The log was corrected, not begun anew: a new one would not yet reach the highest scored save.
         elif timeline.highs[at] >= scored_to and segment.has_history:
-            reading.revised.add(index)
-    return reading
+            match.revised.add(index)
+    return match
 
 
 def _follows_higher(
-    save: Save,
+    save: KnownSave,
     row: float,
-    scored: Sequence[tuple[float, Save]],
-    parts: Sequence[Part],
+    scored: Sequence[tuple[float, KnownSave]],
+    parts: Sequence[FileSegment],
     counter: str,
     name: str,
 ) -> bool:
@@ -104,16 +104,16 @@ def _follows_higher(
     )
 
 
-def _values(parts: Sequence[Part], counter: str, row: float) -> Iterator[float | None]:
+def _values(parts: Sequence[FileSegment], counter: str, row: float) -> Iterator[float | None]:
     return (None if part.empty else part.segment.at(counter, row) for part in parts)
 
 
-def read_labels(saves: Saves, source: Source) -> dict[str, Reading]:
-    """By metric, for a log that names its checkpoints: by path, by name, or by name less the extension."""
+def match_labels(saves: Saves, source: ScoreSource) -> dict[str, Match]:
+    """Match rows that name a checkpoint by its path, its name, or its name less the extension."""
     by_name: dict[str, list[str]] = {}
     for label in source.labelled:
         by_name.setdefault(posixpath.basename(label), []).append(label)
-    readings: dict[str, Reading] = {}
+    matches: dict[str, Match] = {}
     oldest = min(save.checkpoint.time for save in saves.all)
     for index, save in enumerate(saves.all):
         path = save.checkpoint.name
@@ -124,11 +124,11 @@ def read_labels(saves: Saves, source: Source) -> dict[str, Reading]:
         if len(labels) != 1:
             continue
         for metric, value in source.labelled[labels[0]].items():
-            if metric not in readings:
-                readings[metric] = Reading(source=source, alignment=Alignment(number="name:", counter=LABEL))
+            if metric not in matches:
+                matches[metric] = Match(source=source, alignment=Alignment(number="name:", counter=LABEL))
             if oldest <= source.mtime < save.checkpoint.time - COPY_SECONDS:
-                readings[metric].unsure.add(index)
+                matches[metric].unsure.add(index)
             else:
-                readings[metric].values[index] = value
-                readings[metric].revised.add(index)
-    return readings
+                matches[metric].values[index] = value
+                matches[metric].revised.add(index)
+    return matches

@@ -63,7 +63,7 @@ def field_counters(clues: Clues) -> dict[str, int]:
 
 @lru_cache(maxsize=64)
 def _counter_keys(keys: tuple[str, ...]) -> list[tuple[str, str]]:
-    """With their units, the most telling last."""
+    """The keys of counters, each with its unit. The most trustworthy comes last."""
     ranked = sorted(((key.count("/"), *role_of(key), key) for key in keys), reverse=True)
     return [(role, key) for _, role, _, key in ranked if role in ("step", "epoch") and not _is_setting(key)]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ckptd.discovery.scores.saves import Save, Saves
-from ckptd.discovery.scores.source import Part
+from ckptd.discovery.scores.saves import KnownSave, Saves
+from ckptd.discovery.scores.source import FileSegment
 
 # Times closer than this may be the work of a copy, and say nothing about what came first.
 COPY_SECONDS = 600.0
@@ -14,7 +14,7 @@ class Timeline:
     """The segments of one metric, set against the saves. `rows` holds each save's number in the log."""
 
     def __init__(
-        self, parts: Sequence[Part], counter: str, saves: Saves, rows: Sequence[float | None]
+        self, parts: Sequence[FileSegment], counter: str, saves: Saves, rows: Sequence[float | None]
     ) -> None:
         self.parts = [part for part in parts if counter in part.segment.counters]
         columns = [part.segment.column(counter) for part in self.parts]
@@ -24,7 +24,7 @@ class Timeline:
         self._top = max((row for row, save in self._placed if not save.superseded), default=0.0)
         self._newest = max((save.checkpoint.time for _, save in self._placed), default=0.0)
         self._first_after_rewind = self._find_rewind()
-        self._has_homes = len({part.home for part in self.parts}) > 1
+        self._has_directories = len({part.directory for part in self.parts}) > 1
         self._has_saves = [
             len(self.parts) > 1 and any(low <= row <= high for row, _ in self._placed)
             for low, high in zip(self.lows, self.highs, strict=True)
@@ -48,12 +48,12 @@ class Timeline:
         )
         return min(index for index in restarts if index > old)
 
-    def index_of(self, save: Save, row: float) -> int | None:
+    def index_of(self, save: KnownSave, row: float) -> int | None:
         """None if the checkpoint belongs to no segment, or if it cannot be told to which."""
         if len(self.parts) == 1 and self._rewound_at is None:
             return None if row < self.lows[0] or self._is_long_over(save, 0) else 0
         indexes: Sequence[int] = range(len(self.parts))
-        if self._has_homes:
+        if self._has_directories:
             indexes = self._related(save, row)
         for position in range(len(indexes) - 1, -1, -1):
             index = indexes[position]
@@ -74,12 +74,16 @@ class Timeline:
                 return index
         return None
 
-    def _related(self, save: Save, row: float) -> list[int]:
+    def _related(self, save: KnownSave, row: float) -> list[int]:
         """The log beside a checkpoint is its own. Another directory's counts only as its continuation."""
         name = save.checkpoint.name
         indexes = range(len(self.parts))
-        own = [i for i in indexes if self.parts[i].home == ".." or name.startswith(f"{self.parts[i].home}/")]
-        own = own or [index for index in indexes if self.parts[index].home == "."]
+        own = [
+            i
+            for i in indexes
+            if self.parts[i].directory == ".." or name.startswith(f"{self.parts[i].directory}/")
+        ]
+        own = own or [index for index in indexes if self.parts[index].directory == "."]
         if not own:
             return list(indexes)
         if any(self.highs[index] >= row for index in own):
@@ -90,12 +94,12 @@ class Timeline:
             own.append(index)
         return own
 
-    def _is_long_over(self, save: Save, index: int) -> bool:
+    def _is_long_over(self, save: KnownSave, index: int) -> bool:
         """The log went beyond every checkpoint, and had stopped long before this one was saved."""
         part = self.parts[index]
         return self.highs[index] > self._top and save.checkpoint.time > part.mtime + COPY_SECONDS
 
-    def _is_within(self, save: Save, row: float, index: int, rival: int) -> bool | None:
+    def _is_within(self, save: KnownSave, row: float, index: int, rival: int) -> bool | None:
         """Whether it was saved after the restart that began this segment, or None if that is unknown."""
         part, earlier, time = self.parts[index], self.parts[rival], save.checkpoint.time
         if earlier.segment.began - COPY_SECONDS < time <= part.segment.ended and earlier.segment.began:
@@ -126,6 +130,6 @@ class Timeline:
             return time <= earlier + _FLUSH_SECONDS
         return time <= earlier < self._newest
 
-    def is_ahead(self, save: Save, index: int) -> bool:
+    def is_ahead(self, save: KnownSave, index: int) -> bool:
         """The log had gone beyond every checkpoint before this one was saved, as an earlier run's has."""
         return self.highs[index] > self._top and save.checkpoint.time > self.parts[index].mtime

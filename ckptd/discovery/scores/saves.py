@@ -16,7 +16,7 @@ from ckptd.model.sighting import Sighting
 _NO_CLUES = Clues()
 
 
-class Save(Struct, frozen=True, kw_only=True, gc=False):
+class KnownSave(Struct, frozen=True, kw_only=True, gc=False):
     checkpoint: Checkpoint
     clues: Clues
     superseded: bool
@@ -42,8 +42,8 @@ class Saves:
         sightings: Mapping[str, Sighting],
         wanted: Collection[str],
     ) -> None:
-        self.all: list[Save] = []
-        # By metric. Those stored with the newest checkpoint come last, and stand.
+        self.all: list[KnownSave] = []
+        # The stored alignment of each metric. That of the newest checkpoint is read last, and so wins.
         self.remembered: dict[str, Alignment] = {}
         seen: tuple[Alignment, ...] = ()
         for each in sorted(series, key=lambda each: not each.superseded):
@@ -55,7 +55,7 @@ class Saves:
                     seen = memory.alignments
                     self.remembered |= {metric: one for one in seen for metric in one.metrics}
                 its_clues = clues.get(name, _NO_CLUES)
-                save = Save(
+                save = KnownSave(
                     checkpoint=checkpoint,
                     clues=its_clues,
                     superseded=each.superseded,

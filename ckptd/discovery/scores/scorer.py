@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
 from ckptd.discovery.scores.choice import Choice
-from ckptd.discovery.scores.clues import Clues, Logs, Scored
+from ckptd.discovery.scores.clues import Clues, Logs, ScoredRun
+from ckptd.discovery.scores.log_set import LogSet
 from ckptd.discovery.scores.saves import Saves, numbers_of
-from ckptd.discovery.scores.shelf import Shelf
 from ckptd.discovery.scores.source import configured_name, source_name, sources_of
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint, Series
@@ -23,10 +23,10 @@ class Scorer:
 
     def __init__(self, run: Path, root: Path) -> None:
         self._run = run
-        self._shelf = Shelf(run, root)
+        self._log_set = LogSet(run, root)
         self._policy: Policy | None = None
         self._wanted: frozenset[str] = frozenset()
-        self._last: tuple[tuple[object, ...], Scored] | None = None
+        self._last: tuple[tuple[object, ...], ScoredRun] | None = None
 
     def score(
         self,
@@ -36,26 +36,26 @@ class Scorer:
         logs: Logs,
         before: Mapping[str, Sighting],
         sightings: Mapping[str, Sighting],
-    ) -> Scored:
+    ) -> ScoredRun:
         """`before` is what was stored before this scan, and `sightings` what this scan saw."""
         checkpoints = [checkpoint for each in series for checkpoint in each.checkpoints]
         if not checkpoints:
-            return Scored(series=tuple(series), sightings=dict(sightings))
+            return ScoredRun(series=tuple(series), sightings=dict(sightings))
         if policy is not self._policy:
             self._policy = policy
             self._wanted = frozenset(metric.name.casefold() for metric in policy.wanted_metrics)
         numbers = cache(lambda: _possible_rows(policy, checkpoints, clues))
         own = {each.name.rpartition("/")[0] for each in checkpoints if not each.name.startswith(STATE)} - {""}
-        shelf = self._shelf
+        log_set = self._log_set
         for is_retry in (False, True):
-            shelf.refresh(policy.metrics, logs, own, numbers, ranked=bool(self._wanted))
-            versions = [(log, log.version) for log in shelf.logs.values()]
-            state = (versions, shelf.failures, shelf.warnings, shelf.directories)
+            log_set.refresh(policy.metrics, logs, own, numbers, ranked=bool(self._wanted))
+            versions = [(log, log.version) for log in log_set.logs.values()]
+            state = (versions, log_set.failures, log_set.warnings, log_set.directories)
             given = (self._wanted, policy.metrics, tuple(series), dict(clues), dict(before), dict(sightings))
             if self._last and self._last[0] == (state, given):
                 break
             self._last = (state, given), self._match(policy, series, clues, before, sightings)
-            incomplete = [log for log in shelf.logs.values() if log.missed(self._wanted)]
+            incomplete = [log for log in log_set.logs.values() if log.missed(self._wanted)]
             if is_retry or not incomplete:
                 break
             for log in incomplete:
@@ -65,7 +65,7 @@ class Scorer:
 
     def rest(self) -> None:
         """Forget the last result, unless working it out again would read a log from its start."""
-        if not any(log.missed(self._wanted) for log in self._shelf.logs.values()):
+        if not any(log.missed(self._wanted) for log in self._log_set.logs.values()):
             self._last = None
 
     def _match(
@@ -75,8 +75,8 @@ class Scorer:
         clues: Mapping[str, Clues],
         before: Mapping[str, Sighting],
         sightings: Mapping[str, Sighting],
-    ) -> Scored:
-        sources = sources_of(self._run, self._shelf.logs)
+    ) -> ScoredRun:
+        sources = sources_of(self._run, self._log_set.logs)
         configured = {configured_name(source) for source in policy.metrics}
         groups: dict[str, list[Series]] = {}
         for each in series:
@@ -84,7 +84,7 @@ class Scorer:
                 groups.setdefault(each.key, []).append(each)
         scored: dict[str, Checkpoint] = {}
         updated = dict(sightings)
-        warnings = list(self._shelf.warnings)
+        warnings = list(self._log_set.warnings)
         suppliers: set[str] = set()
         for group in groups.values():
             saves = Saves(group, clues, before, sightings, self._wanted)
@@ -101,16 +101,16 @@ class Scorer:
                     updated[name] = replace(updated[name], scores=stored)
         found = {name.casefold() for name in {name for each in scored.values() for name in each.metrics}}
         is_lacking = bool(self._wanted - found)
-        return Scored(
+        return ScoredRun(
             series=tuple(
                 replace(each, checkpoints=tuple(scored[one.name] for one in each.checkpoints))
                 for each in series
             ),
             sightings=updated,
             warnings=tuple(dict.fromkeys(warnings + self._problems(suppliers, is_lacking))),
-            log_directories=self._shelf.directories,
+            log_directories=self._log_set.directories,
             log_files=tuple(
-                path for (path, _), log in self._shelf.logs.items() if log.segments or log.labelled
+                path for (path, _), log in self._log_set.logs.items() if log.segments or log.labelled
             ),
             doubt=self._doubt(suppliers, is_lacking),
         )
@@ -118,7 +118,7 @@ class Scorer:
     def _problems(self, suppliers: set[str], is_lacking: bool) -> list[str]:
         """What is wrong with the logs that matter. While a wanted metric is nowhere, any might."""
         problems = []
-        for entry, log in self._shelf.logs.items():
+        for entry, log in self._log_set.logs.items():
             path, settings = entry
             problem = log.problem
             if settings and is_lacking and not problem and not log.segments and not log.labelled:
@@ -126,7 +126,7 @@ class Scorer:
             if problem and (settings or is_lacking or source_name(self._run, entry) in suppliers):
                 problems.append(f"{os.path.relpath(path, self._run)}: {problem}")
         if is_lacking and self._policy:
-            present = {settings for _, settings in (*self._shelf.logs, *self._shelf.failures)}
+            present = {settings for _, settings in (*self._log_set.logs, *self._log_set.failures)}
             problems += [
                 f"no log matches file = {settings.file!r} of [[watch.metrics]], which is relative to the run"
                 for settings in self._policy.metrics
@@ -135,7 +135,7 @@ class Scorer:
         return problems
 
     def _doubt(self, suppliers: set[str], is_lacking: bool) -> str:
-        for entry, reason in self._shelf.failures.items() if self._wanted else ():
+        for entry, reason in self._log_set.failures.items() if self._wanted else ():
             path, settings = entry
             name = source_name(self._run, entry)
             below = any(each.startswith(f"{os.path.relpath(path, self._run)}/") for each in suppliers)

@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from ckptd.config.sources import MetricSource
 from ckptd.discovery.scores.finding import VERSION
-from ckptd.discovery.scores.log import Key, Log
+from ckptd.discovery.scores.log import Log, TrackKey
+from ckptd.discovery.scores.log_set import LogKey
 from ckptd.discovery.scores.segment import Segment
-from ckptd.discovery.scores.shelf import Entry
-from ckptd.metrics.detect import EVENT_FILE
 from ckptd.metrics.names import SPLIT
+from ckptd.metrics.tensorboard import EVENT_FILE
 from ckptd.model.run import digest
 
 CONFIGURED = "config:"
@@ -24,24 +24,23 @@ _VARYING = re.compile(
 )
 
 
-class Part(Struct, frozen=True):
+class FileSegment(Struct, frozen=True):
     """A segment, with what its file tells of it."""
 
     segment: Segment
     # The directory of its file, relative to the run, and when that file was last written.
-    home: str
+    directory: str
     mtime: float
-    # Another metric's segment, which stands for a restart since which this metric has no row.
+    # The log restarted, and this metric has had no row since. `segment` is then another metric's.
     empty: bool = False
 
 
-class Source(Struct, frozen=True, kw_only=True):
-    # Stable across scans and moves of the run.
+class ScoreSource(Struct, frozen=True, kw_only=True):
+    # The name stays the same across scans and moves of the run. The title is what messages show.
     name: str
-    # For messages.
     title: str
     settings: MetricSource | None
-    tracks: dict[Key, list[Part]]
+    tracks: dict[TrackKey, list[FileSegment]]
     labelled: dict[str, dict[str, float]]
     mtime: float
     mixed_units: bool
@@ -51,7 +50,7 @@ class Source(Struct, frozen=True, kw_only=True):
     held_out: bool
 
 
-def source_name(run: Path, entry: Entry) -> str:
+def source_name(run: Path, entry: LogKey) -> str:
     path, settings = entry
     if settings:
         return configured_name(settings)
@@ -66,16 +65,16 @@ def configured_name(settings: MetricSource) -> str:
     return CONFIGURED + digest(settings.file, settings.step, settings.regex, settings.offset, settings.name)
 
 
-def sources_of(run: Path, logs: Mapping[Entry, Log]) -> list[Source]:
+def sources_of(run: Path, logs: Mapping[LogKey, Log]) -> list[ScoreSource]:
     """The configured ones first, in their order."""
-    families: dict[str, list[tuple[Entry, Log]]] = {}
+    families: dict[str, list[tuple[LogKey, Log]]] = {}
     for entry, log in logs.items():
         if log.segments or log.labelled:
             families.setdefault(source_name(run, entry), []).append((entry, log))
     return [_joined(run, name, sorted(files, key=_age)) for name, files in families.items()]
 
 
-def _age(file: tuple[Entry, Log]) -> tuple[object, ...]:
+def _age(file: tuple[LogKey, Log]) -> tuple[object, ...]:
     """Oldest first. Numbers in names say more than times, which a copy loses."""
     (path, _), log = file
     began = min((segments[0].began for segments in log.segments.values()), default=0.0)
@@ -84,21 +83,21 @@ def _age(file: tuple[Entry, Log]) -> tuple[object, ...]:
     return began, -int(rotation[1]) if rotation else 0, numbers, log.tail.mtime
 
 
-def _joined(run: Path, name: str, files: list[tuple[Entry, Log]]) -> Source:
-    tracks: dict[Key, list[Part]] = {}
+def _joined(run: Path, name: str, files: list[tuple[LogKey, Log]]) -> ScoreSource:
+    tracks: dict[TrackKey, list[FileSegment]] = {}
     labelled: dict[str, dict[str, float]] = {}
-    restart: Part | None = None
-    current: set[Key] = set()
+    restart: FileSegment | None = None
+    current: set[TrackKey] = set()
     for (path, _), log in files:
-        home, mtime = os.path.relpath(path.parent, run), log.tail.mtime
+        directory, mtime = os.path.relpath(path.parent, run), log.tail.mtime
         labelled |= log.labelled
         for key, segments in log.segments.items():
             if key in tracks and _first(segments[0]) <= _last(tracks[key][-1].segment):
-                restart, current = Part(segments[0], home, mtime, empty=True), set()
+                restart, current = FileSegment(segments[0], directory, mtime, empty=True), set()
         if log.restart:
-            restart, current = Part(log.restart, home, mtime, empty=True), set()
+            restart, current = FileSegment(log.restart, directory, mtime, empty=True), set()
         for key, segments in log.segments.items():
-            tracks.setdefault(key, []).extend(Part(segment, home, mtime) for segment in segments)
+            tracks.setdefault(key, []).extend(FileSegment(segment, directory, mtime) for segment in segments)
             if segments[-1].generation == log.generation:
                 current.add(key)
     if restart:
@@ -108,7 +107,7 @@ def _joined(run: Path, name: str, files: list[tuple[Entry, Log]]) -> Source:
     reader = log.tail.reader
     is_events = EVENT_FILE in path.name
     qualifier = path.parent.name if is_events or re.fullmatch(SPLIT, path.parent.name) else path.stem
-    return Source(
+    return ScoreSource(
         name=name,
         title=os.path.relpath(path, run),
         settings=settings,

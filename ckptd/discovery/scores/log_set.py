@@ -8,23 +8,23 @@ from pathlib import Path
 
 from ckptd.config.sources import MetricSource
 from ckptd.discovery.scores.clues import Logs
-from ckptd.discovery.scores.finding import MAX_LOGS, Finder
+from ckptd.discovery.scores.finding import MAX_LOGS, LogFinder
 from ckptd.discovery.scores.log import Log
 
 # While nothing is ranked by a score, a larger log is not worth the time that its first read takes.
 MAX_UNASKED_BYTES = 4 << 20
 
-Entry = tuple[Path, MetricSource | None]
+LogKey = tuple[Path, MetricSource | None]
 
 
-class Shelf:
+class LogSet:
     def __init__(self, run: Path, root: Path) -> None:
         self._run = run
-        self._finder = Finder(run, root)
-        self.logs: dict[Entry, Log] = {}
+        self._finder = LogFinder(run, root)
+        self.logs: dict[LogKey, Log] = {}
         self.directories: tuple[Path, ...] = ()
         # Logs and directories that are there, but could not be read.
-        self.failures: dict[Entry, str] = {}
+        self.failures: dict[LogKey, str] = {}
         self.warnings: list[str] = []
 
     def refresh(
@@ -39,7 +39,7 @@ class Shelf:
         self.warnings = []
         paths, places = self._finder.find(logs.directories if logs.usable else (), own)
         self.failures = {(Path(each.filename), None): str(each.strerror) for each in self._finder.errors}
-        entries: list[Entry] = []
+        entries: list[LogKey] = []
         for source in sources:
             entries += [(path, source) for path in self._matches(source)]
             pattern = Path(os.path.normpath(self._run / source.file))
@@ -71,7 +71,7 @@ class Shelf:
         return [Path(os.path.normpath(self._run / name)) for name in names]
 
     def _current(
-        self, entry: Entry, log: Log | None, numbers: Callable[[], Sequence[int]], ranked: bool
+        self, entry: LogKey, log: Log | None, numbers: Callable[[], Sequence[int]], ranked: bool
     ) -> Log | None:
         path, source = entry
         status = os.stat(path)

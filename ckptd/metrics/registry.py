@@ -1,0 +1,21 @@
+"""The log formats. A new one is a module, and one line here. The first that recognises a file reads it."""
+
+from ckptd.metrics import json_document, json_lines, named, npy, numbers, pattern, returnn, table, tensorboard
+from ckptd.metrics.reader import Head, LogReader
+from ckptd.metrics.text import FreeText
+
+FORMATS = (
+    pattern.recognise,
+    tensorboard.recognise,
+    npy.recognise,
+    returnn.recognise,
+    json_document.recognise,
+    json_lines.recognise,
+    table.recognise,
+    named.recognise,
+    numbers.recognise,
+)
+
+
+def reader_for(head: Head) -> LogReader:
+    return next(filter(None, (recognise(head) for recognise in FORMATS)), None) or FreeText(head)
