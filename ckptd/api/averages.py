@@ -11,7 +11,7 @@ from ckptd.api import average_inputs
 from ckptd.api.pinning import checkpoint_at
 from ckptd.api.runs import PathLike, as_paths
 from ckptd.api.scratch import scratch_beside
-from ckptd.config.average import Average, Contents, Scheme
+from ckptd.config.average import Average, Scheme
 from ckptd.config.policy import Policy
 from ckptd.config.validate import validate
 from ckptd.jobs.evaluation import evaluate as evaluate_model
@@ -19,6 +19,7 @@ from ckptd.jobs.search import AverageMaker, Candidate, Progress
 from ckptd.jobs.tasks import running_shares, running_weights
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.jobs import Outcome
+from ckptd.model.run import Contents
 from ckptd.model.stored import Manifest
 from ckptd.policy.averages import MAX_FOLDS, evaluator_of, recipe_of
 from ckptd.store import outputs, records

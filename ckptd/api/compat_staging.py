@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckptd.api.scratch import scratch_beside
 from ckptd.averaging import average
-from ckptd.formats.protocol import Contents
+from ckptd.model.run import Contents
 from ckptd.store.access import finalise
 
 

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckptd.api.compat_staging import staged_average
-from ckptd.formats.tensorflow import OUTPUT_PREFIX, STATE_FILE, state_text
-from ckptd.formats.tensorflow.bundle import Bundle
+from ckptd.formats.tensorflow.bundle import OUTPUT_PREFIX, STATE_FILE, Bundle, state_text
 from ckptd.model.errors import DamagedError, UsageError
 from ckptd.model.text import listed, printable
 

@@ -32,7 +32,7 @@ def open_accumulator(path: Path, stack: ExitStack) -> Input:
             raise DamagedError("it is not one that this version of ckptd wrote")
         index = msgspec.json.decode(metadata[_INDEX_KEY], type=_Index)
         for name in index.extras:
-            file.stored[name].role = "extra"
+            file.stored[name].kind = "extra"
         return Input(path, file.stored | {name: file.stored[first] for name, first in index.ties.items()})
     except (DamagedError, KeyError, msgspec.DecodeError) as error:
         raise DamagedError(
@@ -43,7 +43,7 @@ def open_accumulator(path: Path, stack: ExitStack) -> Input:
 def floats_of(checkpoint: Input) -> Input:
     """Only what an accumulator holds."""
     tensors = checkpoint.tensors.items()
-    return Input(checkpoint.path, {name: t for name, t in tensors if t.dtype in FLOATS and t.role != "fixed"})
+    return Input(checkpoint.path, {name: t for name, t in tensors if t.dtype in FLOATS and t.kind != "fixed"})
 
 
 def plan(inputs: Sequence[Input]) -> tuple[dict[str, Tensor], dict[Tensor, list[Tensor]]]:
@@ -52,7 +52,7 @@ def plan(inputs: Sequence[Input]) -> tuple[dict[str, Tensor], dict[Tensor, list[
     targets: dict[Tensor, Tensor] = {}
     parts: dict[Tensor, list[Tensor]] = {}
     for tensor, others in match(newest, older).items():
-        targets[tensor] = target = Tensor(dtype=_wider(tensor.dtype), shape=tensor.shape, role=tensor.role)
+        targets[tensor] = target = Tensor(dtype=_wider(tensor.dtype), shape=tensor.shape, kind=tensor.kind)
         parts[target] = [part.arranged(()) for part in (*others, tensor)]
     return {name: targets[tensor] for name, tensor in newest.tensors.items() if tensor in targets}, parts
 
@@ -67,6 +67,6 @@ def _wider(dtype: str) -> str:
 def write(out: Path, tensors: Mapping[str, Tensor], values: Values) -> None:
     first: dict[Tensor, str] = {}
     ties = {name: first[tensor] for name, tensor in tensors.items() if first.setdefault(tensor, name) != name}
-    index = _Index(ties, [name for tensor, name in first.items() if tensor.role == "extra"])
+    index = _Index(ties, [name for tensor, name in first.items() if tensor.kind == "extra"])
     metadata = {_VERSION_KEY: _VERSION, _INDEX_KEY: msgspec.json.encode(index).decode()}
     safetensors.write_file(out, {name: tensor for tensor, name in first.items()}, metadata, values)

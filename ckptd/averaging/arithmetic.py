@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from ckptd.averaging import pooling
-from ckptd.averaging.pieces import CHUNK, Chunk, Reader
+from ckptd.averaging.pieces import CHUNK, Chunk, ChunkReader
 from ckptd.formats.dtypes import ITEM_SIZE
 
 
@@ -24,7 +24,7 @@ def single_threaded() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-class Mixer:
+class ChunkAverager:
     """One thread's buffers.
 
     The sum is taken one size wider than the inputs, so its error is far below their precision: a value that
@@ -33,7 +33,7 @@ class Mixer:
     """
 
     def __init__(
-        self, reader: Reader, weights: Sequence[float], targets_exist: bool, capacity: int = CHUNK
+        self, reader: ChunkReader, weights: Sequence[float], targets_exist: bool, capacity: int = CHUNK
     ) -> None:
         # Equal weights become a power of two, so that their mean is a plain sum, divided once. They add up
         # to at most 1, so that no sum overflows. None is 0 in float32, which would turn infinity into NaN.
@@ -56,7 +56,7 @@ class Mixer:
             return numbers, data
         return numbers[: rows * count], data[: rows * count * ITEM_SIZE[dtype]]
 
-    def mix(self, chunk: Chunk) -> memoryview:
+    def average(self, chunk: Chunk) -> memoryview:
         """The chunk's bytes in the output. They are valid until the next call."""
         if self._equal and self._capacity == CHUNK and pooling.suits(chunk.types):
             rows = self._read_all(chunk)

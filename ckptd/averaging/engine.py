@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 from ckptd.averaging import pieces
 from ckptd.averaging.checksums import Checksums
-from ckptd.averaging.pieces import Chunk, Recipe
+from ckptd.averaging.pieces import Chunk, OutputTensor
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.files import reserve, write_at
 from ckptd.formats.tensors import Tensor
 
 if TYPE_CHECKING:
-    from ckptd.averaging.arithmetic import Mixer
+    from ckptd.averaging.arithmetic import ChunkAverager
 
-Progress = Callable[[int, int], None]
+ReportBytes = Callable[[int, int], None]
 
 
 class Engine:
@@ -27,7 +27,7 @@ class Engine:
         weights: Sequence[float],
         *,
         threads: int = 1,
-        progress: Progress | None = None,
+        progress: ReportBytes | None = None,
         targets_exist: bool = True,
     ) -> None:
         """Each key of `parts` becomes the mean of its parts; other tensors are copied.
@@ -40,34 +40,34 @@ class Engine:
         self._threads = threads
         self._progress = progress
         self._targets_exist = targets_exist
-        self._reader = pieces.Reader()
+        self._reader = pieces.ChunkReader()
         self._local = threading.local()
         self._lock = threading.Lock()
         self._done = 0
         self._due = sum(tensor.nbytes for tensor in parts)
 
     def place(self, fd: int, places: Sequence[tuple[Tensor, int]], *, checksums: bool = False) -> list[int]:
-        recipes = [self._recipe(tensor, offset) for tensor, offset in places]
-        written: Checksums[Recipe] = Checksums()
+        outputs = [self._output(tensor, offset) for tensor, offset in places]
+        written: Checksums[OutputTensor] = Checksums()
 
         def write(run: list[Chunk]) -> None:
             for chunk in run:
                 data, size = self._compute(chunk), ITEM_SIZE[chunk.types[0]]
                 for piece in chunk.pieces:
                     part, data = data[: piece.count * size], data[piece.count * size :]
-                    write_at(fd, piece.recipe.offset + piece.start * size, part)
+                    write_at(fd, piece.output.offset + piece.start * size, part)
                     if checksums:
-                        written.add(piece.recipe, piece.start * size, part)
+                        written.add(piece.output, piece.start * size, part)
 
         reserve(fd, max((offset + tensor.nbytes for tensor, offset in places), default=0))
-        shared = all(recipe.access == "random" for recipe in recipes)
-        self._spread(pieces.runs(recipes), write, self._threads if shared else 1)
+        shared = all(output.access == "random" for output in outputs)
+        self._in_threads(pieces.runs(outputs), write, self._threads if shared else 1)
         self._reader.finish()
         crcs = written.finish()
-        return [crcs.get(recipe, 0) for recipe in recipes] if checksums else []
+        return [crcs.get(output, 0) for output in outputs] if checksums else []
 
     def chunks(self, tensor: Tensor) -> Iterator[memoryview]:
-        for run in pieces.runs([self._recipe(tensor)]):
+        for run in pieces.runs([self._output(tensor)]):
             yield from map(self._compute, run)
             self.report()
         self._reader.finish()
@@ -84,30 +84,30 @@ class Engine:
         if self._progress:
             self._progress(self._due if finished else min(self._done, self._due), self._due)
 
-    def _recipe(self, tensor: Tensor, offset: int = 0) -> Recipe:
-        return Recipe(tensor, self._parts.get(tensor, ()), offset)
+    def _output(self, tensor: Tensor, offset: int = 0) -> OutputTensor:
+        return OutputTensor(tensor, self._parts.get(tensor, ()), offset)
 
     def _compute(self, chunk: Chunk) -> memoryview:
         if len(chunk.types) == 1:
             data = memoryview(bytearray(chunk.count))
             self._reader.read(chunk, 0, data)
             return data
-        data = self._mixer(chunk.count).mix(chunk)
+        data = self._averager(chunk.count).average(chunk)
         with self._lock:
             self._done += len(data)
         return data
 
-    def _mixer(self, count: int) -> "Mixer":
-        from ckptd.averaging.arithmetic import Mixer
+    def _averager(self, count: int) -> "ChunkAverager":
+        from ckptd.averaging.arithmetic import ChunkAverager
 
         if count > pieces.CHUNK:  # a whole tensor, whose buffers are not worth keeping
-            return Mixer(self._reader, self._weights, self._targets_exist, count)
-        if not hasattr(self._local, "mixer"):
-            self._local.mixer = Mixer(self._reader, self._weights, self._targets_exist)
-        mixer: Mixer = self._local.mixer
-        return mixer
+            return ChunkAverager(self._reader, self._weights, self._targets_exist, count)
+        if not hasattr(self._local, "averager"):
+            self._local.averager = ChunkAverager(self._reader, self._weights, self._targets_exist)
+        averager: ChunkAverager = self._local.averager
+        return averager
 
-    def _spread(
+    def _in_threads(
         self, runs: Iterator[list[Chunk]], write: Callable[[list[Chunk]], None], threads: int
     ) -> None:
         """Work through the runs on the caller's thread and on helpers. A failure in one stops them all."""

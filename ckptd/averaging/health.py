@@ -70,7 +70,7 @@ def _read(path: Path, weights_key: Sequence[str], full: bool) -> tuple[int, dict
             tensor = source.tensors[name]
             if tensor not in seen:
                 seen.add(tensor)
-                counts = tensor.dtype in FLOATS and tensor.role == "weight"
+                counts = tensor.dtype in FLOATS and tensor.kind == "weight"
                 count += counts
                 if worst := _scan(name, tensor, buffer, counts):
                     non_finite[plain] = worst

@@ -14,7 +14,7 @@ from ckptd.averaging.pieces import ChecksumError
 from ckptd.formats.dtypes import FLOATS, REAL_PART
 from ckptd.formats.files import BLOCK
 from ckptd.formats.limits import ChangedError
-from ckptd.formats.protocol import Source
+from ckptd.formats.protocol import TensorSource
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError
 from ckptd.model.text import printable
@@ -32,7 +32,7 @@ class Input(Struct, frozen=True):
         return printable(self.path)
 
 
-def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Source:
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> TensorSource:
     """Open a checkpoint that must hold tensors. Errors name it."""
     _allow_open_files()
     try:
@@ -92,7 +92,7 @@ def match(newest: Input, others: Sequence[Input]) -> dict[Tensor, list[Tensor]]:
         parts = [tensors.get(name) for _, tensors in aligned]
         problems = (_problem(tensor, part) for part in parts)
         for (other, _), problem in zip(aligned, problems, strict=True):
-            if problem and tensor.role == "extra":
+            if problem and tensor.kind == "extra":
                 break
             if problem:
                 raise CkptdError(
@@ -100,7 +100,7 @@ def match(newest: Input, others: Sequence[Input]) -> dict[Tensor, list[Tensor]]:
                     "Average only checkpoints of one model, or pick the model with weights_key"
                 )
         else:
-            if tensor.dtype in FLOATS and tensor.role != "fixed" and tensor not in matches:
+            if tensor.dtype in FLOATS and tensor.kind != "fixed" and tensor not in matches:
                 matches[tensor] = [part.arranged(tensor.order) for part in parts if part]
     return matches
 
@@ -114,7 +114,7 @@ def _align(newest: Input, other: Input) -> Mapping[str, Tensor]:
     for name, plain in plain_names(other.tensors).items():
         if plain in spelling:
             aligned[spelling[plain]] = other.tensors[name]
-        elif other.tensors[name].role != "extra":
+        elif other.tensors[name].kind != "extra":
             raise CkptdError(
                 f"{other.label} does not match {newest.label}: only the first has the tensor {name!r}. "
                 "Average only checkpoints of one model, or pick the model with weights_key"
@@ -126,7 +126,7 @@ def _problem(tensor: Tensor, part: Tensor | None) -> str:
     """How `part` fails to stand for `tensor`, said of the older input first."""
     if part is None:
         return "is only in the second"
-    if tensor.role == "fixed" or part.role == "fixed":
+    if tensor.kind == "fixed" or part.kind == "fixed":
         alike = (part.dtype, part.shape, part.encoding) == (tensor.dtype, tensor.shape, tensor.encoding)
         if alike and _same_bytes(tensor, part.arranged(tensor.order)):
             return ""

@@ -12,12 +12,13 @@ from functools import partial
 from pathlib import Path
 
 from ckptd.averaging import accumulator as accumulators
-from ckptd.averaging.engine import Engine, Progress
+from ckptd.averaging.engine import Engine, ReportBytes
 from ckptd.averaging.inputs import Input, match, naming_damage, open_input, open_source
 from ckptd.averaging.schemes import weights_for, weights_of_shares
-from ckptd.formats.protocol import Contents, Values
+from ckptd.formats.protocol import Values
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import UsageError
+from ckptd.model.run import Contents
 
 
 def average(
@@ -28,7 +29,7 @@ def average(
     contents: Contents = "model",
     weights_key: Sequence[str] = (),
     threads: int = 2,
-    progress: Progress | None = None,
+    progress: ReportBytes | None = None,
 ) -> None:
     """The weighted mean of `inputs`, oldest first, in the format and the structure of the last.
 
@@ -57,7 +58,7 @@ def fold(
     *,
     weights_key: Sequence[str] = (),
     threads: int = 2,
-    progress: Progress | None = None,
+    progress: ReportBytes | None = None,
 ) -> None:
     """A new accumulator: for each input in turn, `acc += share * (x - acc)`, all in one pass.
 
@@ -87,7 +88,7 @@ def export(
     contents: Contents = "model",
     weights_key: Sequence[str] = (),
     threads: int = 2,
-    progress: Progress | None = None,
+    progress: ReportBytes | None = None,
 ) -> None:
     """An accumulator's values in the format, the types and the structure of `newest`."""
     with _creating(out) as stack:
@@ -111,7 +112,7 @@ def _write(
     parts: Mapping[Tensor, Sequence[Tensor]],
     weights: Sequence[float],
     threads: int,
-    progress: Progress | None,
+    progress: ReportBytes | None,
     targets_exist: bool = True,
 ) -> None:
     from ckptd.averaging.arithmetic import single_threaded

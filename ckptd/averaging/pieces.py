@@ -10,12 +10,12 @@ from ckptd.formats.dtypes import FLOATS, ITEM_SIZE
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError
 
-# Numbers in a chunk, and chunks that one thread takes in a row.
+# A chunk holds this many numbers, and a thread takes this many chunks in a row.
 CHUNK = 1 << 18
 RUN = 8
 
 
-class Recipe:
+class OutputTensor:
     """An output tensor: the weighted mean of its parts or, with none, a copy of itself."""
 
     __slots__ = ("access", "count", "offset", "parts", "target", "types")
@@ -36,9 +36,9 @@ class Recipe:
 
 
 class Piece(Struct, gc=False):
-    """A range of a recipe's numbers."""
+    """A range of a output's numbers."""
 
-    recipe: Recipe
+    output: OutputTensor
     start: int
     count: int
 
@@ -51,25 +51,25 @@ class Chunk(Struct, gc=False):
     count: int
 
 
-def runs(recipes: Iterable[Recipe]) -> Iterator[list[Chunk]]:
+def runs(outputs: Iterable[OutputTensor]) -> Iterator[list[Chunk]]:
     """Work for one thread at a time: some chunks of one large tensor, or one chunk of small ones."""
     filling: dict[tuple[str, ...], Chunk] = {}
-    for recipe in recipes:
-        types, count = recipe.types, recipe.count
-        size = CHUNK if recipe.parts else CHUNK * 4
-        if count <= size // 2 and recipe.access != "sequential":
+    for output in outputs:
+        types, count = output.types, output.count
+        size = CHUNK if output.parts else CHUNK * 4
+        if count <= size // 2 and output.access != "sequential":
             if types in filling and filling[types].count + count > size:
                 yield [filling.pop(types)]
             if count:
                 chunk = filling.setdefault(types, Chunk(types, [], 0))
-                chunk.pieces.append(Piece(recipe, 0, count))
+                chunk.pieces.append(Piece(output, 0, count))
                 chunk.count += count
             continue
-        if recipe.access == "whole":
+        if output.access == "whole":
             size = max(count, 1)
         for first in range(0, count, size * RUN):
             starts = range(first, min(count, first + size * RUN), size)
-            pieces = (Piece(recipe, start, min(size, count - start)) for start in starts)
+            pieces = (Piece(output, start, min(size, count - start)) for start in starts)
             yield [Chunk(types, [piece], piece.count) for piece in pieces]
     yield from ([chunk] for chunk in filling.values())
 
@@ -82,30 +82,30 @@ class ChecksumError(DamagedError):
         self.tensor = tensor
 
 
-class Reader:
+class ChunkReader:
     """Reads chunks for any number of threads, and checks their CRCs while the bytes are in the cache."""
 
     def __init__(self) -> None:
-        self._checksums: Checksums[tuple[Recipe, int]] = Checksums()
+        self._checksums: Checksums[tuple[OutputTensor, int]] = Checksums()
 
     def read(self, chunk: Chunk, index: int, into: memoryview, checked: bool = True) -> None:
         """Read a chunk of the targets (0), or of one part (from 1)."""
         size = ITEM_SIZE[chunk.types[index]]
         at = 0
         for piece in chunk.pieces:
-            tensor = piece.recipe.tensor(index)
+            tensor = piece.output.tensor(index)
             data = into[at : at + piece.count * size]
             at += len(data)
             tensor.read(piece.start * size, data)
             if tensor.crc is None or not checked:
                 continue
-            if piece.count < piece.recipe.count:
-                self._checksums.add((piece.recipe, index), piece.start * size, data)
+            if piece.count < piece.output.count:
+                self._checksums.add((piece.output, index), piece.start * size, data)
             elif zlib_ng.crc32(data) != tensor.crc:
                 raise ChecksumError(tensor)
 
     def finish(self) -> None:
         """Check the tensors that took several chunks, all of which must have been read."""
-        for (recipe, index), crc in self._checksums.finish().items():
-            if crc != recipe.tensor(index).crc:
-                raise ChecksumError(recipe.tensor(index))
+        for (output, index), crc in self._checksums.finish().items():
+            if crc != output.tensor(index).crc:
+                raise ChecksumError(output.tensor(index))

@@ -1,7 +1,7 @@
 """A shortcut for the commonest large job: the plain mean of 16-bit inputs.
 
 Average pooling widens to float32, adds, divides and rounds once, as the general way does, but in one pass
-where that takes two for each input. It is wrong only about what it then declines.
+where that takes two for each input. It gets -0 and overflow wrong, so it declines chunks with those.
 """
 
 import numpy as np

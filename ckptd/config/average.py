@@ -8,8 +8,8 @@ from pydantic import Field, field_validator, model_validator
 
 from ckptd.config.values import AnyCase, Count, Duration, MetricName, OutputDirectory, Table
 from ckptd.model.metric import Metric
+from ckptd.model.run import Contents
 
-Contents = Literal["model", "weights", "full"]
 Scheme = Literal["uniform", "linear", "ema", "one_minus_sqrt"]
 
 

@@ -10,7 +10,7 @@ from ckptd.discovery.assembly import Save
 from ckptd.discovery.entries import Kind
 from ckptd.discovery.reader import Item
 from ckptd.discovery.scores.clues import Clues
-from ckptd.discovery.words import TENSOR_SUFFIXES, is_output, names_optimizer
+from ckptd.discovery.words import TENSOR_SUFFIXES, is_output
 from ckptd.model.run import Checkpoint, File, State
 from ckptd.model.sighting import Sighting
 
@@ -45,11 +45,9 @@ def _members(item: Item) -> tuple[tuple[str, ...], tuple[File, ...]]:
 
 def _optimizer_entries(item: Item) -> tuple[str, ...]:
     """A directory's own optimizer files. Those of a rank may hold the only full copy of the weights."""
-    listing, reading = item.entry.listing, item.reading
-    if listing is None or reading.inspection.not_averaged:
-        return ()
-    names = (name for name in sorted(listing.files) if name != reading.inner and names_optimizer(name))
-    return tuple(f"{item.entry.path}/{name}" for name in names if name.endswith(TENSOR_SUFFIXES))
+    inspection = item.reading.inspection
+    names = () if inspection.not_averaged else inspection.optimizer_files
+    return tuple(f"{item.entry.path}/{name}" for name in names if "/" not in name)
 
 
 def _optimizer_members(save: Save) -> tuple[str, ...]:
@@ -58,19 +56,19 @@ def _optimizer_members(save: Save) -> tuple[str, ...]:
     return (*_optimizer_entries(save.item), *paths)
 
 
-def _parts(save: Save) -> set[str]:
+def _tensor_files(item: Item) -> set[str]:
+    names = (_inside(item, file) for file in item.files if file.path.endswith((*TENSOR_SUFFIXES, "meta")))
+    return {re.sub(r"(?<=global_step)\d+", "#", name) for name in names}
+
+
+def _parts(save: Save, saves_with: Counter[str]) -> set[str]:
     """What a save has beside its weights, in words that are the same for every step."""
     item = save.item
     parts = set(save.companions or ())
     if item.entry.kind is not Kind.FILE:
-        names = (_inside(item, file) for file in item.files)
+        # A number in a name that other saves have too counts ranks or shards, even if it equals the step.
         own_step = re.compile(rf"(?<!\d)0*{save.step}(?!\d)")
-        parts |= {
-            name if "rank" in name or "_state" in name else own_step.sub("#", name)
-            for name in names
-            if name.endswith((*TENSOR_SUFFIXES, "meta"))
-        }
-        parts = {re.sub(r"(?<=global_step)\d+", "#", part) for part in parts}
+        parts |= {name if saves_with[name] > 1 else own_step.sub("#", name) for name in _tensor_files(item)}
     if item.reading.inspection.has_optimizer or _optimizer_members(save):
         parts.add(_OPTIMIZER)
     return parts
@@ -81,7 +79,8 @@ def not_resumable(saves: Sequence[Save]) -> set[str]:
     if all(save.item.entry.kind is Kind.FILE and not save.companions for save in saves):
         lacking = {save.item.entry.name for save in saves if not save.item.reading.inspection.has_optimizer}
         return lacking if len(lacking) < len(saves) else set()
-    parts = {save.item.entry.name: _parts(save) for save in saves}
+    saves_with = Counter(name for save in saves for name in _tensor_files(save.item))
+    parts = {save.item.entry.name: _parts(save, saves_with) for save in saves}
     recent = [parts[save.item.entry.name] for save in saves if save.state is State.COMPLETE][-RECENT_SAVES:]
     counts = Counter(part for each in recent for part in each)
     usual = {part for part, count in counts.items() if 2 * count >= len(recent)}
@@ -162,9 +161,8 @@ def make(save: Save, sighting: Sighting, resumable: bool, earlier: Made | None) 
 
 def mark_short_archives(saves: Sequence[Save]) -> None:
     """An interrupted `numpy.savez` leaves a valid archive. Only the other saves show that it lacks arrays."""
-    archives = [save for save in saves if save.item.reading.inspection.format == "npz"]
-    counts = [int(save.item.reading.inspection.fields.get("arrays", 0)) for save in archives]
+    counts = [save.item.reading.inspection.array_count for save in saves]
     usual = max(counts, default=0)
-    for save, count in zip(archives, counts, strict=True):
-        if count < usual and save.state is State.COMPLETE:
+    for save, count in zip(saves, counts, strict=True):
+        if 0 < count < usual and save.state is State.COMPLETE:
             save.state, save.problem = State.INCOMPLETE, f"it holds {count} arrays, and others hold {usual}"

@@ -19,6 +19,7 @@ from ckptd.discovery.words import (
     may_hold_tensors,
     names_training_state,
 )
+from ckptd.formats.ranks import has_rank_file
 from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, STATE, is_home_name
 
 if TYPE_CHECKING:
@@ -37,7 +38,6 @@ _BEFORE_SLASH = re.compile(r"(?:epoch|step)=\d+[^=]*[A-Za-z]$|(?:epoch|step)=\d+
 _AFTER_SLASH = re.compile(r"[^=]+=.*\.ckpt")
 # "epochs_50" and "lr0.1_epoch10" are how people name experiments.
 _SETTINGS = re.compile(r"epochs|steps|iters|iterations|episodes|max_?[a-z]+[-_=]?\{|\d", re.IGNORECASE)
-_RANK_FILE = re.compile(r"random_states_\d+\.pkl|.*_(?:model|optim)_states\.pt|.*\.distcp")
 
 
 @lru_cache(maxsize=64)
@@ -83,7 +83,7 @@ def is_joined(name: str, policy: Policy) -> bool:
 
 def is_inside_a_save(files: Collection[str]) -> bool:
     """Files beside a rank's state are parts of one save, however they are numbered."""
-    return any(map(_RANK_FILE.fullmatch, files))
+    return has_rank_file(files)
 
 
 def may_be_slashed(name: str) -> bool:

@@ -19,7 +19,7 @@ from ckptd.model.layout import is_state
 from ckptd.model.run import File, State
 
 # Raise it whenever a format or a trainer would read an unchanged file differently.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 
 Signature = tuple[tuple[str, int, int], ...]
 
@@ -88,8 +88,7 @@ class Reader:
     def _pack(self) -> bytes:
         parts = {}
         for path, cached in self._cache.items():
-            # The missing extra may be installed by the next time.
-            if "pip install" in cached.reading.inspection.not_averaged:
+            if cached.reading.inspection.lacks_extra:
                 continue
             try:
                 parts[path] = msgspec.Raw(msgspec.msgpack.encode(cached))

@@ -10,13 +10,14 @@ from msgspec.structs import replace
 
 from ckptd import formats
 from ckptd.discovery.entries import Entry, Kind
-from ckptd.discovery.layout import inner_families, is_inside_a_save, may_be_slashed
+from ckptd.discovery.layout import inner_families, may_be_slashed
 from ckptd.discovery.scores.own import parse_scores_in_name
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.trainers.base import Look, Notes
-from ckptd.discovery.words import TENSOR_SUFFIXES, may_hold_tensors, names_optimizer, names_training_state
+from ckptd.discovery.words import TENSOR_SUFFIXES, may_hold_tensors
 from ckptd.formats import Inspection
 from ckptd.formats.files import InputFile
+from ckptd.formats.ranks import has_rank_file
 from ckptd.model.errors import DamagedError
 from ckptd.model.run import File, State, stamp_of
 from ckptd.model.text import listed
@@ -80,7 +81,7 @@ def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequ
             inspection = replace(inspection, has_weights=has_weights, not_averaged=trainer.not_averaged)
 
     # Thousands of readings are held at once, so each drops what nothing will ask for again.
-    inspection = replace(inspection, texts={}, keys=())
+    inspection = replace(inspection, texts={}, keys=(), weight_files=())
     if notes.own_scores is not None or not inspection.has_weights:
         inspection = replace(inspection, fields={}, histories={})
     weights = weights or list(files)
@@ -118,7 +119,8 @@ def _inspect_directory(
         return file.path[len(entry.path) + 1 :]
 
     if whole := formats.inspect(run / entry.path, weights_key):
-        return whole, "", [file for file in files if _holds_weights(inside(file))]
+        holders = set(whole.weight_files)
+        return whole, "", [file for file in files if inside(file) in holders]
     candidates = _largest([file for file in files if may_hold_tensors(file.path.rpartition("/")[2])])
     found = {file: _inspect_file(run / file.path, [file], weights_key) for file in candidates}
     models = [file for file in candidates if found[file].has_weights]
@@ -130,23 +132,20 @@ def _inspect_directory(
     if not models:
         tensors = [file for file in candidates if found[file].has_tensors]
         return Inspection(format=UNKNOWN, has_tensors=bool(tensors)), "", tensors
-    inspection = found[models[0]]
+    optimizers = sorted(
+        inside(file) for file in candidates if found[file].has_optimizer and file not in models
+    )
+    inspection = replace(found[models[0]], optimizer_files=tuple(optimizers))
     if len(models) > 1:
         names = sorted(map(inside, models))
         problem = f"its weights are in several files ({listed(names, 3)}): average each with `ckptd average`"
         inspection = replace(inspection, not_averaged=problem)
         top = [name for name in names if "/" not in name]
         numbered = any(len(family.members) > 1 for family in inner_families(top))
-        if numbered and not is_inside_a_save([inside(file) for file in files]):
+        if numbered and not has_rank_file([inside(file) for file in files]):
             problem = f"{listed(top, 3)} may be several saves or parts of one"
             inspection = replace(inspection, state=State.UNREADABLE, problem=problem)
     return inspection, inside(models[0]), models
-
-
-def _holds_weights(name: str) -> bool:
-    if name == ".metadata" or name.endswith((".safetensors", ".distcp")):
-        return not names_optimizer(name)
-    return name.endswith(TENSOR_SUFFIXES) and not names_training_state(name) and name != "training_args.bin"
 
 
 def _fingerprint(run: Path, files: Sequence[File]) -> str:

@@ -16,7 +16,6 @@ from ckptd.model.run import Checkpoint, Series, State, digest
 from ckptd.model.sighting import Sighting
 
 MAX_LABEL_LENGTH = 60
-_FORMAT_SUFFIXES = {"safetensors": ".safetensors", "npz": ".npz"}
 
 
 def labels_of(keys: Sequence[str]) -> dict[str, str]:
@@ -43,7 +42,7 @@ def _output_of(group: Group) -> tuple[str, str]:
         return "", not_averaged
     suffix = suffix_of(reading.inner or entry.name)
     is_usable = suffix and (reading.inner or group.key.endswith((suffix, "*")))
-    return suffix if is_usable else _FORMAT_SUFFIXES.get(inspection.format, ".pt"), not_averaged
+    return suffix if is_usable else inspection.suffix, not_averaged
 
 
 def split_series(

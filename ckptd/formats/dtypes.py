@@ -14,12 +14,12 @@ ITEM_SIZE = {name: size for size, names in _NAMES_BY_SIZE.items() for name in na
 # A complex number is averaged and checked as two real ones.
 REAL_PART = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
-# Two numbers packed in a byte, which torch cannot convert.
+# This type packs two numbers in a byte, and torch cannot convert it.
 PACKED = "float4_e2m1fn_x2"
 
 # The types that are averaged, each with the real type of its parts.
 FLOATS = {name: name for name in ITEM_SIZE if "float" in name and name != PACKED} | REAL_PART
 
-# The bits of infinity, in the types that have one. All above them are NaN.
+# The bits of infinity, in the types that have one. Every larger pattern is a NaN.
 INFINITY_BITS = {"float64": 0x7FF << 52, "float32": 0xFF << 23, "bfloat16": 0x7F80, "float16": 0x7C00}
 INFINITY_BITS |= {"float8_e5m2": 0x7C}

@@ -14,9 +14,9 @@ from ckptd.model.text import printable
 BLOCK = 1 << 20
 # Reads of this size are of tensor data, and tell whether a file is in the page cache.
 _BULK = 1 << 17
-# One missing page does not make a file cold: pages this much further on must be missing too.
+# A file counts as uncached (cold) only if the pages this much further on are missing too.
 _SAMPLES = (3 << 20, 11 << 20, 23 << 20)
-# How far behind its readers a cold file's pages are given back.
+# A cold file's pages are dropped from the cache once its readers are this far past them.
 _BEHIND = 32 << 20
 
 
@@ -72,9 +72,7 @@ class InputFile:
     def read(self, offset: int, size: int) -> bytes:
         if offset < 0 or offset + size > self.size:
             raise CutShortError(f"it is cut short: {self.size:,} bytes of at least {offset + size:,}")
-        into = bytearray(size)
-        self.read_into(offset, memoryview(into))
-        return bytes(into)
+        return read_bytes(self, offset, size)
 
     def read_into(self, offset: int, into: memoryview) -> None:
         done = 0
@@ -105,6 +103,12 @@ class InputFile:
         byte = memoryview(bytearray(1))
         samples = [offset + distance for distance in _SAMPLES if offset + distance < self.size]
         return bool(samples) and not any(self._read_cached(sample, byte) for sample in samples)
+
+
+def read_bytes(blob: Blob, offset: int, size: int) -> bytes:
+    data = bytearray(size)
+    blob.read_into(offset, memoryview(data))
+    return bytes(data)
 
 
 def blocks(blob: Blob, offset: int, size: int) -> Iterator[memoryview]:

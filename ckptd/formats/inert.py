@@ -18,7 +18,7 @@ class Persistent(Struct, eq=False):
     id: Any
 
 
-class Record(Struct, eq=False):
+class InertObject(Struct, eq=False):
     """An object that was not built: the call that would build it, and what would then be put in it."""
 
     # call: maker(*args). new: maker.__new__(maker, *args). new_ex: the same, `args` being (args, kwargs).
@@ -55,7 +55,7 @@ def mapping_of(value: object) -> dict[Any, Any] | None:
     """The entries of a dict or of a subclass of dict, or else an object's attributes."""
     if isinstance(value, dict):
         return value
-    if type(value) is not Record:
+    if type(value) is not InertObject:
         return None
     if value.entries:
         return value.entries

@@ -5,21 +5,21 @@ from ckptd.model.errors import DamagedError
 MAX_PICKLE_BYTES = 256 << 20
 # A tensor takes about 32 opcodes.
 MAX_PICKLE_OPCODES = 10_000_000
-# Processor time. Only keys that were chosen to collide in a dictionary come near it.
+# This is processor time. Only a dictionary whose keys were chosen to collide comes near it.
 MAX_PICKLE_SECONDS = 20
 MAX_KEY_PARTS = 256
 MAX_DEPTH = 200
-# Lists, tuples, dicts and objects, outside tensors and optimizers.
+# This counts the lists, tuples, dicts and objects outside tensors and optimizers.
 MAX_CONTAINERS = 1_000_000
-# A safetensors header, or a zip's central directory.
+# This applies to a safetensors header and to a zip's central directory.
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 300_000
 MAX_DIMENSIONS = 32
 MAX_NAME_LENGTH = 1024
-# Views can name the same bytes again and again: all weights together, as a multiple of their storage.
+# Views can share bytes, so the weights together may be this many times larger than their storages.
 MAX_VIEW_FACTOR = 64
 
-# What an inspection reports. The rest is left out, and the file is not refused.
+# An inspection reports no more than this. A file that has more is not refused.
 MAX_FIELDS = 512
 MAX_HISTORIES = 32
 MAX_HISTORY_LENGTH = 10_000
@@ -40,3 +40,8 @@ class LimitError(DamagedError):
 
     def __init__(self, message: str, limit: int | None = None) -> None:
         super().__init__(message if limit is None else f"{message} is past the limit of {limit:,}")
+
+
+def enforce(value: int, limit: int, what: str) -> None:
+    if value > limit:
+        raise LimitError(what, limit)

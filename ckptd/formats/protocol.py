@@ -11,15 +11,12 @@ garbage, `LimitError` past a limit, `UnsupportedError` for a missing extra. `OSE
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 from msgspec import Struct
 
 from ckptd.formats.tensors import Tensor
-from ckptd.model.run import State
-
-# The same as the config's, which cannot be imported without paying for pydantic.
-Contents = Literal["model", "weights", "full"]
+from ckptd.model.run import Contents, State
 
 
 class Inspection(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -43,14 +40,22 @@ class Inspection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     keys: tuple[str, ...] = ()
     # Why it cannot be averaged, if so.
     not_averaged: str = ""
+    # Installing an extra would change this inspection, so it must not be cached on disk.
+    lacks_extra: bool = False
+    # How a file of this format is usually named.
+    suffix: str = ".pt"
+    # The number of arrays, in a format where an interrupted save is a valid file with fewer of them.
+    array_count: int = 0
+    # Paths below a directory. Stored stamps are made from the first, or from all files if it is empty.
+    weight_files: tuple[str, ...] = ()
+    optimizer_files: tuple[str, ...] = ()
 
 
 class Probe(Struct, frozen=True):
     """One look at a path, shared by all formats."""
 
     path: Path
-    # A regular file's size and first 512 bytes.
-    size: int = 0
+    # A regular file's first 512 bytes.
     head: bytes = b""
     # A directory's entries; None for a file.
     entries: frozenset[str] | None = None
@@ -60,7 +65,7 @@ class Values(Protocol):
     """The output's value for each tensor of a source: little-endian bytes in that tensor's own dtype.
 
     Elements come in the tensor's `order`, which is row-major unless the format set another. A tensor that is
-    not averaged, be it of integers or absent from `Source.tensors`, comes back unchanged.
+    not averaged, be it of integers or absent from `TensorSource.tensors`, comes back unchanged.
     """
 
     def place(self, fd: int, places: Sequence[tuple[Tensor, int]], *, checksums: bool = False) -> list[int]:
@@ -76,7 +81,7 @@ class Values(Protocol):
         """One whole tensor, for a library that takes nothing less."""
 
 
-class Source(Protocol):
+class TensorSource(Protocol):
     """An open checkpoint. Its files stay open with the stack that it was given, even once it is dropped."""
 
     @property
@@ -108,5 +113,5 @@ class Format(Protocol):
     def inspect(self, path: Path, weights_key: Sequence[str]) -> Inspection:
         """`ckptd.formats.inspect` turns the errors that this raises into a state and a problem."""
 
-    def open_source(self, path: Path, weights_key: Sequence[str], stack: ExitStack) -> Source:
+    def open_source(self, path: Path, weights_key: Sequence[str], stack: ExitStack) -> TensorSource:
         """Open it for reading. Whatever must be closed goes on `stack`."""

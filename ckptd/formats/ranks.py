@@ -1,7 +1,11 @@
-"""DeepSpeed's and Megatron's directories of rank files, which are recognised only in order to be declined."""
+"""The files that each rank of a distributed job writes for itself.
 
+As a format, this is DeepSpeed's and Megatron's directories, which are recognised only to be declined.
+"""
+
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
@@ -16,20 +20,39 @@ NOT_AVERAGED = (
     "with DeepSpeed's zero_to_fp32.py or Megatron's converter, and average those"
 )
 
-_RANK_FILE = re.compile(r"mp_rank_\d+(?:_\d+)*|.*(?:mp_rank_\d+|layer_\d+-model_\d+)[_-]\w+_states\.pt")
-# Megatron's own kind of torch distributed checkpoint, which only Megatron loads.
-_MEGATRON_DISTRIBUTED = frozenset({"common.pt", "metadata.json"})
+# The name of a rank's file or directory, by the library that writes it.
+_RANK_FILES = {
+    "deepspeed": re.compile(r".*(?:mp_rank_\d+|layer_\d+(?:-model_\d+)?)[_-]\w+_states\.pt"),
+    "megatron": re.compile(r"mp_rank_\d+(?:_\d+)*"),
+    "dcp": re.compile(r".*\.distcp"),
+    "accelerate": re.compile(r"random_states_\d+\.pkl"),
+}
+# Where Transformers and Accelerate keep DeepSpeed's or FSDP's own copy of the weights and the optimizer.
+RANKS_COPY = re.compile(r"global_step\d+|pytorch_model_fsdp.*|optimizer_\d+")
+# These mark Megatron's own kind of torch distributed checkpoint, which only Megatron loads.
+MEGATRON_FILES = frozenset({"common.pt", "metadata.json"})
+
+
+def has_rank_file(names: Collection[str], *libraries: str) -> bool:
+    """Whether one of the names is that of a rank's file, of these libraries or else of any."""
+    return any(any(map(_RANK_FILES[library].fullmatch, names)) for library in libraries or _RANK_FILES)
+
+
+def distributed_files(directory: Path) -> tuple[str, ...]:
+    """The files of a torch distributed checkpoint, with those that Lightning and Megatron add to it."""
+    own = (".metadata", "meta.pt", "common.pt")
+    return tuple(name for name in os.listdir(directory) if name in own or has_rank_file([name], "dcp"))
 
 
 def claims(probe: Probe) -> bool:
-    if probe.entries is None:
-        return False
-    return probe.entries >= _MEGATRON_DISTRIBUTED or any(map(_RANK_FILE.fullmatch, probe.entries))
+    entries = probe.entries or frozenset()
+    return entries >= MEGATRON_FILES or has_rank_file(entries, "deepspeed", "megatron")
 
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     """It vouches for no weights: only the trainer's pointer, outside the directory, shows a save whole."""
-    return Inspection(format=NAME, has_tensors=True, not_averaged=NOT_AVERAGED)
+    files = distributed_files(path)
+    return Inspection(format=NAME, has_tensors=True, not_averaged=NOT_AVERAGED, weight_files=files)
 
 
 def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> NoReturn:

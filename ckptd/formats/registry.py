@@ -1,4 +1,4 @@
-"""Every known format. The first that claims a path has it."""
+"""Every known format. A path is read by the first one that claims it."""
 
 from ckptd.formats import dcp, keras, npz, pytorch, ranks, safetensors, sharded, tensorflow
 from ckptd.formats.protocol import Format

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ckptd.formats import limits
-from ckptd.formats.inert import ORDERED_DICT, Global, OldString, Ordered, Persistent, Record
+from ckptd.formats.inert import ORDERED_DICT, Global, InertObject, OldString, Ordered, Persistent
 from ckptd.formats.limits import LimitError
 
 _MAKE = {"call": pickle.REDUCE, "new": pickle.NEWOBJ, "new_ex": pickle.NEWOBJ_EX}
@@ -29,7 +29,7 @@ def dumps(
     `omit` holds the `id` of each object to leave out: a dict loses the entry, and a sequence gets None.
     `refer` gives the id to write for a persistent reference.
     """
-    writer = _Writer(protocol, omit, refer)
+    writer = _Pickler(protocol, omit, refer)
     try:
         writer.save(value)
     except RecursionError:
@@ -37,7 +37,7 @@ def dumps(
     return pickle.PROTO + bytes([protocol]) + writer.out + pickle.STOP
 
 
-class _Writer:
+class _Pickler:
     def __init__(self, protocol: int, omit: Collection[int], refer: Callable[[Persistent], Any]) -> None:
         self.protocol = protocol
         self.omit = omit
@@ -61,7 +61,7 @@ class _Writer:
             self._recall(value)
         elif kind is tuple:
             self._tuple(value)
-        elif kind is Record:
+        elif kind is InertObject:
             self._record(value)
         elif kind is Persistent:
             self.save(self.refer(value))
@@ -115,7 +115,7 @@ class _Writer:
         self.out += _SHORT_TUPLES.get(len(value), pickle.TUPLE)
         self._remember(value)
 
-    def _record(self, record: Record) -> None:
+    def _record(self, record: InertObject) -> None:
         if record.kind == "set":
             self.out += pickle.EMPTY_SET
             self._remember(record)

@@ -14,10 +14,10 @@ from ckptd.formats.dtypes import FLOATS, ITEM_SIZE
 from ckptd.formats.files import InputFile, blocks, created, write_at
 from ckptd.formats.limits import CutShortError, LimitError
 from ckptd.formats.names import is_under, names_a_model, names_optimizer_state
-from ckptd.formats.protocol import Contents, Inspection, Probe, Values
+from ckptd.formats.protocol import Inspection, Probe, Values
 from ckptd.formats.tensors import StoredTensor, Tensor
 from ckptd.model.errors import DamagedError
-from ckptd.model.run import State
+from ckptd.model.run import Contents, State
 from ckptd.model.text import printable
 
 NAME = "safetensors"
@@ -38,14 +38,14 @@ _DTYPES = {
 CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-class Entry(Struct, frozen=True, gc=False):
+class HeaderEntry(Struct, frozen=True, gc=False):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
 _decode_header = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_entry = msgspec.json.Decoder(Entry).decode
+_decode_entry = msgspec.json.Decoder(HeaderEntry).decode
 _decode_metadata = msgspec.json.Decoder(dict[str, str] | None).decode
 
 
@@ -53,8 +53,7 @@ class SafetensorsFile:
     def __init__(self, file: InputFile, weights_key: Sequence[str] = ()) -> None:
         self._file = file
         length = int.from_bytes(file.read(0, 8), "little")
-        if length > limits.MAX_HEADER_BYTES:
-            raise LimitError("the size of its header", limits.MAX_HEADER_BYTES)
+        limits.enforce(length, limits.MAX_HEADER_BYTES, "the size of its header")
         self.metadata, self._entries = _parse(file.read(8, length))
         self.stored = {name: _tensor(name, entry, file, 8 + length) for name, entry in self._entries.items()}
         self._end = 8 + length + _data_size(self._entries)
@@ -88,7 +87,7 @@ class SafetensorsFile:
 
 
 def claims(probe: Probe) -> bool:
-    # A header of 4 GB or more is no header. It opens with a name, or is empty.
+    # The header's length is below 4 GB, and its JSON object starts with a name or is empty.
     return probe.head[4:9] == b"\0\0\0\0{" and probe.head[9:].lstrip()[:1] in (b'"', b"}", b"")
 
 
@@ -113,6 +112,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_tensors=bool(source.stored),
         has_optimizer=bool(source.optimizer),
         weights_bytes=sum(tensor.nbytes for tensor in source.tensors.values()),
+        suffix=".safetensors",
         fields=fields,
         texts=dict(islice(texts.items(), limits.MAX_TEXTS)),
     )
@@ -130,17 +130,17 @@ def write_file(
     tensors: Mapping[str, Tensor],
     metadata: Mapping[str, str] | None,
     values: Values,
-    like: Mapping[str, Entry] | None = None,
+    like: Mapping[str, HeaderEntry] | None = None,
 ) -> None:
     """Write row-major tensors. `like` gives their types and shapes as another header spelt them."""
     header: dict[str, object] = {} if metadata is None else {"__metadata__": metadata}
     places = []
     end = 0
-    # The widest type first, so that every tensor is aligned.
+    # The widest type comes first, so that every tensor is aligned.
     for name, tensor in sorted(tensors.items(), key=lambda item: -ITEM_SIZE[item[1].dtype]):
         code, shape = (like[name].dtype, like[name].shape) if like else (CODES[tensor.dtype], tensor.shape)
         places.append((tensor, end))
-        header[name] = Entry(code, shape, (end, end + tensor.nbytes))
+        header[name] = HeaderEntry(code, shape, (end, end + tensor.nbytes))
         end += tensor.nbytes
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
@@ -149,15 +149,14 @@ def write_file(
         values.place(fd, [(tensor, 8 + len(text) + offset) for tensor, offset in places])
 
 
-def _parse(text: bytes) -> tuple[dict[str, str] | None, dict[str, Entry]]:
+def _parse(text: bytes) -> tuple[dict[str, str] | None, dict[str, HeaderEntry]]:
     """The metadata, and the entries in the order of their bytes."""
-    # Counted before decoding, which takes many times the text's memory. An entry has four colons.
+    # Decoding takes many times the text's memory, so the keys are counted first. A tensor has four.
     if text.count(b'":') > 8 * limits.MAX_TENSORS:
         raise LimitError("the number of its tensors", limits.MAX_TENSORS)
     try:
         header = _decode_header(text)
-        if len(header) > limits.MAX_TENSORS:
-            raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+        limits.enforce(len(header), limits.MAX_TENSORS, "the number of its tensors")
         metadata = _decode_metadata(header.pop("__metadata__", b"null"))
         entries = [(name, _decode_entry(raw)) for name, raw in header.items()]
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -165,7 +164,7 @@ def _parse(text: bytes) -> tuple[dict[str, str] | None, dict[str, Entry]]:
     return metadata, dict(sorted(entries, key=lambda item: item[1].data_offsets))
 
 
-def _data_size(entries: Mapping[str, Entry]) -> int:
+def _data_size(entries: Mapping[str, HeaderEntry]) -> int:
     end = 0
     for name, entry in entries.items():
         if entry.data_offsets[0] != end or entry.data_offsets[1] < end:
@@ -174,16 +173,14 @@ def _data_size(entries: Mapping[str, Entry]) -> int:
     return end
 
 
-def _tensor(name: str, entry: Entry, file: InputFile, data_start: int) -> StoredTensor:
+def _tensor(name: str, entry: HeaderEntry, file: InputFile, data_start: int) -> StoredTensor:
     start, end = entry.data_offsets
-    if len(entry.shape) > limits.MAX_DIMENSIONS:
-        raise LimitError("the number of a tensor's dimensions", limits.MAX_DIMENSIONS)
-    if len(name) > limits.MAX_NAME_LENGTH:
-        raise LimitError("the length of a tensor's name", limits.MAX_NAME_LENGTH)
+    limits.enforce(len(entry.shape), limits.MAX_DIMENSIONS, "the number of a tensor's dimensions")
+    limits.enforce(len(name), limits.MAX_NAME_LENGTH, "the length of a tensor's name")
     dtype = _DTYPES.get(entry.dtype)
     offset = data_start + start
     if dtype is None:  # packed, as F4 is, or newer than this list
-        return StoredTensor(dtype="uint8", shape=(end - start,), role="fixed", blob=file, offset=offset)
+        return StoredTensor(dtype="uint8", shape=(end - start,), kind="fixed", blob=file, offset=offset)
     if min(entry.shape, default=0) < 0 or math.prod(entry.shape) * ITEM_SIZE[dtype] != end - start:
         raise DamagedError(f"its header is damaged (the shape of {name!r} does not fit its bytes)")
     return StoredTensor(dtype=dtype, shape=entry.shape, blob=file, offset=offset)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptd.formats.files import Blob, write_at
+from ckptd.formats.files import Blob, read_bytes, write_at
 
-# The most bytes fetched at once, and the gaps that are cheaper to read through than to skip.
 _MAX_SPAN = 4 << 20
+# A gap up to this size is cheaper to read through than to skip.
 _FREE_SPAN = 32 << 10
 
 # Part of the caller's buffer, with the offset and the strides in bytes of the same elements in the file.
@@ -29,8 +29,7 @@ class Strided:
 
     def gather(self, blob: Blob, start: int, into: memoryview) -> None:
         for part, offset, strides in self._boxes(start, into):
-            span = bytearray(_span(part, strides))
-            blob.read_into(offset, memoryview(span))
+            span = read_bytes(blob, offset, _span(part, strides))
             part[...] = np.ndarray(part.shape, self._dtype, span, strides=strides)
 
     def scatter(self, fd: int, start: int, data: memoryview) -> None:

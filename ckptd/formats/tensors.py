@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 # weight: part of a model, so every input must have it.
 # extra:  stands beside a model. Averaged where all inputs have it in one shape; says nothing about health.
 # fixed:  has no mean, like the indices of a sparse tensor, so it must be the same in every input.
-Role = Literal["weight", "extra", "fixed"]
+TensorKind = Literal["weight", "extra", "fixed"]
 
 
 class Tensor(Struct, eq=False, kw_only=True):
@@ -23,7 +23,7 @@ class Tensor(Struct, eq=False, kw_only=True):
     # A key of `dtypes.ITEM_SIZE`.
     dtype: str
     shape: Shape
-    role: Role = "weight"
+    kind: TensorKind = "weight"
     # The CRC-32 of the bytes that `read` gives, where the format records just that.
     crc: int | None = None
     # The axes from outermost to innermost as `read` goes through them. Empty for row-major.

@@ -14,7 +14,7 @@ import time
 from typing import Any
 
 from ckptd.formats import limits
-from ckptd.formats.inert import ORDERED_DICT, Global, OldString, Ordered, Persistent, Record
+from ckptd.formats.inert import ORDERED_DICT, Global, InertObject, OldString, Ordered, Persistent
 from ckptd.formats.limits import CutShortError, LimitError
 from ckptd.model.errors import DamagedError
 
@@ -176,7 +176,7 @@ class _Machine:
         reference = Persistent((tag, kind, key, location, count))
         hooks = self._call(hooks_type, ())
         args = (reference, offset, shape, strides, requires_grad, hooks)
-        tensor = Record("call", self.stack[-1], args)
+        tensor = InertObject("call", self.stack[-1], args)
         made = (key, reference.id, *filter(None, (shape, strides)), hooks, args, tensor)
         if _U32(first)[0] != len(self.memo) or _U32(last)[0] != len(self.memo) + len(made) - 1:
             return False
@@ -198,9 +198,9 @@ class _Machine:
             case "BUILD":
                 self._build(stack.pop(), stack[-1])
             case "NEWOBJ":
-                stack.append(Record("new", stack.pop(-2), _arguments(stack.pop())))
+                stack.append(InertObject("new", stack.pop(-2), _arguments(stack.pop())))
             case "NEWOBJ_EX":
-                stack.append(Record("new_ex", stack.pop(-3), (stack.pop(-2), stack.pop())))
+                stack.append(InertObject("new_ex", stack.pop(-3), (stack.pop(-2), stack.pop())))
             case "TUPLE3":
                 stack.append((stack.pop(-3), stack.pop(-2), stack.pop()))
             case "EMPTY_LIST":
@@ -212,9 +212,9 @@ class _Machine:
             case "SETITEM":
                 self._set_items([stack.pop(-2), stack.pop()])
             case "EMPTY_SET":
-                stack.append(Record("set", None, ()))
+                stack.append(InertObject("set", None, ()))
             case "FROZENSET":
-                stack.append(Record("frozenset", None, (), items=self._marked()))
+                stack.append(InertObject("frozenset", None, (), items=self._marked()))
             case "LIST":
                 stack.append(self._marked())
             case "DICT":
@@ -225,7 +225,7 @@ class _Machine:
                 stack.append(argument if argument.isascii() else OldString(argument.encode("latin-1")))
             case "OBJ":
                 maker, *args = self._marked()
-                stack.append(Record("call" if args else "new", maker, tuple(args)))
+                stack.append(InertObject("call" if args else "new", maker, tuple(args)))
             case "PUT":
                 self._put(argument)
             case "GET":
@@ -275,7 +275,7 @@ class _Machine:
 
     def _call(self, maker: Any, args: Any) -> Any:
         if type(maker) is not Global or maker.name != "OrderedDict" or maker != ORDERED_DICT:
-            return Record("call", maker, _arguments(args))
+            return InertObject("call", maker, _arguments(args))
         ordered = Ordered()
         if args:  # Python 2 passes the pairs to the constructor
             self.copied += len(args[0])
@@ -287,13 +287,13 @@ class _Machine:
         return ordered
 
     def _build(self, state: Any, target: Any) -> None:
-        if type(target) not in (Record, Ordered):
+        if type(target) not in (InertObject, Ordered):
             raise TypeError
         target.state = state
 
     def _append(self, values: list[Any]) -> None:
         target = self.stack[-1]
-        if type(target) is Record:
+        if type(target) is InertObject:
             target.items = target.items or []
             target = target.items
         if type(target) is not list:
@@ -302,7 +302,7 @@ class _Machine:
 
     def _set_items(self, pairs: list[Any]) -> None:
         target = self.stack[-1]
-        if type(target) is Record:
+        if type(target) is InertObject:
             target.entries = target.entries or {}
             target = target.entries
         if not isinstance(target, dict):

@@ -11,8 +11,8 @@ from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ckptd.formats import limits
-from ckptd.formats.files import BLOCK, Blob, InputFile, blocks, write_at
-from ckptd.formats.limits import CutShortError, LimitError
+from ckptd.formats.files import BLOCK, Blob, InputFile, blocks, read_bytes, write_at
+from ckptd.formats.limits import CutShortError
 from ckptd.model.errors import DamagedError, UnsupportedError
 
 LOCAL_MAGIC = b"PK\x03\x04"
@@ -31,7 +31,7 @@ _FIRST_DATE = 0x21
 _ALIGNMENT = 64
 
 
-class Entry(Struct, frozen=True, gc=False):
+class ZipEntry(Struct, frozen=True, gc=False):
     header: int
     size: int
     packed_size: int
@@ -49,7 +49,7 @@ def first_entry(head: bytes) -> tuple[str, int] | None:
     return name, _LOCAL.size + name_length + extra_length
 
 
-class Archive:
+class ZipReader:
     def __init__(self, file: InputFile) -> None:
         self.file = file
         try:
@@ -58,7 +58,7 @@ class Archive:
             raise DamagedError("its zip directory is damaged") from None
         self._inflater = _Inflater(file)
 
-    def locate(self, entry: Entry) -> tuple[Blob, int]:
+    def locate(self, entry: ZipEntry) -> tuple[Blob, int]:
         """Where an entry's plain bytes start."""
         magic, *_, name_length, extra_length = _LOCAL.unpack(self.file.read(entry.header, _LOCAL.size))
         start = entry.header + _LOCAL.size + name_length + extra_length
@@ -74,13 +74,10 @@ class Archive:
 
     def read(self, name: str, limit: int) -> bytes:
         entry = self.entries[name]
-        if entry.size > limit:
-            raise LimitError(f"the size of {name!r}", limit)
-        blob, start = self.locate(entry)
-        data = bytearray(entry.size)
-        blob.read_into(start, memoryview(data))
+        limits.enforce(entry.size, limit, f"the size of {name!r}")
+        data = read_bytes(*self.locate(entry), entry.size)
         _compare(name, entry, zlib_ng.crc32(data))
-        return bytes(data)
+        return data
 
     def verify(self, name: str) -> None:
         entry = self.entries[name]
@@ -94,12 +91,12 @@ def crc_of(blob: Blob, offset: int, size: int) -> int:
     return crc
 
 
-def _compare(name: str, entry: Entry, crc: int) -> None:
+def _compare(name: str, entry: ZipEntry, crc: int) -> None:
     if entry.crc and crc != entry.crc:
         raise DamagedError(f"the checksum of {name!r} does not match")
 
 
-def _read_directory(file: InputFile) -> dict[str, Entry]:
+def _read_directory(file: InputFile) -> dict[str, ZipEntry]:
     for length in (128, 128 + 0xFFFF):  # the second allows for a comment
         tail = file.read(max(0, file.size - length), min(file.size, length))
         end = tail.rfind(_END_MAGIC, 0, len(tail) - _END.size + len(_END_MAGIC))
@@ -111,8 +108,7 @@ def _read_directory(file: InputFile) -> dict[str, Entry]:
     if end >= _LOCATOR.size and tail.startswith(_LOCATOR_MAGIC, end - _LOCATOR.size):
         at = _LOCATOR.unpack_from(tail, end - _LOCATOR.size)[2]
         *_, size, start = _END64.unpack(file.read(at, _END64.size))
-    if size > limits.MAX_HEADER_BYTES:
-        raise LimitError("the size of its zip directory", limits.MAX_HEADER_BYTES)
+    limits.enforce(size, limits.MAX_HEADER_BYTES, "the size of its zip directory")
     data = file.read(start, size)
     entries = {}
     at = 0
@@ -125,7 +121,7 @@ def _read_directory(file: InputFile) -> dict[str, Entry]:
             plain, packed, header = _widen((plain, packed, header), data[at : at + extra])
         if magic != _CENTRAL_MAGIC or (method == _STORED and plain != packed) or header + packed > start:
             raise DamagedError("its zip directory is damaged")
-        entries[data[at - name : at].decode(errors="surrogateescape")] = Entry(
+        entries[data[at - name : at].decode(errors="surrogateescape")] = ZipEntry(
             header, plain, packed, method, crc
         )
         at += extra + comment
@@ -187,7 +183,7 @@ class _Deflated(Struct):
         self.inflater.read_into(self.start, self.end, offset, into)
 
 
-class Layout:
+class ZipWriter:
     """A new archive of stored, aligned entries. Write each at its offset, in any order, then `finish`."""
 
     def __init__(self, sizes: Mapping[str, int]) -> None:

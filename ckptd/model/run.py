@@ -4,11 +4,15 @@ import hashlib
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
 from ckptd.model.layout import locate
 from ckptd.model.sighting import Sighting
+
+# How much of its newest input an average holds.
+Contents = Literal["model", "weights", "full"]
 
 
 class State(StrEnum):

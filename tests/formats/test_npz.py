@@ -71,7 +71,7 @@ def test_scores_and_histories_come_from_the_newest(tmp_path):
         )
         for n in (2, 4)
     ]
-    assert formats.inspect(inputs[0]).fields == {"loss": 0.5, "arrays": 4}
+    assert formats.inspect(inputs[0]).fields == {"loss": 0.5}
     average(inputs, tmp_path / "out")
     out = np.load(tmp_path / "out")
     assert (out["W1"].tolist(), out["loss"], len(out["losses"])) == ([3, 3], 0.25, 4)
@@ -128,7 +128,7 @@ def test_a_save_interrupted_between_arrays_shows_in_the_count(tmp_path):
     whole = save(tmp_path / "whole", {"a/W": np.ones(2), "b": np.ones(2), "c/W": np.ones(2)})
     with pytest.raises(KeyboardInterrupt):
         save(tmp_path / "cut", {"a/W": np.ones(2), "b": np.array(Interrupts()), "c/W": np.ones(2)})
-    assert [formats.inspect(path).fields["arrays"] for path in (whole, tmp_path / "cut")] == [3, 2]
+    assert [formats.inspect(path).array_count for path in (whole, tmp_path / "cut")] == [3, 2]
     with pytest.raises(CkptdError, match="does not match"):
         average([whole, tmp_path / "cut"], tmp_path / "out")
 

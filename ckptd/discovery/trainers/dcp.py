@@ -3,10 +3,11 @@
 from collections.abc import Collection
 
 from ckptd.discovery.trainers.base import Trainer
+from ckptd.formats.ranks import has_rank_file
 
 
 class DistributedCheckpoint(Trainer):
     name = "torch distributed checkpoint"
 
     def marks(self, name: str, entries: Collection[str]) -> bool:
-        return any(entry.endswith(".distcp") for entry in entries)
+        return has_rank_file(entries, "dcp")

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from ckptd.discovery.trainers.base import Need, View, read_text
 from ckptd.discovery.trainers.pointer import PointerTrainer
+from ckptd.formats.ranks import has_rank_file
 
 
 class DeepSpeed(PointerTrainer):
@@ -13,7 +14,7 @@ class DeepSpeed(PointerTrainer):
     def marks(self, name: str, entries: Collection[str]) -> bool:
         # Under Lightning each save is a whole DeepSpeed directory, with the one tag "checkpoint".
         is_nested = name.endswith(".ckpt") and "checkpoint" in entries
-        return is_nested or any(entry.endswith(("model_states.pt", "_optim_states.pt")) for entry in entries)
+        return is_nested or has_rank_file(entries, "deepspeed")
 
     def needed(self, view: View) -> Iterable[Need]:
         yield from super().needed(view)

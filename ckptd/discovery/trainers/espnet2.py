@@ -12,7 +12,7 @@ from ckptd.discovery.scores.clues import Clues
 from ckptd.discovery.trainers.base import MAX_POINTER_BYTES, Look, Need, Notes, Trainer, View, entries_at
 from ckptd.formats import read_tree
 from ckptd.formats.pytorch.fields import Fields
-from ckptd.formats.pytorch.survey import Survey
+from ckptd.formats.pytorch.index import TensorIndex
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint
@@ -96,7 +96,7 @@ def _read_reporter(path: Path) -> dict[int, dict[str, float]]:
 
 
 def _numbers(phases: object) -> dict[str, float]:
-    numbers = Fields(phases, Survey(phases, ()), lambda view: None).numbers
+    numbers = Fields(phases, TensorIndex(phases, ()), lambda view: None).numbers
     return {key.replace("/", ".", 1): value for key, value in numbers.items() if "total_count" not in key}
 
 

@@ -5,10 +5,9 @@ from collections.abc import Collection
 
 from ckptd.discovery.trainers.base import Look
 from ckptd.discovery.trainers.pointer import PointerTrainer
+from ckptd.formats.ranks import MEGATRON_FILES, has_rank_file
 
 _NAME = re.compile(r"iter_\d{7,}")
-# What tells its `torch_dist` format from a plain distributed checkpoint. Not every release writes the first.
-_OWN_FILES = ("common.pt", "metadata.json")
 
 
 class Megatron(PointerTrainer):
@@ -18,7 +17,7 @@ class Megatron(PointerTrainer):
 
     def marks(self, name: str, entries: Collection[str]) -> bool:
         is_named = _NAME.fullmatch(name) is not None
-        return is_named and any(entry.startswith("mp_rank_") or entry in _OWN_FILES for entry in entries)
+        return is_named and (has_rank_file(entries, "megatron") or not MEGATRON_FILES.isdisjoint(entries))
 
     def wrote(self, look: Look) -> bool:
         # `metadata.json` comes last, and `torch_dcp` and `fsdp_dtensor` saves have no file of their own.

@@ -6,13 +6,14 @@ from itertools import islice
 from pathlib import Path
 
 from ckptd.formats import limits
-from ckptd.formats.dcp.chunks import Window
+from ckptd.formats.dcp.chunks import ChunkFile
 from ckptd.formats.dcp.metadata import METADATA, Metadata
 from ckptd.formats.dcp.source import DistributedSource
 from ckptd.formats.files import InputFile
 from ckptd.formats.names import names_a_model
 from ckptd.formats.protocol import Inspection, Probe
 from ckptd.formats.pytorch import open_container
+from ckptd.formats.ranks import distributed_files, has_rank_file
 from ckptd.model.errors import UnsupportedError
 
 NAME = "dcp"
@@ -23,9 +24,7 @@ _MAX_NUMBER_BYTES = 4096
 
 
 def claims(probe: Probe) -> bool:
-    if probe.entries is None:
-        return False
-    return probe.entries == {METADATA} or any(entry.endswith(".distcp") for entry in probe.entries)
+    return probe.entries == frozenset([METADATA]) or has_rank_file(probe.entries or (), "dcp")
 
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
@@ -40,6 +39,8 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         weights_bytes=sum(item.nbytes for item in weights.values()),
         fields={} if metadata.transformed else _numbers(path, metadata),
         not_averaged=_TRANSFORMED if metadata.transformed else "",
+        weight_files=distributed_files(path),
+        optimizer_files=tuple(file.name for file in path.glob("optim*.pt")),
     )
 
 
@@ -60,7 +61,7 @@ def _numbers(path: Path, metadata: Metadata) -> dict[str, float]:
     numbers = {}
     for name, chunk in islice(small, limits.MAX_FIELDS):
         with InputFile(path / chunk.file) as file:
-            value = open_container(Window(file, chunk)).tree
+            value = open_container(ChunkFile(file, chunk)).tree
         if type(value) is float or (type(value) is int and abs(value) < 1 << 63):
             numbers[name] = float(value)
     return numbers

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from ckptd.formats.dcp.metadata import Chunk, Item
+from ckptd.formats.dcp.metadata import SavedChunk, SavedItem
 from ckptd.formats.files import InputFile
 from ckptd.formats.pytorch.containers import Container, open_container
 from ckptd.formats.pytorch.source import TorchSource
@@ -14,10 +14,10 @@ from ckptd.formats.tensors import LoadedTensor, Tensor
 from ckptd.model.errors import DamagedError
 
 
-class Window(InputFile):
+class ChunkFile(InputFile):
     """One chunk as a file of its own. It borrows the descriptor, so it is never closed."""
 
-    def __init__(self, file: InputFile, chunk: Chunk) -> None:
+    def __init__(self, file: InputFile, chunk: SavedChunk) -> None:
         self.path, self.fd, self.size = file.path, file.fd, chunk.length
         self._file, self._start = file, chunk.start
 
@@ -40,15 +40,15 @@ class Stacked(Tensor, eq=False, kw_only=True):
             into, start, at = into[size:], start + size, at + 1
 
 
-def open_chunk(window: Window) -> Container:
-    container = open_container(window)
+def open_chunk(file: ChunkFile) -> Container:
+    container = open_container(file)
     if container.missing:
         raise DamagedError(f"one of its chunks is damaged ({container.missing})")
     return container
 
 
-def assemble(name: str, item: Item, files: dict[str, InputFile]) -> Tensor:
-    parts = [_part(name, item, chunk, Window(files[chunk.file], chunk)) for chunk in item.chunks]
+def assemble(name: str, item: SavedItem, files: dict[str, InputFile]) -> Tensor:
+    parts = [_part(name, item, chunk, ChunkFile(files[chunk.file], chunk)) for chunk in item.chunks]
     if sum(part.nbytes for part in parts) != item.nbytes:
         raise DamagedError(f"the chunks of {name!r} do not add up to its shape")
     if len(parts) == 1:
@@ -64,8 +64,8 @@ def assemble(name: str, item: Item, files: dict[str, InputFile]) -> Tensor:
     return LoadedTensor(dtype=dtype, shape=item.shape, load=partial(_tile, item, parts))
 
 
-def _part(name: str, item: Item, chunk: Chunk, window: Window) -> Tensor:
-    tensors = list(TorchSource(open_chunk(window), ()).tensors.values())
+def _part(name: str, item: SavedItem, chunk: SavedChunk, file: ChunkFile) -> Tensor:
+    tensors = list(TorchSource(open_chunk(file), ()).tensors.values())
     ends = [offset + size for offset, size in zip(chunk.offsets, chunk.sizes, strict=False)]
     if (
         [(tensor.dtype, tensor.shape, tensor.encoding) for tensor in tensors]
@@ -77,7 +77,7 @@ def _part(name: str, item: Item, chunk: Chunk, window: Window) -> Tensor:
     return tensors[0].arranged(())
 
 
-def _tile(item: Item, parts: list[Tensor]) -> Any:
+def _tile(item: SavedItem, parts: list[Tensor]) -> Any:
     import numpy as np
 
     element = f"V{item.nbytes // math.prod(item.shape)}"

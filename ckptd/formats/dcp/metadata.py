@@ -27,7 +27,7 @@ _TRAINER_STATE = frozenset(
 )
 
 
-class Chunk(Struct, frozen=True, gc=False):
+class SavedChunk(Struct, frozen=True, gc=False):
     """What one rank saved of an item: a torch file inside that rank's file."""
 
     file: str
@@ -38,11 +38,11 @@ class Chunk(Struct, frozen=True, gc=False):
     sizes: Shape = ()
 
 
-class Item(Struct, frozen=True):
+class SavedItem(Struct, frozen=True):
     # None for a value that is no tensor.
     dtype: str | None
     shape: Shape
-    chunks: tuple[Chunk, ...]
+    chunks: tuple[SavedChunk, ...]
 
     @property
     def nbytes(self) -> int:
@@ -56,8 +56,7 @@ class Metadata:
         if not (root / METADATA).is_file():
             raise CutShortError(f"it has no {METADATA}, which is written last")
         with InputFile(root / METADATA) as file:
-            if file.size > limits.MAX_PICKLE_BYTES:
-                raise LimitError("the size of its metadata", limits.MAX_PICKLE_BYTES)
+            limits.enforce(file.size, limits.MAX_PICKLE_BYTES, "the size of its metadata")
             self.tree = unpickle.loads(file.read(0, file.size))
         try:
             stored = self.tree.state["storage_data"]
@@ -71,10 +70,10 @@ class Metadata:
             name for name in self.items if not _TRAINER_STATE.isdisjoint(name.split(".")[:2])
         }
 
-    def chosen(self, weights_key: Sequence[str]) -> dict[str, Item]:
+    def chosen(self, weights_key: Sequence[str]) -> dict[str, SavedItem]:
         return {name: item for name, item in self.items.items() if item.dtype and is_under(name, weights_key)}
 
-    def weights(self, weights_key: Sequence[str]) -> dict[str, Item]:
+    def weights(self, weights_key: Sequence[str]) -> dict[str, SavedItem]:
         """The tensors under these keys, or else all but the trainer's state, counters and scores."""
         return self.chosen(weights_key) or {
             name: item
@@ -99,20 +98,19 @@ class Metadata:
             require_size(root / name, end)
 
 
-def _items(described: Any, stored: Any) -> dict[str, Item]:
-    if len(described) > limits.MAX_TENSORS:
-        raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+def _items(described: Any, stored: Any) -> dict[str, SavedItem]:
+    limits.enforce(len(described), limits.MAX_TENSORS, "the number of its tensors")
     places = {}
     for index, info in stored.items():
         offset = index.state.get("offset")
         start, length = _numbers((info.state["offset"], info.state["length"]))
         key = _text(index.state["fqn"]), None if offset is None else _size(offset)
-        places[key] = Chunk(_text(info.state["relative_path"]), start, length)
+        places[key] = SavedChunk(_text(info.state["relative_path"]), start, length)
     items = {}
     left = MAX_CHUNKS
     for name, entry in described.items():
         if entry.name == "BytesStorageMetadata":
-            items[_text(name)] = Item(None, (), (places[name, None],))
+            items[_text(name)] = SavedItem(None, (), (places[name, None],))
             continue
         properties = entry.state["properties"].state
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
@@ -127,7 +125,7 @@ def _items(described: Any, stored: Any) -> dict[str, Item]:
             if math.prod(sizes):
                 chunks[offsets] = structs.replace(places[_text(name), offsets], offsets=offsets, sizes=sizes)
         shape = _size(entry.state["size"])
-        items[_text(name)] = Item(_text(dtype.name), shape, tuple(chunks[at] for at in sorted(chunks)))
+        items[_text(name)] = SavedItem(_text(dtype.name), shape, tuple(chunks[at] for at in sorted(chunks)))
     return items
 
 

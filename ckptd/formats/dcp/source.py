@@ -9,13 +9,15 @@ from typing import Any
 
 from msgspec import structs
 
-from ckptd.formats.dcp.chunks import Window, assemble, open_chunk
-from ckptd.formats.dcp.metadata import METADATA, Chunk, Item, Metadata
+from ckptd.formats.dcp.chunks import ChunkFile, assemble, open_chunk
+from ckptd.formats.dcp.metadata import METADATA, Metadata, SavedChunk, SavedItem
 from ckptd.formats.files import InputFile, blocks
-from ckptd.formats.inert import Global, Record
-from ckptd.formats.protocol import Contents, Values
+from ckptd.formats.inert import Global, InertObject
+from ckptd.formats.protocol import Values
+from ckptd.formats.ranks import has_rank_file
 from ckptd.formats.repickle import dumps
 from ckptd.formats.tensors import Shape, Tensor
+from ckptd.model.run import Contents
 
 _DATA = "__0_0.distcp"
 _PACKAGE = "torch.distributed.checkpoint"
@@ -34,13 +36,13 @@ class DistributedSource:
 
     def write(self, out: Path, contents: Contents, values: Values) -> None:
         out.mkdir()
-        written: dict[str, list[Chunk]] = {}
+        written: dict[str, list[SavedChunk]] = {}
         with open(out / _DATA, "xb") as data:
             for name, item in self._metadata.items.items():
                 if name in self.tensors:
                     start = data.tell()
                     length = data.write(_saved(self.tensors[name], values))
-                    written[name] = [Chunk(_DATA, start, length, (0,) * len(item.shape), item.shape)]
+                    written[name] = [SavedChunk(_DATA, start, length, (0,) * len(item.shape), item.shape)]
                 elif self._keeps(name, item, contents):
                     written[name] = []
                     for chunk in item.chunks:
@@ -48,9 +50,9 @@ class DistributedSource:
                         data.writelines(blocks(self._files[chunk.file], chunk.start, chunk.length))
         (out / METADATA).write_bytes(dumps(self._described(written), protocol=4))
         if contents != "weights":
-            # Such as Lightning's `meta.pt`, or a config.
+            # Other files, such as Lightning's `meta.pt` or a config, are copied.
             for path in self._root.iterdir():
-                if path.is_file() and path.suffix != ".distcp" and METADATA not in path.name:
+                if path.is_file() and not has_rank_file([path.name], "dcp") and METADATA not in path.name:
                     shutil.copyfile(path, out / path.name)
 
     def verify(self, full: bool) -> None:
@@ -58,16 +60,16 @@ class DistributedSource:
             tensor = self.tensors.get(name)
             if (tensor.crc is None) if tensor else full:
                 for chunk in item.chunks:
-                    container = open_chunk(Window(self._files[chunk.file], chunk))
+                    container = open_chunk(ChunkFile(self._files[chunk.file], chunk))
                     container.verify(container.storages)
 
-    def _keeps(self, name: str, item: Item, contents: Contents) -> bool:
+    def _keeps(self, name: str, item: SavedItem, contents: Contents) -> bool:
         if name in self._metadata.trainer_state:
             return contents == "full"
         # A module's extra state and its empty tensors are part of its state dict.
         return contents != "weights" or name.endswith("._extra_state") or not item.chunks
 
-    def _described(self, written: dict[str, list[Chunk]]) -> Record:
+    def _described(self, written: dict[str, list[SavedChunk]]) -> InertObject:
         """The input's metadata, for these chunks. It reuses the records, so it suits the same torch."""
         old = self._metadata.tree.state
         described, stored = {}, {}
@@ -89,7 +91,7 @@ class DistributedSource:
         if isinstance(paths := old.get("planner_data"), dict):
             left_out = self._metadata.items.keys() - written.keys()
             state["planner_data"] = {name: path for name, path in paths.items() if name not in left_out}
-        tree: Record = structs.replace(self._metadata.tree, state=state)
+        tree: InertObject = structs.replace(self._metadata.tree, state=state)
         return tree
 
 
@@ -97,15 +99,15 @@ def _saved(tensor: Tensor, values: Values) -> memoryview:
     import torch
 
     flat = torch.frombuffer(values.whole(tensor), dtype=getattr(torch, tensor.dtype))
-    # Through memory, since torch would turn a full disk's error into one of its own.
+    # It is saved to memory, since torch would turn a full disk's error into one of its own.
     buffer = io.BytesIO()
     torch.save(flat.reshape(tensor.shape), buffer)
     return buffer.getbuffer()
 
 
-def _new(module: str, name: str, /, **state: Any) -> Record:
-    return Record("new", Global(f"{_PACKAGE}.{module}", name), (), state)
+def _new(module: str, name: str, /, **state: Any) -> InertObject:
+    return InertObject("new", Global(f"{_PACKAGE}.{module}", name), (), state)
 
 
-def _size(shape: Shape) -> Record:
-    return Record("call", Global("torch", "Size"), (shape,))
+def _size(shape: Shape) -> InertObject:
+    return InertObject("call", Global("torch", "Size"), (shape,))

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from ckptd.formats import extras, zips
 from ckptd.formats.files import Blob, InputFile, blocks
-from ckptd.formats.keras.hdf5 import SIGNATURE, Outline
+from ckptd.formats.keras.hdf5 import SIGNATURE, Hdf5Structure
 from ckptd.formats.limits import CutShortError
-from ckptd.formats.protocol import Contents, Inspection, Probe, Source, Values
+from ckptd.formats.protocol import Inspection, Probe, TensorSource, Values
 from ckptd.formats.streamed import write_zip
+from ckptd.model.run import Contents
 
 NAME = "keras"
 
@@ -21,7 +22,7 @@ _SHARD = re.compile(r"(.+)_\d{5}\.weights\.h5", re.DOTALL)
 
 
 class KerasArchive:
-    def __init__(self, archive: zips.Archive, weights: Source) -> None:
+    def __init__(self, archive: zips.ZipReader, weights: TensorSource) -> None:
         self._archive = archive
         self._weights = weights
         self.tensors = weights.tensors
@@ -51,32 +52,33 @@ def claims(probe: Probe) -> bool:
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     with InputFile(path) as file:
         _, blob, start, size = _locate(file)
-        outline = Outline(blob, start, size)
+        structure = Hdf5Structure(blob, start, size)
     return Inspection(
         format=NAME,
-        has_weights=(outline.has_model or bool(weights_key)) and not _is_shard(path),
+        has_weights=(structure.has_model or bool(weights_key)) and not _is_shard(path),
         has_tensors=True,
-        has_optimizer=outline.has_optimizer,
+        has_optimizer=structure.has_optimizer,
         weights_bytes=size,
         not_averaged=extras.missing("keras"),
+        lacks_extra=bool(extras.missing("keras")),
     )
 
 
-def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Source:
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> TensorSource:
     extras.require("keras")
     archive, blob, start, size = _locate(stack.enter_context(InputFile(path)))
-    Outline(blob, start, size)
+    Hdf5Structure(blob, start, size)
     from ckptd.formats.keras.source import Hdf5Source
 
     weights = Hdf5Source(blob, start, size, weights_key, stack)
     return KerasArchive(archive, weights) if archive else weights
 
 
-def _locate(file: InputFile) -> tuple[zips.Archive | None, Blob, int, int]:
+def _locate(file: InputFile) -> tuple[zips.ZipReader | None, Blob, int, int]:
     """The archive, if the file is one, and where the HDF5 bytes are."""
     if file.read(0, len(zips.LOCAL_MAGIC)) != zips.LOCAL_MAGIC:
         return None, file, 0, file.size
-    archive = zips.Archive(file)
+    archive = zips.ZipReader(file)
     if _WEIGHTS not in archive.entries:
         raise CutShortError(f"the save was interrupted: {_WEIGHTS} is missing")
     return archive, *archive.locate(archive.entries[_WEIGHTS]), archive.entries[_WEIGHTS].size

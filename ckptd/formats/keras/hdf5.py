@@ -1,6 +1,6 @@
 """Whether an HDF5 file is whole and holds a Keras model, read without the HDF5 library."""
 
-from ckptd.formats.files import Blob
+from ckptd.formats.files import Blob, read_bytes
 from ckptd.formats.limits import CutShortError
 from ckptd.model.errors import DamagedError
 
@@ -15,7 +15,7 @@ _MODEL_GROUPS = (b"vars", b"model_weights", b"top_level_model_weights")
 _OPTIMIZER_GROUPS = (b"optimizer", b"optimizer_weights")
 
 
-class Outline:
+class Hdf5Structure:
     """Raises `CutShortError` unless the file's writer closed it and all of it is there."""
 
     def __init__(self, blob: Blob, start: int, size: int) -> None:
@@ -57,9 +57,7 @@ class Outline:
     def _read(self, offset: int, size: int) -> bytes:
         if offset + size > self._size:
             raise DamagedError("its root group lies outside the file")
-        data = bytearray(size)
-        self._blob.read_into(self._start + offset, memoryview(data))
-        return bytes(data)
+        return read_bytes(self._blob, self._start + offset, size)
 
 
 def _number(data: bytes, at: int) -> int:

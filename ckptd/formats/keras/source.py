@@ -17,9 +17,10 @@ from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.files import Blob, blocks, created
 from ckptd.formats.limits import LimitError
 from ckptd.formats.names import is_under
-from ckptd.formats.protocol import Contents, Values
+from ckptd.formats.protocol import Values
 from ckptd.formats.tensors import LoadedTensor, StoredTensor, Tensor
 from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError
+from ckptd.model.run import Contents
 from ckptd.model.text import printable
 
 # How many times its size on disk a compressed file's arrays may take. zlib reaches about 1,000.
@@ -98,10 +99,8 @@ class Hdf5Source:
                 name = f"{path}/{key}" if path else key
                 if node.get(key, getlink=True, getclass=True) is not h5py.HardLink:
                     raise UnsupportedError(f"{name!r} is a link, which ckptd does not follow")
-                if len(name) > limits.MAX_NAME_LENGTH:
-                    raise LimitError("the length of a tensor's name", limits.MAX_NAME_LENGTH)
-                if len(paths) > limits.MAX_TENSORS:
-                    raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+                limits.enforce(len(name), limits.MAX_NAME_LENGTH, "the length of a tensor's name")
+                limits.enforce(len(paths), limits.MAX_TENSORS, "the number of its tensors")
                 paths.append(name)
 
     def _add(self, name: str, dataset: Any) -> None:

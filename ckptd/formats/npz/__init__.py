@@ -10,10 +10,11 @@ from ckptd.formats import limits, zips
 from ckptd.formats.files import InputFile, blocks
 from ckptd.formats.names import is_under, names_a_model, names_a_score, names_optimizer_state
 from ckptd.formats.npz.arrays import Array, read_arrays
-from ckptd.formats.protocol import Contents, Inspection, Probe, Values
+from ckptd.formats.protocol import Inspection, Probe, Values
 from ckptd.formats.streamed import write_zip
 from ckptd.formats.tensors import StoredTensor, Tensor
 from ckptd.model.errors import UnsupportedError
+from ckptd.model.run import Contents
 
 NAME = "npz"
 
@@ -26,7 +27,7 @@ _BIAS = re.compile(r"(?:b|bias(?:es)?)_?\d+")
 
 class NpzFile:
     def __init__(self, file: InputFile, weights_key: Sequence[str]) -> None:
-        self._archive = zips.Archive(file)
+        self._archive = zips.ZipReader(file)
         self._members = read_arrays(self._archive)
         self.arrays = {name[:-4]: array for name, array in self._members.items() if name.endswith(".npy")}
         numeric = [name for name, array in self.arrays.items() if array.dtype]
@@ -94,10 +95,8 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         beside = (
             name for name in source.arrays if name not in source.tensors and name not in source.optimizer
         )
-        numbers = {name: source.arrays[name].number() for name in islice(beside, limits.MAX_FIELDS - 1)}
+        numbers = {name: source.arrays[name].number() for name in islice(beside, limits.MAX_FIELDS)}
     fields = {name: number for name, number in numbers.items() if number is not None}
-    # An interrupted save may simply have fewer arrays than its siblings. Chainer's others come and go.
-    fields["arrays"] = len(source.chainer or source.arrays)
     return Inspection(
         format=NAME,
         has_weights=source.has_weights,
@@ -105,6 +104,9 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_optimizer=bool(source.optimizer),
         weights_bytes=sum(source.arrays[name].nbytes for name in source.tensors),
         fields=fields,
+        suffix=".npz",
+        # In a Chainer snapshot, only the model's arrays are the same at every save.
+        array_count=len(source.chainer or source.arrays),
         not_averaged=source.not_averaged,
     )
 

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from ckptd.formats import limits, zips
 from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import Blob
-from ckptd.formats.limits import CutShortError, LimitError
+from ckptd.formats.files import Blob, read_bytes
+from ckptd.formats.limits import CutShortError
 from ckptd.formats.tensors import Shape
 from ckptd.model.errors import DamagedError
 
@@ -25,7 +25,7 @@ _SCALARS = {"int32": "<i", "int64": "<q", "float16": "<e", "float32": "<f", "flo
 
 
 class Array(Struct, frozen=True, kw_only=True):
-    entry: zips.Entry
+    entry: zips.ZipEntry
     blob: Blob
     # Where the member starts in `blob`, and where its values do.
     start: int
@@ -47,44 +47,40 @@ class Array(Struct, frozen=True, kw_only=True):
     def number(self) -> float | None:
         if self.shape or not self.is_plain or self.dtype not in _SCALARS:
             return None
-        return float(struct.unpack(_SCALARS[self.dtype], _read(self.blob, self.offset, self.nbytes))[0])
+        return float(struct.unpack(_SCALARS[self.dtype], read_bytes(self.blob, self.offset, self.nbytes))[0])
 
 
-def read_arrays(archive: zips.Archive) -> dict[str, Array]:
+def read_arrays(archive: zips.ZipReader) -> dict[str, Array]:
     """By the names of their members."""
-    if len(archive.entries) > limits.MAX_TENSORS:
-        raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+    limits.enforce(len(archive.entries), limits.MAX_TENSORS, "the number of its tensors")
     return {name: _array(name, entry, *archive.locate(entry)) for name, entry in archive.entries.items()}
 
 
-def _array(name: str, entry: zips.Entry, blob: Blob, start: int) -> Array:
-    if len(name) > limits.MAX_NAME_LENGTH:
-        raise LimitError("the length of a tensor's name", limits.MAX_NAME_LENGTH)
+def _array(name: str, entry: zips.ZipEntry, blob: Blob, start: int) -> Array:
+    limits.enforce(len(name), limits.MAX_NAME_LENGTH, "the length of a tensor's name")
     if not name.endswith(".npy"):
         return Array(entry=entry, blob=blob, start=start, offset=start)
     # An interrupted `savez` closes the member that it was writing, so the archive itself is valid.
     interrupted = CutShortError(f"the save was interrupted: {name!r} is cut short")
     if entry.size < 12:
         raise interrupted
-    head = _read(blob, start, 12)
+    head = read_bytes(blob, start, 12)
     if not head.startswith(_MAGIC):
         raise DamagedError(f"{name!r} is not an array")
     before = 10 if head[6] == 1 else 12
     length = int.from_bytes(head[8:before], "little")
-    if length > MAX_HEADER_LENGTH:
-        raise LimitError(f"the header of {name!r}", MAX_HEADER_LENGTH)
+    limits.enforce(length, MAX_HEADER_LENGTH, f"the header of {name!r}")
     if before + length > entry.size:
         raise interrupted
     offset = start + before + length
-    text = _read(blob, start + before, length)
+    text = read_bytes(blob, start + before, length)
     match = _HEADER.match(text)
     if match is None:
         if not re.match(rb"\{\s*'descr':\s*(?:\[|'[<>|=][OSUMmV])", text):
             raise DamagedError(f"the header of {name!r} is damaged")
         return Array(entry=entry, blob=blob, start=start, offset=offset)
     shape = tuple(map(int, re.findall(rb"\d+", match["shape"])))
-    if len(shape) > limits.MAX_DIMENSIONS:
-        raise LimitError("the number of a tensor's dimensions", limits.MAX_DIMENSIONS)
+    limits.enforce(len(shape), limits.MAX_DIMENSIONS, "the number of a tensor's dimensions")
     size = int(match["size"])
     array = Array(
         entry=entry,
@@ -101,9 +97,3 @@ def _array(name: str, entry: zips.Entry, blob: Blob, start: int) -> Array:
     if array.nbytes > math.prod(shape) * size:
         raise DamagedError(f"the shape of {name!r} does not fit its bytes")
     return array
-
-
-def _read(blob: Blob, offset: int, size: int) -> bytes:
-    data = bytearray(size)
-    blob.read_into(offset, memoryview(data))
-    return bytes(data)

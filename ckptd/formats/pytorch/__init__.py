@@ -6,14 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ckptd.formats import zips
-from ckptd.formats.files import InputFile
+from ckptd.formats.files import InputFile, read_bytes
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.protocol import Inspection, Probe
 from ckptd.formats.pytorch.containers import Container, is_legacy, open_container, pickle_folder
 from ckptd.formats.pytorch.fields import Fields
+from ckptd.formats.pytorch.index import TensorIndex
 from ckptd.formats.pytorch.source import TorchSource, weights_bytes
-from ckptd.formats.pytorch.survey import Survey
-from ckptd.formats.pytorch.views import View
+from ckptd.formats.pytorch.views import TensorView
 from ckptd.model.errors import DamagedError
 from ckptd.model.run import State
 
@@ -22,7 +22,7 @@ __all__ = ["NAME", "claims", "inspect", "open_container", "open_source"]
 NAME = "torch"
 
 _RECORD = re.compile(r"[^/]+/(?:|data/\d*|byteorder|version|\.format_version|\.storage_alignment|\.data/\w*)")
-# How far into a compressed storage a score is looked for.
+# A score is looked for only this far into a compressed storage.
 _MAX_INFLATED = 1 << 17
 
 
@@ -34,10 +34,10 @@ def claims(probe: Probe) -> bool:
         return True
     if not _RECORD.fullmatch(first):
         return False
-    # Zipped again in another order, or interrupted before the pickle was written.
+    # It may have been zipped again in another order, or interrupted before the pickle was written.
     try:
         with InputFile(probe.path) as file:
-            names = zips.Archive(file).entries
+            names = zips.ZipReader(file).entries
     except DamagedError:
         return False
     return pickle_folder(names) is not None or (
@@ -48,16 +48,16 @@ def claims(probe: Probe) -> bool:
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     with InputFile(path, may_change=True) as file:
         container = open_container(file)
-        survey = Survey(container.tree, weights_key)
-        fields = Fields(container.tree, survey, lambda view: _read_small(container, view))
+        index = TensorIndex(container.tree, weights_key)
+        fields = Fields(container.tree, index, lambda view: _read_small(container, view))
     return Inspection(
         format=container.name,
         state=State.INCOMPLETE if container.missing else State.COMPLETE,
         problem=container.missing,
-        has_weights=survey.has_weights,
+        has_weights=index.has_weights,
         has_tensors=bool(container.storages),
-        has_optimizer=survey.has_optimizer,
-        weights_bytes=weights_bytes(container, survey),
+        has_optimizer=index.has_optimizer,
+        weights_bytes=weights_bytes(container, index),
         fields=fields.numbers,
         histories=fields.histories,
         texts=fields.texts,
@@ -72,12 +72,10 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Tor
     return TorchSource(container, weights_key)
 
 
-def _read_small(container: Container, view: View) -> bytes | None:
+def _read_small(container: Container, view: TensorView) -> bytes | None:
     if container.missing:
         return None
     blob, offset, _ = container.locate(view.key)
     if blob.sequential and view.end > _MAX_INFLATED:
         return None
-    data = bytearray(view.end - view.start)
-    blob.read_into(offset + view.start, memoryview(data))
-    return bytes(data)
+    return read_bytes(blob, offset + view.start, view.end - view.start)

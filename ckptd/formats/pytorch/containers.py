@@ -72,7 +72,7 @@ class Zipped:
     def __init__(self, file: InputFile, head: bytes) -> None:
         references: list[Persistent] = []
         try:
-            self._archive = zips.Archive(file)
+            self._archive = zips.ZipReader(file)
         except CutShortError as error:
             # The pickle comes first, so a file that is still being written can already say what it is.
             first, start = zips.first_entry(head) or ("", 0)
@@ -128,7 +128,7 @@ class Zipped:
                 room -= len(data)
         names = {key: f"archive/data/{key}" for key in keys}
         sizes = {name: len(data) for name, data in records.items()}
-        layout = zips.Layout(sizes | {name: self.storages[key].nbytes for key, name in names.items()})
+        layout = zips.ZipWriter(sizes | {name: self.storages[key].nbytes for key, name in names.items()})
         with created(out) as fd:
             for name, data in records.items():
                 write_at(fd, layout.offsets[name], data)

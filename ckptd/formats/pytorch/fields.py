@@ -8,9 +8,9 @@ from itertools import islice
 from typing import Any
 
 from ckptd.formats import limits
-from ckptd.formats.inert import Record, mapping_of
-from ckptd.formats.pytorch.survey import CONTAINERS, Survey, children, join
-from ckptd.formats.pytorch.views import View, is_tensor, views_of
+from ckptd.formats.inert import InertObject, mapping_of
+from ckptd.formats.pytorch.index import CONTAINERS, TensorIndex, children, join
+from ckptd.formats.pytorch.views import TensorView, is_tensor, views_of
 
 # One top-level key gets no more than this share of each limit, so a long config cannot crowd out a score.
 _SHARE = 4
@@ -22,7 +22,7 @@ _TORCH_CODES = {"float16": "e", "float32": "f", "float64": "d", "int16": "h", "i
 
 
 class Fields:
-    def __init__(self, tree: Any, survey: Survey, read: Callable[[View], bytes | None]) -> None:
+    def __init__(self, tree: Any, index: TensorIndex, read: Callable[[TensorView], bytes | None]) -> None:
         """`read` gives the bytes of a small view, or None if they are out of reach."""
         self.numbers: dict[str, float] = {}
         self.histories: dict[str, tuple[float, ...]] = {}
@@ -30,14 +30,14 @@ class Fields:
         self._read = read
         self._reads = 2 * limits.MAX_HISTORY_LENGTH
         self._budget = limits.MAX_HISTORIES * limits.MAX_HISTORY_LENGTH
-        weights = {id(found.record) for found in survey.weights} if survey.has_weights else set()
+        weights = {id(found.record) for found in index.weights} if index.has_weights else set()
         top = list(islice((pair for pair in children(tree) if id(pair[1]) not in weights), limits.MAX_FIELDS))
         is_mapping = mapping_of(tree) is not None
         self.keys = tuple(key for key, _ in top if is_mapping and len(key) <= _MAX_KEY_LENGTH)
-        if survey.is_optimizer_only:
+        if index.is_optimizer_only:
             return
-        self._skip = weights | survey.training
-        # Plain values first: the containers may use up the limits.
+        self._skip = weights | index.training
+        # Plain values come first, since the containers may use up the limits.
         for key, value in sorted(
             top, key=lambda pair: type(pair[1]) in CONTAINERS and not is_tensor(pair[1])
         ):
@@ -75,12 +75,12 @@ class Fields:
     def _number(self, value: Any) -> float | None:
         if type(value) is float or (type(value) is int and abs(value) < 1 << 64):
             return float(value)
-        numbers = self._array(value, 1) if type(value) is Record else ()
+        numbers = self._array(value, 1) if type(value) is InertObject else ()
         return numbers[0] if numbers else None
 
     def _history(self, value: Any) -> tuple[float, ...]:
         most = min(limits.MAX_HISTORY_LENGTH, self._budget)
-        if type(value) is Record:
+        if type(value) is InertObject:
             return self._array(value, most)
         if type(value) not in (list, tuple) or len(value) > most:
             return ()
@@ -92,7 +92,7 @@ class Fields:
             numbers.append(number)
         return tuple(numbers)
 
-    def _array(self, record: Record, most: int) -> tuple[float, ...]:
+    def _array(self, record: InertObject, most: int) -> tuple[float, ...]:
         """The values of a flat tensor or numpy array that has at most this many."""
         data: bytes | None = None
         order, code = "<", None
@@ -108,7 +108,7 @@ class Fields:
             match record.name, record.args, record.state:
                 case ("scalar", (dtype, raw), _) | ("_reconstruct", _, (_, () | (_,), dtype, _, raw)):
                     match dtype:
-                        case Record(args=(str(kind), *_), state=(_, str(byte_order), *_)):
+                        case InertObject(args=(str(kind), *_), state=(_, str(byte_order), *_)):
                             order, code = ">" if byte_order == ">" else "<", _NUMPY_CODES.get(kind)
                             data = _bytes(raw, 8 * most)
         if (
@@ -125,7 +125,7 @@ class Fields:
 
 def _bytes(value: Any, most: int) -> bytes | None:
     """Protocol 2 pickles bytes as a call that encodes a string."""
-    if type(value) is Record and value.name == "encode" and value.args:
+    if type(value) is InertObject and value.name == "encode" and value.args:
         value = value.args[0]
     if not isinstance(value, str | bytes) or len(value) > most:
         return None

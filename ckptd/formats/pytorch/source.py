@@ -12,17 +12,18 @@ from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.files import BLOCK, Blob
 from ckptd.formats.inert import Persistent
 from ckptd.formats.limits import LimitError
-from ckptd.formats.protocol import Contents, Values
+from ckptd.formats.protocol import Values
 from ckptd.formats.pytorch.containers import Container
-from ckptd.formats.pytorch.survey import Survey
-from ckptd.formats.pytorch.views import View, storage_of
+from ckptd.formats.pytorch.index import TensorIndex
+from ckptd.formats.pytorch.views import TensorView, storage_of
 from ckptd.formats.repickle import dumps
-from ckptd.formats.tensors import Role, StoredTensor, Tensor
+from ckptd.formats.tensors import StoredTensor, Tensor, TensorKind
+from ckptd.model.run import Contents
 
 
-def weights_bytes(container: Container, survey: Survey) -> int:
+def weights_bytes(container: Container, index: TensorIndex) -> int:
     """The size of the storages that the weights lie in."""
-    views = {view for found in survey.weights + survey.extras for view in found.views.values()}
+    views = {view for found in index.weights + index.extras for view in found.views.values()}
     size = sum(container.storages[key].nbytes for key in {view.key for view in views})
     if sum(view.count * ITEM_SIZE[view.dtype] for view in views) > limits.MAX_VIEW_FACTOR * max(size, BLOCK):
         raise LimitError("the number of times that its tensors repeat their storage", limits.MAX_VIEW_FACTOR)
@@ -32,28 +33,28 @@ def weights_bytes(container: Container, survey: Survey) -> int:
 class TorchSource:
     def __init__(self, container: Container, weights_key: Sequence[str]) -> None:
         self._container = container
-        self._survey = survey = Survey(container.tree, weights_key)
-        weights_bytes(container, survey)
+        self._index = index = TensorIndex(container.tree, weights_key)
+        weights_bytes(container, index)
         self._places: dict[str, tuple[Blob, int, int | None]] = {}
         # The tensors in each storage.
-        self._views: dict[str, dict[View, StoredTensor]] = {}
+        self._views: dict[str, dict[TensorView, StoredTensor]] = {}
         self.tensors: dict[str, Tensor] = {}
-        for group, role in ((survey.weights, "weight"), (survey.extras, "extra")):
+        for group, kind in ((index.weights, "weight"), (index.extras, "extra")):
             for found in group:
                 for suffix, view in found.views.items():
                     name = found.name + suffix
                     if name in self.tensors:  # as with the keys 1 and "1"
                         name += f" #{len(self.tensors)}"
-                    self.tensors[name] = self._tensor(view, "weight" if role == "weight" else "extra")
+                    self.tensors[name] = self._tensor(view, "weight" if kind == "weight" else "extra")
 
-    def _tensor(self, view: View, role: Role) -> StoredTensor:
+    def _tensor(self, view: TensorView, kind: TensorKind) -> StoredTensor:
         views = self._views.setdefault(view.key, {})
         if view not in views:
             blob, offset, crc = self._locate(view.key)
             views[view] = StoredTensor(
                 dtype=view.dtype,
                 shape=view.shape,
-                role="fixed" if view.fixed else role,
+                kind="fixed" if view.fixed else kind,
                 crc=crc if self._covers(view) else None,
                 order=view.order or (),
                 encoding=view.encoding,
@@ -68,7 +69,7 @@ class TorchSource:
             self._places[key] = self._container.locate(key)
         return self._places[key]
 
-    def _covers(self, view: View) -> bool:
+    def _covers(self, view: TensorView) -> bool:
         return view.order is not None and view.end - view.start == self._container.storages[view.key].nbytes
 
     def write(self, out: Path, contents: Contents, values: Values) -> None:
@@ -81,8 +82,8 @@ class TorchSource:
             # An average has never been on a GPU, and loads without one.
             return (*reference.id[:3], "cpu", *reference.id[4:])
 
-        tree = self._survey.bare() if contents == "weights" else self._container.tree
-        omit = self._survey.training if contents == "model" else ()
+        tree = self._index.bare() if contents == "weights" else self._container.tree
+        omit = self._index.training if contents == "model" else ()
         pickle = dumps(tree, self._container.protocol, omit, refer)
         self._container.write(
             out, pickle, keys, lambda fd, offsets, crcs: self._fill(fd, offsets, crcs, values)
@@ -110,10 +111,10 @@ class TorchSource:
         from ckptd.formats.strided import Strided
 
         views = self._views[key]
-        apart: dict[View, StoredTensor] = {}
+        apart: dict[TensorView, StoredTensor] = {}
         reach = 0
         for view in sorted(views, key=lambda view: (view.start, -view.end)):
-            if view.order is not None and view.start >= reach and views[view].role != "extra":
+            if view.order is not None and view.start >= reach and views[view].kind != "extra":
                 apart[view], reach = views[view], view.end
         if sum(view.end - view.start for view in apart) < self._container.storages[key].nbytes:
             values.place(fd, [(self._raw(key), offset)])

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from ckptd.formats.inert import Record, mapping_of
+from ckptd.formats.inert import InertObject, mapping_of
 from ckptd.formats.names import MOMENTS
-from ckptd.formats.pytorch.views import View, is_tensor
+from ckptd.formats.pytorch.views import TensorView, is_tensor
 
 # Fields that a scheduler or a loss scaler has, and that the settings for one, among hyperparameters, lack.
 _SCHEDULER_FIELDS = (
@@ -44,11 +44,16 @@ def is_other_state(key: str, value: Any, top: bool) -> bool:
         return True
     if type(value) is tuple and value and type(value[0]) is str:
         return value[0] == "MT19937"
-    # Deeper down, a key like this is a setting. So is a path or an enum, which has no attributes.
-    return top and _SCHEDULER_KEY.fullmatch(key) is not None and (type(value) is not Record or bool(mapping))
+    # Below the top level, a key such as `scheduler` names a setting. It does so too if its value is an
+    # object without attributes, such as a path or an enum.
+    return (
+        top
+        and _SCHEDULER_KEY.fullmatch(key) is not None
+        and (type(value) is not InertObject or bool(mapping))
+    )
 
 
-def is_generator(key: str, view: View) -> bool:
+def is_generator(key: str, view: TensorView) -> bool:
     if view.dtype != "uint8" or "." in key:
         return False
     return view.shape == (_CPU_GENERATOR_BYTES,) or _RANDOM_KEY.search(key) is not None

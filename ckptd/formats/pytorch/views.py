@@ -9,8 +9,7 @@ from msgspec import Struct, structs
 
 from ckptd.formats import limits
 from ckptd.formats.dtypes import ITEM_SIZE, PACKED
-from ckptd.formats.inert import Global, Persistent, Record
-from ckptd.formats.limits import LimitError
+from ckptd.formats.inert import Global, InertObject, Persistent
 from ckptd.formats.tensors import Shape, dense_strides
 from ckptd.model.errors import DamagedError, UnsupportedError
 
@@ -52,7 +51,7 @@ class Storage(Struct, frozen=True, gc=False):
     nbytes: int
 
 
-class View(Struct, frozen=True, gc=False):
+class TensorView(Struct, frozen=True, gc=False):
     """Equal views are one tensor under several names."""
 
     key: str
@@ -98,27 +97,26 @@ def storages_of(references: Iterable[Persistent]) -> dict[str, Storage]:
         storage = storage_of(reference)
         if storage and storages.setdefault(storage.key, storage).nbytes != storage.nbytes:
             raise DamagedError(f"its pickle gives two sizes for storage {storage.key!r}")
-        if len(storages) > limits.MAX_TENSORS:
-            raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+        limits.enforce(len(storages), limits.MAX_TENSORS, "the number of its tensors")
     return storages
 
 
 def is_tensor(value: object) -> bool:
     """Whether it is a tensor with data of its own. A subclass that wraps others is an ordinary object."""
-    if type(value) is not Record or type(value.maker) is not Global or value.maker.name not in _TENSORS:
+    if type(value) is not InertObject or type(value.maker) is not Global or value.maker.name not in _TENSORS:
         return False
     if value.maker.name in _SUBCLASSES:
         return bool(value.args) and type(value.args[0]) is Global and value.args[0].name in _TENSORS
-    if value.maker.name in _PARAMETERS and value.args and type(value.args[0]) is Record:
+    if value.maker.name in _PARAMETERS and value.args and type(value.args[0]) is InertObject:
         return value.args[0].name in _TENSORS and value.maker.module.startswith("torch")
     return value.maker.module.startswith("torch")
 
 
-def is_parameter(tensor: Record) -> bool:
+def is_parameter(tensor: InertObject) -> bool:
     return tensor.name in _PARAMETERS
 
 
-def views_of(tensor: Record, depth: int = 0) -> dict[str, View]:
+def views_of(tensor: InertObject, depth: int = 0) -> dict[str, TensorView]:
     """A tensor's data, by the suffix that each part adds to its name. An ordinary tensor has one part, ""."""
     name, args = tensor.name, tensor.args
     if depth > 4:
@@ -128,10 +126,10 @@ def views_of(tensor: Record, depth: int = 0) -> dict[str, View]:
     if name in _REFUSED:
         raise UnsupportedError("its tensors are pickled as numpy arrays; move them to the CPU before saving")
     match args:
-        case (Record() as inner, *_) if name in _WRAPPERS:
+        case (InertObject() as inner, *_) if name in _WRAPPERS:
             return views_of(inner, depth + 1)
         case (Global() as maker, _, tuple(inner_args), *_) if name in _SUBCLASSES:
-            return views_of(Record("call", maker, inner_args), depth + 1)
+            return views_of(InertObject("call", maker, inner_args), depth + 1)
         case (_, tuple(parts)) if name == "_rebuild_sparse_tensor":
             if views := _inner_views(parts[:3], depth):
                 *indices, values = views
@@ -140,18 +138,18 @@ def views_of(tensor: Record, depth: int = 0) -> dict[str, View]:
             if storage := storage_of(reference):
                 size = storage.nbytes
                 scale = " ".join(str(part) for part in scheme[:4] if type(part) is float or _is_count(part))
-                data = View(storage.key, "uint8", (size,), (1,), 0, size, (), scale, fixed=True)
+                data = TensorView(storage.key, "uint8", (size,), (1,), 0, size, (), scale, fixed=True)
                 return {"": data, **_fixed("quantization", _inner_views(scheme[:4], depth))}
     if name not in _TENSORS:  # on the meta device, say
         return {}
     raise DamagedError(_DAMAGED)
 
 
-def _inner_views(parts: tuple[Any, ...], depth: int) -> list[View]:
+def _inner_views(parts: tuple[Any, ...], depth: int) -> list[TensorView]:
     return [view for part in parts if is_tensor(part) for view in views_of(part, depth + 2).values()]
 
 
-def _fixed(label: str, views: Iterable[View | None]) -> dict[str, View]:
+def _fixed(label: str, views: Iterable[TensorView | None]) -> dict[str, TensorView]:
     return {f" ({label} {n})": structs.replace(view, fixed=True) for n, view in enumerate(views) if view}
 
 
@@ -159,15 +157,14 @@ def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 1 << 62
 
 
-def _plain(args: tuple[Any, ...], typed: bool) -> View:
+def _plain(args: tuple[Any, ...], typed: bool) -> TensorView:
     if len(args) < (7 if typed else 4) or type(args[0]) is not Persistent:
         raise DamagedError(_DAMAGED)
     reference, offset, shape, strides = args[:4]
     storage = storage_of(reference)
     if not storage or type(shape) is not tuple or type(strides) is not tuple or len(shape) != len(strides):
         raise DamagedError(_DAMAGED)
-    if len(shape) > limits.MAX_DIMENSIONS:
-        raise LimitError("the number of a tensor's dimensions", limits.MAX_DIMENSIONS)
+    limits.enforce(len(shape), limits.MAX_DIMENSIONS, "the number of a tensor's dimensions")
     if not all(map(_is_count, (offset, *shape, *strides))):
         raise DamagedError(_DAMAGED)
     dtype = storage.dtype
@@ -185,12 +182,12 @@ def _plain(args: tuple[Any, ...], typed: bool) -> View:
         raise DamagedError("its pickle holds a tensor that is larger than its storage")
     flags = args[-1] if type(args[-1]) is dict else None
     encoding = " ".join(flag for flag in ("conj", "neg") if flags.get(flag)) if flags else ""
-    return View(storage.key, dtype, shape, strides, start, end, order, encoding, dtype == PACKED)
+    return TensorView(storage.key, dtype, shape, strides, start, end, order, encoding, dtype == PACKED)
 
 
 @lru_cache(maxsize=1024)
 def _layout(shape: Shape, strides: Shape) -> tuple[int, Shape | None]:
-    """How many elements a view spans, and its `View.order`."""
+    """How many elements a view spans, and its `TensorView.order`."""
     if 0 in shape:
         return 0, ()
     span = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))

@@ -5,31 +5,33 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 
-from ckptd import formats
-from ckptd.formats import pytorch
+from ckptd.formats import pytorch, safetensors
+from ckptd.formats.detection import detect, inspect_among
 from ckptd.formats.files import InputFile
 from ckptd.formats.limits import CutShortError
-from ckptd.formats.protocol import Contents, Inspection, Probe, Source, Values
-from ckptd.formats.sharded.layout import SIGNS, WEIGHTS, Layout
+from ckptd.formats.protocol import Inspection, Probe, TensorSource, Values
+from ckptd.formats.sharded.layout import FILE_FORMATS, SAVE_MARKERS, WEIGHTS, ModelFiles
 from ckptd.formats.shards import require_size
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
-from ckptd.model.run import State
+from ckptd.model.run import Contents, State
 from ckptd.model.text import printable
 
 NAME = "sharded"
 
 
 class ModelDirectory:
-    def __init__(self, layout: Layout, stack: ExitStack) -> None:
+    def __init__(self, layout: ModelFiles, stack: ExitStack) -> None:
         self._layout = layout
-        self._sources: dict[PurePath, Source] = {}
+        self._sources: dict[PurePath, TensorSource] = {}
         self.tensors: dict[str, Tensor] = {}
         for part in layout.parts:
             for path, expected in part.files.items():
                 with _about(path):
-                    _inspected(layout.root / path)
-                    source = self._sources[path] = formats.open_source(layout.root / path, (), stack)
+                    known = (
+                        safetensors if _inspected(layout.root / path).format == safetensors.NAME else pytorch
+                    )
+                    source = self._sources[path] = known.open_source(layout.root / path, (), stack)
                     if absent := [name for name in expected if name not in source.tensors]:
                         raise DamagedError(f"it lacks {absent[0][:200]!r}, which the index expects of it")
                     for name, tensor in source.tensors.items():
@@ -61,7 +63,7 @@ class ModelDirectory:
             with _about(path):
                 source.verify(full)
         for path in self._layout.optimizers if full else ():
-            if formats.format_of(self._layout.root / path) is pytorch:
+            if detect(self._layout.root / path, [pytorch]):
                 with _about(path), InputFile(self._layout.root / path) as file:
                     container = pytorch.open_container(file)
                     if container.missing:
@@ -74,23 +76,23 @@ def claims(probe: Probe) -> bool:
         return False
     if any(map(WEIGHTS.fullmatch, probe.entries)):
         return True
-    return not SIGNS.isdisjoint(probe.entries) and any(
+    return not SAVE_MARKERS.isdisjoint(probe.entries) and any(
         WEIGHTS.fullmatch(path.name) and not path.parent.name.startswith("checkpoint")
         for path in probe.path.glob("*/*")
     )
 
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
-    layout = Layout(path)
+    layout = ModelFiles(path)
+    files = [file for part in layout.parts for file in part.files]
     size = 0
-    for part in layout.parts:
-        for file in part.files:
-            with _about(file):
-                size += _inspected(path / file).weights_bytes
+    for file in files:
+        with _about(file):
+            size += _inspected(path / file).weights_bytes
     # A save that ended inside its optimizer must not take the place of one that can be resumed from.
     for file in layout.optimizers:
         require_size(path / file, 1)
-        if (found := formats.inspect(path / file)) and found.state is State.INCOMPLETE:
+        if (found := inspect_among(path / file, FILE_FORMATS)) and found.state is State.INCOMPLETE:
             raise CutShortError(f"{printable(file)}: {found.problem}")
     return Inspection(
         format=NAME,
@@ -98,15 +100,17 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_tensors=True,
         has_optimizer=bool(layout.optimizers or layout.rank_state),
         weights_bytes=size,
+        weight_files=tuple(map(str, {*files, *layout.stamped})),
+        optimizer_files=tuple(map(str, layout.optimizers)),
     )
 
 
 def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> ModelDirectory:
-    return ModelDirectory(Layout(path), stack)
+    return ModelDirectory(ModelFiles(path), stack)
 
 
 def _inspected(path: Path) -> Inspection:
-    found = formats.inspect(path)
+    found = inspect_among(path, FILE_FORMATS)
     if found is None:
         # Until its first bytes are there, a file shows no format.
         if path.stat().st_size < 16:

@@ -8,18 +8,21 @@ from pathlib import Path, PurePath
 import msgspec
 from msgspec import Struct
 
-from ckptd import formats
-from ckptd.formats import limits
+from ckptd.formats import limits, pytorch, safetensors
+from ckptd.formats.detection import inspect_among
 from ckptd.formats.files import InputFile
 from ckptd.formats.limits import CutShortError, LimitError
+from ckptd.formats.protocol import Format
+from ckptd.formats.ranks import RANKS_COPY
 from ckptd.formats.shards import is_file_name, require_size
 from ckptd.model.errors import DamagedError
 from ckptd.model.layout import AVERAGED
 from ckptd.model.run import State
 from ckptd.model.text import printable
 
+FILE_FORMATS: tuple[Format, ...] = (safetensors, pytorch)
 MAX_FILES = 20_000
-# Directories below the top that are looked into: `unet/`, `1_Pooling/`, a named adapter's.
+# Models lie in subdirectories such as `unet/` or `1_Pooling/`, and are looked for this far down.
 MAX_LEVELS = 2
 
 WEIGHTS = re.compile(
@@ -28,45 +31,46 @@ WEIGHTS = re.compile(
     r"(?P<index>\.index(?P<index_variant>\.\w+)?\.json)?"
 )
 # With one of these at the top, all below is one save, and the weights may all be in subdirectories.
-SIGNS = frozenset({"model_index.json", "random_states_0.pkl", "trainer_state.json", "modules.json"})
+SAVE_MARKERS = frozenset({"model_index.json", "random_states_0.pkl", "trainer_state.json", "modules.json"})
 _NUMBERED = re.compile(r"(?<!fp|bf)(?<!\d)\d")
 _NESTED_CHECKPOINT = re.compile(r"checkpoint[-_]\d+")
-# What only a resuming trainer reads.
+# Only a trainer that resumes reads these.
 _STATE = re.compile(
     r"(?:rank\d+-of-\d+-)?(?:optimizer|scheduler|scaler|rng_state|random_states|sampler|dl_state_dict"
     r"|custom_checkpoint|training_args)(?:_\d+)?\.(?:pt|pth|bin|pkl)"
     r"|trainer_state\.json|latest|zero_to_fp32\.py"
 )
-# A second copy of the weights, which a resuming trainer would prefer to the average.
-_RANK_STATE = re.compile(r"global_step\d+|pytorch_model_fsdp.*|optimizer_\d+")
-# The same weights for another library. A copy would pass for the average.
+# These hold no model, but they are part of the stamps that released versions have stored.
+_STAMPED = re.compile(r".*\.model|(?:sampler|pytorch_model_fsdp).*\.bin|custom_checkpoint_\d+\.pkl")
+# These hold the same weights for another library, and a copy of one would pass for the average.
 _EXPORTS = (".h5", ".msgpack", ".onnx", ".onnx_data", ".gguf", ".ot", ".tflite")
 _TENSOR_FILES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 
-class _Index(Struct):
+class _ShardIndex(Struct):
     weight_map: dict[str, str]
 
 
-class Part(Struct, frozen=True):
+class ModelPart(Struct, frozen=True):
     """One model's weights. Paths are relative to the directory."""
 
-    # Goes in front of its tensors' names. It does not depend on how they are stored.
+    # This goes in front of its tensors' names. It does not depend on how they are stored.
     prefix: str
     # Each file, with the tensors that the index expects of it.
     files: dict[PurePath, list[str]]
     index: PurePath | None = None
 
 
-class Layout:
+class ModelFiles:
     """Raises `CutShortError` if a shard or an index is missing."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.parts: list[Part] = []
+        self.parts: list[ModelPart] = []
         self.state: list[PurePath] = []
         self.rank_state: list[PurePath] = []
         self.others: list[PurePath] = []
+        self.stamped: list[PurePath] = []
         # It is a run that ended with a final model, not one save.
         self.holds_checkpoints = False
         self._seen = 0
@@ -88,31 +92,32 @@ class Layout:
             raise CutShortError("it holds no file of weights")
         for name, found in candidates.items():
             self.parts.append(self._part("" if name in ("model", "adapter_model") else f"{name}/", found))
+        self.optimizers = [path for path in self.state if "optimizer" in path.name]
         for path in loose:
             self._add_loose(path)
-        self.optimizers = [path for path in self.state if "optimizer" in path.name]
-        if not any((root / sign).exists() for sign in SIGNS):
+        if not any((root / marker).exists() for marker in SAVE_MARKERS):
             self.holds_checkpoints |= any(_NUMBERED.search(part.prefix) for part in self.parts)
 
     def _walk(self, directory: PurePath) -> Iterator[PurePath]:
         names = sorted(os.listdir(self.root / directory))
         self._seen += len(names)
-        if self._seen > MAX_FILES:
-            raise LimitError("the number of its files", MAX_FILES)
+        limits.enforce(self._seen, MAX_FILES, "the number of its files")
         for name in names:
             path = self.root / directory / name
             if name.startswith(".") or name in (AVERAGED, "runs"):
                 continue
+            if _STAMPED.fullmatch(name) or (WEIGHTS.fullmatch(name) and path.suffix != ".json"):
+                self.stamped.append(directory / name)
             if _NESTED_CHECKPOINT.fullmatch(name):
                 self.holds_checkpoints = True
-            elif _RANK_STATE.fullmatch(name):
+            elif RANKS_COPY.fullmatch(name):
                 self.rank_state.append(directory / name)
             elif path.is_file():
                 yield directory / name
             elif path.is_dir() and not path.is_symlink() and len(directory.parts) < MAX_LEVELS:
                 yield from self._walk(directory / name)
 
-    def _part(self, prefix: str, found: list[tuple[PurePath, re.Match[str]]]) -> Part:
+    def _part(self, prefix: str, found: list[tuple[PurePath, re.Match[str]]]) -> ModelPart:
         """Of several copies of one model, the one that `from_pretrained` reads."""
         path, match = min(
             found, key=lambda item: (bool(item[1]["shard"]), item[1]["kind"] == "bin", bool(item[1]["index"]))
@@ -120,33 +125,35 @@ class Layout:
         if match["shard"]:
             raise CutShortError(f"{printable(path)} has no index")
         if not match["index"]:
-            return Part(prefix, {path: []})
+            return ModelPart(prefix, {path: []})
         files: dict[PurePath, list[str]] = {}
         for shard, names in _read_index(self.root, path).items():
             require_size(self.root / path.parent / shard, 1)
             files[path.parent / shard] = names
-        return Part(prefix, files, path)
+        return ModelPart(prefix, files, path)
 
     def _add_loose(self, path: PurePath) -> None:
         """A file under a name of the user's own may be a further model, such as an EMA copy or a head."""
         if any(path in part.files for part in self.parts):
             return
-        found = formats.inspect(self.root / path)
+        found = inspect_among(self.root / path, FILE_FORMATS)
         if found and (found.has_weights or found.state is State.INCOMPLETE):
-            self.parts.append(Part(f"{path}/", {path: []}))
+            self.parts.append(ModelPart(f"{path}/", {path: []}))
+        elif found and found.has_optimizer:
+            self.state.append(path)
+            self.optimizers.append(path)
         else:
-            (self.state if found and found.has_optimizer else self.others).append(path)
+            self.others.append(path)
 
 
 def _read_index(root: Path, path: PurePath) -> dict[str, list[str]]:
     with InputFile(root / path) as file:
-        if file.size > limits.MAX_HEADER_BYTES:
-            raise LimitError("the size of its index", limits.MAX_HEADER_BYTES)
+        limits.enforce(file.size, limits.MAX_HEADER_BYTES, "the size of its index")
         text = file.read(0, file.size)
     if text.count(b'":') > 2 * limits.MAX_TENSORS:
         raise LimitError("the number of its tensors", limits.MAX_TENSORS)
     try:
-        index = msgspec.json.decode(text, type=_Index)
+        index = msgspec.json.decode(text, type=_ShardIndex)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         if "truncated" in str(error):
             raise CutShortError(f"{printable(path)} is cut short") from None

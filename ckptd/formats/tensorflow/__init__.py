@@ -1,19 +1,14 @@
 """TensorFlow 1 and 2 checkpoints: `PREFIX.index` and `PREFIX.data-*`, named by the prefix or the index."""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from ckptd.formats import extras
-from ckptd.formats.protocol import Inspection, Probe, Source
-from ckptd.formats.tensorflow.bundle import Bundle
+from ckptd.formats.protocol import Inspection, Probe, TensorSource
+from ckptd.formats.tensorflow.bundle import OUTPUT_PREFIX, STATE_FILE, Bundle
 
 NAME = "tensorflow"
-
-# An average is a directory that holds one checkpoint with this prefix, and a state file that names it.
-OUTPUT_PREFIX = "model.ckpt"
-STATE_FILE = "checkpoint"
 
 
 def claims(probe: Probe) -> bool:
@@ -36,10 +31,11 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         weights_bytes=bundle.size,
         fields=bundle.scalars(),
         not_averaged=extras.missing("tensorflow"),
+        lacks_extra=bool(extras.missing("tensorflow")),
     )
 
 
-def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Source:
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> TensorSource:
     extras.require("tensorflow")
     bundle = Bundle(prefix_of(path))
     from ckptd.formats.tensorflow.source import BundleSource
@@ -51,12 +47,3 @@ def prefix_of(path: Path) -> Path:
     if path.is_dir():
         return path / OUTPUT_PREFIX
     return path.with_suffix("") if path.suffix == ".index" and path.is_file() else path
-
-
-def state_text(name: str) -> str:
-    """A state file that names the checkpoint beside it, so that the directory can be moved."""
-    quoted = "".join(
-        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}"
-        for byte in os.fsencode(name)
-    )
-    return f'model_checkpoint_path: "{quoted}"\nall_model_checkpoint_paths: "{quoted}"\n'

@@ -1,6 +1,7 @@
 """What a TensorFlow checkpoint holds and whether it is whole, read without TensorFlow."""
 
 import math
+import os
 import re
 import struct
 from collections.abc import Collection, Sequence
@@ -12,13 +13,15 @@ from msgspec import Struct
 from ckptd.formats import limits
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.files import InputFile
-from ckptd.formats.limits import LimitError
 from ckptd.formats.names import OPTIMIZER_KEY, is_under, names_a_score
 from ckptd.formats.shards import require_size
 from ckptd.formats.tensorflow.table import damaged, fields, rows
 from ckptd.model.errors import UnsupportedError
 
 MAX_SHARDS = 99_999
+# An average is a directory that holds one checkpoint with this prefix, and a state file that names it.
+OUTPUT_PREFIX = "model.ckpt"
+STATE_FILE = "checkpoint"
 
 # By their numbers in TensorFlow's DataType. Strings, variants and the rest are only ever copied.
 _DTYPES = {
@@ -129,6 +132,15 @@ class Bundle:
         return sum(ends.values())
 
 
+def state_text(name: str) -> str:
+    """A state file that names the checkpoint beside it, so that the directory can be moved."""
+    quoted = "".join(
+        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}"
+        for byte in os.fsencode(name)
+    )
+    return f'model_checkpoint_path: "{quoted}"\nall_model_checkpoint_paths: "{quoted}"\n'
+
+
 def _variable(message: bytes) -> Variable:
     numbers, shape = {}, []
     for number, value, nested in fields(message):
@@ -136,8 +148,7 @@ def _variable(message: bytes) -> Variable:
         if number == 2:
             axes = (axis for field, _, axis in fields(nested) if field == 2)
             shape = [_length(axis) for axis in islice(axes, limits.MAX_DIMENSIONS + 1)]
-    if len(shape) > limits.MAX_DIMENSIONS:
-        raise LimitError("the number of a tensor's dimensions", limits.MAX_DIMENSIONS)
+    limits.enforce(len(shape), limits.MAX_DIMENSIONS, "the number of a tensor's dimensions")
     code, shard, offset, size = (numbers.get(number, 0) for number in (1, 3, 4, 5))
     entry = Variable(code, tuple(shape), shard, offset, size, sliced=7 in numbers)
     if not entry.sliced and entry.nbytes != size:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ckptd.formats.files import InputFile
-from ckptd.formats.protocol import Contents, Values
-from ckptd.formats.tensorflow import OUTPUT_PREFIX, STATE_FILE, state_text
-from ckptd.formats.tensorflow.bundle import Bundle
+from ckptd.formats.protocol import Values
+from ckptd.formats.tensorflow.bundle import OUTPUT_PREFIX, STATE_FILE, Bundle, state_text
 from ckptd.formats.tensorflow.library import plain_name, running, tf
 from ckptd.formats.tensors import LoadedTensor, StoredTensor, Tensor
+from ckptd.model.run import Contents
 
 # TensorFlow saves only what is in memory, so variables go out in batches, each to a data file of its own.
 _BATCH_BYTES = 64 << 20

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ckptd.formats import limits
 from ckptd.formats.files import InputFile
-from ckptd.formats.limits import CutShortError, LimitError
+from ckptd.formats.limits import CutShortError
 from ckptd.model.errors import DamagedError, UnsupportedError
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
@@ -20,8 +20,7 @@ def damaged(detail: str) -> DamagedError:
 
 def rows(file: InputFile) -> Iterator[tuple[bytes, bytes]]:
     """Each key with its value, in order. The footer is written last, so a table that has one is whole."""
-    if file.size > limits.MAX_HEADER_BYTES:
-        raise LimitError("the size of its index", limits.MAX_HEADER_BYTES)
+    limits.enforce(file.size, limits.MAX_HEADER_BYTES, "the size of its index")
     data = file.read(0, file.size)
     if len(data) < _FOOTER_BYTES or not data.endswith(_MAGIC):
         raise CutShortError("its index is cut short")
@@ -37,8 +36,7 @@ def rows(file: InputFile) -> Iterator[tuple[bytes, bytes]]:
         end = start + length
         for row in _block(data, start, length):
             count += 1
-            if count > limits.MAX_TENSORS:
-                raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+            limits.enforce(count, limits.MAX_TENSORS, "the number of its tensors")
             yield row
 
 
@@ -74,8 +72,7 @@ def _block(data: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]
         length, at = _varint(data, at)
         if shared > len(key) or at + own + length > end:
             raise damaged("an entry runs past its block")
-        if shared + own > limits.MAX_NAME_LENGTH:
-            raise LimitError("the length of a tensor's name", limits.MAX_NAME_LENGTH)
+        limits.enforce(shared + own, limits.MAX_NAME_LENGTH, "the length of a tensor's name")
         key = key[:shared] + data[at : at + own]
         at += own + length
         yield key, data[at - length : at]

@@ -8,27 +8,27 @@ from msgspec import Struct
 
 from ckptd.formats import limits
 from ckptd.formats.dtypes import FLOATS
-from ckptd.formats.inert import Ordered, Record, mapping_of
+from ckptd.formats.inert import InertObject, Ordered, mapping_of
 from ckptd.formats.limits import LimitError
 from ckptd.formats.names import OPTIMIZER_KEY, is_under, names_a_model, names_a_score
 from ckptd.formats.pytorch import training
-from ckptd.formats.pytorch.views import View, is_parameter, is_tensor, views_of
+from ckptd.formats.pytorch.views import TensorView, is_parameter, is_tensor, views_of
 
-CONTAINERS = (dict, Ordered, list, tuple, Record)
+CONTAINERS = (dict, Ordered, list, tuple, InertObject)
 _MODEL_KEY = re.compile(r"model|net|network|model_state|\w*state_dict")
 # A visit to a module takes about as long as one to this many values.
 _MODULE_COST = 32
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
-class Found(Struct, eq=False):
+class FoundTensor(Struct, eq=False):
     """A tensor, under one of its names."""
 
     # The container's path, and the key in it. A pickled module counts as one container, with dotted keys.
     group: str
     key: str
-    record: Record
-    views: dict[str, View]
+    record: InertObject
+    views: dict[str, TensorView]
     in_model: bool = False
 
     @property
@@ -48,18 +48,18 @@ class Found(Struct, eq=False):
         return self.views[""].dtype in FLOATS
 
 
-class Survey:
+class TensorIndex:
     def __init__(self, tree: Any, weights_key: Sequence[str] = ()) -> None:
         self.has_optimizer = False
         # The ids of the objects that hold training state.
         self.training: set[int] = set()
-        self._found: list[Found] = []
+        self._found: list[FoundTensor] = []
         self._state_dicts: dict[str, Any] = {}
         self._seen: set[int] = set()
         self._optimizers = 0
         self._entries = 0
         self._tensors = 0
-        # Inside an object, or the arguments that Lightning builds a module from, which need all their parts.
+        # Nothing is left out of an object or of Lightning's hyperparameters, since loading needs all of them.
         self._in_settings = False
         self._visit([tree] if is_tensor(tree) else tree, "", "", 0)
         self.is_optimizer_only = self.has_optimizer and id(tree) in self.training
@@ -76,7 +76,7 @@ class Survey:
     def bare(self) -> Any:
         """The state dict alone or, of several models, a dict of state dicts."""
         models: dict[str, dict[Any, Any]] = {}
-        views: dict[str, set[View]] = {}
+        views: dict[str, set[TensorView]] = {}
         for found in self.weights:
             models.setdefault(found.group, {})[found.key] = found.record
             views.setdefault(found.group, set()).add(found.views[""])
@@ -100,12 +100,12 @@ class Survey:
         if id(value) in self._seen:
             return
         self._seen.add(id(value))
-        if depth > limits.MAX_DEPTH:
-            raise LimitError("the nesting of its pickle", limits.MAX_DEPTH)
-        if len(self._seen) > limits.MAX_CONTAINERS:
-            raise LimitError("the number of lists, dicts and objects in its pickle", limits.MAX_CONTAINERS)
+        limits.enforce(depth, limits.MAX_DEPTH, "the nesting of its pickle")
+        limits.enforce(
+            len(self._seen), limits.MAX_CONTAINERS, "the number of lists, dicts and objects in its pickle"
+        )
         outer = self._in_settings
-        self._in_settings |= key == "hyper_parameters" or (type(value) is Record and not value.entries)
+        self._in_settings |= key == "hyper_parameters" or (type(value) is InertObject and not value.entries)
         if training.is_optimizer(value):
             self._optimizers += 1
             self._drop_optimizer(value)
@@ -137,7 +137,7 @@ class Survey:
         self.training.add(id(value))
 
     def _container(self, value: Any, path: str, key: str, depth: int) -> None:
-        tensors: list[Found] = []
+        tensors: list[FoundTensor] = []
         others = dropped = 0
         for inner_key, inner in children(value):
             if not is_tensor(inner):
@@ -171,12 +171,12 @@ class Survey:
         if is_model and isinstance(value, dict):
             self._state_dicts[path] = value
 
-    def _module(self, module: Record, path: str, prefix: str, depth: int, above: tuple[int, ...]) -> None:
+    def _module(
+        self, module: InertObject, path: str, prefix: str, depth: int, above: tuple[int, ...]
+    ) -> None:
         """A pickled `nn.Module`. One that is used twice is listed twice, as in its state dict."""
-        if depth > limits.MAX_DEPTH:
-            raise LimitError("the nesting of its pickle", limits.MAX_DEPTH)
-        if len(prefix) > limits.MAX_NAME_LENGTH:
-            raise LimitError("the length of a tensor's name", limits.MAX_NAME_LENGTH)
+        limits.enforce(depth, limits.MAX_DEPTH, "the nesting of its pickle")
+        limits.enforce(len(prefix), limits.MAX_NAME_LENGTH, "the length of a tensor's name")
         state = module.state
         members = _members(state.get("_non_persistent_buffers_set"))
         self._count(len(members) + len(state) + _MODULE_COST)
@@ -198,20 +198,18 @@ class Survey:
             elif key not in _MODULE_PARTS and type(value) in CONTAINERS and value:
                 self._visit(value, join(path, prefix + key), key, depth + 2)
 
-    def _add(self, group: str, key: str, record: Record) -> Found | None:
+    def _add(self, group: str, key: str, record: InertObject) -> FoundTensor | None:
         self._tensors += 1
-        if self._tensors > limits.MAX_TENSORS:
-            raise LimitError("the number of its tensors", limits.MAX_TENSORS)
+        limits.enforce(self._tensors, limits.MAX_TENSORS, "the number of its tensors")
         if len(group) + len(key) >= limits.MAX_NAME_LENGTH:
             raise LimitError("the length of a tensor's name", limits.MAX_NAME_LENGTH)
         views = views_of(record)
-        return Found(group, key, record, views) if views else None
+        return FoundTensor(group, key, record, views) if views else None
 
     def _count(self, entries: int) -> None:
         """Shared parts can be reached by more paths than the pickle has bytes."""
         self._entries += entries
-        if self._entries > limits.MAX_PICKLE_OPCODES:
-            raise LimitError("the number of values in its pickle", limits.MAX_PICKLE_OPCODES)
+        limits.enforce(self._entries, limits.MAX_PICKLE_OPCODES, "the number of values in its pickle")
 
 
 def join(path: str, key: str) -> str:
@@ -231,7 +229,7 @@ def children(value: Any) -> Iterator[tuple[str, Any]]:
     elif type(value) in (list, tuple):
         for position, inner in enumerate(value):
             yield str(position), inner
-    elif type(value) is Record:
+    elif type(value) is InertObject:
         yield from children(value.entries or value.items)
         if type(value.state) in (dict, Ordered):
             yield from children(value.state)
@@ -242,13 +240,13 @@ def children(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_module(value: Any) -> bool:
-    state = value.state if type(value) is Record else None
+    state = value.state if type(value) is InertObject else None
     return isinstance(state, dict) and all(isinstance(state.get(part), dict) for part in _MODULE_PARTS)
 
 
 def _members(names: Any) -> list[Any]:
     """Those of a set, which protocols before 4 pickle as a call on a list."""
-    items = (names.args[0] if names.args else names.items) if type(names) is Record else None
+    items = (names.args[0] if names.args else names.items) if type(names) is InertObject else None
     return items if type(items) is list else []
 
 
@@ -256,16 +254,16 @@ def _is_module_state(key: str, value: Any) -> bool:
     return ("." in key and not is_tensor(value)) or key == "_extra_state"
 
 
-def _is_mixed_in(found: Found, beside_others: bool) -> bool:
+def _is_mixed_in(found: FoundTensor, beside_others: bool) -> bool:
     """A score or a history that stands among a model's own keys."""
     if "." in found.key or not names_a_score(found.key):
         return False
     return found.is_single or (beside_others and len(found.shape) == 1)
 
 
-def _is_score(found: Found) -> bool:
+def _is_score(found: FoundTensor) -> bool:
     return len(found.shape) <= 1 and names_a_score(found.name)
 
 
-def _may_be_learned(found: Found) -> bool:
+def _may_be_learned(found: FoundTensor) -> bool:
     return found.views[""].fixed or (found.is_float and not found.is_single)
