@@ -32,7 +32,7 @@ $(VENV)/.dev: pyproject.toml
 	touch $@
 
 $(VENV)/.trainers: $(VENV)/.dev
-	$(BIN)/pip install --quiet $(TORCH) -e ".[all,trainers]"
+	$(BIN)/pip install --quiet $(TORCH) -e ".[keras,plot,trainers]"
 	touch $@
 
 clean:

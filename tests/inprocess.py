@@ -65,7 +65,7 @@ def reconcile(root, config=None, *, before_job=lambda job: None, may_fail=False,
     """`ckptd watch --once`. `config` is the text of the watch's table."""
     setup = Setup([root], None if config is None else configured(root, config), policy_flags(**flags))
     passes, executor, events = Passes(), InLine(before_job), Events()
-    events.monitors = [passes]
+    events.listeners = [passes]
     shared = Shared(
         Queue(executor, executor, 1, lambda _: False), events, dry_run=False, once=True, poll=False
     )

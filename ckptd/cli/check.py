@@ -24,6 +24,11 @@ def check(paths: tuple[Path, ...], config: Path | None, schema: str | None) -> N
 
     Each ckptd.toml below its roots is checked too. PATH is a directory, or a config file in place of -c.
     """
+    from ckptd.config.values import Table
+
+    # Reading the keys' docstrings takes a tenth of a second, so pydantic is asked to only for a schema.
+    # It reads them as each table is defined, which is why this comes before the imports.
+    Table.model_config["use_attribute_docstrings"] = bool(schema)
     from ckptd.api.checks import local_configs
     from ckptd.config.daemon import Config
     from ckptd.config.policy import Policy

@@ -57,7 +57,7 @@ def watch(
 
         # First, so that the terminal is back while slower monitors close.
         monitors.insert(0, LiveView())
-    supervisor.events.monitors = monitors
+    supervisor.events.listeners = monitors
     for warning in warnings:
         supervisor.events.emit("warning", "warning", reason=warning)
     sys.exit(supervisor.run(monitors))

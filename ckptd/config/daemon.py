@@ -15,7 +15,6 @@ _RESERVED = ("array", "chdir", "error", "output", "parsable", "quiet", "requeue"
 
 
 def _sbatch_options(table: SbatchOptions) -> SbatchOptions:
-    """Each becomes a comment in the job's script, so none may hold a line break."""
     options = {key.lower().replace("_", "-").removeprefix("--"): value for key, value in table.items()}
     for name, value in options.items():
         if not re.fullmatch(r"[a-z][a-z0-9-]+", name):

@@ -1,7 +1,6 @@
 """Turn a TOML file into a model, and pydantic's errors into messages that name the key and the fix."""
 
 import os
-import re
 import stat
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -31,16 +30,10 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}{_pasted_character(text, str(error))}") from None
-
-
-def _pasted_character(text: str, complaint: str) -> str:
-    """Text from a web page brings spaces and quotes that look right."""
-    if place := re.search(r"at line (\d+), column (\d+)", complaint):
-        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
-        if character == "`" or not character.isascii():
-            return f", which is the character {unicodedata.name(character, ascii(character))}"
-    return ""
+        # Text that is pasted from a web page brings spaces and quotes that look right and are not.
+        pasted = [c for c in text if not c.isascii() and unicodedata.category(c) in ("Zs", "Pi", "Pf", "Cf")]
+        hint = f"; it holds the character {unicodedata.name(pasted[0])}" if pasted else ""
+        raise UsageError(f"{path} is not valid TOML: {error}{hint}") from None
 
 
 def validate(

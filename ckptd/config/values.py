@@ -3,7 +3,6 @@
 import math
 import os
 import re
-from itertools import pairwise
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
@@ -25,29 +24,12 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     @classmethod
-    def descriptions(cls) -> dict[str, str]:
-        """The docstring of each key. pydantic would read these from the source at every start."""
-        import ast
-        import inspect
-
-        tables = [each for each in cls.__mro__ if issubclass(each, Table)]
-        return {
-            ast.unparse(key.target): ast.literal_eval(text.value)
-            for table in tables
-            for key, text in pairwise(ast.walk(ast.parse(inspect.getsource(table))))
-            if isinstance(key, ast.AnnAssign) and isinstance(text, ast.Expr)
-        }
-
-    @classmethod
     def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         # Before 2.14, pydantic cannot write out a default whose class it has not built yet.
         for field in cls.model_fields.values():
             if isinstance(field.default, Table):
                 field.default.model_rebuild()
-        schema = handler(core)
-        for key, text in cls.descriptions().items():
-            handler.resolve_ref_schema(schema)["properties"][key]["description"] = text
-        return schema
+        return handler(core)
 
     @model_validator(mode="before")
     @classmethod
@@ -143,7 +125,7 @@ def _output_directory(text: str) -> str:
 
 
 AnyCase = BeforeValidator(_lower)
-# `[watch]` in place of `[[watch]]` is a list of one.
+# A user who writes `[watch]` in place of `[[watch]]` means a list of one.
 OneOrMore = BeforeValidator(_several)
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Duration = Annotated[

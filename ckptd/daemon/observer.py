@@ -14,7 +14,7 @@ from watchdog.observers import Observer
 from ckptd.model.layout import LOCAL_CONFIG, STATE
 from ckptd.store.pins import PINS
 
-# Without open and close events, which ckptd's own reads would raise.
+# Open and close events are left out, because ckptd's own reads would raise them.
 _WANTED: list[type[events.FileSystemEvent]] = [
     events.FileCreatedEvent,
     events.FileModifiedEvent,
@@ -51,7 +51,7 @@ def _why_blind(error: BaseException | None) -> str:
 class RootObserver(events.FileSystemEventHandler, logging.Filter):
     def __init__(self, root: Path, wake: Callable[[], None]) -> None:
         logging.Filter.__init__(self)
-        # Why events cannot be relied on, if so.
+        # This says why events cannot be relied on. It is empty while they can.
         self.blind = ""
         self._root = str(root)
         self._wake = wake

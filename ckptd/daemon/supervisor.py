@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import Protocol
 
 from ckptd.config.daemon import Workers
 from ckptd.config.roots import Root
 from ckptd.config.setup import Setup, matches
-from ckptd.daemon.events import Events, Monitor
+from ckptd.daemon.events import Events, Listener
 from ckptd.daemon.executors.local import LocalExecutor
 from ckptd.daemon.executors.protocol import Executor
 from ckptd.daemon.queue import Queue
@@ -27,6 +28,15 @@ _EXPAND_GLOBS_EVERY = 10.0
 # After this long with no sign of life, a watch is taken to hang on its file system.
 STALLED_AFTER = 4 * TICK
 _STOP_WITHIN = 10.0
+
+
+class Monitor(Listener, Protocol):
+    """Hooks, systemd, Prometheus and the live view are each one of these."""
+
+    def tick(self, supervisor: "Supervisor") -> None:
+        """Called on the main thread, about once a second."""
+
+    def close(self) -> None: ...
 
 
 class _Matcher:
@@ -98,10 +108,10 @@ class Supervisor:
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda received, _: self._signals.put(received))
-        self.events.monitors = list(monitors)
+        self.events.listeners = monitors
         try:
             self._follow(self.setup.roots(self._match), changed=True)
-            self._supervise()
+            self._supervise(monitors)
         finally:
             self.events.emit("debug", "stopping")
             watchers = [*self.watchers.values(), *self._retired]
@@ -118,10 +128,10 @@ class Supervisor:
             self.events.emit("info", "stopped")
         return int(self.shared.once and any(watcher.failed for watcher in watchers))
 
-    def _supervise(self) -> None:
+    def _supervise(self, monitors: Sequence[Monitor]) -> None:
         had_terminal = os.isatty(2)
         while not self.shared.once or any(watcher.is_alive() for watcher in self.watchers.values()):
-            for monitor in self.events.monitors:
+            for monitor in monitors:
                 monitor.tick(self)
             try:
                 received = self._signals.get(timeout=0.05 if self.shared.once else _TICK)

@@ -10,7 +10,7 @@ import pytest
 from ckptd.config.daemon import Config
 from ckptd.config.setup import load_config
 from ckptd.config.validate import key_paths
-from tests.support import SETTLED, ckptd, save
+from tests.support import SETTLED, ckptd, save, weight_of
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -60,9 +60,14 @@ def test_each_command_succeeds_and_prints_what_is_shown(page, exp):
 
 
 @pages_with("python")
-def test_each_program_runs(page, exp):
+def test_each_program_makes_what_its_page_says(page, exp, capsys):
     Path("example.py").write_text("\n".join(blocks(page, "python")))
-    assert "ckptd" in runpy.run_path("example.py")
+    runpy.run_path("example.py")
+    # Each epoch's weights equal its number. The last three are 6, 7 and 8, and the best are 4, 6 and 5.
+    averages = {file.name: weight_of(file) for file in Path().glob("*.pt")}
+    assert averages == {"averaging.md": {"last3.pt": 7}, "commands.md": {"avg.pt": 5}}[page.name]
+    if page.name == "commands.md":
+        assert re.search(r"epoch_4\.pt \S+epoch_8\.pt$", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -105,4 +105,4 @@ def test_what_is_off_is_not_even_imported(tmp_path, run):
     done = subprocess.run([*command, write_config(tmp_path, watch_table())], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "ckptd.daemon.monitors.hooks" in imported
-    assert not imported & {"prometheus_client", "systemd_watchdog", "submitit", "torch"}
+    assert not imported & {"prometheus_client", "systemd_watchdog", "torch"}

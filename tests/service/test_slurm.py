@@ -4,16 +4,13 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from ckptd.config.daemon import Workers
 from ckptd.daemon.executors import slurm
-from ckptd.model.errors import UsageError
 from ckptd.model.jobs import Order, Verify
 from tests.service.configs import REPOSITORY, watch_table, write_config
 from tests.support import ckptd, make_run, manifest_of, once, save, steps_in, wait_for, weight_of
@@ -24,8 +21,6 @@ on_cluster = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def slurm_conf():
-    if find_spec("submitit") is None:
-        pytest.skip("submitit is not installed")
     if given := os.environ.get("CKPTD_TEST_SLURM_CONF"):
         yield given
         return
@@ -233,14 +228,10 @@ def test_a_silent_controller_is_asked_rarely_and_ends_no_job_for_a_long_while(tm
     assert wait_for(lambda: executor.poll(orders[0])).transient
 
 
-def test_without_sbatch_or_submitit_the_error_names_what_is_missing(tmp_path, monkeypatch):
-    pytest.importorskip("submitit")
+def test_without_sbatch_the_error_names_what_is_missing(tmp_path):
     make_run(tmp_path / "exp", [1, 2])
     done = ckptd("watch", "--once", "-c", config_for(tmp_path), status=2, env={**os.environ, "PATH": ""})
     assert "needs sbatch" in done.stderr
-    monkeypatch.setitem(sys.modules, "submitit", None)
-    with pytest.raises(UsageError, match=r"ckptd\[slurm\]"):
-        slurm.SlurmExecutor(Workers())
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,12 @@
-"""Runs jobs on a Slurm cluster. This is the daemon's side: `slurm_job` submits a job, and is the job."""
+"""Runs jobs on a Slurm cluster. This is the daemon's side: `slurm_job` is the node's."""
 
 import math
 import os
 import shutil
 import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,10 +14,8 @@ from ckptd.config.daemon import SbatchOptions, Workers
 from ckptd.daemon.executors import slurm_job
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.jobs import Order, Outcome
-from ckptd.model.text import install_hint
 from ckptd.store import records
 from ckptd.store.directory import Directory
-from ckptd.system.command import run_command
 
 COMMAND_TIMEOUT = 60.0
 # A controller that has not answered for this long has lost its jobs.
@@ -55,11 +51,11 @@ class _Status(NamedTuple):
 
 
 class _Controller:
-    """What Slurm last said of our jobs: one `squeue` for all, on a thread of its own. Needs no accounting."""
+    """Remembers what `squeue` last said of all our jobs. Unlike `sacct`, it needs no accounting."""
 
     def __init__(self, options: SbatchOptions) -> None:
         self._where = [f"--clusters={options['clusters']}"] if "clusters" in options else []
-        # By ticket: when this daemon first knew of the job.
+        # This maps each job's ticket to the time when this daemon first knew of it.
         self._followed: dict[str, float] = {}
         self._statuses: dict[str, _Status] = {}
         self._asked_at = -math.inf
@@ -67,20 +63,25 @@ class _Controller:
         self._asking = False
         self._lock = threading.Lock()
 
-    def _run(self, *arguments: str) -> str:
+    def run(self, *arguments: str, given: str = "") -> str:
         # A user's own defaults for these commands would hide jobs, or ask questions.
         plain = {
             name: text for name, text in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))
         }
-        return subprocess.run(
-            [*arguments, *self._where],
-            env=plain,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=COMMAND_TIMEOUT,
-            check=True,
-        ).stdout
+        try:
+            return subprocess.run(
+                [*arguments, *self._where],
+                env=plain,
+                input=given,
+                capture_output=True,
+                errors="replace",
+                timeout=COMMAND_TIMEOUT,
+                check=True,
+            ).stdout
+        except subprocess.CalledProcessError as error:
+            raise CkptdError("; ".join(error.stderr.splitlines())) from None
+        except (OSError, subprocess.TimeoutExpired):
+            raise CkptdError(f"{arguments[0]} gave no answer") from None
 
     def status(self, ticket: str) -> _Status | None:
         now = time.monotonic()
@@ -96,8 +97,8 @@ class _Controller:
     def _ask(self, tickets: list[str]) -> None:
         """Only `tickets` were submitted early enough for the answer to say anything of them."""
         listing = None
-        with suppress(OSError, subprocess.SubprocessError):
-            listing = self._run(
+        with suppress(CkptdError):
+            listing = self.run(
                 "squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r"
             )
         rows = {
@@ -122,17 +123,15 @@ class _Controller:
 
     def cancel(self, ticket: str) -> None:
         # A job that lives on finds its staging directory gone, and ends.
-        with suppress(OSError, subprocess.SubprocessError):
-            self._run("scancel", f"--user={os.getuid()}", ticket)
+        with suppress(CkptdError):
+            self.run("scancel", f"--user={os.getuid()}", ticket)
 
 
 class SlurmExecutor:
     durable = True
 
     def __init__(self, workers: Workers) -> None:
-        if find_spec("submitit") is None:
-            raise UsageError(f'executor = "slurm" needs submitit: {install_hint("slurm")}')
-        for name in ("sbatch", "squeue", "scancel", "srun"):
+        for name in ("sbatch", "squeue", "scancel"):
             if shutil.which(name) is None:
                 raise UsageError(
                     f'executor = "slurm" needs {name}, which is not on the PATH: '
@@ -145,17 +144,27 @@ class SlurmExecutor:
         self._look_at: dict[str, float] = {}
 
     def submit(self, order: Order) -> str:
-        limit = {"time": math.ceil(self.timeout / 60)} if self.timeout else {}
-        request = slurm_job.Request(order=order, options={**limit, **self._options})
+        request = records.encode(slurm_job.Request(order=order))
+        with Directory.open(Path(order.job.run), root=Path(order.root)) as run:
+            run.write(f"{order.staging}/{slurm_job.REQUEST}", request)
+        options = {
+            "job-name": f"ckptd-{order.job.kind}",
+            "cpus-per-task": order.threads,
+            "ntasks": 1,
+            "time": math.ceil(self.timeout / 60) or False,
+            **self._options,
+            "chdir": run.path / order.staging,
+            # Slurm would read the run's path as a pattern, so the script opens the log itself.
+            "output": os.devnull,
+            # The daemon retries by itself, with a fresh plan and a fresh staging directory.
+            "no-requeue": True,
+        }
+        flags = [f"--{k}" if v is True else f"--{k}={v}" for k, v in options.items() if v is not False]
         try:
-            return run_command(
-                [sys.executable, "-Pm", slurm_job.__name__], "/", COMMAND_TIMEOUT, records.encode(request)
-            )
+            answer = self._controller.run("sbatch", "--parsable", *flags, given=slurm_job.script(request))
         except CkptdError as error:
-            cause = str(error).partition(slurm_job.REFUSED)[2] or error
-            raise CkptdError(
-                f"Slurm did not take the job: {cause}; check sinfo and [workers.slurm]"
-            ) from None
+            raise CkptdError(f"Slurm did not take the job: {error}; check [workers.slurm]") from None
+        return answer.split()[-1].partition(";")[0]
 
     def poll(self, order: Order) -> Outcome | None:
         # The status comes first: a job that has ended by now has written all that it will.

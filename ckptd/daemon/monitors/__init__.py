@@ -2,9 +2,8 @@
 
 import os
 
-from ckptd.daemon.events import Monitor
 from ckptd.daemon.monitors.hooks import HookRunner
-from ckptd.daemon.supervisor import Supervisor
+from ckptd.daemon.supervisor import Monitor, Supervisor
 
 
 def monitors_for(supervisor: Supervisor) -> list[Monitor]:
@@ -15,7 +14,7 @@ def monitors_for(supervisor: Supervisor) -> list[Monitor]:
         monitors.append(Notifier())
     if supervisor.shared.dry_run:
         return monitors
-    # Always there, since a reload may bring hooks. It closes first, so that the last metrics count them.
+    # A reload may add hooks, so their runner always exists. It closes before the last metrics are written.
     monitors.append(HookRunner(supervisor))
     prometheus = supervisor.setup.config.prometheus
     if prometheus.textfile or prometheus.port:

@@ -1,4 +1,4 @@
-"""Tells systemd that the daemon is ready, what it is doing, and that its watches still turn."""
+"""Tells systemd that the daemon is ready, what it is doing, and that its watches still make progress."""
 
 import math
 import os
@@ -65,7 +65,7 @@ class Notifier:
         alive = max(beats, default=now) > self._pinged_at
         if alive and now - self._pinged_at >= self._ping_every and self._manager.tell("WATCHDOG=1"):
             self._pinged_at = now
-            # So that an idle watch has beaten by the time of the next ping.
+            # An idle watch is woken, so that it has shown a sign of life before the next ping is due.
             supervisor.wake()
 
     def close(self) -> None:
