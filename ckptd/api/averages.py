@@ -12,6 +12,7 @@ from ckptd.api.pinning import checkpoint_at
 from ckptd.api.runs import PathLike, as_paths
 from ckptd.api.scratch import scratch_beside
 from ckptd.config.average import Average, Scheme
+from ckptd.config.location import local_path
 from ckptd.config.policy import Policy
 from ckptd.config.validate import validate
 from ckptd.jobs.evaluation import evaluate as evaluate_model
@@ -104,7 +105,7 @@ def average(
         policy = policy.model_copy(update={"weights_key": survey.policy.weights_key})
     if not candidates:
         raise UsageError("no checkpoint lies between --from-step and --to-step")
-    target = Path(os.path.realpath(out))
+    target = Path(os.path.realpath(local_path(out)))
     _refuse_if_precious(target, candidates, config)
     _write(candidates, target, settings, policy, progress)
     return Path(out)

@@ -6,6 +6,7 @@ import io
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -119,6 +120,11 @@ def main() -> None:
     # Imports and scans make many objects and few cycles, and the collection at exit frees nothing of use.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
+    # A library's warning is meant for its programmers, who can ask for it with PYTHONWARNINGS.
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+        # Python starts each worker with these options.
+        sys.warnoptions.append("ignore")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     ckptd(prog_name="ckptd")

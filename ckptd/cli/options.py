@@ -7,11 +7,19 @@ from typing import Any, TypeVar
 import click
 
 from ckptd.cli.output import VERBOSITY
+from ckptd.config.location import local_path
 from ckptd.model.errors import UsageError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-PATH = click.Path(path_type=Path, readable=False)
+
+class _LocalPath(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        local_path(value)
+        return super().convert(value, param, ctx)
+
+
+PATH = _LocalPath(path_type=Path, readable=False)
 
 
 def count(text: str) -> int:

@@ -3,20 +3,25 @@
 import math
 import os
 import re
-from pathlib import Path, PurePosixPath
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     GetJsonSchemaHandler,
+    TypeAdapter,
+    ValidationError,
     ValidationInfo,
     model_validator,
 )
 
+from ckptd.config.location import local_path
 from ckptd.model.metric import Metric
 
 
@@ -45,34 +50,41 @@ class Table(BaseModel):
 
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
-        return value
+        return _not_boolean(value)
     from humanfriendly import InvalidTimespan, parse_timespan
 
-    parts = re.split(r"(?<=[a-z])[ ,]*(?=\d)", value.strip().lower())
-    try:
-        return sum(parse_timespan(part) for part in parts)
-    except InvalidTimespan:
-        raise ValueError(f'{value!r} is not a duration; write it like "90s", "1h30m" or "2 days"') from None
+    if re.search(r"\d\s*M(?![A-Za-z])", value):
+        raise ValueError(f'{value!r} could mean minutes or months; write it like "1m" or "30 days"')
+    parts = re.split(r"(?<=[a-z])[\s,]*(?=\d)", value.strip().lower())
+    with suppress(InvalidTimespan):
+        # Only a number that stands alone is seconds: the 30 of "1h30" is not.
+        if len(parts) == 1 or parts[-1][-1].isalpha():
+            return sum(map(parse_timespan, parts))
+    raise ValueError(f'{value!r} is not a duration; write it like "90s", "1h30m" or "2 days"')
+
+
+class _WholeSize(ByteSize):
+    """pydantic's own pattern stops at the first thing it cannot read, so it takes "1,5GB" for one byte."""
+
+    byte_string_re = re.compile(rf"{ByteSize.byte_string_pattern}\s*$")
 
 
 def _bytes(value: Any) -> Any:
     if not isinstance(value, str):
-        return value
-    from humanfriendly import InvalidSize, parse_size
-
+        return _not_boolean(value)
     try:
-        return parse_size(value)
-    except InvalidSize:
+        return int(TypeAdapter(_WholeSize).validate_python(value))
+    except ValidationError:
         raise ValueError(f'{value!r} is not a size; write it like "500GB" or "1.5 TiB"') from None
 
 
 def _bytes_or_percent(value: Any) -> Any:
-    if isinstance(value, str) and value.strip().endswith("%"):
-        number = value.strip()[:-1].strip()
-        if not re.fullmatch(r"\d{1,2}(\.\d+)?", number):
-            raise ValueError(f'{value!r} is not a share of the disk; write it like "10%"')
-        return f"{number}%"
-    return _bytes(value)
+    if share := re.fullmatch(r"\s*(\d{1,2}(\.\d+)?)\s*(%|per ?cent)\s*", str(value).lower()):
+        return f"{share[1]}%"
+    with suppress(ValueError, TypeError, OverflowError):
+        if (size := _bytes(value)) >= 0 and size == int(size):
+            return size
+    raise ValueError(f'{value!r} is not a size or a share of the disk; write it like "50GB" or "10%"')
 
 
 def _several(value: Any) -> Any:
@@ -95,33 +107,45 @@ def _command(value: Any) -> Any:
     return value
 
 
-def _expand(text: str) -> str:
-    if "$USER" in text or "${USER}" in text:
+def _expand(given: Any, info: ValidationInfo) -> Any:
+    """Fill in `~` and variables. A path that was stored, and so has no config file, was expanded before."""
+    if not isinstance(given, str | Path):
+        return given
+    if not (text := str(given)).strip():
+        raise ValueError('is empty: write a path, or "." for this directory')
+    if (info.context or {}).get("directory"):
+        text = os.path.expanduser(re.sub(r"\$(?:(\w+)|\{(\w+)\})", _variable, text))
+    local_path(text)
+    return text
+
+
+def _variable(found: re.Match[str]) -> str:
+    name = found[1] or found[2]
+    if name == "USER":
         import getpass
 
-        text = re.sub(r"\$USER\b|\$\{USER\}", lambda _: getpass.getuser(), text)
-    return os.path.expanduser(os.path.expandvars(text))
+        return getpass.getuser()
+    # An empty one would turn "$SCRATCH/exp" into "/exp".
+    if not os.environ.get(name):
+        raise ValueError(f"the variable {name} is not set here: set it, or write the path out")
+    return os.environ[name]
 
 
 def _from_config_file(path: Path, info: ValidationInfo) -> Path:
-    base = (info.context or {}).get("directory", "")
-    return Path(os.path.abspath(os.path.join(base, _expand(str(path)))))
+    return Path(os.path.abspath(os.path.join((info.context or {}).get("directory", ""), path)))
 
 
 def _inside(text: str) -> str:
-    path = PurePosixPath(text)
+    path = local_path(text)
     if not path.parts or path.is_absolute() or ".." in path.parts:
         raise ValueError(f"{text!r} must be a path inside the run")
     return str(path)
 
 
 def _output_directory(text: str) -> str:
-    expanded = _expand(text)
-    if os.path.isabs(expanded):
-        return os.path.normpath(expanded)
-    if not PurePosixPath(expanded).parts or ".." in PurePosixPath(expanded).parts:
+    if not (path := Path(text)).is_absolute() and (not path.parts or ".." in path.parts):
         raise ValueError(f"{text!r} must be a directory inside the run, or an absolute path")
-    return os.path.normpath(expanded)
+    return os.path.normpath(text)
 
 
 AnyCase = BeforeValidator(_lower)
@@ -139,6 +163,6 @@ MetricNames = Annotated[
 ]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_several, json_schema_input_type=str | list[str])]
 Command = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_command)]
-ConfigPath = Annotated[Path, AfterValidator(_from_config_file)]
+ConfigPath = Annotated[Path, BeforeValidator(_expand), AfterValidator(_from_config_file)]
 RunPath = Annotated[str, AfterValidator(_inside)]
-OutputDirectory = Annotated[str, AfterValidator(_output_directory)]
+OutputDirectory = Annotated[str, BeforeValidator(_expand), AfterValidator(_output_directory)]

@@ -4,7 +4,9 @@ import errno
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,6 +31,8 @@ _WANTED: list[type[events.FileSystemEvent]] = [
 ]
 # Beyond this many paths between two passes, a walk of the whole root is cheaper than remembering them.
 _MAX_NOTED = 100_000
+# watchdog reports the two ends of one move at most this far apart.
+_MOVE_SHOWS_WITHIN = 5.0
 _WATCHDOG_LOG = logging.getLogger("watchdog.observers.inotify")
 _SYSCTLS = {errno.ENOSPC: "fs.inotify.max_user_watches", errno.EMFILE: "fs.inotify.max_user_instances"}
 
@@ -57,13 +61,19 @@ class RootObserver(events.FileSystemEventHandler, logging.Filter):
         self._wake = wake
         self._changes = Changes()
         self._lock = threading.Lock()
+        # When each directory that came by a move was reported as new, and those that may have no watch.
+        self._moved_in: dict[str, float] = {}
+        self._unwatched: set[str] = set()
+        self._start()
+        _WATCHDOG_LOG.addFilter(self)
+
+    def _start(self) -> None:
         self._observer = Observer()
         try:
             self._observer.schedule(self, self._root, recursive=True, event_filter=_WANTED)
             self._observer.start()
         except OSError as error:
             self.blind = _why_blind(error)
-        _WATCHDOG_LOG.addFilter(self)
 
     def filter(self, record: logging.LogRecord) -> bool:
         """watchdog only logs a limit that it meets later on, and leaves that subtree unwatched."""
@@ -112,12 +122,37 @@ class RootObserver(events.FileSystemEventHandler, logging.Filter):
             changes.trees.add(directory)
         elif event.is_directory and name != STATE:
             changes.trees.add(path)
+            self._follow_move(path, event)
         if path == event.dest_path and not event.is_synthetic:
             changes.renamed.add(path)
 
+    def _follow_move(self, path: str, event: events.FileSystemEvent) -> None:
+        """Notice a directory that was moved into another which had only just been made.
+
+        watchdog finds it there before it reads of the move, and warns that its callback already exists.
+        It then reports the old path as deleted, and drops the one watch that both paths share.
+        """
+        now = time.monotonic()
+        if isinstance(event, events.DirCreatedEvent):
+            with suppress(OSError):
+                # A move sets the change time and leaves the modification time.
+                if (status := os.lstat(path)).st_ctime_ns > status.st_mtime_ns:
+                    self._moved_in[path] = now
+        elif isinstance(event, events.DirDeletedEvent):
+            self._unwatched |= {each for each, at in self._moved_in.items() if now - at < _MOVE_SHOWS_WITHIN}
+            self._moved_in = {}
+
     def drain(self) -> Changes:
         with self._lock:
+            unwatched, self._unwatched = self._unwatched, set()
+        if unwatched:
+            # The new observer starts before the old one stops, so that no event falls between them.
+            old = self._observer
+            self._start()
+            old.stop()
+        with self._lock:
             changes, self._changes = self._changes, Changes()
+        changes.trees |= unwatched
         return changes
 
     def close(self) -> None:

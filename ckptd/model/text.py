@@ -17,9 +17,11 @@ def printable(text: object) -> str:
 
 
 def for_json(value: Any) -> Any:
-    """With None for each NaN and infinity, which strict JSON lacks."""
+    """What strict JSON lacks is replaced: NaN and infinity by None, and a name's stray byte by its escape."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
-        return {key: for_json(each) for key, each in value.items()}
+        return {for_json(key): for_json(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return list(map(for_json, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

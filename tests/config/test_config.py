@@ -15,6 +15,10 @@ from tests.support import ckptd
 
 EXAMPLE = Path(__file__).parents[2] / "config.example.toml"
 CLEAN = '[[watch]]\npath = "exp"\nverify = "full"\n[watch.keep]\nmax_save = 2\nwithin = "90m"\n'
+NO_SIZES = ("5 bananas", "1,5GB", "1,000 GB", "1 000 GB", "5 GB free", "1e3 GB", "2TB 500GB", "-1GB", "GB")
+NO_DURATIONS = ("1h30", "1,5h", "1 month", "5 minions", "-1h", "1:30", "h")
+UNITS = ("budget", "min_free", "keep.within")
+PATHS = ("keep.archive_to", "output_dir", "evaluate_dir", "done.marker", "[prometheus]\ntextfile")
 
 
 @pytest.fixture
@@ -68,6 +72,16 @@ def test_a_config_as_people_save_it_means_what_the_clean_one_does(load, text):
         ('keep.within = "soon"', "is not a duration"),
         ('keep.within = ""', "is not a duration"),
         ('budget = "lots"', "is not a size"),
+        *((f'budget = "{text}"', "is not a size") for text in NO_SIZES),
+        *((f'min_free = "{text}"', "is not a size") for text in (*NO_SIZES, "100%", "10 pct", "-5%")),
+        *((f'keep.within = "{text}"', "is not a duration") for text in NO_DURATIONS),
+        *((f"{key} = true", "not a size" if "free" in key else "a number") for key in UNITS),
+        ("min_free = 0.1", "is not a size"),
+        ("min_free = -1", "is not a size"),
+        ('keep.within = "1M"', "minutes or months"),
+        *((f'{key} = "{url}"', "is a URL") for key in PATHS for url in ("s3://bucket/x", "me@host:/x")),
+        ('keep.archive_to = ""', "is empty"),
+        ('keep.archive_to = "$CKPTD_UNSET/x"', "CKPTD_UNSET is not set"),
         ('pattern = "net.t7"', "one {step}"),
         ('evaluate = "python eval.py"', "list of arguments"),
         ('evaluate = ["python", "eval.py"]', "{checkpoint}"),
@@ -92,6 +106,34 @@ def test_a_mistake_gets_a_message_with_its_cause(load, text, message):
     with pytest.raises(UsageError) as refusal:
         load(f'[[watch]]\npath = "exp"\n{text}\n')
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("budget", "500GB", 500 * 10**9),
+        ("budget", " 1.5 TiB ", 3 * 2**39),
+        ("budget", "4g", 4 * 10**9),
+        ("budget", "2\u00a0kB", 2000),
+        ("budget", "123", 123),
+        ("min_free", "50GB", 50 * 10**9),
+        ("min_free", "0.5 %", "0.5%"),
+        ("min_free", "10 percent", "10%"),
+        ("settle_for", "1h30m", 5400),
+        ("settle_for", "2 Days", 172800),
+        ("settle_for", "1 Min", 60),
+        ("settle_for", "90", 90),
+    ],
+)
+def test_a_unit_is_read_as_it_is_written(load, key, text, value):
+    assert getattr(load(f'[[watch]]\npath = "exp"\n{key} = "{text}"').watch[0], key) == value
+
+
+def test_a_url_is_no_path_in_a_variable_or_a_flag(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("STORE", "gs://bucket")
+    with pytest.raises(UsageError, match="is a URL"):
+        load('[[watch]]\npath = "$STORE/exp"')
+    assert "is a URL" in ckptd("average", ".", "-o", "s3://bucket/a.pt", status=2, cwd=tmp_path).stderr
 
 
 def test_a_config_in_another_encoding_is_refused_by_name(load):
