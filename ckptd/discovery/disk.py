@@ -2,13 +2,19 @@
 
 import os
 import stat
+import time
+from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import Struct
 
 from ckptd.formats.files import InputFile
 from ckptd.model.errors import DamagedError
 from ckptd.model.run import File
+
+T = TypeVar("T")
 
 # What one directory checkpoint may hold.
 MAX_TREE_FILES = 100_000
@@ -52,6 +58,22 @@ def list_directory(path: str | Path) -> Listing:
             else:
                 (listing.links if entry.is_symlink() else listing.special).append(entry.name)
     return listing
+
+
+def cached_by_directory(look: Callable[[str], T]) -> Callable[[str], T]:
+    """Remembers what `look` says of a directory until an entry comes or goes there.
+
+    A thousand runs may share a parent, and each of them asks about it.
+    """
+    remembered = lru_cache(maxsize=256)(lambda directory, _version: look(directory))
+
+    def cached(directory: str) -> T:
+        status = os.stat(directory)
+        if time.time_ns() - status.st_ctime_ns < CLOCK_TICK_NS:
+            return look(directory)
+        return remembered(directory, (status.st_ino, status.st_ctime_ns))
+
+    return cached
 
 
 def list_below(base: str | Path, relative: str) -> Listing:

@@ -1,41 +1,77 @@
 """Whether a run's trainer may trip over an entry that ckptd adds to it."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 
-from ckptd.discovery.assembly import Group
+from ckptd.discovery.assembly import Save
 from ckptd.discovery.entries import Kind, Place
-from ckptd.discovery.words import TENSOR_SUFFIXES, is_leftover, may_hold_tensors
+from ckptd.discovery.names import sort_names, without_numbers
+from ckptd.discovery.words import TENSOR_SUFFIXES, is_alias, is_leftover, may_hold_tensors, suffix_of
 from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, is_home_name, is_state
 from ckptd.model.run import Checkpoint
 
 
 def takes_no_entries(
-    places: Sequence[Place], series: Sequence[Group], loose: Sequence[Checkpoint], output_dirs: set[str]
+    places: Sequence[Place],
+    saves: Iterable[Save],
+    loose: Sequence[Checkpoint],
+    pointers: Collection[str],
+    output_dirs: Collection[str],
 ) -> bool:
     """True if its checkpoints are directories, or if it holds nothing but saves, companions and aliases.
 
     Such a trainer finds its saves by listing the directory, and takes every entry for one.
     """
-    saves = [save for group in series for save in group.saves if not is_state(save.item.entry.name)]
+    saves = [save for save in saves if not is_state(save.item.entry.name)]
     if any(save.item.entry.kind is Kind.DIRECTORY for save in saves):
         return True
-    steps = {number for save in saves for number in (save.step, *save.counters.values())}
-    names = [*(save.item.entry.name for save in saves), *(each.name for each in loose)]
-    known = {part for name in (*names, *(place.prefix for place in places)) for part in name.split("/")}
+    paths = [*(each.name for each in loose), *(place.prefix for place in places), *pointers]
+    for save in saves:
+        for item in (save.item, *(save.companions or {}).values()):
+            paths += (item.entry.name, *item.entry.members)
+    known = {part for path in paths for part in path.split("/")}
     known |= {AVERAGED, LOCAL_CONFIG, *(name.partition("/")[0] for name in output_dirs)}
+    steps = {number for save in saves for number in (save.step, *save.counters.values())}
 
-    def belongs(name: str, is_file: bool) -> bool:
-        if name in known or is_leftover(name) or is_home_name(name):
-            return True
-        numbers = [int(number) for number in re.findall(r"[0-9]{1,15}", name)]
-        if is_file and may_hold_tensors(name):
-            return bool(numbers) or name.endswith(TENSOR_SUFFIXES)
-        # A plot, a score file or a directory of state that goes with one save.
-        return len(numbers) == 1 and numbers[0] in steps
+    for place in places:
+        weights = {name for name in place.listing.files if name in known or _may_be_weights(name)}
+        others = {
+            name
+            for name in (*place.listing.files, *place.listing.directories)
+            if not (name in known or name in weights or is_leftover(name) or is_home_name(name))
+        }
+        others -= {name for name in place.listing.directories if is_alias(name)}
+        if others and not _go_with_saves(others, weights, steps):
+            return False
+    return True
 
-    return all(
-        all(belongs(name, True) for name in place.listing.files)
-        and all(belongs(name, False) for name in place.listing.directories)
-        for place in places
-    )
+
+def _may_be_weights(name: str) -> bool:
+    """Also an alias such as `model.acc.best`, and a save that cannot be read yet."""
+    is_named = name.endswith(TENSOR_SUFFIXES) or is_alias(name)
+    return may_hold_tensors(name) and (is_named or (not suffix_of(name) and _says_progress(name)))
+
+
+def _says_progress(name: str) -> bool:
+    return any(family.says_progress for family in sort_names([name]).families.values())
+
+
+def _go_with_saves(names: Collection[str], weights: Collection[str], steps: Collection[int]) -> bool:
+    """Whether each is a plot, a score file or a directory of state that comes with a save.
+
+    They often outlive their saves, so one of a kind that has a save's number vouches for the others.
+    """
+    stems = {*weights, *(name.removesuffix(suffix_of(name)) for name in weights)}
+    counts = Counter(map(without_numbers, names))
+    vouched = {
+        without_numbers(name)
+        for name in names
+        if name.removesuffix(suffix_of(name)) in stems
+        or (
+            any(int(number) in steps for number in re.findall(r"[0-9]{1,15}", name))
+            # The only `train_1.log` is a rank's or an attempt's, whatever saves there are.
+            and (counts[without_numbers(name)] > 1 or _says_progress(name))
+        )
+    }
+    return vouched == counts.keys()

@@ -1,13 +1,11 @@
 """Finds the checkpoints that symlinks in and around a run point to."""
 
 import os
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from pathlib import Path
 
-from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, list_directory
+from ckptd.discovery.disk import GONE, cached_by_directory, list_directory
 from ckptd.discovery.entries import Place
 from ckptd.model.run import Checkpoint
 
@@ -22,12 +20,9 @@ def _resolve(link: str) -> str:
         return link
 
 
-@lru_cache(maxsize=2048)
-def _links_in(directory: str, version: object) -> dict[str, list[tuple[str, str]]]:
-    """A directory's links and their targets, under each directory above the target.
-
-    A thousand runs may share a parent, and each of them asks.
-    """
+@cached_by_directory
+def _links_in(directory: str) -> dict[str, list[tuple[str, str]]]:
+    """A directory's links and their targets, under each directory above the target."""
     found = defaultdict(list)
     for name in sorted(list_directory(directory).links):
         target = _resolve(f"{directory}/{name}")
@@ -38,10 +33,7 @@ def _links_in(directory: str, version: object) -> dict[str, list[tuple[str, str]
 
 def _links_into(run: str, directory: str) -> list[tuple[str, str]]:
     try:
-        status = os.stat(directory)
-        now = time.time_ns()
-        is_fresh = now - status.st_ctime_ns < CLOCK_TICK_NS
-        return _links_in(directory, (status.st_ino, status.st_ctime_ns, is_fresh and now)).get(run, [])
+        return _links_in(directory).get(run, [])
     except (*GONE, PermissionError):
         return []
 

@@ -17,6 +17,7 @@ _NUMBER = re.compile(
     re.ASCII,
 )
 _TIMESTAMP = re.compile(rf"{_DATE}|20[1-9]\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{{4}}|\d{{6}})?|1[5-9]\d{{7}}[1-9]")
+_DIGITS = re.compile(r"[0-9]+")
 # Lightning's answer to a name that is taken.
 _DUPLICATE = re.compile(r"-v\d+(?=\.ckpt$)")
 _LABELS = {Role.EPOCH: "epoch", Role.STEP: "step"}
@@ -56,6 +57,11 @@ class Sorting(Struct):
         known = self.families.setdefault(family.key, family)
         if known is not family:
             known.members += family.members
+
+
+def without_numbers(name: str) -> str:
+    """What the names of one series have in common."""
+    return _DIGITS.sub("#", name)
 
 
 def sort_names(names: Iterable[str], patterns: Sequence[str] = ()) -> Sorting:

@@ -26,6 +26,7 @@ from ckptd.discovery.home_rule import takes_no_entries
 from ckptd.discovery.layout import Bounds
 from ckptd.discovery.links import link_targets, needed_by_links
 from ckptd.discovery.names import sort_names
+from ckptd.discovery.pointers import Pointer, find_pointers
 from ckptd.discovery.reader import Reader
 from ckptd.discovery.scores.clues import Logs, ScoredRun
 from ckptd.discovery.scores.scorer import Scorer
@@ -151,6 +152,12 @@ class _Scan:
         needs = defaultdict(list)
         for name, reason in self._needs(scored.series, places, saves, views):
             needs[name].append(reason)
+        pointers = self._pointers(places, saves, scored.log_files)
+        indexes = {name for trainer, _ in views for name in trainer.indexes}
+        for pointer in pointers:
+            for name in () if pointer.path.rpartition("/")[2] in indexes else pointer.targets:
+                needs[name].append(f"named in `{pointer.path}`")
+        aliases = indexes | {pointer.path.rpartition("/")[2] for pointer in pointers}
         loose = self._loose(extras.loose_entries(self.path, assembly.unnumbered, self.policy))
         for item in assembly.pending:
             if item.entry.name not in saves:
@@ -161,7 +168,9 @@ class _Scan:
         return Run(
             path=self.path,
             home=self.home,
-            takes_no_entries=takes_no_entries(places, assembly.series, loose, self.policy.output_dirs),
+            takes_no_entries=takes_no_entries(
+                places, saves.values(), loose, aliases, self.policy.output_dirs
+            ),
             series=with_needs(scored.series, needs),
             trainer=main[0].name if main else "",
             rotation_setting=main[0].rotation_setting if main else "",
@@ -269,6 +278,15 @@ class _Scan:
         checkpoints = (checkpoint for each in series for checkpoint in each.checkpoints)
         needs = needed_by_links(checkpoints, link_targets(self.path, places, inner_links))
         return needs + [need for trainer, view in views for need in trainer.needed(view.over(series))]
+
+    def _pointers(
+        self, places: list[Place], saves: Mapping[str, Save], logs: Collection[Path]
+    ) -> list[Pointer]:
+        if not saves:
+            return []
+        counters = {name: save.counters or {"": save.step} for name, save in saves.items()}
+        saved_in_all = max(self.sightings[name].ordinal for name in saves)
+        return find_pointers(self.path, places, self.scanner.records, counters, saved_in_all, logs)
 
     def _loose(self, entries: list[Entry]) -> tuple[Checkpoint, ...]:
         loose = []

@@ -106,6 +106,21 @@ def is_alias(text: str) -> bool:
     return not _ALIAS.isdisjoint(words_of(text))
 
 
+def counter_named(key: str) -> str:
+    """The unit of a key such as `best_epoch` or `global_step`. Empty for `epochs` and `warmup_step`."""
+    *before, last = words_of(key) or [""]
+    if not all(
+        word in _ALIAS or word in _COUNT or word in ("global", "current", "resume") for word in before
+    ):
+        return ""
+    return "epoch" if last == "epoch" else "step" if last in ("step", "iter", "iteration", "update") else ""
+
+
+def names_a_result(key: str) -> bool:
+    """Whether a key holds a score or a time, as opposed to a setting."""
+    return any(word in _SCORE or word in ("time", "timestamp", "date", "at") for word in words_of(key))
+
+
 def is_average(text: str) -> bool:
     """True of `avg_10.pt`, but not of `avg_val_loss=0.3`."""
     words = words_of(text)

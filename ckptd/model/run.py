@@ -60,6 +60,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     resumable: bool = True
     # Why it must stay whatever the rules say: "target of the symlink last.ckpt".
     needed: tuple[str, ...] = ()
+    # Its weights are unrelated to the previous save's, though other neighbours in its series are related.
+    starts_anew: bool = False
 
     metrics: dict[str, float] = {}
     # Metrics for which it has no score, though the log has scores on both sides of its step.
@@ -97,6 +99,8 @@ class Series(Struct, frozen=True, kw_only=True):
     superseded: bool = False
     # Why it cannot be averaged, if so: a missing extra with its install command, or rank files.
     not_averaged: str = ""
+    # The step of the first save after the latest break in its weights, which may itself be gone by now.
+    unbroken_from: int | None = None
 
 
 class Run(Struct, frozen=True, kw_only=True):

@@ -66,6 +66,71 @@ def test_lightning_needs_the_best_that_its_newest_checkpoint_names(tmp_path, mon
     assert needed(scan(tmp_path)) == kept
 
 
+def fit_lightning(losses, callbacks, after_each_epoch):
+    import lightning as pl
+
+    class Scripted(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.fc = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            return self.fc(batch).sum()
+
+        def validation_step(self, batch):
+            self.log("valid/loss", losses[self.current_epoch])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def look(*_):
+        after_each_epoch()
+
+    data = torch.utils.data.DataLoader(torch.ones(1, 1))
+    saving = [pl.pytorch.callbacks.ModelCheckpoint(**each) for each in callbacks]
+    looking = pl.pytorch.callbacks.LambdaCallback(on_train_epoch_start=look, on_train_end=look)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    pl.Trainer(max_epochs=len(losses), callbacks=[*saving, looking], **quiet).fit(Scripted(), data, data)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("losses", [[0.5, 0.1, 0.9, 0.2, 0.3, 0.8], [0.6, 0.5, 0.4, 0.3, 0.2, 0.1]])
+@pytest.mark.parametrize("layout", ["full", "weights and last", "ESPnet"])
+def test_what_lightning_keeps_of_its_own_accord_is_needed_at_every_epoch(tmp_path, losses, layout):
+    best = {"dirpath": tmp_path, "monitor": "valid/loss", "save_top_k": 3}
+    last = {"dirpath": tmp_path, "filename": "step{step}", "auto_insert_metric_name": False}
+    espnet = {"filename": "epoch{epoch}_step{step}_valid.loss", "auto_insert_metric_name": False}
+    callbacks = {
+        "full": [best],
+        "weights and last": [
+            best | {"save_weights_only": True},
+            last | {"filename": "last", "enable_version_counter": False},
+        ],
+        "ESPnet": [last | {"save_last": "link"}, best | espnet | {"save_weights_only": True}],
+    }
+    counts = []
+
+    def look():
+        kept = {path.name for path in tmp_path.glob("epoch*")}
+        assert needed(scan(tmp_path)) >= kept
+        counts.append(len(kept))
+
+    fit_lightning(losses, callbacks[layout], look)
+    assert counts == [0, 1, 2, 3, 3, 3, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_lightning_list_of_every_save_protects_only_the_best(tmp_path):
+    found = []
+    every = {"dirpath": tmp_path, "monitor": "valid/loss", "save_top_k": -1}
+    fit_lightning([0.5, 0.1, 0.9, 0.2], [every], lambda: found.append(needed(scan(tmp_path))))
+    assert found[2:] == [{"epoch=1-step=2.ckpt"}] * 3
+    (tmp_path / "epoch=2-step=3.ckpt").unlink()
+    assert needed(scan(tmp_path)) == {"epoch=1-step=2.ckpt"}
+
+
 def test_a_slash_in_a_metrics_name_still_gives_one_run(tmp_path):
     names = ["epoch=0-val/loss=0.90.ckpt", "epoch=1-val/loss=0.70.ckpt", "epoch=1-val/loss=0.60.ckpt"]
     for step, name in enumerate(names, 1):
@@ -192,6 +257,26 @@ def test_espnet1_snapshots_take_the_row_of_their_epoch(tmp_path):
     assert (scores(run, "validation/main/acc"), run.series[0].suffix) == ([0.2, None], ".pt")
 
 
+@pytest.mark.parametrize(
+    ("settings", "epochs"),
+    [
+        ("use_valbest_average=true  # or the last\naverage_checkpoints.py", [2, 3]),
+        ("use_valbest_average=true\nmetric=loss\naverage_checkpoints.py", [1, 4]),
+        ("use_valbest_average=false\naverage_checkpoints.py", [4, 5]),
+        ("use_valbest_average=true\nckptd compat espnet", []),
+    ],
+)
+def test_espnet1_needs_what_its_recipe_will_average(tmp_path, settings, epochs):
+    run, values = tmp_path / "exp/train/results", [0.1, 0.9, 0.8, 0.2, 0.3]
+    save_all(run, *(f"snapshot.ep.{n}" for n in range(1, 6)), content={"trainer": {}, "model": weights()})
+    rows = [
+        {"epoch": n, "validation/main/acc": x, "validation/main/loss": x} for n, x in enumerate(values, 1)
+    ]
+    write(run / "log", json.dumps(rows))
+    write(tmp_path / "run.sh", f"n_average=2 # models\n{settings}\n")
+    assert needed(scan(run)) == {f"snapshot.ep.{n}" for n in epochs}
+
+
 def espnet2(run, accuracies):
     stats = {n: {"valid": {"acc": np.float64(acc)}} for n, acc in enumerate(accuracies, 1)}
     save(run / "checkpoint.pth", {"model": weights(), "reporter": {"stats": stats, "epoch": len(stats)}})
@@ -206,6 +291,19 @@ def test_espnet2_needs_its_own_n_best(tmp_path):
     run = scan(tmp_path)
     assert (run.trainer, scores(run, "valid.acc")) == ("ESPnet2", [0.1, 0.50001, 0.5, 0.6, 0.2])
     assert needed(run) == {"2epoch.pth", "4epoch.pth", "5epoch.pth"}
+
+
+def test_espnet2_under_deepspeed_needs_its_n_best_too(tmp_path):
+    stats = {}
+    for epoch, acc in enumerate([0.1, 0.7, 0.5, 0.6, 0.2], 1):
+        stats[epoch] = {"valid": {"acc": acc}}
+        state = {"module": weights(), "reporter": {"stats": stats, "epoch": epoch}}
+        save(tmp_path / f"checkpoint_{epoch}/{epoch}/mp_rank_00_model_states.pt", state)
+        write(tmp_path / f"checkpoint_{epoch}/latest", str(epoch))
+    write(tmp_path / "config.yaml", "best_model_criterion:\n- [valid, acc, max]\nkeep_nbest_models: [1, 2]\n")
+    run = scan(tmp_path)
+    assert (scores(run, "valid.acc"), runs_below(tmp_path)) == ([0.1, 0.7, 0.5, 0.6, 0.2], ["."])
+    assert needed(run) == {"checkpoint_2", "checkpoint_4"}
 
 
 def test_espnet2_keeps_everything_while_its_ranking_is_unknown(tmp_path):

@@ -4,7 +4,7 @@ from ckptd.discovery.trainers.base import Trainer
 from ckptd.discovery.trainers.chainer import Chainer
 from ckptd.discovery.trainers.dcp import DistributedCheckpoint
 from ckptd.discovery.trainers.deepspeed import DeepSpeed
-from ckptd.discovery.trainers.espnet2 import Espnet2
+from ckptd.discovery.trainers.espnet2 import Espnet2, EspnetLightning
 from ckptd.discovery.trainers.fairseq import Fairseq
 from ckptd.discovery.trainers.icefall import Icefall
 from ckptd.discovery.trainers.keras import Keras
@@ -16,15 +16,16 @@ from ckptd.discovery.trainers.timm import Timm
 from ckptd.discovery.trainers.transformers import Transformers
 
 TRAINERS: tuple[Trainer, ...] = (
+    EspnetLightning(),
     Lightning(),
     Transformers(),
+    Espnet2(),
     Megatron(),
     DeepSpeed(),
     DistributedCheckpoint(),
     TensorFlow(),
     Keras(),
     Chainer(),
-    Espnet2(),
     Fairseq(),
     Timm(),
     Icefall(),

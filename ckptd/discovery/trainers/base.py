@@ -1,5 +1,6 @@
 """What a trainer's module may say. Each method has an answer for a trainer with no such convention."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,10 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptd.discovery.disk import GONE, find_file, read_record
+from ckptd.discovery.names import without_numbers
 from ckptd.discovery.scores.clues import Clues, Logs
 from ckptd.formats import Inspection
 from ckptd.formats.inert import mapping_of
 from ckptd.model.errors import DamagedError
+from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, File, Series, State
 
 T = TypeVar("T")
@@ -38,6 +41,15 @@ class Look(Struct, frozen=True):
         return int(value) if value is not None and abs(value) < 2**62 else None
 
 
+class TopList(Struct, frozen=True, array_like=True, gc=False):
+    """The saves that a trainer counts as its best, and that its own rotation would keep."""
+
+    count: int
+    # The trainer would drop one of them to add another.
+    is_full: bool
+    paths: tuple[str, ...]
+
+
 class Notes(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """What one save tells of itself. Cached with its inspection."""
 
@@ -48,6 +60,8 @@ class Notes(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     stale_name: bool = False
     # The paths that it records as the best so far.
     best: tuple[str, ...] = ()
+    # By the callback that keeps it: the list of the best so far.
+    top: dict[str, TopList] = {}
     # It holds what the trainer writes last.
     sealed: bool = False
 
@@ -57,21 +71,23 @@ class Records:
 
     def __init__(self, run: Path) -> None:
         self._run = run
-        self._parsed: dict[str, tuple[File, Any]] = {}
+        self._parsed: dict[tuple[str, object], tuple[File, Any]] = {}
 
     def read(self, path: str, parse: Callable[[Path], T]) -> tuple[T | None, int] | None:
         """The contents, None if they are damaged, and the time in nanoseconds. None for no such file."""
         file = find_file(self._run, path)
         if file is None:
             return None
-        if path not in self._parsed or self._parsed[path][0] != file:
+        # A file inside each save is asked for only while that save is the newest.
+        key = (without_numbers(path) if path.count("/") > 1 else path, parse)
+        if key not in self._parsed or self._parsed[key][0] != file:
             try:
-                self._parsed[path] = (file, parse(self._run / path))
+                self._parsed[key] = (file, parse(self._run / path))
             except GONE:
                 return None
             except DamagedError:
                 return None, file.mtime_ns
-        return self._parsed[path][1], file.mtime_ns
+        return self._parsed[key][1], file.mtime_ns
 
 
 def read_text(path: Path) -> str:
@@ -83,6 +99,20 @@ def entries_at(tree: object, *keys: str) -> dict[Any, Any]:
     for key in keys:
         tree = (mapping_of(tree) or {}).get(key)
     return mapping_of(tree) or {}
+
+
+def best_of(scores: dict[str, dict[str, float]], metric: Metric, count: int) -> list[str]:
+    """The names that a trainer's own sort may put first.
+
+    That includes ties, since a log's scores are rounded, and scores that are not finite, which sort anywhere.
+    """
+    values = {name: each[metric.name] for name, each in scores.items() if metric.name in each}
+    best = sorted(metric.badness(value) for value in values.values() if math.isfinite(value))[:count]
+    return [
+        name
+        for name, value in values.items()
+        if not math.isfinite(value) or (best and metric.badness(value) <= best[-1])
+    ]
 
 
 class View(Struct, frozen=True):
@@ -100,23 +130,25 @@ class View(Struct, frozen=True):
     def over(self, series: Sequence[Series]) -> "View":
         return replace(self, series=[each for each in series if each.checkpoints[0].name in self.saves])
 
-    def live(self) -> list[Checkpoint]:
-        return [checkpoint for each in self.series if not each.superseded for checkpoint in each.checkpoints]
+    def live_in(self, place: str) -> list[Checkpoint]:
+        live = (checkpoint for each in self.series if not each.superseded for checkpoint in each.checkpoints)
+        return [each for each in live if each.name.rpartition("/")[0] == place.rstrip("/")]
 
-    def named(self, path: str) -> Iterator[str]:
-        """The saves that a recorded path may mean. The run may have moved since, so only its end counts."""
-        base = path.rstrip("/").rpartition("/")[2]
-        return (name for name in self.saves if name.rpartition("/")[2] == base)
+    def named(self, paths: Iterable[str], reason: str) -> list[Need]:
+        """The saves that recorded paths may mean. The run may have moved since, so only their ends count."""
+        bases = {path.rstrip("/").rpartition("/")[2] for path in paths}
+        return [(name, reason) for name in self.saves if name.rpartition("/")[2] in bases]
+
+    def live_notes(self) -> Iterator[list[Notes]]:
+        """For each live series, the notes of its complete saves, the newest last."""
+        for series in self.series:
+            complete = [each.name for each in series.checkpoints if each.state is State.COMPLETE]
+            if complete and not series.superseded:
+                yield [self.saves[name][2] for name in complete]
 
     def recorded_best(self, reason: str) -> list[Need]:
-        """What the newest complete checkpoint of each series calls the best. Older pointers are outdated."""
-        complete = [
-            [checkpoint for checkpoint in each.checkpoints if checkpoint.state is State.COMPLETE]
-            for each in self.series
-            if not each.superseded
-        ]
-        paths = {path for each in complete if each for path in self.saves[each[-1].name][2].best}
-        return [(name, reason) for path in paths for name in self.named(path)]
+        """What the newest complete checkpoint of each series calls the best. Older records are outdated."""
+        return self.named((path for notes in self.live_notes() for path in notes[-1].best), reason)
 
 
 class Trainer:
@@ -124,6 +156,8 @@ class Trainer:
     name: str
     # How to turn off its own removal of old checkpoints.
     rotation_setting = ""
+    # Its files that list the saves which it has not removed. They are no pointers to all of those.
+    indexes: tuple[str, ...] = ()
     not_averaged = ""
 
     def marks(self, name: str, entries: Collection[str]) -> bool:

@@ -1,7 +1,12 @@
-"""ESPnet2: `3epoch.pth`, with the exact scores of every epoch in `checkpoint.pth`."""
+"""ESPnet2's trainers, each of which ends by averaging its best saves and fails if one is gone.
+
+Its own trainer writes `3epoch.pth`, and the scores of every epoch into `checkpoint.pth`. Under DeepSpeed it
+writes `checkpoint_3/3/`, with the scores inside. Under Lightning it writes `epoch3_step40_METRIC.ckpt`,
+as ESPnet3 does.
+"""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -9,13 +14,23 @@ from msgspec.structs import replace
 
 from ckptd.discovery.disk import read_record
 from ckptd.discovery.scores.clues import Clues
-from ckptd.discovery.trainers.base import MAX_POINTER_BYTES, Look, Need, Notes, Trainer, View, entries_at
+from ckptd.discovery.trainers.base import (
+    MAX_POINTER_BYTES,
+    Look,
+    Need,
+    Notes,
+    Trainer,
+    View,
+    best_of,
+    entries_at,
+)
+from ckptd.discovery.trainers.lightning import Lightning
 from ckptd.formats import read_tree
 from ckptd.formats.pytorch.fields import Fields
 from ckptd.formats.pytorch.index import TensorIndex
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.metric import Metric
-from ckptd.model.run import Checkpoint
+from ckptd.model.run import Checkpoint, State
 
 _SETTINGS = re.compile(rb"^(?:keep_nbest_models|best_model_criterion):.*\n?(?:[- ].*\n?)*", re.MULTILINE)
 _MAX_SETTINGS_BYTES = 16 << 10
@@ -35,17 +50,27 @@ class Espnet2(Trainer):
     name = "ESPnet2"
     rotation_setting = "a larger keep_nbest_models"
 
+    def marks(self, name: str, entries: Collection[str]) -> bool:
+        return (
+            name.startswith("checkpoint_")
+            and name.removeprefix("checkpoint_") in entries
+            and "latest" in entries
+        )
+
     def wrote(self, look: Look) -> bool:
-        is_named = re.fullmatch(r"[0-9]{1,9}epoch\.pth", look.name) is not None
-        return is_named and any(look.path.with_name(name).exists() for name in ("config.yaml", "latest.pth"))
+        is_named = re.fullmatch(r"[0-9]{1,9}epoch\.pth", look.name) or self.marks(look.name, look.entries)
+        return bool(is_named) and any(
+            look.path.with_name(name).exists() for name in ("config.yaml", "latest.pth")
+        )
 
     def notes(self, look: Look) -> Notes:
-        return Notes(row={"epoch": int(look.name.partition("e")[0])})
+        epoch = re.search(r"[0-9]{1,9}", look.name)
+        return Notes(row={"epoch": int(epoch[0])} if epoch else {})
 
     def correct_clues(self, view: View, clues: dict[str, Clues]) -> None:
         for place in view.places:
             reported = _reported(view, place)
-            for checkpoint in _live_in(view, place):
+            for checkpoint in view.live_in(place):
                 if checkpoint.step in reported:
                     clues[checkpoint.name] = replace(
                         clues[checkpoint.name], own_scores=reported[checkpoint.step]
@@ -55,35 +80,41 @@ class Espnet2(Trainer):
         for place in view.places:
             found = view.records.read(f"{place}config.yaml", _read_config)
             if found and found[0]:
-                yield from _n_best(found[0], _live_in(view, place), _reported(view, place))
+                yield from _n_best(found[0], view.live_in(place), _reported(view, place))
 
 
-def _live_in(view: View, place: str) -> list[Checkpoint]:
-    return [each for each in view.live() if each.name == f"{place}{each.step}epoch.pth"]
+class EspnetLightning(Lightning):
+    """Its best saves hold weights alone, so none has the list of them. Lightning removes all the others."""
+
+    name = "ESPnet with Lightning"
+    rotation_setting = "a larger count in best_model_criterion"
+
+    def wrote(self, look: Look) -> bool:
+        return re.fullmatch(r"epoch\d+_step\d+_(?:valid|train)\..+\.ckpt", look.name) is not None
+
+    def needed(self, view: View) -> Iterable[Need]:
+        return [(name, "among the best that ESPnet averages") for name in view.saves]
 
 
 def _n_best(config: _Config, live: list[Checkpoint], reported: dict[int, dict[str, float]]) -> Iterator[Need]:
-    """Its final average opens the best files by each criterion, and fails if one is gone."""
     counts = config.keep_nbest_models
     count = counts if isinstance(counts, int) else max(counts, default=1)
     scores = {each.name: reported.get(each.step) or each.metrics for each in live}
     yield from ((name, "ESPnet2 may count it among its best") for name in scores if not scores[name])
     for phase, key, mode in config.best_model_criterion:
         metric = Metric(f"{phase}.{key}", mode == "max")
-        ranks = {
-            name: metric.badness(each[metric.name]) for name, each in scores.items() if metric.name in each
-        }
-        best = sorted(ranks.values())[:count]
-        # Ties stay too, since the log's scores are rounded. So does NaN, which ESPnet2 sorts anywhere.
         yield from (
             (name, f"among ESPnet2's {count} best by {metric.name}")
-            for name, rank in ranks.items()
-            if best and (rank <= best[-1] or rank[0])
+            for name in best_of(scores, metric, count)
         )
 
 
 def _reported(view: View, place: str) -> dict[int, dict[str, float]]:
-    found = view.records.read(f"{place}checkpoint.pth", _read_reporter)
+    whole = [each for each in view.live_in(place) if each.state is State.COMPLETE]
+    path = f"{place}checkpoint.pth"
+    if whole and not whole[-1].name.endswith(".pth"):
+        path = f"{whole[-1].name}/{whole[-1].step}/mp_rank_00_model_states.pt"
+    found = view.records.read(path, _read_reporter)
     return (found[0] if found else None) or {}
 
 

@@ -1,10 +1,15 @@
 """PyTorch Lightning's `ModelCheckpoint`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
-from ckptd.discovery.trainers.base import Look, Need, Notes, Trainer, View, entries_at
+from ckptd.discovery.trainers.base import Look, Need, Notes, TopList, Trainer, View, entries_at
 from ckptd.formats import read_tree
+from ckptd.model.errors import UnsupportedError
 
+# Nobody sets save_top_k higher, so a longer list is one of all the saves.
+_MAX_TOP_K = 128
 _LOOP = "loops/fit_loop"
 
 
@@ -34,31 +39,69 @@ class Lightning(Trainer):
             if f"{callback}/current_score" in fields
         }
         row = _logged_step(look)
+        # An inspection has room for the texts of only a few callbacks, so the lists come from the file.
+        states = _monitoring(look.path) if monitors or (texts and not _is_alone(texts)) else {}
         return Notes(
             row={} if row is None else {"step": row},
             # Of several callbacks, all but one hold the score of an earlier save.
             own_scores=scores if _is_alone(texts) and not before_validation else {},
             stale_name=before_validation,
-            best=_best_paths(look),
+            best=tuple(_texts(state.get("best_model_path") for state in states.values())),
+            top=_top_lists(states),
         )
 
     def needed(self, view: View) -> Iterable[Need]:
-        return view.recorded_best("Lightning's best_model_path")
+        yield from view.recorded_best("Lightning's best_model_path")
+        histories = [[each.top for each in notes] for notes in view.live_notes()]
+        # A save of weights alone has no callbacks. Then another callback's `last.ckpt` may have the lists.
+        if not any(tops[-1] for tops in histories):
+            records = (view.records.read(f"{place}last.ckpt", _read_top_lists) for place in view.places)
+            histories = [[found[0]] for found in records if found and found[0]]
+        yield from view.named(_best_k(histories), "among Lightning's best_k_models")
 
 
 def _is_alone(texts: dict[str, str]) -> bool:
     return sum(key.endswith("/best_model_path") for key in texts) == 1
 
 
-def _best_paths(look: Look) -> tuple[str, ...]:
-    """From the file itself: an inspection has room for the texts of only a few callbacks."""
-    if _is_alone(look.inspection.texts) and not any(
-        key.endswith("/monitor") for key in look.inspection.texts
-    ):
-        return ()
-    states = map(entries_at, entries_at(read_tree(look.path), "callbacks").values())
-    paths = (state.get("best_model_path") for state in states if state.get("monitor"))
-    return tuple(path for path in paths if isinstance(path, str) and path)
+def _texts(values: Iterable[object]) -> Iterator[str]:
+    return (value for value in values if isinstance(value, str) and value)
+
+
+def _monitoring(path: Path) -> dict[str, dict[Any, Any]]:
+    """The state of each callback that ranks saves by a metric."""
+    callbacks = entries_at(read_tree(path), "callbacks").items()
+    states = {key if isinstance(key, str) else "": entries_at(state) for key, state in callbacks}
+    return {key: state for key, state in states.items() if state.get("monitor")}
+
+
+def _top_lists(states: dict[str, dict[Any, Any]]) -> dict[str, TopList]:
+    lists = {}
+    for key, state in states.items():
+        if paths := [path.rpartition("/")[2] for path in _texts(entries_at(state, "best_k_models"))]:
+            is_full = state.get("kth_best_model_path") != ""
+            lists[key] = TopList(len(paths), is_full, tuple(paths) if len(paths) <= _MAX_TOP_K else ())
+    return lists
+
+
+def _read_top_lists(path: Path) -> dict[str, TopList]:
+    try:
+        return _top_lists(_monitoring(path))
+    except UnsupportedError:
+        return {}
+
+
+def _best_k(histories: Iterable[Sequence[dict[str, TopList]]]) -> Iterator[str]:
+    """What the newest save of each series lists.
+
+    No file stores save_top_k. But a list that goes on growing once it is full has no limit, as under
+    save_top_k=-1, and so chooses nothing.
+    """
+    for *earlier, newest in histories:
+        for key, top in newest.items():
+            before = next((each[key] for each in reversed(earlier) if each.get(key, top) != top), None)
+            if not (before and before.is_full and before.count < top.count):
+                yield from top.paths
 
 
 def _logged_step(look: Look) -> int | None:

@@ -1,8 +1,8 @@
 """Trainers whose ranks each write files, and which name the save in a text file once all have finished."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from ckptd.discovery.trainers.base import Need, Trainer, View, read_text
+from ckptd.discovery.trainers.base import Trainer, View, read_text
 from ckptd.formats.ranks import NOT_AVERAGED
 
 
@@ -35,8 +35,3 @@ class PointerTrainer(Trainer):
             and view.saves[name][1] >= mtime_ns
             and all(view.saves[name][0] > view.saves[other][0] for other in named)
         }
-
-    def needed(self, view: View) -> Iterable[Need]:
-        return [
-            (name, f"named in `{self.pointer}`") for _, named, _ in self._pointers(view) for name in named
-        ]

@@ -12,6 +12,7 @@ _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 class TensorFlow(Trainer):
     name = "TensorFlow"
     rotation_setting = "max_to_keep=None"
+    indexes = ("checkpoint",)
 
     def wrote(self, look: Look) -> bool:
         return look.inspection.format == "tensorflow"
@@ -33,6 +34,4 @@ class TensorFlow(Trainer):
         for place in view.places:
             found = view.records.read(f"{place}checkpoint", read_text)
             if found and (newest := _NEWEST.search(found[0] or "")):
-                yield from (
-                    (name, "named in TensorFlow's `checkpoint` file") for name in view.named(newest[1])
-                )
+                yield from view.named([newest[1]], "named in TensorFlow's `checkpoint` file")
