@@ -8,9 +8,9 @@ from pathlib import Path
 from zlib_ng import zlib_ng
 
 from ckptd import formats
-from ckptd.averaging.inputs import plain_names
 from ckptd.formats.dtypes import FLOATS, INFINITY_BITS, ITEM_SIZE
 from ckptd.formats.limits import ChangedError
+from ckptd.formats.names import plain_names
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.health import Health, NonFinite

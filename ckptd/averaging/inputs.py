@@ -1,9 +1,7 @@
 """Opens the inputs of an average, and finds each tensor of the newest in all the others."""
 
-import re
 import resource
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -14,13 +12,11 @@ from ckptd.averaging.pieces import ChecksumError
 from ckptd.formats.dtypes import FLOATS, REAL_PART
 from ckptd.formats.files import BLOCK
 from ckptd.formats.limits import ChangedError
+from ckptd.formats.names import plain_names
 from ckptd.formats.protocol import TensorSource
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError
 from ckptd.model.text import printable
-
-# What DistributedDataParallel and torch.compile put in front of a module's names.
-_WRAPPER = re.compile(r"(?<![^./])(?:module|_orig_mod)\.")
 
 
 class Input(Struct, frozen=True):
@@ -75,13 +71,6 @@ def _allow_open_files() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def plain_names(names: Collection[str]) -> dict[str, str]:
-    """Each name without its wrappers' prefixes, unless that would make two alike."""
-    plain = {name: _WRAPPER.sub("", name) for name in names}
-    counts = Counter(plain.values())
-    return {name: short if counts[short] == 1 else name for name, short in plain.items()}
 
 
 def match(newest: Input, others: Sequence[Input]) -> dict[Tensor, list[Tensor]]:

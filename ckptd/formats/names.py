@@ -1,7 +1,9 @@
 """What names say about tensors. Formats with flat names have nothing else to go by."""
 
+import hashlib
 import re
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
 _PARAMETER = (
     r"(?:\w+_)?(?:weight|bias)(?:_(?:g|v|u|k|orig|mask|mu|sigma|ih|hh|[ih][hr]_l\d+(?:_reverse)?))?"
@@ -21,6 +23,26 @@ _SCORE = re.compile(
     r"|ppl|psnr|m?iou|f1|auc|history|epochs?|steps?|iter(?:s|ations?)?|lr)\d*(?:$|[\W_])",
     re.IGNORECASE,
 )
+# DistributedDataParallel and torch.compile put these in front of a module's names.
+_WRAPPER = re.compile(r"(?<![^./])(?:module|_orig_mod)\.")
+
+
+def plain_names(names: Collection[str]) -> dict[str, str]:
+    """Each name without its wrappers' prefixes, unless that would make two alike."""
+    plain = {name: _WRAPPER.sub("", name) for name in names}
+    counts = Counter(plain.values())
+    return {name: short if counts[short] == 1 else name for name, short in plain.items()}
+
+
+def digests(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
+    """Hashes of the plain names, and of the names with their shapes. Those of a model's shards add up."""
+    names = [(_WRAPPER.sub("", name), shape) for name, shape in shapes.items()]
+    return sum(_hash(name) for name, _ in names), sum(_hash(pair) for pair in names)
+
+
+def _hash(value: object) -> int:
+    # With 40 bits, the sum over any number of tensors that ckptd accepts fits in 64.
+    return int.from_bytes(hashlib.blake2b(ascii(value).encode(), digest_size=5).digest())
 
 
 def names_a_model(names: Collection[str]) -> bool:

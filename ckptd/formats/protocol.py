@@ -31,6 +31,8 @@ class Inspection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     has_tensors: bool = False
     has_optimizer: bool = False
     weights_bytes: int = 0
+    # `names.digests` of the weights: of their names, and of their names and shapes. Zero means unknown.
+    digests: tuple[int, int] = (0, 0)
     # Numbers, lists of numbers and short strings outside weights and optimizer; "/" joins nested keys.
     # JSON has no NaN or infinity: msgspec writes them as null, while its MessagePack keeps them.
     fields: dict[str, float] = {}

@@ -13,7 +13,7 @@ from ckptd.formats import limits
 from ckptd.formats.dtypes import FLOATS, ITEM_SIZE
 from ckptd.formats.files import InputFile, blocks, created, write_at
 from ckptd.formats.limits import CutShortError, LimitError
-from ckptd.formats.names import is_under, names_a_model, names_optimizer_state
+from ckptd.formats.names import digests, is_under, names_a_model, names_optimizer_state
 from ckptd.formats.protocol import Inspection, Probe, Values
 from ckptd.formats.tensors import StoredTensor, Tensor
 from ckptd.model.errors import DamagedError
@@ -112,6 +112,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_tensors=bool(source.stored),
         has_optimizer=bool(source.optimizer),
         weights_bytes=sum(tensor.nbytes for tensor in source.tensors.values()),
+        digests=digests({name: tensor.shape for name, tensor in source.tensors.items()}),
         suffix=".safetensors",
         fields=fields,
         texts=dict(islice(texts.items(), limits.MAX_TEXTS)),

@@ -1,5 +1,7 @@
 """Writes small checkpoints, and compares tensors by their bits."""
 
+import copy
+import itertools
 import zipfile
 
 import safetensors.torch
@@ -77,3 +79,38 @@ def flip_a_bit_of(tensor, path):
     data = bytearray(path.read_bytes())
     data[data.index(bits(tensor)[2])] ^= 1
     path.write_bytes(data)
+
+
+def task():
+    """Points, and which of three classes each belongs to."""
+    random = torch.Generator().manual_seed(0)
+    points = torch.randn(256, 16, generator=random)
+    return points, (points @ torch.randn(16, 3, generator=random)).argmax(1)
+
+
+def network(wrap=lambda layer: layer, depth=3):
+    sizes = [16, *[32] * (depth - 1), 3]
+    layers = [wrap(torch.nn.Linear(*pair)) for pair in itertools.pairwise(sizes)]
+    return torch.nn.Sequential(*[part for layer in layers for part in (layer, torch.nn.ReLU())][:-1])
+
+
+def training(seed, saves, make=network, steps=15, rate=0.01, before_save=lambda model: None):
+    """The state dicts of a network at each save of a real training."""
+    torch.manual_seed(seed)
+    model, (points, labels) = make(), task()
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    states = []
+    for _ in range(saves):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(points), labels).backward()
+            optimizer.step()
+        before_save(model)
+        states.append(copy.deepcopy(model.state_dict()))
+    return states
+
+
+def accuracy(model, state):
+    points, labels = task()
+    model.load_state_dict(state)
+    return (model.eval()(points).argmax(1) == labels).float().mean().item()

@@ -10,7 +10,7 @@ from ckptd.formats.dcp.chunks import ChunkFile
 from ckptd.formats.dcp.metadata import METADATA, Metadata
 from ckptd.formats.dcp.source import DistributedSource
 from ckptd.formats.files import InputFile
-from ckptd.formats.names import names_a_model
+from ckptd.formats.names import digests, names_a_model
 from ckptd.formats.protocol import Inspection, Probe
 from ckptd.formats.pytorch import open_container
 from ckptd.formats.ranks import distributed_files, has_rank_file
@@ -37,6 +37,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_tensors=any(item.dtype for item in metadata.items.values()),
         has_optimizer=bool(metadata.optimizer),
         weights_bytes=sum(item.nbytes for item in weights.values()),
+        digests=digests({name: item.shape for name, item in weights.items()}),
         fields={} if metadata.transformed else _numbers(path, metadata),
         not_averaged=_TRANSFORMED if metadata.transformed else "",
         weight_files=distributed_files(path),

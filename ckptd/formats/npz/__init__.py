@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptd.formats import limits, zips
 from ckptd.formats.files import InputFile, blocks
-from ckptd.formats.names import is_under, names_a_model, names_a_score, names_optimizer_state
+from ckptd.formats.names import digests, is_under, names_a_model, names_a_score, names_optimizer_state
 from ckptd.formats.npz.arrays import Array, read_arrays
 from ckptd.formats.protocol import Inspection, Probe, Values
 from ckptd.formats.streamed import write_zip
@@ -103,6 +103,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_tensors=bool(source.arrays),
         has_optimizer=bool(source.optimizer),
         weights_bytes=sum(source.arrays[name].nbytes for name in source.tensors),
+        digests=digests({name: tensor.shape for name, tensor in source.tensors.items()}),
         fields=fields,
         suffix=".npz",
         # In a Chainer snapshot, only the model's arrays are the same at every save.

@@ -85,10 +85,10 @@ def claims(probe: Probe) -> bool:
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     layout = ModelFiles(path)
     files = [file for part in layout.parts for file in part.files]
-    size = 0
+    shards = []
     for file in files:
         with _about(file):
-            size += _inspected(path / file).weights_bytes
+            shards.append(_inspected(path / file))
     # A save that ended inside its optimizer must not take the place of one that can be resumed from.
     for file in layout.optimizers:
         require_size(path / file, 1)
@@ -99,7 +99,8 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_weights=not layout.holds_checkpoints,
         has_tensors=True,
         has_optimizer=bool(layout.optimizers or layout.rank_state),
-        weights_bytes=size,
+        weights_bytes=sum(each.weights_bytes for each in shards),
+        digests=(sum(each.digests[0] for each in shards), sum(each.digests[1] for each in shards)),
         weight_files=tuple(map(str, {*files, *layout.stamped})),
         optimizer_files=tuple(map(str, layout.optimizers)),
     )

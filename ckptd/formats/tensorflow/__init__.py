@@ -5,8 +5,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ckptd.formats import extras
+from ckptd.formats.names import digests
 from ckptd.formats.protocol import Inspection, Probe, TensorSource
 from ckptd.formats.tensorflow.bundle import OUTPUT_PREFIX, STATE_FILE, Bundle
+from ckptd.formats.tensorflow.source import BundleSource
 
 NAME = "tensorflow"
 
@@ -22,13 +24,14 @@ def claims(probe: Probe) -> bool:
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     bundle = Bundle(prefix_of(path))
-    weights = bundle.weights(weights_key).values()
+    weights = bundle.weights(weights_key)
     return Inspection(
         format=NAME,
-        has_weights=any(entry.shape for entry in weights),
+        has_weights=any(entry.shape for entry in weights.values()),
         has_tensors=bool(bundle.variables),
         has_optimizer=bool(bundle.optimizer),
         weights_bytes=bundle.size,
+        digests=digests({name: entry.shape for name, entry in weights.items()}),
         fields=bundle.scalars(),
         not_averaged=extras.missing("tensorflow"),
         lacks_extra=bool(extras.missing("tensorflow")),
@@ -36,11 +39,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
 
 
 def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> TensorSource:
-    extras.require("tensorflow")
-    bundle = Bundle(prefix_of(path))
-    from ckptd.formats.tensorflow.source import BundleSource
-
-    return BundleSource(bundle, weights_key, stack)
+    return BundleSource(Bundle(prefix_of(path)), weights_key, stack)
 
 
 def prefix_of(path: Path) -> Path:

@@ -6,12 +6,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from errno import EDQUOT, EFBIG, EIO, ENOSPC
-from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ckptd.model.errors import DamagedError
 from ckptd.model.text import printable
 
-__all__ = ["plain_name", "running", "tf"]
+__all__ = ["constant", "merge", "restore", "save", "tf"]
 
 _OPERATION = re.compile(r"\{\{.*?\}\} | \[Op:.*")
 
@@ -43,11 +45,28 @@ def running(*, reads: bool = False) -> Iterator[None]:
         raise OSError(code, message) from None
 
 
-@contextmanager
-def plain_name(directory: Path) -> Iterator[str]:
-    """Another path to a directory. TensorFlow would read a name such as `lr[0.1]` as a pattern."""
-    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{fd}"
-    finally:
-        os.close(fd)
+def restore(prefix: str, name: str, code: int) -> Any:
+    """Read a variable. TensorFlow compares its checksum now, and at no other time."""
+    with running(reads=True):
+        return tf.raw_ops.RestoreV2(
+            prefix=prefix, tensor_names=[name], shape_and_slices=[""], dtypes=[tf.as_dtype(code)]
+        )[0]
+
+
+def constant(data: bytearray, code: int, shape: tuple[int, ...]) -> Any:
+    with running():
+        return tf.constant(np.frombuffer(data, tf.as_dtype(code).as_numpy_dtype).reshape(shape))
+
+
+def save(prefix: str, names: list[str], tensors: list[Any]) -> None:
+    with running():
+        tf.raw_ops.SaveV2(
+            prefix=prefix, tensor_names=names, shape_and_slices=[""] * len(names), tensors=tensors
+        )
+
+
+def merge(parts: list[str], prefix: str) -> None:
+    with running():
+        tf.raw_ops.MergeV2Checkpoints(
+            checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
+        )

@@ -1,18 +1,19 @@
 """A checkpoint, open for averaging. TensorFlow checks and writes it; plain values are streamed from disk."""
 
+import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import numpy as np
-
+from ckptd.formats import extras
 from ckptd.formats.files import InputFile
 from ckptd.formats.protocol import Values
 from ckptd.formats.tensorflow.bundle import OUTPUT_PREFIX, STATE_FILE, Bundle, state_text
-from ckptd.formats.tensorflow.library import plain_name, running, tf
 from ckptd.formats.tensors import LoadedTensor, StoredTensor, Tensor
 from ckptd.model.run import Contents
 
@@ -28,8 +29,6 @@ class BundleSource:
         self.tensors: dict[str, Tensor] = {}
         for name, entry in bundle.weights(weights_key).items():
             dtype, shape = entry.dtype or "", entry.shape
-            # TensorFlow compares a variable's checksum whenever it reads it, and only then.
-            _restore(self._prefix, name, entry.code)
             if entry.sliced:
                 load = partial(_array, self._prefix, name, entry.code)
                 self.tensors[name] = LoadedTensor(dtype=dtype, shape=shape, load=load)
@@ -48,23 +47,17 @@ class BundleSource:
             parts: list[str] = []
             for names in self._batches([name for name in self._bundle.variables if name not in left_out]):
                 parts.append(f"{directory}/part{len(parts)}")
-                self._save(parts[-1], names, values)
-            with running():
-                tf.raw_ops.MergeV2Checkpoints(
-                    checkpoint_prefixes=parts,
-                    destination_prefix=f"{directory}/{OUTPUT_PREFIX}",
-                    delete_old_dirs=False,
-                )
+                _library().save(parts[-1], names, [self._value(name, values) for name in names])
+            _library().merge(parts, f"{directory}/{OUTPUT_PREFIX}")
         graph = Path(f"{self._bundle.prefix}.meta")
         if graph.is_file():
             shutil.copyfile(graph, out / f"{OUTPUT_PREFIX}.meta")
         (out / STATE_FILE).write_text(state_text(OUTPUT_PREFIX))
 
     def verify(self, full: bool) -> None:
-        """The weights were checked when it was opened."""
         for name, entry in self._bundle.variables.items():
-            if full and name not in self.tensors:
-                _restore(self._prefix, name, entry.code)
+            if full or name in self.tensors:
+                _library().restore(self._prefix, name, entry.code)
 
     def _batches(self, names: list[str]) -> Iterator[list[str]]:
         start = size = 0
@@ -76,28 +69,28 @@ class BundleSource:
             size += nbytes
         yield names[start:]
 
-    def _save(self, prefix: str, names: list[str], values: Values) -> None:
-        tensors = [self._value(name, values) for name in names]
-        with running():
-            tf.raw_ops.SaveV2(
-                prefix=prefix, tensor_names=names, shape_and_slices=[""] * len(names), tensors=tensors
-            )
-
     def _value(self, name: str, values: Values) -> Any:
         entry = self._bundle.variables[name]
-        if name not in self.tensors:
-            return _restore(self._prefix, name, entry.code)
-        array = np.frombuffer(values.whole(self.tensors[name]), tf.as_dtype(entry.code).as_numpy_dtype)
-        with running():
-            return tf.constant(array.reshape(entry.shape))
+        if name in self.tensors:
+            return _library().constant(values.whole(self.tensors[name]), entry.code, entry.shape)
+        return _library().restore(self._prefix, name, entry.code)
 
 
-def _restore(prefix: str, name: str, code: int) -> Any:
-    with running(reads=True):
-        return tf.raw_ops.RestoreV2(
-            prefix=prefix, tensor_names=[name], shape_and_slices=[""], dtypes=[tf.as_dtype(code)]
-        )[0]
+def _library() -> ModuleType:
+    """Plain values can be read without TensorFlow, whose import takes seconds."""
+    extras.require("tensorflow")
+    return import_module("ckptd.formats.tensorflow.library")
 
 
 def _array(prefix: str, name: str, code: int) -> Any:
-    return np.asarray(_restore(prefix, name, code))
+    return _library().restore(prefix, name, code).numpy()
+
+
+@contextmanager
+def plain_name(directory: Path) -> Iterator[str]:
+    """Another path to a directory. TensorFlow would read a name such as `lr[0.1]` as a pattern."""
+    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{fd}"
+    finally:
+        os.close(fd)
