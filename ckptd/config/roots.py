@@ -1,6 +1,7 @@
 """The policy in force at each directory: flags beat the nearest `ckptd.toml`, which beats the config file."""
 
 import os
+import re
 import time
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
@@ -138,8 +139,7 @@ def _overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, An
 
 def _anchored(prefix: Path, pattern: str) -> str:
     """A pattern of a `ckptd.toml` in `prefix`, as the root sees it. It follows .gitignore's rules."""
-    from pathspec.patterns.gitwildmatch import GitWildMatchPattern
-
     negation, bare = ("!", pattern[1:]) if pattern.startswith("!") else ("", pattern)
     middle = "" if "/" in bare.rstrip("/") else "**/"
-    return f"{negation}/{GitWildMatchPattern.escape(str(prefix))}/{middle}{bare.lstrip('/')}"
+    literal = re.sub(r"[\\\[\]*?]", r"\\\g<0>", str(prefix))
+    return f"{negation}/{literal}/{middle}{bare.lstrip('/')}"

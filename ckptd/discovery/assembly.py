@@ -18,13 +18,13 @@ from ckptd.model.run import State
 # A family is judged by this many of its members, so that a million feature files cost no more than eight.
 SAMPLE = 8
 # A directory whose first so many families hold no weights is data.
-MAX_BARREN_FAMILIES = 200
+MAX_FAMILIES_WITHOUT_WEIGHTS = 200
 # Shorter than this, a file cannot yet show its format.
 _SHORTEST_HEADER = 16
 
 
 class Save(Struct, gc=False):
-    """A checkpoint in the making."""
+    """One save, before it has a place in time and becomes a `Checkpoint`."""
 
     item: Item
     step: int
@@ -47,7 +47,7 @@ class Group(Struct):
         return self.family.key
 
 
-class Assembly:
+class SeriesFinder:
     def __init__(self, reader: Reader, known: Collection[str]) -> None:
         """`known` names what earlier scans took for checkpoints."""
         self._reader, self._known = reader, known
@@ -58,7 +58,7 @@ class Assembly:
         # Families with tensors that are not named as weights are.
         self.weightless: list[Group] = []
         # Families that are named like checkpoints, in no known format.
-        self.opaque: list[Group] = []
+        self.unknown_format: list[Group] = []
         # Items that may yet turn out to be checkpoints.
         self.pending: list[Item] = []
 
@@ -70,7 +70,7 @@ class Assembly:
             sorting = sort_names(names, patterns)
             self.unnumbered += (entries[name] for name in sorting.unnumbered)
             for pattern, missed in sorting.near_misses.items():
-                self._miss(pattern, entries[min(missed)])
+                self._note_near_miss(pattern, entries[min(missed)])
             for family in sorting.families.values():
                 key = place.scope + family.key
                 for member in family.members:
@@ -83,25 +83,25 @@ class Assembly:
         for (key, is_directory), group in groups.items():
             if is_directory and (key, False) in groups:
                 group.family.key += "/"
-        self._judge(groups.values())
+        self._classify(groups.values())
 
     def add_series(self, group: Group) -> None:
-        self._fill(group)
+        self._read_saves(group)
         if group.saves:
             self.series.append(group)
 
-    def _miss(self, pattern: str, entry: Entry) -> None:
+    def _note_near_miss(self, pattern: str, entry: Entry) -> None:
         if len(self.near_misses) < SAMPLE:
             item = self._reader.read(entry)
             if item and item.reading.inspection.has_weights:
                 self.near_misses[pattern] = entry
 
-    def _judge(self, groups: Iterable[Group]) -> None:
+    def _classify(self, groups: Iterable[Group]) -> None:
         unproven: list[tuple[Group, list[Item]]] = []
         companions: list[tuple[Group, bool]] = []
-        barren = 0
-        for group in sorted(groups, key=self._promise):
-            if barren >= MAX_BARREN_FAMILIES:
+        without_weights = 0
+        for group in sorted(groups, key=_likeliest_first):
+            if without_weights >= MAX_FAMILIES_WITHOUT_WEIGHTS:
                 break
             group.members.sort(key=lambda member: (member[0].step, member[1].name))
             sample = self._sample(group)
@@ -109,27 +109,24 @@ class Assembly:
             whole = [each for each in found if each.state is State.COMPLETE and each.format != UNKNOWN]
             if group.family.claimed or any(each.has_weights for each in found):
                 if _are_different_models(group, sample):
-                    self._miss(group.key, group.members[0][1])
+                    self._note_near_miss(group.key, group.members[0][1])
                 else:
                     self.add_series(group)
                 continue
-            barren += 1
+            without_weights += 1
             has_optimizer = any(each.has_optimizer for each in whole)
             if has_optimizer or (whole and names_training_state(group.key)):
                 companions.append((group, has_optimizer))
             elif any(each.has_tensors and each.state is State.COMPLETE for each in found):
                 self.weightless.append(group)
             elif not whole:
-                unproven.append((group, [each for each in sample if _is_in_trouble(each)]))
+                unproven.append((group, [each for each in sample if _is_not_whole(each)]))
                 is_named = group.family.says_progress and group.key.endswith(TENSOR_SUFFIXES)
-                if is_named and found and not any(map(_is_in_trouble, sample)):
-                    self.opaque.append(group)
-        self._admit(unproven)
+                if is_named and found and not any(map(_is_not_whole, sample)):
+                    self.unknown_format.append(group)
+        self._add_unread(unproven)
         for group, has_optimizer in companions:
-            self._attach(group, has_optimizer)
-
-    def _promise(self, group: Group) -> tuple[bool, bool, str]:
-        return not group.family.claimed, not group.family.says_progress, group.key
+            self._add_companions(group, has_optimizer)
 
     def _sample(self, group: Group) -> list[Item]:
         entries = [entry for _, entry in group.members]
@@ -139,8 +136,8 @@ class Assembly:
             entries = list({entry.name: entry for entry in entries}.values())
         return [item for item in map(self._reader.read, entries) if item]
 
-    def _admit(self, unproven: list[tuple[Group, list[Item]]]) -> None:
-        """Families of which nothing can be read yet. As series they show in the plan, and are kept."""
+    def _add_unread(self, unproven: list[tuple[Group, list[Item]]]) -> None:
+        """Add the likely families of which nothing can be read yet, so that the plan shows and keeps them."""
         is_alone = not self.series
         for group, items in unproven:
             self.pending += items
@@ -156,15 +153,15 @@ class Assembly:
             if was_known or (is_likely and (is_alone or is_unknown)):
                 self.add_series(group)
 
-    def _fill(self, group: Group) -> None:
+    def _read_saves(self, group: Group) -> None:
         found = [(member, item) for member, entry in group.members if (item := self._reader.read(entry))]
-        is_opaque = group.family.claimed and not any(
+        is_unknown_format = group.family.claimed and not any(
             item.reading.inspection.format != UNKNOWN for _, item in found
         )
         for member, item in found:
             inspection = item.reading.inspection
             state, problem = inspection.state, inspection.problem
-            if state is State.COMPLETE and not inspection.has_weights and not is_opaque:
+            if state is State.COMPLETE and not inspection.has_weights and not is_unknown_format:
                 if item.entry.kind is Kind.DIRECTORY:
                     if all(is_output(file.path) for file in item.files):
                         continue
@@ -178,7 +175,7 @@ class Assembly:
                     continue
             group.saves.append(Save(item, member.step, member.counters, state, problem))
 
-    def _attach(self, group: Group, has_optimizer: bool) -> None:
+    def _add_companions(self, group: Group, has_optimizer: bool) -> None:
         steps = {member.step for member, _ in group.members}
         settings = _settings(group.key)
         fitting = [
@@ -204,7 +201,11 @@ class Assembly:
                 save.state, save.problem = inspection.state, f"{entry.name}: {inspection.problem}"
 
 
-def _is_in_trouble(item: Item) -> bool:
+def _likeliest_first(group: Group) -> tuple[bool, bool, str]:
+    return not group.family.claimed, not group.family.says_progress, group.key
+
+
+def _is_not_whole(item: Item) -> bool:
     return item.reading.inspection.state is not State.COMPLETE
 
 

@@ -130,7 +130,7 @@ def _clues_of(save: Save) -> Clues:
     )
 
 
-class Made(Struct, frozen=True, gc=False):
+class BuiltCheckpoint(Struct, frozen=True, gc=False):
     """The records of a save, and what they were made from."""
 
     basis: tuple[object, ...]
@@ -138,7 +138,9 @@ class Made(Struct, frozen=True, gc=False):
     clues: Clues
 
 
-def make(save: Save, sighting: Sighting, resumable: bool, earlier: Made | None) -> Made:
+def build(
+    save: Save, sighting: Sighting, resumable: bool, earlier: BuiltCheckpoint | None
+) -> BuiltCheckpoint:
     """Hands back the last scan's records where it can, which in a long series is nearly always."""
     item = save.item
     basis = (
@@ -156,7 +158,7 @@ def make(save: Save, sighting: Sighting, resumable: bool, earlier: Made | None) 
     )
     if earlier is not None and earlier.basis == basis:
         return earlier
-    return Made(basis, checkpoint_of(save, sighting, resumable=resumable), _clues_of(save))
+    return BuiltCheckpoint(basis, checkpoint_of(save, sighting, resumable=resumable), _clues_of(save))
 
 
 def mark_short_archives(saves: Sequence[Save]) -> None:

@@ -4,6 +4,7 @@ import os
 import stat
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
@@ -22,7 +23,7 @@ MAX_TREE_DEPTH = 8
 # A trainer's own record, such as trainer_state.json.
 MAX_RECORD_BYTES = 256 << 20
 
-# A time vouches for a file or a directory only once the clock has ticked. Some tick every two seconds.
+# Some file systems keep times to two seconds, so a change within this long may leave the time as it was.
 CLOCK_TICK_NS = 2_000_000_000
 
 # The errors that mean "absent". Any other means "unknown".
@@ -123,10 +124,8 @@ def walk(run: str, path: str, top: Listing) -> Tree:
         if odd := listing.links + listing.special:
             tree.problem = f"{directory}/{min(odd)} is a symlink or a special file"
         for name in listing.files:
-            try:
+            with suppress(*GONE):
                 tree.files.append(stat_file(run, f"{directory}/{name}"))
-            except GONE:
-                continue
         for name in listing.directories:
             pending.append((f"{directory}/{name}", list_below(f"{run}/{directory}", name), depth + 1))
     tree.files.sort(key=lambda file: file.path)

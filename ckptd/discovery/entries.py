@@ -9,7 +9,7 @@ from msgspec import Struct
 from ckptd.config.policy import Policy
 from ckptd.discovery.disk import GONE, Listing, list_below, list_directory
 from ckptd.discovery.layout import (
-    Bounds,
+    Exclusions,
     holds_checkpoints,
     is_inside_a_save,
     is_joined,
@@ -61,13 +61,13 @@ class Place(Struct):
         return "" if inner == "checkpoints/" else inner
 
 
-def list_places(run: str, home: str, bounds: Bounds, policy: Policy) -> list[Place]:
+def list_places(run: str, home: str, exclusions: Exclusions, policy: Policy) -> list[Place]:
     top = list_directory(run)
 
     def place(prefix: str, listing: Listing) -> Place:
-        found = _place(run, "", prefix, listing, bounds, policy)
+        found = _place(run, "", prefix, listing, exclusions, policy)
         if (held := list_below(home, f"{HELD}/{prefix}")) != Listing():
-            overlay = _place(home, f"{HELD}/", prefix, held, bounds, policy)
+            overlay = _place(home, f"{HELD}/", prefix, held, exclusions, policy)
             taken = {*listing.files, *listing.directories, *listing.links, *listing.special}
             found.entries |= {
                 name: entry
@@ -78,22 +78,20 @@ def list_places(run: str, home: str, bounds: Bounds, policy: Policy) -> list[Pla
         return found
 
     places = [place("", top)]
-    for name in sorted((name for name in places[0].others if is_joined(name, policy)), key=natural_order):
+    for _, name in sorted((len(name), name) for name in places[0].others if is_joined(name, policy)):
         sibling = place(f"{name}/", list_below(run, name))
         inner = [f"{name}/{child}/" for child in sorted(sibling.others) if holds_checkpoints(child)]
         places += [sibling, *(place(prefix, list_below(run, prefix)) for prefix in inner)]
     return places
 
 
-def natural_order(name: str) -> tuple[int, str]:
-    return len(name), name
-
-
-def _place(run: str, overlay: str, prefix: str, listing: Listing, bounds: Bounds, policy: Policy) -> Place:
+def _place(
+    run: str, overlay: str, prefix: str, listing: Listing, exclusions: Exclusions, policy: Policy
+) -> Place:
     place = Place(prefix, listing, {}, [])
     where = overlay + prefix
     bundles = defaultdict(list)
-    for name in () if is_inside_a_save(listing.files) else bounds.files(prefix, listing.files):
+    for name in () if is_inside_a_save(listing.files) else exclusions.files(prefix, listing.files):
         if not (may_hold_tensors(name) or policy.pattern) or is_leftover(name):
             continue
         if part := _BUNDLE_PART.fullmatch(name):
@@ -106,12 +104,14 @@ def _place(run: str, overlay: str, prefix: str, listing: Listing, bounds: Bounds
         if name not in place.entries and not all(part.endswith(".meta") for part in parts):
             place.entries[name] = Entry(prefix + name, where + name, Kind.BUNDLE, tuple(sorted(parts)))
     for name in listing.directories:
-        if bounds.enters(prefix + name):
-            _add_directory(run, where, name, place, bounds, policy)
+        if exclusions.enters(prefix + name):
+            _add_directory(run, where, name, place, exclusions, policy)
     return place
 
 
-def _add_directory(run: str, where: str, name: str, place: Place, bounds: Bounds, policy: Policy) -> None:
+def _add_directory(
+    run: str, where: str, name: str, place: Place, exclusions: Exclusions, policy: Policy
+) -> None:
     slashed = may_be_slashed(name)
     if not (slashed or numbered_directory(name, policy.pattern)):
         place.others.append(name)
@@ -125,7 +125,7 @@ def _add_directory(run: str, where: str, name: str, place: Place, bounds: Bounds
         listing = None
     if slashed and listing and (files := slashed_files(listing)):
         members = (where + name,) if listing == Listing(files[:1]) else ()
-        for inner in bounds.files(place.prefix, [f"{name}/{file}" for file in files]):
+        for inner in exclusions.files(place.prefix, [f"{name}/{file}" for file in files]):
             place.entries[inner] = Entry(place.prefix + inner, where + inner, Kind.FILE, members)
     elif listing is None or is_save(name, listing, policy.pattern):
         place.entries[name] = Entry(place.prefix + name, where + name, Kind.DIRECTORY, (), listing)

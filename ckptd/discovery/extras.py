@@ -3,17 +3,18 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from ckptd.config.policy import Policy
-from ckptd.discovery.assembly import Assembly, Group
+from ckptd.discovery.assembly import Group, SeriesFinder
 from ckptd.discovery.disk import GONE, find_file, is_real_directory, list_below, read_record
 from ckptd.discovery.entries import Entry, Kind, Place
 from ckptd.discovery.layout import holds_checkpoints
 from ckptd.discovery.names import Family, Numbered
-from ckptd.discovery.trainers.base import Records
+from ckptd.discovery.trainers.base import ParsedFiles
 from ckptd.discovery.words import TENSOR_SUFFIXES, Role, is_average, suffix_of, words_of
 from ckptd.model.errors import DamagedError
 from ckptd.model.layout import CAPTURED
@@ -36,7 +37,7 @@ def _is_average_record(path: Path) -> bool:
     return True
 
 
-def own_averages(records: Records, places: Sequence[Place]) -> set[str]:
+def own_averages(records: ParsedFiles, places: Sequence[Place]) -> set[str]:
     """The entries that have an average's record beside them."""
     return {
         entry.name
@@ -77,13 +78,12 @@ def loose_entries(run: Path, unnumbered: Sequence[Entry], policy: Policy) -> lis
     if len(likely) > MAX_LOOSE:
         likely = []
     likely = [each for each in likely if not (is_average(each.name) or "best" in words_of(each.name))]
-    named = (
-        [Entry(policy.capture, policy.capture)] if policy.capture and find_file(run, policy.capture) else []
-    )
+    capture = policy.capture
+    named = [Entry(capture, capture)] if capture and find_file(run, capture) else []
     return named + sorted(likely, key=lambda entry: entry.name)
 
 
-def hints_of(run: Path, policy: Policy, assembly: Assembly, loose: Sequence[Checkpoint]) -> list[str]:
+def hints_of(run: Path, policy: Policy, assembly: SeriesFinder, loose: Sequence[Checkpoint]) -> list[str]:
     hints = [
         f"{entry.name} holds weights, but its name does not show its place in a series: "
         f'pattern = "{pattern}" would make one'
@@ -98,7 +98,7 @@ def hints_of(run: Path, policy: Policy, assembly: Assembly, loose: Sequence[Chec
     ]
     hints += [
         f'{group.key} is in no format that ckptd knows: pattern = "{group.key}" would apply retention to it'
-        for group in assembly.opaque[:3]
+        for group in assembly.unknown_format[:3]
     ]
     # Several files that differ in a number are folds or seeds, and a config marks an exported model.
     is_one_model = len({re.sub(r"\d+", "", each.name) for each in loose}) == len(loose)
@@ -124,9 +124,7 @@ def marker_time(run: Path, places: Sequence[Place], marker: str | None) -> float
     bases = [run / place.prefix for place in places] + [run.parent] * holds_checkpoints(run.name)
     times = []
     for base in bases:
-        try:
+        with suppress(*GONE):
             if is_real_directory(base, marker.rpartition("/")[0]):
                 times.append(os.lstat(base / marker).st_mtime_ns / 1e9)
-        except GONE:
-            continue
     return max(times, default=None)

@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptd.config.policy import Policy
 from ckptd.discovery.disk import GONE, Listing, describe, is_real_directory, list_directory
 from ckptd.discovery.layout import (
-    Bounds,
+    Exclusions,
     holds_checkpoints,
     inner_families,
     is_inside_a_save,
@@ -27,12 +27,8 @@ OnTrouble = Callable[[Path, str], None]
 MAX_DEPTH = 32
 
 
-def _ignore(path: Path, problem: str) -> None:
-    pass
-
-
 def find_runs(
-    root: Path, policy_at: PolicyAt, *, below: Path | None = None, on_trouble: OnTrouble = _ignore
+    root: Path, policy_at: PolicyAt, *, below: Path | None = None, on_trouble: OnTrouble = lambda *_: None
 ) -> Iterator[Path]:
     """Each candidate run at or under `below`, once. A candidate may turn out to hold no checkpoint.
 
@@ -57,7 +53,7 @@ def find_runs(
         except OSError as error:
             on_trouble(directory, f"it cannot be listed: {describe(error)}")
             continue
-        is_candidate, children = _survey(root, directory, listing, policy_at(directory))
+        is_candidate, children = _classify(root, directory, listing, policy_at(directory))
         if is_candidate and (run := _joined_run(root, directory, policy_at)) not in found:
             found.add(run)
             yield run
@@ -76,7 +72,7 @@ def find_runs(
 def _has_home_alone(root: Path, run: Path, policy_at: PolicyAt) -> bool:
     if os.path.lexists(run) or not _has_home_beside(run):
         return False
-    return run == root or Bounds(root, run.parent, policy_at(run.parent)).enters(run.name)
+    return run == root or Exclusions(root, run.parent, policy_at(run.parent)).enters(run.name)
 
 
 def _has_home_beside(run: Path) -> bool:
@@ -84,8 +80,8 @@ def _has_home_beside(run: Path) -> bool:
 
 
 def _links_to_runs(root: Path, listing: Listing, policy: Policy) -> Iterator[Path]:
-    """Links out of the root whose targets look like runs. A link to a data set is not worth a word."""
-    for name in filter(Bounds(root, root, policy).enters, listing.links):
+    """Links out of the root whose targets look like runs. A link to a data set needs no warning."""
+    for name in filter(Exclusions(root, root, policy).enters, listing.links):
         with suppress(OSError):
             target = Path(os.path.realpath(root / name))
             entries = [] if target.is_relative_to(root) else os.listdir(target)
@@ -101,7 +97,9 @@ def run_of(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:
     if owner is None:
         return None
     try:
-        is_candidate = owner != directory or _survey(root, owner, list_directory(owner), policy_at(owner))[0]
+        is_candidate = (
+            owner != directory or _classify(root, owner, list_directory(owner), policy_at(owner))[0]
+        )
     except GONE:
         is_candidate = False
     except OSError:
@@ -112,13 +110,13 @@ def run_of(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:
 
 
 def _owner(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:
-    """The directory itself, or the one that holds the save it is part of. None if it is out of bounds."""
+    """The directory itself, or the one that holds the save it is part of. None if it is left alone."""
     if not directory.is_relative_to(root):
         return None
     parent = root
     for depth, name in enumerate(directory.relative_to(root).parts):
         policy = policy_at(parent)
-        if not Bounds(root, parent, policy).enters(name) or depth >= MAX_DEPTH:
+        if not Exclusions(root, parent, policy).enters(name) or depth >= MAX_DEPTH:
             return None
         try:
             if not is_real_directory(parent, name):
@@ -143,17 +141,17 @@ def _is_save_at(parent: Path, name: str, policy: Policy) -> bool:
     return is_save(name, listing, policy.pattern)
 
 
-def _survey(root: Path, directory: Path, listing: Listing, policy: Policy) -> tuple[bool, list[str]]:
+def _classify(root: Path, directory: Path, listing: Listing, policy: Policy) -> tuple[bool, list[str]]:
     """Whether a directory is a candidate, and the subdirectories in which to look for more."""
-    bounds = Bounds(root, directory, policy)
-    entered = [name for name in listing.directories if bounds.enters(name)]
+    exclusions = Exclusions(root, directory, policy)
+    entered = [name for name in listing.directories if exclusions.enters(name)]
     children = [name for name in entered if not _is_save_at(directory, name, policy)]
     if len(children) < len(entered) or STATE in listing.directories or _has_home_beside(directory):
         return True, children
     if policy.capture and policy.capture.partition("/")[0] in (*listing.files, *children):
         return True, children
     is_candidate = any(
-        (may_hold_tensors(name) or policy.pattern) and not is_leftover(name) and not bounds.excludes(name)
+        (may_hold_tensors(name) or policy.pattern) and not is_leftover(name) and not exclusions.excludes(name)
         for name in listing.files
     )
     return is_candidate and not is_inside_a_save(listing.files), children

@@ -47,7 +47,7 @@ def _spec(globs: tuple[str, ...]) -> "GitIgnoreSpec":
     return GitIgnoreSpec.from_lines(globs)
 
 
-class Bounds:
+class Exclusions:
     """What a policy tells ckptd to leave alone below one directory."""
 
     def __init__(self, root: Path, directory: Path, policy: Policy) -> None:

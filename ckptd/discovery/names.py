@@ -18,13 +18,13 @@ _NUMBER = re.compile(
 )
 _TIMESTAMP = re.compile(rf"{_DATE}|20[1-9]\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{{4}}|\d{{6}})?|1[5-9]\d{{7}}[1-9]")
 _DIGITS = re.compile(r"[0-9]+")
-# Lightning's answer to a name that is taken.
+# Lightning adds this to a name that is already taken.
 _DUPLICATE = re.compile(r"-v\d+(?=\.ckpt$)")
 _LABELS = {Role.EPOCH: "epoch", Role.STEP: "step"}
 # Stored records hold 64-bit integers.
 MAX_STEP_DIGITS = 15
 
-Row = tuple[str, Sequence[str]]
+NameRow = tuple[str, Sequence[str]]
 
 
 class Numbered(Struct, frozen=True, gc=False):
@@ -47,7 +47,7 @@ class Family(Struct, kw_only=True):
         return self.role in (Role.EPOCH, Role.STEP, Role.COUNT)
 
 
-class Sorting(Struct):
+class SortedNames(Struct):
     families: dict[str, Family] = {}
     unnumbered: list[str] = []
     # Names that may be a series, by the `pattern` that would make them one.
@@ -64,11 +64,11 @@ def without_numbers(name: str) -> str:
     return _DIGITS.sub("#", name)
 
 
-def sort_names(names: Iterable[str], patterns: Sequence[str] = ()) -> Sorting:
-    sorting = Sorting()
+def sort_names(names: Iterable[str], patterns: Sequence[str] = ()) -> SortedNames:
+    sorting = SortedNames()
     for pattern in patterns:
         names = _claim(pattern, names, sorting)
-    shapes: defaultdict[tuple[tuple[str, ...], tuple[bool, ...]], list[Row]] = defaultdict(list)
+    shapes: defaultdict[tuple[tuple[str, ...], tuple[bool, ...]], list[NameRow]] = defaultdict(list)
     for name in names:
         parts = tuple(_NUMBER.split(_DUPLICATE.sub("", name) if "-v" in name else name))
         numbers = parts[1::2]
@@ -79,7 +79,7 @@ def sort_names(names: Iterable[str], patterns: Sequence[str] = ()) -> Sorting:
     return sorting
 
 
-def _claim(pattern: str, names: Iterable[str], sorting: Sorting) -> list[str]:
+def _claim(pattern: str, names: Iterable[str], sorting: SortedNames) -> list[str]:
     """Make families of the names that a user's pattern matches, and return the others."""
     import regex
 
@@ -89,7 +89,7 @@ def _claim(pattern: str, names: Iterable[str], sorting: Sorting) -> list[str]:
     source = "".join(re.escape(text) + group for text, group in zip(texts, [*groups, ""], strict=True))
     compiled = regex.compile(source, regex.DOTALL | regex.ASCII)
     matches = {name: compiled.fullmatch(name) for name in names}
-    rows: list[Row] = [(name, match.groups()) for name, match in matches.items() if match]
+    rows: list[NameRow] = [(name, match.groups()) for name, match in matches.items() if match]
     if rows:
         column = slots.index("{step}")
         said = roles_of((texts[column], texts[column + 1]), (True,))[0]
@@ -105,10 +105,10 @@ def _claim(pattern: str, names: Iterable[str], sorting: Sorting) -> list[str]:
 class _Table:
     """Names with the same texts around their numbers: a row for each name, a column for each number."""
 
-    def __init__(self, texts: tuple[str, ...], roles: Sequence[Role], rows: list[Row]) -> None:
+    def __init__(self, texts: tuple[str, ...], roles: Sequence[Role], rows: list[NameRow]) -> None:
         self.texts, self.roles, self.rows = texts, list(roles), rows
 
-    def sort_into(self, sorting: Sorting) -> bool:
+    def sort_into(self, sorting: SortedNames) -> bool:
         """Add the families that these names form. False if no number in them counts progress."""
         words = " ".join(self.texts)
         if is_average(words):
@@ -179,7 +179,7 @@ class _Table:
             for start in (0, 1)
         )
 
-    def _bare_counters(self, sorting: Sorting) -> list[int]:
+    def _bare_counters(self, sorting: SortedNames) -> list[int]:
         columns = self._columns(Role.BARE, Role.COUNT)
         if len(columns) < 2:
             return columns or (self._columns(Role.GLUED) if len(self.roles) == 1 else [])
@@ -197,7 +197,7 @@ class _Table:
         self._suggest(max(reversed(varying), key=lambda column: len(self._values(column))), sorting)
         return []
 
-    def _suggest(self, step: int, sorting: Sorting) -> None:
+    def _suggest(self, step: int, sorting: SortedNames) -> None:
         slots = [numbers if len(self._values(n)) == 1 else "*" for n, numbers in enumerate(self.rows[0][1])]
         slots[step] = "{step}"
         sorting.near_misses[self._spell(slots)] = [name for name, _ in self.rows]
@@ -218,7 +218,7 @@ class _Table:
         free = {column for column in free if not self._tells_experiments_apart(column, step)}
         wild = {*counters, *free, *self._columns(Role.SCORE)}
         fixed = [column for column in range(len(self.roles)) if column not in wild]
-        parts: defaultdict[tuple[str, ...], list[Row]] = defaultdict(list)
+        parts: defaultdict[tuple[str, ...], list[NameRow]] = defaultdict(list)
         if not fixed:
             parts[()] = self.rows
         for row in self.rows if fixed else ():

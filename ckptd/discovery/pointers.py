@@ -15,7 +15,7 @@ from msgspec import Struct
 from ckptd.discovery.disk import cached_by_directory, list_directory, read_record
 from ckptd.discovery.entries import Place
 from ckptd.discovery.names import MAX_STEP_DIGITS, without_numbers
-from ckptd.discovery.trainers.base import Records
+from ckptd.discovery.trainers.base import ParsedFiles
 from ckptd.discovery.words import (
     TENSOR_SUFFIXES,
     counter_named,
@@ -59,7 +59,7 @@ class _Mentions(Struct, frozen=True):
 def find_pointers(
     run: Path,
     places: Sequence[Place],
-    records: Records,
+    records: ParsedFiles,
     saves: dict[str, dict[str, int]],
     saved_in_all: int,
     logs: Collection[Path],

@@ -53,7 +53,7 @@ class Reader:
         self._cache: dict[str, _Cached] = {}
         self._used: dict[str, _Cached] = {}
         self._changed = False
-        # The cache between scans, when it has been loaded or put to rest.
+        # The cache as bytes, which take less memory: as it was loaded, or while the run is idle.
         self._packed = b""
         with suppress(msgspec.MsgspecError, ValueError):
             loaded = msgspec.convert(dump, _Dump)
@@ -75,25 +75,23 @@ class Reader:
         self._changed |= self._used.keys() != self._cache.keys()
         self._cache, self._used = self._used, {}
 
-    def rest(self) -> None:
-        self._packed, self._cache = self._packed or self._pack(), {}
+    def pack(self) -> None:
+        self._packed, self._cache = self._packed or self._encoded(), {}
 
     def dump(self) -> object | None:
         if not self._changed:
             return None
         self._changed = False
-        readings = base64.b64encode(self._packed or self._pack()).decode()
+        readings = base64.b64encode(self._packed or self._encoded()).decode()
         return {"version": CACHE_VERSION, "weights_key": list(self._weights_key), "readings": readings}
 
-    def _pack(self) -> bytes:
+    def _encoded(self) -> bytes:
         parts = {}
         for path, cached in self._cache.items():
             if cached.reading.inspection.lacks_extra:
                 continue
-            try:
+            with suppress(UnicodeEncodeError, OverflowError):
                 parts[path] = msgspec.Raw(msgspec.msgpack.encode(cached))
-            except (UnicodeEncodeError, OverflowError):
-                continue
         return msgspec.msgpack.encode(parts)
 
     def _base_of(self, entry: Entry) -> Path:
@@ -114,7 +112,7 @@ class Reader:
                 tree = walk(str(base), entry.path, entry.listing)
                 files = tuple(tree.files)
                 if tree.problem or not files:
-                    return Item(entry, files, self._odd_directory(entry, tree), tuple(tree.links))
+                    return Item(entry, files, self._empty_or_unreadable(entry, tree), tuple(tree.links))
             return Item(entry, files, self._reading(entry, files))
         except GONE:
             return None
@@ -123,7 +121,7 @@ class Reader:
         except DamagedError as error:
             return Item(entry, files, unreadable(str(error), files))
 
-    def _odd_directory(self, entry: Entry, tree: Tree) -> Reading:
+    def _empty_or_unreadable(self, entry: Entry, tree: Tree) -> Reading:
         reading = unreadable(tree.problem or "it is empty", tree.files)
         if not tree.problem:
             reading = replace(reading, inspection=replace(reading.inspection, state=State.INCOMPLETE))

@@ -13,7 +13,7 @@ from ckptd.discovery.entries import Entry, Kind
 from ckptd.discovery.layout import inner_families, may_be_slashed
 from ckptd.discovery.scores.own import parse_scores_in_name
 from ckptd.discovery.trainers import TRAINERS
-from ckptd.discovery.trainers.base import Look, Notes
+from ckptd.discovery.trainers.base import InspectedSave, Notes
 from ckptd.discovery.words import TENSOR_SUFFIXES, may_hold_tensors
 from ckptd.formats import Inspection
 from ckptd.formats.files import InputFile
@@ -68,12 +68,12 @@ def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequ
     else:
         inspection = _inspect_file(path, weights, weights_key)
 
-    look = Look(path, entry.name.rpartition("/")[2], inspection, names)
-    trainer = next((each for each in TRAINERS if each.wrote(look)), None)
+    inspected = InspectedSave(path, entry.name.rpartition("/")[2], inspection, names)
+    trainer = next((each for each in TRAINERS if each.wrote(inspected)), None)
     notes = Notes()
     if trainer and inspection.state is State.COMPLETE:
         try:
-            notes = trainer.notes(look)
+            notes = trainer.notes(inspected)
         except DamagedError as error:
             inspection = replace(inspection, state=State.INCOMPLETE, problem=str(error))
         if trainer.not_averaged:

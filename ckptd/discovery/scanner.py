@@ -3,27 +3,27 @@
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
-from ckptd.discovery import extras
-from ckptd.discovery.assembly import Assembly, Group, Save
+from ckptd.discovery.assembly import Group, Save, SeriesFinder
 from ckptd.discovery.checkpoints import (
-    Made,
+    BuiltCheckpoint,
+    build,
     checkpoint_of,
     files_of,
-    make,
     mark_short_archives,
     not_resumable,
 )
 from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, describe
 from ckptd.discovery.entries import Entry, Place, list_places
+from ckptd.discovery.extras import captured_groups, hints_of, loose_entries, marker_time, own_averages
 from ckptd.discovery.history import count_new_saves, sight
 from ckptd.discovery.home_rule import takes_no_entries
-from ckptd.discovery.layout import Bounds
+from ckptd.discovery.layout import Exclusions
 from ckptd.discovery.links import link_targets, needed_by_links
 from ckptd.discovery.names import sort_names
 from ckptd.discovery.pointers import Pointer, find_pointers
@@ -33,7 +33,7 @@ from ckptd.discovery.scores.scorer import Scorer
 from ckptd.discovery.series import labels_of, rewind_warnings, split_series, with_needs
 from ckptd.discovery.settling import Settling
 from ckptd.discovery.trainers import TRAINERS
-from ckptd.discovery.trainers.base import Records, Trainer, View
+from ckptd.discovery.trainers.base import ParsedFiles, RunView, Trainer
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.sighting import Sighting
@@ -41,8 +41,8 @@ from ckptd.model.sighting import Sighting
 # A directory of more files than this, none a checkpoint, is listed again only when its entries change.
 MANY_FILES = 1000
 # A lab has thousands of finished runs, so those give up the caches that are quick to build again.
-_RESTS_AFTER = 3600.0
-_RESTS_UP_TO_CHECKPOINTS = 200
+_IDLE_AFTER = 3600.0
+_MAX_CHECKPOINTS_TO_REBUILD = 200
 
 _TRAINERS = {trainer.name: trainer for trainer in TRAINERS}
 
@@ -53,10 +53,10 @@ class Scanner:
     def __init__(self, run: Path, root: Path, cache: object = None) -> None:
         self.run, self.root = run, root
         self.reader = Reader(run, cache)
-        self.records = Records(run)
+        self.records = ParsedFiles(run)
         self.settling = Settling()
         self.scorer = Scorer(run, root)
-        self.made: dict[str, Made] = {}
+        self.built: dict[str, BuiltCheckpoint] = {}
         # The last scan of a large directory with no checkpoints, and the directory's time and policy then.
         self._data: tuple[tuple[int, Policy], Run] | None = None
 
@@ -88,11 +88,11 @@ class Scanner:
             doubt = "" if is_gone else f"{error.filename or self.run} cannot be read: {describe(error)}"
             return Run(path=self.run, home=home, doubt=doubt, sightings=dict(sightings))
         self.reader.end()
-        self.made = scan.made
+        self.built = scan.built
         self._data = ((changed, policy), run) if is_quiet and scan.is_data else None
-        if _may_rest(run):
-            self.made = {}
-            self.reader.rest()
+        if _may_drop_caches(run):
+            self.built = {}
+            self.reader.pack()
             self.scorer.rest()
         return run
 
@@ -101,9 +101,9 @@ class Scanner:
         return self.reader.dump()
 
 
-def _may_rest(run: Run) -> bool:
+def _may_drop_caches(run: Run) -> bool:
     saves = [checkpoint.time for checkpoint in run.checkpoints]
-    return 0 < len(saves) <= _RESTS_UP_TO_CHECKPOINTS and time.time() - max(saves) > _RESTS_AFTER
+    return 0 < len(saves) <= _MAX_CHECKPOINTS_TO_REBUILD and time.time() - max(saves) > _IDLE_AFTER
 
 
 class _Scan:
@@ -118,34 +118,31 @@ class _Scan:
     ) -> None:
         self.scanner, self.path, self.home, self.policy = scanner, scanner.run, home, policy
         self.before, self.copied, self.arrived = before, copied, arrived
-        self.bounds = Bounds(scanner.root, scanner.run, policy)
+        self.exclusions = Exclusions(scanner.root, scanner.run, policy)
         self.sightings: dict[str, Sighting] = {}
-        self.made: dict[str, Made] = {}
+        self.built: dict[str, BuiltCheckpoint] = {}
         self.is_data = False
 
     def run(self, read_logs: bool) -> Run:
-        places = list_places(str(self.path), str(self.home), self.bounds, self.policy)
-        assembly = self._assemble(places)
-        saves = {save.item.entry.name: save for group in assembly.series for save in group.saves}
-        views = self._views(assembly.series, places)
+        places = list_places(str(self.path), str(self.home), self.exclusions, self.policy)
+        found = self._assemble(places)
+        saves = {save.item.entry.name: save for group in found.series for save in group.saves}
+        views = self._views(found.series, places)
         for trainer, view in views:
             for name, problem in trainer.unfinished(view).items():
                 if saves[name].state is State.COMPLETE:
                     saves[name].state, saves[name].problem = State.INCOMPLETE, problem
-        for group in assembly.series:
+        for group in found.series:
             mark_short_archives(group.saves)
-        labels = labels_of([group.key for group in assembly.series])
-        counts = self._counts_of_the_vanished(saves)
-        series = [
+        labels = labels_of([group.key for group in found.series])
+        counts = self._ordinals_of_removed(saves)
+        series = tuple(
             each
-            for group in assembly.series
+            for group in found.series
             for each in self._series(group, labels[group.key], counts.get(group.key.rpartition("/")[2], 0))
-        ]
-
+        )
         scored = (
-            self._score(series, views)
-            if read_logs
-            else ScoredRun(series=tuple(series), sightings=self.sightings)
+            self._score(series, views) if read_logs else ScoredRun(series=series, sightings=self.sightings)
         )
         main = views[0] if views else None
 
@@ -158,11 +155,11 @@ class _Scan:
             for name in () if pointer.path.rpartition("/")[2] in indexes else pointer.targets:
                 needs[name].append(f"named in `{pointer.path}`")
         aliases = indexes | {pointer.path.rpartition("/")[2] for pointer in pointers}
-        loose = self._loose(extras.loose_entries(self.path, assembly.unnumbered, self.policy))
-        for item in assembly.pending:
+        loose = self._loose(loose_entries(self.path, found.unnumbered, self.policy))
+        for item in found.pending:
             if item.entry.name not in saves:
                 self.scanner.settling.is_settled(item.entry.name, item.files, item.reading.mtime_ns)
-        is_empty = not (series or loose or assembly.pending or self.before or self.policy.capture)
+        is_empty = not (series or loose or found.pending or self.before or self.policy.capture)
         files = places[0].listing.files
         self.is_data = is_empty and len(files) > MANY_FILES and not places[0].listing.directories
         return Run(
@@ -176,48 +173,48 @@ class _Scan:
             rotation_setting=main[0].rotation_setting if main else "",
             loose=loose,
             warnings=(*rewind_warnings(series), *scored.warnings),
-            hints=tuple(extras.hints_of(self.path, self.policy, assembly, loose)),
+            hints=tuple(hints_of(self.path, self.policy, found, loose)),
             doubt=scored.doubt,
             log_directories=scored.log_directories,
             log_files=scored.log_files,
             settles_in=self.scanner.settling.wait,
             sightings=self._to_remember(scored.sightings, places),
-            marker_time=extras.marker_time(self.path, places, self.policy.done.marker),
+            marker_time=marker_time(self.path, places, self.policy.done.marker),
         )
 
-    def _score(self, series: list[Series], views: list[tuple[Trainer, View]]) -> ScoredRun:
-        clues = {name: made.clues for name, made in self.made.items()}
+    def _score(self, series: Sequence[Series], views: list[tuple[Trainer, RunView]]) -> ScoredRun:
+        clues = {name: built.clues for name, built in self.built.items()}
         for trainer, view in views:
             trainer.correct_clues(view.over(series), clues)
         logs = views[0][0].logs(views[0][1].over(series)) if views else Logs()
         return self.scanner.scorer.score(self.policy, series, clues, logs, self.before, self.sightings)
 
-    def _assemble(self, places: list[Place]) -> Assembly:
-        assembly = Assembly(self.scanner.reader, self.before)
-        skipped = extras.own_averages(self.scanner.records, places)
+    def _assemble(self, places: list[Place]) -> SeriesFinder:
+        found = SeriesFinder(self.scanner.reader, self.before)
+        skipped = own_averages(self.scanner.records, places)
         if self.policy.capture:
             skipped.add(self.policy.capture)
-        assembly.add_places(places, self.policy.pattern, skipped)
-        for group in extras.captured_groups(self.home):
-            assembly.add_series(group)
-        assembly.series.sort(key=lambda group: group.key)
-        return assembly
+        found.add_places(places, self.policy.pattern, skipped)
+        for group in captured_groups(self.home):
+            found.add_series(group)
+        found.series.sort(key=lambda group: group.key)
+        return found
 
-    def _views(self, groups: list[Group], places: list[Place]) -> list[tuple[Trainer, View]]:
+    def _views(self, groups: list[Group], places: list[Place]) -> list[tuple[Trainer, RunView]]:
         """Each trainer that wrote a series, the one with the most checkpoints first."""
-        views: dict[str, View] = {}
+        views: dict[str, RunView] = {}
         for group in groups:
             writers = Counter(save.item.reading.trainer for save in group.saves)
             for name in writers.keys() & _TRAINERS.keys():
                 prefixes = [place.prefix for place in places]
-                view = views.setdefault(name, View(self.path, prefixes, self.scanner.records, {}))
+                view = views.setdefault(name, RunView(self.path, prefixes, self.scanner.records, {}))
                 for save in group.saves:
                     reading = save.item.reading
                     view.saves[save.item.entry.name] = (save.step, reading.mtime_ns, reading.notes)
         ranked = sorted(views, key=lambda name: (-len(views[name].saves), name))
         return [(_TRAINERS[name], views[name]) for name in ranked]
 
-    def _counts_of_the_vanished(self, present: Collection[str]) -> dict[str, int]:
+    def _ordinals_of_removed(self, present: Collection[str]) -> dict[str, int]:
         """The highest ordinal among the sightings of what is gone, by the last part of its series' key."""
         ordinals = {
             name.rpartition("/")[2]: self.before[name].ordinal for name in self.before.keys() - present
@@ -251,9 +248,11 @@ class _Scan:
                 uncounted[name] = save.item.reading.fingerprint
             if before := self.before.get(name):
                 highest = max(highest, before.ordinal)
-            self.made[name] = make(save, sighting, name not in lacking, self.scanner.made.get(name))
-            checkpoint = self.made[name].checkpoint
-            if save.item.entry.listing and any(self.bounds.excludes(file.path) for file in checkpoint.files):
+            self.built[name] = build(save, sighting, name not in lacking, self.scanner.built.get(name))
+            checkpoint = self.built[name].checkpoint
+            if save.item.entry.listing and any(
+                self.exclusions.excludes(file.path) for file in checkpoint.files
+            ):
                 checkpoint = replace(checkpoint, needed=("exclude matches a file in it",))
             checkpoints.append(checkpoint)
         checkpoints.sort(key=lambda each: (each.step, each.time))
@@ -270,7 +269,7 @@ class _Scan:
         series: tuple[Series, ...],
         places: list[Place],
         saves: Mapping[str, Save],
-        views: list[tuple[Trainer, View]],
+        views: list[tuple[Trainer, RunView]],
     ) -> list[tuple[str, str]]:
         if not series:
             return []

@@ -83,13 +83,9 @@ def rewind_warnings(series: Sequence[Series]) -> list[str]:
 
 
 def with_needs(series: Sequence[Series], needs: Mapping[str, Sequence[str]]) -> tuple[Series, ...]:
-    def marked(checkpoint: Checkpoint) -> Checkpoint:
-        reasons = needs.get(checkpoint.name)
-        return (
-            replace(checkpoint, needed=(*checkpoint.needed, *dict.fromkeys(reasons)))
-            if reasons
-            else checkpoint
-        )
+    def marked(one: Checkpoint) -> Checkpoint:
+        reasons = needs.get(one.name)
+        return replace(one, needed=(*one.needed, *dict.fromkeys(reasons))) if reasons else one
 
     if not needs:
         return tuple(series)

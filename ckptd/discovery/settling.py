@@ -8,7 +8,7 @@ from ckptd.model.run import File
 
 SETTLE_LOCAL = 1.5
 SETTLE_REMOTE = 5.0
-# A server's clock may be off, but not by this much.
+# A file server's clock may be off, but a save that is older than this has settled in any case.
 _SURELY_OLD = 600.0
 
 

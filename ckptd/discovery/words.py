@@ -15,9 +15,9 @@ class Role(Enum):
     BARE = auto()
     # It ends a word that means nothing here: lenet15.
     GLUED = auto()
-    # The same, of a word so short that it is mostly a setting: QF10, h256.
+    # It ends a word so short that it is mostly a setting: QF10, h256.
     TAG = auto()
-    # Progress, or a batch size.
+    # It follows "batch", and so is either progress or a batch size.
     BATCH = auto()
     SCORE = auto()
     # A fraction that no word explains.

@@ -31,7 +31,8 @@ def test_any_name_makes_a_series_with_a_plain_label(tmp_path, stem):
     (series,) = scanner.scan(policy(), {}).series
     assert [each.step for each in series.checkpoints] == [1, 2]
     assert series.label.isascii() and series.label.isprintable()
-    assert json.dumps(scanner.dump_cache())
+    restarted = Scanner(tmp_path / stem, tmp_path, json.loads(json.dumps(scanner.dump_cache())))
+    assert restarted.scan(policy(), {}).series == (series,)
 
 
 def test_fifos_and_link_loops_are_passed_over(tmp_path):

@@ -193,7 +193,7 @@ def test_a_second_scan_reads_no_checkpoint_whether_the_run_is_live_or_finished(t
     os.utime(save(tmp_path / "1.pt"), (time.time() - age,) * 2)
     scanner = Scanner(tmp_path, tmp_path)
     first = scanner.scan(policy(), {})
-    assert bool(scanner.made) == (age < HOUR)
+    assert bool(scanner.built) == (age < HOUR)
     monkeypatch.setattr(formats, "inspect", lambda *_: pytest.fail("read again"))
     assert scanner.scan(policy(), first.sightings) == first
 
@@ -201,4 +201,4 @@ def test_a_second_scan_reads_no_checkpoint_whether_the_run_is_live_or_finished(t
 @pytest.mark.parametrize("junk", [7, {"version": 1}, {"version": 1, "weights_key": [], "readings": "AAAA"}])
 def test_a_damaged_cache_is_ignored(tmp_path, junk):
     save(tmp_path / "1.pt")
-    assert Scanner(tmp_path, tmp_path, junk).scan(policy(), {}) == scan(tmp_path)
+    assert steps(Scanner(tmp_path, tmp_path, junk).scan(policy(), {})) == {"{step}.pt": [1]}

@@ -24,7 +24,7 @@ Need = tuple[str, str]
 MAX_POINTER_BYTES = 16 << 20
 
 
-class Look(Struct, frozen=True):
+class InspectedSave(Struct, frozen=True):
     """One save, as it is first read."""
 
     path: Path
@@ -53,20 +53,21 @@ class TopList(Struct, frozen=True, array_like=True, gc=False):
 class Notes(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """What one save tells of itself. Cached with its inspection."""
 
-    # These two are as in `Clues`.
+    # Its row in the logs, and the scores that it stores. `Clues` describes both.
     row: dict[str, int] = {}
     own_scores: dict[str, float] | None = None
     scores_final: bool = False
+    # A score in its name is that of an earlier save.
     stale_name: bool = False
     # The paths that it records as the best so far.
     best: tuple[str, ...] = ()
     # By the callback that keeps it: the list of the best so far.
     top: dict[str, TopList] = {}
     # It holds what the trainer writes last.
-    sealed: bool = False
+    has_last_file: bool = False
 
 
-class Records:
+class ParsedFiles:
     """A trainer's own files beside its checkpoints, parsed once for each version of them."""
 
     def __init__(self, run: Path) -> None:
@@ -115,19 +116,19 @@ def best_of(scores: dict[str, dict[str, float]], metric: Metric, count: int) -> 
     ]
 
 
-class View(Struct, frozen=True):
+class RunView(Struct, frozen=True):
     """The part of a run that one trainer wrote."""
 
     run: Path
     # The run's directories, each empty or with a slash at its end.
     places: Sequence[str]
-    records: Records
+    records: ParsedFiles
     # The step, the time in nanoseconds and the notes of each save, by name.
     saves: dict[str, tuple[int, int, Notes]]
     # Empty while completeness is being judged.
     series: Sequence[Series] = ()
 
-    def over(self, series: Sequence[Series]) -> "View":
+    def over(self, series: Sequence[Series]) -> "RunView":
         return replace(self, series=[each for each in series if each.checkpoints[0].name in self.saves])
 
     def live_in(self, place: str) -> list[Checkpoint]:
@@ -164,23 +165,23 @@ class Trainer:
         """Whether a numbered directory with these entries is one of its saves."""
         return False
 
-    def wrote(self, look: Look) -> bool:
-        return self.marks(look.name, look.entries)
+    def wrote(self, save: InspectedSave) -> bool:
+        return self.marks(save.name, save.entries)
 
-    def notes(self, look: Look) -> Notes:
+    def notes(self, save: InspectedSave) -> Notes:
         """Raises `DamagedError` if the save is unfinished by the trainer's own rule."""
         return Notes()
 
-    def unfinished(self, view: View) -> dict[str, str]:
+    def unfinished(self, view: RunView) -> dict[str, str]:
         """The saves that only the rest of the run shows to be unfinished, each with the reason."""
         return {}
 
-    def correct_clues(self, view: View, clues: dict[str, Clues]) -> None:
+    def correct_clues(self, view: RunView, clues: dict[str, Clues]) -> None:
         """Add what only the rest of the run tells about scores."""
 
-    def logs(self, view: View) -> Logs:
+    def logs(self, view: RunView) -> Logs:
         return Logs()
 
-    def needed(self, view: View) -> Iterable[Need]:
-        """What it cannot go on without. The checkpoints have their scores by now."""
+    def needed(self, view: RunView) -> Iterable[Need]:
+        """The saves that the trainer will open later. The checkpoints have their scores by now."""
         return ()

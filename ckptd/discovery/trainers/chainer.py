@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptd.discovery.trainers.base import Look, Need, Notes, Trainer, View, best_of, read_text
+from ckptd.discovery.trainers.base import InspectedSave, Need, Notes, RunView, Trainer, best_of, read_text
 from ckptd.model.metric import Metric
 
 # ESPnet1 writes its snapshots to `exp/NAME/results`, below the script that averages them after the training.
@@ -25,16 +25,16 @@ class Chainer(Trainer):
     name = "Chainer or ESPnet1"
     rotation_setting = "snapshot(n_retains=-1)"
 
-    def wrote(self, look: Look) -> bool:
-        is_snapshot = look.inspection.format == "npz" or look.has_keys("trainer") or ".ep." in look.name
-        return is_snapshot and _SNAPSHOT.fullmatch(look.name) is not None
+    def wrote(self, save: InspectedSave) -> bool:
+        is_snapshot = save.inspection.format == "npz" or save.has_keys("trainer") or ".ep." in save.name
+        return is_snapshot and _SNAPSHOT.fullmatch(save.name) is not None
 
-    def notes(self, look: Look) -> Notes:
-        unit = "step" if "iter" in look.name else "epoch"
+    def notes(self, save: InspectedSave) -> Notes:
+        unit = "step" if "iter" in save.name else "epoch"
         # The numbers in a snapshot are the running sums of its extensions, not scores.
-        return Notes(row={unit: int(re.split(r"[._]", look.name)[-1])}, own_scores={})
+        return Notes(row={unit: int(re.split(r"[._]", save.name)[-1])}, own_scores={})
 
-    def needed(self, view: View) -> Iterable[Need]:
+    def needed(self, view: RunView) -> Iterable[Need]:
         found = view.records.read(_RECIPE, _read_recipe) if view.run.name == "results" else None
         recipe = (found[0] if found else None) or {}
         if not re.fullmatch(r"[1-9][0-9]{0,5}", recipe.get("n_average", "")):

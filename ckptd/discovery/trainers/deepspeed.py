@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
-from ckptd.discovery.trainers.pointer import PointerTrainer
+from ckptd.discovery.trainers.ranks import RankTrainer
 from ckptd.formats.ranks import has_rank_file
 
 
-class DeepSpeed(PointerTrainer):
+class DeepSpeed(RankTrainer):
     name = "DeepSpeed"
     pointer = "latest"
 

@@ -16,11 +16,11 @@ from ckptd.discovery.disk import read_record
 from ckptd.discovery.scores.clues import Clues
 from ckptd.discovery.trainers.base import (
     MAX_POINTER_BYTES,
-    Look,
+    InspectedSave,
     Need,
     Notes,
+    RunView,
     Trainer,
-    View,
     best_of,
     entries_at,
 )
@@ -57,17 +57,17 @@ class Espnet2(Trainer):
             and "latest" in entries
         )
 
-    def wrote(self, look: Look) -> bool:
-        is_named = re.fullmatch(r"[0-9]{1,9}epoch\.pth", look.name) or self.marks(look.name, look.entries)
+    def wrote(self, save: InspectedSave) -> bool:
+        is_named = re.fullmatch(r"[0-9]{1,9}epoch\.pth", save.name) or self.marks(save.name, save.entries)
         return bool(is_named) and any(
-            look.path.with_name(name).exists() for name in ("config.yaml", "latest.pth")
+            save.path.with_name(name).exists() for name in ("config.yaml", "latest.pth")
         )
 
-    def notes(self, look: Look) -> Notes:
-        epoch = re.search(r"[0-9]{1,9}", look.name)
+    def notes(self, save: InspectedSave) -> Notes:
+        epoch = re.search(r"[0-9]{1,9}", save.name)
         return Notes(row={"epoch": int(epoch[0])} if epoch else {})
 
-    def correct_clues(self, view: View, clues: dict[str, Clues]) -> None:
+    def correct_clues(self, view: RunView, clues: dict[str, Clues]) -> None:
         for place in view.places:
             reported = _reported(view, place)
             for checkpoint in view.live_in(place):
@@ -76,7 +76,7 @@ class Espnet2(Trainer):
                         clues[checkpoint.name], own_scores=reported[checkpoint.step]
                     )
 
-    def needed(self, view: View) -> Iterable[Need]:
+    def needed(self, view: RunView) -> Iterable[Need]:
         for place in view.places:
             found = view.records.read(f"{place}config.yaml", _read_config)
             if found and found[0]:
@@ -89,10 +89,10 @@ class EspnetLightning(Lightning):
     name = "ESPnet with Lightning"
     rotation_setting = "a larger count in best_model_criterion"
 
-    def wrote(self, look: Look) -> bool:
-        return re.fullmatch(r"epoch\d+_step\d+_(?:valid|train)\..+\.ckpt", look.name) is not None
+    def wrote(self, save: InspectedSave) -> bool:
+        return re.fullmatch(r"epoch\d+_step\d+_(?:valid|train)\..+\.ckpt", save.name) is not None
 
-    def needed(self, view: View) -> Iterable[Need]:
+    def needed(self, view: RunView) -> Iterable[Need]:
         return [(name, "among the best that ESPnet averages") for name in view.saves]
 
 
@@ -109,7 +109,7 @@ def _n_best(config: _Config, live: list[Checkpoint], reported: dict[int, dict[st
         )
 
 
-def _reported(view: View, place: str) -> dict[int, dict[str, float]]:
+def _reported(view: RunView, place: str) -> dict[int, dict[str, float]]:
     whole = [each for each in view.live_in(place) if each.state is State.COMPLETE]
     path = f"{place}checkpoint.pth"
     if whole and not whole[-1].name.endswith(".pth"):

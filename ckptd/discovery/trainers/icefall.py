@@ -1,20 +1,20 @@
 """icefall: `epoch-3.pt` and `checkpoint-8000.pt`, two series in one directory."""
 
 from ckptd.discovery.scores.clues import Logs
-from ckptd.discovery.trainers.base import Look, Notes, Trainer, View
+from ckptd.discovery.trainers.base import InspectedSave, Notes, RunView, Trainer
 
 
 class Icefall(Trainer):
     name = "icefall"
     rotation_setting = "a larger --keep-last-k"
 
-    def wrote(self, look: Look) -> bool:
-        return look.has_keys("batch_idx_train", "sampler")
+    def wrote(self, save: InspectedSave) -> bool:
+        return save.has_keys("batch_idx_train", "sampler")
 
-    def notes(self, look: Look) -> Notes:
+    def notes(self, save: InspectedSave) -> Notes:
         # Its fields are running bests and the training loss.
         return Notes(own_scores={})
 
-    def logs(self, view: View) -> Logs:
+    def logs(self, view: RunView) -> Logs:
         # It validates at fixed batches within an epoch, never at the weights that it saves.
         return Logs(usable=False)

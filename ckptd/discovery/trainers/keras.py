@@ -3,17 +3,17 @@
 from msgspec.structs import replace
 
 from ckptd.discovery.scores.clues import Clues
-from ckptd.discovery.trainers.base import Look, Trainer, View
+from ckptd.discovery.trainers.base import InspectedSave, RunView, Trainer
 from ckptd.model.run import State
 
 
 class Keras(Trainer):
     name = "Keras"
 
-    def wrote(self, look: Look) -> bool:
-        return look.inspection.format.startswith("keras")
+    def wrote(self, save: InspectedSave) -> bool:
+        return save.inspection.format.startswith("keras")
 
-    def correct_clues(self, view: View, clues: dict[str, Clues]) -> None:
+    def correct_clues(self, view: RunView, clues: dict[str, Clues]) -> None:
         for series in view.series:
             complete = [each for each in series.checkpoints if each.state is State.COMPLETE]
             # A hand-written callback counts from 0. The ordinals still show that once number 0 is gone.

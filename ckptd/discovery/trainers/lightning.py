@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ckptd.discovery.trainers.base import Look, Need, Notes, TopList, Trainer, View, entries_at
+from ckptd.discovery.trainers.base import InspectedSave, Need, Notes, RunView, TopList, Trainer, entries_at
 from ckptd.formats import read_tree
 from ckptd.model.errors import UnsupportedError
 
@@ -17,14 +17,14 @@ class Lightning(Trainer):
     name = "Lightning"
     rotation_setting = "ModelCheckpoint(save_top_k=-1)"
 
-    def wrote(self, look: Look) -> bool:
-        return not look.entries and look.has_keys("pytorch-lightning_version")
+    def wrote(self, save: InspectedSave) -> bool:
+        return not save.entries and save.has_keys("pytorch-lightning_version")
 
-    def notes(self, look: Look) -> Notes:
-        texts, fields = look.inspection.texts, look.inspection.fields
+    def notes(self, save: InspectedSave) -> Notes:
+        texts, fields = save.inspection.texts, save.inspection.fields
         # In on_train_batch_end the batch is not yet completed, and the validation that follows has not run.
         processed, completed = (
-            look.counter(f"{_LOOP}/epoch_loop.batch_progress/current/{key}")
+            save.counter(f"{_LOOP}/epoch_loop.batch_progress/current/{key}")
             for key in ("processed", "completed")
         )
         before_validation = processed != completed
@@ -38,9 +38,9 @@ class Lightning(Trainer):
             for callback, monitor in monitors.items()
             if f"{callback}/current_score" in fields
         }
-        row = _logged_step(look)
+        row = _logged_step(save)
         # An inspection has room for the texts of only a few callbacks, so the lists come from the file.
-        states = _monitoring(look.path) if monitors or (texts and not _is_alone(texts)) else {}
+        states = _monitoring(save.path) if monitors or (texts and not _is_alone(texts)) else {}
         return Notes(
             row={} if row is None else {"step": row},
             # Of several callbacks, all but one hold the score of an earlier save.
@@ -50,7 +50,7 @@ class Lightning(Trainer):
             top=_top_lists(states),
         )
 
-    def needed(self, view: View) -> Iterable[Need]:
+    def needed(self, view: RunView) -> Iterable[Need]:
         yield from view.recorded_best("Lightning's best_model_path")
         histories = [[each.top for each in notes] for notes in view.live_notes()]
         # A save of weights alone has no callbacks. Then another callback's `last.ckpt` may have the lists.
@@ -104,15 +104,15 @@ def _best_k(histories: Iterable[Sequence[dict[str, TopList]]]) -> Iterator[str]:
                 yield from top.paths
 
 
-def _logged_step(look: Look) -> int | None:
+def _logged_step(save: InspectedSave) -> int | None:
     """The step under which the logger files the scores of these weights."""
-    stepped = look.counter(f"{_LOOP}/epoch_loop.state_dict/_batches_that_stepped")
+    stepped = save.counter(f"{_LOOP}/epoch_loop.state_dict/_batches_that_stepped")
     if stepped is None:
-        step = look.counter("global_step")
+        step = save.counter("global_step")
         return None if step is None else step - 1
     # Not `started`, which lags for good once a run has resumed from within an epoch.
     processed, completed = (
-        look.counter(f"{_LOOP}/epoch_progress/current/{key}") or 0 for key in ("processed", "completed")
+        save.counter(f"{_LOOP}/epoch_progress/current/{key}") or 0 for key in ("processed", "completed")
     )
     # The counter goes up after a batch's validation, and so before the save at an epoch's end.
     return stepped - (processed > completed)

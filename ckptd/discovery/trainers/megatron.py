@@ -3,14 +3,14 @@
 import re
 from collections.abc import Collection
 
-from ckptd.discovery.trainers.base import Look
-from ckptd.discovery.trainers.pointer import PointerTrainer
+from ckptd.discovery.trainers.base import InspectedSave
+from ckptd.discovery.trainers.ranks import RankTrainer
 from ckptd.formats.ranks import MEGATRON_FILES, has_rank_file
 
 _NAME = re.compile(r"iter_\d{7,}")
 
 
-class Megatron(PointerTrainer):
+class Megatron(RankTrainer):
     name = "Megatron"
     rotation_setting = "no --save-retain-interval"
     pointer = "latest_checkpointed_iteration.txt"
@@ -19,10 +19,10 @@ class Megatron(PointerTrainer):
         is_named = _NAME.fullmatch(name) is not None
         return is_named and (has_rank_file(entries, "megatron") or not MEGATRON_FILES.isdisjoint(entries))
 
-    def wrote(self, look: Look) -> bool:
+    def wrote(self, save: InspectedSave) -> bool:
         # `metadata.json` comes last, and `torch_dcp` and `fsdp_dtensor` saves have no file of their own.
-        is_named = bool(look.entries) and _NAME.fullmatch(look.name) is not None
-        return super().wrote(look) or (is_named and look.path.with_name(self.pointer).exists())
+        is_named = bool(save.entries) and _NAME.fullmatch(save.name) is not None
+        return super().wrote(save) or (is_named and save.path.with_name(self.pointer).exists())
 
     def is_named(self, pointed: str, name: str, step: int) -> bool:
         return pointed == str(step)

@@ -2,7 +2,7 @@
 
 import re
 
-from ckptd.discovery.trainers.base import Look, Notes, Trainer
+from ckptd.discovery.trainers.base import InspectedSave, Notes, Trainer
 
 _NAME = re.compile(r".+\.([0-9]{3,9})\.pt", re.DOTALL)
 
@@ -11,9 +11,9 @@ class Returnn(Trainer):
     name = "RETURNN"
     rotation_setting = "cleanup_old_models = False"
 
-    def wrote(self, look: Look) -> bool:
-        named = _NAME.fullmatch(look.name)
-        return named is not None and look.has_keys("step") and look.counter("epoch") == int(named[1])
+    def wrote(self, save: InspectedSave) -> bool:
+        named = _NAME.fullmatch(save.name)
+        return named is not None and save.has_keys("step") and save.counter("epoch") == int(named[1])
 
-    def notes(self, look: Look) -> Notes:
-        return Notes(row={"epoch": int(look.name.split(".")[-2])})
+    def notes(self, save: InspectedSave) -> Notes:
+        return Notes(row={"epoch": int(save.name.split(".")[-2])})

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ckptd.discovery.trainers.base import Look, Need, Notes, Trainer, View, read_text
+from ckptd.discovery.trainers.base import InspectedSave, Need, Notes, RunView, Trainer, read_text
 
 _NEWEST = re.compile(r'^model_checkpoint_path: *"(.*)"', re.MULTILINE)
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -14,12 +14,12 @@ class TensorFlow(Trainer):
     rotation_setting = "max_to_keep=None"
     indexes = ("checkpoint",)
 
-    def wrote(self, look: Look) -> bool:
-        return look.inspection.format == "tensorflow"
+    def wrote(self, save: InspectedSave) -> bool:
+        return save.inspection.format == "tensorflow"
 
-    def notes(self, look: Look) -> Notes:
-        counters = {key.removesuffix(_VALUE): look.counter(key) for key in look.inspection.fields}
-        number = re.search(r"-([0-9]{1,15})$", look.name)
+    def notes(self, save: InspectedSave) -> Notes:
+        counters = {key.removesuffix(_VALUE): save.counter(key) for key in save.inspection.fields}
+        number = re.search(r"-([0-9]{1,15})$", save.name)
         # The manager numbers its saves 1, 2, 3, unless it is given a number.
         named = int(number[1]) if number and int(number[1]) != counters.get("save_counter") else None
         stored = (
@@ -30,7 +30,7 @@ class TensorFlow(Trainer):
         is_sure = step is not None and (named is None or named in counters.values())
         return Notes(row={"step": step} if step is not None and is_sure else {})
 
-    def needed(self, view: View) -> Iterable[Need]:
+    def needed(self, view: RunView) -> Iterable[Need]:
         for place in view.places:
             found = view.records.read(f"{place}checkpoint", read_text)
             if found and (newest := _NEWEST.search(found[0] or "")):

@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection, Iterable
 
 from ckptd.discovery.disk import read_record
-from ckptd.discovery.trainers.base import Look, Need, Notes, Trainer, View
+from ckptd.discovery.trainers.base import InspectedSave, Need, Notes, RunView, Trainer
 from ckptd.model.errors import DamagedError
 
 _STATE = "trainer_state.json"
-_UNSEALED = f"it has no {_STATE}, which is written last"
+_UNFINISHED = f"it has no {_STATE}, which is written last"
 
 
 class Transformers(Trainer):
@@ -20,12 +20,12 @@ class Transformers(Trainer):
         is_named = re.fullmatch(r"checkpoint-\d+", name) is not None
         return is_named and (_STATE in entries or "training_args.bin" in entries)
 
-    def notes(self, look: Look) -> Notes:
-        if _STATE not in look.entries:
-            raise DamagedError(_UNSEALED)
+    def notes(self, save: InspectedSave) -> Notes:
+        if _STATE not in save.entries:
+            raise DamagedError(_UNFINISHED)
         try:
             # Not msgspec: a diverged run writes NaN, which is not JSON.
-            state = json.loads(read_record(look.path / _STATE))
+            state = json.loads(read_record(save.path / _STATE))
             step = int(state["global_step"])
             scores = {
                 key: float(value)
@@ -43,11 +43,11 @@ class Transformers(Trainer):
             # It evaluates before it saves.
             scores_final=not any(key.startswith("eval_") for key in scores),
             best=(best,) if isinstance(best, str) else (),
-            sealed=True,
+            has_last_file=True,
         )
 
-    def unfinished(self, view: View) -> dict[str, str]:
-        return {name: _UNSEALED for name, (_, _, notes) in view.saves.items() if not notes.sealed}
+    def unfinished(self, view: RunView) -> dict[str, str]:
+        return {name: _UNFINISHED for name, (_, _, notes) in view.saves.items() if not notes.has_last_file}
 
-    def needed(self, view: View) -> Iterable[Need]:
+    def needed(self, view: RunView) -> Iterable[Need]:
         return view.recorded_best("Transformers' best_model_checkpoint")

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from ckptd.discovery.trainers.base import Trainer, View, read_text
+from ckptd.discovery.trainers.base import RunView, Trainer, read_text
 from ckptd.formats.ranks import NOT_AVERAGED
 
 
-class PointerTrainer(Trainer):
+class RankTrainer(Trainer):
     not_averaged = NOT_AVERAGED
     pointer: str
 
     def is_named(self, pointed: str, name: str, step: int) -> bool:
         return pointed == name
 
-    def _pointers(self, view: View) -> Iterator[tuple[list[str], list[str], int]]:
+    def _pointers(self, view: RunView) -> Iterator[tuple[list[str], list[str], int]]:
         """For each pointer: the saves beside it, those of them that it names, and its time."""
         for place in view.places:
             if found := view.records.read(place + self.pointer, read_text):
@@ -26,7 +26,7 @@ class PointerTrainer(Trainer):
                 ]
                 yield beside, named, mtime_ns
 
-    def unfinished(self, view: View) -> dict[str, str]:
+    def unfinished(self, view: RunView) -> dict[str, str]:
         return {
             name: f"`{self.pointer}` does not name it yet"
             for beside, named, mtime_ns in self._pointers(view)
