@@ -35,6 +35,8 @@ class Workers(Table):
     """Where averages run."""
     timeout: Duration = 6 * 3600.0
     """The time limit of one job."""
+    queue_timeout: Duration = 24 * 3600.0
+    """How long a job may wait in Slurm's queue before it is given up."""
     slurm: Annotated[SbatchOptions, AfterValidator(_sbatch_options)] = Field(default_factory=dict)
     """Options of sbatch by their long names, such as partition, account or mem."""
 

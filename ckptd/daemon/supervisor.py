@@ -156,9 +156,10 @@ class Supervisor:
             self.events.emit("error", "reload failed", reason=f"{error}; the running config stays in force")
             return
         before, workers = self.setup.config, setup.config.workers
-        if (workers.executor, workers.slurm, setup.config.prometheus) != (
+        if (workers.executor, workers.slurm, workers.queue_timeout, setup.config.prometheus) != (
             before.workers.executor,
             before.workers.slurm,
+            before.workers.queue_timeout,
             before.prometheus,
         ):
             reason = "the executor and [prometheus] change at the next start"

@@ -2,7 +2,9 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from http.client import HTTPConnection
+from pathlib import Path
 
 import psutil
 import pytest
@@ -47,6 +49,8 @@ def test_once_leaves_its_figures_in_the_text_file(tmp_path, run):
     assert metrics["freed_bytes_total",] == sizes[0]
     assert metrics["removed_checkpoints_total",] == 1
     assert metrics["newest_checkpoint_age_seconds", str(run)] >= 59
+    saved = (run / "ckpt_3.pt").stat().st_mtime
+    assert metrics["newest_checkpoint_timestamp_seconds", str(run)] == pytest.approx(saved, abs=0.001)
     assert metrics["queue_length", "waiting"] == metrics["queue_length", "running"] == 0
     assert (metrics["failures_total", "hook"], metrics["failures_total", "job"]) == (1, 0)
 
@@ -67,16 +71,29 @@ def test_an_odd_name_is_one_label(tmp_path):
     assert written(tmp_path)["kept_checkpoints", f'{tmp_path}/exp/a"\\n\\udcff'] == 2
 
 
-def test_the_port_is_on_loopback_only(tmp_path, run, watch):
+@pytest.fixture
+def open_directory():
+    """pytest's own directories are private."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        os.chmod(name, 0o755)
+        yield Path(name).resolve()
+
+
+def test_the_port_is_on_loopback_only_and_shows_no_private_path(open_directory, watch):
+    run, private = (make_run(open_directory / name, [1, 2, 3]) for name in ("open", "closed/secret"))
+    private.parent.chmod(0o711)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    daemon = watch("-c", write_config(tmp_path, watch_table(), f"[prometheus]\nport = {port}"))
-    daemon.wait_for_event("remove")
+    daemon = watch("-c", write_config(open_directory, watch_table("."), f"[prometheus]\nport = {port}"))
+    daemon.wait_for(lambda: len(daemon.seen("remove")) == 2)
     listening = psutil.Process(daemon.process.pid).net_connections()
     assert [tuple(each.laddr) for each in listening] == [("127.0.0.1", port)]
     connection = HTTPConnection("127.0.0.1", port)
     connection.request("GET", "/metrics")
-    assert parsed(connection.getresponse().read().decode())["kept_checkpoints", str(run)] == 2
+    text = connection.getresponse().read().decode()
+    assert "secret" not in text
+    assert parsed(text)["kept_checkpoints", str(run)] == 2
+    assert parsed(text)["kept_checkpoints", f"{private.parent}/inode-{private.stat().st_ino}"] == 2
     connection.close()
 
 

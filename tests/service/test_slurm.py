@@ -169,7 +169,11 @@ def test_a_job_refuses_an_order_that_was_changed_in_the_run(tmp_path, cluster, w
 @on_cluster
 @pytest.mark.parametrize(
     ("options", "workers", "reason"),
-    [('partition = "none"', "", "invalid partition"), ("", 'timeout = "3 days"', "can never start")],
+    [
+        ('partition = "none"', "", "invalid partition"),
+        ("", 'timeout = "3 days"', "can never start (PartitionTimeLimit)"),
+        ("hold = true", 'queue_timeout = "3s"', "did not start within 3 seconds (JobHeld"),
+    ],
 )
 def test_a_job_that_the_cluster_will_not_run_fails_with_the_reason(
     tmp_path, cluster, options, workers, reason
@@ -178,6 +182,35 @@ def test_a_job_that_the_cluster_will_not_run_fails_with_the_reason(
     events = once("-c", config_for(tmp_path, options, workers=workers), status=1, timeout=300)
     assert reason in next(each for each in events if each["event"] == "job failed")["reason"]
     assert steps_in(run) == [2, 3]
+
+
+@on_cluster
+def test_a_job_that_waits_for_one_that_failed_is_given_up(tmp_path, cluster):
+    make_run(tmp_path / "exp", [1, 2])
+    failing = call("sbatch", "--parsable", "--output=/dev/null", "--wrap=false")
+    events = once(
+        "-v", "-c", config_for(tmp_path, f'dependency = "afterok:{failing}"'), status=1, timeout=300
+    )
+    (failure,) = [each["reason"] for each in events if each["event"] == "job failed"]
+    assert "can never start (DependencyNeverSatisfied)" in failure
+    assert state_of(failure.split()[2]) == "CANCELLED"
+
+
+@on_cluster
+def test_variables_of_sbatch_do_not_override_the_config(tmp_path, cluster):
+    make_run(tmp_path / "exp", [1, 2])
+    variables = {
+        "PARTITION": "urgent",
+        "TIMELIMIT": "5",
+        "JOB_NAME": "x",
+        "MEM_PER_CPU": "1M",
+        "ARRAY_INX": "1-3",
+    }
+    environment = {**os.environ, **{f"SBATCH_{name}": value for name, value in variables.items()}}
+    events = once("-v", "-c", config_for(tmp_path, 'partition = "main"\nmem = "1G"'), env=environment)
+    (job,) = [each["ticket"] for each in events if "average" in each.get("job", "") and "ticket" in each]
+    shown = call("squeue", "--noheader", "--states=all", "--format=%j|%P|%l|%m|%K", f"--jobs={job}")
+    assert shown == "ckptd-average|main|6:00:00|1G|N/A"
 
 
 def order_for(run, job):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import subprocess
 import threading
@@ -14,6 +15,7 @@ from ckptd.config.daemon import SbatchOptions, Workers
 from ckptd.daemon.executors import slurm_job
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.jobs import Order, Outcome
+from ckptd.model.text import duration_text
 from ckptd.store import records
 from ckptd.store.directory import Directory
 
@@ -40,8 +42,16 @@ _INTERRUPTED = {
     "TIMEOUT": "ran out of time: raise timeout in [workers] if this repeats",
     _UNLISTED: "is no longer known to the cluster",
 }
-# Slurm accepts such a job, and then leaves it in the queue for good.
-_TOO_LONG = ("PartitionTimeLimit", "AssocMaxWallDurationPerJobLimit", "QOSMaxWallDurationPerJobLimit")
+# Slurm accepts a job that is pending for one of these reasons, and then leaves it in the queue for good.
+# Any other reason has `queue_timeout`.
+_NEVER_CLEARS = re.compile(
+    r"Partition(Time|Node)Limit|PartitionConfig|(Assoc|QOS)Max\w+Per(Job|Node)\w*|QOSMin\w+|MaxMemPerLimit"
+    r"|DependencyNeverSatisfied|BadConstraints|Invalid(Account|QOS)|(Account|QOS)NotAllowed"
+)
+# Variables like these would change a job, hide it from squeue, or have scancel ask a question.
+_VARIABLES = ("SBATCH_", "SQUEUE_", "SCANCEL_")
+# Many sites set these for every user. They count only where the config is silent, since flags beat them.
+_SITE_DEFAULTS = ("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS")
 
 
 class _Status(NamedTuple):
@@ -64,9 +74,10 @@ class _Controller:
         self._lock = threading.Lock()
 
     def run(self, *arguments: str, given: str = "") -> str:
-        # A user's own defaults for these commands would hide jobs, or ask questions.
         plain = {
-            name: text for name, text in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))
+            name: text
+            for name, text in os.environ.items()
+            if name in _SITE_DEFAULTS or not name.startswith(_VARIABLES)
         }
         try:
             return subprocess.run(
@@ -140,6 +151,7 @@ class SlurmExecutor:
         self.capacity = workers.count
         self.timeout = workers.timeout
         self._options = workers.slurm
+        self._queue_timeout = workers.queue_timeout
         self._controller = _Controller(workers.slurm)
         self._look_at: dict[str, float] = {}
 
@@ -198,14 +210,26 @@ class SlurmExecutor:
         job = f"Slurm job {order.ticket}"
         if status.state == "OUT_OF_MEMORY":
             return Outcome(error=f"{job} ran out of memory: raise mem in [workers.slurm]")
-        if status.state == "PENDING" and status.reason in _TOO_LONG:
+        if status.state == "PENDING" and (why := self._why_give_up(status)):
             self.cancel(order)
-            return Outcome(error=f"{job} can never start ({status.reason}): lower timeout in [workers]")
+            return Outcome(error=f"{job} {why}")
         lagging = status.state in ("COMPLETED", _UNLISTED) and time.monotonic() - status.since < _RESULT_LAG
         if status.state not in _INTERRUPTED or lagging:
             return None
         words = f" ({last_words})" if last_words else ""
         return Outcome(error=f"{job} {_INTERRUPTED[status.state]}{words}", transient=True)
+
+    def _why_give_up(self, pending: _Status) -> str:
+        if _NEVER_CLEARS.fullmatch(pending.reason):
+            too_long = "TimeLimit" in pending.reason or "Wall" in pending.reason
+            fix = "lower timeout in [workers]" if too_long else "check [workers.slurm]"
+            return f"can never start ({pending.reason}): {fix}"
+        if 0 < self._queue_timeout < time.monotonic() - pending.since:
+            return (
+                f"did not start within {duration_text(self._queue_timeout)} ({pending.reason}): "
+                "check [workers.slurm], or raise queue_timeout in [workers]"
+            )
+        return ""
 
     def cancel(self, order: Order) -> None:
         self._forget(order)

@@ -2,10 +2,12 @@
 
 import getpass
 import os
+import stat
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,40 @@ _FAILURES = {
 }
 
 
+def _public_name(path: Path) -> str:
+    """As much of the path as any user could list, and in place of the rest its inode number."""
+    for above in reversed(path.parents):
+        if ~os.stat(above).st_mode & (stat.S_IROTH | stat.S_IXOTH):
+            return f"{above / 'inode'}-{os.stat(path).st_ino}"
+    return str(path)
+
+
+class _PublicView:
+    """The metrics as the port shows them, which every user of this host can reach."""
+
+    def __init__(self, exporter: "Exporter", supervisor: Supervisor) -> None:
+        self._exporter = exporter
+        self._supervisor = supervisor
+        self._names: dict[Path, str] = {}
+
+    def collect(self) -> list[Metric]:
+        hung = [watch for watch in list(self._supervisor.watchers) if self._supervisor.is_stalled(watch)]
+        names: dict[Path, str] = {}
+
+        def name(path: Path) -> str:
+            if path not in names:
+                # A mount that hangs or fails cannot be asked, so its paths keep the names that they had.
+                names[path] = self._names.get(path, f"unreachable-{len(names)}")
+                if not any(map(path.is_relative_to, hung)):
+                    with suppress(OSError):
+                        names[path] = _public_name(path)
+            return names[path]
+
+        metrics = list(self._exporter.collect(name))
+        self._names = names
+        return metrics
+
+
 class Exporter:
     def __init__(self, supervisor: Supervisor, config: Prometheus) -> None:
         self._supervisor = supervisor
@@ -51,8 +87,10 @@ class Exporter:
             # The file may be on a mount that hangs.
             self._writer = threading.Thread(target=self._keep_written, args=[file], daemon=True)
         if config.port and not supervisor.shared.once:
+            public = CollectorRegistry()
+            public.register(_PublicView(self, supervisor))
             try:
-                start_http_server(config.port, LOOPBACK, self._registry)
+                start_http_server(config.port, LOOPBACK, public)
             except OSError as error:
                 raise UsageError(
                     f"cannot serve metrics on {LOOPBACK}:{config.port} ({error.strerror}): "
@@ -102,9 +140,9 @@ class Exporter:
             family.add_metric([self._user, printable(key)], value)
         return family
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self, named: Callable[[Path], str] = str) -> Iterator[Metric]:
         supervisor, family, now = self._supervisor, self._family, time.time()
-        plans = {survey.run.path: survey.plan for survey in supervisor.surveys()}
+        plans = {named(survey.run.path): survey.plan for survey in supervisor.surveys()}
         kept = {
             run: [each.checkpoint for each in plan.decisions if not each.remove]
             for run, plan in plans.items()
@@ -114,11 +152,13 @@ class Exporter:
         counts = ((run, len(checkpoints)) for run, checkpoints in kept.items())
         yield family("kept_checkpoints", "Number of checkpoints that stay.", "run", counts)
         yield family("trash_bytes", "Size of the trash.", "run", ((run, plans[run].trash) for run in plans))
-        ages = ((run, now - max(each.checkpoint.time for each in plans[run].decisions)) for run in plans)
+        saved = {run: max(each.checkpoint.time for each in plan.decisions) for run, plan in plans.items()}
+        yield family("newest_checkpoint_timestamp_seconds", "When the last save was.", "run", saved.items())
+        ages = ((run, now - at) for run, at in saved.items())
         yield family("newest_checkpoint_age_seconds", "Time since the last save.", "run", ages)
         yield family("run_done", "1 once the run is done.", "run", ((run, plans[run].done) for run in plans))
         stalled = (
-            (path, watcher.is_alive() and supervisor.is_stalled(path))
+            (named(path), watcher.is_alive() and supervisor.is_stalled(path))
             for path, watcher in list(supervisor.watchers.items())
         )
         yield family("watch_stalled", "1 while a watch waits for its file system.", "watch", stalled)
