@@ -11,13 +11,13 @@ from ckptd.api.picks import metrics_found, series_of
 from ckptd.api.runs import PathLike, one_run, survey_all
 from ckptd.config.average import Average
 from ckptd.config.setup import Setup
-from ckptd.jobs.search import Candidate
+from ckptd.jobs.average_maker import Candidate
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.run import Checkpoint, State
 from ckptd.model.text import listed
 from ckptd.policy.health import checked_series
 from ckptd.policy.selection import select
-from ckptd.survey.surveyor import Survey
+from ckptd.survey.survey import Survey
 
 
 def _candidate(run: Path, checkpoint: Checkpoint) -> Candidate:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
-from ckptd import averaging
+from msgspec.structs import replace
+
 from ckptd.api import average_inputs
 from ckptd.api.pinning import checkpoint_at
 from ckptd.api.runs import PathLike, as_paths
@@ -15,14 +16,12 @@ from ckptd.config.average import Average, Scheme
 from ckptd.config.location import local_path
 from ckptd.config.policy import Policy
 from ckptd.config.validate import validate
-from ckptd.jobs.evaluation import evaluate as evaluate_model
-from ckptd.jobs.search import AverageMaker, Candidate, Progress
-from ckptd.jobs.tasks import running_shares, running_weights
+from ckptd.jobs.average_maker import AverageMaker, Candidate, Progress
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.jobs import Outcome
 from ckptd.model.run import Contents
 from ckptd.model.stored import Manifest
-from ckptd.policy.averages import MAX_FOLDS, evaluator_of, recipe_of
+from ckptd.policy.averages import evaluator_of, recipe_of
 from ckptd.store import outputs, records
 from ckptd.store.access import finalise, tree
 from ckptd.store.directory import Directory
@@ -180,21 +179,11 @@ def _make(
     candidates: Sequence[Candidate], out: Path, settings: Average, policy: Policy, progress: Progress | None
 ) -> Outcome:
     recipe, evaluator, keys = recipe_of(settings), evaluator_of(policy), policy.weights_key
-    if not recipe.running:
-        return AverageMaker(
-            candidates, out, recipe, evaluator, {}, weights_key=keys, threads=_THREADS, progress=progress
-        ).make()
-    sources = [each.source for each in candidates]
-    accumulator = out.parent.with_name("accumulator")
-    for done in range(0, len(sources), MAX_FOLDS):
-        batch, folded = sources[done : done + MAX_FOLDS], accumulator.with_name("folded")
-        shares = running_shares(recipe, done, len(batch))
-        averaging.fold(
-            accumulator if done else None, batch, shares, folded, weights_key=keys, progress=progress
-        )
-        folded.replace(accumulator)
-    averaging.export(accumulator, sources[-1], out, contents=recipe.contents, weights_key=keys)
-    metrics = evaluator.named(evaluate_model(evaluator, out)) if evaluator else {}
-    return Outcome(
-        used=tuple(range(len(sources))), weights=running_weights(recipe, len(sources)), metrics=metrics
+    maker = AverageMaker(
+        candidates, out, recipe, evaluator, {}, weights_key=keys, threads=_THREADS, progress=progress
     )
+    if not recipe.running:
+        return maker.make()
+    accumulator = out.parent.with_name("accumulator")
+    outcome = maker.fold(None, 0, accumulator)
+    return replace(outcome, metrics=maker.export(accumulator, candidates[-1].source))

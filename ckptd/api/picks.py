@@ -9,7 +9,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import listed
 from ckptd.policy.health import CheckedSeries, checked_series, ranked
-from ckptd.survey.surveyor import Survey
+from ckptd.survey.survey import Survey
 
 
 def series_of(survey: Survey, series: str | None) -> list[CheckedSeries]:

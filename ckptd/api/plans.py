@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ckptd.api.runs import Found, PathLike, Surveyed, as_paths, survey_all
 from ckptd.config.setup import Setup, policy_flags
-from ckptd.model.report import AverageReport, CheckpointReport, Report, RunReport
+from ckptd.model.report import AverageReport, CheckpointReport, PurgeReport, Report, RunReport
 from ckptd.policy.describe import describe
 from ckptd.policy.space import eviction_order
 
@@ -52,12 +52,14 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
             metrics=each.checkpoint.metrics,
             action="remove" if each.remove else "keep",
             reasons=[*each.reasons, *([f"once {each.waits_for}"] if each.waits_for else ())],
+            reason_kinds=[reason.kind for reason in each.why],
             series=each.series,
             members=[run / member for member in each.checkpoint.members],
             size=each.checkpoint.size,
             time=each.checkpoint.time,
             waits_for=each.waits_for or None,
-            slim=each.slim,
+            slim=each.slim is not None,
+            trash_for=(0.0 if each.purged_early else each.trash_for) if each.remove or each.slim else None,
             evict_order=evict_order.get(path),
         )
         for each in sorted(plan.decisions, key=lambda each: (each.checkpoint.step, each.series))
@@ -79,6 +81,10 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
         warnings=[*plan.warnings, *plan.run.hints],
         checkpoints=checkpoints,
         averages=averages,
+        purges=[
+            PurgeReport(path=run / each.entry.path, size=each.entry.frees, reason=each.reason)
+            for each in plan.purges
+        ],
         trainer=plan.run.trainer or None,
         policy=describe(policy),
         policy_recorded=found.recorded,

@@ -17,9 +17,12 @@ from ckptd.model.layout import STATE
 from ckptd.model.metric import Metric
 from ckptd.model.stored import Owner
 from ckptd.model.text import listed
+from ckptd.policy.describe import is_stricter
 from ckptd.store import locks, staging, state
 from ckptd.store.directory import Directory
-from ckptd.survey.surveyor import Survey, Surveyor, foreign, limits_of, pressures_of, recorded_policies
+from ckptd.survey.room import claims_of, pressures_of
+from ckptd.survey.survey import Survey
+from ckptd.survey.surveyor import Surveyor, foreign, recorded_policies
 from ckptd.system.mounts import Mounts
 
 PathLike = str | os.PathLike[str]
@@ -91,8 +94,13 @@ class _Look:
                 # Only a metric that is wanted is read from every source, and explained where it is missing.
                 keep = policy.keep.model_copy(update={"best_by": (str(Metric.parse(self._by)),)})
                 policy = policy.model_copy(update={"keep": keep})
+            stricter = bool(
+                owner and not policies and is_stricter(policy, recorded_policies(owner, surveyor.path)[0])
+            )
             queued = [order.job for order in orders if order.ticket]
-            survey = surveyor.look(directory, policy, inherited=policies[1:], in_flight=queued, doubt=doubt)
+            survey = surveyor.look(
+                directory, policy, stricter=stricter, inherited=policies[1:], in_flight=queued, doubt=doubt
+            )
         return Found(survey, owner, watched, bool(policies))
 
 
@@ -104,7 +112,7 @@ def survey_all(
     `by` is a metric that the caller will rank by. Without `deep`, only the roots themselves count as runs.
     """
     warnings = setup.check(config_paths=True)
-    runs, failed, mounts = [], False, Mounts()
+    by_root, failed, mounts = {}, False, Mounts()
     for root in setup.roots():
         paths = find_runs(
             root.path,
@@ -133,11 +141,15 @@ def survey_all(
                 break
             time.sleep(max(settling.values()))
             looks = {path: looks[path] for path in settling}
-        surveys = [each.survey for each in found.values()]
-        pressures = pressures_of(limits_of(root.watch, surveys), surveys)
-        for path, each in sorted(found.items()):
-            each.survey.press(pressures.get(path, Pressure()))
-            if each.survey.plan.decisions or each.survey.plan.warnings or each.survey.run.hints or each.owner:
+        by_root[root] = [found[path] for path in sorted(found)]
+    runs = []
+    claims = claims_of(each.survey for of_root in by_root.values() for each in of_root)
+    for root, of_root in by_root.items():
+        surveys = [each.survey for each in of_root]
+        pressures = pressures_of(root.watch, surveys, claims - claims_of(surveys))
+        for each in of_root:
+            each.survey.press(pressures.get(each.survey.run.path, Pressure()))
+            if each.survey.plan.decisions or each.survey.plan.notes or each.survey.run.hints or each.owner:
                 runs.append(each)
     return Surveyed(runs, warnings, failed)
 

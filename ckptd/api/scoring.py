@@ -8,7 +8,7 @@ from ckptd.model.errors import UsageError
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Run
 from ckptd.policy.health import checked_series, ranked
-from ckptd.survey.surveyor import Survey
+from ckptd.survey.survey import Survey
 
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
 

@@ -18,7 +18,7 @@ from ckptd.model.text import counted, score_text, short, size_text, steps_text
 # A series with more rows than this is folded. Each stretch of like rows keeps its first and last few.
 _FOLD_ABOVE = 20
 _ENDS = 2
-_ROUTINE = ("every ", "within ")
+_ROUTINE = {"every", "within"}
 _ACTION_STYLES = {"keep": "green", "remove": "red"}
 
 
@@ -43,7 +43,7 @@ def _action(checkpoint: CheckpointReport) -> Text:
 
 
 def _why(checkpoint: CheckpointReport) -> str:
-    reasons = [each for each in checkpoint.reasons if each != f"once {checkpoint.waits_for}"]
+    reasons = checkpoint.reasons[: len(checkpoint.reason_kinds)]
     reasons += ["its optimizer state goes"] * checkpoint.slim
     reasons += [f"#{checkpoint.evict_order} to be evicted"] * bool(checkpoint.evict_order)
     return "; ".join(reasons)
@@ -52,13 +52,16 @@ def _why(checkpoint: CheckpointReport) -> str:
 def _kind(checkpoint: CheckpointReport) -> tuple[object, ...]:
     """Rows of one kind fold together. A rank that keeps a checkpoint, or an early eviction, is its own."""
     if checkpoint.action == "remove":
-        return checkpoint.waits_for, "diverged" in checkpoint.reasons
-    reasons = [each.partition(" #")[0] if each.startswith("last") else each for each in checkpoint.reasons]
+        return checkpoint.waits_for, "diverged" in checkpoint.reason_kinds
+    reasons = [
+        kind if kind == "last" else words
+        for kind, words in zip(checkpoint.reason_kinds, checkpoint.reasons, strict=True)
+    ]
     return checkpoint.slim, min(checkpoint.evict_order or 0, _ENDS + 1), reasons
 
 
 def _is_routine(checkpoint: CheckpointReport) -> bool:
-    return checkpoint.action == "remove" or all(each.startswith(_ROUTINE) for each in checkpoint.reasons)
+    return checkpoint.action == "remove" or _ROUTINE.issuperset(checkpoint.reason_kinds)
 
 
 def _stretches(series: Sequence[CheckpointReport]) -> list[list[CheckpointReport]]:
@@ -122,6 +125,11 @@ def _outcome(runs: Sequence[RunReport]) -> Text:
         words = f"Would remove nothing; {used} in use, with the trash."
     if slim := sum(each.slim for each in checkpoints):
         words += f" Would slim {slim}."
+    if final := sum(each.action == "remove" and each.trash_for == 0 for each in checkpoints):
+        words += f" {counted(final, 'removal')} could not be undone."
+    if purges := [each for run in runs for each in run.purges]:
+        why = " or ".join(dict.fromkeys(each.reason for each in purges))
+        words += f" Would empty {size_text(sum(each.size for each in purges))} of trash, since {why}."
     if any(run.peak_bytes is None for run in runs):
         peak = " Under this policy, disk use grows with the run."
     else:

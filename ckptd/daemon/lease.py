@@ -1,17 +1,15 @@
-"""A daemon's right to act on one run, and the stored state that it owns while it has that right."""
+"""A daemon's right to act on one run, and its record of who acts under which policy."""
 
 import os
 import socket
 import time
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from ckptd.config.policy import Policy
 from ckptd.daemon.run_log import RunLog
-from ckptd.model.stored import Facts, Owner
+from ckptd.model.stored import Owner
 from ckptd.policy.describe import describe, is_stricter
-from ckptd.store import locks, state
+from ckptd.store import locks, records, state
 from ckptd.store.directory import Directory, unless_full
 from ckptd.survey.surveyor import recorded_policies
 
@@ -19,7 +17,6 @@ from ckptd.survey.surveyor import recorded_policies
 class RunLease:
     def __init__(self, log: RunLog) -> None:
         self.acting = False
-        self.facts = self._saved = Facts()
         # The policies of the daemons that this one took over from.
         self.inherited: list[Policy] = []
         # `status` holds the lease for an instant to test it, so only a second refusal means a daemon.
@@ -53,19 +50,13 @@ class RunLease:
             if not acquired:
                 self._stand_by(owner, recorded, policy)
                 return False
-            facts = state.read_facts(run) or Facts()
-            with unless_full(), locks.editing(run):
-                state.sweep(run)
         except BaseException:
             self.release()
             raise
         if self.standing_by:
             self.inherited = [each for each in recorded if each.as_table() != policy.as_table()]
             self._log.say("info", "took over")
-        self._saved, self._recorded = facts, recorded[0] if recorded else None
-        # A new daemon may have the extra, or the fix, that the last one lacked.
-        health = {stamp: each for stamp, each in facts.health.items() if not each.unread}
-        self.facts = replace(facts, health=health, failures={})
+        self._recorded = recorded[0] if recorded else None
         self.acting, self.refusals = True, 0
         return True
 
@@ -82,14 +73,15 @@ class RunLease:
             )
             self._log.say_once("stricter", "warning", "stricter policy", reason=reason)
 
+    def is_stricter(self, policy: Policy) -> bool:
+        """Whether the policy may remove what the one on record keeps."""
+        return policy is not self._recorded and is_stricter(
+            policy, self._recorded or Policy.model_construct()
+        )
+
     def record(self, run: Directory, policy: Policy, depth: int, relative: Path) -> None:
-        """Note the policy in force. A first one, or a stricter one, engages the brake."""
         if policy is self._recorded:
             return
-        if self._recorded is None or is_stricter(policy, self._recorded):
-            self.facts = replace(self.facts, braked_at=time.time())
-            # Before the policy, or a crash would lose the brake.
-            self.save(run)
         owner = Owner(
             host=socket.gethostname(),
             pid=os.getpid(),
@@ -100,15 +92,8 @@ class RunLease:
             relative=str(relative),
         )
         with unless_full():
-            state.write_owner(run, owner)
+            records.write(run, state.OWNER, owner)
             self._recorded = policy
-
-    def save(self, run: Directory) -> None:
-        """On a full disk the facts stay in memory, so that the daemon can still free space."""
-        if self.facts != self._saved:
-            with unless_full():
-                state.write_facts(run, self.facts)
-                self._saved = self.facts
 
     def release(self) -> None:
         self.acting = False

@@ -45,7 +45,7 @@ class Queue:
         self.threads = threads
         self._lanes = {True: _Lane(urgent, {}), False: _Lane(heavy, {})}
         self._running: dict[Key, Running] = {}
-        self._is_stalled = is_stalled
+        self.is_stalled = is_stalled
         self._lock = threading.RLock()
 
     def _executor(self, job: AnyJob) -> Executor:
@@ -64,7 +64,7 @@ class Queue:
                 else:
                     lane.waiting.pop(str(run), None)
 
-    def take(self, watch: Path, held_back: Callable[[str], bool]) -> AnyJob | None:
+    def take(self, watch: Path, must_wait: Callable[[AnyJob], bool]) -> AnyJob | None:
         """The next job that this watch should start, if a worker is free and it is this watch's turn."""
         with self._lock:
             for urgent, lane in self._lanes.items():
@@ -72,7 +72,7 @@ class Queue:
                     each.order.job.urgent == urgent
                     and not self._has_ended(each)
                     # A worker that hangs on one watch's mount is no loss to the others.
-                    and (each.watch == watch or not self._is_stalled(each.watch))
+                    and (each.watch == watch or not self.is_stalled(each.watch))
                     for each in self._running.values()
                 )
                 if busy >= lane.executor.capacity or not lane.waiting:
@@ -80,8 +80,9 @@ class Queue:
                     continue
                 lane.free_since = lane.free_since or time.monotonic()
                 for run, (owner, jobs) in lane.waiting.items():
-                    job = next((job for job in jobs if job.key not in self._running), None)
-                    if job is None or (owner == watch and held_back(run)):
+                    free = (job for job in jobs if job.key not in self._running)
+                    job = next((job for job in free if owner != watch or not must_wait(job)), None)
+                    if job is None:
                         continue
                     if owner == watch:
                         jobs.remove(job)

@@ -2,9 +2,10 @@
 
 import time
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptd.config.roots import Root
@@ -15,9 +16,8 @@ from ckptd.daemon.schedule import BEHIND_EVENTS, Schedule, jittered, poll_interv
 from ckptd.model.context import Pressure
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import AnyJob
-from ckptd.policy.limits import Limit
-from ckptd.policy.space import trash_to_empty
-from ckptd.survey.surveyor import Survey, has_room, limits_of, pressures_of
+from ckptd.survey.room import claims_of, pressures_of
+from ckptd.survey.survey import Survey
 
 # `--once` waits this many times for a run to settle, and then leaves it to the trainer that is still saving.
 _MAX_WAITS = 12
@@ -35,6 +35,16 @@ class Shared:
     once: bool
     poll: bool
     stalled_after: float | None = None
+    # By watch, and then by device: the room that its runs claim. None until its first pass.
+    claims: dict[Path, Counter[int] | None] = field(default_factory=dict)
+
+    def claimed_beside(self, watch: Path) -> Counter[int]:
+        return sum((each for path, each in self.claims.copy().items() if each and path != watch), Counter())
+
+    def awaits_claims(self) -> bool:
+        return any(
+            each is None and not self.queue.is_stalled(path) for path, each in self.claims.copy().items()
+        )
 
 
 class Reconciler:
@@ -54,6 +64,10 @@ class Reconciler:
         self._shared = shared
         self._beat = beat
         self._progress_at = 0.0
+        # The runs that a limit bears on, and what other watches claimed, when the room was last shared out.
+        self._pressed: set[Path] = set()
+        self._claimed_elsewhere: Counter[int] = Counter()
+        shared.claims[root.below] = None
         self._waits: dict[Path, int] = {}
         self._changed_at: dict[Path, float] = {}
         # By directory: the runs that look for logs there.
@@ -105,7 +119,7 @@ class Reconciler:
 
     @property
     def failed(self) -> bool:
-        failures = (controller.lease.facts.failures for controller in self.controllers.values())
+        failures = (each.facts.current.failures for each in self.controllers.values() if each.lease.acting)
         return bool(self.broken) or any(not each.transient for table in failures for each in table.values())
 
     @contextmanager
@@ -132,10 +146,11 @@ class Reconciler:
             self.schedule.after(controller.path, 0)
             with self._isolated(controller):
                 controller.finish(order, outcome)
-        if looked := self._look(self.schedule.take_due()):
+        looked = self._look(self.schedule.take_due())
+        if looked or self._claimed_elsewhere != self._shared.claimed_beside(self.root.below):
+            self._share_room(looked)
             self._act(looked)
-        # A run that is due has changed since its jobs were planned.
-        while job := queue.take(self.root.below, lambda run: self.schedule.is_due(Path(run))):
+        while job := queue.take(self.root.below, self._must_wait):
             self._start(job)
         if time.monotonic() < self._progress_at:
             return
@@ -143,6 +158,15 @@ class Reconciler:
         for running in queue.running(self.root.below):
             if running.order.staging:
                 running.progress = self.controllers[Path(running.order.job.run)].progress(running.order)
+
+    def _must_wait(self, job: AnyJob) -> bool:
+        """A job waits if its run, or the room that other watches claim, has changed since its plan."""
+        if self.schedule.is_due(Path(job.run)):
+            return True
+        return bool(job.bytes) and (
+            self._shared.awaits_claims()
+            or self._claimed_elsewhere != self._shared.claimed_beside(self.root.below)
+        )
 
     def _start(self, job: AnyJob) -> None:
         controller = self.controllers[Path(job.run)]
@@ -175,26 +199,22 @@ class Reconciler:
                         self._changed_at[path] = started - (0 if before else max(0, time.time() - newest))
         return looked
 
-    def _act(self, looked: dict[RunController, float]) -> None:
-        surveys = [controller.survey for controller in looked if controller.survey]
-        # Only when room is short do the other runs matter, and there may be thousands.
-        limits = []
-        if not has_room(self.root.watch, surveys, self.surveys):
-            surveys = self.surveys()
-            limits = limits_of(self.root.watch, surveys)
-        pressures = pressures_of(limits, surveys)
-        for path, pressure in pressures.items():
-            controller = self.controllers[path]
-            if (
-                controller not in looked
-                and controller.survey
-                and controller.survey.context.pressure.evict != pressure.evict
-            ):
+    def _share_room(self, looked: Collection[RunController]) -> None:
+        """Tell each new plan what the limits ask of it. Another run becomes due if that has changed."""
+        surveys, self._claimed_elsewhere = self.surveys(), self._shared.claimed_beside(self.root.below)
+        pressures = pressures_of(self.root.watch, surveys, self._claimed_elsewhere)
+        self._shared.claims[self.root.below] = claims_of(surveys)
+        for path in pressures.keys() | self._pressed:
+            controller, pressure = self.controllers.get(path), pressures.get(path, Pressure())
+            if controller is None or controller.survey is None:
+                continue
+            if controller in looked:
+                controller.survey.press(pressure)
+            elif controller.survey.context.pressure.actions != pressure.actions:
                 self.schedule.after(path, 0)
-        for controller in looked:
-            if controller.survey:
-                controller.survey.press(pressures.get(controller.path, Pressure()))
-        self._make_room(list(looked), limits)
+        self._pressed = set(pressures)
+
+    def _act(self, looked: dict[RunController, float]) -> None:
         for controller, took in looked.items():
             if not self._beat():
                 return
@@ -219,42 +239,3 @@ class Reconciler:
                     self.unfinished.add(path)
         quiet_for = time.monotonic() - self._changed_at.get(path, time.monotonic())
         self.schedule.after(path, jittered(poll_interval(quiet_for) if self.polling else BEHIND_EVENTS))
-
-    def _make_room(self, looked: Sequence[RunController], limits: Sequence[Limit]) -> None:
-        """Empty trash early, so that the next saves and the jobs fit."""
-        acting = {
-            controller.path: (controller, controller.survey)
-            for controller in looked
-            if controller.survey and controller.lease.acting
-        }
-        emptied: set[str] = set()
-
-        def empty(runs: Sequence[Path], needed: int) -> None:
-            entries = []
-            for controller in map(self.controllers.__getitem__, runs):
-                if controller.survey and controller.lease.acting and not controller.survey.run.doubt:
-                    needed -= sum(
-                        each.frees for each in controller.survey.context.trash if each.id in emptied
-                    )
-                    entries += [
-                        (controller, each)
-                        for each in controller.survey.context.trash
-                        if each.id not in emptied
-                    ]
-            for controller, entry in trash_to_empty(entries, needed):
-                emptied.add(entry.id)
-                with self._isolated(controller):
-                    if controller.purge([entry], "room is short"):
-                        self.schedule.after(controller.path, 0)
-
-        for path, (controller, survey) in acting.items():
-            budget = survey.keep.budget
-            over = survey.plan.used + survey.plan.room_wanted - budget if budget else 0
-            if (needed := max(over, controller.shortfall)) > 0:
-                empty([path], needed)
-            controller.shortfall = 0
-        for limit in limits:
-            runs = [plan.run.path for plan in limit.plans]
-            wanted = max((acting[path][1].plan.room_wanted for path in runs if path in acting), default=None)
-            if wanted is not None and wanted > limit.room:
-                empty(runs, wanted - limit.room)

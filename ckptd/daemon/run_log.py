@@ -1,26 +1,20 @@
 """Turns a run's plans into events, saying each thing once."""
 
-import re
 import time
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ckptd.daemon.events import Events, Level
-from ckptd.model.plan import AverageState, Decision
+from ckptd.model.plan import AverageState, Decision, Plan
 from ckptd.model.run import Checkpoint, State
+from ckptd.model.stored import TrashEntry
+from ckptd.model.text import duration_text, listed
 from ckptd.policy.describe import describe
-from ckptd.survey.surveyor import Survey
+from ckptd.policy.space import gap_between
+from ckptd.survey.survey import Survey
 
 MIN_STALL = 600.0
 _STALL_GAPS = 3
-_NUMBERS = re.compile(r"\d+")
-
-
-@lru_cache(maxsize=1024)
-def _gist(reasons: tuple[str, ...]) -> frozenset[str]:
-    """Without the numbers, since a change of rank or count is no news."""
-    return frozenset(_NUMBERS.sub("", reason) for reason in reasons if "the job" not in reason)
 
 
 class RunLog:
@@ -28,8 +22,8 @@ class RunLog:
         self._events = events
         self._run = run
         self._policy = ""
-        # The gist of what was last said.
-        self._decisions: dict[str, frozenset[str]] = {}
+        # What was last said of each checkpoint: the kinds and subjects of its reasons.
+        self._decisions: dict[str, set[tuple[str, str]]] = {}
         self._notes: set[str] = set()
         self._once: dict[str, str] = {}
 
@@ -48,8 +42,8 @@ class RunLog:
     def about(self, checkpoint: Checkpoint) -> dict[str, Any]:
         return {"checkpoint": str(self._run / checkpoint.path), "step": checkpoint.step}
 
-    def plan(self, survey: Survey, *, dry_run: bool, familiar: bool) -> None:
-        """`familiar`: an earlier daemon has said why each of these checkpoints stays."""
+    def plan(self, survey: Survey, *, dry_run: bool, explained_before: bool) -> None:
+        """`explained_before`: an earlier daemon has said why each of these checkpoints stays."""
         plan = survey.plan
         if plan.decisions and (sentence := describe(survey.policy)) != self._policy:
             self._policy = sentence
@@ -61,27 +55,23 @@ class RunLog:
             checkpoint = decision.checkpoint
             if checkpoint.state is State.CHANGING or (decision.remove and not dry_run):
                 continue
-            gist = self._decisions[checkpoint.identity] = _gist(
-                ("remove",) if decision.remove else decision.reasons
-            )
-            if not familiar and not gist <= said.get(checkpoint.identity, frozenset()):
+            # A change of rank, or a job that comes and goes, is no news.
+            gist = {(each.kind, each.subject) for each in decision.why if each.kind != "in use"}
+            gist = self._decisions[checkpoint.identity] = {("remove", "")} if decision.remove else gist
+            if not explained_before and not gist <= said.get(checkpoint.identity, set()):
                 self._decision(decision)
 
         notes: dict[str, tuple[Level, str, dict[str, Any]]] = {}
-        for text in plan.warnings:
-            # Failures and divergence have events of their own.
-            if dry_run or not (" DIVERGED " in text or (" failed " in text and text.startswith("the job"))):
-                notes[_NUMBERS.sub("", text) if "room" in text else text] = (
-                    "warning",
-                    "warning",
-                    {"reason": text},
-                )
+        for note in plan.notes:
+            # The other kinds have events of their own.
+            if dry_run or note.kind == "general":
+                notes[note.topic or note.text] = "warning", "warning", {"reason": note.text}
         for text in plan.run.hints:
             notes[text] = "info", "hint", {"reason": text}
         for average in plan.averages:
             fields = {"output": str(average.output)}
             if average.state is AverageState.WAITING:
-                key = str(average.output) + _NUMBERS.sub("", average.note)
+                key = f"{average.output} {average.waits_for}"
                 notes[key] = "info", "average waits", {**fields, "reason": average.note}
             elif dry_run and average.state is AverageState.DUE:
                 steps = [each.step for each in average.inputs]
@@ -99,6 +89,36 @@ class RunLog:
             **self.about(decision.checkpoint),
             reason=reason,
         )
+
+    def first_pass(self, plan: Plan) -> None:
+        """List what a first pass or a stricter policy is about to remove, and say what can be undone."""
+        removals = [each for each in plan.removals if each.first_pass]
+        early = sum(each.purged_early for each in removals)
+        if not removals[0].trash_for:
+            undo = "trash_for is 0"
+        elif early:
+            count = "all" if early == len(removals) else early
+            undo = f"room is short, so {count} of them will be deleted for good"
+        else:
+            undo = f"`ckptd trash restore` undoes it for {duration_text(removals[0].trash_for)}"
+        self.say(
+            "warning",
+            "about to remove",
+            count=len(removals),
+            bytes=plan.freeable,
+            checkpoints=listed((each.checkpoint.name for each in removals), 50),
+            reason=f"a first pass, or a stricter policy; {undo}",
+        )
+
+    def removed(self, decision: Decision, entry: TrashEntry) -> None:
+        fields = {**self.about(decision.checkpoint), "reason": "; ".join(entry.reasons), "bytes": entry.size}
+        fields |= {"archived_to": entry.archived_to} if entry.archived_to else {}
+        if decision.outright:
+            fields["reason"] += "; deleted at once, since the disk is full"
+            self.say("warning", "remove", **fields)
+            self.say("debug", "purge", checkpoint=fields["checkpoint"], bytes=entry.frees)
+        else:
+            self.say("info", "slim" if entry.slimmed else "remove", **fields)
 
     def milestones(self, survey: Survey, stalled_after: float | None) -> tuple[dict[str, str], float | None]:
         """Announce a new best, a divergence and a stall, each once across restarts.
@@ -128,8 +148,7 @@ class RunLog:
         if stalled_after is None:
             if not earlier:
                 return announced, None
-            gap = (newest.time - earlier[0].time) / max(1, newest.ordinal - earlier[0].ordinal)
-            stalled_after = max(MIN_STALL, _STALL_GAPS * gap)
+            stalled_after = max(MIN_STALL, _STALL_GAPS * gap_between(earlier[0], newest))
         if time.time() < newest.time + stalled_after:
             return announced | {"saving": "yes"}, newest.time + stalled_after
         # A run that had stopped before ckptd first saw it is not news.

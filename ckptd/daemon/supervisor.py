@@ -21,7 +21,7 @@ from ckptd.daemon.queue import Queue
 from ckptd.daemon.reconciler import Shared
 from ckptd.daemon.watcher import TICK, Watcher
 from ckptd.model.errors import CkptdError
-from ckptd.survey.surveyor import Survey
+from ckptd.survey.survey import Survey
 
 _TICK = 1.0
 _EXPAND_GLOBS_EVERY = 10.0
@@ -183,6 +183,9 @@ class Supervisor:
                 continue
             if watcher is None:
                 self.watchers[root.below] = Watcher(root, self.shared)
-                self.watchers[root.below].start()
             elif changed or root.nested != watcher.reconciler.root.nested:
                 watcher.reconfigure(root, announce=changed)
+        # Only now, so that each knows of all the others, whose runs may need room on its disk.
+        for watcher in self.watchers.values():
+            if watcher.ident is None:
+                watcher.start()

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from ckptd.daemon.schedule import BEHIND_EVENTS, jittered
 from ckptd.discovery import find_runs, run_of
 from ckptd.model.errors import explained
 from ckptd.policy.describe import describe
-from ckptd.survey.surveyor import Survey
+from ckptd.survey.survey import Survey
 from ckptd.system.mounts import Mounts
 
 # The root itself is looked at this often, since its deletion or an unmount may send no event.
@@ -84,6 +85,7 @@ class Watcher(threading.Thread):
             if not self.scanned:
                 shared.events.emit("debug", "scanned", root=str(self.path), runs=len(reconciler.controllers))
             self.scanned = True
+            shared.claims[self.path] = shared.claims[self.path] or Counter()
             busy = shared.queue.has_work(self.path)
             next_in = reconciler.schedule.seconds_to_next()
             if shared.once and not (busy or reconciler.unfinished or next_in <= 0):
@@ -92,6 +94,8 @@ class Watcher(threading.Thread):
         self.failed |= reconciler.failed
         self.last_surveys = reconciler.surveys() if shared.once else []
         self._leave()
+        if not shared.once:
+            del shared.claims[self.path]
 
     def _leave(self) -> None:
         if self._observer:

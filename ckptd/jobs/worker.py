@@ -4,31 +4,24 @@ import multiprocessing
 import os
 import signal
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from ckptd.jobs.protocol import Work
+from ckptd.jobs.registry import KINDS
 from ckptd.model.errors import CkptdError
-from ckptd.model.jobs import Capture, Combine, Order, Outcome
+from ckptd.model.jobs import Order, Outcome
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import listed
 from ckptd.store.directory import Directory
-
-NICENESS = 10
-_LOWEST_IO_PRIORITY = 7
+from ckptd.system.priority import lower_priority
 
 
 def settle_in() -> None:
-    """Step aside for the trainer, and arrange to die with the daemon."""
-    import psutil
-
+    """Yield to the trainer, and arrange to die with the daemon."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    process = psutil.Process()
-    with suppress(psutil.Error, AttributeError):
-        process.nice(max(NICENESS, process.nice()))
-        if process.ionice().ioclass != psutil.IOPRIO_CLASS_IDLE:
-            process.ionice(psutil.IOPRIO_CLASS_BE, _LOWEST_IO_PRIORITY)
+    lower_priority()
     threading.Thread(target=_die_with_daemon, daemon=True).start()
 
 
@@ -59,7 +52,7 @@ def perform(order: Order) -> Outcome:
     """Do one job. Nothing that it found counts if its inputs changed meanwhile."""
     try:
         with Directory.open(Path(order.job.run), root=Path(order.root)) as run:
-            home = os.open(".", os.O_PATH)
+            before = os.open(".", os.O_PATH)
             try:
                 if order.staging:
                     # Relative paths now lead into it, whatever is renamed or planted above.
@@ -67,38 +60,35 @@ def perform(order: Order) -> Outcome:
                         os.fchdir(staging.fd)
                 return _guarded(run, order)
             finally:
-                os.fchdir(home)
-                os.close(home)
+                os.fchdir(before)
+                os.close(before)
     except (OSError, CkptdError) as error:
         return Outcome.of(error)
 
 
 def _guarded(run: Directory, order: Order) -> Outcome:
-    from ckptd.jobs.tasks import Task
-
     job = order.job
-    task = Task(run, order)
+    kind, work = KINDS[type(job)], Work(run, order)
     before = [_version(run, checkpoint) for checkpoint in job.reads]
     outcome = Outcome()
     if None not in before:
         try:
-            outcome = task.perform()
+            outcome = kind.perform(work, job)
         except Exception as error:
             outcome = Outcome.of(error)
     changed = [
         each for each, old in zip(job.reads, before, strict=True) if not _same(old, _version(run, each))
     ]
     if changed:
-        what = "that version is dropped" if isinstance(job, Capture) else "the work is dropped"
         names = listed(each.name for each in changed)
         health = {
             stamp: found
-            for stamp, found in task.health.items()
+            for stamp, found in work.health.items()
             if all(stamp != each.stamp for each in changed)
         }
         return Outcome(
-            error=f"{names} changed or vanished while it was read, so {what}", transient=True, health=health
+            error=f"{names} changed or vanished while it was read, so {kind.if_input_changed}",
+            transient=True,
+            health=health,
         )
-    known = job.evaluations if isinstance(job, Combine) else {}
-    evaluations = {key: result for key, result in task.evaluations.items() if key not in known}
-    return replace(outcome, health=task.health, evaluations=evaluations)
+    return replace(outcome, health=work.health, evaluations=work.evaluations)

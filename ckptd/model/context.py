@@ -17,14 +17,42 @@ class Output(Struct, frozen=True):
     size: int
 
 
-class Pressure(Struct, frozen=True, kw_only=True):
-    """What the limits of the whole watch mean for one run."""
+class Shortage(Struct, frozen=True):
+    bytes: int
+    # The limit that leaves too little room.
+    limit: str
 
-    # Bytes that can be written once the trash is emptied. None where there is plenty.
-    room: int | None = None
+
+class Pressure(Struct, frozen=True, kw_only=True):
+    """What budgets and the room on the disk ask of one run."""
+
+    # By `Job.label`: the jobs that must wait for room.
+    missing: dict[str, Shortage] = {}
     # Checkpoints to evict, each with the limit that calls for it.
     evict: dict[str, str] = {}
-    warning: str = ""
+    # What must leave the trash early: the ids of entries, and the names of checkpoints on their way there.
+    purge: frozenset[str] = frozenset()
+    warnings: tuple[str, ...] = ()
+
+    def __or__(self, other: "Pressure") -> "Pressure":
+        return Pressure(
+            missing=self.missing | other.missing,
+            evict=self.evict | other.evict,
+            purge=self.purge | other.purge,
+            warnings=(*self.warnings, *other.warnings),
+        )
+
+    @property
+    def actions(self) -> tuple[object, ...]:
+        """What it changes about a plan, less the figures that change with every write to the disk."""
+        return set(self.missing), self.evict, self.purge, self.warnings
+
+
+class FailedWrite(Struct, frozen=True):
+    """A write that found no room, whatever the file system reports."""
+
+    # The job that wrote. None for a removal, which could not even write its own record.
+    job: AnyJob | None = None
 
 
 class Context(Struct, frozen=True, kw_only=True):
@@ -38,5 +66,6 @@ class Context(Struct, frozen=True, kw_only=True):
     trash: tuple[TrashEntry, ...] = ()
     in_flight: tuple[AnyJob, ...] = ()
     pressure: Pressure = Pressure()
+    failed_write: FailedWrite | None = None
     # The run's path below its root. It names the run under an absolute `output_dir` or `archive_to`.
     relative: Path = Path()

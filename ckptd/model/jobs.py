@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ckptd.model.errors import NO_ROOM, explained
 from ckptd.model.health import Health
@@ -54,14 +54,19 @@ class Recipe(Struct, frozen=True, kw_only=True):
 class Job(Struct, frozen=True, kw_only=True, tag_field="kind", tag=str.lower):
     # Runs on this host whatever the executor, since retention waits for it.
     urgent: ClassVar[bool] = False
+    # It prepares its input's removal or slimming. So it protects nothing, and is of no use without that.
+    prepares_removal: ClassVar[bool] = False
 
     run: str
     series: str = ""
     name: str = ""
     inputs: tuple[Checkpoint, ...]
     weights_key: tuple[str, ...] = ()
-    # About how much it writes into the run.
+    # About how much it writes into the run's home, and the average that it publishes, if any.
     bytes: int = 0
+    output: str = ""
+    # Nobody asked for it, so no trash is emptied early to make room for it.
+    optional: bool = False
 
     @property
     def kind(self) -> str:
@@ -99,17 +104,17 @@ class Evaluate(Job, frozen=True, kw_only=True):
 
 
 class Slim(Job, frozen=True, kw_only=True):
-    pass
+    prepares_removal: ClassVar[bool] = True
 
 
 class Archive(Job, frozen=True, kw_only=True):
+    prepares_removal: ClassVar[bool] = True
     destination: str
 
 
 class Combine(Job, frozen=True, kw_only=True, tag="average"):
     """Make one average. For a running one, `inputs` are the checkpoints still to fold."""
 
-    output: str
     recipe: Recipe
     # Hashes of all that shapes the output, and of what shapes an accumulator.
     settings: str
@@ -147,13 +152,14 @@ AnyJob = Verify | Capture | Evaluate | Slim | Archive | Combine
 class Order(Stored, frozen=True, kw_only=True):
     """A job as a worker gets it."""
 
+    version: int = 1
     job: AnyJob
     # The watched directory. No symlink below it is followed.
     root: str
     # Where to write, relative to the run. Empty for a job that writes nothing.
     staging: str = ""
-    # Set where the average is published outside the run. It is staged there, under the same relative path.
-    shelf: str = ""
+    # Set where the average is published outside the home. It is staged there, under the same relative path.
+    output_dir: str = field(default="", name="shelf")
     threads: int = 1
     # The executor's name for the job, once it is submitted.
     ticket: str = ""

@@ -2,38 +2,69 @@
 
 from enum import StrEnum
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
 from ckptd.model.jobs import AnyJob
 from ckptd.model.run import Checkpoint, Run
-from ckptd.model.stored import Failure
+from ckptd.model.stored import Failure, TrashEntry
 
 Worth = tuple[int, float]
 
 
 class Reason(Struct, frozen=True, gc=False):
-    """Why a checkpoint stays."""
+    """Why a checkpoint stays or goes. Code goes by `kind`, and people read `str(reason)`."""
 
-    text: str
+    kind: str
+    # A format string, which may use `subject` and `number`. Users' text goes only into `subject`.
+    wording: str = "{subject}"
+    subject: str = ""
+    number: int = 0
     # Orders eviction, the lowest first. None for a protection, which nothing overrides.
     worth: Worth | None = None
+
+    def __str__(self) -> str:
+        return self.wording.format(subject=self.subject, number=self.number)
+
+
+class Note(Struct, frozen=True):
+    """A warning about a run."""
+
+    text: str
+    kind: Literal["general", "diverged", "job failed", "held back"] = "general"
+    # Set where the text holds figures that keep changing. Notes on the same topic are the same news.
+    topic: str = ""
 
 
 class Decision(Struct, frozen=True, kw_only=True):
     checkpoint: Checkpoint
     series: str
     remove: bool
-    reasons: tuple[str, ...]
+    why: tuple[Reason, ...]
     # What a removal still waits for: "verified" or "archived".
     waits_for: str = ""
     # The checkpoints that stay in its place. They must still be there when it goes.
     instead: tuple[Checkpoint, ...] = ()
     # Set if it stays only until space runs out.
     worth: Worth | None = None
-    # It stays, and its optimizer state goes.
-    slim: bool = False
-    diverged: bool = False
+    # Set if it stays, and its optimizer state goes.
+    slim: Reason | None = None
+    # How long the trash keeps what goes, and whether a first pass or a stricter policy is the cause.
+    trash_for: float = 0.0
+    first_pass: bool = False
+    # Room is so short that it will leave the trash at once, or that it cannot even enter it.
+    purged_early: bool = False
+    outright: bool = False
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        return tuple(map(str, self.why))
+
+
+class Purge(Struct, frozen=True):
+    entry: TrashEntry
+    reason: str
 
 
 class AverageState(StrEnum):
@@ -52,6 +83,8 @@ class AveragePlan(Struct, frozen=True, kw_only=True):
     inputs: tuple[Checkpoint, ...]
     state: AverageState
     note: str = ""
+    # While it waits, the kind of thing that it waits for: "inputs", "room" and so on.
+    waits_for: str = ""
     missing_bytes: int = 0
 
 
@@ -61,7 +94,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     decisions: tuple[Decision, ...] = ()
     averages: tuple[AveragePlan, ...] = ()
     jobs: tuple[AnyJob, ...] = ()
-    warnings: tuple[str, ...] = ()
+    purges: tuple[Purge, ...] = ()
+    notes: tuple[Note, ...] = ()
     # By series key: its best checkpoint by the main metric, and the first step known to have diverged.
     best: dict[str, Checkpoint] = {}
     diverged_at: dict[str, int] = {}
@@ -79,10 +113,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     # When the passing of time alone will change the plan.
     wake_at: float | None = None
 
-    # Bytes: in use now with the trash, in the trash, and wanted free for the next saves and the jobs.
+    # It has saved so lately that another save is expected.
+    live: bool = False
+    # Bytes: in use now with the trash, in the trash, and needed for its next saves unless it is done.
     used: int = 0
     trash: int = 0
-    room_wanted: int = 0
+    next_saves: int = 0
     # What its removals free, once the trash is emptied.
     freeable: int = 0
     # The most disk that the policy will need. None if that grows with the run.
@@ -91,3 +127,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def removals(self) -> list[Decision]:
         return [decision for decision in self.decisions if decision.remove]
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(note.text for note in self.notes)
+
+    @property
+    def reserve(self) -> int:
+        """The room that is kept free for it, if need be by emptying trash early."""
+        return self.next_saves if self.live else 0

@@ -12,6 +12,8 @@ class CheckpointReport(Struct, frozen=True, kw_only=True):
     metrics: dict[str, float]
     action: Literal["keep", "remove"]
     reasons: list[str]
+    # The same for programs: "best", "last", "pinned", "diverged" and so on.
+    reason_kinds: list[str]
     series: str
     # Everything that a removal moves.
     members: list[Path]
@@ -21,6 +23,8 @@ class CheckpointReport(Struct, frozen=True, kw_only=True):
     waits_for: str | None
     # It stays, and its optimizer state goes.
     slim: bool
+    # For how many seconds its removal or slimming can be undone. 0 where room is too short for that.
+    trash_for: float | None
     # Under `evict`, its place in the order in which kept checkpoints go, from 1.
     evict_order: int | None
 
@@ -36,11 +40,20 @@ class AverageReport(Struct, frozen=True, kw_only=True):
     missing_bytes: int
 
 
+class PurgeReport(Struct, frozen=True, kw_only=True):
+    """What leaves the trash for good."""
+
+    path: Path
+    size: int
+    reason: str
+
+
 class RunReport(Struct, frozen=True, kw_only=True):
     path: Path
     warnings: list[str]
     checkpoints: list[CheckpointReport]
     averages: list[AverageReport]
+    purges: list[PurgeReport]
     trainer: str | None
     # The policy in a sentence, whether it is the one that a daemon recorded, and what it ranks by.
     policy: str

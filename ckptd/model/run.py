@@ -1,7 +1,8 @@
 """What a scan finds in a directory. Paths are relative to the run unless they say otherwise."""
 
 import hashlib
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Literal
@@ -137,6 +138,17 @@ class Run(Struct, frozen=True, kw_only=True):
 
     def locate(self, relative: str) -> Path:
         return locate(self.path, self.home, relative)
+
+
+def bytes_of(files: Iterable[File]) -> int:
+    """Hard links count once."""
+    return sum({file.inode if file.links > 1 else -n: file.size for n, file in enumerate(files, 1)}.values())
+
+
+def freed_by(files: Sequence[File]) -> int:
+    """A file with a hard link elsewhere frees nothing."""
+    going = Counter(file.inode for file in files if file.links > 1)
+    return bytes_of(file for file in files if file.links <= max(1, going[file.inode]))
 
 
 def digest(*parts: object) -> str:

@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ckptd.model.health import Health
 from ckptd.model.sighting import Sighting
 
-VERSION = 1
-
 
 class Stored(Struct, frozen=True, kw_only=True):
-    version: int = VERSION
+    """Each subclass is a format, and gives this field the format's current version as its default."""
+
+    version: int = 1
 
 
 class Failure(Struct, frozen=True, kw_only=True):
@@ -37,10 +37,11 @@ class Captured(Struct, frozen=True):
 class Facts(Stored, frozen=True, kw_only=True):
     """`facts.json`: what scans and workers found out."""
 
+    version: int = 1
     sightings: dict[str, Sighting] = {}
     # By checkpoint stamp.
     health: dict[str, Health] = {}
-    # By a series' lineage: the tensors that were not finite at its recorded start.
+    # By `CheckedSeries.since_rewind`: the tensors that were not finite at its recorded start.
     baselines: dict[str, tuple[str, ...]] = {}
     # By series key: the step at which it diverged, while it has not recovered.
     diverged_at: dict[str, int] = {}
@@ -57,7 +58,7 @@ class Facts(Stored, frozen=True, kw_only=True):
     # The time of the newest checkpoint when the run was recorded as done.
     done_at: float | None = None
     # When a first pass or a stricter policy came, while the removals that it brought are outstanding.
-    braked_at: float | None = None
+    first_pass_at: float | None = field(default=None, name="braked_at")
     # Something other than ckptd has removed checkpoints.
     rotated: bool = False
     # The state directory's inode. Another one means that the run was copied.
@@ -67,12 +68,14 @@ class Facts(Stored, frozen=True, kw_only=True):
 class Pins(Stored, frozen=True, kw_only=True):
     """`pins.json`. A restored checkpoint's pin carries its sighting, and so its identity and scores."""
 
+    version: int = 1
     pins: dict[str, Sighting | None] = {}
 
 
 class Owner(Stored, frozen=True, kw_only=True):
     """`owner.json`: the daemon that acts on the run, or last did."""
 
+    version: int = 1
     host: str
     pid: int
     since: float
@@ -98,6 +101,7 @@ class Trial(Struct, frozen=True):
 class Manifest(Stored, frozen=True, kw_only=True):
     """`<output>.json`. The first five tuples run in parallel, oldest input first."""
 
+    version: int = 1
     inputs: tuple[str, ...]
     steps: tuple[int | None, ...]
     scores: tuple[dict[str, float], ...]
@@ -128,6 +132,7 @@ class Folded(Struct, frozen=True):
 class Accumulator(Stored, frozen=True, kw_only=True):
     """`running/<name>.json`. Writing it is what makes a fold count."""
 
+    version: int = 1
     # Beside it in the same directory.
     file: str
     settings: str
@@ -137,6 +142,7 @@ class Accumulator(Stored, frozen=True, kw_only=True):
 class TrashEntry(Stored, frozen=True, kw_only=True):
     """`trash/<id>/entry.json`."""
 
+    version: int = 1
     id: str
     name: str
     path: str
@@ -150,7 +156,7 @@ class TrashEntry(Stored, frozen=True, kw_only=True):
     reasons: tuple[str, ...]
     metrics: dict[str, float] = {}
     # Removed by a first pass or a stricter policy. The last trash to go when room runs out.
-    braked: bool = False
+    first_pass: bool = field(default=False, name="braked")
     # The checkpoint is still in the run, and this is its optimizer state or its unslimmed file.
     slimmed: bool = False
     archived_to: str = ""
@@ -160,6 +166,7 @@ class TrashEntry(Stored, frozen=True, kw_only=True):
 class JournalEntry(Stored, frozen=True, kw_only=True):
     """One line of `journal.jsonl`. A removal is written before it happens, and "undo" takes it back."""
 
+    version: int = 1
     time: float
     event: Literal["remove", "slim", "undo", "restore", "purge", "pin", "unpin"]
     name: str

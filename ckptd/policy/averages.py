@@ -15,6 +15,7 @@ from ckptd.model.stored import Accumulator
 from ckptd.model.text import counted
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.selection import Selection, rewound, select
+from ckptd.policy.situation import Situation
 
 # A running average folds a long history in pieces, so that a crash loses little work.
 MAX_FOLDS = 32
@@ -74,16 +75,8 @@ def _settings(average: Average, policy: Policy) -> tuple[str, str]:
     return folding, digest(folding, *choice, *search, average.weights, average.contents, policy.evaluate)
 
 
-def plan_average(
-    run: Run,
-    checked: CheckedSeries,
-    average: Average,
-    context: Context,
-    policy: Policy,
-    now: float,
-    done: bool,
-) -> Planned:
-    series = checked.series
+def plan_average(situation: Situation, checked: CheckedSeries, average: Average) -> Planned:
+    run, context, policy, series = situation.run, situation.context, situation.policy, checked.series
     output = _output(run, series, average, policy, context)
     published = context.outputs.get(output)
     folding, settings = _settings(average, policy)
@@ -91,16 +84,24 @@ def plan_average(
     selection = select(checked, average, accumulator)
     inputs = selection.inputs
 
-    def planned(state: AverageState, note: str = "", settled: bool = False) -> Planned:
+    def planned(state: AverageState, note: str = "", settled: bool = False, waits_for: str = "") -> Planned:
         plan = AveragePlan(
-            name=average.title, series=series.key, output=output, inputs=inputs, state=state, note=note
+            name=average.title,
+            series=series.key,
+            output=output,
+            inputs=inputs,
+            state=state,
+            note=note,
+            waits_for=waits_for,
         )
         return Planned(
             plan=plan, average=average, selection=selection, accumulator=accumulator, settled=settled
         )
 
     if series.not_averaged:
-        return replace(planned(AverageState.WAITING, series.not_averaged, True), selection=Selection(()))
+        return replace(
+            planned(AverageState.WAITING, series.not_averaged, True, "support"), selection=Selection(())
+        )
 
     identities = (
         *(each.identity for each in (accumulator.folded if accumulator else ())),
@@ -122,9 +123,14 @@ def plan_average(
         wait = f"needs {counted(average.least, 'input')}, has {len(identities)}"
     else:
         settled = False
-        wait, wake_at = ("", None) if done else _trigger(checked, average, comparable, now)
+        wait, wake_at = (
+            ("", None) if situation.done else _trigger(checked, average, comparable, situation.now)
+        )
     if wait and not (average.running and inputs):
-        return replace(planned(AverageState.WAITING, wait, settled), wake_at=wake_at)
+        return replace(
+            planned(AverageState.WAITING, wait, settled, "inputs" if settled else "its trigger"),
+            wake_at=wake_at,
+        )
 
     batch = inputs[:MAX_FOLDS] if average.running else inputs
     if unverified := tuple(each for each in batch if each.name in checked.unverified):
@@ -142,6 +148,7 @@ def plan_average(
         weights_key=policy.weights_key,
         bytes=_bytes_needed(newest, average),
         output=str(output),
+        optional=policy.average is None,
         recipe=recipe_of(average),
         settings=settings,
         folding=folding,

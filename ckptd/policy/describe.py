@@ -3,6 +3,7 @@
 from ckptd.config.average import Average
 from ckptd.config.policy import Keep, Policy
 from ckptd.model.text import duration_text, size_text
+from ckptd.policy.rules import RULES
 
 
 def _joined(parts: list[str]) -> str:
@@ -12,13 +13,7 @@ def _joined(parts: list[str]) -> str:
 def _kept(keep: Keep) -> str:
     if not keep.has_rule:
         return "remove nothing, since no rule is set"
-    best = "the best" if (keep.max_save or 1) == 1 else f"the {keep.max_save} best"
-    parts = [f"{best} by {each.name} ({'highest' if each.maximize else 'lowest'})" for each in keep.metrics]
-    parts.append("the newest" if keep.newest_places == 1 else f"the {keep.newest_places} newest")
-    if keep.every:
-        parts.append(f"one every {keep.every} steps")
-    if keep.within is not None:
-        parts.append(f"all within {duration_text(keep.within)} of the newest")
+    parts = [part for rule in RULES for part in rule.describe(keep)]
     if keep.archive_to:
         rest = f"move the rest to {keep.archive_to}"
     elif keep.trash_for:
@@ -56,15 +51,7 @@ def _keeps_less(new: Keep, old: Keep) -> bool:
     slims = new.optimizer_last is not None and new.optimizer_last < (old.optimizer_last or float("inf"))
     if slims or not new.has_rule:
         return slims
-    return (
-        not old.has_rule
-        or new.newest_places < old.newest_places
-        or not set(old.best_by) <= set(new.best_by)
-        or (bool(old.best_by) and (new.max_save or 1) < (old.max_save or 1))
-        or (old.every is not None and (new.every is None or old.every % new.every != 0))
-        or (old.within is not None and (new.within is None or new.within < old.within))
-        or (bool(new.best_by) and new.unscored_for < old.unscored_for)
-    )
+    return not old.has_rule or any(rule.keeps_less(new, old) for rule in RULES)
 
 
 def is_stricter(new: Policy, old: Policy) -> bool:

@@ -23,7 +23,7 @@ class Onset(NamedTuple):
 class CheckedSeries(Struct, frozen=True, kw_only=True):
     series: Series
     # Names the series since its last rewind, which may have begun another model.
-    lineage: str
+    since_rewind: str
     # Complete, and not known to be diverged or damaged. In step order.
     usable: tuple[Checkpoint, ...]
     diverged: tuple[Checkpoint, ...]
@@ -76,14 +76,14 @@ def ranked(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint
 def checked_series(run: Run, series: Series, facts: Facts, verify: str) -> CheckedSeries:
     names = [each.name for each in series.checkpoints] if series.superseded else run.sightings
     rewind = max((run.sightings[name].superseded_at for name in names if name in run.sightings), default=0)
-    lineage = f"{series.key} {'until' if series.superseded else 'since'} {rewind:.0f}"
+    since_rewind = f"{series.key} {'until' if series.superseded else 'since'} {rewind:.0f}"
     ordered = tuple(sorted(series.checkpoints, key=lambda each: (each.step, each.time, each.name)))
     complete = [each for each in ordered if each.state is State.COMPLETE]
     health = {each.name: facts.health[each.stamp] for each in complete if each.stamp in facts.health}
     damaged = {name: found.damage for name, found in health.items() if found.damage}
     sound = [each for each in complete if each.name not in damaged]
 
-    baseline = facts.baselines.get(lineage)
+    baseline = facts.baselines.get(since_rewind)
     start = None
     if baseline is None:
         read = [found for found in health.values() if not found.damage and not found.unread]
@@ -110,7 +110,7 @@ def checked_series(run: Run, series: Series, facts: Facts, verify: str) -> Check
             unverified.add(checkpoint.name)
     return CheckedSeries(
         series=replace(series, checkpoints=ordered),
-        lineage=lineage,
+        since_rewind=since_rewind,
         usable=tuple(usable),
         diverged=tuple(diverged),
         damaged=damaged,

@@ -1,19 +1,60 @@
-"""The jobs other than averages that a plan needs."""
+"""Which jobs are due, and which of them may start. `ckptd.jobs` says how each kind is done."""
 
 from collections.abc import Iterator, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptd.config.policy import Keep, Policy
-from ckptd.model.context import Context
+from ckptd.model.context import Context, Shortage
 from ckptd.model.jobs import AnyJob, Archive, Capture, Evaluate, Evaluator, Slim, Verify
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, Run, State
-from ckptd.policy.averages import evaluator_of
+from ckptd.model.stored import Failure
+from ckptd.policy.averages import Planned, evaluator_of
 from ckptd.policy.health import CheckedSeries
+from ckptd.policy.situation import Situation
 
 # Short jobs let other runs have their turn, and bring the first results early.
 MAX_VERIFIED_AT_ONCE = 16
+
+
+class Admission(Struct, frozen=True):
+    """The jobs that are due, sorted by whether they can start. The tables are by `Job.label`."""
+
+    jobs: list[AnyJob]
+    missing: dict[str, Shortage]
+    failures: dict[str, Failure]
+
+
+def due(
+    situation: Situation, decisions: Sequence[Decision], averages: Sequence[Planned], to_verify: set[str]
+) -> Iterator[AnyJob]:
+    to_verify = to_verify | {checkpoint.name for each in averages for checkpoint in each.unverified}
+    yield from _captures(situation)
+    for checked in situation.series:
+        unscored = unevaluated(situation, checked)
+        yield from _verifications(situation, checked, to_verify | {each.name for each in unscored})
+        yield from _evaluations(situation, checked, unscored)
+    yield from (each.job for each in averages if each.job)
+    yield from _archives(situation, decisions)
+    yield from _slimmings(situation, decisions)
+
+
+def admit(situation: Situation, jobs: Iterator[AnyJob]) -> Admission:
+    """A job waits while the same one runs, until its next try after a failure, or for room."""
+    context, admission = situation.context, Admission([], {}, {})
+    running = {job.key: job.signature for job in context.in_flight}
+    for job in jobs:
+        if failure := context.facts.failures.get(job.label):
+            admission.failures[job.label] = failure
+        backs_off = failure and failure.signature == job.signature and situation.now < failure.retry_at
+        if situation.run.doubt or running.get(job.key) == job.signature or backs_off:
+            continue
+        if shortage := context.pressure.missing.get(job.label):
+            admission.missing[job.label] = shortage
+        else:
+            admission.jobs.append(job)
+    return admission
 
 
 def with_evaluations(run: Run, context: Context, evaluator: Evaluator | None) -> Run:
@@ -33,111 +74,92 @@ def with_evaluations(run: Run, context: Context, evaluator: Evaluator | None) ->
     return replace(run, series=tuple(series))
 
 
-def _series_name(checked: CheckedSeries) -> str:
-    series = checked.series
-    return f"{series.key} up to step {series.checkpoints[-1].step}" if series.superseded else series.key
-
-
-def verify(
-    run: Run, checked: CheckedSeries, wanted: set[str], context: Context, policy: Policy
-) -> Iterator[AnyJob]:
-    full = policy.verify == "full"
+def _verifications(situation: Situation, checked: CheckedSeries, wanted: set[str]) -> Iterator[AnyJob]:
+    full, series = situation.policy.verify == "full", checked.series
 
     def is_read(checkpoint: Checkpoint) -> bool:
-        health = context.facts.health.get(checkpoint.stamp)
+        health = situation.context.facts.health.get(checkpoint.stamp)
         return health is not None and (health.full or bool(health.unread) or not full)
 
-    inputs = [
-        each for each in reversed(checked.usable) if each.name in wanted and each.name in checked.unverified
-    ]
-    if checked.start and checked.start not in inputs:
+    wanted = wanted & checked.unverified
+    inputs = [each for each in reversed(checked.usable) if each.name in wanted]
+    if checked.start and checked.start.name not in wanted:
         inputs.insert(0, checked.start)
     if unread := tuple(each for each in inputs if not is_read(each))[:MAX_VERIFIED_AT_ONCE]:
         yield Verify(
-            run=str(run.path),
-            series=_series_name(checked),
+            run=str(situation.run.path),
+            series=series.key + f" up to step {series.checkpoints[-1].step}" * series.superseded,
             inputs=unread,
-            weights_key=policy.weights_key,
+            weights_key=situation.policy.weights_key,
             full=full,
         )
 
 
-def unevaluated(checked: CheckedSeries, context: Context, policy: Policy) -> list[Checkpoint]:
+def unevaluated(situation: Situation, checked: CheckedSeries) -> list[Checkpoint]:
     """The checkpoints that the trainer did not score, and `evaluate` has not either."""
-    evaluator = evaluator_of(policy)
-    if evaluator is None:
+    if (evaluator := evaluator_of(situation.policy)) is None:
         return []
-    metrics = policy.wanted_metrics
+    metrics = situation.policy.wanted_metrics
     return [
         each
         for each in checked.usable
-        if evaluator.key(each.identity) not in context.facts.evaluations
+        if evaluator.key(each.identity) not in situation.context.facts.evaluations
         and (not metrics or any(metric.score(each.metrics) is None for metric in metrics))
     ]
 
 
-def evaluate(
-    run: Run, checked: CheckedSeries, checkpoints: Sequence[Checkpoint], policy: Policy
+def _evaluations(
+    situation: Situation, checked: CheckedSeries, unscored: Sequence[Checkpoint]
 ) -> Iterator[AnyJob]:
-    if evaluator := evaluator_of(policy):
-        for each in checkpoints:
+    if evaluator := evaluator_of(situation.policy):
+        for each in unscored:
             if each.name not in checked.unverified:
                 # A job each, so that one that cannot be scored does not block the rest.
-                yield Evaluate(run=str(run.path), name=each.name, inputs=(each,), evaluator=evaluator)
+                yield Evaluate(
+                    run=str(situation.run.path), name=each.name, inputs=(each,), evaluator=evaluator
+                )
 
 
-def capture(run: Run, context: Context, policy: Policy) -> Iterator[AnyJob]:
-    for each in run.loose:
-        last = context.facts.captured.get(each.name)
+def _captures(situation: Situation) -> Iterator[AnyJob]:
+    for each in situation.run.loose:
+        last = situation.context.facts.captured.get(each.name)
         is_new = last is None or each.stamp != last.stamp
-        if each.name == policy.capture and each.state is State.COMPLETE and is_new:
-            yield Capture(run=str(run.path), name=each.name, inputs=(each,), bytes=each.size)
+        if each.name == situation.policy.capture and each.state is State.COMPLETE and is_new:
+            yield Capture(run=str(situation.run.path), name=each.name, inputs=(each,), bytes=each.size)
 
 
-def archive_path(keep: Keep, context: Context) -> str:
-    return str(keep.archive_to / context.relative) if keep.archive_to else ""
-
-
-def await_archive(decisions: Sequence[Decision], keep: Keep, context: Context) -> list[Decision]:
+def await_archive(situation: Situation, decisions: Sequence[Decision]) -> list[Decision]:
+    archived = situation.context.facts.archived
     return [
         replace(each, waits_for="archived")
-        if keep.archive_to
+        if situation.keep.archive_to
         and each.remove
         and not each.waits_for
-        and each.checkpoint.identity not in context.facts.archived
+        and each.checkpoint.identity not in archived
         else each
         for each in decisions
     ]
 
 
-def archive(run: Run, decisions: Sequence[Decision], keep: Keep, context: Context) -> Iterator[AnyJob]:
+def _archives(situation: Situation, decisions: Sequence[Decision]) -> Iterator[AnyJob]:
     for each in decisions:
-        if each.waits_for == "archived":
-            checkpoint, destination = each.checkpoint, archive_path(keep, context)
+        if each.waits_for == "archived" and (archive := situation.keep.archive_to):
             yield Archive(
-                run=str(run.path), name=checkpoint.name, inputs=(checkpoint,), destination=destination
+                run=str(situation.run.path),
+                name=each.checkpoint.name,
+                inputs=(each.checkpoint,),
+                destination=str(archive / situation.context.relative),
             )
 
 
-def keeps_optimizer(checked: CheckedSeries, keep: Keep) -> list[Checkpoint]:
-    """The newest checkpoints with optimizer state, down to the last of `optimizer_last` verified ones."""
-    having = [each for each in checked.usable if each.optimizer_members or each.optimizer_inside]
-    if keep.optimizer_last is None:
-        return having
-    whole = list(
-        checked.only_verified().first(keep.optimizer_last, (each for each in having[::-1] if each.resumable))
-    )
-    return [each for each in having if len(whole) < keep.optimizer_last or each.step >= whole[-1].step]
-
-
-def slim(run: Run, decisions: Sequence[Decision], policy: Policy) -> Iterator[AnyJob]:
-    for each in decisions:
-        checkpoint = each.checkpoint
-        if each.slim and not checkpoint.optimizer_members:
+def _slimmings(situation: Situation, decisions: Sequence[Decision]) -> Iterator[AnyJob]:
+    """Only a file must be written anew. Optimizer state in files of its own is simply removed."""
+    for checkpoint in (each.checkpoint for each in decisions if each.slim):
+        if not checkpoint.optimizer_members:
             yield Slim(
-                run=str(run.path),
+                run=str(situation.run.path),
                 name=checkpoint.name,
                 inputs=(checkpoint,),
-                weights_key=policy.weights_key,
+                weights_key=situation.policy.weights_key,
                 bytes=checkpoint.weights_bytes,
             )

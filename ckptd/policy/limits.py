@@ -1,64 +1,131 @@
-"""The limits that span runs: a watch's budget, and the free space of a disk."""
+"""Shares out the room under a limit: a run's budget, a watch's budget, or the free space of a disk."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import Struct
 
 from ckptd.config.policy import Watch
-from ckptd.model.context import Pressure
+from ckptd.model.context import Context, Pressure, Shortage
 from ckptd.model.plan import Plan
+from ckptd.model.run import bytes_of, freed_by
 from ckptd.model.text import size_text
 from ckptd.policy import space
+from ckptd.policy.trash import purge_order
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one run would do if there were no limit."""
+
+    plan: Plan
+    context: Context
+    may_evict: bool
+
+    @cached_property
+    def claimed(self) -> int:
+        """The room that others must leave it: for its next saves, and for the jobs that are writing."""
+        return self.plan.reserve + sum(job.bytes for job in self.context.in_flight)
+
+    @cached_property
+    def wanted(self) -> int:
+        """With this much room, no limit changes its plan."""
+        return self.plan.next_saves + sum(job.bytes for job in (*self.plan.jobs, *self.context.in_flight))
 
 
 class Limit(Struct, frozen=True):
     name: str
-    # The runs that share it, each with its plan under no pressure.
-    plans: Sequence[Plan]
+    demands: Sequence[Demand]
     # Bytes that can be written before it is reached. Negative once it is passed.
     room: int
+    # What the runs of other watches claim of that room.
+    claimed_elsewhere: int = 0
 
 
-def budget_limit(watch: Watch, plans: Sequence[Plan]) -> Limit | None:
-    if watch.budget is None:
-        return None
+def budget_limit(budget: int, demands: Sequence[Demand]) -> Limit:
     # Runs may share files through hard links.
-    shared = space.bytes_of(file for plan in plans for file in space.files_of(plan.run))
-    own = sum(plan.used - space.bytes_of(space.files_of(plan.run)) for plan in plans)
-    return Limit(f"the watch's budget of {size_text(watch.budget)}", plans, watch.budget - shared - own)
+    shared = bytes_of(file for each in demands for file in space.files_of(each.plan.run))
+    own = sum(each.plan.used - bytes_of(space.files_of(each.plan.run)) for each in demands)
+    return Limit(f"the watch's budget of {size_text(budget)}", demands, budget - shared - own)
 
 
-def disk_limit(watch: Watch, plans: Sequence[Plan], free: int, total: int) -> Limit:
+def disk_limit(watch: Watch, demands: Sequence[Demand], free: int, total: int, elsewhere: int) -> Limit:
     floor = watch.min_free or 0
     floor = int(total * float(floor.removesuffix("%")) / 100) if isinstance(floor, str) else floor
-    return Limit(f"min_free of {size_text(floor)}", plans, free - floor)
+    return Limit(f"min_free of {size_text(floor)}" if floor else "the disk", demands, free - floor, elsewhere)
 
 
-def pressures(limits: Sequence[Limit], may_evict: Mapping[Path, bool]) -> dict[Path, Pressure]:
-    """For each run that a limit bears on. Trash and planned removals count as freed."""
-    found: dict[Path, Pressure] = {}
-    for limit in limits:
-        room = limit.room + sum(plan.trash for plan in limit.plans)
-        over = -room - sum(plan.freeable for plan in limit.plans)
-        evictable = (
-            (plan.run.path, each)
-            for plan in limit.plans
-            if may_evict[plan.run.path]
-            for each in plan.decisions
+def pressures(limit: Limit) -> dict[Path, Pressure]:
+    """For each run whose plan the limit changes."""
+    demands = limit.demands
+    if limit.room - limit.claimed_elsewhere >= sum(each.wanted for each in demands):
+        return {}
+    found: defaultdict[Path, Pressure] = defaultdict(Pressure)
+    missing, short = _share_among_jobs(limit)
+    for run, shortages in missing.items():
+        found[run] |= Pressure(missing=shortages)
+
+    over = -limit.room - sum(each.plan.trash + each.plan.freeable for each in demands)
+    evictable = ((one.plan.run.path, each) for one in demands if one.may_evict for each in one.plan.decisions)
+    order = space.eviction_order(evictable) if over > 0 else []
+    sized = (((run, each.checkpoint.name), freed_by(each.checkpoint.files)) for run, each in order)
+    evicted, over = space.enough(sized, over)
+    for run, names in _by_run(evicted).items():
+        found[run] |= Pressure(evict=dict.fromkeys(names, limit.name), purge=frozenset(names))
+    for each in demands if over > 0 else ():
+        remedy = (
+            "what is left is the best or protected, so it cannot be"
+            if each.may_evict
+            else "keep fewer checkpoints, or set evict = true to let kept ones go"
         )
-        chosen, over = space.evictions(evictable, over) if over > 0 else ([], 0)
-        evict: dict[Path, dict[str, str]] = {}
-        for path, decision in chosen:
-            evict.setdefault(path, {})[decision.checkpoint.name] = limit.name
-        for plan in limit.plans:
-            path = plan.run.path
-            if room >= plan.room_wanted and over <= 0 and path not in evict:
-                continue
-            before = found.get(path, Pressure())
-            found[path] = Pressure(
-                room=room if before.room is None else min(room, before.room),
-                evict=before.evict | evict.get(path, {}),
-                warning=space.over_limit(limit.name, may_evict[path]) if over > 0 else before.warning,
-            )
-    return found
+        found[each.plan.run.path] |= Pressure(warnings=(f"{limit.name} is not met: {remedy}",))
+
+    purged, _ = space.enough(_trash_in_order(demands), short)
+    for run, names in _by_run(purged).items():
+        found[run] |= Pressure(purge=frozenset(names))
+    return dict(found)
+
+
+def _share_among_jobs(limit: Limit) -> tuple[dict[Path, dict[str, Shortage]], int]:
+    """The jobs that must wait, by run, and the bytes of trash that must go for the saves and other jobs."""
+    reserve = limit.claimed_elsewhere + sum(each.plan.reserve for each in limit.demands)
+    left = limit.room - limit.claimed_elsewhere - sum(each.claimed for each in limit.demands)
+    trash = sum(each.plan.trash for each in limit.demands)
+    short = reserve - limit.room
+    missing: defaultdict[Path, dict[str, Shortage]] = defaultdict(dict)
+    jobs = [(each.plan, job) for each in limit.demands for job in each.plan.jobs if job.bytes]
+    for plan, job in sorted(jobs, key=lambda pair: (not pair[0].live, pair[1].optional, pair[1].run)):
+        # Trash goes early only for what was asked for, in a run that is still saving.
+        may_purge = plan.live and not job.optional
+        # A run that has stopped may be waiting in a queue, so its own jobs leave room for its next saves.
+        available = left + trash * may_purge - max(0, plan.next_saves - reserve)
+        if available < job.bytes:
+            missing[plan.run.path][job.label] = Shortage(job.bytes - available, limit.name)
+        else:
+            left -= job.bytes
+            short += job.bytes * may_purge
+    return missing, short
+
+
+def _trash_in_order(demands: Sequence[Demand]) -> Iterator[tuple[tuple[Path, str], int]]:
+    """Entries by id, and by name the checkpoints about to become entries, each with what it frees."""
+    candidates = []
+    for demand in demands:
+        run = demand.plan.run
+        for entry in () if run.doubt else demand.context.trash:
+            candidates.append((purge_order(entry), run.path, entry.id, entry.frees))
+        for each in demand.plan.removals:
+            order = each.first_pass, math.inf, each.checkpoint.step
+            candidates.append((order, run.path, each.checkpoint.name, freed_by(each.checkpoint.files)))
+    return (((run, key), size) for _, run, key, size in sorted(candidates))
+
+
+def _by_run(pairs: Sequence[tuple[Path, str]]) -> dict[Path, list[str]]:
+    names = defaultdict(list)
+    for run, name in pairs:
+        names[run].append(name)
+    return names

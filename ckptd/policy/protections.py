@@ -3,28 +3,25 @@
 from collections.abc import Sequence
 
 from ckptd.model.context import Context
-from ckptd.model.jobs import Archive
 from ckptd.model.metric import Metric
 from ckptd.model.plan import Reason
 from ckptd.model.run import Checkpoint, State
 from ckptd.policy.health import CheckedSeries
-from ckptd.policy.rules import Kept
-
-PINNED = "pinned"
+from ckptd.policy.rules import Explained
 
 
-def newest(all_series: Sequence[CheckedSeries]) -> Kept:
+def newest(all_series: Sequence[CheckedSeries]) -> Explained:
     """The newest of each series, and the newest step from which the whole run can resume."""
     for checked in all_series:
         for checkpoint in checked.first(1, reversed(checked.usable)):
-            yield checkpoint, Reason("newest")
+            yield checkpoint, Reason("newest", "newest")
     for superseded in (False, True):
         yield from resume_points(
             [checked for checked in all_series if checked.series.superseded == superseded]
         )
 
 
-def resume_points(all_series: Sequence[CheckedSeries]) -> Kept:
+def resume_points(all_series: Sequence[CheckedSeries]) -> Explained:
     steps = [{checkpoint.step for checkpoint in checked.series.checkpoints} for checked in all_series]
     whole = [{each.step: each for each in checked.usable if each.resumable} for checked in all_series]
     for index, checked in enumerate(all_series):
@@ -34,40 +31,43 @@ def resume_points(all_series: Sequence[CheckedSeries]) -> Kept:
             common = set.intersection(*(set(whole[member]) for member in group))
             for step in sorted(common, reverse=True):
                 if whole[index][step] is not checked.usable[-1]:
-                    yield whole[index][step], Reason("newest step that the whole run can resume from")
+                    yield (
+                        whole[index][step],
+                        Reason("resume", "newest step that the whole run can resume from"),
+                    )
                 if all(all_series[member].fills_place(whole[member][step]) for member in group):
                     break
 
 
-def troubled(checked: CheckedSeries) -> Kept:
+def troubled(checked: CheckedSeries) -> Explained:
     for checkpoint in checked.series.checkpoints:
         if checkpoint.state is not State.COMPLETE:
             detail = f": {checkpoint.problem}" if checkpoint.problem else ""
-            yield checkpoint, Reason(f"{checkpoint.state}{detail}")
+            yield checkpoint, Reason("not whole", subject=f"{checkpoint.state}{detail}")
         elif checkpoint.name in checked.damaged:
-            yield checkpoint, Reason(f"damaged: {checked.damaged[checkpoint.name]}")
+            yield checkpoint, Reason("damaged", "damaged: {subject}", checked.damaged[checkpoint.name])
     if checked.diverged:
-        yield checked.diverged[-1], Reason("newest diverged checkpoint, kept for the post-mortem")
+        yield checked.diverged[-1], Reason("diverged", "newest diverged checkpoint, kept for the post-mortem")
     if not any(map(checked.fills_place, checked.usable)):
         for checkpoint in checked.diverged:
-            yield checkpoint, Reason("diverged, and the series has no healthy checkpoint")
+            yield checkpoint, Reason("diverged", "diverged, and the series has no healthy checkpoint")
 
 
-def claimed(checked: CheckedSeries, context: Context) -> Kept:
+def claimed(checked: CheckedSeries, context: Context) -> Explained:
     """What a user, the trainer or a job in flight still needs."""
     busy = {
-        checkpoint.name: f"in use by the job {job.label}"
+        checkpoint.name: Reason("in use", "in use by the job {subject}", job.label)
         for job in context.in_flight
-        if not isinstance(job, Archive)
+        if not job.prepares_removal
         for checkpoint in job.reads
     }
     for checkpoint in checked.series.checkpoints:
         if checkpoint.name in context.pins:
-            yield checkpoint, Reason(PINNED)
+            yield checkpoint, Reason("pinned", "pinned")
         for need in checkpoint.needed:
-            yield checkpoint, Reason(need)
+            yield checkpoint, Reason("needed", subject=need)
         if checkpoint.name in busy:
-            yield checkpoint, Reason(busy[checkpoint.name])
+            yield checkpoint, busy[checkpoint.name]
 
 
 def passed_over(checked: CheckedSeries, metric: Metric) -> list[Checkpoint]:
@@ -84,13 +84,13 @@ def passed_over(checked: CheckedSeries, metric: Metric) -> list[Checkpoint]:
     ]
 
 
-def unscored(checked: CheckedSeries, metric: Metric, given_up_before: float | None) -> Kept:
+def unscored(checked: CheckedSeries, metric: Metric, given_up_before: float | None) -> Explained:
     """`given_up_before` is None where ckptd itself will score the checkpoint in the end."""
     missing = [each for each in checked.usable if metric.score(each.metrics) is None]
     scored = [each for each in checked.usable if metric.score(each.metrics) is not None]
     if not any(map(checked.fills_place, scored)):
         for checkpoint in (*missing, *checked.diverged):
-            yield checkpoint, Reason(f"no checkpoint has a score for {metric.name}")
+            yield checkpoint, Reason("unscored", "no checkpoint has a score for {subject}", metric.name)
         return
     released: set[str] = set()
     if given_up_before is not None and missing:
@@ -98,4 +98,4 @@ def unscored(checked: CheckedSeries, metric: Metric, given_up_before: float | No
         released |= {each.name for each in passed_over(checked, metric) if each.time < given_up_before}
     for checkpoint in missing:
         if checkpoint.name not in released:
-            yield checkpoint, Reason(f"no {metric.name} yet")
+            yield checkpoint, Reason("unscored", "no {subject} yet", metric.name)

@@ -3,22 +3,49 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from ckptd.config.policy import Keep, Policy
-from ckptd.model.context import Context
+from ckptd.config.policy import Keep
 from ckptd.model.metric import Metric
 from ckptd.model.plan import Decision, Reason
 from ckptd.model.run import Checkpoint
-from ckptd.model.text import duration_text
 from ckptd.policy import protections
 from ckptd.policy.averages import Planned
-from ckptd.policy.health import CheckedSeries, ranked
-from ckptd.policy.rules import MILESTONE, RECENT, RULES, UNRULED, Kept
+from ckptd.policy.health import CheckedSeries
+from ckptd.policy.rules import MILESTONE, RECENT, RULES, UNRULED, Explained
 from ckptd.policy.selection import select
+from ckptd.policy.situation import Situation
 
 Reasons = Mapping[str, list[Reason]]
 
+_SUSPENDED = Reason("suspended", "removal is suspended")
+_DIVERGED = Reason("diverged", "diverged")
+_RELEASED = Reason("released", "the trainer removed it, and no average needs it any more")
 
-def _gathered(*sources: Kept) -> Reasons:
+
+def decide(situation: Situation, holding: Sequence[Planned]) -> tuple[list[Decision], set[str]]:
+    """The decisions, and the names of the checkpoints to verify. `holding` averages keep their inputs."""
+    all_series, keep = situation.series, situation.keep
+    if situation.run.doubt:
+        return [
+            Decision(checkpoint=each, series=checked.series.key, remove=False, why=(_SUSPENDED,))
+            for checked in all_series
+            for each in checked.series.checkpoints
+        ], set()
+    places, guards = placed(all_series, keep, holding), _protected(situation, all_series, holding)
+    # What would stay if every unverified checkpoint proved bad.
+    kept_in_doubt: set[str] = set()
+    may_go = any(each.name not in places and each.name not in guards for each in situation.run.checkpoints)
+    if may_go and any(checked.unverified for checked in all_series):
+        verified = [checked.only_verified() for checked in all_series]
+        kept_in_doubt = {*placed(verified, keep, holding), *_protected(situation, verified, holding)}
+    decisions = [each for one in all_series for each in _decisions(one, keep, places, guards, kept_in_doubt)]
+    # The newest is always read, so that a divergence is noticed under any policy.
+    to_verify = {checked.usable[-1].name for checked in situation.current if checked.usable}
+    if any(each.waits_for for each in decisions):
+        to_verify |= places.keys()
+    return decisions, to_verify
+
+
+def _gathered(*sources: Explained) -> Reasons:
     reasons: defaultdict[str, list[Reason]] = defaultdict(list)
     for source in sources:
         for checkpoint, reason in source:
@@ -31,27 +58,33 @@ def placed(all_series: Sequence[CheckedSeries], keep: Keep, averages: Sequence[P
     """The checkpoints that fill a place, and so push others out."""
     newest = max((each.time for checked in all_series for each in checked.usable), default=0.0)
     return _gathered(
-        *(rule(checked, keep, newest) for checked in all_series for rule in RULES),
+        *(rule.keeps(checked, keep, newest) for checked in all_series for rule in RULES),
+        *(_without_rule(checked) for checked in all_series if not keep.has_rule),
         protections.newest(all_series),
         *(_inputs(checked, averages) for checked in all_series),
     )
 
 
-def _inputs(checked: CheckedSeries, averages: Sequence[Planned]) -> Kept:
+def _without_rule(checked: CheckedSeries) -> Explained:
+    for each in (*checked.usable, *checked.diverged):
+        # One that the trainer has removed already was held only for an average.
+        if not each.held_only:
+            yield each, Reason("no rule", "no rule is set", worth=(UNRULED, each.time))
+
+
+def _inputs(checked: CheckedSeries, averages: Sequence[Planned]) -> Explained:
+    series = checked.series
     for planned in averages:
-        series = checked.series
         if series.superseded or series.not_averaged or planned.plan.series != series.key:
             continue
-        selection = (
-            select(checked, planned.average, planned.accumulator)
-            if checked.verified_only
-            else planned.selection
-        )
-        role = "not yet folded into" if planned.average.running else "input of"
-        for checkpoint in selection.inputs:
-            yield checkpoint, Reason(f"{role} {planned.plan.name}")
-        for checkpoint in selection.upcoming:
-            yield checkpoint, Reason(f"next input of {planned.plan.name}")
+        selection, name = planned.selection, planned.plan.name
+        if checked.verified_only:
+            selection = select(checked, planned.average, planned.accumulator)
+        reason = Reason("input", "input of {subject}", name)
+        if planned.average.running:
+            reason = Reason("not folded", "not yet folded into {subject}", name)
+        yield from ((each, reason) for each in selection.inputs)
+        yield from ((each, Reason("input", "next input of {subject}", name)) for each in selection.upcoming)
 
 
 def ranking_metrics(keep: Keep, averages: Sequence[Planned]) -> list[Metric]:
@@ -59,32 +92,23 @@ def ranking_metrics(keep: Keep, averages: Sequence[Planned]) -> list[Metric]:
     return list(dict.fromkeys([*keep.metrics, *by]))
 
 
-def protected(
-    all_series: Sequence[CheckedSeries],
-    keep: Keep,
-    metrics: Sequence[Metric],
-    context: Context,
-    policy: Policy,
-    now: float,
+def _protected(
+    situation: Situation, all_series: Sequence[CheckedSeries], holding: Sequence[Planned]
 ) -> Reasons:
-    given_up_before = None if policy.evaluate else now - keep.unscored_for
+    metrics = ranking_metrics(situation.keep, holding)
+    given_up_before = None if situation.policy.evaluate else situation.now - situation.keep.unscored_for
     return _gathered(
         *(protections.troubled(checked) for checked in all_series),
-        *(protections.claimed(checked, context) for checked in all_series),
-        *(
-            protections.unscored(checked, metric, given_up_before)
-            for checked in all_series
-            for metric in metrics
-        ),
+        *(protections.claimed(checked, situation.context) for checked in all_series),
+        *(protections.unscored(one, metric, given_up_before) for one in all_series for metric in metrics),
     )
 
 
-def decide(
+def _decisions(
     checked: CheckedSeries, keep: Keep, places: Reasons, guards: Reasons, kept_in_doubt: set[str]
 ) -> list[Decision]:
-    """`kept_in_doubt` names what would stay if every unverified checkpoint proved bad."""
-    # Milestones and recent saves grow with the run. A removal leans only on the nearest earlier one.
-    stand_ins = tuple(
+    # Milestones and recent saves grow with the run, so a removal relies only on the nearest earlier one.
+    successors = tuple(
         each
         for each in checked.usable
         if any(
@@ -92,55 +116,27 @@ def decide(
             for reason in places.get(each.name, ())
         )
     )
+    going = [each for each in checked.usable if each.name not in places and each.name not in guards]
+    against = _gathered(
+        *(rule.passes_over(checked, keep, going) for rule in RULES if going and keep.has_rule)
+    )
     diverged = {each.name for each in checked.diverged}
-    ranks = {
-        metric: {each.name: rank for rank, each in enumerate(ranked(checked.usable, metric), 1)}
-        for metric in keep.metrics
-    }
     decisions = []
     earlier: tuple[Checkpoint, ...] = ()
     for checkpoint in checked.series.checkpoints:
-        reasons = [*places.get(checkpoint.name, ()), *guards.get(checkpoint.name, ())]
-        if checkpoint.name in places:
-            earlier = (checkpoint,)
-        if reasons:
-            worths = [reason.worth for reason in reasons if reason.worth is not None]
-            texts = tuple(reason.text for reason in reasons)
-        else:
-            worths = []
-            texts = ("diverged",) if checkpoint.name in diverged else _passed_by(checkpoint, keep, ranks)
+        name = checkpoint.name
+        kept = [*places.get(name, ()), *guards.get(name, ())]
+        worths = [reason.worth for reason in kept if reason.worth is not None]
+        earlier = (checkpoint,) if name in places else earlier
         decisions.append(
             Decision(
                 checkpoint=checkpoint,
                 series=checked.series.key,
-                remove=not reasons,
-                reasons=texts,
-                waits_for="verified" if not reasons and checkpoint.name in kept_in_doubt else "",
-                instead=() if reasons else (*stand_ins, *earlier),
-                worth=max(worths) if reasons and len(worths) == len(reasons) else None,
-                diverged=checkpoint.name in diverged,
+                remove=not kept,
+                why=tuple(kept or against.get(name) or [_DIVERGED if name in diverged else _RELEASED]),
+                waits_for="verified" if not kept and name in kept_in_doubt else "",
+                instead=() if kept else (*successors, *earlier),
+                worth=max(worths) if kept and len(worths) == len(kept) else None,
             )
         )
     return decisions
-
-
-def _passed_by(
-    checkpoint: Checkpoint, keep: Keep, ranks: Mapping[Metric, Mapping[str, int]]
-) -> tuple[str, ...]:
-    """What each rule has against it."""
-    if not keep.has_rule:
-        return ("the trainer removed it, and no average needs it any more",)
-    texts = [
-        f"{metric.name} ranks #{rank[checkpoint.name]}, outside the best {keep.max_save or 1}"
-        if checkpoint.name in rank
-        else f"no {metric.name} is coming"
-        for metric, rank in ranks.items()
-    ]
-    places = keep.newest_places
-    if places > 1 or not texts:
-        texts.append(f"older than the newest {places}" if places > 1 else "older than the newest")
-    if keep.every:
-        texts.append(f"not the first past a multiple of {keep.every}")
-    if keep.within is not None:
-        texts.append(f"not within {duration_text(keep.within)} of the newest")
-    return tuple(texts)

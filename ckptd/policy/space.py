@@ -1,6 +1,5 @@
-"""Disk use, eviction, and which trash goes when room runs out."""
+"""How much disk a run uses, and how much it will need."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import TypeVar
@@ -10,30 +9,13 @@ from ckptd.config.policy import Keep
 from ckptd.model.context import Context
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, File, Run, State
-from ckptd.model.stored import TrashEntry
 
 Owner = TypeVar("Owner")
 
 # ckptd leaves room for this many more saves, so that it is never why one fails.
 SAVES_RESERVED = 2
-
-
-def bytes_of(files: Iterable[File]) -> int:
-    """Hard links count once."""
-    plain, linked = 0, {}
-    for file in files:
-        if file.links > 1:
-            linked[file.inode] = file.size
-        else:
-            plain += file.size
-    return plain + sum(linked.values())
-
-
-def freed_by(checkpoints: Iterable[Checkpoint]) -> int:
-    """A file with a hard link elsewhere frees nothing."""
-    files = [file for checkpoint in checkpoints for file in checkpoint.files]
-    going = Counter(file.inode for file in files if file.links > 1)
-    return bytes_of(file for file in files if file.links <= max(1, going[file.inode]))
+# A run is live for three of its gaps between saves, within these bounds.
+_LIVE_FOR_AT_LEAST, _ONE_SAVE_LIVE_FOR, _LIVE_FOR_AT_MOST = 3600.0, 86400.0, 7 * 86400.0
 
 
 def own_bytes(context: Context) -> int:
@@ -45,10 +27,40 @@ def files_of(run: Run) -> Iterable[File]:
     return (file for checkpoint in (*run.checkpoints, *run.loose) for file in checkpoint.files)
 
 
-def one_save(run: Run) -> int:
-    """The bytes of the run's next save, judged by the largest of its recent ones."""
-    current = [series.checkpoints[-3:] for series in run.series if not series.superseded]
-    return sum(max((each.size for each in recent), default=0) for recent in current)
+def next_saves(run: Run) -> int:
+    """The room to leave for the run's next saves, judged by the largest of its recent ones."""
+    recent = [series.checkpoints[-3:] for series in run.series if not series.superseded]
+    # A file that is overwritten is often written anew beside the old one first.
+    sizes = [max((each.size for each in saves), default=0) for saves in recent or [run.loose]]
+    return SAVES_RESERVED * sum(sizes)
+
+
+def live_until(run: Run) -> float:
+    """When a run that saves no more counts as having stopped."""
+    ends = [series.checkpoints[-2:] for series in run.series if series.checkpoints and not series.superseded]
+    if not ends:
+        return max((each.time + _ONE_SAVE_LIVE_FOR for each in run.loose), default=0.0)
+    *earlier, newest = max(ends, key=lambda pair: pair[-1].time)
+    if not earlier:
+        return newest.time + _ONE_SAVE_LIVE_FOR
+    return newest.time + min(max(_LIVE_FOR_AT_LEAST, 3 * gap_between(earlier[0], newest)), _LIVE_FOR_AT_MOST)
+
+
+def gap_between(earlier: Checkpoint, later: Checkpoint) -> float:
+    """The time from one save to the next. Those in between may have been removed."""
+    return (later.time - earlier.time) / max(1, later.ordinal - earlier.ordinal)
+
+
+def enough(candidates: Iterable[tuple[Owner, int]], needed: int) -> tuple[list[Owner], int]:
+    """The first candidates whose sizes add up to `needed`, and the bytes that are still needed then."""
+    chosen = []
+    for candidate, size in candidates:
+        if needed <= 0:
+            break
+        if size:
+            chosen.append(candidate)
+            needed -= size
+    return chosen, needed
 
 
 def eviction_order(decisions: Iterable[tuple[Owner, Decision]]) -> list[tuple[Owner, Decision]]:
@@ -57,43 +69,6 @@ def eviction_order(decisions: Iterable[tuple[Owner, Decision]]) -> list[tuple[Ow
     return sorted(
         evictable, key=lambda pair: (pair[1].worth, pair[1].checkpoint.time, pair[1].checkpoint.name)
     )
-
-
-def evictions(
-    decisions: Iterable[tuple[Owner, Decision]], over: int
-) -> tuple[list[tuple[Owner, Decision]], int]:
-    """What must go to free `over` bytes, and the bytes still over when it has."""
-    chosen = []
-    for owner, decision in eviction_order(decisions):
-        if over <= 0:
-            break
-        if freed := freed_by([decision.checkpoint]):
-            chosen.append((owner, decision))
-            over -= freed
-    return chosen, over
-
-
-def over_limit(limit: str, evict: bool) -> str:
-    remedy = (
-        "what is left is the best or protected, so it cannot be"
-        if evict
-        else "keep fewer checkpoints, or set evict = true to let kept ones go"
-    )
-    return f"{limit} is not met: {remedy}"
-
-
-def trash_to_empty(
-    entries: Iterable[tuple[Owner, TrashEntry]], needed: int
-) -> list[tuple[Owner, TrashEntry]]:
-    """Oldest first, what the brake holds last, and only as much as is needed."""
-    chosen = []
-    for owner, entry in sorted(entries, key=lambda pair: (pair[1].braked, pair[1].time, pair[1].step)):
-        if needed <= 0:
-            break
-        if entry.frees:
-            chosen.append((owner, entry))
-            needed -= entry.frees
-    return chosen
 
 
 def peak(

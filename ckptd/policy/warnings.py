@@ -1,21 +1,47 @@
 """What a user should hear about a run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 
-from ckptd.config.policy import Keep, Policy
-from ckptd.model.context import Context
 from ckptd.model.metric import Metric
-from ckptd.model.run import Run, State
-from ckptd.model.stored import Failure
-from ckptd.model.text import counted, listed
+from ckptd.model.plan import Note, Plan
+from ckptd.model.run import State
+from ckptd.model.text import counted, listed, size_text
 from ckptd.policy.averages import Planned
 from ckptd.policy.health import CheckedSeries
+from ckptd.policy.jobs import Admission
+from ckptd.policy.retention import ranking_metrics
+from ckptd.policy.situation import Situation
 
 
-def about_series(
-    checked: CheckedSeries, metrics: Sequence[Metric], context: Context, policy: Policy
-) -> Iterator[str]:
+def notes(
+    situation: Situation, plan: Plan, active: Sequence[Planned], holding: Sequence[Planned], jobs: Admission
+) -> Iterator[Note]:
+    run = situation.run
+    if run.doubt:
+        yield Note(f"nothing is removed or averaged: {run.doubt}")
+    yield from map(Note, run.warnings)
+    for key, step in plan.diverged_at.items():
+        text = (
+            f"{key} DIVERGED at step {step}: its weights hold NaN or infinity. The healthy checkpoints stay"
+        )
+        yield Note(text, "diverged")
+    for checked in situation.series:
+        yield from map(Note, _about_series(situation, checked, ranking_metrics(situation.keep, holding)))
+    yield from map(Note, _about_rotation(situation, active))
+    for label, failure in jobs.failures.items():
+        if not failure.transient:
+            yield Note(
+                f"the job {label} failed {counted(failure.count, 'time')}: {failure.error}", "job failed"
+            )
+    for label, shortage in jobs.missing.items():
+        text = f"the job {label} waits for {size_text(shortage.bytes)} more room ({shortage.limit})"
+        yield Note(text, topic=f"room for {label}")
+    yield from map(Note, situation.context.pressure.warnings)
+
+
+def _about_series(situation: Situation, checked: CheckedSeries, metrics: Sequence[Metric]) -> Iterator[str]:
+    context, policy = situation.context, situation.policy
     series = checked.series
     for checkpoint in series.checkpoints:
         if checkpoint.state in (State.INCOMPLETE, State.UNREADABLE):
@@ -39,19 +65,9 @@ def about_series(
             )
 
 
-def about_divergence(key: str, step: int) -> str:
-    return f"{key} DIVERGED at step {step}: its weights hold NaN or infinity. The healthy checkpoints stay"
-
-
-def about_rotation(
-    run: Run,
-    all_series: Sequence[CheckedSeries],
-    keep: Keep,
-    averages: Sequence[Planned],
-    context: Context,
-    policy: Policy,
-) -> Iterator[str]:
+def _about_rotation(situation: Situation, averages: Sequence[Planned]) -> Iterator[str]:
     """Name the trainer's setting when its own rotation takes what a rule or an average needs."""
+    run, context, policy, keep = situation.run, situation.context, situation.policy, situation.keep
     if not context.facts.rotated or not run.rotation_setting:
         return
     starved = [
@@ -59,7 +75,7 @@ def about_rotation(
         for each in averages
         if not policy.hold and (each.average.ranked or len(each.plan.inputs) < (each.average.count or 0))
     ]
-    left = min((len(each.usable) for each in all_series if not each.series.superseded), default=0)
+    left = min((len(each.usable) for each in situation.current), default=0)
     if keep.has_rule and ((keep.best_by and not policy.hold) or keep.every or left < keep.newest_places):
         starved.insert(0, "the rules")
     if starved:
@@ -69,9 +85,3 @@ def about_rotation(
             f"To stop that, change its setting: {run.rotation_setting}"
             + ("" if policy.hold else ". Or put hold = true in a ckptd.toml")
         )
-
-
-def about_failures(failures: Mapping[str, Failure]) -> Iterator[str]:
-    for label, failure in failures.items():
-        if not failure.transient:
-            yield f"the job {label} failed {counted(failure.count, 'time')}: {failure.error}"

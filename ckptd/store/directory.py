@@ -11,6 +11,7 @@ from typing import Self
 
 from ckptd.model.errors import NO_ROOM, CkptdError
 from ckptd.model.run import File
+from ckptd.system.files import copy_contents
 
 TEMPORARY = ".tmp"
 
@@ -36,11 +37,11 @@ def split(relative: str) -> list[str]:
 
 
 class Directory:
-    def __init__(self, fd: int, path: Path, home: os.stat_result | None = None) -> None:
+    def __init__(self, fd: int, path: Path, owner: os.stat_result | None = None) -> None:
         self.fd = fd
         self.path = path
         # New entries take this directory's owner, group and mode, so the run's owner can use them.
-        self.home = home or os.fstat(fd)
+        self.owner = owner or os.fstat(fd)
 
     @classmethod
     def open(cls, path: Path, *, root: Path | None = None, create: bool = False) -> "Directory":
@@ -53,7 +54,7 @@ class Directory:
             return top
         with top:
             below = top.child(str(path.relative_to(root)), create=create)
-        below.home = os.fstat(below.fd)
+        below.owner = os.fstat(below.fd)
         return below
 
     def __enter__(self) -> Self:
@@ -77,9 +78,9 @@ class Directory:
                     f"{self.path / name} is a symlink or a file, and ckptd follows neither: move it away"
                 ) from None
             raise
-        child = Directory(fd, self.path / name, self.home)
+        child = Directory(fd, self.path / name, self.owner)
         if made:
-            self._adopt(fd, stat.S_IMODE(self.home.st_mode) | 0o700)
+            self._adopt(fd, stat.S_IMODE(self.owner.st_mode) | 0o700)
         if not rest:
             return child
         with child:
@@ -97,7 +98,7 @@ class Directory:
     def _adopt(self, fd: int, mode: int) -> None:
         # Only root may give a file away, only a member may set its group, and some mounts allow neither.
         with suppress(PermissionError):
-            os.fchown(fd, self.home.st_uid if os.geteuid() == 0 else -1, self.home.st_gid)
+            os.fchown(fd, self.owner.st_uid if os.geteuid() == 0 else -1, self.owner.st_gid)
         with suppress(PermissionError):
             os.fchmod(fd, mode)
 
@@ -146,7 +147,7 @@ class Directory:
             if flags & os.O_CREAT:
                 with suppress(FileExistsError):
                     fd = os.open(name, flags | safe | os.O_EXCL, 0o600, dir_fd=parent.fd)
-                    self._adopt(fd, self.home.st_mode & 0o666 | 0o600)
+                    self._adopt(fd, self.owner.st_mode & 0o666 | 0o600)
                     return fd
             status = os.stat(name, dir_fd=parent.fd, follow_symlinks=False)
             if not stat.S_ISREG(status.st_mode):
@@ -187,6 +188,18 @@ class Directory:
     def link(self, relative: str, target: "Directory", to: str) -> None:
         with self.parent_of(relative) as (here, name), target.parent_of(to, create=True) as (there, new):
             os.link(name, new, src_dir_fd=here.fd, dst_dir_fd=there.fd, follow_symlinks=False)
+
+    def copy(self, relative: str, target: "Directory", to: str) -> None:
+        """Copy a file with its time. Only its owner can read the copy, until `access.finalise` has run."""
+        with (
+            open(self.open_file(relative), "rb") as reader,
+            target.parent_of(to, create=True) as (there, new),
+            open(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=there.fd), "wb") as writer,
+        ):
+            status = os.fstat(reader.fileno())
+            copy_contents(reader, writer)
+            writer.flush()
+            os.utime(writer.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
 
     def delete(self, relative: str) -> None:
         """Delete a file, a link or a whole directory, if it is there."""

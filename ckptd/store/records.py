@@ -1,13 +1,14 @@
 """Versioned records as JSON files."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from ckptd.model.errors import CkptdError
-from ckptd.model.stored import VERSION, Stored
+from ckptd.model.stored import Stored
 from ckptd.store.directory import Directory
 
 MAX_RECORD_BYTES = 1_000_000_000
@@ -20,10 +21,15 @@ def encode(record: object, indent: int | None = None) -> bytes:
     return json.dumps(msgspec.to_builtins(record), indent=indent).encode() + b"\n"
 
 
+@cache
+def version_of(kind: type[Stored]) -> int:
+    return int(next(each.default for each in msgspec.structs.fields(kind) if each.name == "version"))
+
+
 def decode(data: bytes, kind: type[Record], origin: Path) -> Record:
     try:
         table = json.loads(data)
-        if table["version"] > VERSION:
+        if table["version"] > version_of(kind):
             raise CkptdError(f"{origin} was written by a newer ckptd: upgrade this one")
         return msgspec.convert(table, kind)
     except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError) as error:

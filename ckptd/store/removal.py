@@ -1,30 +1,60 @@
 """Carries out a plan's removals, each after one last look at the disk."""
 
-import fcntl
-import os
-import signal
-import sys
-from contextlib import suppress
+import time
+from contextlib import ExitStack, suppress
 
 from ckptd.model.plan import Decision
-from ckptd.model.run import Checkpoint
-from ckptd.store import pins
-from ckptd.store.directory import Directory
+from ckptd.model.run import Checkpoint, freed_by
+from ckptd.model.stored import Facts, TrashEntry
+from ckptd.store import locks, pins, trash
+from ckptd.store.directory import Directory, unless_full
+from ckptd.system.files import is_open_elsewhere
 
 
-def is_unchanged(run: Directory, checkpoint: Checkpoint) -> bool:
-    now = {
-        (file.path, file.size, file.mtime_ns) for member in checkpoint.members for file in run.files(member)
-    }
-    return now == {(file.path, file.size, file.mtime_ns) for file in checkpoint.files}
+def entry_for(decision: Decision, facts: Facts) -> TrashEntry:
+    checkpoint, now = decision.checkpoint, time.time()
+    members = (checkpoint.optimizer_members or (checkpoint.source,)) if decision.slim else checkpoint.members
+    inside = tuple(f"{member}/" for member in members)
+    files = [file for file in checkpoint.files if file.path in members or file.path.startswith(inside)]
+    return TrashEntry(
+        id=trash.new_id(),
+        name=checkpoint.name,
+        path=checkpoint.path,
+        members=members,
+        step=checkpoint.step,
+        size=sum(file.size for file in files),
+        frees=freed_by(files),
+        time=now,
+        expires=now + decision.trash_for,
+        reasons=(str(decision.slim),) if decision.slim else decision.reasons,
+        metrics=checkpoint.metrics,
+        first_pass=decision.first_pass,
+        slimmed=decision.slim is not None,
+        archived_to="" if decision.slim else facts.archived.get(checkpoint.identity, ""),
+        sighting=facts.sightings.get(checkpoint.name),
+    )
 
 
-def obstacle(run: Directory, decision: Decision) -> str:
-    """Why the removal must not happen after all, if so. The caller holds `locks.editing`."""
+def remove(run: Directory, decision: Decision, entry: TrashEntry, replacement: str = "") -> str:
+    """Returns why it must wait, if so. A `replacement` is the slim copy that takes the file's place."""
+    with ExitStack() as stack:
+        # With no room for the lock, nobody can add a pin either.
+        with unless_full() if decision.outright else ExitStack():
+            stack.enter_context(locks.editing(run))
+        if obstacle := _obstacle(run, decision):
+            return obstacle
+        if decision.outright:
+            trash.delete_outright(run, entry)
+        else:
+            trash.remove(run, entry, replacement)
+    return ""
+
+
+def _obstacle(run: Directory, decision: Decision) -> str:
     checkpoint = decision.checkpoint
     if checkpoint.name in pins.read(run):
         return "it has been pinned"
-    if not is_unchanged(run, checkpoint):
+    if not _is_unchanged(run, checkpoint):
         return "it has changed"
     for other in decision.instead:
         if not all(map(run.has, other.files)):
@@ -35,20 +65,12 @@ def obstacle(run: Directory, decision: Decision) -> str:
     return ""
 
 
+def _is_unchanged(run: Directory, checkpoint: Checkpoint) -> bool:
+    now = {(file.path, file.size, file.mtime_ns) for each in checkpoint.members for file in run.files(each)}
+    return now == {(file.path, file.size, file.mtime_ns) for file in checkpoint.files}
+
+
 def _is_open(run: Directory, path: str) -> bool:
-    """Linux refuses a write lease on a file that anyone else has open. False where leases cannot be had."""
-    if sys.platform != "linux":
-        return False
-    with suppress(PermissionError):
-        fd = run.open_file(path)
-        try:
-            # An open in this instant signals the holder, and the default signal would kill it.
-            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        except BlockingIOError:
-            return True
-        except OSError:
-            return False
-        finally:
-            os.close(fd)
+    with suppress(PermissionError), open(run.open_file(path), "rb") as file:
+        return is_open_elsewhere(file.fileno())
     return False

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.model.errors import CkptdError
-from ckptd.model.jobs import Capture, Combine, Order, Slim
+from ckptd.model.jobs import Order
 from ckptd.model.layout import STATE
 from ckptd.store import records
 from ckptd.store.directory import Directory
@@ -27,7 +27,7 @@ def shelf_of(run: Directory, output: Path) -> tuple[Directory, str]:
     That is the run, unless `output_dir` is elsewhere: a rename cannot cross file systems.
     """
     if output.is_relative_to(run.path):
-        return Directory(os.dup(run.fd), run.path, run.home), str(output.relative_to(run.path))
+        return Directory(os.dup(run.fd), run.path, run.owner), str(output.relative_to(run.path))
     return Directory.open(output.parent, create=True), output.name
 
 
@@ -39,20 +39,17 @@ def _make(base: Directory, name: str) -> None:
             os.mkdir(STAGED_OUTPUT, 0o700, dir_fd=private.fd)
 
 
-def prepare(run: Directory, order: Order, *, durable: bool) -> Order:
-    """A job that writes nothing into the run gets no staging, and so can run on a full disk."""
+def prepare(run: Directory, order: Order) -> Order:
     job = order.job
-    if not durable and not isinstance(job, Combine | Capture | Slim):
-        return order
     name = os.urandom(8).hex()
     order = replace(order, staging=f"{STAGING}/{name}")
     try:
         _make(run, name)
-        if isinstance(job, Combine):
+        if job.output:
             shelf, relative = shelf_of(run, Path(job.output))
             with shelf, shelf.parent_of(relative, create=True):
                 if shelf.path != run.path:
-                    order = replace(order, shelf=str(shelf.path))
+                    order = replace(order, output_dir=str(shelf.path))
                     record(run, order)
                     _make(shelf, name)
     except BaseException:
@@ -67,8 +64,8 @@ def record(run: Directory, order: Order) -> None:
 
 
 def discard(run: Directory, order: Order) -> None:
-    if order.shelf:
-        with suppress(FileNotFoundError), Directory.open(Path(order.shelf)) as shelf:
+    if order.output_dir:
+        with suppress(FileNotFoundError), Directory.open(Path(order.output_dir)) as shelf:
             shelf.delete(order.staging)
     if order.staging:
         run.delete(order.staging)

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,12 +11,10 @@ from ckptd.model.layout import STATE
 from ckptd.model.scores import Alignment
 from ckptd.model.stored import Facts, Owner
 from ckptd.store import accumulators, records
-from ckptd.store.directory import Directory
+from ckptd.store.directory import Directory, unless_full
 
 FACTS = f"{STATE}/facts.json"
 OWNER = f"{STATE}/owner.json"
-# A daemon that changed nothing but who acts. It is only for show, so a restart waits for no fsync.
-_SUCCESSOR = f"{STATE}/successor.json"
 _CACHE = f"{STATE}/cache.json"
 
 
@@ -36,27 +35,33 @@ def read_facts(run: Directory) -> Facts | None:
     return facts
 
 
-def write_facts(run: Directory, facts: Facts) -> None:
-    records.write(run, FACTS, facts)
+class StoredFacts:
+    """A run's facts. The daemon that owns them keeps them in memory, and anyone else reads them anew."""
+
+    def __init__(self) -> None:
+        self.current = self._saved = Facts()
+        self.owned = False
+
+    def load(self, run: Directory) -> bool:
+        """Returns False if none are stored."""
+        stored = read_facts(run)
+        self._saved = stored or Facts()
+        self.current = stored or (self.current if self.owned else self._saved)
+        return stored is not None
+
+    def update(self, **changes: Any) -> None:
+        self.current = replace(self.current, **changes)
+
+    def save(self, run: Directory) -> None:
+        """On a full disk they stay in memory, so that the daemon can still free space."""
+        if self.current != self._saved:
+            with unless_full():
+                records.write(run, FACTS, self.current)
+                self._saved = self.current
 
 
 def read_owner(run: Directory) -> Owner | None:
-    owner = records.read(run, OWNER, Owner)
-    with suppress(CkptdError):
-        if owner and (successor := records.read(run, _SUCCESSOR, Owner)):
-            return replace(owner, host=successor.host, pid=successor.pid, since=successor.since)
-    return owner
-
-
-def write_owner(run: Directory, owner: Owner) -> None:
-    # First, since ext4 flushes a file that is renamed over another.
-    run.delete(_SUCCESSOR)
-    with suppress(CkptdError):
-        last = records.read(run, OWNER, Owner)
-        if last and replace(last, host=owner.host, pid=owner.pid, since=owner.since) == owner:
-            run.write(_SUCCESSOR, records.encode(replace(owner, policy={}, inherited=())), durable=False)
-            return
-    records.write(run, OWNER, owner)
+    return records.read(run, OWNER, Owner)
 
 
 def read_cache(run: Directory) -> object:

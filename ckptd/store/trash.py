@@ -74,7 +74,7 @@ def _note(
     journal.append(run, line)
 
 
-def remove(run: Directory, entry: TrashEntry, replacement: tuple[Directory, str] | None = None) -> None:
+def remove(run: Directory, entry: TrashEntry, replacement: str = "") -> None:
     """Move the members to the trash. With a `replacement`, that file takes the one member's place."""
     arriving = f"{TRASH}/{entry.id}{_ARRIVING}"
     try:
@@ -85,7 +85,7 @@ def remove(run: Directory, entry: TrashEntry, replacement: tuple[Directory, str]
             if replacement:
                 # A link and then a rename: at no instant is the checkpoint missing.
                 run.link(member, run, f"{arriving}/files/{member}")
-                replacement[0].move(replacement[1], run, member)
+                run.move(replacement, run, member)
             else:
                 run.move(member, run, f"{arriving}/files/{member}")
         run.move(arriving, run, f"{TRASH}/{entry.id}")
@@ -149,11 +149,11 @@ def _move_back(run: Directory, name: str, entry: TrashEntry, event: Literal["und
     run.delete(f"{TRASH}/{entry.id}{_PURGING}")
 
 
-def purge(run: Directory, entry: TrashEntry, why: str) -> None:
-    """Delete an entry for good. This needs no free space."""
+def purge(run: Directory, entry: TrashEntry, why: str) -> bool:
+    """Delete an entry for good, which needs no free space. Returns False if it had gone already."""
     here = f"{TRASH}/{entry.id}"
     if run.status(here) is None:
-        return
+        return False
     # Renamed first, so that half-deleted remains can never be restored.
     run.move(here, run, here + _PURGING)
     try:
@@ -161,6 +161,7 @@ def purge(run: Directory, entry: TrashEntry, why: str) -> None:
     finally:
         with unless_full():
             _note(run, "purge", entry, why)
+    return True
 
 
 def needs_recovery(run: Directory) -> bool:

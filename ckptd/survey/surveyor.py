@@ -6,112 +6,24 @@
 import os
 import pwd
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptd.config.policy import Keep, Policy, Watch
+from ckptd.config.policy import Policy, Watch
 from ckptd.config.validate import validate
 from ckptd.discovery import Scanner
-from ckptd.model.context import Context, Pressure
-from ckptd.model.errors import CkptdError
+from ckptd.model.context import Context, FailedWrite
+from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import AnyJob
-from ckptd.model.plan import Plan
 from ckptd.model.run import Run
 from ckptd.model.stored import Facts, Owner, TrashEntry
-from ckptd.policy import limits
 from ckptd.policy.averages import output_directory
-from ckptd.policy.planner import plan
-from ckptd.policy.takeover import honouring
 from ckptd.store import accumulators, outputs, pins, state, trash
 from ckptd.store.directory import Directory
-from ckptd.store.room import Room, room_of
-
-
-class Survey:
-    def __init__(
-        self,
-        run: Run,
-        context: Context,
-        policy: Policy,
-        inherited: Sequence[Policy],
-        room: Room | None,
-        last: "Survey | None" = None,
-    ) -> None:
-        self.run = run
-        self.context = context
-        self.policy = policy
-        self.inherited = inherited
-        self.room = room
-        self.taken_at = time.monotonic()
-        self._basis: tuple[Run, Context] = run, context
-        # The watch's limits are shared out by the plans that ignore them.
-        self.unpressed: Plan
-        if last and self._is_at_rest_since(last):
-            # The old plan holds on to the old records, so the equal new ones are let go.
-            self.run, self.context = self._basis = last._basis
-            self.unpressed = last.unpressed
-        else:
-            self.unpressed = self._plan()
-        self.plan = self.unpressed
-
-    def _is_at_rest_since(self, last: "Survey") -> bool:
-        """Nothing has changed, and the last plan called for nothing. So reusing it can remove nothing."""
-        was = last.unpressed
-        return (
-            last.policy is self.policy
-            and not (self.inherited or last.inherited or was.jobs)
-            and (was.wake_at is None or time.time() < was.wake_at)
-            and last._basis == self._basis
-            and not any(each.remove or each.slim for each in was.decisions)
-        )
-
-    def _plan(self) -> Plan:
-        now = time.time()
-        result = plan(self.run, self.context, self.policy, now)
-        for policy in self.inherited:
-            result = honouring(result, plan(self.run, self.context, policy, now))
-        return result
-
-    @property
-    def keep(self) -> Keep:
-        """The rules that apply now."""
-        return self.policy.keep if self.plan.done_at is None else self.policy.keep_when_done
-
-    def press(self, pressure: Pressure) -> None:
-        if pressure != self.context.pressure:
-            self.context = replace(self.context, pressure=pressure)
-            self.plan = self._plan()
-
-
-def limits_of(watch: Watch, surveys: Sequence[Survey]) -> list[limits.Limit]:
-    """The watch's budget, and each of its disks as the latest survey on it found it."""
-    budget = limits.budget_limit(watch, [survey.unpressed for survey in surveys])
-    return [*_disk_limits(watch, surveys), *([budget] if budget else [])]
-
-
-def has_room(watch: Watch, surveys: Sequence[Survey], everything: Callable[[], Sequence[Survey]]) -> bool:
-    """Whether these runs have the room that they want, even with no trash emptied anywhere."""
-    rooms = [limit.room for limit in _disk_limits(watch, surveys)]
-    if watch.budget is not None:
-        rooms.append(watch.budget - sum(survey.unpressed.used for survey in everything()))
-    wanted = max((survey.unpressed.room_wanted for survey in surveys), default=0)
-    return all(room >= wanted for room in rooms)
-
-
-def _disk_limits(watch: Watch, surveys: Sequence[Survey]) -> list[limits.Limit]:
-    rooms: dict[int, Room] = {}
-    plans: dict[int, list[Plan]] = {}
-    for survey in sorted(surveys, key=lambda each: each.taken_at):
-        if survey.room:
-            rooms[survey.room.device] = survey.room
-            plans.setdefault(survey.room.device, []).append(survey.unpressed)
-    return [limits.disk_limit(watch, plans[device], room.free, room.total) for device, room in rooms.items()]
-
-
-def pressures_of(shared: Sequence[limits.Limit], surveys: Sequence[Survey]) -> dict[Path, Pressure]:
-    return limits.pressures(shared, {survey.run.path: survey.policy.evict for survey in surveys})
+from ckptd.survey.survey import Survey
+from ckptd.system.room import room_of
 
 
 def recorded_policies(owner: Owner, run: Path) -> list[Policy]:
@@ -122,7 +34,7 @@ def recorded_policies(owner: Owner, run: Path) -> list[Policy]:
 
 def foreign(directory: Directory, watch: Watch) -> str:
     """Why the run is not this user's to change, if so."""
-    owner = directory.home.st_uid
+    owner = directory.owner.st_uid
     if owner == os.geteuid() or watch.other_users:
         return ""
     try:
@@ -142,6 +54,7 @@ class Surveyor:
         self.remote = remote
         self._read_logs = read_logs
         self.scanner: Scanner | None = None
+        self.facts = state.StoredFacts()
         self._trash: dict[str, TrashEntry] = {}
         self._last: Survey | None = None
 
@@ -153,57 +66,75 @@ class Surveyor:
         directory: Directory,
         policy: Policy,
         *,
-        facts: Facts | None = None,
+        stricter: bool = False,
         inherited: Sequence[Policy] = (),
         in_flight: Sequence[AnyJob] = (),
         renamed: Collection[Path] = (),
+        failed_write: FailedWrite | None = None,
         doubt: str = "",
     ) -> Survey:
-        """`facts` are the acting daemon's. Anyone else reads them from the disk."""
+        """`stricter`: this policy may remove what the one on record keeps."""
         try:
-            context = self._stored(directory, policy, facts)
-            pinned = pins.read(directory)
+            if not self.facts.owned:
+                self.facts.load(directory)
+            context, pinned, unreadable = self._stored(directory, policy), pins.read(directory), ""
         except (CkptdError, PermissionError) as error:
             # Unknown pins or scores might be all that holds a checkpoint.
-            context, pinned, doubt = Context(relative=self.relative), {}, str(error)
-        facts = context.facts
+            context, pinned, unreadable = Context(relative=self.relative), {}, explained(error)
         if self.scanner is None:
             self.scanner = Scanner(self.path, self.root, state.read_cache(directory))
-        inode = state.inode(directory)
+        facts, inode = self.facts.current, state.inode(directory)
         while True:
             restored = {name: sighting for name, sighting in pinned.items() if sighting}
-            copied = facts.inode not in (0, inode)
             run = self.scanner.scan(
                 policy,
                 restored | facts.sightings,
-                copied=copied,
+                copied=facts.inode not in (0, inode),
                 remote=self.remote,
                 read_logs=self._read_logs,
                 renamed=renamed,
             )
             # A restore during the scan brings a checkpoint whose sighting is in its pin.
-            if doubt or (latest := pins.read(directory)) == pinned:
+            if unreadable or (latest := pins.read(directory)) == pinned:
                 break
             pinned = latest
-        if not run.doubt:
-            facts = replace(_updated(facts, run, context.trash), inode=inode)
-        context = replace(context, facts=facts, pins=frozenset(pinned), in_flight=tuple(in_flight))
-        run = replace(run, doubt=doubt or run.doubt)
-        self._last = Survey(run, context, policy, inherited, room_of(directory), self._last)
+        if not (run.doubt or unreadable):
+            self.facts.current = replace(_updated(facts, run, context.trash), inode=inode)
+            if stricter or _has_new_series(facts, run):
+                self.facts.update(first_pass_at=time.time())
+        context = replace(
+            context,
+            facts=self.facts.current,
+            pins=frozenset(pinned),
+            in_flight=tuple(in_flight),
+            failed_write=failed_write,
+        )
+        run = replace(run, doubt=unreadable or doubt or run.doubt)
+        self._last = Survey(
+            run, context, policy, inherited, room_of(directory.fd, directory.owner), self._last
+        )
         return self._last
 
-    def _stored(self, directory: Directory, policy: Policy, facts: Facts | None) -> Context:
+    def _stored(self, directory: Directory, policy: Policy) -> Context:
         entries = trash.entries(directory, self._trash)
         self._trash = {entry.id: entry for entry in entries}
-        shelves = [output_directory(self.path, self.relative, name) for name in policy.output_dirs]
+        places = [output_directory(self.path, self.relative, name) for name in policy.output_dirs]
         return Context(
-            facts=facts or state.read_facts(directory) or Facts(),
-            outputs=outputs.read(directory, shelves),
+            outputs=outputs.read(directory, places),
             accumulators=accumulators.read(directory),
             accumulator_bytes=accumulators.size(directory),
             trash=tuple(entries),
             relative=self.relative,
         )
+
+
+def _has_new_series(facts: Facts, run: Run) -> bool:
+    """Whether a series already has several saves when ckptd first sees it, which makes this a first pass."""
+    return any(
+        len(series.checkpoints) > 1
+        and facts.sightings.keys().isdisjoint(each.name for each in series.checkpoints)
+        for series in run.series
+    )
 
 
 def _updated(facts: Facts, run: Run, entries: Sequence[TrashEntry]) -> Facts:

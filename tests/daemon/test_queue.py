@@ -1,9 +1,8 @@
 from pathlib import Path
 
 from ckptd.daemon.queue import Queue
-from ckptd.daemon.results import with_failure
+from ckptd.daemon.retries import failure_of
 from ckptd.model.jobs import Order, Outcome, Slim, Verify
-from ckptd.model.stored import Facts
 from tests.policy.histories import checkpoint
 
 WATCH = Path("/watch")
@@ -30,7 +29,7 @@ def job(run, name, step=1, kind=Slim):
 
 
 def start(queue, watch=WATCH):
-    taken = queue.take(watch, lambda run: False)
+    taken = queue.take(watch, lambda job: False)
     return taken and queue.submit(Order(job=taken, root="/"), watch).job
 
 
@@ -67,8 +66,8 @@ def test_a_health_check_never_waits_behind_an_average():
 
 def test_a_job_that_keeps_failing_backs_off_until_its_inputs_change(monkeypatch):
     monkeypatch.setattr("time.time", lambda: 0.0)
-    facts, delays = Facts(), []
+    failure, delays = None, []
     for step in (1, 1, 1, 2):
-        facts = with_failure(facts, job("/a", "x", step), Outcome(error="no"))
-        delays += [each.retry_at for each in facts.failures.values()]
+        failure = failure_of(job("/a", "x", step), Outcome(error="no"), failure)
+        delays.append(failure.retry_at)
     assert delays == [5, 10, 20, 5]

@@ -219,7 +219,7 @@ def hours_in_trash(run):
     }
 
 
-def test_the_brake_announces_and_holds_a_first_pass_and_a_stricter_policy(run):
+def test_a_first_pass_and_a_stricter_policy_are_announced_and_can_be_undone_for_a_day(run):
     names = [each["event"] for each in reconcile(make_run(run, [1, 2, 3, 4]), max_save=3).events]
     assert names.index("about to remove") < names.index("remove")
     save(run / "ckpt_5.pt", 5)

@@ -11,7 +11,7 @@ import torch
 import ckptd
 from ckptd.api import trashes
 from ckptd.model.jobs import Combine
-from ckptd.store import sealing
+from ckptd.store import access
 from tests.inprocess import configured, reconcile
 from tests.support import SETTLED, backdate, make_run, save, save_directory, steps_in, weight_of
 
@@ -58,7 +58,7 @@ def test_an_average_waits_for_room_for_itself_and_two_more_saves(small_disk):
     assert weight_of(average.output) == 2
 
 
-def test_trash_goes_early_oldest_first_braked_last_and_only_as_much_as_is_needed(small_disk):
+def test_trash_goes_early_oldest_first_first_pass_last_and_only_as_much_as_is_needed(small_disk):
     disk = small_disk("4m")
     run = make_run(disk / "run", [1, 2], size=SIZE)
     reconcile(run, max_save=1)
@@ -108,7 +108,7 @@ def test_a_full_quota_empties_the_trash_like_a_full_disk(run, monkeypatch):
         raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
     # This kernel may have no quotas, and one that is enforced at fsync needs a network file system.
-    monkeypatch.setattr(sealing, "_allowed", over_quota)
+    monkeypatch.setattr(access, "_allowed", over_quota)
     assert reconcile(run, max_save=2, may_fail=True).said("quota")
     assert (in_trash(run), weight_of(run / "averaged/last2.pt")) == ([], 2.5)
 
@@ -130,10 +130,10 @@ def test_a_watchs_budget_evicts_across_runs_in_the_order_that_the_plan_shows(tmp
         each.evict_order: each.path for run in report.runs for each in run.checkpoints if each.evict_order
     }
     assert order[1] == root / "a/ckpt_3.pt"
-    assert not reconcile(root, f"{rules}budget = {5 * ONE + 10_000}").said("budget is not met")
+    assert not reconcile(root, f"{rules}budget = {5 * ONE + 10_000}").said(" is not met")
     assert [path.exists() for _, path in sorted(order.items())] == [False, False, True]
     assert in_trash(root) == []
-    assert reconcile(root, f'{rules}budget = "1kB"').said("best or protected")
+    assert reconcile(root, f'{rules}budget = "1kB"').said(" is not met: what is left is the best")
     assert (steps_in(root / "a"), steps_in(root / "b")) == ([1, 4], [2, 3])
 
 

@@ -16,7 +16,7 @@ from ckptd.config.roots import Root
 from ckptd.daemon.logs import sentence
 from ckptd.model.text import counted, listed, short, size_text
 from ckptd.policy.describe import describe
-from ckptd.survey.surveyor import Survey
+from ckptd.survey.survey import Survey
 
 _STYLES = {"warning": "yellow", "error": "bold red", "remove": "red", "average": "green", "best": "magenta"}
 # Fields that the table sums up already.

@@ -15,7 +15,7 @@ from ckptd.cli.words import span, tail
 from ckptd.model.metric import Metric
 from ckptd.model.plan import AveragePlan, AverageState
 from ckptd.model.text import printable, score_text, size_text, steps_text
-from ckptd.survey.surveyor import Survey
+from ckptd.survey.survey import Survey
 
 # How far each running average has come, by its output.
 Progress = Mapping[str, float | None]

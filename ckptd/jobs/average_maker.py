@@ -1,4 +1,4 @@
-"""Makes one average by its recipe, searching for the best inputs if the recipe says so."""
+"""Makes one average by its recipe: a plain mean, a search for the best inputs, or a running average."""
 
 import shutil
 from collections.abc import Callable, Sequence
@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from ckptd import averaging
 from ckptd.averaging.schemes import weights_for
-from ckptd.jobs.evaluation import evaluate
+from ckptd.jobs.evaluate import evaluate
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Evaluator, Outcome, Recipe
 from ckptd.model.metric import Metric
 from ckptd.model.stored import Trial
 from ckptd.model.text import listed
+from ckptd.policy.averages import MAX_FOLDS
 
 Progress = Callable[[int, int], None]
 Choice = tuple[int, ...]
@@ -60,6 +61,41 @@ class AverageMaker:
         return Outcome(
             used=chosen, weights=tuple(self._weights(chosen)), tried=tuple(self._tried), metrics=metrics
         )
+
+    def fold(self, earlier: Path | None, count: int, accumulator: Path) -> Outcome:
+        """Write `accumulator`: the candidates folded into the `earlier` one, which holds `count` inputs."""
+        decay, total = self._recipe.decay, count + len(self._candidates)
+        # How far each input moves the accumulator.
+        shares = [1 - decay if decay and n else 1 / (n + 1) for n in range(count, total)]
+        sources, folded = [each.source for each in self._candidates], accumulator.with_name("folded")
+        for start in range(0, len(sources), MAX_FOLDS):
+            batch = slice(start, start + MAX_FOLDS)
+            averaging.fold(
+                accumulator if start else earlier,
+                sources[batch],
+                shares[batch],
+                folded,
+                weights_key=self._weights_key,
+                threads=self._threads,
+                progress=self._progress,
+            )
+            folded.replace(accumulator)
+        weights = [
+            (1 - decay if n else 1) * decay ** (total - 1 - n) if decay else 1 / total for n in range(total)
+        ]
+        return Outcome(used=tuple(range(len(sources))), weights=tuple(weights))
+
+    def export(self, accumulator: Path, newest: Path) -> dict[str, float]:
+        """Leaves the accumulator's average at `out`, in the structure of `newest`. Returns its scores."""
+        averaging.export(
+            accumulator,
+            newest,
+            self._out,
+            contents=self._recipe.contents,
+            weights_key=self._weights_key,
+            threads=self._threads,
+        )
+        return self._evaluator.named(evaluate(self._evaluator, self._out)) if self._evaluator else {}
 
     def _weights(self, chosen: Choice) -> list[float]:
         return weights_for(self._recipe.weights, len(chosen), self._recipe.decay)

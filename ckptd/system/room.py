@@ -2,10 +2,7 @@
 
 import os
 import struct
-import sys
 from typing import NamedTuple
-
-from ckptd.store.directory import Directory
 
 # From linux/quota.h. quotactl_fd has this number on every common architecture.
 _QUOTACTL_FD = 443
@@ -22,19 +19,17 @@ class Room(NamedTuple):
     total: int
 
 
-def room_of(run: Directory) -> Room | None:
+def room_of(fd: int, owner: os.stat_result) -> Room | None:
     """None where the file system reports no size, as some FUSE mounts do."""
-    disk = os.fstatvfs(run.fd)
+    disk = os.fstatvfs(fd)
     if not disk.f_blocks:
         return None
-    quotas = (_quota_left(run.fd, _USER, run.home.st_uid), _quota_left(run.fd, _GROUP, run.home.st_gid))
+    quotas = (_quota_left(fd, _USER, owner.st_uid), _quota_left(fd, _GROUP, owner.st_gid))
     free = min([disk.f_bavail * disk.f_frsize, *(left for left in quotas if left is not None)])
-    return Room(run.home.st_dev, free, disk.f_blocks * disk.f_frsize)
+    return Room(owner.st_dev, free, disk.f_blocks * disk.f_frsize)
 
 
 def _quota_left(fd: int, kind: int, owner: int) -> int | None:
-    if sys.platform != "linux":
-        return None
     import ctypes
 
     answer = ctypes.create_string_buffer(_DQBLK.size)

@@ -4,9 +4,36 @@ import json
 import os
 from pathlib import Path
 
+from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.model.errors import CkptdError
-from ckptd.model.jobs import BARE_SCORE, Evaluator
+from ckptd.model.jobs import (
+    BARE_SCORE,
+    Evaluate,
+    Evaluator,
+    Order,
+    Outcome,
+)
+from ckptd.store.directory import Directory
 from ckptd.system.command import run_command
+
+
+class EvaluateKind(JobKind[Evaluate]):
+    def perform(self, work: Work, job: Evaluate) -> Outcome:
+        result = evaluate(job.evaluator, work.run.path / job.inputs[0].path)
+        work.evaluations[job.evaluator.key(job.inputs[0].identity)] = result
+        return Outcome(metrics=job.evaluator.named(result))
+
+    def commit(
+        self, daemon: ActingDaemon, run: Directory, order: Order, job: Evaluate, outcome: Outcome
+    ) -> None:
+        scored = job.inputs[0]
+        daemon.say(
+            "info",
+            "evaluate",
+            checkpoint=str(run.path / scored.path),
+            step=scored.step,
+            metrics=outcome.metrics,
+        )
 
 
 def evaluate(evaluator: Evaluator, model: Path) -> dict[str, float]:

@@ -1,37 +1,30 @@
-"""Copies of checkpoints: a capture of a file that may be overwritten, and a verified archive."""
+"""Copies a checkpoint to the archive, and reads the copy back, before the checkpoint is removed."""
 
-import fcntl
 import hashlib
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.model.errors import CkptdError
+from ckptd.model.jobs import Archive, Order, Outcome
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint
 from ckptd.store.access import finalise
 from ckptd.store.directory import TEMPORARY, Directory
 
-# From linux/fs.h: share the blocks until one of the two files changes.
-_FICLONE = 0x40049409
-_CHUNK = 1 << 20
 
+class ArchiveKind(JobKind[Archive]):
+    def perform(self, work: Work, job: Archive) -> Outcome:
+        return Outcome(archived=str(_archive(work.run, job.inputs[0], Path(job.destination))))
 
-def clone(run: Directory, path: str, target: Path) -> None:
-    """Copy a file with its modification time, by reflink where the file system has that."""
-    with open(run.open_file(path), "rb") as reader, open(target, "xb", opener=_private) as writer:
-        status = os.fstat(reader.fileno())
-        try:
-            fcntl.ioctl(writer.fileno(), _FICLONE, reader.fileno())
-        except OSError:
-            shutil.copyfileobj(reader, writer, _CHUNK)
-    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+    def commit(
+        self, daemon: ActingDaemon, run: Directory, order: Order, job: Archive, outcome: Outcome
+    ) -> None:
+        daemon.facts.update(
+            archived=daemon.facts.current.archived | {job.inputs[0].identity: outcome.archived}
+        )
 
 
 def _hash(fd: int) -> bytes:
@@ -49,13 +42,13 @@ def _is_copy(run: Directory, path: str, copy: Path) -> bool:
 
 def _above(run: Directory, path: str) -> Iterator[os.stat_result]:
     """A file and the directories that guard it."""
-    yield run.home
+    yield run.owner
     for part in (Path(path), *Path(path).parents[:-1]):
         if status := run.status(str(part)):
             yield status
 
 
-def archive(run: Directory, checkpoint: Checkpoint, destination: Path) -> Path:
+def _archive(run: Directory, checkpoint: Checkpoint, destination: Path) -> Path:
     """Copy a checkpoint below `destination`, and read it back. Returns where it is. Replaces nothing."""
 
     def place(base: Path, path: str) -> Path:
@@ -68,18 +61,17 @@ def archive(run: Directory, checkpoint: Checkpoint, destination: Path) -> Path:
     for file in checkpoint.files:
         target = place(destination, file.path)
         if not os.path.lexists(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
             partial = target.with_name(f".{checkpoint.identity}{TEMPORARY}")
-            partial.unlink(missing_ok=True)
-            try:
-                clone(run, file.path, partial)
-                finalise(partial, list(_above(run, file.path)), run.home.st_gid)
-                if not _is_copy(run, file.path, partial):
-                    raise CkptdError(f"the copy at {target} differs from {file.path}: check that storage")
-                with Directory.open(target.parent) as parent:
+            with Directory.open(target.parent, create=True) as parent:
+                try:
+                    parent.delete(partial.name)
+                    run.copy(file.path, parent, partial.name)
+                    finalise(partial, list(_above(run, file.path)), run.owner.st_gid)
+                    if not _is_copy(run, file.path, partial):
+                        raise CkptdError(f"the copy at {target} differs from {file.path}: check that storage")
                     parent.move(partial.name, parent, target.name)
-            finally:
-                partial.unlink(missing_ok=True)
+                finally:
+                    parent.delete(partial.name)
         elif not _is_copy(run, file.path, target):
             raise CkptdError(f"{target} exists, and is no copy of {file.path}: move it away")
     return place(destination, checkpoint.path)

@@ -1,0 +1,103 @@
+"""Makes an average in staging, and publishes it. A running average also gets its new accumulator."""
+
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptd.jobs.average_maker import AverageMaker, Candidate
+from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
+from ckptd.model.errors import CkptdError
+from ckptd.model.jobs import Combine, Order, Outcome
+from ckptd.model.stored import Accumulator, Folded, Manifest
+from ckptd.store import accumulators, outputs
+from ckptd.store.directory import Directory
+from ckptd.store.staging import STAGED_ACCUMULATOR, STAGED_OUTPUT
+
+
+class AverageKind(JobKind[Combine]):
+    stages = True
+
+    def perform(self, work: Work, job: Combine) -> Outcome:
+        order = work.order
+        staging = Path(order.output_dir, order.staging) if order.output_dir else Path()
+        out = staging / STAGED_OUTPUT / Path(job.output).name
+        work.evaluations |= job.evaluations
+        maker = AverageMaker(
+            [Candidate(work.source(each), each.identity, each.step, each.metrics) for each in job.inputs],
+            out,
+            job.recipe,
+            job.evaluator,
+            work.evaluations,
+            weights_key=job.weights_key,
+            threads=order.threads,
+            progress=work.progress,
+        )
+        if job.recipe.running:
+            return self._fold(work, job, maker, out)
+        outcome = maker.make()
+        work.finalise(out)
+        return outcome
+
+    def _fold(self, work: Work, job: Combine, maker: AverageMaker, out: Path) -> Outcome:
+        stored = [f"{accumulators.RUNNING}/{job.accumulator.file}"] if job.accumulator else []
+        if stored and not any(work.run.files(stored[0])):
+            raise CkptdError(
+                f"the accumulator {stored[0]} is gone: delete the .json beside it to start afresh"
+            )
+        accumulator = work.run.path / stored[0] if stored else None
+        count = len(job.accumulator.folded) if job.accumulator else 0
+        outcome = maker.fold(accumulator, count, Path(STAGED_ACCUMULATOR))
+        if job.inputs:
+            accumulator = Path(STAGED_ACCUMULATOR)
+            work.finalise(accumulator, *stored)
+        if job.publish and accumulator:
+            outcome = replace(outcome, metrics=maker.export(accumulator, work.source(job.newest)))
+            work.finalise(out, *stored)
+        return outcome
+
+    def commit(
+        self, daemon: ActingDaemon, run: Directory, order: Order, job: Combine, outcome: Outcome
+    ) -> None:
+        used = [job.inputs[position] for position in outcome.used]
+        inputs = [Folded(each.name, each.step, each.identity, each.time) for each in used]
+        if job.accumulator:
+            inputs = [*job.accumulator.folded, *inputs]
+        if job.recipe.running and used:
+            if job.accumulator is None and job.accumulator_name in accumulators.read(run):
+                _keep_earlier(daemon, run, Path(job.output))
+            record = Accumulator(file="", settings=job.folding, folded=tuple(inputs))
+            staged = f"{order.staging}/{STAGED_ACCUMULATOR}"
+            accumulators.commit(
+                run, job.accumulator_name, staged, record, continued=job.accumulator is not None
+            )
+            daemon.say("debug", "fold", output=job.output, steps=[each.step for each in used])
+        if not job.publish:
+            return
+        scores = {each.name: each.metrics for each in used}
+        manifest = Manifest(
+            inputs=tuple(each.name for each in inputs),
+            steps=tuple(each.step for each in inputs),
+            scores=tuple(scores.get(each.name, {}) for each in inputs),
+            weights=outcome.weights,
+            identities=tuple(each.identity for each in inputs),
+            output="",
+            created=time.time(),
+            settings=job.settings,
+            candidates=tuple(each.identity for each in job.inputs) if job.recipe.search else (),
+            tried=outcome.tried,
+            metrics=outcome.metrics,
+            ordinal=job.ordinal,
+            newest=max(each.time for each in job.reads),
+        )
+        outputs.publish(run, order.staging, Path(job.output), manifest)
+        metrics = {"metrics": outcome.metrics} if outcome.metrics else {}
+        daemon.say("info", "average", output=job.output, steps=list(manifest.steps), **metrics)
+
+
+def _keep_earlier(daemon: ActingDaemon, run: Directory, output: Path) -> None:
+    """A new accumulator starts, and the inputs of the old average are gone. So that average stays too."""
+    published = outputs.read(run, [output.parent]).get(output)
+    if published and published.intact:
+        copy = outputs.save_copy(run, output, link=True)
+        daemon.say("warning", "running average restarts", output=str(output), earlier=str(copy))

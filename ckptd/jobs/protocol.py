@@ -1,0 +1,81 @@
+"""The two halves of a job: `perform` runs in a worker, and `commit` in the daemon."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from ckptd.model.health import Health
+from ckptd.model.jobs import Job, Order, Outcome
+from ckptd.model.plan import Decision, Plan
+from ckptd.model.run import Checkpoint
+from ckptd.model.stored import TrashEntry
+from ckptd.store.access import finalise
+from ckptd.store.directory import Directory
+from ckptd.store.staging import PROGRESS
+from ckptd.store.state import StoredFacts
+
+J = TypeVar("J", bound=Job)
+
+_PROGRESS_EVERY = 0.25
+
+
+@dataclass
+class Work:
+    """What a worker has at hand. Its working directory is the job's staging directory."""
+
+    run: Directory
+    order: Order
+    # What is found on the way counts even if the job fails.
+    health: dict[str, Health] = field(default_factory=dict)
+    evaluations: dict[str, dict[str, float]] = field(default_factory=dict)
+    _reported: float = field(default_factory=time.monotonic)
+
+    def source(self, checkpoint: Checkpoint) -> Path:
+        return self.run.path / checkpoint.source
+
+    def progress(self, done: int, total: int) -> None:
+        if total and time.monotonic() - self._reported > _PROGRESS_EVERY:
+            self._reported = time.monotonic()
+            with suppress(OSError):
+                Path(PROGRESS).write_text(f"{done / total:.3f}")
+
+    def finalise(self, staged: Path, *also: str) -> None:
+        """Sync what was staged, and make it no more readable than the job's inputs and `also`."""
+        paths = [*also]
+        for checkpoint in self.order.job.reads:
+            inside = [file.path for file in checkpoint.files if file.path.startswith(checkpoint.source)]
+            paths += [*inside, *(str(above) for path in inside for above in Path(path).parents[:-1])]
+        statuses = [status for path in set(paths) if (status := self.run.status(path))]
+        # The run's own mode guards its files, but not a copy that is published elsewhere.
+        finalise(
+            staged, [*statuses, *([self.run.owner] if self.order.output_dir else [])], self.run.owner.st_gid
+        )
+
+
+class ActingDaemon(Protocol):
+    """What a commit may ask of the daemon that acts on the run."""
+
+    @property
+    def facts(self) -> StoredFacts: ...
+
+    def say(self, level: Any, name: str, /, **fields: Any) -> None: ...
+
+    def current_plan(self) -> Plan | None:
+        """Survey the run again. None if the daemon no longer acts on it."""
+
+    def remove(self, run: Directory, decision: Decision, entry: TrashEntry, replacement: str = "") -> bool:
+        """Returns False if a last look shows that it must wait."""
+
+
+class JobKind(Generic[J]):
+    # Whether it writes into the run's home. One that does not gets no staging, and can run on a full disk.
+    stages = False
+    if_input_changed = "the work is dropped"
+
+    def perform(self, work: Work, job: J) -> Outcome:
+        raise NotImplementedError
+
+    def commit(self, daemon: ActingDaemon, run: Directory, order: Order, job: J, outcome: Outcome) -> None:
+        """Called after a success. The health and evaluations of any outcome are stored already."""

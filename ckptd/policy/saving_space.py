@@ -1,0 +1,66 @@
+"""The stages that take more from a run than the rules do: eviction and slimming."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ckptd.model.plan import Decision, Reason
+from ckptd.model.run import Checkpoint
+from ckptd.policy import protections
+from ckptd.policy.health import CheckedSeries, ranked
+from ckptd.policy.situation import Situation
+
+
+def evict(situation: Situation, decisions: list[Decision]) -> tuple[list[Decision], set[str]]:
+    """Remove what the limits call for. Also returns the names of the checkpoints to verify first."""
+    evicted = situation.context.pressure.evict
+    if not (evicted and situation.policy.evict):
+        return decisions, set()
+    # Only the best and the newest are sure to stay, so they must be healthy before the others go.
+    staying = {each.name for checked in situation.series for each in checked.usable[-1:]}
+    for metric in situation.keep.metrics:
+        staying |= {each.name for checked in situation.series for each in ranked(checked.usable, metric)[:1]}
+    instead = tuple(each.checkpoint for each in decisions if each.checkpoint.name in staying)
+    waits_for = "verified" if any(staying & checked.unverified for checked in situation.series) else ""
+
+    def decided(each: Decision) -> Decision:
+        if each.worth is None or each.checkpoint.name not in evicted:
+            return each
+        reason = Reason("evicted", "evicted to meet {subject}", evicted[each.checkpoint.name])
+        return replace(each, remove=True, why=(reason,), waits_for=waits_for, instead=instead)
+
+    return list(map(decided, decisions)), staying
+
+
+def slim(situation: Situation, decisions: list[Decision]) -> tuple[list[Decision], set[str]]:
+    """Apply `optimizer_last`. Also returns the names of the checkpoints to verify first."""
+    if (count := situation.keep.optimizer_last) is None or situation.run.doubt:
+        return decisions, set()
+    staying = {each.checkpoint.name for each in decisions if not each.remove}
+    kept = [
+        replace(one, usable=tuple(each for each in one.usable if each.name in staying))
+        for one in situation.series
+    ]
+    spared = {each.name for each, _ in protections.newest([checked.only_verified() for checked in kept])}
+    instead: dict[str, tuple[Checkpoint, ...]] = {}
+    to_verify = set()
+    for checked in kept:
+        having = [each for each in checked.usable if each.optimizer_members or each.optimizer_inside]
+        whole = _keep_optimizer(checked, having, count)
+        to_verify |= {each.name for each in whole[-count:]}
+        spared |= {each.name for each in whole}
+        spared |= {each.name for each, _ in protections.claimed(checked, situation.context)}
+        instead |= {each.name: tuple(whole[-count:]) for each in having if each.name not in spared}
+    reason = Reason("slim", "optimizer state stays only in the newest {number}", number=count)
+    return [
+        replace(each, slim=reason, instead=instead[each.checkpoint.name])
+        if each.checkpoint.name in instead
+        else each
+        for each in decisions
+    ], to_verify
+
+
+def _keep_optimizer(checked: CheckedSeries, having: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
+    """The newest checkpoints with optimizer state, down to the last of `count` verified ones."""
+    whole = list(checked.only_verified().first(count, (each for each in having[::-1] if each.resumable)))
+    return [each for each in having if len(whole) < count or each.step >= whole[-1].step]

@@ -1,0 +1,76 @@
+"""What one look at a run gave: the scan, the stored state and the plan."""
+
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ckptd.config.policy import Policy
+from ckptd.model.context import Context, Pressure
+from ckptd.model.jobs import AnyJob
+from ckptd.model.plan import Plan
+from ckptd.model.run import Run
+from ckptd.policy.limits import Demand
+from ckptd.policy.planner import plan
+from ckptd.policy.takeover import honouring
+from ckptd.system.room import Room
+
+
+class Survey:
+    def __init__(
+        self,
+        run: Run,
+        context: Context,
+        policy: Policy,
+        inherited: Sequence[Policy],
+        room: Room | None,
+        last: "Survey | None" = None,
+    ) -> None:
+        self.run = run
+        self.context = context
+        self.policy = policy
+        self.inherited = inherited
+        self.room = room
+        self.taken_at = time.monotonic()
+        self._basis: tuple[Run, Context] = run, context
+        if last and self._is_at_rest_since(last):
+            # The old plan refers to the old records, so the equal new ones are dropped to save memory.
+            self.run, self.context = self._basis = last._basis
+            self.plan: Plan = last.demand.plan
+        else:
+            self.plan = self._plan()
+        # The limits that runs share are divided by the plans that ignore them.
+        self.demand: Demand = Demand(self.plan, self.context, policy.evict)
+
+    def _is_at_rest_since(self, last: "Survey") -> bool:
+        """Nothing has changed, and the last plan called for nothing. So reusing it can remove nothing."""
+        was = last.demand.plan
+        return (
+            last.policy is self.policy
+            and not (
+                self.inherited or last.inherited or was.jobs or was.purges or last.demand.context.in_flight
+            )
+            and (was.wake_at is None or time.time() < was.wake_at)
+            and last._basis == self._basis
+            and not any(each.remove or each.slim for each in was.decisions)
+        )
+
+    def _plan(self) -> Plan:
+        now = time.time()
+        result = plan(self.run, self.context, self.policy, now)
+        for policy in self.inherited:
+            result = honouring(result, plan(self.run, self.context, policy, now))
+        return result
+
+    def press(self, pressure: Pressure) -> None:
+        if pressure != self.context.pressure:
+            self.context = replace(self.context, pressure=pressure)
+            self.plan = self._plan()
+
+    def started(self, job: AnyJob) -> None:
+        """From now on the job's room is taken, and no longer only asked for."""
+        was, context = self.demand.plan, self.demand.context
+        waiting = replace(was, jobs=tuple(each for each in was.jobs if each.key != job.key))
+        self.demand = Demand(
+            waiting, replace(context, in_flight=(*context.in_flight, job)), self.policy.evict
+        )
