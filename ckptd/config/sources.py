@@ -1,8 +1,8 @@
 """`[[watch.metrics]]`: where scores are, for what discovery cannot work out."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from ckptd.config.values import Table
 
@@ -16,8 +16,17 @@ class MetricSource(Table):
     """For free text: named groups give the scores, and the group `step` the checkpoint's number."""
     offset: int | None = None
     """A checkpoint's number minus its row's number."""
+    scale: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """How far the rows count for each number in the names: row = (number - offset) * scale."""
+    series: str | None = None
+    """The series that the log measures, by its label or its name pattern. Globs work."""
     name: str | None = None
     """The metric's name, where the log gives none."""
+
+    @property
+    def is_mapped(self) -> bool:
+        """The table says which row belongs to which number."""
+        return self.offset is not None or self.scale is not None
 
     @model_validator(mode="after")
     def _regex_compiles(self) -> Self:

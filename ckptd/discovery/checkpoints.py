@@ -125,6 +125,7 @@ def _clues_of(save: Save) -> Clues:
         name_counters=save.counters,
         name_scores=reading.name_scores,
         own_scores=reading.notes.own_scores,
+        maximized=reading.notes.maximized,
         fields=reading.inspection.fields,
         histories=reading.inspection.histories,
     )

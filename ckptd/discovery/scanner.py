@@ -177,6 +177,8 @@ class _Scan:
             doubt=scored.doubt,
             log_directories=scored.log_directories,
             log_files=scored.log_files,
+            logs_changed_at=scored.logs_changed_at,
+            logs_settle_at=scored.logs_settle_at,
             settles_in=self.scanner.settling.wait,
             sightings=self._to_remember(scored.sightings, places),
             marker_time=marker_time(self.path, places, self.policy.done.marker),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from ckptd.metrics.names import role_of
-from ckptd.metrics.reader import Head, LineReader
+from ckptd.metrics.reader import Ending, Head, LineReader
 from ckptd.metrics.row import LogRow, row_of
 
 OBJECT_LINE = re.compile(r'\s*+\{\s*+".*\},?\s*+')
@@ -20,8 +20,8 @@ def recognise(head: Head) -> LineReader | None:
 
 
 class JsonLines(LineReader):
-    def is_whole(self, line: str, previous: str) -> bool:
-        return line.endswith("}")
+    def ending(self, line: str, previous: str) -> Ending:
+        return "whole" if line.endswith("}") else "cut"
 
     def parse(self, line: str) -> LogRow | None:
         try:
@@ -43,7 +43,9 @@ def row_of_object(value: object, step_column: str | None) -> LogRow | None:
 def _flattened(table: dict[str, object], prefix: str, depth: int) -> Iterator[tuple[str, object]]:
     for key, value in table.items():
         if not isinstance(value, dict):
-            if not prefix or role_of(key)[0] == "score":
+            if not prefix or (
+                role_of(key)[0] == "score" and not (isinstance(value, str) and value[:1].isalpha())
+            ):
                 yield prefix + key, value
         elif depth:
             yield from _flattened(value, prefix if key in _WRAPPERS else f"{prefix}{key}/", depth - 1)

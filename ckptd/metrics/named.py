@@ -2,11 +2,12 @@
 
 import re
 
-from ckptd.metrics.reader import Head, LineReader
-from ckptd.metrics.row import NUMBER, LogRow
+from ckptd.metrics.decimals import decimal_mark
+from ckptd.metrics.reader import FIXED_DECIMALS, Ending, Head, LineReader
+from ckptd.metrics.row import NUMBER, LogRow, bare_row
 from ckptd.model.metric import UNNAMED
 
-_LINE = re.compile(rf"\s*+(?=[^\s:]*?\d)([^\s:]++)\s*+:\s*+({NUMBER})\s*+")
+_LINE = re.compile(rf"\s*+(?=[^\s:]*?\d)([^\s:]++)\s*+:\s*+({NUMBER}|[-+]?\d[\d,.]*+)\s*+")
 
 
 def recognise(head: Head) -> LineReader | None:
@@ -18,13 +19,22 @@ class NamedLines(LineReader):
     def __init__(self, head: Head) -> None:
         super().__init__(head)
         self._name = head.name or UNNAMED
+        self._mark = decimal_mark(line.rpartition(":")[2] for line in head.lines)
+        # How many decimals the last two lines had.
+        self._decimals = (0, 0)
 
-    def is_whole(self, line: str, previous: str) -> bool:
-        """The writers of this format put no newline at the end."""
-        return True
+    def ending(self, line: str, previous: str) -> Ending:
+        """This format's writers put no newline at the end, so only a number that is too short is doubted."""
+        is_fixed = self._decimals[0] == self._decimals[1] >= FIXED_DECIMALS
+        return "unsure" if is_fixed and len(line.rpartition(".")[2]) < self._decimals[0] else "whole"
 
     def parse(self, line: str) -> LogRow | None:
         if not (found := _LINE.fullmatch(line)):
             return None
-        label, values = found[1], {self._name: float(found[2])}
-        return LogRow(values, step=float(label)) if label.isdecimal() else LogRow(values, label=label)
+        self._decimals = self._decimals[1], len(found[2].rpartition(".")[2])
+        row = bare_row(self._name, found[2], self._mark)
+        if row and found[1].isdecimal():
+            row.step = float(found[1])
+        elif row:
+            row.label = found[1]
+        return row

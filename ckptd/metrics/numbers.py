@@ -2,21 +2,18 @@
 
 import re
 
+from ckptd.metrics.decimals import decimal_mark
 from ckptd.metrics.reader import Head, LineReader
-from ckptd.metrics.row import NUMBER, LogRow
-
-_LINE = re.compile(rf'[\s"]*+({NUMBER})[\s"]*+')
-
-
-def bare_number(line: str) -> float | None:
-    found = _LINE.fullmatch(line.replace(",", "."))
-    return float(found[1]) if found else None
+from ckptd.metrics.row import LogRow, bare_row
 
 
 def recognise(head: Head) -> LineReader | None:
     lines = head.lines[:20]
-    titles = next((index for index, line in enumerate(lines) if bare_number(line) is not None), None)
-    if titles is None or titles > 3 or any(bare_number(line) is None for line in lines[titles:-1]):
+    # A space may separate thousands, but it far more often separates two columns.
+    if any(re.fullmatch(r"[\d.,\s]*\d\s+\d[\d.,\s]*", line) for line in lines[:2]):
+        return None
+    titles = next((index for index, line in enumerate(lines) if bare_row("", line, "")), None)
+    if titles is None or titles > 3 or any(not bare_row("", line, "") for line in lines[titles:-1]):
         return None
     # In a CSV file, `1,5` is two columns.
     if head.suffix == ".csv" and "," in lines[titles] and '"' not in lines[titles]:
@@ -29,13 +26,14 @@ class BareNumbers(LineReader):
         super().__init__(head)
         if not head.name and re.fullmatch(r"[\w/.@-]+", title):
             self._name = title
-        self._started = False
+        self._mark = decimal_mark(head.lines)
+        self._started = self._stopped = False
 
     def parse(self, line: str) -> LogRow | None:
-        value = bare_number(line)
-        if value is None and self._started and line.strip() and line.strip() != self._name:
+        row = None if self._stopped else bare_row(self._name, line, self._mark)
+        if row:
+            self._started = True
+        elif self._started and not self._stopped and line.strip() not in ("", self._name):
             self.problem = f"{line[:60]!r} is not a number, so the lines below it have no known place"
-        if value is None or self.problem:
-            return None
-        self._started = True
-        return LogRow({self._name: value})
+            self._stopped = True
+        return row

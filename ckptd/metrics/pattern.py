@@ -4,7 +4,7 @@ import math
 import time
 
 from ckptd.metrics.reader import Head, LineReader
-from ckptd.metrics.row import LogRow, number
+from ckptd.metrics.row import LogRow, bare_row, number
 
 MAX_MATCH_SECONDS = 1.0
 # Beyond that second, a pattern may take this long for each character that it has been given.
@@ -44,11 +44,18 @@ class RegexLines(LineReader):
         groups = found.groupdict()
         counted = self._step in groups
         place = groups.pop(self._step, None) or ""
-        numbers = {name: number((text or "").rstrip(",;%")) for name, text in groups.items()}
-        values = {name: value for name, value in numbers.items() if value is not None and name != "epoch"}
-        if not values or (counted and not place):
+        row = LogRow({})
+        for name, text in groups.items():
+            if name != "epoch" and (one := bare_row(name, (text or "").rstrip(",;%"), "")):
+                row.values |= one.values
+                row.ambiguous = (row.ambiguous or {}) | (one.ambiguous or {}) or None
+        if not (row.values or row.ambiguous) or (counted and not place):
             return None
         step = number(place.replace(",", ""))
         if step is None or not math.isfinite(step):
-            return LogRow(values, label=place)
-        return LogRow(values, epoch=step) if self._step == "epoch" else LogRow(values, step=step)
+            row.label = place
+        elif self._step == "epoch":
+            row.epoch = step
+        else:
+            row.step = step
+        return row

@@ -4,10 +4,10 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from ckptd.config.sources import MetricSource
-from ckptd.metrics.row import NUMBER, LogRow
+from ckptd.metrics.row import LogRow
 
 HEAD_BYTES = 64 << 10
 MAX_LINE_BYTES = 1 << 20
@@ -17,7 +17,12 @@ MAX_DOCUMENT_BYTES = 64 << 20
 _MAX_UNFINISHED_BYTES = 1 << 20
 _STDIO_BLOCK = 4096
 _LINE_END = re.compile(r"\r\n?|\n")
-_LAST_NUMBER = re.compile(r"[-+.,\deE]*\d[-+.,eE]*\Z")
+_DECIMALS = re.compile(r"[.,](\d+(?:[eE][-+]\d\d)?)%?\Z")
+# A number with this many decimals, and as many as the one above it, was printed to a fixed width.
+FIXED_DECIMALS = 3
+
+# What a last line with no newline is. One that is "unsure" counts once the file has stopped changing.
+Ending = Literal["whole", "unsure", "cut"]
 
 
 class Head:
@@ -41,6 +46,9 @@ class LogReader(ABC):
     # Scores are likely to be rounded for display.
     rounded = False
 
+    # The lines are written for people, and their words are what names a score's phase.
+    is_prose = False
+
     def __init__(self, head: Head) -> None:
         self._step_column, self._name = head.step, head.name or head.path.stem
         # The bytes before this have been turned into rows.
@@ -49,6 +57,12 @@ class LogReader(ABC):
         self.resumable = True
         # What could not be read, and why.
         self.problem = ""
+        # The caller sets this if the file has not changed for a while.
+        self.is_settled = False
+        # The last line was left unread until the file has settled.
+        self.is_waiting = False
+        # Metrics that are also on lines that have no counter, whether or not those gave a row.
+        self.uncounted: set[str] = set()
 
     @abstractmethod
     def rows(self, file: BinaryIO, size: int) -> Iterator[LogRow]:
@@ -81,19 +95,17 @@ class LineReader(LogReader):
     @abstractmethod
     def parse(self, line: str) -> LogRow | None: ...
 
-    def is_whole(self, line: str, previous: str) -> bool:
-        """Whether a last line with no newline is finished: its last number is as long as the one above."""
-        last, above = _LAST_NUMBER.search(line[-40:]), _LAST_NUMBER.search(previous[-40:])
-        if last is None:
-            return bool(previous) and above is None
-        digits, model = (re.split(r"[.,]", found[0])[-1] if found else "" for found in (last, above))
-        if not model or not re.fullmatch(NUMBER, digits) or ("e" in model.lower()) > ("e" in digits.lower()):
-            return False
-        return len(digits) >= min(len(model), 6) and ("." in last[0]) >= ("." in (above or last)[0])
+    def ending(self, line: str, previous: str) -> Ending:
+        """Judge a last line that has no newline by the last one that gave a row."""
+        if re.search(r"[-+]\Z|\d[.eE]\Z", line[-2:]) and line[-1:] != previous[-1:]:
+            return "cut"
+        last, above = _DECIMALS.search(line[-40:]), _DECIMALS.search(previous[-40:])
+        is_fixed = last and above and len(last[1]) == len(above[1]) >= FIXED_DECIMALS
+        return "whole" if is_fixed else "unsure"
 
     def rows(self, file: BinaryIO, size: int) -> Iterator[LogRow]:
         file.seek(self.offset)
-        rest = b""
+        rest, self.is_waiting = b"", False
         while chunk := file.read(max(0, min(MAX_LINE_BYTES - len(rest), size - self.offset - len(rest)))):
             data = rest + chunk
             end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
@@ -112,10 +124,13 @@ class LineReader(LogReader):
                     yield row
         # A buffered writer stops at the end of a block, wherever in a number that is.
         if rest and not self._overlong and size <= _MAX_UNFINISHED_BYTES and size % _STDIO_BLOCK:
-            self.resumable = False
             line = decoded(rest)
-            if self.is_whole(line.rstrip(), self._previous.rstrip()) and (row := self.parse(line)):
-                yield row
+            ending = self.ending(line.rstrip(), self._previous.rstrip())
+            self.is_waiting = ending == "unsure" and not self.is_settled
+            if ending != "cut" and not self.is_waiting:
+                self.resumable = False
+                if row := self.parse(line):
+                    yield row
 
 
 def decoded(data: bytes) -> str:

@@ -3,16 +3,28 @@
 import math
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from msgspec import Struct
 
-from ckptd.metrics.names import role_of
+from ckptd.metrics.decimals import AmbiguousNumberError, decimal
+from ckptd.metrics.names import phase_of, role_of, words_of
 
 NUMBER = r"[-+]?(?:(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b)"
 _WORD = re.compile(r"[A-Za-z][\w-]{0,30}")
+_TAG = re.compile(r"(?!(?:true|false|yes|no|none|null|na)$)[a-z][\w .+-]{0,40}")
+_NUMBERED_NAME = re.compile(r"(?=.*\d)(?=.*[A-Za-z]).{1,1000}")
+_SAVE_NAME = re.compile(
+    r"(?i)(?:checkpoint|ckpt|snapshot|epoch|step|iter)[-_=]?\d|\.(?:pth?|ckpt|pkl|safetensors)$"
+)
+# A column with one of these words is about another checkpoint than the one that the row measures.
+_OTHER_SAVE = {"best", "last", "latest", "resume", "resumed", "init", "from", "prev", "previous", "base"}
+_OTHER_SAVE |= {"pretrained", "teacher", "parent", "restore", "restored"}
+_CLOCKS = ("time", "timestamp", "_timestamp", "wall_time", "Wall time")
+_YEAR_2001, _YEAR_2096 = 1e9, 4e9
 
 
-class LogRow(Struct, frozen=True, gc=False):
+class LogRow(Struct, gc=False):
     values: dict[str, float]
     step: float | None = None
     epoch: float | None = None
@@ -20,6 +32,20 @@ class LogRow(Struct, frozen=True, gc=False):
     label: str = ""
     # When it was written, if the format records that.
     time: float = 0.0
+    # Further columns that count steps of some kind, such as `iter` beside `step`.
+    counters: dict[str, float] | None = None
+    # Words that may tell it from another row at the same step, such as the name of a head or a data set.
+    tags: frozenset[str] = frozenset()
+    # Its values are those of one batch or one rank, so the mean of such rows is the score.
+    is_part: bool = False
+    # The names in `values` start with a phase that the log gives elsewhere than in the name.
+    is_phased: bool = False
+    # The line has no counter, and takes those of the lines above it.
+    is_carried: bool = False
+    # The names of the columns that the step and the epoch are from.
+    columns: tuple[str, str] = ("", "")
+    # The text of each value that can be read in two ways, by metric.
+    ambiguous: dict[str, str] | None = None
 
 
 def number(cell: object) -> float | None:
@@ -32,11 +58,47 @@ def number(cell: object) -> float | None:
         return None
 
 
-def row_of(cells: Iterable[tuple[str, object]], step_column: str | None = None) -> LogRow | None:
-    """Sort cells into counters and scores. A `step_column` is then the only counter."""
-    values: dict[str, float] = {}
-    counters: dict[str, tuple[int, float]] = {}
-    label = split = ""
+def bare_row(name: str, text: str, mark: str) -> LogRow | None:
+    """A row of one value, whatever its name suggests."""
+    try:
+        value = decimal(text, mark)
+    except AmbiguousNumberError:
+        return LogRow({}, ambiguous={name: text.strip()})
+    return None if value is None else LogRow({name: value})
+
+
+def phased(phase: str, name: str) -> str:
+    """The usual spellings of a phase are kept, and others such as `validating` are shortened."""
+    word = phase.lower()
+    if word.startswith(("validat", "evaluat", "develop", "hold", "held", "testi")) and not word.endswith(
+        "ation"
+    ):
+        phase = phase_of(phase) or phase
+    return name if name.startswith(phase) else f"{phase}_{name}"
+
+
+@lru_cache(maxsize=1024)
+def _label_rank(column: str) -> int | None:
+    """How sure it is that the column names the row's checkpoint: 0 is surest. None if it names another."""
+    words = set(words_of(column))
+    if words & _OTHER_SAVE:
+        return None
+    if words & {"checkpoint", "ckpt", "snapshot", "weights"}:
+        return 0
+    return 1 if role_of(column)[0] == "label" else 2
+
+
+def row_of(
+    cells: Iterable[tuple[str, object]], step_column: str | None = None, mark: str = ""
+) -> LogRow | None:
+    """Sort cells into counters, scores and words. A `step_column` is then the only counter.
+
+    `mark` is the decimal mark of the file, if it is known.
+    """
+    row = LogRow({})
+    steps: list[tuple[int, str, float]] = []
+    epochs: list[tuple[int, str, float]] = []
+    texts: list[tuple[str, str]] = []
     chosen = step_column and step_column.casefold()
     for name, cell in cells:
         role, rank = role_of(name)
@@ -45,22 +107,66 @@ def row_of(cells: Iterable[tuple[str, object]], step_column: str | None = None) 
                 role = "step"
             elif role in ("step", "epoch"):
                 continue
-        value = cell if type(cell) is float else number(cell)
+        try:
+            value = cell if type(cell) is float else _value(cell, mark, whole=role == "step")
+        except AmbiguousNumberError:
+            if role == "score":
+                row.ambiguous = (row.ambiguous or {}) | {name: str(cell)}
+            continue
         if value is None:
-            if role == "split" and isinstance(cell, str) and _WORD.fullmatch(cell):
-                split = cell
-            elif (role == "label" or (chosen and role == "step")) and isinstance(cell, str):
-                label = cell
+            if isinstance(cell, str) and role == "step":
+                row.label = cell if chosen else row.label
+            elif isinstance(cell, str) and role not in ("other", "clock"):
+                texts.append((name, cell))
         elif role == "score":
-            values[name] = value
-        elif role in ("step", "epoch", "label") and math.isfinite(value):
-            if role == "label":
-                role, rank = "step", 99
-            if role not in counters or rank < counters[role][0]:
-                counters[role] = rank, value
-    if not values or (chosen and not counters and not label):
+            row.values[name] = value
+        elif not math.isfinite(value):
+            continue
+        elif role in ("step", "label"):
+            steps.append((rank if role == "step" else 99, name, value))
+        elif role == "epoch":
+            epochs.append((rank, name, value))
+        elif role in ("group", "split"):
+            row.tags |= {f"{words_of(name)[0]}{value:g}"}
+        elif role == "part":
+            row.is_part = True
+        elif name in _CLOCKS and _YEAR_2001 < value < _YEAR_2096:
+            row.time = value
+    if texts:
+        _take_texts(row, texts, may_label=not chosen)
+    if not (row.values or row.ambiguous) or (chosen and not steps and not row.label):
         return None
-    if split:
-        values = {name if name.startswith(split) else f"{split}_{name}": values[name] for name in values}
-    step, epoch = counters.get("step"), counters.get("epoch")
-    return LogRow(values, step[1] if step else None, epoch[1] if epoch else None, label)
+    if steps:
+        steps.sort()
+        row.step, row.counters = steps[0][2], {name: value for _, name, value in steps[1:]} or None
+    if epochs:
+        epochs.sort()
+        row.epoch = epochs[0][2]
+    row.columns = steps[0][1] if steps else "", epochs[0][1] if epochs else ""
+    return row
+
+
+def _value(cell: object, mark: str, *, whole: bool) -> float | None:
+    if not isinstance(cell, str):
+        return number(cell)
+    value = None if mark == "," else number(cell)
+    return decimal(cell, mark, whole=whole) if value is None else value
+
+
+def _take_texts(row: LogRow, texts: list[tuple[str, str]], *, may_label: bool) -> None:
+    labels = []
+    for name, cell in texts:
+        role, rank = role_of(name)[0], _label_rank(name)
+        if not row.is_phased and ((role == "split" and _WORD.fullmatch(cell)) or phase_of(cell)):
+            row.values = {phased(cell, metric): value for metric, value in row.values.items()}
+            row.ambiguous = row.ambiguous and {phased(cell, key): text for key, text in row.ambiguous.items()}
+            row.is_phased = True
+        elif _NUMBERED_NAME.fullmatch(cell) and (rank in (0, 1) or _SAVE_NAME.search(cell)):
+            labels += [(rank, cell)] if rank is not None and may_label else []
+        elif _TAG.fullmatch(cell.lower()):
+            row.tags |= {cell.lower().replace(" ", "_")}
+    if labels:
+        row.label = min(labels, key=lambda pair: (not _SAVE_NAME.search(pair[1]), pair[0]))[1]
+        # A `model` column may as well hold `resnet50`, which tells rows apart and names no save.
+        if not _SAVE_NAME.search(row.label) and (row.label.isalnum() or row.label.isidentifier()):
+            row.tags |= {row.label.lower()}

@@ -3,25 +3,29 @@
 import errno
 import os
 import stat
+import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 from ckptd.config.sources import MetricSource
+from ckptd.metrics.decimals import AMBIGUOUS
 from ckptd.metrics.reader import HEAD_BYTES, Head, LogReader
 from ckptd.metrics.registry import reader_for
 from ckptd.metrics.row import LogRow
 
 # This much of the start, and of what was read last, must be unchanged for a file to count as appended to.
 _GUARD_BYTES = 4096
+# A log that has not changed for this many seconds is no longer in the middle of a line.
+SETTLE_SECONDS = 20.0
 
 
 class Tail:
     def __init__(self, path: Path, source: MetricSource | None = None) -> None:
         self.path, self._source = path, source
         self.reader: LogReader | None = None
-        self.mtime = 0.0
+        self.mtime = self.changed_at = 0.0
         self._seen: tuple[int, int, int, int] | None = None
         self._guard = 0
 
@@ -29,8 +33,13 @@ class Tail:
         """Make the next read start from the beginning."""
         self.reader = self._seen = None
 
+    @property
+    def settles_at(self) -> float | None:
+        """When its unfinished last line will count, if it has one."""
+        return self.changed_at + SETTLE_SECONDS if self.reader and self.reader.is_waiting else None
+
     def is_current(self, status: os.stat_result) -> bool:
-        return self._seen == _version(status)
+        return self._seen == _version(status) and (self.settles_at is None or time.time() < self.settles_at)
 
     def read(self, start: Callable[[LogReader], None], add: Callable[[LogRow], None]) -> None:
         """Give `add` each new row. `start` is called first if the rows given so far no longer stand."""
@@ -46,7 +55,12 @@ class Tail:
                 if reader is None:
                     reader = reader_for(Head(self.path, os.pread(descriptor, HEAD_BYTES, 0), self._source))
                     start(reader)
+                # A modification time in the future comes from a wrong clock.
+                self.changed_at = min(status.st_mtime, status.st_ctime)
+                reader.is_settled = time.time() >= self.changed_at + SETTLE_SECONDS
                 for row in reader.rows(file, status.st_size):
+                    for name, text in row.ambiguous.items() if row.ambiguous else ():
+                        reader.problem = f"{text!r} under {name!r} {AMBIGUOUS}"
                     add(row)
                 self._guard = _guard(file, reader.offset)
         finally:

@@ -9,8 +9,12 @@ from msgspec import Struct
 Packed = dict[str, float | str]
 
 
+# Goes up when a release reads logs better, so that scores which an earlier one stored are read again.
+REVISION = 1
+
+
 class Alignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a series finds its rows in a log: row = (number - offset) / stride."""
+    """How a series finds its rows in a log: row = (number - offset) * scale / stride."""
 
     log: str = ""
     # Which of a checkpoint's numbers, such as "name:epoch" or "field:step", and which of the log's counters.
@@ -20,6 +24,19 @@ class Alignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stride: int = 1
     # The metrics that the series takes from this log.
     metrics: tuple[str, ...] = ()
+    scale: float = 1.0
+    # The log was seen to end where the saves did, so it stands even if the log later runs far past them.
+    is_confirmed: bool = False
+    revision: int = 0
+
+    def row(self, number: int) -> float:
+        # Rounding lets a scale such as 1/3 give whole numbers.
+        return round((number - self.offset) * self.scale / (self.stride or 1), 6)
+
+    def is_like(self, other: "Alignment") -> bool:
+        """Both give every checkpoint the same row."""
+        keys = ("number", "counter", "offset", "stride", "scale")
+        return all(getattr(self, key) == getattr(other, key) for key in keys)
 
 
 class StoredScores(Struct, frozen=True, kw_only=True, omit_defaults=True):

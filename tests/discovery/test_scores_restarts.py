@@ -223,7 +223,7 @@ def test_a_save_that_was_seen_unfinished_is_no_overwrite(trial):
     ("rows", "scores"),
     [
         ([(1, 9), (1, 8), (1, 1), (2, 2)], {1: 1, 2: 2}),
-        ([(epoch, epoch + part) for epoch in (1, 2, 3) for part in (0, 1)], {1: 1.5, 2: 2.5, 3: 3.5}),
+        ([(epoch, epoch + part) for epoch in (1, 2, 3) for part in (0, 1) * 3], {1: 1.5, 2: 2.5, 3: 3.5}),
         ([(1, part) for part in range(9)], {1: 4}),
     ],
 )

@@ -241,10 +241,10 @@ def test_a_long_log_costs_neither_memory_nor_a_second_read(tmp_path):
 
 def test_a_checkpoint_that_comes_long_after_its_row_still_gets_it(tmp_path):
     trial = Trial(tmp_path, "loss")
-    trial.save(100)
+    trial.save(100, row={"step": 100})
     trial.write("log.csv", "step,loss\n" + dense(1, 20_000))
     trial.scan()
-    trial.save(200)
+    trial.save(200, row={"step": 200})
     assert trial.scan() == {100: 100.5, 200: 200.5}
 
 

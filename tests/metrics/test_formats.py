@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 
 import numpy
 import pytest
@@ -15,9 +16,11 @@ CLEAN = "epoch,val_loss\n1,0.5\n2,0.25\n3,1.125\n"
 SCORES = [(1, 0.5), (2, 0.25), (3, 1.125)]
 
 
-def follow(tmp_path, name, content, /, **source):
+def follow(tmp_path, name, content, /, *, settled=False, **source):
     path = tmp_path / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
+    if settled:
+        os.utime(path, (1e9, 1e9))
     follower = Follower(path, MetricSource(file=name, **source) if source else None)
     follower.read()
     return follower
@@ -69,7 +72,7 @@ def npy_bytes(array):
     ],
 )
 def test_a_table_reads_like_the_clean_one(tmp_path, name, text):
-    follower = follow(tmp_path, name, text)
+    follower = follow(tmp_path, name, text, settled=True)
     assert (scores(follower), follower.problem) == (SCORES, "")
 
 
@@ -127,7 +130,8 @@ def test_a_last_line_cut_anywhere_gives_no_wrong_score(tmp_path, name, start, li
     for cut in range(len(line)):
         values = [value for _, value in scores(follow(tmp_path, name, start + line[:cut]))]
         assert values in ([0.512], [0.512, 0.256]), line[:cut]
-    assert [value for _, value in scores(follow(tmp_path, name, start + line))] == [0.512, 0.256]
+    whole = follow(tmp_path, name, start + line, settled=True)
+    assert [value for _, value in scores(whole)] == [0.512, 0.256]
 
 
 ROWS = [{"epoch": epoch, "val_loss": value, "elapsed_time": 3.5} for epoch, value in SCORES]
@@ -190,6 +194,7 @@ def test_bare_numbers_end_at_a_line_that_would_shift_them(tmp_path):
         ("\x1b[32mepoch 3\x1b[0m | step 30 | val/loss 5e-1 | lr 0.1", 30, 3, {"val/loss": 0.5}),
         ("step 30: train loss 1.5, val loss 2.5", 30, None, {"train_loss": 1.5, "val_loss": 2.5}),
         ("epoch 3 val_loss: 0.5 (best val_loss: 0.2)", None, 3, {"val_loss": 0.5}),
+        ("step 1,000 loss: 0.5", 1000, None, {"loss": 0.5}),
         ("{'eval_loss': 0.5, 'epoch': 2.0}", None, 2, {"eval_loss": 0.5}),
     ],
 )  # fmt: skip
@@ -208,7 +213,6 @@ def test_free_text_with_a_counter_and_named_scores(tmp_path, line, step, epoch, 
         "Epoch 3:  50%|#####     | 5/10 [00:01<00:01, val_loss=0.5]",
         "epoch 3 loss: 0.7 loss: 0.5",
         "epoch 3 acc: 45/50",
-        "step 1,000 loss: 0.5",
     ],
 )
 def test_free_text_that_could_mislead_gives_no_row(tmp_path, line):

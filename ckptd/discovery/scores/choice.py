@@ -4,49 +4,65 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from ckptd.discovery.scores.alignment import agree, align
-from ckptd.discovery.scores.log import TrackKey
+from ckptd.discovery.scores import advice
+from ckptd.discovery.scores.alignment import Aligner, Unaligned
+from ckptd.discovery.scores.direction import why_backwards
+from ckptd.discovery.scores.log import LABEL
 from ckptd.discovery.scores.matching import Match, match_labels, match_track
+from ckptd.discovery.scores.naming import Naming
+from ckptd.discovery.scores.offsets import agree
+from ckptd.discovery.scores.outdated import disproved
 from ckptd.discovery.scores.own import is_listed
+from ckptd.discovery.scores.ownership import Whose
 from ckptd.discovery.scores.saves import Saves
 from ckptd.discovery.scores.segment import same
-from ckptd.discovery.scores.source import CONFIGURED, ScoreSource
+from ckptd.discovery.scores.source import CONFIGURED, ScoreSource, Track
 from ckptd.metrics.tensorboard import EVENT_FILE
-from ckptd.model.scores import Alignment, StoredScores, packed
+from ckptd.model.metric import Metric
+from ckptd.model.scores import REVISION, Alignment, StoredScores, packed
 from ckptd.model.text import listed
 
 
 class Choice:
-    """The lists are by a checkpoint's index among the saves. `wanted` holds names in lower case."""
+    """The lists are by a checkpoint's index among the saves."""
 
     def __init__(
         self,
         saves: Saves,
         sources: Sequence[ScoreSource],
         configured: Collection[str],
-        wanted: Collection[str],
+        wanted: Sequence[Metric],
     ) -> None:
-        self._saves, self._wanted = saves, wanted
+        self._saves, self._wanted = saves, {metric.name.casefold() for metric in wanted}
         self.warnings: list[str] = []
         self.alignments = dict(saves.remembered)
         self._logged = [dict(save.stored) for save in saves.all]
         self._stale = [dict(save.stale) for save in saves.all]
         self._provisional = {index for index, save in enumerate(saves.all) if save.provisional}
         self.skipped: list[tuple[str, ...]] = [()] * len(saves.all)
+        # Why a checkpoint has to stay: a wanted score is in the log, but could not be read for certain.
+        self.needed: list[tuple[str, ...]] = [()] * len(saves.all)
         # Metrics, in lower case, for which the checkpoints' own fields and names are not consulted.
         self._claimed: set[str] = set()
-        self._unaligned: dict[str, ScoreSource] = {}
-        for name, alignment in saves.remembered.items():
-            is_unconfigured = alignment.log.startswith(CONFIGURED) and alignment.log not in configured
-            if is_unconfigured or not is_listed(name, wanted):
-                self._forget(name)
-        chosen = {name: self._choose(name, each) for name, each in self._matches(sources).items()}
-        matches = {name: match for name, match in chosen.items() if match}
-        for name, match in matches.items():
-            self._take(name, match, matches)
+        # By a metric in lower case: a source that has it but gives no score, and the warning about that.
+        self._doubts: dict[str, tuple[ScoreSource, str]] = {}
+        # A checkpoint's own trainer_state.json is surer than the run's, which may be an earlier training's.
+        if any(save.clues.own_scores for save in saves.all):
+            sources = [
+                each for each in sources if each.settings or not each.title.endswith("trainer_state.json")
+            ]
+        matches = self._matches(sources)
+        self._forget_what_no_longer_holds(sources, configured, matches)
+        chosen = {name: self._choose(name, each) for name, each in matches.items() if each}
+        self._matched = {name.casefold() for name in chosen}
+        taken = {name: match for name, match in chosen.items() if match}
+        for name, match in taken.items():
+            self._take(name, match, taken)
         self._claimed |= {name.casefold() for name in self.alignments}
+        self.is_matched = any(self._counts_the_saves(name, taken.get(name)) for name in self.alignments)
         self.metrics = self._with_own_scores()
-        self._warn_unaligned()
+        for metric in wanted:
+            self._check(metric)
 
     def stored(self) -> list[StoredScores | None]:
         metrics: dict[Alignment, list[str]] = {}
@@ -69,88 +85,142 @@ class Choice:
         ]
 
     def _matches(self, sources: Sequence[ScoreSource]) -> dict[str, list[Match]]:
+        own = {name.casefold() for save in self._saves.all for name in (*save.own, *save.clues.name_scores)}
+        naming = Naming(sources, self._wanted, own)
+        aligners = {source: Aligner(self._saves, source) for source in sources}
+        self._misnamed = {(name, source.name) for name, (source, _) in naming.alternatives.items()}
+        for name, (source, names) in naming.alternatives.items():
+            self._doubt(name, source, advice.about_alternatives(source, name, names))
         matches: dict[str, list[Match]] = {}
-        has_own = any(save.clues.own_scores for save in self._saves.all)
-        for source in sources:
-            # Each checkpoint has a copy that is its own, while the run's may be from an earlier training.
-            if has_own and not source.settings and source.title.endswith("trainer_state.json"):
-                continue
-            alignments = align(self._saves, source)
-            for key, parts in source.tracks.items():
-                for name in self._names(source, key, sources):
-                    if key in alignments:
-                        match = match_track(self._saves, source, parts, alignments[key], name)
-                        matches.setdefault(name, []).append(match)
-                    elif name.casefold() not in self._unaligned or source.settings or source.held_out:
-                        self._unaligned[name.casefold()] = source
-            for name, match in match_labels(self._saves, source).items() if source.labelled else ():
-                if is_listed(name, self._wanted):
-                    matches.setdefault(name, []).append(match)
-        return {name: each for name, each in matches.items() if not self._is_meant_for_another(name, each)}
+        for name, tracks in naming.tracks.items():
+            if any(track.whose is Whose.OWN for _, track in tracks):
+                tracks = [
+                    (source, track) for source, track in tracks if track.whose is Whose.OWN or source.settings
+                ]
+            found = matches[name] = []
+            # The sources whose rows have counters and also name these saves. The names alone count then.
+            naming_saves = set()
+            for source, track in sorted(tracks, key=lambda pair: bool(pair[1].parts)):
+                self._misnamed.discard((name.casefold(), source.name))
+                if track.labelled:
+                    if match := match_labels(self._saves, source, track):
+                        found.append(match)
+                        naming_saves |= {source} if len(track.key.counters) > 1 else set()
+                elif source not in naming_saves and (
+                    match := self._match(name, source, track, aligners[source])
+                ):
+                    found.append(match)
+            # A source that gives no score is not replaced by a lesser one that has the same metric.
+            meant = self._doubts.get(name.casefold(), (None,))[0]
+            if meant and not any(each.source.settings or each.source is meant for each in found):
+                has_evaluation = any(each.source.is_of_evaluation for each in found)
+                if meant.settings or (meant.is_of_evaluation and not has_evaluation):
+                    found.clear()
+        return matches
 
-    def _is_meant_for_another(self, name: str, matches: list[Match]) -> bool:
-        """A source that cannot be aligned is not replaced by a lesser one that has the same metric."""
-        meant = self._unaligned.get(name.casefold())
-        if meant is None or any(each.source.settings or each.source is meant for each in matches):
-            return False
-        return bool(meant.settings) or (meant.held_out and not any(each.source.held_out for each in matches))
+    def _match(self, name: str, source: ScoreSource, track: Track, aligner: Aligner) -> Match | None:
+        known = self._saves.remembered.get(name)
+        alignment = aligner.align(track, known if known and known.log == source.name else None)
+        is_wanted = name.casefold() in self._wanted
+        if isinstance(alignment, Unaligned):
+            text = (
+                advice.about_alignment(self._saves, source, track, name, alignment.possible)
+                if is_wanted
+                else ""
+            )
+            self._doubt(name, source, text)
+            return None
+        if track.whose is Whose.UNKNOWN:
+            self._doubt(name, source, advice.about_owner(self._saves, source))
+            return None
+        return match_track(self._saves, source, track, alignment, name)
 
-    def _names(self, source: ScoreSource, key: TrackKey, sources: Sequence[ScoreSource]) -> list[str]:
-        """A metric also goes by `eval/loss` where its name is in several event files, or if asked for so."""
-        name, counters = key
-        if source.mixed_units and counters == ("epoch",):
-            # These are Keras's tags. They get the names that its CSV file and its callbacks use.
-            return [f"val_{name}" if source.held_out else name]
-        qualified, joined = f"{source.qualifier}/{name}", name.replace(" ", "_")
-        names = [joined if joined.casefold() in self._wanted else name]
-        shared = source.mixed_units and any(
-            other is not source and other.mixed_units and key in other.tracks for other in sources
-        )
-        if shared or qualified.casefold() in self._wanted:
-            names.append(qualified)
-        if source.held_out and f"val_{name}".casefold() in self._wanted:
-            names.append(f"val_{name}")
-        return [each for each in names if is_listed(each, self._wanted)]
+    def _doubt(self, name: str, source: ScoreSource, text: str) -> None:
+        if name.casefold() not in self._doubts or source.settings or source.is_of_evaluation:
+            self._doubts[name.casefold()] = source, text
+
+    def _forget_what_no_longer_holds(
+        self, sources: Sequence[ScoreSource], configured: Collection[str], matches: dict[str, list[Match]]
+    ) -> None:
+        for name, known in self._saves.remembered.items():
+            is_unconfigured = known.log.startswith(CONFIGURED) and known.log not in configured
+            if (
+                is_unconfigured
+                or not is_listed(name, self._wanted)
+                or (name.casefold(), known.log) in self._misnamed
+            ):
+                self._forget(name)
+            elif its_sources := [each for each in sources if each.name == known.log]:
+                its_matches = [each for each in matches.get(name, ()) if each.source.name == known.log]
+                indexes = disproved(self._saves, name, known, its_sources, its_matches)
+                if indexes is None:
+                    self._forget(name)
+                for index in indexes or ():
+                    self._logged[index].pop(name, None)
 
     def _choose(self, name: str, matches: list[Match]) -> Match | None:
         known = self.alignments.get(name)
         if configured := [each for each in matches if each.source.settings]:
-            first = configured[0].source
-            chosen = max((each for each in configured if each.source is first), key=lambda e: len(e.values))
-            if known and known.log != first.name:
+            matches = [each for each in configured if each.source.name == configured[0].source.name]
+            if known and known.log != matches[0].source.name:
                 self._forget(name)
-            return chosen
-        if known and known.log.startswith(CONFIGURED):
+                known = None
+        elif known and known.log.startswith(CONFIGURED):
             return None
         if any(each.source.held_out for each in matches):
             matches = [each for each in matches if each.source.held_out or not each.source.mixed_units]
+        # A row that sums up an epoch is its score, and the row of the epoch's last batch is not.
+        summaries = {each.source for each in matches if each.counters == ("epoch",) and each.values}
+        matches = [
+            each
+            for each in matches
+            if each.source not in summaries
+            or each.alignment.counter != "epoch"
+            or each.counters == ("epoch",)
+        ]
 
         def merit(match: Match) -> tuple[int, bool]:
             # One log may be flushed a little later than another.
             lead = (known is not None and known.log == match.source.name) + (not match.source.rounded)
-            return len(match.values) + lead if match.values else 0, not match.source.rounded
+            count = len(match.values) + len(match.unclear)
+            return count + lead if count else 0, not match.source.rounded
 
         chosen = max(matches, key=merit)
         for other in matches:
-            if other.source is not chosen.source and (index := chosen.disagreement(other.values)) is not None:
-                self._refuse(name, f"{chosen.source.title} and {other.source.title}", index)
+            if other is not chosen and (index := chosen.disagreement(other.values)) is not None:
+                self._refuse(name, chosen, other, index)
                 return None
         if known and known.log != chosen.source.name:
             stored = {index: each[name] for index, each in enumerate(self._logged) if name in each}
             if chosen.source.held_out and known.log.endswith(EVENT_FILE):
                 self._forget(name)
             elif (index := chosen.disagreement(stored)) is not None:
-                self._refuse(name, f"{chosen.source.title} and the log that was read before", index)
+                self._refuse(name, chosen, None, index)
                 return None
         return chosen
 
-    def _refuse(self, name: str, logs: str, index: int) -> None:
+    def _refuse(self, name: str, chosen: Match, other: Match | None, index: int) -> None:
         self._claimed.add(name.casefold())
-        self._warn(
-            name,
-            f"{logs} disagree on {name} of {self._saves.all[index].checkpoint.name}, so neither is used: "
-            "name the right file in [[watch.metrics]]",
-        )
+        save = self._saves.all[index].checkpoint.name
+        if (
+            other
+            and name in self.alignments
+            and index in chosen.values
+            and self._logged[index].get(name) is not None
+        ):
+            # Both logs are there to be read again, so nothing is lost by believing neither.
+            self._forget(name)
+        if other and other.source is chosen.source:
+            text = (
+                f"{chosen.source.title} has two kinds of row with {name}, "
+                f"which give {chosen.values[index]:.6g} and "
+                f"{other.values[index]:.6g} for {save}: pick one kind with a regex in [[watch.metrics]]"
+            )
+        else:
+            text = advice.about_disagreement(
+                self._saves, chosen.source, other.source if other else None, name, save
+            )
+        self._warn(name, text)
 
     def _forget(self, name: str) -> None:
         del self.alignments[name]
@@ -158,7 +228,7 @@ class Choice:
             values.pop(name, None)
 
     def _take(self, name: str, match: Match, matches: dict[str, Match]) -> None:
-        self.alignments[name] = replace(match.alignment, log=match.source.name)
+        self.alignments[name] = replace(match.alignment, log=match.source.name, revision=REVISION)
         for index in match.stale:
             self._stale[index][name] = match.values[index]
         self._provisional |= match.ahead
@@ -173,6 +243,13 @@ class Choice:
         for index in match.skipped:
             if name not in self._logged[index]:
                 self.skipped[index] += (name,)
+        for index in match.unclear:
+            self._logged[index].pop(name, None)
+            if name.casefold() in self._wanted:
+                self.needed[index] += (f"its {name} has two readings",)
+        if match.unclear:
+            names = [self._saves.all[index].checkpoint.name for index in match.unclear]
+            self._warn(name, advice.about_unclear(match, name, names))
         if names := [
             self._saves.all[i].checkpoint.name for i in sorted(match.unsure) if name not in self._logged[i]
         ]:
@@ -193,15 +270,29 @@ class Choice:
             for name, other in matches.items()
         )
 
+    def _counts_the_saves(self, name: str, match: Match | None) -> bool:
+        """A log with a counter has a row for nearly each save, and it ends, or once ended, where they do."""
+        alignment, count = self.alignments[name], len(self._logged)
+        if alignment.counter == "line" or sum(name in each for each in self._logged) < max(
+            2, 0.8 * (count - 1)
+        ):
+            return False
+        if alignment.counter == LABEL:
+            return match is not None and len(match.counters) > 1
+        return alignment.is_confirmed or (match is not None and match.ends_with_the_saves)
+
     def _with_own_scores(self) -> list[dict[str, float]]:
         saves = self._saves.all
-        claimed = self._claimed | {name for name, source in self._unaligned.items() if source.settings}
+        claimed = self._claimed | {name for name, (source, _) in self._doubts.items() if source.settings}
         metrics = [dict(values) for values in self._logged]
         for found, save in zip(metrics, saves, strict=True):
             # A log that is written for the eye rounds what the trainer's own record has in full.
             for name, exact in (save.clues.own_scores or {}).items():
                 if name in found and found[name] == round(found[name], 4) and agree(found[name], exact):
                     found[name] = exact
+            for name, value in save.clues.name_scores.items():
+                if f"name/{name}".casefold() in self._wanted:
+                    found[f"name/{name}"] = value
         for tables in ([save.own for save in saves], [save.clues.name_scores for save in saves]):
             names = {name for table in tables for name in table}
             names = {
@@ -212,18 +303,17 @@ class Choice:
                 found.update((name, value) for name, value in table.items() if name in names)
         return metrics
 
-    def _warn_unaligned(self) -> None:
-        for name, source in self._unaligned.items():
-            if name in self._wanted and not any(
-                name == each.casefold() for one in self.metrics for each in one
-            ):
-                first = self._saves.all[0].checkpoint.name
-                self._warn(
-                    name,
-                    f"cannot tell which row of {source.title} holds {name} of {first}: in "
-                    f'[[watch.metrics]], set file = "{source.title}", step (the column) and offset '
-                    "(a checkpoint's number minus its row's)",
-                )
+    def _check(self, metric: Metric) -> None:
+        """Say why a wanted metric is missing, and withhold one that would be ranked backwards."""
+        name = metric.name.casefold()
+        scores = [score for each in self.metrics if (score := metric.score(each)) is not None]
+        if name in self._doubts and name not in self._matched and (not scores or name in self._claimed):
+            self.warnings.append(self._doubts[name][1])
+        if text := why_backwards(metric, self._saves.all, scores, is_logged=name in self._claimed):
+            self.warnings.append(text)
+            self.metrics = [
+                {key: value for key, value in each.items() if key.casefold() != name} for each in self.metrics
+            ]
 
     def _warn(self, name: str, text: str) -> None:
         if name.casefold() in self._wanted:

@@ -20,6 +20,8 @@ class Clues(Struct, frozen=True, kw_only=True):
     name_scores: dict[str, float] = {}
     # The scores that its trainer's module read from it. If None, they are looked for among `fields`.
     own_scores: dict[str, float] | None = None
+    # The scores among those that the trainer maximises, each with what it holds if its name misleads.
+    maximized: dict[str, str] = {}
     # The numbers, and lists of numbers, that the checkpoint holds, with "/" between nested keys.
     fields: dict[str, float] = {}
     histories: dict[str, tuple[float, ...]] = {}
@@ -41,5 +43,10 @@ class ScoredRun(Struct, frozen=True, kw_only=True):
     # Directories, other than the run, in which a change may bring a score.
     log_directories: tuple[Path, ...] = ()
     log_files: tuple[Path, ...] = ()
+    # When a log that supplies a wanted metric last changed, and when an unfinished last line will count.
+    logs_changed_at: float = 0.0
+    logs_settle_at: float | None = None
+    # The keys of the series whose numbers a log shows to be steps or epochs.
+    matched: frozenset[str] = frozenset()
     # Set if a log that may supply a wanted metric could not be read.
     doubt: str = ""

@@ -21,7 +21,7 @@ _RACY_SECONDS = 2.0
 VERSION = re.compile(r"version_\d+")
 _LOG_WORD = re.compile(
     rf"{SPLIT}|logs?|logdir|tb|tblogs?|tensorboard|runs|summary|summaries|metrics?|events|csv|history|scores?"
-    r"|results?|stats|progress|state|newbob|rates|nohup|stdout"
+    r"|scalars|results?|stats|progress|state|newbob|rates|nohup|stdout"
 )
 _CHECKPOINTS = re.compile(
     r"(?i)(?:saved?[_-]?)?(?:checkpoints?|ckpts?|chkpts?|snapshots?|weights|(?:net-)?models?|saves?)"

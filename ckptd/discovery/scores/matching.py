@@ -6,14 +6,13 @@ from itertools import takewhile
 
 from msgspec import Struct
 
-from ckptd.discovery.scores.alignment import agree
+from ckptd.discovery.scores.log import LABEL
+from ckptd.discovery.scores.offsets import agree
 from ckptd.discovery.scores.restarts import COPY_SECONDS, Timeline
 from ckptd.discovery.scores.saves import KnownSave, Saves
-from ckptd.discovery.scores.segment import same
-from ckptd.discovery.scores.source import FileSegment, ScoreSource
+from ckptd.discovery.scores.segment import Segment, Unclear, same
+from ckptd.discovery.scores.source import FileSegment, ScoreSource, Track
 from ckptd.model.scores import Alignment
-
-LABEL = "label"
 
 
 class Match(Struct, kw_only=True):
@@ -21,7 +20,12 @@ class Match(Struct, kw_only=True):
 
     source: ScoreSource
     alignment: Alignment
+    # The counters that the rows have.
+    counters: tuple[str, ...]
+    ends_with_the_saves: bool = False
     values: dict[int, float] = {}
+    # The log has a row for these, but no one value.
+    unclear: dict[int, Unclear] = {}
     # They appeared below an older save that this log scored: the trainer went back, and its log has not yet.
     stale: set[int] = set()
     # The log was already past these when they were saved, so a restart may yet bring their real rows.
@@ -40,13 +44,13 @@ class Match(Struct, kw_only=True):
         return next((index for index in common if not agree(self.values[index], values[index])), None)
 
 
-def match_track(
-    saves: Saves, source: ScoreSource, parts: Sequence[FileSegment], alignment: Alignment, name: str
-) -> Match:
-    counter, offset, stride = alignment.counter, alignment.offset, alignment.stride or 1
-    rows = [None if each is None else (each - offset) / stride for each in saves.numberings[alignment.number]]
-    timeline = Timeline(parts, counter, saves, rows)
-    match = Match(source=source, alignment=alignment)
+def match_track(saves: Saves, source: ScoreSource, track: Track, alignment: Alignment, name: str) -> Match:
+    counter, numbers = alignment.counter, saves.numberings[alignment.number].numbers
+    rows = [None if each is None else alignment.row(each) for each in numbers]
+    timeline = Timeline(track.parts, counter, saves, rows)
+    match = Match(source=source, alignment=alignment, counters=track.key.counters)
+    numbering = saves.numberings[alignment.number]
+    match.ends_with_the_saves = 0 <= timeline.highs[-1] - alignment.row(numbering.top) <= 1
     placed = zip(reversed(rows), reversed(saves.all), strict=True)
     scored = [(row, save) for row, save in placed if row is not None and name in save.stored]
     scored_to = scored[0][0] if scored else 0.0
@@ -59,13 +63,18 @@ def match_track(
                 match.unsure.add(index)
             continue
         segment = timeline.parts[at].segment
-        value = segment.at(counter, row)
-        if value is None:
+        found = segment.index(counter, row)
+        if found is not None and (unclear := segment.doubt_at(found)):
+            match.unclear[index] = unclear
+            continue
+        if found is not None and counter == "epoch" and _is_at_another_step(save, segment, found):
+            continue
+        if found is None:
             goes_on = row < timeline.highs[at] or any(low > row for low in timeline.lows[at + 1 :])
             if goes_on and not segment.missed:
                 match.skipped.add(index)
             continue
-        match.values[index] = value
+        value = match.values[index] = segment.values[found]
         if save.arrived and _follows_higher(save, row, scored, timeline.parts[at:], counter, name):
             match.stale.add(index)
         stored = save.stored.get(name)
@@ -83,9 +92,15 @@ def match_track(
             if save.provisional and row < timeline.highs[at] and stored in others[:at]:
                 match.revised.add(index)
         # The log was corrected, not begun anew: a new one would not yet reach the highest scored save.
-        elif timeline.highs[at] >= scored_to and segment.has_history:
+        elif timeline.highs[at] >= scored_to and (len(segment.values) > 1 or source.mixed_units):
             match.revised.add(index)
     return match
+
+
+def _is_at_another_step(save: KnownSave, segment: Segment, index: int) -> bool:
+    """The row is the last of the save's epoch, but was logged after the step in the save's name."""
+    step = save.clues.name_counters.get("step")
+    return step is not None and "step" in segment.counters and step + 1 < segment.steps[index] < 2 * step
 
 
 def _follows_higher(
@@ -108,27 +123,38 @@ def _values(parts: Sequence[FileSegment], counter: str, row: float) -> Iterator[
     return (None if part.empty else part.segment.at(counter, row) for part in parts)
 
 
-def match_labels(saves: Saves, source: ScoreSource) -> dict[str, Match]:
-    """Match rows that name a checkpoint by its path, its name, or its name less the extension."""
+def match_labels(saves: Saves, source: ScoreSource, track: Track) -> Match | None:
+    """Match rows that name a checkpoint by its path, its name, its name less the extension, or a file in it.
+
+    None if the rows name none of these saves.
+    """
     by_name: dict[str, list[str]] = {}
-    for label in source.labelled:
-        by_name.setdefault(posixpath.basename(label), []).append(label)
-    matches: dict[str, Match] = {}
+    for label in track.labelled:
+        for part in dict.fromkeys(label.split("/")[-3:]):
+            by_name.setdefault(part, []).append(label)
+    match = Match(
+        source=source, alignment=Alignment(number="name:", counter=LABEL), counters=track.key.counters
+    )
     oldest = min(save.checkpoint.time for save in saves.all)
     for index, save in enumerate(saves.all):
         path = save.checkpoint.name
         name = posixpath.basename(path)
         labels = by_name.get(name) or by_name.get(posixpath.splitext(name)[0], [])
         if len(labels) > 1:
-            labels = [label for label in labels if f"/{label}".endswith(f"/{path}")]
+            whole = f"{saves.run_name}/{path}"
+            labels = [each for each in labels if f"/{each}".endswith(f"/{whole}")] or [
+                each for each in labels if f"/{each}".endswith(f"/{path}")
+            ]
         if len(labels) != 1:
             continue
-        for metric, value in source.labelled[labels[0]].items():
-            if metric not in matches:
-                matches[metric] = Match(source=source, alignment=Alignment(number="name:", counter=LABEL))
-            if oldest <= source.mtime < save.checkpoint.time - COPY_SECONDS:
-                matches[metric].unsure.add(index)
-            else:
-                matches[metric].values[index] = value
-                matches[metric].revised.add(index)
-    return matches
+        value = track.labelled[labels[0]].value
+        if value is None and len(track.key.counters) > 1:
+            return None
+        if value is None:
+            match.unclear[index] = Unclear()
+        elif oldest <= source.mtime < save.checkpoint.time - COPY_SECONDS:
+            match.unsure.add(index)
+        else:
+            match.values[index] = value
+            match.revised.add(index)
+    return match if match.values or match.unsure or match.unclear else None

@@ -8,12 +8,18 @@ from ckptd.discovery.scores.clues import Clues
 from ckptd.metrics.names import SPLIT, is_running_best, names_a_score, role_of, words_of
 
 _VALUE = r"-?(?:\d+\.\d+(?:e[-+]?\d+)?|nan|inf)(?![a-z])"
-_ASSIGNED = re.compile(rf"([a-z][\w/@]*)=({_VALUE}|-?\d+(?:e-\d+)?)", re.I)
+_ASSIGNED = re.compile(
+    rf"((?:(?<![a-z])(?:neg(?:ative)?|minus)-)?[a-z][\w/@]*)=({_VALUE}|-?\d+(?:e-\d+)?)", re.I
+)
 _ADJOINED = re.compile(
-    rf"(?<![a-z])((?:best[_-]?)?(?:(?:{SPLIT})[_.-]?)?(?:f1|[a-z]+(?:\d(?=[_-]))?))[_-]?({_VALUE})", re.I
+    rf"(?<![a-z])((?:best[_-]?)?(?:(?:neg(?:ative|ated)?|minus)[_-]?)?(?:(?:{SPLIT})[_.-]?)?(?:(?:neg(?:ative|ated)?|minus)[_-]?)?(?:f1|[a-z]+(?:\d(?=[_-]))?))[_-]?({_VALUE})",
+    re.I,
 )
 _SETTINGS = {"args", "config", "cfg", "hparams", "hyper", "params", "opt", "opts", "optimizer", "optim"}
 _SETTINGS |= {"scheduler", "callbacks", "loops", "scaler", "scale", "weight", "lambda", "rng", "lr", "beta"}
+_PROGRESS = {"step", "steps", "iter", "iters", "iteration", "iterations", "updates", "batches", "samples"}
+_PROGRESS |= {"examples", "tokens", "frames", "timesteps"}
+_MAX_COUNTERS = 8
 _COUNTS = ("cnts", "counts", "steps", "iters", "epochs")
 
 
@@ -56,16 +62,30 @@ def is_listed(name: str, wanted: Collection[str]) -> bool:
 
 
 def field_counters(clues: Clues) -> dict[str, int]:
-    """The step and the epoch that the checkpoint holds. Those of an optimizer or a config do not count."""
-    values = ((unit, clues.fields[key]) for unit, key in _counter_keys(tuple(clues.fields)))
-    return {unit: int(value) for unit, value in values if value % 1 == 0}
+    """The counters that the checkpoint holds. Those of an optimizer or a config do not count.
+
+    The most trustworthy of each unit goes by "step" or "epoch", and other steps by "step:" and their key.
+    """
+    values = ((name, clues.fields[key]) for name, key in _counter_keys(tuple(clues.fields)).items())
+    return {name: int(value) for name, value in values if value % 1 == 0 and abs(value) < 2**62}
 
 
 @lru_cache(maxsize=64)
-def _counter_keys(keys: tuple[str, ...]) -> list[tuple[str, str]]:
-    """The keys of counters, each with its unit. The most trustworthy comes last."""
-    ranked = sorted(((key.count("/"), *role_of(key), key) for key in keys), reverse=True)
-    return [(role, key) for _, role, _, key in ranked if role in ("step", "epoch") and not _is_setting(key)]
+def _counter_keys(keys: tuple[str, ...]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for _, role, _, key in sorted(
+        (key.count("/"), *role_of(key), key) for key in keys if not _is_setting(key)
+    ):
+        is_progress = role == "step" or not _PROGRESS.isdisjoint(words_of(key.rpartition("/")[2]))
+        if role in ("step", "epoch") and role not in found:
+            found[role] = key
+        elif is_progress and role != "clock" and len(found) < _MAX_COUNTERS and not _is_bound(key):
+            found[f"step:{key}"] = key
+    return found
+
+
+def _is_bound(key: str) -> bool:
+    return names_a_score(key) or not {"best", "max", "min", "per", "last", "size"}.isdisjoint(words_of(key))
 
 
 @lru_cache(maxsize=4096)

@@ -7,10 +7,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptd.discovery.scores.clues import Clues
+from ckptd.discovery.scores.numbering import Numbering
 from ckptd.discovery.scores.own import field_counters, field_scores
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint, Series
-from ckptd.model.scores import Alignment, StoredScores, unpacked
+from ckptd.model.scores import REVISION, Alignment, StoredScores, unpacked
 from ckptd.model.sighting import Sighting
 
 _NO_CLUES = Clues()
@@ -25,6 +26,8 @@ class KnownSave(Struct, frozen=True, kw_only=True, gc=False):
     # It has appeared since the last scan, under a name that was not in use then.
     arrived: bool
     stored: dict[str, float]
+    # The metrics among those that an earlier release read.
+    outdated: frozenset[str]
     provisional: bool
     stale: dict[str, float]
     stale_fingerprint: str
@@ -41,11 +44,18 @@ class Saves:
         before: Mapping[str, Sighting],
         sightings: Mapping[str, Sighting],
         wanted: Collection[str],
+        *,
+        run_name: str,
+        has_neighbours: bool,
     ) -> None:
+        self.run_name = run_name
+        # What `series` in `[[watch.metrics]]` may call it, and whether the run has other series.
+        self.series_names, self.has_neighbours = (series[-1].label, series[-1].key), has_neighbours
         self.all: list[KnownSave] = []
         # The stored alignment of each metric. That of the newest checkpoint is read last, and so wins.
         self.remembered: dict[str, Alignment] = {}
         seen: tuple[Alignment, ...] = ()
+        outdated: frozenset[str] = frozenset()
         for each in sorted(series, key=lambda each: not each.superseded):
             latest = 0.0
             for checkpoint in each.checkpoints:
@@ -54,6 +64,9 @@ class Saves:
                 if memory.alignments and memory.alignments != seen:
                     seen = memory.alignments
                     self.remembered |= {metric: one for one in seen for metric in one.metrics}
+                    outdated = frozenset(
+                        metric for one in seen if one.revision < REVISION for metric in one.metrics
+                    )
                 its_clues = clues.get(name, _NO_CLUES)
                 save = KnownSave(
                     checkpoint=checkpoint,
@@ -62,6 +75,7 @@ class Saves:
                     overtaken=checkpoint.time < latest,
                     arrived=bool(before) and name not in before and not memory.alignments,
                     stored=unpacked(memory.values),
+                    outdated=outdated,
                     provisional=memory.provisional,
                     stale=unpacked(memory.stale),
                     stale_fingerprint=memory.stale_fingerprint,
@@ -74,8 +88,8 @@ class Saves:
         self.rewound_at = max((save.checkpoint.time for save in self.all if save.superseded), default=None)
 
     @cached_property
-    def numberings(self) -> dict[str, list[int | None]]:
-        """Each way to number the saves, the surest first. The part after the colon is the unit, if known."""
+    def numberings(self) -> dict[str, Numbering]:
+        """Each way to number the saves, the surest first."""
         found: dict[str, list[int | None]] = {}
         for index, save in enumerate(self.all):
             for key, number in numbers_of(save.checkpoint, save.clues).items():
@@ -83,7 +97,40 @@ class Saves:
                     found[key] = [None] * len(self.all)
                 found[key][index] = number
         order = ("row:step", "row:epoch", "name:step", "name:epoch", "name:", "field:step", "field:epoch")
-        return {key: found[key] for key in order if key in found}
+        is_live = [not save.superseded for save in self.all]
+        keys = [key for key in order if key in found]
+        numberings = {key: Numbering(key, found[key], is_live) for key in keys}
+        for key in sorted(found.keys() - keys):
+            other = Numbering(key, found[key], is_live)
+            if all(other.numbers != each.numbers for each in numberings.values()):
+                numberings[key] = other
+        # A field that is the same in every save is a setting.
+        return {
+            key: each
+            for key, each in numberings.items()
+            if each.origin != "field" or len(each.sorted) > 1 or sum(n is not None for n in each.numbers) == 1
+        }
+
+    def end_epochs(self, numbering: Numbering) -> bool:
+        """Whether these numbers may be the epochs at whose ends the saves were made."""
+        stored = self.numberings.get("field:epoch")
+        if numbering.unit != "epoch":
+            return numbering.unit != "" or stored is None or numbering.counts_like(stored)
+        pairs = [
+            (save.checkpoint.step, epoch)
+            for save, epoch in zip(self.all, numbering.numbers, strict=True)
+            if epoch is not None and not save.superseded
+        ]
+        if len({epoch for _, epoch in pairs}) < len(set(pairs)):
+            return False
+        # Saves that are named by their step are at the ends of epochs only if the two keep in proportion.
+        (step, epoch), is_by_step = pairs[-1] if pairs else (0, 0), "name:step" in self.numberings
+        return not is_by_step or any(
+            all(
+                abs(a * (epoch + start) - step * (b + start)) <= max(0.02 * step, epoch + 1) for a, b in pairs
+            )
+            for start in (0, 1)
+        )
 
 
 def numbers_of(checkpoint: Checkpoint, clues: Clues) -> dict[str, int]:

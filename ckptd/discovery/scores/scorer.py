@@ -11,6 +11,7 @@ from ckptd.config.policy import Policy
 from ckptd.discovery.scores.choice import Choice
 from ckptd.discovery.scores.clues import Clues, Logs, ScoredRun
 from ckptd.discovery.scores.log_set import LogSet
+from ckptd.discovery.scores.ownership import Ownership
 from ckptd.discovery.scores.saves import Saves, numbers_of
 from ckptd.discovery.scores.source import configured_name, source_name, sources_of
 from ckptd.model.layout import STATE
@@ -44,14 +45,21 @@ class Scorer:
         if policy is not self._policy:
             self._policy = policy
             self._wanted = frozenset(metric.name.casefold() for metric in policy.wanted_metrics)
-        numbers = cache(lambda: _possible_rows(policy, checkpoints, clues))
+        numbers = cache(lambda: _possible_rows(policy, checkpoints, clues, before))
         own = {each.name.rpartition("/")[0] for each in checkpoints if not each.name.startswith(STATE)} - {""}
         log_set = self._log_set
         for is_retry in (False, True):
             log_set.refresh(policy.metrics, logs, own, numbers, ranked=bool(self._wanted))
             versions = [(log, log.version) for log in log_set.logs.values()]
             state = (versions, log_set.failures, log_set.warnings, log_set.directories)
-            given = (self._wanted, policy.metrics, tuple(series), dict(clues), dict(before), dict(sightings))
+            given = (
+                policy.wanted_metrics,
+                policy.metrics,
+                tuple(series),
+                dict(clues),
+                dict(before),
+                dict(sightings),
+            )
             if self._last and self._last[0] == (state, given):
                 break
             self._last = (state, given), self._match(policy, series, clues, before, sightings)
@@ -76,7 +84,6 @@ class Scorer:
         before: Mapping[str, Sighting],
         sightings: Mapping[str, Sighting],
     ) -> ScoredRun:
-        sources = sources_of(self._run, self._log_set.logs)
         configured = {configured_name(source) for source in policy.metrics}
         groups: dict[str, list[Series]] = {}
         for each in series:
@@ -86,21 +93,41 @@ class Scorer:
         updated = dict(sightings)
         warnings = list(self._log_set.warnings)
         suppliers: set[str] = set()
-        for group in groups.values():
-            saves = Saves(group, clues, before, sightings, self._wanted)
-            choice = Choice(saves, sources, configured, self._wanted)
+        logs, matched = self._log_set.logs, set()
+        for key, group in groups.items():
+            saves = Saves(
+                group,
+                clues,
+                before,
+                sightings,
+                self._wanted,
+                run_name=self._run.name,
+                has_neighbours=len(groups) > 1,
+            )
+            sources = sources_of(self._run, logs, saves, Ownership(self._run, key, groups))
+            choice = Choice(saves, sources, configured, policy.wanted_metrics)
             warnings += choice.warnings
+            if choice.is_matched:
+                matched.add(key)
             suppliers |= {
                 one.log for name, one in choice.alignments.items() if name.casefold() in self._wanted
             }
-            results = zip(saves.all, choice.metrics, choice.skipped, choice.stored(), strict=True)
-            for save, metrics, skipped, stored in results:
+            results = zip(
+                saves.all, choice.metrics, choice.skipped, choice.needed, choice.stored(), strict=True
+            )
+            for save, metrics, skipped, needed, stored in results:
                 name = save.checkpoint.name
-                scored[name] = replace(save.checkpoint, metrics=metrics, skipped=skipped)
+                scored[name] = replace(
+                    save.checkpoint,
+                    metrics=metrics,
+                    skipped=skipped,
+                    needed=(*save.checkpoint.needed, *needed),
+                )
                 if name in updated and updated[name].scores != stored:
                     updated[name] = replace(updated[name], scores=stored)
         found = {name.casefold() for name in {name for each in scored.values() for name in each.metrics}}
         is_lacking = bool(self._wanted - found)
+        settling = [log.tail.settles_at for log in logs.values() if self._wanted]
         return ScoredRun(
             series=tuple(
                 replace(each, checkpoints=tuple(scored[one.name] for one in each.checkpoints))
@@ -110,8 +137,18 @@ class Scorer:
             warnings=tuple(dict.fromkeys(warnings + self._problems(suppliers, is_lacking))),
             log_directories=self._log_set.directories,
             log_files=tuple(
-                path for (path, _), log in self._log_set.logs.items() if log.segments or log.labelled
+                dict.fromkeys(path for (path, _), log in logs.items() if log.segments or log.labelled)
             ),
+            logs_changed_at=max(
+                (
+                    log.tail.changed_at
+                    for entry, log in logs.items()
+                    if source_name(self._run, entry) in suppliers
+                ),
+                default=0.0,
+            ),
+            logs_settle_at=min(filter(None, settling), default=None),
+            matched=frozenset(matched),
             doubt=self._doubt(suppliers, is_lacking),
         )
 
@@ -145,10 +182,16 @@ class Scorer:
 
 
 def _possible_rows(
-    policy: Policy, checkpoints: Sequence[Checkpoint], clues: Mapping[str, Clues]
+    policy: Policy,
+    checkpoints: Sequence[Checkpoint],
+    clues: Mapping[str, Clues],
+    before: Mapping[str, Sighting],
 ) -> list[int]:
-    offsets = {-1, 0, 1, *(source.offset or 0 for source in policy.metrics)}
+    """The rows that must not be dropped from memory, since a checkpoint may ask for them."""
+    stored = {one for each in before.values() if each.scores for one in each.scores.alignments}
+    mappings = {(offset, 1.0) for offset in (-1, 0, 1)} | {(each.offset, each.scale) for each in stored}
+    mappings |= {(source.offset or 0, source.scale or 1.0) for source in policy.metrics}
     numbers = {
         number for each in checkpoints for number in numbers_of(each, clues.get(each.name, Clues())).values()
     }
-    return sorted({number - offset for number in numbers for offset in offsets})
+    return sorted({round((number - offset) * scale) for number in numbers for offset, scale in mappings})

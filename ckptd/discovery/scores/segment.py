@@ -1,89 +1,164 @@
 """One metric's rows between two restarts, in a space that does not grow with the log."""
 
+import copy
+import math
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from typing import Self
+
+from msgspec import Struct
+
+from ckptd.metrics.row import LogRow
 
 # Of a metric with more rows than twice this, only the latest so many stay, and those that may be asked for.
 RECENT_ROWS = 2048
-# More rows than this at the first step, or several at each of this many first steps, are no restarts.
-_FIRST_REPEATS, _FIRST_STEPS = 5, 3
+# The ways in which a user can choose among several values at one step.
+PICKS = ("first", "last", "mean")
+
+
+class Unclear(Struct, gc=False):
+    """Why a step has no one value: it has several of different things, or a number has two readings."""
+
+    first: float = math.nan
+    last: float = math.nan
+    text: str = ""
 
 
 class Segment:
-    """Rows in order. A counter that the rows lack is 0 throughout, and is not among `counters`."""
+    """Rows in order. A step or an epoch that the rows lack is 0 throughout, and is not among `counters`."""
 
-    def __init__(self, counters: tuple[str, ...], generation: int, began: float) -> None:
-        self.counters = counters
-        self.steps, self.epochs, self.values = array("d"), array("d"), array("d")
+    def __init__(self, counters: tuple[str, ...], generation: int, row: LogRow) -> None:
+        # The counters that the rows have, and those of them that never go back.
+        self.shape = self.counters = counters
+        self.steps, self.epochs, self.values, self.times = array("d"), array("d"), array("d"), array("d")
+        self._others = {name: array("d") for name in row.counters or ()}
         # How many restarts the log had seen at the last row.
         self.generation = generation
         # The wall times of the first and the last row, where the format has them.
-        self.began = self.ended = began
-        # Several rows share a step, and their mean counts.
-        self.averaged = False
+        self.began = self.ended = row.time
+        # The last row, and the tags that every row has.
+        self.last, self.tags = row, row.tags
+        # By a row's epoch and step.
+        self.unclear: dict[tuple[float, float], Unclear] = {}
         # A row was asked for that had been dropped.
         self.missed = False
-        self._total, self._count = 0.0, 0
-        self._first_means: dict[int, float] = {}
-        self._finest = counters[0]
+        self._count, self._total, self._first = 0, 0.0, 0.0
+        self._differs = self._is_mixed = False
         self._settled = 0
-        self._dropped_to = float("-inf")
+        self._dropped_to: dict[str, float] = {}
         self._spared: set[int] = set()
 
-    def add(self, epoch: float, step: float, value: float, *, averages: bool) -> bool:
-        """False if the row does not follow on from the last one."""
-        if self.values:
-            last_epoch, last_step = self.epochs[-1], self.steps[-1]
-            if epoch < last_epoch or (epoch == last_epoch and step < last_step):
-                return False
-            if step < last_step:
-                # It counts batches within an epoch.
-                self.counters = ("epoch",)
-            elif step == last_step and epoch == last_epoch:
-                return self._repeat(value, averages)
+    def compare(self, epoch: float, step: float, row: LogRow) -> int:
+        """1 if the row comes after the last one, 0 if it is at the same place, and -1 if it goes back."""
+        if not self.values or epoch > self.epochs[-1]:
+            return 1
+        if epoch < self.epochs[-1] or step < self.steps[-1]:
+            return -1
+        return int(step > self.steps[-1] or row.counters != self.last.counters)
+
+    def append(self, epoch: float, step: float, row: LogRow, value: float) -> None:
+        if self.values and step < self.steps[-1]:
+            self._disown("step")
+        for name, number in (row.counters or {}).items():
+            column = self._others[name]
+            if column and number < column[-1]:
+                self._disown(name)
+            column.append(number)
         self.epochs.append(epoch)
         self.steps.append(step)
         self.values.append(value)
-        self._total, self._count = value, 1
-        return True
+        if self.began:
+            self.times.append(row.time)
+        if self.tags:
+            self.tags &= row.tags
+        self.last, self._count, self._total, self._first = row, 1, value, value
+        self._differs = self._is_mixed = False
 
-    def _repeat(self, value: float, averages: bool) -> bool:
-        """In a log with one row a step, a second one means that the step was run again."""
-        last = len(self.values) - 1
-        self.averaged |= averages
-        if not self.averaged and last and last - 1 not in self._first_means:
-            return same(value, self.values[last])
-        self._total += value
+    def _disown(self, counter: str) -> None:
+        """This counter starts over within the segment, so it counts batches and identifies no row."""
+        self.counters = tuple(each for each in self.counters if each != counter)
+
+    def is_other_kind(self, row: LogRow) -> bool:
+        """The row is not the last one measured again, but something else that has the same name."""
+        return row.is_carried or row.tags != self.last.tags or row.values.keys() != self.last.values.keys()
+
+    def repeat(self, row: LogRow, value: float, few: int) -> None:
+        """Take another value at the last step. More than a `few` alike rows are batches, and have a mean."""
         self._count += 1
-        mean = self._total / self._count
-        if self.averaged:
-            self.values[last] = mean
-            return True
-        self.values[last], self._first_means[last] = value, mean
-        if self._count > _FIRST_REPEATS or len(self._first_means) == _FIRST_STEPS:
-            self.averaged = True
-            for index, each in self._first_means.items():
-                self.values[index] = each
-        return True
-
-    @property
-    def has_history(self) -> bool:
-        """Its last row is more than what a trainer would write that has just started over."""
-        return self.averaged or (len(self.values) > 1 and len(self.values) - 1 not in self._first_means)
+        self._total += value
+        self._differs |= not same(value, self._first)
+        self._is_mixed |= self._differs and self.is_other_kind(row)
+        self.last, self.tags = row, self.tags & row.tags
+        if not self._differs:
+            return
+        self.values[-1] = self._total / self._count
+        place = self.epochs[-1], self.steps[-1]
+        if place in self.unclear and self.unclear[place].text:
+            return
+        if self._is_mixed or (self._count <= few and not row.is_part):
+            self.unclear[place] = Unclear(self._first, value)
+        else:
+            self.unclear.pop(place, None)
 
     def column(self, counter: str) -> "array[float]":
-        return self.epochs if counter == "epoch" else self.steps
+        return self.epochs if counter == "epoch" else self._others.get(counter, self.steps)
 
-    def at(self, counter: str, number: float) -> float | None:
-        """The value at exactly this number. Of several rows in an epoch, the last."""
-        column = self.epochs if counter == "epoch" else self.steps
+    def index(self, counter: str, number: float) -> int | None:
+        """The row at exactly this number. Of several rows in an epoch, the last."""
+        column = self.column(counter)
         index = bisect_right(column, number) - 1
         if index >= 0 and column[index] == number:
-            return self.values[index]
-        if number <= self._dropped_to and counter == self._finest and number not in self._spared:
+            return index
+        if number <= self._dropped_to.get(counter, -math.inf) and number not in self._spared:
             self.missed |= index >= 0
         return None
+
+    def may_have(self, counter: str, number: float) -> bool:
+        """Whether there is or was a row at this number. Asking never makes the log be read again."""
+        was_dropped = self.column(counter)[0] < number <= self._dropped_to.get(counter, -math.inf)
+        return was_dropped or self.index(counter, number) is not None
+
+    @property
+    def is_thinned(self) -> bool:
+        return bool(self._dropped_to)
+
+    def at(self, counter: str, number: float) -> float | None:
+        index = self.index(counter, number)
+        return None if index is None or self.doubt_at(index) else self.values[index]
+
+    def doubt_at(self, index: int) -> Unclear | None:
+        return self.unclear.get((self.epochs[index], self.steps[index])) if self.unclear else None
+
+    def picked(self, pick: str) -> Self:
+        """A copy in which each step with several values has the one that the user chose."""
+        chosen = copy.copy(self)
+        chosen.values = array("d", self.values)
+        chosen.unclear = {place: each for place, each in self.unclear.items() if each.text}
+        for index in range(len(self.values)) if pick != "mean" else ():
+            if unclear := self.doubt_at(index):
+                chosen.values[index] = unclear.first if pick == "first" else unclear.last
+        return chosen
+
+    def merged(self, others: Sequence[Self]) -> Self | None:
+        """These segments as one, if no step is in two of them: the rows were only written out of order."""
+        segments = [self, *others]
+        if any(each.is_thinned or each._others or each.counters != self.counters for each in segments):
+            return None
+        rows = {
+            row[:2]: row[2]
+            for each in segments
+            for row in zip(each.epochs, each.steps, each.values, strict=True)
+        }
+        if len(rows) < sum(len(each.values) for each in segments):
+            return None
+        places = sorted(rows)
+        whole = copy.copy(self)
+        whole.epochs, whole.steps = (array("d", column) for column in zip(*places, strict=True))
+        whole.values, whole.times = array("d", map(rows.__getitem__, places)), array("d")
+        whole.unclear = {place: why for each in segments for place, why in each.unclear.items()}
+        whole.ended = segments[-1].ended
+        return whole if "step" not in self.counters or list(whole.steps) == sorted(whole.steps) else None
 
     @property
     def is_crowded(self) -> bool:
@@ -92,20 +167,22 @@ class Segment:
     def thin(self, numbers: Sequence[int]) -> None:
         """Drop older rows, but for the first few, each epoch's last, and those at these sorted numbers."""
         start, end = max(self._settled, 3), len(self.values) - RECENT_ROWS
-        column = self.column(self._finest)
-        low, high = column[start - 1], column[end - 1]
-        spared = set(numbers[bisect_left(numbers, low) : bisect_right(numbers, high)])
-        epochs, by_epoch = self.epochs, self._finest == "epoch"
-        kept = []
-        for index in range(start, end):
-            ends_epoch = epochs[index] != epochs[index + 1] and epochs[index].is_integer()
-            asked = column[index] in spared
-            if (asked and ends_epoch) if by_epoch else (asked or ends_epoch):
-                kept.append(index)
-        for each in (self.steps, self.epochs, self.values):
-            each[start:end] = array("d", [each[index] for index in kept])
-        self._spared.update(number for number in spared if number > self._dropped_to)
-        self._settled, self._dropped_to = start + len(kept), high
+        epochs, finer = self.epochs, [each for each in self.counters if each != "epoch"]
+        ends = {i for i in range(start, end) if epochs[i] != epochs[i + 1] and epochs[i].is_integer()}
+        asked: set[int] = set()
+        for counter in finer or ["epoch"]:
+            column = self.column(counter)
+            low, high = column[start - 1], column[end - 1]
+            spared = set(numbers[bisect_left(numbers, low) : bisect_right(numbers, high)])
+            asked.update(index for index in range(start, end) if column[index] in spared)
+            self._spared.update(each for each in spared if each > self._dropped_to.get(counter, -math.inf))
+            self._dropped_to[counter] = high
+        kept = asked | ends if finer else asked & ends
+        for index in set(range(start, end)) - kept if self.unclear else ():
+            self.unclear.pop((epochs[index], self.steps[index]), None)
+        for each in filter(None, (self.steps, self.epochs, self.values, self.times, *self._others.values())):
+            each[start:end] = array("d", [each[index] for index in sorted(kept)])
+        self._settled = start + len(kept)
 
 
 def same(one: float, other: float) -> bool:

@@ -1,18 +1,22 @@
 """A source of scores: one log, or the several files that a rotation or a resumed run made of it."""
 
+import glob
 import os
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from msgspec import Struct
 
 from ckptd.config.sources import MetricSource
 from ckptd.discovery.scores.finding import VERSION
-from ckptd.discovery.scores.log import Log, TrackKey
+from ckptd.discovery.scores.log import Labelled, Log, TrackKey
 from ckptd.discovery.scores.log_set import LogKey
+from ckptd.discovery.scores.ownership import Ownership, Whose
+from ckptd.discovery.scores.saves import Saves
 from ckptd.discovery.scores.segment import Segment
-from ckptd.metrics.names import SPLIT
+from ckptd.metrics.names import GROUP, SPLIT, phase_of, words_of
 from ckptd.metrics.tensorboard import EVENT_FILE
 from ckptd.model.run import digest
 
@@ -22,6 +26,7 @@ _VARYING = re.compile(
     r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d[^/]*|\d{4}-\d\d-\d\d[-_T:.\d]*\d|\d{6,}(?:[-_]\d+)*|(?<=slurm-)\d+"
     r"|\.\d{1,3}(?=(?:\.log)?$)"
 )
+_NUMBERED_GROUP = re.compile(rf"(?:{GROUP})_?\d+")
 
 
 class FileSegment(Struct, frozen=True):
@@ -35,19 +40,50 @@ class FileSegment(Struct, frozen=True):
     empty: bool = False
 
 
-class ScoreSource(Struct, frozen=True, kw_only=True):
+class Track(Struct, eq=False):
+    """One metric of a source: its segments, or else its values by the checkpoint that each row names."""
+
+    key: TrackKey
+    whose: Whose
+    parts: list[FileSegment] = []
+    labelled: dict[str, Labelled] = {}
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [part.segment for part in self.parts if not part.empty]
+
+    @property
+    def counters(self) -> list[str]:
+        return [each for each in self.key.counters if all(each in one.counters for one in self.segments)]
+
+    def column_name(self, counter: str) -> str:
+        step, epoch = self.segments[-1].last.columns
+        return {"step": step, "epoch": epoch}.get(counter, counter)
+
+
+class ScoreSource(Struct, frozen=True, kw_only=True, eq=False):
     # The name stays the same across scans and moves of the run. The title is what messages show.
     name: str
     title: str
+    # What `file` in `[[watch.metrics]]` has to be to name it.
+    pattern: str
     settings: MetricSource | None
-    tracks: dict[TrackKey, list[FileSegment]]
-    labelled: dict[str, dict[str, float]]
+    tracks: list[Track]
     mtime: float
     mixed_units: bool
     rounded: bool
+    is_prose: bool
+    # As in `Log` and in `LogReader`.
+    phased: set[str]
+    uncounted: set[str]
     # The directory that says what was measured, such as `eval`, or else the file's own name.
     qualifier: str
+    # It is an event file in a directory such as `eval`.
     held_out: bool
+
+    @property
+    def is_of_evaluation(self) -> bool:
+        return self.held_out or {phase_of(word) for word in words_of(self.qualifier)} - {""} == {"val"}
 
 
 def source_name(run: Path, entry: LogKey) -> str:
@@ -62,63 +98,141 @@ def source_name(run: Path, entry: LogKey) -> str:
 
 
 def configured_name(settings: MetricSource) -> str:
-    return CONFIGURED + digest(settings.file, settings.step, settings.regex, settings.offset, settings.name)
+    # The keys of later releases count only if they are set, so that a stored name stays valid.
+    later = [(key, value) for key in ("scale", "series") if (value := getattr(settings, key)) is not None]
+    return CONFIGURED + digest(
+        settings.file, settings.step, settings.regex, settings.offset, settings.name, *later
+    )
 
 
-def sources_of(run: Path, logs: Mapping[LogKey, Log]) -> list[ScoreSource]:
-    """The configured ones first, in their order."""
+def sources_of(
+    run: Path, logs: Mapping[LogKey, Log], saves: Saves, ownership: Ownership
+) -> list[ScoreSource]:
+    """Those of one series, the configured ones first. One that is all another series' has no tracks."""
     families: dict[str, list[tuple[LogKey, Log]]] = {}
     for entry, log in logs.items():
         if log.segments or log.labelled:
             families.setdefault(source_name(run, entry), []).append((entry, log))
-    return [_joined(run, name, sorted(files, key=_age)) for name, files in families.items()]
+    return [
+        _joined(run, name, files, saves, ownership, is_whole=len(lanes) == 1)
+        for name, family in families.items()
+        for lanes in [_side_by_side(sorted(family, key=_age))]
+        for files in lanes
+    ]
 
 
 def _age(file: tuple[LogKey, Log]) -> tuple[object, ...]:
     """Oldest first. Numbers in names say more than times, which a copy loses."""
     (path, _), log = file
-    began = min((segments[0].began for segments in log.segments.values()), default=0.0)
     rotation = re.search(r"\.(\d{1,3})(?:\.log)?$", path.name)
     numbers = [int(each) for each in re.findall(r"\d{1,30}", str(path))]
+    began = min((segments[0].began for segments in log.segments.values()), default=0.0)
     return began, -int(rotation[1]) if rotation else 0, numbers, log.tail.mtime
 
 
-def _joined(run: Path, name: str, files: list[tuple[LogKey, Log]]) -> ScoreSource:
-    tracks: dict[TrackKey, list[FileSegment]] = {}
-    labelled: dict[str, dict[str, float]] = {}
+def _side_by_side(files: list[tuple[LogKey, Log]]) -> list[list[tuple[LogKey, Log]]]:
+    """Files that logged one metric at the same time are no parts of one log, but several logs."""
+    ended: dict[TrackKey, float] = {}
+    for _, log in files:
+        for key, segments in log.segments.items():
+            if 0 < segments[0].began < ended.get(key, 0) and segments[-1].ended > segments[0].began:
+                return [[file] for file in files]
+            ended[key] = segments[-1].ended
+    return [files]
+
+
+def _whose(entry: LogKey, group: str, tags: frozenset[str], saves: Saves, ownership: Ownership) -> Whose:
+    path, settings = entry
+    telling = [*group.split("-"), *filter(_NUMBERED_GROUP.fullmatch, tags)]
+    if settings and settings.series is not None:
+        if not any(
+            fnmatchcase(name, settings.series) or name == settings.series for name in saves.series_names
+        ):
+            return Whose.OTHER
+        if not telling[0] and not glob.has_magic(settings.file):
+            return Whose.OWN
+        return Whose.OTHER if ownership.of(path, telling) is Whose.OTHER else Whose.OWN
+    return ownership.of(path, telling)
+
+
+def _joined(
+    run: Path,
+    name: str,
+    files: list[tuple[LogKey, Log]],
+    saves: Saves,
+    ownership: Ownership,
+    *,
+    is_whole: bool,
+) -> ScoreSource:
+    tracks: dict[TrackKey, Track] = {}
     restart: FileSegment | None = None
     current: set[TrackKey] = set()
-    for (path, _), log in files:
-        directory, mtime = os.path.relpath(path.parent, run), log.tail.mtime
-        labelled |= log.labelled
-        for key, segments in log.segments.items():
-            if key in tracks and _first(segments[0]) <= _last(tracks[key][-1].segment):
+    used = []
+    for entry, log in files:
+        directory, mtime = os.path.relpath(entry[0].parent, run), log.tail.mtime
+        tags = {key: segments[-1].tags for key, segments in log.segments.items()}
+        tags |= {key: next(iter(table.values())).tags for key, table in log.labelled.items()}
+        verdicts = {
+            each: _whose(entry, *each, saves, ownership)
+            for each in {(key.group, words) for key, words in tags.items()}
+        }
+        ours = {
+            key: whose
+            for key, words in tags.items()
+            if (whose := verdicts[key.group, words]) is not Whose.OTHER
+        }
+        if not ours:
+            continue
+        used.append((entry, log))
+        segmented = {key: _in_order(log.segments[key], saves) for key in ours if key in log.segments}
+        for key, segments in segmented.items():
+            if key in tracks and _first(segments[0]) <= _last(tracks[key].parts[-1].segment):
                 restart, current = FileSegment(segments[0], directory, mtime, empty=True), set()
-        if log.restart:
+        has_restarted = log.restart and any(len(segments) > 1 for segments in segmented.values())
+        if log.restart and has_restarted:
             restart, current = FileSegment(log.restart, directory, mtime, empty=True), set()
-        for key, segments in log.segments.items():
-            tracks.setdefault(key, []).extend(FileSegment(segment, directory, mtime) for segment in segments)
-            if segments[-1].generation == log.generation:
+        for key, whose in ours.items():
+            track = tracks.setdefault(key, Track(key, whose))
+            track.labelled |= log.labelled.get(key, {})
+            track.parts += (FileSegment(each, directory, mtime) for each in segmented.get(key, ()))
+            if key in log.labelled or not has_restarted or log.segments[key][-1].generation == log.generation:
                 current.add(key)
-    if restart:
-        for key in tracks.keys() - current:
-            tracks[key].append(restart)
+    for key in tracks.keys() - current if restart else ():
+        tracks[key].parts += [restart] if restart and tracks[key].parts else []
+    files = used or files
     (path, settings), log = files[-1]
-    reader = log.tail.reader
+    reader, title = log.tail.reader, os.path.relpath(path, run)
     is_events = EVENT_FILE in path.name
     qualifier = path.parent.name if is_events or re.fullmatch(SPLIT, path.parent.name) else path.stem
+    pattern = glob.escape(title)
+    if is_whole and (is_events or len(files) > 1):
+        pattern = re.sub(rf"{EVENT_FILE}.*", f"{EVENT_FILE}*", pattern)
+        pattern = (
+            re.sub(r"\*+", "*", VERSION.sub("version_*", _VARYING.sub("*", pattern)))
+            if len(files) > 1
+            else pattern
+        )
     return ScoreSource(
         name=name,
-        title=os.path.relpath(path, run),
+        title=title,
+        pattern=settings.file if settings and is_whole else pattern,
         settings=settings,
-        tracks=tracks,
-        labelled=labelled,
+        tracks=list(tracks.values()),
         mtime=max(log.tail.mtime for _, log in files),
         mixed_units=bool(reader and reader.mixed_units),
         rounded=bool(reader and reader.rounded),
+        is_prose=bool(reader and reader.is_prose),
+        phased={each for _, log in used for each in log.phased},
+        uncounted={each for _, log in used if log.tail.reader for each in log.tail.reader.uncounted},
         qualifier=qualifier,
         held_out=is_events and path.parent != run and bool(re.fullmatch(r"(e?val|dev).*", qualifier)),
     )
+
+
+def _in_order(segments: list[Segment], saves: Saves) -> list[Segment]:
+    """Evaluations come in any order. That is no restart if neither the saves nor any row show one."""
+    merged = segments[0].merged(segments[1:]) if len(segments) > 1 and saves.rewound_at is None else None
+    return [merged] if merged else segments
 
 
 def _first(segment: Segment) -> tuple[float, float]:

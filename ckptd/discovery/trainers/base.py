@@ -53,9 +53,10 @@ class TopList(Struct, frozen=True, array_like=True, gc=False):
 class Notes(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """What one save tells of itself. Cached with its inspection."""
 
-    # Its row in the logs, and the scores that it stores. `Clues` describes both.
+    # Its row in the logs, the scores that it stores, and their direction. `Clues` describes these.
     row: dict[str, int] = {}
     own_scores: dict[str, float] | None = None
+    maximized: dict[str, str] = {}
     scores_final: bool = False
     # A score in its name is that of an earlier save.
     stale_name: bool = False

@@ -1,0 +1,582 @@
+"""Scores that could be misread are right, or else absent with a warning whose advice gives the right ones."""
+
+import argparse
+import json
+import os
+import re
+import time
+import tomllib
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from ckptd.metrics import tail
+from ckptd.model.errors import UsageError
+from ckptd.model.metric import Metric
+from ckptd.model.scores import packed
+from tests.discovery.runs import DAY, save, scan, weights, write
+from tests.metrics.support import Follower, Trial, csv_text, write_events
+
+VAL = {1: 0.9, 2: 0.4, 3: 0.7, 4: 0.6}
+TRAIN = {1: 2.5, 2: 2.25, 3: 1.75, 4: 1.5}
+
+
+@pytest.fixture
+def trial(tmp_path):
+    trial = Trial(tmp_path / "run")
+    trial.save(*VAL)
+    return trial
+
+
+def lines(template, start=""):
+    rows = (template.format(n=n, s=10 * n, v=VAL[n], t=TRAIN[n]) for n in VAL)
+    return start + "".join(f"{row}\n" for row in rows)
+
+
+def ranked_by(trial, metric):
+    trial.configure(metric)
+    return trial.scan()
+
+
+def tables_in(warnings):
+    return [tomllib.loads(line)["metrics"] for line in re.findall(r"`(metrics = .*?)`", warnings)]
+
+
+def found(run, metric):
+    return {each.name: score for each in run.checkpoints if (score := each.metrics.get(metric)) is not None}
+
+
+@pytest.mark.parametrize(
+    "validation",
+    [
+        "validate step: {n}  loss: {v}",
+        "Validating step {n} loss {v}",
+        "[eval] step={n} loss={v}",
+        "step {n} | Evaluation | loss {v}",
+        "step {n} loss {v} (val)",
+        "step {n} loss={v} split=dev",
+        "held-out step {n} loss {v}",
+        "Validation:\nstep {n} loss {v}",
+        "validation loss at step {n} | lm loss value: {v} |",
+    ],
+)
+def test_a_validation_line_is_not_blended_with_the_training_line(trial, validation):
+    trial.write("train.log", lines("step: {n}  loss: {t}\n" + validation))
+    assert (trial.scan(), trial.warnings) == (VAL, "")
+    assert ranked_by(trial, "loss") == TRAIN
+
+
+@pytest.mark.parametrize(
+    "evaluation",
+    [
+        "val acc: {v}",
+        "Evaluation results: acc={v}",
+        "Validating...\n\x1b[1m * acc {v}\x1b[0m",
+        "Val: [5/9] acc 7.5\n acc {v}",
+    ],
+)
+def test_an_evaluation_with_no_counter_keeps_the_training_value_from_ranking(trial, evaluation):
+    trial.write("train.log", lines("epoch {n} acc {t}\n" + evaluation))
+    assert ranked_by(trial, "acc") == {}
+    assert "train_acc" in trial.warnings
+    assert ranked_by(trial, "val_acc") == VAL
+    assert ranked_by(trial, "train_acc") == TRAIN
+
+
+def test_a_line_with_neither_counter_nor_phase_is_told_from_the_progress_lines(trial):
+    trial.write("train.log", lines("epoch {n} acc {t}\nacc: {v}"))
+    assert ranked_by(trial, "acc") == {}
+    assert ranked_by(trial, re.search(r"summary/\w+", trial.warnings)[0]) == VAL
+
+
+def test_scores_that_may_come_before_their_counter_are_not_carried(trial):
+    trial.write("train.log", lines("val acc {v}\nepoch {n} done, acc {t}"))
+    assert ranked_by(trial, "val_acc") == ranked_by(trial, "acc") == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "choice"),
+    [
+        ("log.csv", lines("{n},asr,{v}\n{n},mt,{t}", "epoch,task,val_loss\n"), "asr/val_loss"),
+        ("log.csv", lines("{n},0,{v}\n{n},1,{t}", "epoch,head,val_loss\n"), "head0/val_loss"),
+        ("log.csv", lines("{n},a,{v}", "epoch,which,val_loss\n") + lines("{n},b,{t}"), "a/val_loss"),
+        ("log.csv", lines("{n},{v}\n{n},{t}", "epoch,val_loss\n"), "first/val_loss"),
+        ("log.csv", lines("{n},{t}\n{n},5\n{n},{v}", "epoch,val_loss\n"), "last/val_loss"),
+        (
+            "log.jsonl",
+            lines('{{"epoch": {n}, "val_loss": {t}, "lr": 1}}\n{{"epoch": {n}, "val_loss": {v}}}'),
+            "last/val_loss",
+        ),
+        ("log.txt", lines("epoch {n} head 1 val_loss {v}\nepoch {n} head 2 val_loss {t}"), "head1/val_loss"),
+        (
+            "log.txt",
+            lines("epoch {n} student val_loss {v}\nepoch {n} teacher val_loss {t}"),
+            "student/val_loss",
+        ),
+    ],
+)
+def test_two_heads_are_never_blended(trial, name, text, choice):
+    trial.write(name, text)
+    assert trial.scan() == {}
+    assert choice in trial.warnings
+    assert (ranked_by(trial, choice), trial.warnings) == (VAL, "")
+
+
+def test_a_second_head_that_appears_later_withdraws_what_was_stored(trial):
+    trial.write("log.csv", lines("{n},a,{v}", "epoch,head,val_loss\n"))
+    assert trial.scan() == VAL
+    trial.append("log.csv", lines("{n},b,{t}"))
+    assert trial.scan() == {}
+
+
+def test_batches_and_ranks_still_have_a_mean(trial):
+    trial.write("log.csv", lines("{n},0,{v}\n{n},1,{t}", "epoch,batch,val_loss\n"))
+    assert trial.scan() == {n: (VAL[n] + TRAIN[n]) / 2 for n in VAL}
+
+
+def test_event_tags_with_two_values_a_step_or_two_writers_give_no_score(trial):
+    trial.configure("loss")
+    path = write_events(trial.path, [("loss", n, each[n]) for n in VAL for each in (TRAIN, VAL)])
+    assert trial.scan() == {}
+    assert "last/loss" in trial.warnings
+    path.unlink()
+    for suffix, values in enumerate((TRAIN, VAL)):
+        write_events(trial.path, [("loss", *row) for row in values.items()], suffix=suffix)
+    assert trial.scan() == {}
+    assert "disagree" in trial.warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "maximize"),
+    [
+        *((name, True) for name in ("neg_val_loss", "val_neg_mean_squared_error", "-wer", "negativeLoss")),
+        *(
+            (name, True)
+            for name in ("metrics/mAP50-95(B)", "mIoU", "eval_top1", "rollout/ep_rew_mean", "si_sdr")
+        ),
+        *((name, True) for name in ("exact_match", "Loss/accuracy", "pesq", "coco/bbox_mAP", "ndcg@10")),
+        *(
+            (name, False)
+            for name in ("neg_log_likelihood", "1-acc", "one_minus_f1", "top1_err", "reward/loss")
+        ),
+        *((name, False) for name in ("lpips", "fid50k_full", "val_bpc", "top1-error", "map_loss")),
+        *((name, None) for name in ("inv_loss", "acc_drop", "reward_std", "top_k", "score", "lr")),
+    ],
+)
+def test_directions(name, maximize):
+    if maximize is None:
+        with pytest.raises(UsageError, match=":min"):
+            Metric.parse(name)
+    else:
+        assert Metric.parse(name).maximize is maximize
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "advice"),
+    [
+        ("net_{}_neg_val_loss=-{}.pt", "neg_val_loss", None),
+        ("net_epoch{}_neg_val_loss_-{}.pt", "neg_val_loss", None),
+        ("epoch={}-val_loss=-{}.pt", "val_loss", None),
+        ("net_{}_val_loss=-{}.pt", "val_loss", "val_loss:max"),
+        ("net_{}_val_loss=-{}.pt", "val_loss", "name/val_loss:min"),
+        ("epoch={}-wer=-{}.pt", "wer", "wer:max"),
+        ("epoch={}-neg_loss={}.pt", "neg_loss", "neg_loss:min"),
+    ],
+)
+def test_a_sign_that_goes_against_the_name_withholds_the_score(tmp_path, name, metric, advice):
+    for epoch, value in VAL.items():
+        save(tmp_path / name.format(epoch, value), {"model": weights(), "epoch": epoch})
+    run = scan(tmp_path, keep={"best_by": metric})
+    assert len(found(run, metric)) == (0 if advice else 4)
+    if advice:
+        assert f"rank by {advice}" in "".join(run.warnings)
+        assert len(found(scan(tmp_path, keep={"best_by": advice}), advice[:-4])) == 4
+
+
+@pytest.mark.parametrize("where", ["cfg", "namespace", "args", "best"])
+def test_what_fairseq_maximises_is_not_ranked_as_a_loss(tmp_path, where):
+    settings = {"maximize_best_checkpoint_metric": True, "best_checkpoint_metric": "bleu"}
+    told = {
+        "cfg": {"cfg": {"checkpoint": settings}},
+        "namespace": {"cfg": {"checkpoint": argparse.Namespace(**settings)}},
+        "args": {"args": argparse.Namespace(**settings)},
+        "best": {},
+    }[where]
+    for epoch, bleu in enumerate([10.0, 30.0, 20.0], 1):
+        state = {"val_loss": bleu} | ({} if told else {"best": max(bleu, 30.0 * (epoch > 1))})
+        save(
+            tmp_path / f"checkpoint{epoch}.pt",
+            {"model": weights(), "optimizer_history": [], "extra_state": state, **told},
+        )
+    run = scan(tmp_path, keep={"best_by": "val_loss"})
+    assert found(run, "val_loss") == {}
+    assert "bleu" in "".join(run.warnings).lower()
+    assert list(found(scan(tmp_path, keep={"best_by": "val_loss:max"}), "val_loss").values()) == [10, 30, 20]
+    assert len(found(run, "bleu")) == (3 if told else 0)
+
+
+@pytest.mark.parametrize("first", [1, 3, 12])
+@pytest.mark.parametrize("evaluated", [20, 19, 17])
+def test_a_step_that_is_the_epoch_in_validation_rows(tmp_path, first, evaluated):
+    trial = Trial(tmp_path)
+    for epoch in range(first, 21):
+        trial.save(epoch, unit="epoch", fields={"meta/epoch": epoch, "meta/iter": 5 * epoch})
+    rows = [
+        ({"loss": 9, "step": 5 * n}, {"val_loss": n, "step": n})[: 1 + (n <= evaluated)] for n in range(1, 21)
+    ]
+    trial.write("scalars.json", "".join(json.dumps(row) + "\n" for pair in rows for row in pair))
+    scores = trial.scan()
+    assert all(step == score for step, score in scores.items())
+    assert len(scores) == evaluated - first + 1 or first > 1
+
+
+@pytest.mark.parametrize("factor", [2, 4])
+@pytest.mark.parametrize("key", ["iter_num", "step", "state/global_step", "samples_seen"])
+def test_a_stored_counter_says_which_row_it_is_at_every_moment(tmp_path, key, factor):
+    trial = Trial(tmp_path)
+    trial.write("log.csv", "step,val_loss\n")
+    for step in range(400, 2401, 400):
+        trial.save(step, unit="step", fields={key: factor * step, "step_count": step})
+        assert all(score == factor * step for step, score in trial.scan().items())
+        rows = range(factor * (step - 400) + 200, factor * step + 1, 200)
+        trial.append("log.csv", "".join(f"{row},{row}\n" for row in rows))
+        assert all(score == factor * step for step, score in trial.scan().items())
+    assert trial.scan() == {step: factor * step for step in trial.checkpoints}
+
+
+def test_of_two_step_columns_the_one_that_ends_with_the_saves_counts(tmp_path):
+    trial = Trial(tmp_path)
+    trial.save(400, 800, 1200, 1600, unit="step")
+    trial.write("log.csv", csv_text([(n, 4 * n, n) for n in range(50, 401, 50)], "step,iter,val_loss"))
+    assert trial.scan() == {400: 100, 800: 200, 1200: 300, 1600: 400}
+
+
+@pytest.mark.parametrize(
+    ("steps", "counter", "rows", "right"),
+    [
+        ([400, 800, 1200], "step", range(100, 4801, 100), [1600, 3200, 4800]),
+        ([1, 2, 3], "epoch", range(1, 7), [2, 4, 6]),
+        ([0, 1, 2], "epoch", range(1, 7), [2, 4, 6]),
+        ([0, 1, 2], "step", [10, 20, 30], [10, 20, 30]),
+        (range(3, 31, 3), "step", range(1, 11), range(1, 11)),
+        ([10, 20, 30], "epoch", range(3), range(3)),
+        ([1, 2, 3], "epoch", range(3), range(3)),
+    ],
+)
+def test_names_and_rows_that_count_different_things_get_a_table_to_paste(
+    tmp_path, steps, counter, rows, right
+):
+    trial = Trial(tmp_path)
+    trial.save(*steps)
+    trial.write("log.csv", csv_text({row: row for row in rows}, f"{counter},val_loss"))
+    assert trial.scan() == {}
+    trial.configure(metrics=tables_in(trial.warnings)[0])
+    assert (trial.scan(), trial.warnings) == (dict(zip(steps, right, strict=True)), "")
+
+
+def test_a_log_may_run_far_past_a_trainer_that_saves_only_records(tmp_path):
+    trial = Trial(tmp_path)
+    trial.save(100, 200, 400)
+    values = [0.9, 0.8, 0.85, 0.5, 0.6, 0.7, 0.6, 0.7, 0.8, 0.9]
+    trial.write("log.csv", csv_text(dict(zip(range(100, 1001, 100), values, strict=True)), "step,val_loss"))
+    assert trial.scan() == {100: 0.9, 200: 0.8, 400: 0.5}
+
+
+def test_saves_within_an_epoch_do_not_take_its_score(tmp_path):
+    trial = Trial(tmp_path)
+    for step in (100, 200, 300, 400):
+        trial.save(step, unit="step", fields={"epoch": 1 + step // 250})
+    trial.write("log.csv", csv_text({1: 0.5, 2: 0.4}))
+    assert trial.scan() == {}
+
+
+def test_rows_and_saves_that_take_turns_belong_together(tmp_path):
+    trial = Trial(tmp_path)
+    write_events(tmp_path, [("val_loss", 10 * n, n) for n in range(1, 6)], start=trial.now + 0.5)
+    trial.save(0, 1, 2, 3, 4)
+    assert trial.scan() == {n - 1: n for n in range(1, 6)}
+    trial.wait(DAY)
+    trial.save(0, 1, 2, 3, 4)
+    trial.restart(keep_state=False)
+    assert trial.scan() == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row"),
+    [
+        ("progress.csv", "epoch,val_loss,checkpoint_dir_name\n", "{epoch},{epoch},{save}"),
+        (
+            "log.csv",
+            "epoch,val_loss,saved_to,best_checkpoint\n",
+            "{epoch},{epoch},/x/{save}/model.pt,checkpoint_000001",
+        ),
+        ("result.json", "", '{{"epoch": {epoch}, "val_loss": {epoch}, "where": "{save}", "id": "a1"}}'),
+        ("train.log", "", "epoch {epoch} val_loss {epoch} -> {save}"),
+    ],
+)
+def test_a_row_that_names_its_checkpoint_beats_equal_numbers(tmp_path, name, start, row):
+    trial = Trial(tmp_path)
+    trial.save(1, 2, 3, name="checkpoint_{:06}")
+    saves = {2: "checkpoint_000001", 3: "checkpoint_000002", 4: "checkpoint_000003"}
+    trial.write(name, start + "".join(row.format(epoch=n, save=saves.get(n, "")) + "\n" for n in range(1, 5)))
+    assert (trial.scan(), trial.warnings) == ({1: 2, 2: 3, 3: 4}, "")
+
+
+def test_a_column_that_always_names_the_same_checkpoint_is_no_label(trial):
+    trial.write("log.csv", lines("{n},{v},model_1.pt", "epoch,val_loss,checkpoint\n"))
+    assert trial.scan() == VAL
+
+
+def two_trainings(root, one, other):
+    for name in (one, other):
+        for epoch in VAL:
+            save(root / "checkpoints" / f"{name}_epoch{epoch}.pt")
+
+    def scores(**table):
+        run = scan(root / "checkpoints", root=root, keep={"best_by": "val_loss"}, **table)
+        values = found(run, "val_loss")
+        by_name = [
+            {n: values[key] for n in VAL if (key := f"{name}_epoch{n}.pt") in values} for name in (one, other)
+        ]
+        return by_name, "\n".join(run.warnings)
+
+    return scores
+
+
+@pytest.mark.parametrize(("one", "other"), [("seed1", "seed2"), ("alice", "bob"), ("lr0.1_s1", "lr0.1_s12")])
+def test_each_training_takes_the_log_with_its_name(tmp_path, one, other):
+    scores = two_trainings(tmp_path, one, other)
+    write(tmp_path / f"logs/{one}.csv", csv_text(VAL))
+    table = [{"file": f"../logs/{one}.csv", "offset": 0}]
+    assert scores()[0] == scores(metrics=table)[0] == [VAL, {}]
+    write(tmp_path / f"logs/{other}.csv", csv_text(TRAIN))
+    for metrics in ([], table, [{"file": "../logs/*.csv"}]):
+        assert scores(metrics=metrics) == ([VAL, TRAIN], "")
+
+
+def test_a_log_that_names_neither_seed_needs_a_table_for_one_series(tmp_path):
+    scores = two_trainings(tmp_path, "seed1", "seed2")
+    write(tmp_path / "log.csv", csv_text(VAL))
+    values, warnings = scores()
+    assert values == [{}, {}]
+    assert scores(metrics=tables_in(warnings)[0])[0] == [VAL, {}]
+
+
+def test_seeds_that_share_one_log_each_take_their_rows(tmp_path):
+    scores = two_trainings(tmp_path, "seed1", "seed2")
+    path = write(tmp_path / "log.csv", lines("1,{n},{v}", "seed,epoch,val_loss\n"))
+    assert scores()[0] == [VAL, {}]
+    write(path, path.read_text() + lines("2,{n},{t}"))
+    assert scores() == ([VAL, TRAIN], "")
+
+
+@pytest.mark.parametrize(("one", "other"), [("seed1", "seed2"), ("alice", "bob")])
+def test_a_table_does_not_give_one_runs_log_to_the_run_beside_it(tmp_path, one, other):
+    write(tmp_path / f"logs/{one}.csv", csv_text(VAL))
+    trials = [
+        Trial(tmp_path / "ckpt" / name, root=tmp_path, metrics=[{"file": f"../../logs/{one}.csv"}])
+        for name in (one, other)
+    ]
+    for trial in trials:
+        trial.save(*VAL)
+    assert [trial.scan() for trial in trials] == [VAL, {}]
+
+
+@pytest.mark.parametrize(
+    "order", [[1, 10, 11, 12, *range(2, 10)], range(12, 0, -1), [7, 1, 12, 3, 9, 2, 11, 4, 10, 6, 8, 5]]
+)
+def test_evaluations_may_come_late_and_in_any_order(tmp_path, order):
+    trial = Trial(tmp_path)
+    trial.save(*range(1, 13), unit="epoch")
+    trial.wait(DAY)
+    trial.write("eval.csv", "epoch,val_loss\n")
+    for epoch in order:
+        trial.append("eval.csv", f"{epoch},{epoch}\n")
+        assert all(step == score for step, score in trial.scan().items())
+    assert (trial.scan(), trial.warnings) == ({n: n for n in range(1, 13)}, "")
+    assert trial.scored.logs_changed_at == pytest.approx(trial.now)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row"),
+    [
+        ("val_loss.txt", "", "{1}"),
+        ("log.csv", "epoch,val_loss\n", '{0},"{1}"'),
+        ("log.csv", "epoch;val_loss\n", "{0};{1}"),
+        ("log.txt", "", "epoch {0} val_loss: {1}"),
+        ("log.jsonl", "", '{{"epoch": {0}, "val_loss": "{1}"}}'),
+    ],
+)
+def test_a_comma_that_may_separate_thousands_keeps_its_checkpoint_unscored(trial, name, start, row):
+    texts = ["1,234", "1,100", "980", "1,050.5"]
+    trial.write(name, start + "".join(row.format(*pair) + "\n" for pair in enumerate(texts[:3], 1)))
+    assert trial.scan() == {3: 980}
+    assert "'1,234'" in trial.warnings
+    assert [step for step, each in trial.found.items() if each.needed] == [1, 2]
+    trial.append(name, row.format(4, texts[3]) + "\n")
+    assert trial.scan()[4] == 1050.5
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("log.csv", "epoch,val_loss\n1,0.9\n2,0.4\n3,0.1"),
+        ("log.csv", "epoch,val_loss\n1,0.91234567\n2,0.41234567\n3,0.1"),
+        ("log.txt", "epoch 1 val_loss 0.9\nepoch 2 val_loss 0.4\nepoch 3 val_loss 0.1"),
+        ("val_loss.txt", "0.9\n0.4\n0.1"),
+    ],
+)
+def test_a_last_line_with_no_newline_waits_until_the_log_has_settled(tmp_path, monkeypatch, name, text):
+    write(tmp_path / name, text)
+    trial = Trial(tmp_path)
+    trial.save(1, 2, 3)
+    assert trial.scan().keys() == {1, 2}
+    assert trial.scored.logs_settle_at > time.time()
+    monkeypatch.setattr(tail, "SETTLE_SECONDS", 0)
+    assert (trial.scan()[3], trial.scored.logs_settle_at) == (0.1, None)
+
+
+def test_scalars_beside_an_image_and_under_names_like_those_of_keras(tmp_path):
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(tmp_path / "train") as writer:
+        for step in (1, 2):
+            image = Summary.Value(tag="image", image=Summary.Image(encoded_image_string=os.urandom(3 << 20)))
+            values = [
+                Summary.Value(tag="a", simple_value=0.5),
+                image,
+                Summary.Value(tag="b", simple_value=step),
+            ]
+            writer.file_writer.add_summary(Summary(value=values), step)
+            writer.add_scalar("epoch_loss", 0.25, 10 * step, new_style=True)
+        writer.add_image("alone", torch.rand(3, 900, 900), 3)
+    [path] = (tmp_path / "train").iterdir()
+    expected = [
+        row for n in (1, 2) for row in ((n, {"a": 0.5}), (n, {"b": n}), (10 * n, {"epoch_loss": 0.25}))
+    ]
+    assert [(row.step, row.values) for row in Follower(path).read()] == expected
+    path.write_bytes(path.read_bytes().replace(b"\x01a\x15\0\0\0\x3f", b"\x01a\x15\0\0\0\x3e", 1))
+    assert [(row.step, row.values) for row in Follower(path).read()] == expected[2:]
+
+
+def as_first_release(trial, values, **alignment):
+    """Make the stored scores what a release stored that misread the log."""
+    for step, checkpoint in trial.checkpoints.items():
+        sighting = trial.sightings[checkpoint.name]
+        old = replace(
+            sighting.scores.alignments[0],
+            revision=0,
+            is_confirmed=False,
+            metrics=(trial.metric,),
+            **alignment,
+        )
+        scores = replace(sighting.scores, values=packed({trial.metric: values[step]}), alignments=(old,))
+        trial.sightings[checkpoint.name] = replace(sighting, scores=scores)
+    trial.restart()
+
+
+@pytest.mark.parametrize(
+    ("text", "right"),
+    [
+        (lines("epoch {n} loss {t}\nvalidate epoch {n} loss {v}"), TRAIN),
+        (lines("epoch {n} loss {t}\nepoch {n} loss {v}"), {}),
+        (lines("epoch {n} one loss {t}\nepoch {n} two loss {v}"), {}),
+        (lines("epoch {n} loss {t}\nval loss {v}"), {}),
+        (lines("epoch {n} loss 1,234"), {}),
+    ],
+)
+def test_what_an_earlier_release_misread_is_read_again_while_the_log_is_there(trial, text, right):
+    trial.write("train.log", lines("epoch {n} loss {t}"))
+    ranked_by(trial, "loss")
+    means = {n: (VAL[n] + TRAIN[n]) / 2 for n in VAL}
+    as_first_release(trial, means)
+    trial.write("train.log", "epoch 1 loss 5\n")
+    assert trial.scan() == means
+    as_first_release(trial, means)
+    (trial.path / "train.log").unlink()
+    assert trial.scan() == means
+    trial.write("train.log", text)
+    assert trial.scan() == right
+
+
+@pytest.mark.parametrize("stored_counter", [True, False])
+def test_an_alignment_that_an_earlier_release_got_wrong_is_dropped(tmp_path, stored_counter):
+    trial, steps = Trial(tmp_path), (400, 800, 1200)
+    for step in steps:
+        trial.save(step, unit="step", fields={"iter_num": 4 * step} if stored_counter else {})
+    trial.write("log.csv", csv_text({n: n for n in steps}, "step,val_loss"))
+    trial.scan()
+    as_first_release(trial, {n: n for n in steps}, number="name:step")
+    trial.write("log.csv", csv_text({n: n for n in range(400, 4801, 400)}, "step,val_loss"))
+    assert trial.scan() == ({n: 4 * n for n in steps} if stored_counter else {})
+
+
+@pytest.mark.parametrize(
+    ("metric", "text"),
+    [
+        ("val_loss", lines("Epoch {n}/4\n 5/50 - 1s - loss: 9.0\r50/50 - 2s - loss: {t} - val_loss: {v}")),
+        (
+            "psnr",
+            lines(
+                "[epoch:  0, iter:  {n},000, lr:(1e-4,)] l_pix: {t}\n"
+                "Validation Set5\n\t # psnr: {v}\tBest: 9.0 @ 1 iter"
+            ),
+        ),
+        (
+            "coco/bbox_mAP",
+            lines(
+                "Epoch(train) [{n}][5/5] loss: {t}\nEpoch(val) [{n}][2/5] coco/bbox_mAP: 0.1\n"
+                "Epoch(val) [{n}][5/5]  coco/bbox_mAP: {v}"
+            ),
+        ),
+        ("mIoU", lines("Iter(train) [{n}000/4000] loss: {t}\nIter(val) [50/50]  mIoU: {v}")),
+        (
+            "val_loss",
+            lines(
+                " iteration {n}000/ 4000 | lm loss: {t} |\n"
+                " validation loss at iteration {n}000 | lm loss value: {v}E+00 |"
+            ),
+        ),
+        (
+            "valid_loss",
+            lines(
+                '2024-01-02 | INFO | valid | {{"epoch": {n}, "valid_loss": "{v}", '
+                '"valid_num_updates": "{n}000"}}'
+            ),
+        ),
+        ("val_loss", lines("Epoch {n}: 100%|####| 5/5 [00:01<00:00, val_loss=9.0]val_loss: {v}")),
+        ("val_acc", lines("Evaluating out/model_{n}000.pt\nacc = {v}")),
+        (
+            "val_loss",
+            lines("Step {n}000/4000 train loss {t} val loss {v}") + "Loading the best model\nval loss 9.0\n",
+        ),
+    ],
+)
+def test_text_logs_have_a_context(tmp_path, metric, text):
+    trial = Trial(tmp_path, metric)
+    scale = 1000 if "000" in text else 1
+    trial.save(*(scale * n for n in VAL))
+    trial.write("train.log", text)
+    assert (trial.scan(), trial.warnings) == ({scale * n: value for n, value in VAL.items()}, "")
+
+
+def test_keras_prints_epochs_from_one_and_logs_them_from_zero(tmp_path):
+    trial = Trial(tmp_path)
+    for epoch in VAL:
+        trial.save(epoch, row={"epoch": epoch - 1})
+    trial.write("out.log", lines("Epoch {n}/4\n50/50 - 2s - loss: {t} - val_loss: {v}"))
+    assert trial.scan() == VAL
+    trial.write("log.csv", csv_text({n - 1: value for n, value in VAL.items()}))
+    assert (trial.scan(), trial.warnings) == (VAL, "")
+
+
+def test_the_last_printed_step_is_not_an_evaluations_step_unless_they_keep_time(tmp_path):
+    trial = Trial(tmp_path)
+    trial.save(*range(100, 801, 100))
+    events = [(n, f"step {n} loss 1.5") for n in range(100, 801, 100)] + [
+        (n, "val_loss: 0.5") for n in range(137, 800, 137)
+    ]
+    trial.write("train.log", "".join(f"{text}\n" for _, text in sorted(events)))
+    assert trial.scan() == {}
