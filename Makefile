@@ -7,7 +7,8 @@ TORCH := torch==2.13.0
 .PHONY: test quick lint demo bench clean
 
 test: $(VENV)/.trainers  ## Every test, those with real trainers too
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not guest"
+	$(BIN)/pytest -n 2 --dist loadfile -m guest tests/service
 
 quick: $(VENV)/.dev  ## The tests for everyday use
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"

@@ -1,10 +1,12 @@
 """SIGKILL the daemon and its workers at random moments under a live trainer, and count what is lost.
 
 python benchmarks/soak.py [--kills 1000] [--seed 0]
+python benchmarks/soak.py --power-cuts 100    in place of that, cuts the power of the guest of .ci/guest
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import multiprocessing
 import random
@@ -168,11 +170,40 @@ def soak(home: Path, kills: int, seed: int) -> tuple[Counter[str], Counter[str]]
     return tally, found
 
 
+def cut_power(count: int, seed: int) -> int:
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from tests.service.guest import missing
+    from tests.service.power_cuts import COMMANDS, PowerCuts
+
+    if reason := missing():
+        sys.exit(reason)
+    made, interrupted, lost = Counter(), Counter(), Counter()
+    with tempfile.TemporaryDirectory() as home:
+        cuts = PowerCuts(Path(home), seed)
+        try:
+            for name in itertools.islice(itertools.cycle(COMMANDS), count):
+                made[name] += 1
+                try:
+                    interrupted[name] += cuts.cut(name)
+                except AssertionError as fault:
+                    lost[name] += 1
+                    print(f"cut {made.total()}, during {name}: {fault}", file=sys.stderr)
+        finally:
+            cuts.guest.cut_power()
+    print("| Command | Power cuts | Before its end | Faults |\n|---|---|---|---|")
+    for name in COMMANDS:
+        print(f"| {name} | {made[name]} | {interrupted[name]} | {lost[name]} |")
+    return int(any(lost.values()))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--power-cuts", type=int, default=0)
     flags = parser.parse_args()
+    if flags.power_cuts:
+        return cut_power(flags.power_cuts, flags.seed)
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as home:
         tally, found = soak(Path(home), flags.kills, flags.seed)
