@@ -3,7 +3,7 @@
 Importing it loads neither torch nor numpy. Only arithmetic loads torch, so `check` and `slim` never do.
 """
 
-from ckptd.averaging.health import check
+from ckptd.averaging.health import QUICK_BYTES, check
 from ckptd.averaging.operations import average, export, fold, slim
 
-__all__ = ["average", "check", "export", "fold", "slim"]
+__all__ = ["QUICK_BYTES", "average", "check", "export", "fold", "slim"]

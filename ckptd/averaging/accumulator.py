@@ -9,6 +9,7 @@ import msgspec
 from ckptd.averaging.inputs import Input, match
 from ckptd.formats import safetensors
 from ckptd.formats.dtypes import FLOATS, REAL_PART
+from ckptd.formats.files import InputFile
 from ckptd.formats.protocol import Values
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError
@@ -26,7 +27,9 @@ class _Index(msgspec.Struct):
 
 def open_accumulator(path: Path, stack: ExitStack) -> Input:
     try:
-        file = safetensors.open_source(path, (), stack)
+        file = safetensors.SafetensorsFile(stack.enter_context(InputFile(path)))
+        if file.missing:
+            raise DamagedError(file.missing)
         metadata = file.metadata or {}
         if metadata.get(_VERSION_KEY) != _VERSION:
             raise DamagedError("it is not one that this version of ckptd wrote")

@@ -1,111 +1,160 @@
-"""Reads a checkpoint's weights, to see that they are finite and that their checksums hold."""
+"""Reads a checkpoint, to see that its weights are finite and not all zero, and that its checksums hold."""
 
 import errno
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from zlib_ng import zlib_ng
+from msgspec.structs import replace
 
 from ckptd import formats
-from ckptd.formats.dtypes import FLOATS, INFINITY_BITS, ITEM_SIZE
+from ckptd.averaging.values import is_zero, worst_value
+from ckptd.formats import ranks
+from ckptd.formats.dtypes import FLOATS
+from ckptd.formats.files import InputFile
 from ckptd.formats.limits import ChangedError
-from ckptd.formats.names import plain_names
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.names import part_of_a_model, plain_names
+from ckptd.formats.protocol import TensorSource
+from ckptd.formats.tensors import StoredTensor, Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.health import Health, NonFinite
 from ckptd.model.text import printable
 
-_BLOCK = 1 << 19
-# The bytes that are NaN in the types that have no infinity.
-_NANS = {"float8_e4m3fn": b"\x7f\xff", "float8_e8m0fnu": b"\xff"}
-_NANS |= {"float8_e4m3fnuz": b"\x80", "float8_e5m2fnuz": b"\x80"}
-_WORST_FIRST: tuple[NonFinite, ...] = ("nan", "inf", "-inf")
+# A quick check reads this much of the weights, and as much of each optimizer. The manual states it.
+QUICK_BYTES = 64 << 20
 
 
 def check(
-    path: Path, *, full: bool = False, weights_key: Sequence[str] = (), others: Sequence[Path] = ()
+    path: Path,
+    *,
+    full: bool = False,
+    weights_key: Sequence[str] = (),
+    others: Sequence[Path] = (),
+    first_save: bool = True,
+    limit: int | None = None,
 ) -> Health:
-    """Read the weights and, with `full`, the optimizer's bytes and the companion files in `others`.
+    """Read the weights and, with `full`, the optimizer inside the checkpoint and in the files in `others`.
 
+    Weights that are all zeros are damage, unless this may be its training's `first_save`. With a `limit`,
+    about that many bytes are sampled from larger weights, and only what is read whole has its CRC compared.
     Damage and a missing extra are results. `OSError` means unknown, as for a file that changes meanwhile.
     """
-    prefix = ""
+    health = Health(full=full)
     try:
-        count, non_finite = _read(path, weights_key, full)
-        for other in _known(others) if full else ():
-            prefix = f"{other.name}: "
-            _read(other, (), full)
+        with ExitStack() as stack:
+            source = None
+            try:
+                source = formats.open_source(path, weights_key, stack)
+                health = replace(_check_weights(source, first_save, limit), full=full)
+            except UnsupportedError as error:
+                health, source = replace(health, unread=printable(error)), None
+            if full:
+                problem = _optimizer_problem(source, limit) if source else ""
+                problem = problem or _companions_problem([*_rank_files(path, source), *others], limit)
+                health = replace(health, optimizer_damage=printable(problem))
     except ChangedError as error:
         raise OSError(errno.EAGAIN, str(error)) from error
     except DamagedError as error:
-        return Health(full=full, damage=printable(f"{prefix}{error}"))
-    except UnsupportedError as error:
-        if not prefix:
-            return Health(full=full, unread=printable(error))
-        return Health(full=full, tensors=count, non_finite=non_finite, unread=printable(f"{prefix}{error}"))
-    return Health(full=full, tensors=count, non_finite=non_finite)
+        return Health(full=full, damage=printable(error))
+    return health
 
 
-def _known(paths: Sequence[Path]) -> list[Path]:
-    """Those of a known format. The rest, such as JSON files, have nothing to check them by."""
-    known = []
+def _check_weights(source: TensorSource, first_save: bool, limit: int | None) -> Health:
+    if problem := part_of_a_model(source.tensors):
+        raise UnsupportedError(problem)
+    non_finite = _non_finite(source.tensors, limit)
+    if limit is None:
+        source.verify(False)
+    if not first_save and (problem := zeroed(source.tensors)):
+        raise DamagedError(problem)
+    count = sum(map(_is_weight, set(source.tensors.values())))
+    return Health(tensors=count, non_finite=non_finite, quick=limit is not None)
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return tensor.dtype in FLOATS and tensor.kind == "weight"
+
+
+def _non_finite(tensors: Mapping[str, Tensor], limit: int | None) -> dict[str, NonFinite]:
+    """The worst value in each weight that is not finite. It compares the tensors' checksums on the way."""
+    first_names: dict[Tensor, tuple[str, str]] = {}
+    for name, plain in plain_names(tensors).items():
+        first_names.setdefault(tensors[name], (name, plain))
+    share = None if limit is None else limit / max(1, sum(tensor.nbytes for tensor in first_names))
+    found = (
+        (plain, worst_value(name, tensor, share), tensor) for tensor, (name, plain) in first_names.items()
+    )
+    return {plain: worst for plain, worst, tensor in found if worst and _is_weight(tensor)}
+
+
+def zeroed(tensors: Mapping[str, Tensor]) -> str:
+    """The problem, if all weights are zeros, or all in one shard. Blocks that were never written read so."""
+    weights = [tensor for tensor in tensors.values() if _is_weight(tensor) and tensor.nbytes]
+    if weights and all(map(is_zero, weights)):
+        return "its weights are all zeros"
+    by_file = defaultdict(list)
+    for tensor in weights:
+        if isinstance(tensor, StoredTensor) and type(tensor.blob) is InputFile:
+            by_file[tensor.blob.path].append(tensor)
+    for path, held in by_file.items() if len(by_file) > 1 else ():
+        # A small shard may hold only biases, and those can be zero in a sound model.
+        if any(len(tensor.shape) > 1 for tensor in held) and all(map(is_zero, held)):
+            return f"the weights in {printable(path.name)} are all zeros"
+    return ""
+
+
+def _optimizer_problem(source: TensorSource, limit: int | None) -> str:
+    """Why training cannot resume from this checkpoint, whose weights have been checked, if it cannot."""
+    try:
+        non_finite = _non_finite(source.optimizer_tensors(), limit)
+        if limit is None:
+            source.verify(True)
+    except ChangedError:
+        raise
+    except DamagedError as error:
+        return str(error)
+    except UnsupportedError:
+        return ""
+    # Infinity is left alone: some optimizers start a best value or a bound with it.
+    name = next((name for name, worst in non_finite.items() if worst == "nan"), None)
+    return f"the optimizer's tensor {name[:200]!r} holds NaN" if name else ""
+
+
+def _rank_files(path: Path, source: TensorSource | None) -> list[Path]:
+    """A trainer resumes from these, though no format reads them as part of the checkpoint."""
+    if not path.is_dir():
+        return []
+    return (
+        [path]
+        if source is None
+        else [each for each in path.iterdir() if ranks.RANKS_COPY.fullmatch(each.name)]
+    )
+
+
+def _companions_problem(paths: Sequence[Path], limit: int | None) -> str:
+    known = list(_known(paths))
+    for path in known:
+        share = limit and limit // len(known)
+        try:
+            with suppress(UnsupportedError), ExitStack() as stack:
+                source = formats.open_source(path, (), stack)
+                _non_finite(source.tensors, share)
+                if limit is None:
+                    source.verify(False)
+                if problem := _optimizer_problem(source, share):
+                    return f"{path.name}: {problem}"
+        except ChangedError:
+            raise
+        except DamagedError as error:
+            return f"{path.name}: {error}"
+    return ""
+
+
+def _known(paths: Sequence[Path]) -> Iterator[Path]:
+    """Those in a format that can be read. The rest, such as JSON files, have nothing to check them by."""
     for path in paths:
-        if formats.format_of(path):
-            known.append(path)
+        if formats.format_of(path) not in (None, ranks):
+            yield path
         elif path.is_dir() and not path.is_symlink():
-            known += _known(sorted(path.iterdir()))
-    return known
-
-
-def _read(path: Path, weights_key: Sequence[str], full: bool) -> tuple[int, dict[str, NonFinite]]:
-    """How many floating-point weights there are, and the worst value in each that is not finite."""
-    count = 0
-    non_finite = {}
-    buffer = memoryview(bytearray(_BLOCK))
-    with ExitStack() as stack:
-        source = formats.open_source(path, weights_key, stack)
-        seen = set()
-        for name, plain in plain_names(source.tensors).items():
-            tensor = source.tensors[name]
-            if tensor not in seen:
-                seen.add(tensor)
-                counts = tensor.dtype in FLOATS and tensor.kind == "weight"
-                count += counts
-                if worst := _scan(name, tensor, buffer, counts):
-                    non_finite[plain] = worst
-        source.verify(full)
-    return count, non_finite
-
-
-def _scan(name: str, tensor: Tensor, buffer: memoryview, look_at_values: bool) -> NonFinite | None:
-    size = tensor.nbytes
-    if tensor.access == "whole" and size > len(buffer):
-        buffer = memoryview(bytearray(size))
-    crc = 0
-    found = set()
-    for start in range(0, size, len(buffer)):
-        block = buffer[: size - start]
-        tensor.read(start, block)
-        if tensor.crc is not None:
-            crc = zlib_ng.crc32(block, crc)
-        if look_at_values:
-            found.add(_worst(block, FLOATS[tensor.dtype]))
-    if tensor.crc is not None and crc != tensor.crc:
-        raise DamagedError(f"the checksum of the tensor {name!r} does not match")
-    return next((kind for kind in _WORST_FIRST if kind in found), None)
-
-
-def _worst(block: memoryview, dtype: str) -> NonFinite | None:
-    """As signed integers the positive floats are in order, and as unsigned ones the negative come last."""
-    import numpy as np
-
-    if dtype in _NANS:
-        data = block.tobytes()
-        return "nan" if any(byte in data for byte in _NANS[dtype]) else None
-    size, infinity = ITEM_SIZE[dtype], INFINITY_BITS[dtype]
-    positive = int(np.frombuffer(block, f"<i{size}").max())
-    negative = int(np.frombuffer(block, f"<u{size}").max()) - (1 << (8 * size - 1))
-    if max(positive, negative) > infinity:
-        return "nan"
-    return "inf" if positive == infinity else "-inf" if negative == infinity else None
+            yield from _known(sorted(path.iterdir()))

@@ -12,7 +12,7 @@ from ckptd.averaging.pieces import ChecksumError
 from ckptd.formats.dtypes import FLOATS, REAL_PART
 from ckptd.formats.files import BLOCK
 from ckptd.formats.limits import ChangedError
-from ckptd.formats.names import plain_names
+from ckptd.formats.names import part_of_a_model, plain_names
 from ckptd.formats.protocol import TensorSource
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError
@@ -35,6 +35,8 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Ten
         source = formats.open_source(path, weights_key, stack)
         if not source.tensors:
             raise UnsupportedError("it holds no model's tensors")
+        if problem := part_of_a_model(source.tensors):
+            raise UnsupportedError(problem)
         # The output gets new checksums, which would hide damage for good. The engine checks the rest.
         source.verify(False)
     except ChangedError:

@@ -4,7 +4,12 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
 
+ONE_RANK = (
+    "it holds only one rank's part of each tensor; consolidate each checkpoint into one model first, "
+    "and average those"
+)
 _PARAMETER = (
     r"(?:\w+_)?(?:weight|bias)(?:_(?:g|v|u|k|orig|mask|mu|sigma|ih|hh|[ih][hr]_l\d+(?:_reverse)?))?"
     r"|running_(?:mean|var)|kernel|embeddings?|gamma|lora_\w+|original\d?|W"
@@ -27,11 +32,32 @@ _SCORE = re.compile(
 _WRAPPER = re.compile(r"(?<![^./])(?:module|_orig_mod)\.")
 
 
+class Described(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def encoding(self) -> str: ...
+
+
 def plain_names(names: Collection[str]) -> dict[str, str]:
     """Each name without its wrappers' prefixes, unless that would make two alike."""
     plain = {name: _WRAPPER.sub("", name) for name in names}
     counts = Counter(plain.values())
     return {name: short if counts[short] == 1 else name for name, short in plain.items()}
+
+
+def part_of_a_model(tensors: Mapping[str, Described]) -> str:
+    """Why these tensors are not a whole model, if they are not."""
+    if any(tensor.encoding == ONE_RANK or name.endswith("_flat_param") for name, tensor in tensors.items()):
+        return ONE_RANK
+    empty = [name for name, tensor in tensors.items() if tensor.shape == (0,)]
+    if empty and (len(empty) == len(tensors) or names_a_model([name for name in empty if "weight" in name])):
+        return (
+            "its weights are empty, as ZeRO-3 leaves them; merge each checkpoint's rank files into one model "
+            "first, with DeepSpeed's zero_to_fp32.py, and average those"
+        )
+    return ""
 
 
 def digests(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:

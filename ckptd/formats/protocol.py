@@ -96,10 +96,13 @@ class TensorSource(Protocol):
     def write(self, out: Path, contents: Contents, values: Values) -> None:
         """Create `out`, one file or one directory: this checkpoint with `values` in place of its weights."""
 
-    def verify(self, full: bool) -> None:
-        """Raise `DamagedError` if a checksum over the weights fails, or with `full` any checksum.
+    def optimizer_tensors(self) -> Mapping[str, Tensor]:
+        """The optimizer's state. It is found only when asked for, since only a full check needs it."""
 
-        A tensor with a `crc` is left out, since the caller checks that while it reads the values.
+    def verify(self, rest: bool) -> None:
+        """Raise `DamagedError` if a checksum over the weights fails or, with `rest`, one over the rest.
+
+        It may leave out a weight or an optimizer's tensor that has a `crc`, which its reader compares.
         """
 
 

@@ -1,6 +1,8 @@
 """One safetensors file: an 8-byte length, a JSON header, then the tensors' bytes with no gaps."""
 
+import glob
 import math
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from itertools import islice
@@ -13,10 +15,17 @@ from ckptd.formats import limits
 from ckptd.formats.dtypes import FLOATS, ITEM_SIZE
 from ckptd.formats.files import InputFile, blocks, created, write_at
 from ckptd.formats.limits import CutShortError, LimitError
-from ckptd.formats.names import digests, is_under, names_a_model, names_optimizer_state
+from ckptd.formats.names import (
+    ONE_RANK,
+    digests,
+    is_under,
+    names_a_model,
+    names_optimizer_state,
+    part_of_a_model,
+)
 from ckptd.formats.protocol import Inspection, Probe, Values
 from ckptd.formats.tensors import StoredTensor, Tensor
-from ckptd.model.errors import DamagedError
+from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import Contents, State
 from ckptd.model.text import printable
 
@@ -68,6 +77,14 @@ class SafetensorsFile:
         size = self._file.size
         return f"it is cut short: {size:,} bytes of {self._end:,}" if size < self._end else ""
 
+    @property
+    def refused(self) -> str:
+        """Why the safetensors library would not load it, though all its tensors are there."""
+        if (surplus := self._file.size - self._end) > 0:
+            return f"it has {surplus:,} bytes after its last tensor, so safetensors refuses it"
+        wide = next((name for name, entry in self._entries.items() if entry.dtype == "C128"), None)
+        return f"{wide!r} is complex128, a type that safetensors does not have" if wide else ""
+
     def write(self, out: Path, contents: Contents, values: Values) -> None:
         kept = {
             name: tensor
@@ -78,10 +95,13 @@ class SafetensorsFile:
         }
         write_file(out, kept, self.metadata, values, self._entries)
 
-    def verify(self, full: bool) -> None:
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.stored.items() if name in self.optimizer}
+
+    def verify(self, rest: bool) -> None:
         """There are no checksums, but a read can still fail."""
         for name, tensor in self.stored.items():
-            if full and name not in self.tensors:
+            if rest and name not in self.tensors and name not in self.optimizer:
                 for _ in blocks(self._file, tensor.offset, tensor.nbytes):
                     pass
 
@@ -103,17 +123,19 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     for key, text in islice(texts.items(), limits.MAX_FIELDS):
         with suppress(ValueError):
             fields[key] = float(text)
+    is_one_ranks = _is_one_ranks(path, source)
     beside_optimizer = bool(source.optimizer) and any(t.dtype in FLOATS for t in source.tensors.values())
     return Inspection(
         format=NAME,
-        state=State.INCOMPLETE if source.missing else State.COMPLETE,
-        problem=source.missing,
+        state=State.INCOMPLETE if source.missing else State.UNREADABLE if source.refused else State.COMPLETE,
+        problem=source.missing or source.refused,
         has_weights=bool(source.chosen) or beside_optimizer or names_a_model(source.tensors),
         has_tensors=bool(source.stored),
         has_optimizer=bool(source.optimizer),
         weights_bytes=sum(tensor.nbytes for tensor in source.tensors.values()),
         digests=digests({name: tensor.shape for name, tensor in source.tensors.items()}),
         suffix=".safetensors",
+        not_averaged=ONE_RANK if is_one_ranks else part_of_a_model(source.tensors),
         fields=fields,
         texts=dict(islice(texts.items(), limits.MAX_TEXTS)),
     )
@@ -123,7 +145,27 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Saf
     source = SafetensorsFile(stack.enter_context(InputFile(path)), weights_key)
     if source.missing:
         raise CutShortError(source.missing)
+    if source.refused:
+        raise DamagedError(source.refused)
+    if _is_one_ranks(path, source):
+        raise UnsupportedError(ONE_RANK)
     return source
+
+
+def _is_one_ranks(path: Path, source: SafetensorsFile) -> bool:
+    """torch's writer for Hugging Face records where each rank's part of a tensor starts.
+
+    The first rank's parts all start at zero, as whole tensors do, so only the next rank's file shows them up.
+    """
+    offsets = (source.metadata or {}).get("DCP_SHARDING_INFO")
+    if offsets is None:
+        return False
+    if re.search(r'"saved_offsets":\s*\[[\s0,]*[1-9]', offsets):
+        return True
+    return (
+        path.name.startswith("shard-")
+        and len(list(path.parent.glob(f"shard-*-{glob.escape(path.name[12:])}"))) > 1
+    )
 
 
 def write_file(

@@ -16,5 +16,9 @@ class Health(Struct, frozen=True, kw_only=True, omit_defaults=True):
     non_finite: dict[str, NonFinite] = {}
     # A checksum that failed, or other proof that the bytes are wrong.
     damage: str = ""
+    # Why training cannot resume from it, whatever its weights are like: a failed checksum or a NaN.
+    optimizer_damage: str = ""
+    # The check was limited in size, so it can show that the checkpoint is bad but not that it is sound.
+    quick: bool = False
     # Why only the structure was checked, if so.
     unread: str = ""

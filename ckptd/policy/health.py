@@ -80,7 +80,7 @@ def checked_series(run: Run, series: Series, facts: Facts, verify: str) -> Check
     ordered = tuple(sorted(series.checkpoints, key=lambda each: (each.step, each.time, each.name)))
     complete = [each for each in ordered if each.state is State.COMPLETE]
     health = {each.name: facts.health[each.stamp] for each in complete if each.stamp in facts.health}
-    damaged = {name: found.damage for name, found in health.items() if found.damage}
+    damaged = {name: why for name, found in health.items() if (why := found.damage or found.optimizer_damage)}
     sound = [each for each in complete if each.name not in damaged]
 
     baseline = facts.baselines.get(since_rewind)

@@ -59,7 +59,10 @@ def fuzz(path, file, rounds=300, opens=True):
         if opens:
             try:
                 with ExitStack() as stack:
-                    formats.open_source(path, (), stack).verify(True)
+                    source = formats.open_source(path, (), stack)
+                    source.verify(False)
+                    source.optimizer_tensors()
+                    source.verify(True)
             except CkptdError:
                 pass
     assert refused

@@ -143,7 +143,7 @@ def test_check_finds_nan_and_flipped_bits(tmp_path):
     path = saved(tmp_path, 1.0)
     flip_bit(path / "__0_0.distcp", torch.full((6,), 7.0).numpy().tobytes())
     assert not check(path).damage
-    assert "checksum" in check(path, full=True).damage
+    assert "checksum" in check(path, full=True).optimizer_damage
     flip_bit(path / "__0_0.distcp", FROZEN.view(torch.int16).numpy().tobytes())
     assert "checksum" in check(path).damage
     dcp.save({"fc.weight": torch.tensor([torch.nan])}, checkpoint_id=tmp_path / "nan")

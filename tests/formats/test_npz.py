@@ -146,7 +146,7 @@ def test_check_finds_nan_and_a_flipped_bit(tmp_path):
     assert check(path).non_finite == {f"{MODEL}embed/W": "nan"}
     flip_bit(path, np.float32(10).tobytes() * 6)
     assert not check(path).damage
-    assert "checksum" in check(path, full=True).damage
+    assert "checksum" in check(path, full=True).optimizer_damage
 
 
 @pytest.mark.parametrize("writer", [np.savez, np.savez_compressed])

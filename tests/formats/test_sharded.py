@@ -160,7 +160,7 @@ def test_check_reads_every_shard_and_with_full_the_optimizer(tmp_path):
     assert (health.tensors, health.non_finite, health.damage) == (2, {"a.weight": "inf"}, "")
     flip_bit(path / "optimizer.pt", torch.full((8,), 7.0).numpy().tobytes())
     assert not check(path).damage
-    assert "optimizer.pt" in check(path, full=True).damage
+    assert "optimizer.pt" in check(path, full=True).optimizer_damage
 
 
 def test_a_damaged_index(tmp_path):

@@ -139,7 +139,7 @@ def test_a_flipped_bit_is_found_and_never_averaged(tmp_path):
     health = check(first, full=True)
     assert (health.tensors, health.damage) == (4, "")
     flip_bit(data_of(first), np.full(6, 10, "float32").tobytes())
-    assert not check(first).damage and "Checksum" in check(first, full=True).damage
+    assert not check(first).damage and "Checksum" in check(first, full=True).optimizer_damage
     flip_bit(data_of(first), FROZEN.tobytes())
     with pytest.raises(DamagedError, match=r"model\.ckpt-1.*Checksum"):
         average([first, second], tmp_path / "out")

@@ -55,10 +55,18 @@ class DistributedSource:
                 if path.is_file() and not has_rank_file([path.name], "dcp") and METADATA not in path.name:
                     shutil.copyfile(path, out / path.name)
 
-    def verify(self, full: bool) -> None:
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        items = self._metadata.items.items()
+        return {
+            name: assemble(name, item, self._files)
+            for name, item in items
+            if name in self._metadata.optimizer and item.dtype and item.chunks
+        }
+
+    def verify(self, rest: bool) -> None:
         for name, item in self._metadata.items.items():
             tensor = self.tensors.get(name)
-            if (tensor.crc is None) if tensor else full:
+            if (tensor.crc is None and not rest) if tensor else rest:
                 for chunk in item.chunks:
                     container = open_chunk(ChunkFile(self._files[chunk.file], chunk))
                     container.verify(container.storages)

@@ -12,6 +12,7 @@ from ckptd.formats.keras.hdf5 import SIGNATURE, Hdf5Structure
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.protocol import Inspection, Probe, TensorSource, Values
 from ckptd.formats.streamed import write_zip
+from ckptd.formats.tensors import Tensor
 from ckptd.model.run import Contents
 
 NAME = "keras"
@@ -37,8 +38,11 @@ class KerasArchive:
             with InputFile(Path(scratch, _WEIGHTS)) as file:
                 add(_WEIGHTS, file.size, False, blocks(file, 0, file.size))
 
-    def verify(self, full: bool) -> None:
-        for name in self._archive.entries if full else [_WEIGHTS]:
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        return dict(self._weights.optimizer_tensors())
+
+    def verify(self, rest: bool) -> None:
+        for name in self._archive.entries.keys() - {_WEIGHTS} if rest else [_WEIGHTS]:
             self._archive.verify(name)
 
 

@@ -75,9 +75,12 @@ class Hdf5Source:
                         places += [(tensor, offset)] if tensor.nbytes else []
             values.place(fd, places)
 
-    def verify(self, full: bool) -> None:
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self._stored.items() if name in self._optimizer}
+
+    def verify(self, rest: bool) -> None:
         """There are no checksums, but a read can still fail."""
-        if full:
+        if rest:
             for _ in blocks(self._blob, self._start, self._size):
                 pass
 

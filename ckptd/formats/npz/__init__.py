@@ -78,9 +78,13 @@ class NpzFile:
                 parts = blocks(array.blob, array.start, copied), values.chunks(tensor) if tensor else ()
                 add(name, array.entry.size, bool(array.entry.method), *parts)
 
-    def verify(self, full: bool) -> None:
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        arrays = self.arrays.items()
+        return {name: _tensor(array) for name, array in arrays if name in self.optimizer and array.is_plain}
+
+    def verify(self, rest: bool) -> None:
         for member in self._members:
-            if full or member[:-4] in self.tensors:
+            if (member[:-4] in self.tensors) != rest:
                 self._archive.verify(member)
 
 

@@ -18,7 +18,7 @@ from ckptd.model.errors import DamagedError
 from ckptd.model.run import State
 
 __all__ = ["NAME", "claims", "inspect", "open_container", "open_source"]
-from ckptd.formats.names import digests
+from ckptd.formats.names import digests, part_of_a_model
 
 NAME = "torch"
 
@@ -60,6 +60,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_optimizer=index.has_optimizer,
         weights_bytes=weights_bytes(container, index),
         digests=digests({found.name: found.shape for found in index.weights}),
+        not_averaged=part_of_a_model({found.name: found.views[""] for found in index.weights}),
         fields=fields.numbers,
         histories=fields.histories,
         texts=fields.texts,

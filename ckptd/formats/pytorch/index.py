@@ -57,6 +57,7 @@ class TensorIndex:
         self._state_dicts: dict[str, Any] = {}
         self._seen: set[int] = set()
         self._optimizers = 0
+        self._optimizer_state: list[tuple[str, Any]] = []
         self._entries = 0
         self._tensors = 0
         # Nothing is left out of an object or of Lightning's hyperparameters, since loading needs all of them.
@@ -72,6 +73,21 @@ class TensorIndex:
         # Tensors beside the models that may be learned too, such as a list of EMA parameters.
         self.extras = [] if chosen or not models else [found for found in loose if _may_be_learned(found)]
         self.has_weights = bool(chosen or models) or (self.has_optimizer and any(map(_may_be_learned, loose)))
+
+    def optimizer_views(self) -> dict[str, TensorView]:
+        """Every tensor inside an optimizer, by its path."""
+        views: dict[str, TensorView] = {}
+        seen = {id(found.record) for found in self.weights}
+        pending = list(self._optimizer_state)
+        while pending:
+            path, value = pending.pop()
+            if type(value) in CONTAINERS and id(value) not in seen:
+                seen.add(id(value))
+                if is_tensor(value):
+                    views |= {path + suffix: view for suffix, view in views_of(value).items()}
+                else:
+                    pending += [(join(path, key), inner) for key, inner in children(value)]
+        return views
 
     def bare(self) -> Any:
         """The state dict alone or, of several models, a dict of state dicts."""
@@ -108,7 +124,7 @@ class TensorIndex:
         self._in_settings |= key == "hyper_parameters" or (type(value) is InertObject and not value.entries)
         if training.is_optimizer(value):
             self._optimizers += 1
-            self._drop_optimizer(value)
+            self._drop_optimizer(value, path)
         elif _is_module(value):
             self._module(value, path, "", depth, ())
         else:
@@ -118,10 +134,10 @@ class TensorIndex:
             if self._optimizers > optimizers and training.wraps_optimizer(key):
                 if not any(found.in_model for found in held):
                     del self._found[before:]
-                    self._drop_optimizer(value)
+                    self._drop_optimizer(value, path)
             elif held and OPTIMIZER_KEY.fullmatch(key):
                 del self._found[before:]
-                self._drop_optimizer(value)
+                self._drop_optimizer(value, path)
             elif (
                 depth
                 and not outer
@@ -132,8 +148,9 @@ class TensorIndex:
                 self.training.add(id(value))
         self._in_settings = outer
 
-    def _drop_optimizer(self, value: Any) -> None:
+    def _drop_optimizer(self, value: Any, path: str) -> None:
         self.has_optimizer = True
+        self._optimizer_state.append((path, value))
         self.training.add(id(value))
 
     def _container(self, value: Any, path: str, key: str, depth: int) -> None:

@@ -1,7 +1,7 @@
 """A torch file, open for averaging. The output keeps each storage's layout, so ties and views survive."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,13 @@ from ckptd.model.run import Contents
 
 def weights_bytes(container: Container, index: TensorIndex) -> int:
     """The size of the storages that the weights lie in."""
-    views = {view for found in index.weights + index.extras for view in found.views.values()}
+    return _limit_repeats(
+        container, {view for found in index.weights + index.extras for view in found.views.values()}
+    )
+
+
+def _limit_repeats(container: Container, views: Collection[TensorView]) -> int:
+    """The size of the views' storages, which they may repeat only so often."""
     size = sum(container.storages[key].nbytes for key in {view.key for view in views})
     if sum(view.count * ITEM_SIZE[view.dtype] for view in views) > limits.MAX_VIEW_FACTOR * max(size, BLOCK):
         raise LimitError("the number of times that its tensors repeat their storage", limits.MAX_VIEW_FACTOR)
@@ -38,6 +44,8 @@ class TorchSource:
         self._places: dict[str, tuple[Blob, int, int | None]] = {}
         # The tensors in each storage.
         self._views: dict[str, dict[TensorView, StoredTensor]] = {}
+        # These storages are each one tensor, whose reader compares the checksum.
+        self._checked: set[str] = set()
         self.tensors: dict[str, Tensor] = {}
         for group, kind in ((index.weights, "weight"), (index.extras, "extra")):
             for found in group:
@@ -50,19 +58,24 @@ class TorchSource:
     def _tensor(self, view: TensorView, kind: TensorKind) -> StoredTensor:
         views = self._views.setdefault(view.key, {})
         if view not in views:
-            blob, offset, crc = self._locate(view.key)
-            views[view] = StoredTensor(
-                dtype=view.dtype,
-                shape=view.shape,
-                kind="fixed" if view.fixed else kind,
-                crc=crc if self._covers(view) else None,
-                order=view.order or (),
-                encoding=view.encoding,
-                blob=blob,
-                offset=offset + view.start,
-                strides=view.strides if view.order is None else None,
-            )
+            views[view] = self._stored(view, kind)
         return views[view]
+
+    def _stored(self, view: TensorView, kind: TensorKind) -> StoredTensor:
+        blob, offset, crc = self._locate(view.key)
+        if crc is not None and self._covers(view):
+            self._checked.add(view.key)
+        return StoredTensor(
+            dtype=view.dtype,
+            shape=view.shape,
+            kind="fixed" if view.fixed else kind,
+            crc=crc if self._covers(view) else None,
+            order=view.order or (),
+            encoding=view.encoding,
+            blob=blob,
+            offset=offset + view.start,
+            strides=view.strides if view.order is None else None,
+        )
 
     def _locate(self, key: str) -> tuple[Blob, int, int | None]:
         if key not in self._places:
@@ -135,12 +148,19 @@ class TorchSource:
         size = self._container.storages[key].nbytes
         return StoredTensor(dtype="uint8", shape=(size,), crc=crc, blob=blob, offset=offset)
 
-    def verify(self, full: bool) -> None:
-        checked = {
-            key for key, views in self._views.items() if any(t.crc is not None for t in views.values())
-        }
-        keys = self._container.storages if full else [key for key in self._views if self._places[key][2]]
-        self._container.verify([key for key in keys if key not in checked])
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        views = self._index.optimizer_views()
+        _limit_repeats(self._container, views.values())
+        return {name: self._stored(view, "weight") for name, view in views.items()}
+
+    def verify(self, rest: bool) -> None:
+        if rest:
+            keys = [
+                key for key in self._container.storages if key not in self._views and key not in self._checked
+            ]
+        else:
+            keys = [key for key in self._views if self._places[key][2] and key not in self._checked]
+        self._container.verify(keys)
 
 
 def _crc_of_written(fd: int, offset: int, size: int) -> int:

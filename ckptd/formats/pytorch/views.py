@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from msgspec import Struct, structs
 
 from ckptd.formats import limits
-from ckptd.formats.dtypes import ITEM_SIZE, PACKED
-from ckptd.formats.inert import Global, InertObject, Persistent
+from ckptd.formats.dtypes import FLOATS, ITEM_SIZE, PACKED
+from ckptd.formats.inert import Global, InertObject, Persistent, mapping_of
+from ckptd.formats.names import ONE_RANK
 from ckptd.formats.tensors import Shape, dense_strides
 from ckptd.model.errors import DamagedError, UnsupportedError
 
@@ -42,6 +44,7 @@ _WRAPPERS = {*_PARAMETERS, "_rebuild_device_tensor_from_cpu_tensor", "_rebuild_n
 _SUBCLASSES = {"_rebuild_from_type", "_rebuild_from_type_v2"}
 _REFUSED = {"_rebuild_device_tensor_from_numpy", "_rebuild_xla_tensor"}
 _TENSORS = {*_PLAIN, *_WRAPPERS, *_SUBCLASSES, *_REFUSED, "_rebuild_qtensor", "_rebuild_sparse_tensor"}
+_MAX_WRAPPED = 64
 _DAMAGED = "its pickle holds a tensor that makes no sense"
 
 
@@ -102,11 +105,14 @@ def storages_of(references: Iterable[Persistent]) -> dict[str, Storage]:
 
 
 def is_tensor(value: object) -> bool:
-    """Whether it is a tensor with data of its own. A subclass that wraps others is an ordinary object."""
     if type(value) is not InertObject or type(value.maker) is not Global or value.maker.name not in _TENSORS:
         return False
     if value.maker.name in _SUBCLASSES:
-        return bool(value.args) and type(value.args[0]) is Global and value.args[0].name in _TENSORS
+        return (
+            bool(value.args)
+            and type(value.args[0]) is Global
+            and value.args[0].name in (*_TENSORS, "_rebuild_wrapper_subclass")
+        )
     if value.maker.name in _PARAMETERS and value.args and type(value.args[0]) is InertObject:
         return value.args[0].name in _TENSORS and value.maker.module.startswith("torch")
     return value.maker.module.startswith("torch")
@@ -128,6 +134,8 @@ def views_of(tensor: InertObject, depth: int = 0) -> dict[str, TensorView]:
     match args:
         case (InertObject() as inner, *_) if name in _WRAPPERS:
             return views_of(inner, depth + 1)
+        case (Global(name="_rebuild_wrapper_subclass"), Global() as kind, _, state) if name in _SUBCLASSES:
+            return _wrapped(kind.name, state, depth)
         case (Global() as maker, _, tuple(inner_args), *_) if name in _SUBCLASSES:
             return views_of(InertObject("call", maker, inner_args), depth + 1)
         case (_, tuple(parts)) if name == "_rebuild_sparse_tensor":
@@ -143,6 +151,29 @@ def views_of(tensor: InertObject, depth: int = 0) -> dict[str, TensorView]:
     if name not in _TENSORS:  # on the meta device, say
         return {}
     raise DamagedError(_DAMAGED)
+
+
+def _wrapped(kind: str, state: Any, depth: int) -> dict[str, TensorView]:
+    """The tensors inside a subclass that has no data of its own, such as torchao's and DTensor."""
+    views: list[TensorView] = []
+    pending = [state]
+    for value in islice(pending, _MAX_WRAPPED):
+        if is_tensor(value):
+            views += views_of(value, depth + 1).values()
+        elif type(value) in (list, tuple):
+            pending += value[:_MAX_WRAPPED]
+        elif mapping := mapping_of(value):
+            pending += islice(mapping.values(), _MAX_WRAPPED)
+        elif type(value) is InertObject:
+            pending += value.args[:_MAX_WRAPPED]
+    if not views:
+        return {}
+    if kind in ("DTensor", "ShardedTensor"):
+        return {"": structs.replace(views[0], encoding=ONE_RANK)}
+    # One float tensor is the weight itself. Anything else encodes it in a way that only its class knows.
+    if len(views) == 1 and views[0].dtype in FLOATS and ITEM_SIZE[views[0].dtype] > 1:
+        return {"": views[0]}
+    return {"": structs.replace(views[0], fixed=True), **_fixed("quantization", views[1:])}
 
 
 def _inner_views(parts: tuple[Any, ...], depth: int) -> list[TensorView]:

@@ -3,11 +3,11 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path, PurePath
 
 from ckptd.formats import pytorch, safetensors
 from ckptd.formats.detection import detect, inspect_among
-from ckptd.formats.files import InputFile
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.protocol import Inspection, Probe, TensorSource, Values
 from ckptd.formats.sharded.layout import FILE_FORMATS, SAVE_MARKERS, WEIGHTS, ModelFiles
@@ -22,7 +22,7 @@ NAME = "sharded"
 
 class ModelDirectory:
     def __init__(self, layout: ModelFiles, stack: ExitStack) -> None:
-        self._layout = layout
+        self._layout, self._stack = layout, stack
         self._sources: dict[PurePath, TensorSource] = {}
         self.tensors: dict[str, Tensor] = {}
         for part in layout.parts:
@@ -58,17 +58,31 @@ class ModelDirectory:
         for path, source in self._sources.items():
             source.write(out / path, "full" if contents == "full" else "model", values)
 
-    def verify(self, full: bool) -> None:
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for path, source in (self._sources | self._optimizers).items():
+            # A file of optimizer state may name some of its tensors as weights are named.
+            tensors = {**source.optimizer_tensors(), **(source.tensors if path in self._optimizers else {})}
+            found |= {f"{path}/{name}": tensor for name, tensor in tensors.items()}
+        return found
+
+    def verify(self, rest: bool) -> None:
         for path, source in self._sources.items():
             with _about(path):
-                source.verify(full)
-        for path in self._layout.optimizers if full else ():
-            if detect(self._layout.root / path, [pytorch]):
-                with _about(path), InputFile(self._layout.root / path) as file:
-                    container = pytorch.open_container(file)
-                    if container.missing:
-                        raise CutShortError(container.missing)
-                    container.verify(container.storages)
+                source.verify(rest)
+        for path, source in self._optimizers.items() if rest else ():
+            with _about(path):
+                source.verify(False)
+                source.verify(True)
+
+    @cached_property
+    def _optimizers(self) -> dict[PurePath, TensorSource]:
+        sources = {}
+        for path in self._layout.optimizers:
+            if known := detect(self._layout.root / path, FILE_FORMATS):
+                with _about(path):
+                    sources[path] = known.open_source(self._layout.root / path, (), self._stack)
+        return sources
 
 
 def claims(probe: Probe) -> bool:
@@ -89,6 +103,9 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     for file in files:
         with _about(file):
             shards.append(_inspected(path / file))
+    for file in layout.others:
+        if file.name in ("config.json", "adapter_config.json"):
+            require_size(path / file, 2)
     # A save that ended inside its optimizer must not take the place of one that can be resumed from.
     for file in layout.optimizers:
         require_size(path / file, 1)
@@ -101,6 +118,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_optimizer=bool(layout.optimizers or layout.rank_state),
         weights_bytes=sum(each.weights_bytes for each in shards),
         digests=(sum(each.digests[0] for each in shards), sum(each.digests[1] for each in shards)),
+        not_averaged=next((each.not_averaged for each in shards if each.not_averaged), ""),
         weight_files=tuple(map(str, {*files, *layout.stamped})),
         optimizer_files=tuple(map(str, layout.optimizers)),
     )

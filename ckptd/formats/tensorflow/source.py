@@ -25,19 +25,22 @@ class BundleSource:
     def __init__(self, bundle: Bundle, weights_key: Sequence[str], stack: ExitStack) -> None:
         self._bundle = bundle
         self._prefix = f"{stack.enter_context(plain_name(bundle.prefix.parent))}/{bundle.prefix.name}"
-        files: dict[int, InputFile] = {}
-        self.tensors: dict[str, Tensor] = {}
-        for name, entry in bundle.weights(weights_key).items():
-            dtype, shape = entry.dtype or "", entry.shape
-            if entry.sliced:
-                load = partial(_array, self._prefix, name, entry.code)
-                self.tensors[name] = LoadedTensor(dtype=dtype, shape=shape, load=load)
-                continue
-            if entry.shard not in files:
-                files[entry.shard] = stack.enter_context(InputFile(bundle.data_path(entry.shard)))
-            self.tensors[name] = StoredTensor(
-                dtype=dtype, shape=shape, blob=files[entry.shard], offset=entry.offset
+        self._stack = stack
+        self._files: dict[int, InputFile] = {}
+        self.tensors = {name: self._tensor(name) for name in bundle.weights(weights_key)}
+
+    def _tensor(self, name: str) -> Tensor:
+        entry = self._bundle.variables[name]
+        dtype, shape = entry.dtype or "", entry.shape
+        if entry.sliced:
+            return LoadedTensor(
+                dtype=dtype, shape=shape, load=partial(_array, self._prefix, name, entry.code)
             )
+        if entry.shard not in self._files:
+            self._files[entry.shard] = self._stack.enter_context(
+                InputFile(self._bundle.data_path(entry.shard))
+            )
+        return StoredTensor(dtype=dtype, shape=shape, blob=self._files[entry.shard], offset=entry.offset)
 
     def write(self, out: Path, contents: Contents, values: Values) -> None:
         # A Saver or a Checkpoint that was made beside an optimizer fails without its slots, so they stay.
@@ -54,9 +57,13 @@ class BundleSource:
             shutil.copyfile(graph, out / f"{OUTPUT_PREFIX}.meta")
         (out / STATE_FILE).write_text(state_text(OUTPUT_PREFIX))
 
-    def verify(self, full: bool) -> None:
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        variables = self._bundle.variables
+        return {name: self._tensor(name) for name in sorted(self._bundle.optimizer) if variables[name].dtype}
+
+    def verify(self, rest: bool) -> None:
         for name, entry in self._bundle.variables.items():
-            if full or name in self.tensors:
+            if (name in self.tensors) != rest:
                 _library().restore(self._prefix, name, entry.code)
 
     def _batches(self, names: list[str]) -> Iterator[list[str]]:
