@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from difflib import SequenceMatcher
-from itertools import pairwise
 
 from msgspec import Struct
 
@@ -108,10 +107,7 @@ class SeriesFinder:
             found = [item.reading.inspection for item in sample]
             whole = [each for each in found if each.state is State.COMPLETE and each.format != UNKNOWN]
             if group.family.claimed or any(each.has_weights for each in found):
-                if _are_different_models(group, sample):
-                    self._note_near_miss(group.key, group.members[0][1])
-                else:
-                    self.add_series(group)
+                self.add_series(group)
                 continue
             without_weights += 1
             has_optimizer = any(each.has_optimizer for each in whole)
@@ -220,15 +216,3 @@ def _keeps_pace(steps: set[int], series: Group) -> bool:
     return all(step in steps for step in own if step != last) and all(
         step in own for step in steps if first <= step <= last
     )
-
-
-def _are_different_models(group: Group, sample: Sequence[Item]) -> bool:
-    """`model_128.pt`, `model_256.pt` and `model_512.pt` differ in width, and saves of one model do not."""
-    family = group.family
-    if family.claimed or family.says_progress:
-        return False
-    sizes = sorted(
-        item.reading.inspection.weights_bytes for item in sample if item.reading.inspection.has_weights
-    )
-    is_enough = len(sizes) >= (2 if family.role is Role.GLUED else 3)
-    return is_enough and all(larger > 1.1 * smaller for smaller, larger in pairwise(sizes))

@@ -8,15 +8,17 @@ from msgspec import Struct
 
 from ckptd.discovery.assembly import Save
 from ckptd.discovery.entries import Kind
+from ckptd.discovery.names import without_numbers
 from ckptd.discovery.reader import Item
 from ckptd.discovery.scores.clues import Clues
-from ckptd.discovery.words import TENSOR_SUFFIXES, is_output
+from ckptd.discovery.words import TENSOR_SUFFIXES, is_output, names_training_state
 from ckptd.model.run import Checkpoint, File, State
 from ckptd.model.sighting import Sighting
 
 # A part is usual if half of this many recent saves have it.
 RECENT_SAVES = 4
 _OPTIMIZER = "optimizer"
+_FINISHED = re.compile(r"(?:.*[._])?(?:done|success|completed?|finished)(?:\.txt)?", re.IGNORECASE)
 
 
 def files_of(save: Save) -> tuple[File, ...]:
@@ -56,19 +58,21 @@ def _optimizer_members(save: Save) -> tuple[str, ...]:
     return (*_optimizer_entries(save.item), *paths)
 
 
-def _tensor_files(item: Item) -> set[str]:
-    names = (_inside(item, file) for file in item.files if file.path.endswith((*TENSOR_SUFFIXES, "meta")))
-    return {re.sub(r"(?<=global_step)\d+", "#", name) for name in names}
-
-
-def _parts(save: Save, saves_with: Counter[str]) -> set[str]:
-    """What a save has beside its weights, in words that are the same for every step."""
+def _parts(save: Save) -> set[str]:
+    """What a resume would miss: companions, tensors, training state, and a marker of a finished save."""
     item = save.item
     parts = set(save.companions or ())
     if item.entry.kind is not Kind.FILE:
-        # A number in a name that other saves have too counts ranks or shards, even if it equals the step.
-        own_step = re.compile(rf"(?<!\d)0*{save.step}(?!\d)")
-        parts |= {name if saves_with[name] > 1 else own_step.sub("#", name) for name in _tensor_files(item)}
+        names = (_inside(item, file) for file in item.files if not is_output(file.path))
+        # A number in a name may be the step or count shards, so only how many files are alike is compared.
+        alike = Counter(
+            without_numbers(name)
+            for name in names
+            if name.endswith((*TENSOR_SUFFIXES, "meta"))
+            or names_training_state(name)
+            or _FINISHED.fullmatch(name)
+        )
+        parts |= {f"{name} {index}" for name, count in alike.items() for index in range(count)}
     if item.reading.inspection.has_optimizer or _optimizer_members(save):
         parts.add(_OPTIMIZER)
     return parts
@@ -79,8 +83,7 @@ def not_resumable(saves: Sequence[Save]) -> set[str]:
     if all(save.item.entry.kind is Kind.FILE and not save.companions for save in saves):
         lacking = {save.item.entry.name for save in saves if not save.item.reading.inspection.has_optimizer}
         return lacking if len(lacking) < len(saves) else set()
-    saves_with = Counter(name for save in saves for name in _tensor_files(save.item))
-    parts = {save.item.entry.name: _parts(save, saves_with) for save in saves}
+    parts = {save.item.entry.name: _parts(save) for save in saves}
     recent = [parts[save.item.entry.name] for save in saves if save.state is State.COMPLETE][-RECENT_SAVES:]
     counts = Counter(part for each in recent for part in each)
     usual = {part for part, count in counts.items() if 2 * count >= len(recent)}
@@ -160,12 +163,3 @@ def build(
     if earlier is not None and earlier.basis == basis:
         return earlier
     return BuiltCheckpoint(basis, checkpoint_of(save, sighting, resumable=resumable), _clues_of(save))
-
-
-def mark_short_archives(saves: Sequence[Save]) -> None:
-    """An interrupted `numpy.savez` leaves a valid archive. Only the other saves show that it lacks arrays."""
-    counts = [save.item.reading.inspection.array_count for save in saves]
-    usual = max(counts, default=0)
-    for save, count in zip(saves, counts, strict=True):
-        if 0 < count < usual and save.state is State.COMPLETE:
-            save.state, save.problem = State.INCOMPLETE, f"it holds {count} arrays, and others hold {usual}"

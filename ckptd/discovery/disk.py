@@ -70,9 +70,15 @@ def cached_by_directory(look: Callable[[str], T]) -> Callable[[str], T]:
 
     def cached(directory: str) -> T:
         status = os.stat(directory)
-        if time.time_ns() - status.st_ctime_ns < CLOCK_TICK_NS:
-            return look(directory)
-        return remembered(directory, (status.st_ino, status.st_ctime_ns))
+        if time.time_ns() - status.st_ctime_ns >= CLOCK_TICK_NS:
+            return remembered(directory, (status.st_ino, status.st_ctime_ns))
+        # A large directory that keeps changing is looked at once a second, and not once for each run in it.
+        is_large = status.st_nlink > 200 or status.st_size > 16 << 10
+        return (
+            remembered(directory, (status.st_ino, "at", int(time.monotonic())))
+            if is_large
+            else look(directory)
+        )
 
     return cached
 
@@ -95,6 +101,13 @@ def is_real_directory(base: str | Path, relative: str) -> bool:
     except GONE:
         return False
     return True
+
+
+def resolve(link: str) -> str:
+    try:
+        return os.path.realpath(link)
+    except (*GONE, RecursionError):
+        return link
 
 
 def stat_file(run: str | Path, path: str) -> File:

@@ -10,6 +10,7 @@ import msgspec
 
 from ckptd.config.policy import Policy
 from ckptd.discovery.assembly import Group, SeriesFinder
+from ckptd.discovery.clocks import likely_time
 from ckptd.discovery.disk import GONE, find_file, is_real_directory, list_below, read_record
 from ckptd.discovery.entries import Entry, Kind, Place
 from ckptd.discovery.layout import holds_checkpoints
@@ -126,5 +127,5 @@ def marker_time(run: Path, places: Sequence[Place], marker: str | None) -> float
     for base in bases:
         with suppress(*GONE):
             if is_real_directory(base, marker.rpartition("/")[0]):
-                times.append(os.lstat(base / marker).st_mtime_ns / 1e9)
+                times.append(likely_time(os.lstat(base / marker).st_mtime_ns / 1e9, base / marker))
     return max(times, default=None)

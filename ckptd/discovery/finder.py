@@ -6,11 +6,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptd.config.policy import Policy
-from ckptd.discovery.disk import GONE, Listing, describe, is_real_directory, list_directory
+from ckptd.discovery.disk import (
+    GONE,
+    Listing,
+    cached_by_directory,
+    describe,
+    is_real_directory,
+    list_directory,
+)
 from ckptd.discovery.layout import (
+    MAX_DEPTH,
     Exclusions,
     holds_checkpoints,
     inner_families,
+    is_environment,
     is_inside_a_save,
     is_joined,
     is_save,
@@ -22,9 +31,6 @@ from ckptd.model.layout import STATE, home_beside, is_home_name, run_named_by
 
 PolicyAt = Callable[[Path], Policy]
 OnTrouble = Callable[[Path, str], None]
-
-# Levels below the root. It also ends a loop made of bind mounts.
-MAX_DEPTH = 32
 
 
 def find_runs(
@@ -52,6 +58,8 @@ def find_runs(
             continue
         except OSError as error:
             on_trouble(directory, f"it cannot be listed: {describe(error)}")
+            continue
+        if directory != root and is_environment(listing):
             continue
         is_candidate, children = _classify(root, directory, listing, policy_at(directory))
         if is_candidate and (run := _joined_run(root, directory, policy_at)) not in found:
@@ -123,12 +131,22 @@ def _owner(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:
                 family = numbered_directory(name, policy.pattern)
                 was_save = family and family.says_progress and not (parent / name).is_symlink()
                 return parent if was_save else None
+            if _is_environment_at(str(parent / name)):
+                return None
         except OSError:
             return None
         if _is_save_at(parent, name, policy):
             return parent
         parent /= name
     return parent
+
+
+@cached_by_directory
+def _is_environment_at(directory: str) -> bool:
+    try:
+        return is_environment(list_directory(directory))
+    except PermissionError:
+        return False
 
 
 def _is_save_at(parent: Path, name: str, policy: Policy) -> bool:

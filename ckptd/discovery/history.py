@@ -1,77 +1,140 @@
-"""Tells saves apart over time: which were seen before, in which order they came, and which a rewind left."""
+"""Tells saves apart over time: which were seen before, when they were saved, and in which order they came."""
 
-import heapq
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 
 from msgspec.structs import replace
 
+from ckptd.discovery.assembly import Group
+from ckptd.discovery.clocks import corrected_times, is_ahead
+from ckptd.discovery.entries import Place
+from ckptd.discovery.names import sort_names
 from ckptd.discovery.reading import Reading
+from ckptd.discovery.rewinds import follow, in_step_order
 from ckptd.model.run import Checkpoint, State, digest
-from ckptd.model.sighting import Sighting
+from ckptd.model.sighting import Arrival, History, Sighting
 
-# Less than this between a higher step and a later, lower one is a copy or a slow parallel save.
-REWIND_GAP = 600.0
-
-
-def sight(name: str, reading: Reading, before: Sighting | None, *, copied: bool) -> Sighting:
-    """The earlier sighting if this is the same save, or else a new one. That has no fingerprint yet."""
-    if before is not None:
-        if reading.stamp in before.stamps or (
-            not reading.mtime_ns and reading.inspection.state is State.UNREADABLE
-        ):
-            # Slimming changes the bytes, and a later copy has to be recognised by the new ones.
-            is_outdated = before.fingerprint and reading.fingerprint not in ("", before.fingerprint)
-            return replace(before, fingerprint=reading.fingerprint) if is_outdated else before
-        if copied and reading.fingerprint and reading.fingerprint == before.fingerprint:
-            return replace(before, stamps=(*before.stamps, reading.stamp))
-    identity = digest(name, reading.stamp)
-    return Sighting(stamps=(reading.stamp,), fingerprint="", identity=identity, time=reading.mtime_ns / 1e9)
+# A series may come back after all its files were removed, but some scripts name each series anew.
+MAX_GONE_SERIES = 8
 
 
-def count_new_saves(
-    checkpoints: Iterable[Checkpoint],
-    fingerprints: Mapping[str, str],
-    sightings: dict[str, Sighting],
-    highest: int,
-) -> None:
-    """Give an ordinal and a fingerprint to each sighting in `fingerprints` whose save is now complete."""
-    new = [each for each in checkpoints if each.name in fingerprints]
-    for checkpoint in new:
-        if checkpoint.state is State.COMPLETE:
-            highest += 1
-            fingerprint = fingerprints[checkpoint.name] or checkpoint.stamp
-            sightings[checkpoint.name] = replace(
-                sightings[checkpoint.name], ordinal=highest, fingerprint=fingerprint
+class Timeline:
+    """What earlier scans remembered, and what one more scan makes of it."""
+
+    def __init__(
+        self, before: Mapping[str, Sighting], histories: Mapping[str, History], copied: bool
+    ) -> None:
+        self.before, self._copied = before, copied
+        self.sightings: dict[str, Sighting] = {}
+        self._histories = dict(histories)
+
+    def sight(self, name: str, reading: Reading) -> Sighting:
+        """The earlier sighting if this is the same save, or else a new one. That has no fingerprint yet."""
+        if (before := self.before.get(name)) is not None:
+            if reading.stamp in before.stamps or (
+                not reading.mtime_ns and reading.inspection.state is State.UNREADABLE
+            ):
+                # Slimming changes the bytes, and a later copy has to be recognised by the new ones.
+                is_outdated = before.fingerprint and reading.fingerprint not in ("", before.fingerprint)
+                return replace(before, fingerprint=reading.fingerprint) if is_outdated else before
+            is_redated = self._copied or is_ahead(reading.mtime_ns / 1e9)
+            if is_redated and reading.fingerprint and reading.fingerprint == before.fingerprint:
+                return replace(before, stamps=(*before.stamps, reading.stamp))
+        identity = digest(name, reading.stamp)
+        return Sighting(
+            stamps=(reading.stamp,), fingerprint="", identity=identity, time=reading.mtime_ns / 1e9
+        )
+
+    def correct_times(self, group: Group, locate: Callable[[str], Path]) -> None:
+        """Of new saves, and of those that the first release stored with a time in the future."""
+        sightings = {save.item.entry.name: self.sightings[save.item.entry.name] for save in group.saves}
+        times = {
+            name: each.time for name, each in sightings.items() if not each.fingerprint or is_ahead(each.time)
+        }
+        new = [save for save in group.saves if save.item.entry.name in times]
+        corrected = corrected_times(new, times, self._histories.get(group.key, History()).arrivals, locate)
+        wrong = {times[name] for name in corrected}
+        for name, each in sightings.items() if corrected else ():
+            left_at = 0.0 if each.superseded_at in wrong else each.superseded_at
+            self.sightings[name] = replace(each, time=corrected.get(name, each.time), superseded_at=left_at)
+
+    def ordinals_of_removed(self, present: Collection[str], patterns: Sequence[str]) -> dict[str, int]:
+        """The highest ordinal among the sightings of what is gone, by the last part of its series' key."""
+        ordinals = {
+            name.rpartition("/")[2]: self.before[name].ordinal for name in self.before.keys() - present
+        }
+        families = sort_names(ordinals, patterns).families
+        return {key: max(ordinals[member.name] for member in each.members) for key, each in families.items()}
+
+    def take_in(
+        self, group: Group, checkpoints: Sequence[Checkpoint], highest: int
+    ) -> tuple[list[Checkpoint], History]:
+        """Number the saves that have become complete, from `highest` on, and find the rewinds among them."""
+        fingerprints = {
+            name: save.item.reading.fingerprint
+            for save in group.saves
+            if not self.sightings[name := save.item.entry.name].fingerprint
+        }
+        highest = max(
+            [highest, *(self.before[each.name].ordinal for each in checkpoints if each.name in self.before)]
+        )
+        # An unfinished save carries the count, in case the trainer has already removed all the others.
+        new = (each for each in checkpoints if each.name in fingerprints)
+        for each in sorted(new, key=lambda each: each.state is not State.COMPLETE):
+            highest += each.state is State.COMPLETE
+            fingerprint = fingerprints[each.name] or each.stamp if each.state is State.COMPLETE else ""
+            self.sightings[each.name] = replace(
+                self.sightings[each.name], ordinal=highest, fingerprint=fingerprint
             )
-    # An unfinished save carries the count, in case the trainer has already removed all the others.
-    for checkpoint in new:
-        if checkpoint.state is not State.COMPLETE:
-            sightings[checkpoint.name] = replace(sightings[checkpoint.name], ordinal=highest)
+        numbered = [
+            replace(each, ordinal=self.sightings[each.name].ordinal) if each.name in fingerprints else each
+            for each in checkpoints
+        ]
+        self._histories[group.key] = self._follow(self._histories.get(group.key), numbered, fingerprints)
+        return numbered, self._histories[group.key]
+
+    def _follow(
+        self, history: History | None, checkpoints: Sequence[Checkpoint], new: Collection[str]
+    ) -> History:
+        arrivals = [
+            _arrival(each) for each in checkpoints if each.name in new and each.state is State.COMPLETE
+        ]
+        steps = {each.name: each.step for each in checkpoints}
+        # Where a step is made of two numbers in a name, it depends on the other names, and so can change.
+        if history is None or any(steps.get(each.name, each.step) != each.step for each in history.arrivals):
+            known = [
+                each
+                for each in checkpoints
+                if not (each.name in new or self.sightings[each.name].superseded_at)
+            ]
+            earlier = list(map(_arrival, known))
+            # Ordinals that rise with the steps show that an earlier scan took these saves for one training's.
+            is_judged = all(first.ordinal < second.ordinal for first, second in pairwise(known))
+            history = History(tuple(in_step_order(earlier)) if is_judged else ())
+            arrivals += () if is_judged else earlier
+        return follow(history, arrivals, checkpoints, self.sightings)
+
+    def sightings_to_keep(self, places: Sequence[Place]) -> dict[str, Sighting]:
+        """Until a new save under an old name is complete, a failed read may be all that has changed."""
+        sightings = dict(self.sightings)
+        for name, before in self.before.items():
+            now = sightings.get(name)
+            if now is not None and before.fingerprint and not now.fingerprint:
+                sightings[name] = before
+        # What is still there but is no longer taken for a checkpoint may be again.
+        if unclaimed := self.before.keys() - sightings.keys():
+            present = {entry.name for place in places for entry in place.entries.values()}
+            sightings |= {name: self.before[name] for name in unclaimed & present}
+        return sightings
+
+    def histories_to_keep(self, groups: Sequence[Group]) -> dict[str, History]:
+        gone = self._histories.keys() - {group.key for group in groups}
+        by_age = sorted(
+            gone, key=lambda key: ([each.time for each in self._histories[key].arrivals[-1:]], key)
+        )
+        return {key: each for key, each in self._histories.items() if key not in by_age[:-MAX_GONE_SERIES]}
 
 
-def find_rewinds(checkpoints: Sequence[Checkpoint]) -> dict[str, float]:
-    """For each checkpoint that a restart at a lower step left behind, the time of that restart's save.
-
-    The checkpoints come in step order.
-    """
-    checkpoints = [each for each in checkpoints if each.state is not State.UNREADABLE]
-    if all(lower.time <= higher.time for lower, higher in pairwise(checkpoints)):
-        return {}
-    by_time = sorted(checkpoints, key=lambda each: (each.time, each.step))
-    left: dict[str, float] = {}
-    # Heaps with the highest step on top: all earlier saves, and those at least the gap older.
-    earlier: list[tuple[int, str]] = []
-    much_earlier: list[tuple[int, str]] = []
-    aged = 0
-    for checkpoint in by_time:
-        while by_time[aged].time < checkpoint.time - REWIND_GAP:
-            heapq.heappush(much_earlier, (-by_time[aged].step, by_time[aged].name))
-            aged += 1
-        while much_earlier and much_earlier[0][1] in left:
-            heapq.heappop(much_earlier)
-        if checkpoint.state is State.COMPLETE and much_earlier and -much_earlier[0][0] > checkpoint.step:
-            while earlier and -earlier[0][0] >= checkpoint.step:
-                left[heapq.heappop(earlier)[1]] = checkpoint.time
-        heapq.heappush(earlier, (-checkpoint.step, checkpoint.name))
-    return left
+def _arrival(checkpoint: Checkpoint) -> Arrival:
+    return Arrival(checkpoint.name, checkpoint.step, checkpoint.time, checkpoint.size)

@@ -25,10 +25,10 @@ from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, STATE, is_home_name
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
-_SKIPPED = frozenset(
-    {STATE, AVERAGED, ".git", ".hg", ".svn", ".venv", ".tox", ".ipynb_checkpoints", "__pycache__"}
-    | {"node_modules", "site-packages", "lost+found", ".snapshot", ".snapshots", ".zfs"}
-)
+# Levels below the root. It also ends a loop made of bind mounts.
+MAX_DEPTH = 32
+
+_SOFTWARE = frozenset({"__pycache__", "node_modules", "site-packages", "dist-packages", "lost+found"})
 _HOLDS_CHECKPOINTS = re.compile(
     r"(?:(?:saved?|model|net)[-_]?)?(?:checkpoints?|ckpts?|snapshots?|models?|weights|saves?)(?:[-_][a-z]+)?",
     re.IGNORECASE,
@@ -64,12 +64,28 @@ class Exclusions:
 
     def enters(self, path: str) -> bool:
         name = path.rpartition("/")[2]
-        if name in _SKIPPED or name.startswith((".Trash", "tmp-checkpoint-")) or is_home_name(name):
+        if not is_searched(name) or name == AVERAGED or is_home_name(name) or _is_temporary_save(name):
             return False
         if self.excludes(f"{path}/"):
             return False
         absolute = f"{self._directory}/{path}"
         return not any(absolute == output or absolute.endswith(f"/{output}") for output in self._outputs)
+
+
+def is_searched(name: str) -> bool:
+    """False for a hidden directory, and for one of installed packages."""
+    return not name.startswith(".") and name not in _SOFTWARE
+
+
+def is_environment(listing: Listing) -> bool:
+    """Whether a directory is a virtual environment, a conda installation or conda's cache of packages."""
+    is_cache = "urls.txt" in listing.files and "cache" in listing.directories
+    return is_cache or "pyvenv.cfg" in listing.files or "conda-meta" in listing.directories
+
+
+def _is_temporary_save(name: str) -> bool:
+    """True of `tmp-checkpoint-5`, but not of a run named `tmp`."""
+    return is_leftover(name) and any(each.says_progress for each in sort_names([name]).families.values())
 
 
 def holds_checkpoints(name: str) -> bool:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from ckptd.discovery.words import Role, is_alias, is_average, roles_of
+from ckptd.discovery.words import Role, is_alias, is_average, roles_of, words_of
 
 _DATE = r"20\d\d[-_][01]\d[-_][0-3]\d(?:[-_T ]\d\d(?:[-_:.]?\d\d){1,2})?(?!\d)|20\d{6}[-_T]\d{6}(?!\d)"
 _SIGN = r"(?:(?<=[=_-])-)?"
@@ -17,6 +17,12 @@ _NUMBER = re.compile(
     re.ASCII,
 )
 _TIMESTAMP = re.compile(rf"{_DATE}|20[1-9]\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{{4}}|\d{{6}})?|1[5-9]\d{{7}}[1-9]")
+# A day with the year last, or with a year of two digits first. Only a number that no word explains is one.
+_DAY = re.compile(
+    r"(?:{day}{month}|{month}{day})20[1-3]\d|[12]\d{month}{day}".format(
+        day=r"(?:0[1-9]|[12]\d|3[01])", month=r"(?:0[1-9]|1[0-2])"
+    )
+)
 _DIGITS = re.compile(r"[0-9]+")
 # Lightning adds this to a name that is already taken.
 _DUPLICATE = re.compile(r"-v\d+(?=\.ckpt$)")
@@ -145,7 +151,10 @@ class _Table:
             if role in (Role.SCORE, Role.FIXED):
                 continue
             values = self._values(column)
-            if role not in _LABELS and all(map(_TIMESTAMP.fullmatch, values)):
+            if (role not in _LABELS and all(map(_TIMESTAMP.fullmatch, values))) or (
+                role in (Role.BARE, Role.GLUED)
+                and (all(map(_DAY.fullmatch, values)) or self._is_minor_version(column))
+            ):
                 role = Role.FIXED
             elif role is Role.FRACTION:
                 continue
@@ -154,6 +163,11 @@ class _Table:
             elif role is Role.BATCH:
                 role = Role.FIXED if all(int(value).bit_count() == 1 for value in values) else Role.BARE
             self.roles[column] = role
+
+    def _is_minor_version(self, column: int) -> bool:
+        """The 4 of `sd-v1-4`."""
+        before = words_of(self.texts[column - 1]) if column and self.texts[column] == "-" else []
+        return before[-1:] == ["v"] and all(len(value) == 1 for value in self._values(column))
 
     def _labelled_counters(self) -> list[int]:
         """The columns that order the names, the coarser first."""

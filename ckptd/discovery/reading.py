@@ -139,10 +139,13 @@ def _inspect_directory(
     if len(models) > 1:
         names = sorted(map(inside, models))
         problem = f"its weights are in several files ({listed(names, 3)}): average each with `ckptd average`"
-        inspection = replace(inspection, not_averaged=problem)
+        # Which file is the largest may change from save to save, so its tensors' names tell nothing.
+        inspection = replace(inspection, not_averaged=problem, digests=(0, 0))
         top = [name for name in names if "/" not in name]
         numbered = any(len(family.members) > 1 for family in inner_families(top))
-        if numbered and not has_rank_file([inside(file) for file in files]):
+        # Shards hold different tensors, and saves hold the same.
+        are_shards = len({found[file].digests[0] for file in models} - {0}) == len(models)
+        if numbered and not are_shards and not has_rank_file([inside(file) for file in files]):
             problem = f"{listed(top, 3)} may be several saves or parts of one"
             inspection = replace(inspection, state=State.UNREADABLE, problem=problem)
     return inspection, inside(models[0]), models

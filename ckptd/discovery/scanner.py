@@ -10,33 +10,31 @@ from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
 from ckptd.discovery.assembly import Group, Save, SeriesFinder
-from ckptd.discovery.checkpoints import (
-    BuiltCheckpoint,
-    build,
-    checkpoint_of,
-    files_of,
-    mark_short_archives,
-    not_resumable,
-)
+from ckptd.discovery.checkpoints import BuiltCheckpoint, build, checkpoint_of, files_of, not_resumable
+from ckptd.discovery.clocks import likely_time
 from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, describe
 from ckptd.discovery.entries import Entry, Place, list_places
 from ckptd.discovery.extras import captured_groups, hints_of, loose_entries, marker_time, own_averages
-from ckptd.discovery.history import count_new_saves, sight
+from ckptd.discovery.history import Timeline
 from ckptd.discovery.home_rule import takes_no_entries
 from ckptd.discovery.layout import Exclusions
-from ckptd.discovery.links import link_targets, needed_by_links
-from ckptd.discovery.names import sort_names
+from ckptd.discovery.needs import nearby_links, needed_by
 from ckptd.discovery.pointers import Pointer, find_pointers
 from ckptd.discovery.reader import Reader
+from ckptd.discovery.references import References
 from ckptd.discovery.scores.clues import Logs, ScoredRun
+from ckptd.discovery.scores.own import field_counters
 from ckptd.discovery.scores.scorer import Scorer
 from ckptd.discovery.series import labels_of, rewind_warnings, split_series, with_needs
+from ckptd.discovery.set_aside import SetAside
 from ckptd.discovery.settling import Settling
 from ckptd.discovery.trainers import TRAINERS
-from ckptd.discovery.trainers.base import ParsedFiles, RunView, Trainer
-from ckptd.model.layout import CAPTURED
+from ckptd.discovery.trainers.base import Need, ParsedFiles, RunView, Trainer
+from ckptd.discovery.trainings import Trainings, counts_progress
+from ckptd.discovery.unfinished import unfinished_saves
+from ckptd.model.layout import CAPTURED, locate
 from ckptd.model.run import Checkpoint, Run, Series, State
-from ckptd.model.sighting import Sighting
+from ckptd.model.sighting import History, Sighting
 
 # A directory of more files than this, none a checkpoint, is listed again only when its entries change.
 MANY_FILES = 1000
@@ -50,8 +48,13 @@ _TRAINERS = {trainer.name: trainer for trainer in TRAINERS}
 class Scanner:
     """Scans one run. It writes nothing, and between scans it holds only what saves time."""
 
-    def __init__(self, run: Path, root: Path, cache: object = None) -> None:
+    def __init__(
+        self, run: Path, root: Path, cache: object = None, references: References | None = None
+    ) -> None:
+        """The runs of a root share its `references`. Without them, only the run itself is searched."""
         self.run, self.root = run, root
+        self.references = references
+        self.set_aside = SetAside(run, root)
         self.reader = Reader(run, cache)
         self.records = ParsedFiles(run)
         self.settling = Settling()
@@ -64,6 +67,7 @@ class Scanner:
         self,
         policy: Policy,
         sightings: Mapping[str, Sighting],
+        histories: Mapping[str, History] | None = None,
         *,
         home: Path | None = None,
         copied: bool = False,
@@ -71,12 +75,15 @@ class Scanner:
         read_logs: bool = True,
         renamed: Collection[Path] = (),
     ) -> Run:
-        """`copied`: the run and its state were copied. `renamed`: absolute paths that a rename brought."""
+        """`copied`: the run and its state were copied. `renamed`: absolute paths that a rename brought.
+
+        Without `read_logs`, the run shows which save is the newest, but not which may be removed.
+        """
         home = home or self.run
         self.reader.begin(policy.weights_key, home)
         self.settling.begin(policy.settle_for, remote=remote)
         arrived = {str(path.relative_to(self.run)) for path in renamed if path.is_relative_to(self.run)}
-        scan = _Scan(self, home, policy, sightings, copied, arrived)
+        scan = _Scan(self, home, policy, Timeline(sightings, histories or {}, copied), arrived)
         try:
             changed = os.stat(self.run).st_ctime_ns
             is_quiet = time.time_ns() - changed > CLOCK_TICK_NS
@@ -86,7 +93,13 @@ class Scanner:
         except OSError as error:
             is_gone = isinstance(error, GONE) and error.filename == str(self.run)
             doubt = "" if is_gone else f"{error.filename or self.run} cannot be read: {describe(error)}"
-            return Run(path=self.run, home=home, doubt=doubt, sightings=dict(sightings))
+            return Run(
+                path=self.run,
+                home=home,
+                doubt=doubt,
+                sightings=dict(sightings),
+                histories=dict(histories or {}),
+            )
         self.reader.end()
         self.built = scan.built
         self._data = ((changed, policy), run) if is_quiet and scan.is_data else None
@@ -108,18 +121,11 @@ def _may_drop_caches(run: Run) -> bool:
 
 class _Scan:
     def __init__(
-        self,
-        scanner: Scanner,
-        home: Path,
-        policy: Policy,
-        before: Mapping[str, Sighting],
-        copied: bool,
-        arrived: set[str],
+        self, scanner: Scanner, home: Path, policy: Policy, timeline: Timeline, arrived: set[str]
     ) -> None:
         self.scanner, self.path, self.home, self.policy = scanner, scanner.run, home, policy
-        self.before, self.copied, self.arrived = before, copied, arrived
+        self.timeline, self.arrived = timeline, arrived
         self.exclusions = Exclusions(scanner.root, scanner.run, policy)
-        self.sightings: dict[str, Sighting] = {}
         self.built: dict[str, BuiltCheckpoint] = {}
         self.is_data = False
 
@@ -128,38 +134,46 @@ class _Scan:
         found = self._assemble(places)
         saves = {save.item.entry.name: save for group in found.series for save in group.saves}
         views = self._views(found.series, places)
-        for trainer, view in views:
-            for name, problem in trainer.unfinished(view).items():
-                if saves[name].state is State.COMPLETE:
-                    saves[name].state, saves[name].problem = State.INCOMPLETE, problem
-        for group in found.series:
-            mark_short_archives(group.saves)
+        unfinished = (each for trainer, view in views for each in trainer.unfinished(view).items())
+        for name, problem in (*unfinished, *unfinished_saves(found.series, places)):
+            if saves[name].state is State.COMPLETE:
+                saves[name].state, saves[name].problem = State.INCOMPLETE, problem
         labels = labels_of([group.key for group in found.series])
-        counts = self._ordinals_of_removed(saves)
+        counts = self.timeline.ordinals_of_removed(saves, self.policy.pattern)
         series = tuple(
             each
             for group in found.series
             for each in self._series(group, labels[group.key], counts.get(group.key.rpartition("/")[2], 0))
         )
         scored = (
-            self._score(series, views) if read_logs else ScoredRun(series=series, sightings=self.sightings)
+            self._score(series, views)
+            if read_logs
+            else ScoredRun(series=series, sightings=self.timeline.sightings)
         )
+        self.timeline.sightings = scored.sightings
+        series, warnings, hints = self._by_training(found.series, scored, read_logs)
         main = views[0] if views else None
 
-        needs = defaultdict(list)
-        for name, reason in self._needs(scored.series, places, saves, views):
-            needs[name].append(reason)
         pointers = self._pointers(places, saves, scored.log_files)
         indexes = {name for trainer, _ in views for name in trainer.indexes}
-        for pointer in pointers:
-            for name in () if pointer.path.rpartition("/")[2] in indexes else pointer.targets:
-                needs[name].append(f"named in `{pointer.path}`")
         aliases = indexes | {pointer.path.rpartition("/")[2] for pointer in pointers}
+        needs = [
+            (name, f"named in `{pointer.path}`")
+            for pointer in pointers
+            if pointer.path.rpartition("/")[2] not in indexes
+            for name in pointer.targets
+        ]
+        if series and read_logs:
+            needs += self._referred_to(series, places, saves)
+            needs += (need for trainer, view in views for need in trainer.needed(view.over(series)))
+            needs += self.scanner.set_aside.needs(
+                found.series, self.timeline.sightings, scored.log_files, self.home
+            )
         loose = self._loose(loose_entries(self.path, found.unnumbered, self.policy))
         for item in found.pending:
             if item.entry.name not in saves:
                 self.scanner.settling.is_settled(item.entry.name, item.files, item.reading.mtime_ns)
-        is_empty = not (series or loose or found.pending or self.before or self.policy.capture)
+        is_empty = not (found.series or loose or found.pending or self.timeline.before or self.policy.capture)
         files = places[0].listing.files
         self.is_data = is_empty and len(files) > MANY_FILES and not places[0].listing.directories
         return Run(
@@ -168,19 +182,20 @@ class _Scan:
             takes_no_entries=takes_no_entries(
                 places, saves.values(), loose, aliases, self.policy.output_dirs
             ),
-            series=with_needs(scored.series, needs),
+            series=with_needs(series, needs),
             trainer=main[0].name if main else "",
             rotation_setting=main[0].rotation_setting if main else "",
             loose=loose,
-            warnings=(*rewind_warnings(series), *scored.warnings),
-            hints=tuple(hints_of(self.path, self.policy, found, loose)),
+            warnings=(*warnings, *(scored.warnings if series else ())),
+            hints=(*hints, *hints_of(self.path, self.policy, found, loose)),
             doubt=scored.doubt,
             log_directories=scored.log_directories,
             log_files=scored.log_files,
             logs_changed_at=scored.logs_changed_at,
             logs_settle_at=scored.logs_settle_at,
             settles_in=self.scanner.settling.wait,
-            sightings=self._to_remember(scored.sightings, places),
+            sightings=self.timeline.sightings_to_keep(places),
+            histories=self.timeline.histories_to_keep(found.series),
             marker_time=marker_time(self.path, places, self.policy.done.marker),
         )
 
@@ -189,10 +204,12 @@ class _Scan:
         for trainer, view in views:
             trainer.correct_clues(view.over(series), clues)
         logs = views[0][0].logs(views[0][1].over(series)) if views else Logs()
-        return self.scanner.scorer.score(self.policy, series, clues, logs, self.before, self.sightings)
+        return self.scanner.scorer.score(
+            self.policy, series, clues, logs, self.timeline.before, self.timeline.sightings
+        )
 
     def _assemble(self, places: list[Place]) -> SeriesFinder:
-        found = SeriesFinder(self.scanner.reader, self.before)
+        found = SeriesFinder(self.scanner.reader, self.timeline.before)
         skipped = own_averages(self.scanner.records, places)
         if self.policy.capture:
             skipped.add(self.policy.capture)
@@ -216,18 +233,10 @@ class _Scan:
         ranked = sorted(views, key=lambda name: (-len(views[name].saves), name))
         return [(_TRAINERS[name], views[name]) for name in ranked]
 
-    def _ordinals_of_removed(self, present: Collection[str]) -> dict[str, int]:
-        """The highest ordinal among the sightings of what is gone, by the last part of its series' key."""
-        ordinals = {
-            name.rpartition("/")[2]: self.before[name].ordinal for name in self.before.keys() - present
-        }
-        families = sort_names(ordinals, self.policy.pattern).families
-        return {key: max(ordinals[member.name] for member in each.members) for key, each in families.items()}
-
     def _sight(self, save: Save) -> Sighting:
         """The save's sighting. Its state becomes CHANGING unless it has settled."""
         entry, reading = save.item.entry, save.item.reading
-        sighting = sight(entry.name, reading, self.before.get(entry.name), copied=self.copied)
+        sighting = self.timeline.sight(entry.name, reading)
         files = files_of(save)
         is_whole = save.state is State.COMPLETE
         if is_whole and len(files) == 1 and sighting.fingerprint:
@@ -240,17 +249,18 @@ class _Scan:
             save.state, save.problem = State.CHANGING, ""
         return sighting
 
+    def _locate(self, relative: str) -> Path:
+        return locate(self.path, self.home, relative)
+
     def _series(self, group: Group, label: str, highest: int) -> list[Series]:
+        sightings = self.timeline.sightings
+        sightings |= {save.item.entry.name: self._sight(save) for save in group.saves}
+        self.timeline.correct_times(group, self._locate)
         lacking = not_resumable(group.saves)
-        checkpoints, uncounted = [], {}
+        checkpoints = []
         for save in group.saves:
             name = save.item.entry.name
-            sighting = self.sightings[name] = self._sight(save)
-            if not sighting.fingerprint:
-                uncounted[name] = save.item.reading.fingerprint
-            if before := self.before.get(name):
-                highest = max(highest, before.ordinal)
-            self.built[name] = build(save, sighting, name not in lacking, self.scanner.built.get(name))
+            self.built[name] = build(save, sightings[name], name not in lacking, self.scanner.built.get(name))
             checkpoint = self.built[name].checkpoint
             if save.item.entry.listing and any(
                 self.exclusions.excludes(file.path) for file in checkpoint.files
@@ -258,27 +268,50 @@ class _Scan:
                 checkpoint = replace(checkpoint, needed=("exclude matches a file in it",))
             checkpoints.append(checkpoint)
         checkpoints.sort(key=lambda each: (each.step, each.time))
-        if uncounted:
-            count_new_saves(checkpoints, uncounted, self.sightings, highest)
-            checkpoints = [
-                replace(each, ordinal=self.sightings[each.name].ordinal) if each.name in uncounted else each
-                for each in checkpoints
-            ]
-        return split_series(group, label, checkpoints, self.sightings)
+        checkpoints, history = self.timeline.take_in(group, checkpoints, highest)
+        return split_series(group, label, checkpoints, sightings, history)
 
-    def _needs(
-        self,
-        series: tuple[Series, ...],
-        places: list[Place],
-        saves: Mapping[str, Save],
-        views: list[tuple[Trainer, RunView]],
-    ) -> list[tuple[str, str]]:
-        if not series:
-            return []
-        inner_links = [link for save in saves.values() for link in save.item.links]
+    def _by_training(
+        self, groups: Sequence[Group], scored: ScoredRun, compare: bool
+    ) -> tuple[tuple[Series, ...], list[str], list[str]]:
+        """The series that are one training's saves, with warnings, and hints about the files that are not."""
+        parts = defaultdict(list)
+        for each in scored.series:
+            parts[each.key].append(each)
+        series, hints = [], []
+        warnings: list[str] = []
+        for group in groups:
+            is_progress = not compare or self._counts_progress(group)
+            trainings = Trainings(group, parts[group.key], self.timeline.sightings, is_progress=is_progress)
+            if compare:
+                trainings.compare_new_saves(self._locate, self.policy.weights_key)
+            if hint := trainings.why_no_series():
+                hints.append(hint)
+                continue
+            split, others = trainings.split()
+            series += split
+            warnings += (*rewind_warnings(parts[group.key]), *others)
+        return tuple(series), warnings, hints
+
+    def _counts_progress(self, group: Group) -> bool:
+        """Whether a pattern, a word, a log or a stored counter shows that the number in the names does."""
+        if group.family.claimed or group.family.says_progress:
+            return True
+        logged = [self.timeline.sightings[save.item.entry.name].scores for save in group.saves]
+        if len(logged) > 1 and all(each and each.values for each in logged[: max(2, len(logged) - 1)]):
+            return True
+        clues = [self.built[save.item.entry.name].clues for save in group.saves]
+        stored = [field_counters(each) | each.row for each in clues]
+        return counts_progress([save.step for save in group.saves], stored)
+
+    def _referred_to(
+        self, series: Sequence[Series], places: list[Place], saves: Mapping[str, Save]
+    ) -> list[Need]:
+        own = [place.prefix + name for place in places for name in place.listing.links]
+        own += (link for save in saves.values() for link in save.item.links)
+        below_root = (self.scanner.references or References(self.path)).into(self.path)
         checkpoints = (checkpoint for each in series for checkpoint in each.checkpoints)
-        needs = needed_by_links(checkpoints, link_targets(self.path, places, inner_links))
-        return needs + [need for trainer, view in views for need in trainer.needed(view.over(series))]
+        return needed_by([*nearby_links(self.path, own), *below_root], self.path, checkpoints)
 
     def _pointers(
         self, places: list[Place], saves: Mapping[str, Save], logs: Collection[Path]
@@ -286,7 +319,7 @@ class _Scan:
         if not saves:
             return []
         counters = {name: save.counters or {"": save.step} for name, save in saves.items()}
-        saved_in_all = max(self.sightings[name].ordinal for name in saves)
+        saved_in_all = max(self.timeline.sightings[name].ordinal for name in saves)
         return find_pointers(self.path, places, self.scanner.records, counters, saved_in_all, logs)
 
     def _loose(self, entries: list[Entry]) -> tuple[Checkpoint, ...]:
@@ -296,17 +329,7 @@ class _Scan:
             is_unfinished = inspection.state is State.INCOMPLETE and item.entry.name.count(".") > 0
             if inspection.has_weights or is_unfinished or item.entry.name == self.policy.capture:
                 save = Save(item, 0, {}, inspection.state, inspection.problem)
-                loose.append(checkpoint_of(save, self._sight(save)))
+                sighting = self._sight(save)
+                dated = likely_time(sighting.time, self._locate(item.entry.path))
+                loose.append(checkpoint_of(save, replace(sighting, time=dated)))
         return tuple(loose)
-
-    def _to_remember(self, sightings: dict[str, Sighting], places: list[Place]) -> dict[str, Sighting]:
-        """Until a new save under an old name is complete, a failed read may be all that has changed."""
-        for name, before in self.before.items():
-            now = sightings.get(name)
-            if now is not None and before.fingerprint and not now.fingerprint:
-                sightings[name] = before
-        # What is still there but is no longer taken for a checkpoint may be again.
-        if unclaimed := self.before.keys() - sightings.keys():
-            present = {entry.name for place in places for entry in place.entries.values()}
-            sightings |= {name: self.before[name] for name in unclaimed & present}
-        return sightings

@@ -8,12 +8,11 @@ from msgspec.structs import replace
 
 from ckptd.discovery.assembly import Group
 from ckptd.discovery.entries import Kind
-from ckptd.discovery.history import find_rewinds
 from ckptd.discovery.reading import UNKNOWN
 from ckptd.discovery.words import suffix_of
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint, Series, State, digest
-from ckptd.model.sighting import Sighting
+from ckptd.model.sighting import History, Sighting
 
 MAX_LABEL_LENGTH = 60
 
@@ -46,12 +45,13 @@ def _output_of(group: Group) -> tuple[str, str]:
 
 
 def split_series(
-    group: Group, label: str, checkpoints: Sequence[Checkpoint], sightings: dict[str, Sighting]
+    group: Group,
+    label: str,
+    checkpoints: Sequence[Checkpoint],
+    sightings: Mapping[str, Sighting],
+    history: History,
 ) -> list[Series]:
-    """What each rewind left behind, oldest first, then the live series. New rewinds go into `sightings`."""
-    live = [each for each in checkpoints if not sightings[each.name].superseded_at]
-    for name, when in find_rewinds(live).items():
-        sightings[name] = replace(sightings[name], superseded_at=when)
+    """What each rewind left behind, oldest first, then the live series."""
     parts = defaultdict(list)
     for checkpoint in checkpoints:
         parts[sightings[checkpoint.name].superseded_at].append(checkpoint)
@@ -64,28 +64,34 @@ def split_series(
             suffix=suffix,
             superseded=bool(when),
             not_averaged=not_averaged,
+            rewinds=history.rewinds,
         )
         for when in sorted(parts, key=lambda when: (not when, when))
     ]
 
 
-def rewind_warnings(series: Sequence[Series]) -> list[str]:
-    def steps(checkpoints: Sequence[Checkpoint]) -> str:
-        first, last = checkpoints[0].step, checkpoints[-1].step
-        return f"step {first}" if first == last else f"steps {first} to {last}"
+def steps_text(checkpoints: Sequence[Checkpoint]) -> str:
+    first, last = checkpoints[0].step, checkpoints[-1].step
+    return f"step {first}" if first == last else f"steps {first} to {last}"
 
+
+def rewind_warnings(series: Sequence[Series]) -> list[str]:
     return [
-        f"rewind in {each.key}: a lower step was saved after {steps(each.checkpoints)}; "
+        f"rewind in {each.key}: a {'lower' if each.rewinds else 'far higher'} step was saved after "
+        f"{steps_text(each.checkpoints)}; "
         "what was left behind is a series of its own, and joins no average"
         for each in series
         if each.superseded
     ]
 
 
-def with_needs(series: Sequence[Series], needs: Mapping[str, Sequence[str]]) -> tuple[Series, ...]:
+def with_needs(series: Sequence[Series], needs: Sequence[tuple[str, str]]) -> tuple[Series, ...]:
+    reasons: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for name, reason in needs:
+        reasons[name][reason] = None
+
     def marked(one: Checkpoint) -> Checkpoint:
-        reasons = needs.get(one.name)
-        return replace(one, needed=(*one.needed, *dict.fromkeys(reasons))) if reasons else one
+        return replace(one, needed=(*one.needed, *reasons[one.name])) if one.name in reasons else one
 
     if not needs:
         return tuple(series)

@@ -44,6 +44,8 @@ _FIXED = _words(
     "size hidden width depth bs lr wd dropout alpha beta gamma lambda temp sigma ratio stage phase level "
     "scale rep repeat id idx index chunk sample speaker of job k n tp pp dp mp ws consolidated shot bit bits"
 )
+# In `ensemble_model_2` the number counts what the first word names.
+_COLLECTIONS = _words("ensemble member expert fold seed client worker shard trial")
 _ARCHITECTURE = re.compile(r"(res|dense|dark|reg|mobile|hr)net|resnext|vgg|wrn|yolo|gpt|llama|vit|^top$|^fp$")
 _ALIAS = _words("best last latest final top")
 _AVERAGE = _words("avg ave average averaged soup merged")
@@ -66,9 +68,14 @@ _OUTPUTS = _words(
     "log out err csv tsv jsonl npy parquet arrow tfrecord ark scp wandb"
 )
 _DOCUMENTS = _words("json txt md yaml yml toml ini cfg xml py pyc sh ipynb c h cpp cu js so pbtxt")
+# What a marker says of a save that is being written.
+UNFINISHED = "unfinished|incomplete|in[-_]?progress|writing|saving|pending"
 _LEFTOVER = re.compile(
-    r"^\.|^tmp-|~$|\.(?:tmp|temp|part|partial|bak|backup|old|orig|lock|incomplete)$|\.tempstate|_temp$"
-    r"| copy\b| \(\d+\)"
+    r"^\.|~$|\.(?:bak|backup|old|orig|lock)$|\.tempstate| copy\b| \(\d+\)"
+    rf"|(?<![a-z])(?:tmp|unfinished|incomplete)(?![a-z])|[-_.](?:temp|part|partial|{UNFINISHED})(?:\.[a-z]+\d?)*$"
+    # Before a number, "temp" is a temperature.
+    r"|^temp[-_.](?!\d)",
+    re.IGNORECASE,
 )
 
 
@@ -158,6 +165,8 @@ def _role_of_integer(before: str, after: str, is_last: bool) -> Role:
     leading, trailing = _LAST_WORD.search(before), _FIRST_WORD.match(after)
     word, glued = (leading[1].lower(), not leading[2]) if leading else ("", False)
     role = _role_of_word(word)
+    if word in _MODEL and not _COLLECTIONS.isdisjoint(words_of(before)[-2:-1]) and is_last:
+        role = Role.FIXED
     if trailing:
         unit, touches = trailing[2].lower(), not trailing[1]
         # In `5_loss_0.3` the word belongs to the number after it.

@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ckptd.model.layout import locate
-from ckptd.model.sighting import Sighting
+from ckptd.model.sighting import History, Rewind, Sighting
 
 # How much of its newest input an average holds.
 Contents = Literal["model", "weights", "full"]
@@ -96,12 +96,14 @@ class Series(Struct, frozen=True, kw_only=True):
     checkpoints: tuple[Checkpoint, ...]
     # How an average's name ends: ".pt". Empty where the average is a directory.
     suffix: str = ".pt"
-    # Left behind by a rewind. Rules apply to it, averages do not.
+    # Left behind by a rewind, or of another model than the newest saves. Rules apply to it, averages do not.
     superseded: bool = False
     # Why it cannot be averaged, if so: a missing extra with its install command, or rank files.
     not_averaged: str = ""
     # The step of the first save after the latest break in its weights, which may itself be gone by now.
     unbroken_from: int | None = None
+    # Its latest rewinds, also those that left behind only saves that are gone.
+    rewinds: tuple[Rewind, ...] = ()
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -132,6 +134,8 @@ class Run(Struct, frozen=True, kw_only=True):
     settles_in: float | None = None
     # What to remember for the next scan, by checkpoint name.
     sightings: dict[str, Sighting] = {}
+    # The same, by series key.
+    histories: dict[str, History] = {}
     # When the done marker was last modified, if it exists.
     marker_time: float | None = None
 

@@ -105,7 +105,7 @@ def test_an_input_that_changes_under_a_job_spoils_no_average(run, fault):
             {
                 "vanish": path.unlink,
                 "shrink": lambda: os.truncate(path, 500),
-                "overwrite": lambda: save(path, 10),
+                "overwrite": lambda: save(path, 10, at=SETTLED - 1),
             }[fault]()
 
     assert reconcile(run, average="last:3", before_job=strike).said("changed or vanished")

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 
 from ckptd.config.policy import Policy
-from ckptd.discovery import Scanner, find_runs
+from ckptd.discovery import References, Scanner, find_runs
+from ckptd.model.run import Run
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -53,7 +54,9 @@ def policy(**table):
 
 
 def scan(run, before=None, *, root=None, **table):
-    return Scanner(run, root or run).scan(policy(**table), before or {})
+    """`before` is an earlier scan, or only its sightings."""
+    memory = (before.sightings, before.histories) if isinstance(before, Run) else (before or {},)
+    return Scanner(run, root or run, references=References(root or run)).scan(policy(**table), *memory)
 
 
 def runs_below(root, **table):

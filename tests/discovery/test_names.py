@@ -59,6 +59,7 @@ def test_the_number_that_counts_progress(name, key, step):
         *("model_batch32.pt", "model_20240131.pt", "model_1706702401.pt", "model_2024-01-31.pt"),
         *("last.ckpt", "last-v1.ckpt", "last5.pt", "best_3.pt", "avg_10.pt", "epoch-30-avg-10.pt"),
         *("valid.acc.ave_5best.pth", "checkpoint.best_loss_1.2345.pt", "model_acc_85.pt", "run2", "exp_1"),
+        *("ensemble_model_2.pt", "model_31012024.pt", "model_01312024.pt", "net_240131.pt", "sd-v1-4.ckpt"),
         *("model_" + "9" * 40 + ".pt", "epoch_0.5.pt", "model_٣.pt", "model_².pt"),
     ],
 )
