@@ -281,7 +281,7 @@ class _Scan:
         series, hints = [], []
         warnings: list[str] = []
         for group in groups:
-            is_progress = not compare or self._counts_progress(group)
+            is_progress = not compare or group.key in scored.matched or self._counts_progress(group)
             trainings = Trainings(group, parts[group.key], self.timeline.sightings, is_progress=is_progress)
             if compare:
                 trainings.compare_new_saves(self._locate, self.policy.weights_key)
@@ -294,11 +294,8 @@ class _Scan:
         return tuple(series), warnings, hints
 
     def _counts_progress(self, group: Group) -> bool:
-        """Whether a pattern, a word, a log or a stored counter shows that the number in the names does."""
+        """Whether a pattern, a word or a stored counter shows that the number in the names does."""
         if group.family.claimed or group.family.says_progress:
-            return True
-        logged = [self.timeline.sightings[save.item.entry.name].scores for save in group.saves]
-        if len(logged) > 1 and all(each and each.values for each in logged[: max(2, len(logged) - 1)]):
             return True
         clues = [self.built[save.item.entry.name].clues for save in group.saves]
         stored = [field_counters(each) | each.row for each in clues]

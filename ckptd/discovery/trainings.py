@@ -25,7 +25,7 @@ MAX_COMPARED_ONE_BY_ONE = 64
 
 def counts_progress(steps: Sequence[int], stored: Sequence[Mapping[str, int]]) -> bool:
     """Whether a counter in the saves keeps pace with the number in their names. Five seeds' epochs do not."""
-    for unit in ("step", "epoch"):
+    for unit in {unit for each in stored for unit in each}:
         pairs = sorted({(step, each[unit]) for step, each in zip(steps, stored, strict=True) if unit in each})
         if len(pairs) < 2 or not all(a < b and x < y for (a, x), (b, y) in pairwise(pairs)):
             continue

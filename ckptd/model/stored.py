@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from ckptd.model.health import Health
-from ckptd.model.sighting import Sighting
+from ckptd.model.sighting import History, Sighting
 
 
 class Stored(Struct, frozen=True, kw_only=True):
@@ -39,6 +39,7 @@ class Facts(Stored, frozen=True, kw_only=True):
 
     version: int = 1
     sightings: dict[str, Sighting] = {}
+    histories: dict[str, History] = {}
     # By checkpoint stamp.
     health: dict[str, Health] = {}
     # By `CheckedSeries.since_rewind`: the tensors that were not finite at its recorded start.

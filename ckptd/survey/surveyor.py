@@ -89,6 +89,7 @@ class Surveyor:
             run = self.scanner.scan(
                 policy,
                 restored | facts.sightings,
+                facts.histories,
                 copied=facts.inode not in (0, inode),
                 remote=self.remote,
                 read_logs=self._read_logs,
@@ -147,6 +148,7 @@ def _updated(facts: Facts, run: Run, entries: Sequence[TrashEntry]) -> Facts:
     return replace(
         facts,
         sightings=run.sightings,
+        histories=run.histories,
         health={stamp: health for stamp, health in facts.health.items() if stamp in stamps},
         archived={identity: path for identity, path in facts.archived.items() if identity in identities},
         rotated=facts.rotated or bool(vanished) or any(each.held_only for each in checkpoints),

@@ -58,6 +58,13 @@ def test_seeds_that_stopped_at_different_epochs_or_share_a_frozen_part_are_no_se
     assert scan(tmp_path).series == ()
 
 
+def test_a_log_of_each_seeds_own_epochs_makes_no_series_of_the_seeds(tmp_path):
+    for seed in range(5):
+        save(tmp_path / f"model_{seed}.pt", trained(seed)[-1])
+    write(tmp_path / "log.csv", "epoch,val_loss\n" + "".join(f"{n},0.{n}\n" for n in range(50)))
+    assert scan(tmp_path).series == ()
+
+
 def test_shards_and_other_architectures_are_no_series(tmp_path):
     for number in (1, 2, 3):
         save_file({f"layer{number}.weight": torch.ones(2, 2)}, tmp_path / f"model-{number}.safetensors")
