@@ -4,6 +4,7 @@ Importing it loads neither torch nor numpy. Only arithmetic loads torch, so `che
 """
 
 from ckptd.averaging.health import QUICK_BYTES, check
+from ckptd.averaging.inputs import AccumulatorError
 from ckptd.averaging.operations import average, export, fold, slim
 
-__all__ = ["QUICK_BYTES", "average", "check", "export", "fold", "slim"]
+__all__ = ["QUICK_BYTES", "AccumulatorError", "average", "check", "export", "fold", "slim"]

@@ -1,63 +1,133 @@
-"""A running average's state: a safetensors file of each floating-point weight, one size wider."""
+"""A running average's state: a safetensors file of the mean of each floating-point weight, one size wider.
 
+Roles are applied only when the average is exported. For that, the file also records what the earlier inputs
+showed: a digest of each tensor that must not change, and the zeros of each tensor that may be pruned.
+"""
+
+import struct
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
 
-from ckptd.averaging.inputs import Input, match
+from ckptd.averaging.inputs import AccumulatorError, Input
+from ckptd.averaging.planning import Inputs, Mixture
+from ckptd.averaging.roles import pruning
+from ckptd.averaging.values import worst_value
 from ckptd.formats import safetensors
 from ckptd.formats.dtypes import FLOATS, REAL_PART
-from ckptd.formats.files import InputFile
+from ckptd.formats.files import InputFile, write_at
+from ckptd.formats.names import plain_names
 from ckptd.formats.protocol import Values
 from ckptd.formats.tensors import Tensor
-from ckptd.model.errors import DamagedError
+from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.text import printable
 
-_VERSION_KEY, _VERSION = "ckptd.accumulator", "1"
+# Version 1 has no checksums, digests or zeros.
+_VERSION_KEY, _VERSION = "ckptd.accumulator", "2"
 _INDEX_KEY = "ckptd.index"
+_CHECKSUMS = "ckptd.checksums"
+_ZEROS = "ckptd.zeros/"
 
 
-class _Index(msgspec.Struct):
-    # Tied names are stored once: each further name, with the one that is stored.
+class _AccumulatorIndex(msgspec.Struct):
+    # Tied names are stored once. This maps each further name to the one that is stored.
     ties: dict[str, str]
     extras: list[str]
+    # The following go by plain names.
+    digests: dict[str, str] = {}
+    # In these tensors a save did not keep the zeros of the one before, so they are not pruned.
+    regrown: list[str] = []
 
 
-def open_accumulator(path: Path, stack: ExitStack) -> Input:
+class RunningMean(msgspec.Struct, frozen=True):
+    """An open accumulator."""
+
+    means: Input
+    # For each plain name, a tensor that is zero where the last input was, unless that had no zeros.
+    zeros: Mapping[str, Tensor]
+    regrown: frozenset[str]
+
+
+def open_accumulator(path: Path, stack: ExitStack) -> RunningMean:
     try:
         file = safetensors.SafetensorsFile(stack.enter_context(InputFile(path)))
-        if file.missing:
-            raise DamagedError(file.missing)
-        metadata = file.metadata or {}
-        if metadata.get(_VERSION_KEY) != _VERSION:
-            raise DamagedError("it is not one that this version of ckptd wrote")
-        index = msgspec.json.decode(metadata[_INDEX_KEY], type=_Index)
+        metadata, stored = file.metadata or {}, dict(file.stored)
+        version = metadata.get(_VERSION_KEY)
+        if version is not None and version not in ("1", _VERSION):
+            raise UnsupportedError(f"a newer ckptd wrote the running average {printable(path)}")
+        if file.missing or version is None:
+            raise DamagedError(file.missing or "it is not one that ckptd wrote")
+        index = msgspec.json.decode(metadata[_INDEX_KEY], type=_AccumulatorIndex)
+        zeros: dict[str, Tensor] = {}
+        if version == "1":
+            zeros = {plain: stored[name] for name, plain in plain_names(stored).items()}
+        else:
+            table = bytearray(stored[_CHECKSUMS].nbytes)
+            stored.pop(_CHECKSUMS).read(0, memoryview(table))
+            for name, (crc,) in zip(sorted(stored), struct.iter_unpack("<I", table), strict=True):
+                stored[name].crc = crc
+                if name.startswith(_ZEROS):
+                    worst_value(name, stored[name])
+                    zeros[name.removeprefix(_ZEROS)] = stored.pop(name)
         for name in index.extras:
-            file.stored[name].kind = "extra"
-        return Input(path, file.stored | {name: file.stored[first] for name, first in index.ties.items()})
-    except (DamagedError, KeyError, msgspec.DecodeError) as error:
-        raise DamagedError(
+            stored[name].kind = "extra"
+        tensors = stored | {name: stored[first] for name, first in index.ties.items()}
+        return RunningMean(Input(path, tensors, index.digests), zeros, frozenset(index.regrown))
+    except (DamagedError, KeyError, ValueError, struct.error, msgspec.DecodeError) as error:
+        raise AccumulatorError(
             f"cannot read the running average {printable(path)}: {printable(error)}"
         ) from error
 
 
-def floats_of(checkpoint: Input) -> Input:
-    """Only what an accumulator holds."""
-    tensors = checkpoint.tensors.items()
-    return Input(checkpoint.path, {name: t for name, t in tensors if t.dtype in FLOATS and t.kind != "fixed"})
+def zero_histories(inputs: Inputs, running: RunningMean | None) -> dict[str, list[Tensor]]:
+    """For each tensor that may be pruned, the saves that show it, with the accumulator's zeros first."""
+    histories = {name: inputs.histories[name] for name in inputs.may_be_pruned()}
+    if running is None:
+        return histories
+    plain = plain_names(inputs.real[-1].tensors)
+    return {
+        name: [running.zeros[plain[name]], *saves[1:]] if plain[name] in running.zeros else saves[1:]
+        for name, saves in histories.items()
+        if plain[name] not in running.regrown
+    }
 
 
-def plan(inputs: Sequence[Input]) -> tuple[dict[str, Tensor], dict[Tensor, list[Tensor]]]:
-    """The new accumulator's tensors by name, and the parts of each, one from each input."""
-    *older, newest = map(floats_of, inputs)
-    targets: dict[Tensor, Tensor] = {}
-    parts: dict[Tensor, list[Tensor]] = {}
-    for tensor, others in match(newest, older).items():
-        targets[tensor] = target = Tensor(dtype=_wider(tensor.dtype), shape=tensor.shape, kind=tensor.kind)
-        parts[target] = [part.arranged(()) for part in (*others, tensor)]
-    return {name: targets[tensor] for name, tensor in newest.tensors.items() if tensor in targets}, parts
+class NewAccumulator:
+    """The accumulator that holds `inputs`, the first of which is the means of `running` if there is one."""
+
+    def __init__(self, inputs: Inputs, running: RunningMean | None, weights: Sequence[float]) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._index = _AccumulatorIndex({}, [], inputs.digests, sorted(running.regrown) if running else [])
+        first_names: dict[Tensor, str] = {}
+        parts = {}
+        for name, saves in inputs.histories.items():
+            newest = saves[-1]
+            if first_names.setdefault(newest, name) != name:
+                self._index.ties[name] = first_names[newest]
+                continue
+            self.tensors[name] = target = Tensor(dtype=_wider(newest.dtype), shape=newest.shape)
+            self._index.extras += [name] * (newest.kind == "extra")
+            parts[target] = inputs.arranged(
+                name, [part for part, w in zip(saves, weights, strict=True) if w], ()
+            )
+        self.mixture = Mixture(parts, [weight for weight in weights if weight])
+
+        plain = plain_names(inputs.real[-1].tensors)
+        for name, history in zero_histories(inputs, running).items():
+            if not pruning.keeps_zeros(history):
+                self._index.regrown.append(plain[name])
+            elif pruning.has_zeros(history[-1]):
+                self.tensors[_ZEROS + plain[name]] = pruning.zeros_of(history[-1])
+
+    def write(self, out: Path, values: Values) -> None:
+        table = Tensor(dtype="uint32", shape=(len(self.tensors),))
+        metadata = {_VERSION_KEY: _VERSION, _INDEX_KEY: msgspec.json.encode(self._index).decode()}
+        with safetensors.laid_out(out, {**self.tensors, _CHECKSUMS: table}, metadata) as (fd, offsets):
+            places = [(self.tensors[name], offsets[name]) for name in sorted(self.tensors)]
+            crcs = values.place(fd, places, checksums=True)
+            write_at(fd, offsets[_CHECKSUMS], struct.pack(f"<{len(crcs)}I", *crcs))
 
 
 def _wider(dtype: str) -> str:
@@ -65,11 +135,3 @@ def _wider(dtype: str) -> str:
     if dtype in REAL_PART:
         return "complex64" if narrow else "complex128"
     return "float32" if narrow else "float64"
-
-
-def write(out: Path, tensors: Mapping[str, Tensor], values: Values) -> None:
-    first: dict[Tensor, str] = {}
-    ties = {name: first[tensor] for name, tensor in tensors.items() if first.setdefault(tensor, name) != name}
-    index = _Index(ties, [name for tensor, name in first.items() if tensor.kind == "extra"])
-    metadata = {_VERSION_KEY: _VERSION, _INDEX_KEY: msgspec.json.encode(index).decode()}
-    safetensors.write_file(out, {name: tensor for tensor, name in first.items()}, metadata, values)

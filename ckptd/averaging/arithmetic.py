@@ -9,6 +9,7 @@ import torch
 from ckptd.averaging import pooling
 from ckptd.averaging.pieces import CHUNK, Chunk, ChunkReader
 from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.tensors import Tensor
 
 
 @contextmanager
@@ -33,7 +34,12 @@ class ChunkAverager:
     """
 
     def __init__(
-        self, reader: ChunkReader, weights: Sequence[float], targets_exist: bool, capacity: int = CHUNK
+        self,
+        reader: ChunkReader,
+        weights: Sequence[float],
+        targets_exist: bool,
+        suspects: set[Tensor],
+        capacity: int = CHUNK,
     ) -> None:
         # Equal weights become a power of two, so that their mean is a plain sum, divided once. They add up
         # to at most 1, so that no sum overflows. None is 0 in float32, which would turn infinity into NaN.
@@ -45,6 +51,7 @@ class ChunkAverager:
         self._reader = reader
         self._targets_exist = targets_exist
         self._capacity = capacity
+        self._suspects = suspects
         self._buffers: dict[tuple[str, str], tuple[torch.Tensor, memoryview]] = {}
 
     def _buffer(self, purpose: str, dtype: str, count: int, rows: int = 1) -> tuple[torch.Tensor, memoryview]:
@@ -89,22 +96,30 @@ class ChunkAverager:
         least = torch.finfo(total.dtype).tiny
         for index, (narrow, factor) in enumerate(zip(inputs, self._factors, strict=True)):
             numbers = narrow if narrow.dtype == total.dtype else widened.copy_(narrow)
-            if index:
-                total.add_(numbers, alpha=max(factor, least))
-            else:
-                torch.mul(numbers, max(factor, least), out=total)
             if bounded:
                 self._track_bounds(numbers, first=not index)
+            if not index:
+                torch.mul(numbers, max(factor, least), out=total)
+            elif self._equal and numbers is widened:
+                total.add_(numbers, alpha=factor)
+            else:
+                # `add_` with `alpha` rounds once on some processors and twice on others. That makes no
+                # difference only above, where a widened number times a power of two is exact.
+                total.add_(torch.mul(numbers, max(factor, least), out=widened))
         if self._total != 1:
             total.div_(self._total)
         if bounded:
-            total.clamp_(self._buffer("low", wide, count)[0], self._buffer("high", wide, count)[0])
+            # `clamp_` would pick between 0 and -0 differently on different processors.
+            low, high = self._buffer("low", wide, count)[0], self._buffer("high", wide, count)[0]
+            torch.where(total < low, low, torch.where(total > high, high, total), out=total)
         if any(dtype != target for dtype in parts):
             _keep_finite(total, getattr(torch, target))
         result, data = self._buffer("narrow", target, count)
         result.copy_(total)
-        if self._targets_exist and math.isnan(total.sum()):
-            self._restore_nans(chunk, total, result)
+        if not math.isfinite(total.sum()):
+            self._suspects.update(piece.output.target for piece in chunk.pieces)
+            if self._targets_exist:
+                self._restore_nans(chunk, total, result)
         return data
 
     def _track_bounds(self, numbers: torch.Tensor, first: bool) -> None:

@@ -25,18 +25,22 @@ class Engine:
         self,
         parts: Mapping[Tensor, Sequence[Tensor]],
         weights: Sequence[float],
+        replacements: Mapping[Tensor, Tensor] | None = None,
         *,
         threads: int = 1,
         progress: ReportBytes | None = None,
         targets_exist: bool = True,
     ) -> None:
-        """Each key of `parts` becomes the mean of its parts; other tensors are copied.
+        """Each key of `parts` becomes the mean of its parts. Other tensors are replaced, or else copied.
 
         `targets_exist` is false where the keys only describe the output, and cannot be read.
         `progress` gets the bytes of the output that are done and due, on the caller's thread.
         """
         self._parts = parts
         self._weights = weights
+        self._replacements = replacements or {}
+        # These means may hold a value that is not finite.
+        self.suspects: set[Tensor] = set()
         self._threads = threads
         self._progress = progress
         self._targets_exist = targets_exist
@@ -85,7 +89,7 @@ class Engine:
             self._progress(self._due if finished else min(self._done, self._due), self._due)
 
     def _output(self, tensor: Tensor, offset: int = 0) -> OutputTensor:
-        return OutputTensor(tensor, self._parts.get(tensor, ()), offset)
+        return OutputTensor(self._replacements.get(tensor, tensor), self._parts.get(tensor, ()), offset)
 
     def _compute(self, chunk: Chunk) -> memoryview:
         if len(chunk.types) == 1:
@@ -101,9 +105,11 @@ class Engine:
         from ckptd.averaging.arithmetic import ChunkAverager
 
         if count > pieces.CHUNK:  # a whole tensor, whose buffers are not worth keeping
-            return ChunkAverager(self._reader, self._weights, self._targets_exist, count)
+            return ChunkAverager(self._reader, self._weights, self._targets_exist, self.suspects, count)
         if not hasattr(self._local, "averager"):
-            self._local.averager = ChunkAverager(self._reader, self._weights, self._targets_exist)
+            self._local.averager = ChunkAverager(
+                self._reader, self._weights, self._targets_exist, self.suspects
+            )
         averager: ChunkAverager = self._local.averager
         return averager
 

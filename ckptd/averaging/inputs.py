@@ -1,7 +1,7 @@
 """Opens the inputs of an average, and finds each tensor of the newest in all the others."""
 
 import resource
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -10,7 +10,6 @@ from msgspec import Struct
 from ckptd import formats
 from ckptd.averaging.pieces import ChecksumError
 from ckptd.formats.dtypes import FLOATS, REAL_PART
-from ckptd.formats.files import BLOCK
 from ckptd.formats.limits import ChangedError
 from ckptd.formats.names import part_of_a_model, plain_names
 from ckptd.formats.protocol import TensorSource
@@ -19,9 +18,20 @@ from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError
 from ckptd.model.text import printable
 
 
+class AccumulatorError(DamagedError):
+    """A running average's state is damaged, so the average has to start afresh."""
+
+
 class Input(Struct, frozen=True):
     path: Path
     tensors: Mapping[str, Tensor]
+    # Only an accumulator has these. They stand for its inputs' tensors that have no mean, by plain name.
+    digests: Mapping[str, str] | None = None
+
+    @property
+    def is_mean(self) -> bool:
+        """It is an accumulator, which holds only floats."""
+        return self.digests is not None
 
     @property
     def label(self) -> str:
@@ -65,7 +75,22 @@ def naming_damage(inputs: Sequence[Input]) -> Iterator[None]:
             if tensor is error.tensor
         )
         holder, what = next(holders, (inputs[-1], "a tensor"))
-        raise DamagedError(f"{holder.label} is damaged: the checksum of {what} does not match") from None
+        raise _damaged(holder, f"the checksum of {what} does not match") from None
+
+
+@contextmanager
+def naming(holder: Input) -> Iterator[None]:
+    """Say which input it was in which damage was found."""
+    try:
+        yield
+    except ChangedError:
+        raise
+    except DamagedError as error:
+        raise _damaged(holder, str(error)) from None
+
+
+def _damaged(holder: Input, problem: str) -> DamagedError:
+    return (AccumulatorError if holder.is_mean else DamagedError)(f"{holder.label} is damaged: {problem}")
 
 
 def _allow_open_files() -> None:
@@ -75,53 +100,55 @@ def _allow_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def match(newest: Input, others: Sequence[Input]) -> dict[Tensor, list[Tensor]]:
-    """For each tensor of `newest` that is to be averaged, its counterpart in each of the others."""
-    aligned = [(other, _align(newest, other)) for other in others]
-    matches: dict[Tensor, list[Tensor]] = {}
+def match(
+    newest: Input, others: Sequence[Input], optional: Collection[str], same: Collection[str]
+) -> dict[str, list[Tensor]]:
+    """For each float of `newest` that is to be averaged, its counterpart in each of the others, and itself.
+
+    A tensor that is `optional` need not match. One that must be the `same` is not averaged.
+    """
+    aligned = [(other, align(newest, other)) for other in others]
+    for other, tensors in aligned:
+        for name in sorted(tensors.keys() - newest.tensors.keys()):
+            if tensors[name].kind != "extra":
+                raise _mismatch(other, newest, f"only the first has the tensor {name!r}")
+    matches = {}
     for name, tensor in newest.tensors.items():
-        parts = [tensors.get(name) for _, tensors in aligned]
-        problems = (_problem(tensor, part) for part in parts)
-        for (other, _), problem in zip(aligned, problems, strict=True):
-            if problem and tensor.kind == "extra":
-                break
-            if problem:
-                raise CkptdError(
-                    f"{other.label} does not match {newest.label}: the tensor {name!r} {problem}. "
-                    "Average only checkpoints of one model, or pick the model with weights_key"
-                )
-        else:
-            if tensor.dtype in FLOATS and tensor.kind != "fixed" and tensor not in matches:
-                matches[tensor] = [part.arranged(tensor.order) for part in parts if part]
+        is_averaged = tensor.dtype in FLOATS and name not in same
+        parts = []
+        for other, tensors in aligned:
+            if other.is_mean and not is_averaged:
+                continue
+            if not (problem := _problem(tensor, tensors.get(name))):
+                parts.append(tensors[name])
+            elif tensor.kind != "extra" and name not in optional:
+                raise _mismatch(other, newest, f"the tensor {name!r} {problem}")
+        if is_averaged and len(parts) == len(others):
+            matches[name] = [*parts, tensor]
     return matches
 
 
-def _align(newest: Input, other: Input) -> Mapping[str, Tensor]:
-    """The other's tensors under the newest's names."""
+def align(newest: Input, other: Input) -> Mapping[str, Tensor]:
+    """The other's tensors, under the newest's names where it has them."""
     if other.tensors.keys() == newest.tensors.keys():
         return other.tensors
     spelling = {plain: name for name, plain in plain_names(newest.tensors).items()}
-    aligned = {}
-    for name, plain in plain_names(other.tensors).items():
-        if plain in spelling:
-            aligned[spelling[plain]] = other.tensors[name]
-        elif other.tensors[name].kind != "extra":
-            raise CkptdError(
-                f"{other.label} does not match {newest.label}: only the first has the tensor {name!r}. "
-                "Average only checkpoints of one model, or pick the model with weights_key"
-            )
-    return aligned
+    return {
+        spelling.get(plain, name): other.tensors[name] for name, plain in plain_names(other.tensors).items()
+    }
+
+
+def _mismatch(older: Input, newest: Input, problem: str) -> CkptdError:
+    return CkptdError(
+        f"{older.label} does not match {newest.label}: {problem}. "
+        "Average only checkpoints of one model, or pick the model with weights_key"
+    )
 
 
 def _problem(tensor: Tensor, part: Tensor | None) -> str:
     """How `part` fails to stand for `tensor`, said of the older input first."""
     if part is None:
         return "is only in the second"
-    if tensor.kind == "fixed" or part.kind == "fixed":
-        alike = (part.dtype, part.shape, part.encoding) == (tensor.dtype, tensor.shape, tensor.encoding)
-        if alike and _same_bytes(tensor, part.arranged(tensor.order)):
-            return ""
-        return "differs, and has no mean because it is quantized or lays out a sparse tensor"
     if part.shape != tensor.shape:
         return f"has shape {list(part.shape)} in the first and {list(tensor.shape)} in the second"
     if part.dtype != tensor.dtype and _kind(part) != _kind(tensor):
@@ -133,15 +160,3 @@ def _problem(tensor: Tensor, part: Tensor | None) -> str:
 
 def _kind(tensor: Tensor) -> tuple[bool, bool]:
     return tensor.dtype in FLOATS, tensor.dtype in REAL_PART
-
-
-def _same_bytes(first: Tensor, second: Tensor) -> bool:
-    size = first.nbytes
-    step = max(size, 1) if "whole" in (first.access, second.access) else BLOCK
-    for start in range(0, size, step):
-        ours, theirs = bytearray(min(step, size - start)), bytearray(min(step, size - start))
-        first.read(start, memoryview(ours))
-        second.read(start, memoryview(theirs))
-        if ours != theirs:
-            return False
-    return True

@@ -1,24 +1,28 @@
 """What workers ask of the engine. Each writes a new `out`, or fails and leaves none.
 
-The caller stages, syncs and renames. `OSError`, a full disk's included, propagates.
+The caller stages, syncs and renames. `OSError`, a full disk's included, propagates. The modules that import
+torch are imported late, so that `slim` and the health checks do without it.
 """
 
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ckptd.averaging import accumulator as accumulators
 from ckptd.averaging.engine import Engine, ReportBytes
-from ckptd.averaging.inputs import Input, match, naming_damage, open_input, open_source
+from ckptd.averaging.inputs import Input, naming_damage, open_input, open_source
 from ckptd.averaging.schemes import weights_for, weights_of_shares
 from ckptd.formats.protocol import Values
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import UsageError
 from ckptd.model.run import Contents
+
+if TYPE_CHECKING:
+    from ckptd.averaging.planning import Inputs, Mixture
 
 
 def average(
@@ -26,6 +30,7 @@ def average(
     out: Path,
     *,
     weights: Sequence[float] | None = None,
+    several_runs: bool = False,
     contents: Contents = "model",
     weights_key: Sequence[str] = (),
     threads: int = 2,
@@ -34,20 +39,29 @@ def average(
     """The weighted mean of `inputs`, oldest first, in the format and the structure of the last.
 
     An input whose weight is zero is not opened, but the last gives its integers and structure all the same.
+    If the inputs come from `several_runs`, LoRA adapters are joined by rank.
     """
-    *shares, newest_share = weights_for("uniform" if weights is None else weights, len(inputs))
+    from ckptd.averaging import adapters
+
+    shares = weights_for("uniform" if weights is None else weights, len(inputs))
     with _creating(out) as stack:
-        used = [(path, share) for path, share in zip(inputs, shares, strict=False) if share]
-        older = [open_input(path, weights_key, stack) for path, _ in used]
+        opened = [
+            open_input(path, weights_key, stack)
+            for path, share in zip(inputs[:-1], shares, strict=False)
+            if share
+        ]
+        shares = [*filter(None, shares[:-1]), shares[-1]]
         source = open_source(inputs[-1], weights_key, stack)
-        newest = Input(inputs[-1], source.tensors)
-        stack.enter_context(naming_damage([*older, newest]))
-        parts = match(newest, older)
-        shares = [share for _, share in used]
-        if newest_share:
-            parts = {tensor: [*others, tensor] for tensor, others in parts.items()}
-            shares.append(newest_share)
-        _write(partial(source.write, out, contents), parts, shares, threads, progress)
+        opened.append(Input(inputs[-1], source.tensors))
+        stack.enter_context(naming_damage(opened))
+        if several_runs and len(opened) > 1 and adapters.must_be_joined(opened):
+            joined = adapters.JoinedAdapter(opened, shares, contents)
+            matched, write = joined.others, partial(joined.write, out)
+        else:
+            matched, write = _matched(opened, shares), partial(source.write, out, contents)
+        zeros = {name: matched.histories[name] for name in matched.may_be_pruned()}
+        suspects = _write(write, matched.mixture(shares, zeros), threads, progress)
+        matched.refuse_non_finite(_names(matched.stored, suspects), shares)
 
 
 def fold(
@@ -64,20 +78,20 @@ def fold(
 
     With no accumulator to start from, the first input is taken as it is, whatever its share.
     """
+    from ckptd.averaging import accumulator as accumulators
+
     if not inputs or len(inputs) != len(shares):
         raise UsageError("a running average needs at least one input, and one share for each")
     weights = weights_of_shares(shares if accumulator else shares[1:])
     with _creating(out) as stack:
-        opened = [accumulators.open_accumulator(accumulator, stack)] if accumulator else []
+        running = accumulators.open_accumulator(accumulator, stack) if accumulator else None
+        opened = [running.means] if running else []
         opened += [open_input(path, weights_key, stack) for path in inputs]
         stack.enter_context(naming_damage(opened))
-        targets, parts = accumulators.plan(opened)
-        parts = {
-            target: [part for part, weight in zip(all_parts, weights, strict=True) if weight]
-            for target, all_parts in parts.items()
-        }
-        write = partial(accumulators.write, out, targets)
-        _write(write, parts, [weight for weight in weights if weight], threads, progress, targets_exist=False)
+        matched = _matched(opened, weights)
+        new = accumulators.NewAccumulator(matched, running, weights)
+        suspects = _write(partial(new.write, out), new.mixture, threads, progress, targets_exist=False)
+        matched.refuse_non_finite(_names(new.tensors, suspects), weights)
 
 
 def export(
@@ -91,12 +105,17 @@ def export(
     progress: ReportBytes | None = None,
 ) -> None:
     """An accumulator's values in the format, the types and the structure of `newest`."""
+    from ckptd.averaging import accumulator as accumulators
+
     with _creating(out) as stack:
         source = open_source(newest, weights_key, stack)
-        floats = accumulators.floats_of(Input(newest, source.tensors))
-        stack.enter_context(naming_damage([floats]))
-        parts = match(floats, [accumulators.open_accumulator(accumulator, stack)])
-        _write(partial(source.write, out, contents), parts, [1.0], threads, progress)
+        running = accumulators.open_accumulator(accumulator, stack)
+        opened = [running.means, Input(newest, source.tensors)]
+        stack.enter_context(naming_damage(opened))
+        matched = _matched(opened, [1, 0])
+        mixture = matched.mixture([1, 0], accumulators.zero_histories(matched, running))
+        suspects = _write(partial(source.write, out, contents), mixture, threads, progress)
+        matched.refuse_non_finite(_names(source.tensors, suspects), [1, 0])
 
 
 def slim(path: Path, out: Path, *, weights_key: Sequence[str] = ()) -> None:
@@ -107,20 +126,40 @@ def slim(path: Path, out: Path, *, weights_key: Sequence[str] = ()) -> None:
         source.write(out, "model", Engine({}, []))
 
 
+def _matched(opened: Sequence[Input], weights: Sequence[float]) -> "Inputs":
+    from ckptd.averaging.planning import Inputs
+
+    matched = Inputs(opened)
+    matched.refuse_zeroed(weights)
+    return matched
+
+
+def _names(tensors: Mapping[str, Tensor], wanted: Collection[Tensor]) -> list[str]:
+    return [name for name, tensor in tensors.items() if tensor in wanted]
+
+
 def _write(
     write: Callable[[Values], None],
-    parts: Mapping[Tensor, Sequence[Tensor]],
-    weights: Sequence[float],
+    mixture: "Mixture",
     threads: int,
     progress: ReportBytes | None,
     targets_exist: bool = True,
-) -> None:
+) -> Collection[Tensor]:
+    """Returns the tensors whose means may not be finite."""
     from ckptd.averaging.arithmetic import single_threaded
 
-    engine = Engine(parts, weights, threads=threads, progress=progress, targets_exist=targets_exist)
+    engine = Engine(
+        mixture.parts,
+        mixture.weights,
+        mixture.replacements,
+        threads=threads,
+        progress=progress,
+        targets_exist=targets_exist,
+    )
     with single_threaded():
         write(engine)
     engine.report(finished=True)
+    return engine.suspects
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from operator import mul
 
 from ckptd.model.errors import UsageError
 from ckptd.model.text import counted
@@ -33,7 +34,8 @@ def _named(scheme: str, count: int, decay: float | None) -> list[float]:
         case "ema":
             if decay is None or not 0 < decay < 1:
                 raise UsageError('the weights "ema" need a decay above 0 and below 1, such as 0.9')
-            return [decay**age for age in reversed(range(count))]
+            # `pow` may round differently on different processors, and a product does not.
+            return list(accumulate([decay] * (count - 1), mul, initial=1.0))[::-1]
         case "one_minus_sqrt":
             return _one_minus_sqrt(count - 1)
     raise UsageError(

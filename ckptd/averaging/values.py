@@ -1,5 +1,6 @@
 """Reads a tensor's bytes to learn simple facts about its values, without torch."""
 
+import hashlib
 from collections.abc import Iterator
 
 from zlib_ng import zlib_ng
@@ -43,7 +44,14 @@ def is_zero(tensor: Tensor) -> bool:
 def are_equal(first: Tensor, second: Tensor) -> bool:
     if (first.dtype, first.shape, first.encoding) != (second.dtype, second.shape, second.encoding):
         return False
-    return all(ours == theirs for ours, theirs in blocks_of(first, second.arranged(first.order)))
+    return all(ours == theirs for ours, theirs in blocks_of(first.arranged(()), second.arranged(())))
+
+
+def digest_of(tensor: Tensor) -> str:
+    total = hashlib.blake2b(ascii((tensor.dtype, tensor.shape, tensor.encoding)).encode(), digest_size=10)
+    for (block,) in blocks_of(tensor.arranged(())):
+        total.update(block)
+    return total.hexdigest()
 
 
 def worst_value(name: str, tensor: Tensor, share: float | None = None) -> NonFinite | None:

@@ -3,8 +3,8 @@
 import glob
 import math
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -176,20 +176,33 @@ def write_file(
     like: Mapping[str, HeaderEntry] | None = None,
 ) -> None:
     """Write row-major tensors. `like` gives their types and shapes as another header spelt them."""
-    header: dict[str, object] = {} if metadata is None else {"__metadata__": metadata}
-    places = []
+    for name, tensor in tensors.items():
+        if tensor.dtype not in CODES or tensor.dtype == "complex128":
+            raise UnsupportedError(f"the tensor {name!r} is {tensor.dtype}, which safetensors cannot hold")
+    with laid_out(out, tensors, metadata, like) as (fd, offsets):
+        values.place(fd, [(tensors[name], offset) for name, offset in offsets.items()])
+
+
+@contextmanager
+def laid_out(
+    out: Path,
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str] | None,
+    like: Mapping[str, HeaderEntry] | None = None,
+) -> Iterator[tuple[int, dict[str, int]]]:
+    """A new file with its header written, and the offset at which each tensor's bytes belong."""
+    entries = {}
     end = 0
     # The widest type comes first, so that every tensor is aligned.
     for name, tensor in sorted(tensors.items(), key=lambda item: -ITEM_SIZE[item[1].dtype]):
         code, shape = (like[name].dtype, like[name].shape) if like else (CODES[tensor.dtype], tensor.shape)
-        places.append((tensor, end))
-        header[name] = HeaderEntry(code, shape, (end, end + tensor.nbytes))
+        entries[name] = HeaderEntry(code, shape, (end, end + tensor.nbytes))
         end += tensor.nbytes
-    text = msgspec.json.encode(header)
+    text = msgspec.json.encode(entries if metadata is None else {"__metadata__": metadata, **entries})
     text += b" " * (-len(text) % 8)
     with created(out) as fd:
         write_at(fd, 0, len(text).to_bytes(8, "little") + text)
-        values.place(fd, [(tensor, 8 + len(text) + offset) for tensor, offset in places])
+        yield fd, {name: 8 + len(text) + entry.data_offsets[0] for name, entry in entries.items()}
 
 
 def _parse(text: bytes) -> tuple[dict[str, str] | None, dict[str, HeaderEntry]]:

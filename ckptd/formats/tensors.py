@@ -18,7 +18,7 @@ TensorKind = Literal["weight", "extra", "fixed"]
 
 
 class Tensor(Struct, eq=False, kw_only=True):
-    """Compared and hashed by identity. A format uses one of the two kinds below, or writes a third."""
+    """Compared and hashed by identity. A format uses one of the two classes below, or writes a third."""
 
     # A key of `dtypes.ITEM_SIZE`.
     dtype: str
@@ -46,7 +46,14 @@ class Tensor(Struct, eq=False, kw_only=True):
 
     def arranged(self, order: Shape) -> "Tensor":
         """The same values, read in another order."""
-        return self if order == self.order else structs.replace(self, order=order, crc=None)
+        if order == self.order:
+            return self
+        return LoadedTensor(dtype=self.dtype, shape=self.shape, kind=self.kind, order=order, load=self._whole)
+
+    def _whole(self) -> memoryview:
+        data = memoryview(bytearray(self.nbytes))
+        self.read(0, data)
+        return data
 
 
 class StoredTensor(Tensor, eq=False, kw_only=True):
@@ -91,6 +98,9 @@ class LoadedTensor(Tensor, eq=False, kw_only=True):
     @property
     def access(self) -> Literal["whole"]:
         return "whole"
+
+    def arranged(self, order: Shape) -> Tensor:
+        return self if order == self.order else structs.replace(self, order=order)
 
     def read(self, start: int, into: memoryview) -> None:
         import numpy as np

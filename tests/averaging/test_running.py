@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.optim import swa_utils
 
-from ckptd.averaging import export, fold
+from ckptd.averaging import AccumulatorError, export, fold
 from ckptd.model.errors import CkptdError, DamagedError
 from tests.averaging.saving import SAVERS, bits, load, save_all, trained
 
@@ -66,3 +67,31 @@ def test_a_file_that_is_no_accumulator_is_refused(tmp_path):
     (path,) = save_all(tmp_path, [{"w": torch.ones(1)}], SAVERS["safetensors"])
     with pytest.raises(DamagedError, match=r"running average .*model_0"):
         export(path, path, tmp_path / "out")
+
+
+@pytest.mark.parametrize("part", [slice(0, 50), slice(50, 100), slice(40, 41), slice(99, 100)], ids=str)
+def test_an_accumulator_that_is_partly_zeroed_is_refused(tmp_path, part):
+    states = [{"a.weight": torch.randn(90, 50).t(), "b.weight": torch.randn(90, 50)} for _ in range(3)]
+    paths = save_all(tmp_path, states)
+    fold(None, paths[:2], [1, 0.5], tmp_path / "state")
+    data = bytearray((tmp_path / "state").read_bytes())
+    start, end = part.start * len(data) // 100, part.stop * len(data) // 100
+    data[start:end] = bytes(end - start)
+    (tmp_path / "state").write_bytes(data)
+    with pytest.raises(AccumulatorError):
+        fold(tmp_path / "state", paths[2:], [1 / 3], tmp_path / "out")
+    with pytest.raises(AccumulatorError):
+        export(tmp_path / "state", paths[1], tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_accumulator_of_the_first_version_goes_on_and_loses_its_mean_of_masks(tmp_path):
+    metadata = {"ckptd.accumulator": "1", "ckptd.index": '{"ties":{},"extras":[]}'}
+    means = {"weight_orig": [2.0, 2.0], "weight_mask": [1.0, 0.5]}
+    save_file({name: torch.tensor(v).double() for name, v in means.items()}, tmp_path / "old", metadata)
+    paths = save_all(
+        tmp_path, [{"weight_orig": torch.full((2,), 5.0), "weight_mask": torch.tensor([1.0, 0])}]
+    )
+    fold(tmp_path / "old", paths, [1 / 3], tmp_path / "new")
+    export(tmp_path / "new", paths[0], tmp_path / "out")
+    assert [tensor.tolist() for tensor in load(tmp_path / "out").values()] == [[3, 3], [1, 0]]

@@ -1,0 +1,82 @@
+"""Tensors as numpy arrays, for the few whose output is more than a mean.
+
+Everything here works element by element, so the results are the same on every processor.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.tensors import Tensor
+
+Array = NDArray[Any]
+_STEP = 1 << 17
+
+
+class ComputedTensor(Tensor, eq=False, kw_only=True):
+    """A row-major tensor whose values are worked out from other tensors as they are read."""
+
+    # Given a first element and a count, it returns those values. Unsigned integers are taken as their bits.
+    compute: Callable[[int, int], Array]
+    sources: Sequence[Tensor] = ()
+
+    @property
+    def access(self) -> Literal["random", "sequential", "whole"]:
+        ways = {source.access for source in self.sources}
+        return "whole" if "whole" in ways else "sequential" if "sequential" in ways else "random"
+
+    def read(self, start: int, into: memoryview) -> None:
+        size = ITEM_SIZE[self.dtype]
+        values = np.ascontiguousarray(self.compute(start // size, len(into) // size))
+        if values.dtype.kind == "f":
+            values = torch.from_numpy(values).to(getattr(torch, self.dtype)).view(torch.uint8).numpy()
+        into[:] = values.data.cast("B")
+
+
+def holding(values: Array, like: Tensor) -> Tensor:
+    """A tensor with these values, in the type and the shape of another."""
+    flat = values.reshape(-1)
+    return ComputedTensor(dtype=like.dtype, shape=like.shape, compute=lambda at, count: flat[at : at + count])
+
+
+def size_of(tensor: Tensor) -> int:
+    return math.prod(tensor.shape)
+
+
+def ranges(*tensors: Tensor) -> Iterator[tuple[int, int]]:
+    """The start and the count of each part in which to read tensors of one size."""
+    size = size_of(tensors[0])
+    step = max(size, 1) if any(tensor.access == "whole" for tensor in tensors) else _STEP
+    return ((start, min(step, size - start)) for start in range(0, size, step))
+
+
+def bits(tensor: Tensor, start: int, count: int) -> Array:
+    """Row-major elements as unsigned integers."""
+    data = np.empty(count, f"<u{ITEM_SIZE[tensor.dtype]}")
+    tensor.arranged(()).read(start * data.itemsize, data.data.cast("B"))
+    return data
+
+
+def numbers(tensor: Tensor, start: int = 0, count: int | None = None) -> Array:
+    """Row-major real elements as float64. By default, all of them."""
+    data = bits(tensor, start, size_of(tensor) if count is None else count)
+    return torch.from_numpy(data.view(np.uint8)).view(getattr(torch, tensor.dtype)).double().numpy()
+
+
+def mean_of(parts: Sequence[Tensor], weights: Sequence[float]) -> ComputedTensor:
+    """The weighted mean in float64. A value that all parts share comes out as it is."""
+
+    def compute(start: int, count: int) -> Array:
+        last = numbers(parts[-1], start, count)
+        total = last.copy()
+        with np.errstate(invalid="ignore"):
+            for part, weight in zip(parts[:-1], weights, strict=False):
+                total += (numbers(part, start, count) - last) * (weight / math.fsum(weights))
+        return total
+
+    return ComputedTensor(dtype="float64", shape=parts[-1].shape, compute=compute, sources=parts)
