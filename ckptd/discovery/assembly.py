@@ -1,17 +1,27 @@
 """Decides which families of names are series of checkpoints, and gives each save its companions."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from difflib import SequenceMatcher
+from itertools import pairwise
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptd.discovery.entries import Entry, Kind, Place
-from ckptd.discovery.names import Family, Numbered, sort_names
+from ckptd.discovery.names import Family, Numbered, sort_names, stepless_key
 from ckptd.discovery.reader import Item, Reader
 from ckptd.discovery.reading import UNKNOWN
-from ckptd.discovery.words import TENSOR_SUFFIXES, Role, is_output, names_training_state, suffix_of
+from ckptd.discovery.words import (
+    TENSOR_SUFFIXES,
+    Role,
+    is_alias,
+    is_average,
+    is_output,
+    names_training_state,
+    suffix_of,
+)
 from ckptd.model.run import State
 
 # A family is judged by this many of its members, so that a million feature files cost no more than eight.
@@ -47,9 +57,9 @@ class Group(Struct):
 
 
 class SeriesFinder:
-    def __init__(self, reader: Reader, known: Collection[str]) -> None:
-        """`known` names what earlier scans took for checkpoints."""
-        self._reader, self._known = reader, known
+    def __init__(self, reader: Reader, known: Collection[str], known_keys: Collection[str]) -> None:
+        """`known` names what earlier scans took for checkpoints, and `known_keys` their series."""
+        self._reader, self._known, self._known_keys = reader, known, known_keys
         self.series: list[Group] = []
         self.unnumbered: list[Entry] = []
         # Entries with weights that a `pattern` would claim, by that pattern.
@@ -58,6 +68,8 @@ class SeriesFinder:
         self.weightless: list[Group] = []
         # Families that are named like checkpoints, in no known format.
         self.unknown_format: list[Group] = []
+        # Numbered families that are neither series nor companions.
+        self.left_over: list[Group] = []
         # Items that may yet turn out to be checkpoints.
         self.pending: list[Item] = []
 
@@ -66,23 +78,91 @@ class SeriesFinder:
         for place in places:
             entries = place.entries
             names = [name for name in entries if entries[name].name not in skipped] if skipped else entries
-            sorting = sort_names(names, patterns)
-            self.unnumbered += (entries[name] for name in sorting.unnumbered)
+            sorting = sort_names(names, patterns, {key.removeprefix(place.scope) for key in self._known_keys})
+            by_contents = self._by_stored_step(
+                {name: entries[name] for name in sorting.unnumbered}, place.scope
+            )
+            claimed = {member.name for family in by_contents for member in family.members}
+            self.unnumbered += (entries[name] for name in sorting.unnumbered if name not in claimed)
             for pattern, missed in sorting.near_misses.items():
                 self._note_near_miss(pattern, entries[min(missed)])
-            for family in sorting.families.values():
+            for family in (*sorting.families.values(), *by_contents):
                 key = place.scope + family.key
                 for member in family.members:
                     entry = entries[member.name]
                     slot = (key, entry.kind is Kind.DIRECTORY)
                     if slot not in groups:
-                        own = Family(key=key, members=[], role=family.role, claimed=family.claimed)
-                        groups[slot] = Group(own, [])
+                        groups[slot] = Group(replace(family, key=key, members=[]), [])
                     groups[slot].members.append((member, entry))
         for (key, is_directory), group in groups.items():
             if is_directory and (key, False) in groups:
                 group.family.key += "/"
         self._classify(groups.values())
+        for place in places if self.series else ():
+            self._add_state_directories(place)
+        taken = {
+            item.entry.name
+            for group in self.series
+            for save in group.saves
+            for item in (save.item, *(save.companions or {}).values())
+        }
+        self.left_over = [
+            group for group in groups.values() if taken.isdisjoint(entry.name for _, entry in group.members)
+        ]
+
+    def _by_stored_step(self, entries: dict[str, Entry], scope: str) -> list[Family]:
+        """Series whose names have a date, a score or nothing, as Lightning's `foo.ckpt` and `foo-v1.ckpt`.
+
+        Separate trainings leave such names too. So the stored steps must rise with time, and evenly, unless a
+        score shows that a save was made only when it improved.
+        """
+        alike = defaultdict(list)
+        for name, entry in entries.items():
+            if (
+                entry.kind is Kind.FILE
+                and name.endswith(TENSOR_SUFFIXES)
+                and not (is_alias(name) or is_average(name))
+            ):
+                alike[stepless_key(name)].append(name)
+        families = []
+        for (key, has_score), names in alike.items():
+            is_known = scope + key in self._known_keys
+            items = (self._reader.read(entries[name]) for name in names[:SAMPLE])
+            if (
+                "*" not in key
+                or (len(names) < 3 and not is_known)
+                or not any(each and each.reading.counters for each in items)
+            ):
+                continue
+            readings = {name: item.reading for name in names if (item := self._reader.read(entries[name]))}
+            unit = "step" if any("step" in each.counters for each in readings.values()) else "epoch"
+            saves = sorted(
+                (each.mtime_ns, each.counters[unit], name)
+                for name, each in readings.items()
+                if unit in each.counters
+            )
+            rises = [later[1] - earlier[1] for earlier, later in pairwise(saves)]
+            is_shown = len(rises) > 1 and min(rises) > 0 and (has_score or len(set(rises)) == 1)
+            if saves and (is_known or is_shown):
+                members = [Numbered(name, step, {}) for _, step, name in saves]
+                families.append(Family(key=key, members=members, role=Role.COUNT, is_guessed=True))
+        return families
+
+    def _add_state_directories(self, place: Place) -> None:
+        """Companions such as `style-000003-state/` for `style-000003.safetensors`."""
+        names = [name for name in place.others if names_training_state(name)]
+        for series in self.series if names else ():
+            stems = {
+                (name := save.item.entry.name).removesuffix(suffix_of(name)): save for save in series.saves
+            }
+            for path in (place.prefix + name for name in names):
+                stem, ending = re.split(r"(?=[-_.][^-_.]*$)|$", path, maxsplit=1)
+                if (
+                    stem in stems
+                    and names_training_state(ending)
+                    and (item := self._reader.read(Entry(path, path, Kind.DIRECTORY)))
+                ):
+                    _join(stems[stem], f"*{ending}/", item)
 
     def add_series(self, group: Group) -> None:
         self._read_saves(group)
@@ -191,10 +271,14 @@ class SeriesFinder:
             item = self._reader.read(entry) if save else None
             if save is None or item is None or item.reading.inspection.has_weights:
                 continue
-            save.companions = {**(save.companions or {}), group.key: item}
-            inspection = item.reading.inspection
-            if save.state is State.COMPLETE and inspection.state is not State.COMPLETE:
-                save.state, save.problem = inspection.state, f"{entry.name}: {inspection.problem}"
+            _join(save, group.key, item)
+
+
+def _join(save: Save, key: str, companion: Item) -> None:
+    save.companions = {**(save.companions or {}), key: companion}
+    inspection = companion.reading.inspection
+    if save.state is State.COMPLETE and inspection.state is not State.COMPLETE:
+        save.state, save.problem = inspection.state, f"{companion.entry.name}: {inspection.problem}"
 
 
 def _likeliest_first(group: Group) -> tuple[bool, bool, str]:

@@ -20,9 +20,11 @@ from ckptd.discovery.words import TENSOR_SUFFIXES, Role, is_average, suffix_of, 
 from ckptd.model.errors import DamagedError
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint
+from ckptd.model.text import listed, size_text
 
 # A directory with more unnumbered files than this is a collection of models, not one that is overwritten.
 MAX_LOOSE = 16
+LARGE_FILE_BYTES = 50_000_000
 MAX_AVERAGE_RECORD_BYTES = 16 << 20
 
 
@@ -90,6 +92,7 @@ def hints_of(run: Path, policy: Policy, assembly: SeriesFinder, loose: Sequence[
         f'pattern = "{pattern}" would make one'
         for pattern, entry in assembly.near_misses.items()
     ]
+    hints += _never_pruned(run, assembly.left_over)
     if assembly.series:
         return hints + _join_hints(run, policy)
     hints += [
@@ -107,6 +110,20 @@ def hints_of(run: Path, policy: Policy, assembly: SeriesFinder, loose: Sequence[
         name = max(loose, key=lambda each: each.time).name
         hints.append(f'{name} has no step in its name: if each save overwrites it, set capture = "{name}"')
     return hints
+
+
+def _never_pruned(run: Path, groups: Sequence[Group]) -> list[str]:
+    """One warning for the numbered files that pile up beside or in place of checkpoints."""
+    sizes = {}
+    for group in groups:
+        paths = [entry.path for _, entry in group.members if entry.kind is Kind.FILE]
+        # Its first file spares a look at each of a million small ones.
+        if len(paths) > 1 and (first := find_file(run, paths[0])) and first.size >= LARGE_FILE_BYTES:
+            sizes[group.key] = sum(file.size for path in paths if (file := find_file(run, path)))
+    if not sizes:
+        return []
+    keys, size = listed(sorted(sizes), 3), size_text(sum(sizes.values()))
+    return [f"the files {keys} take {size}; they are no checkpoints, so they are never removed"]
 
 
 def _join_hints(run: Path, policy: Policy) -> list[str]:

@@ -27,7 +27,7 @@ class Timeline:
     ) -> None:
         self.before, self._copied = before, copied
         self.sightings: dict[str, Sighting] = {}
-        self._histories = dict(histories)
+        self._histories, self.series_keys = dict(histories), histories.keys()
 
     def sight(self, name: str, reading: Reading) -> Sighting:
         """The earlier sighting if this is the same save, or else a new one. That has no fingerprint yet."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
 from msgspec import Struct
@@ -47,6 +47,8 @@ class Family(Struct, kw_only=True):
     role: Role
     # A `pattern` named it, so its contents need not prove anything.
     claimed: bool = False
+    # Its names only seem to belong together, so its weights have to agree.
+    is_guessed: bool = False
 
     @property
     def says_progress(self) -> bool:
@@ -70,7 +72,10 @@ def without_numbers(name: str) -> str:
     return _DIGITS.sub("#", name)
 
 
-def sort_names(names: Iterable[str], patterns: Sequence[str] = ()) -> SortedNames:
+def sort_names(
+    names: Iterable[str], patterns: Sequence[str] = (), known: Collection[str] = ()
+) -> SortedNames:
+    """`known` has the keys of earlier scans' series, of which pruning may have left too few names."""
     sorting = SortedNames()
     for pattern in patterns:
         names = _claim(pattern, names, sorting)
@@ -80,9 +85,22 @@ def sort_names(names: Iterable[str], patterns: Sequence[str] = ()) -> SortedName
         numbers = parts[1::2]
         shapes[parts[::2], tuple(map(str.isdigit, numbers))].append((name, numbers))
     for (texts, integers), rows in shapes.items():
-        if not (integers and _Table(texts, roles_of(texts, integers), rows).sort_into(sorting)):
+        if not (integers and _Table(texts, roles_of(texts, integers), rows).sort_into(sorting, known)):
             sorting.unnumbered += (name for name, _ in rows)
     return sorting
+
+
+def stepless_key(name: str) -> tuple[str, bool]:
+    """The name with * for a date, a score and Lightning's `-v1`, and whether it has a score."""
+    parts = _NUMBER.split(_DUPLICATE.sub("", name))
+    numbers = parts[1::2]
+    roles = roles_of(tuple(parts[::2]), tuple(map(str.isdigit, numbers)))
+    parts[1::2] = [
+        "*" if role is Role.SCORE or _TIMESTAMP.fullmatch(number) else number
+        for number, role in zip(numbers, roles, strict=True)
+    ]
+    key = "".join(parts)
+    return key if "*" in key else re.sub(r"(?=\.ckpt$)", "*", key), Role.SCORE in roles
 
 
 def _claim(pattern: str, names: Iterable[str], sorting: SortedNames) -> list[str]:
@@ -114,24 +132,71 @@ class _Table:
     def __init__(self, texts: tuple[str, ...], roles: Sequence[Role], rows: list[NameRow]) -> None:
         self.texts, self.roles, self.rows = texts, list(roles), rows
 
-    def sort_into(self, sorting: SortedNames) -> bool:
+    def sort_into(self, sorting: SortedNames, known: Collection[str]) -> bool:
         """Add the families that these names form. False if no number in them counts progress."""
         words = " ".join(self.texts)
         if is_average(words):
             return False
         self._correct_roles()
         counters = self._labelled_counters()
-        if not counters and not is_alias(words):
+        if not counters and (not is_alias(words) or self._has_scores_and_no_ranks()):
             counters = self._bare_counters(sorting)
         if not counters:
             return False
         free = {column for column in self._columns(Role.FRACTION) if column > min(counters)}
-        families = self.families(counters, free)
+        families = self._with_second_counter(counters, free, known) or self.families(counters, free)
         for family in families:
             sorting.add(family)
         if len(families) == len(self.rows) == len(self._values(counters[-1])) > 2:
             self._suggest(counters[-1], sorting)
         return True
+
+    def _has_scores_and_no_ranks(self) -> bool:
+        """True of `best_model_9_val_acc=0.83.pt`, but not of `best_1_acc=0.9.pt` and `best_2_acc=0.8.pt`."""
+        bare = self._columns(Role.BARE)
+        scores = self._columns(Role.SCORE)
+        return (
+            len(bare) == 1
+            and bool(scores)
+            and max(map(_whole, self._values(bare[0]))) > max(len(self.rows), 3)
+        )
+
+    def _with_second_counter(
+        self, counters: list[int], free: set[int], known: Collection[str]
+    ) -> list[Family]:
+        """The families if a date, or a number that no word explains, moves with the counter."""
+        step = counters[-1]
+        for column, role in enumerate(self.roles):
+            is_date = role is Role.FIXED and all(map(_TIMESTAMP.fullmatch, self._values(column)))
+            if column in counters or not (is_date or role in (Role.BARE, Role.COUNT, Role.TAG, Role.GLUED)):
+                continue
+            families = self.families(counters, free, {column})
+            numbers = dict(self.rows)
+            tables = [
+                _Table(self.texts, self.roles, [(each.name, numbers[each.name]) for each in family.members])
+                for family in families
+            ]
+            several = [table for table in tables if len(table.rows) > 1]
+            is_exact = not is_date and all(table._is_proportional(step, column) for table in several)
+            is_shown = several and (
+                is_exact or all(table._moves_with(step, column, is_date) for table in several)
+            )
+            if is_shown or all(family.key in known for family in families):
+                for family in families:
+                    family.is_guessed = not is_exact
+                return families
+        return []
+
+    def _moves_with(self, counter: int, other: int, is_date: bool) -> bool:
+        """Whether three or more names rise in both columns, and a number at a steady pace as no seed does."""
+        rows = sorted((_whole(numbers[counter]), numbers[other]) for _, numbers in self.rows)
+        if len(rows) < 3 or any(first[0] == second[0] for first, second in pairwise(rows)):
+            return False
+        if is_date:
+            return all(first[1] < second[1] for first, second in pairwise(rows))
+        rises = [(b - a, _whole(y) - _whole(x)) for (a, x), (b, y) in pairwise(rows)]
+        paces = [rise / steps for steps, rise in rises]
+        return all(rise > 1 for _, rise in rises) and max(paces) <= 1.1 * min(paces)
 
     def _columns(self, *roles: Role) -> list[int]:
         return [column for column, role in enumerate(self.roles) if role in roles]
@@ -226,11 +291,11 @@ class _Table:
             return False
         return len(steps) == 1 or 2 * len(values) <= len(self.rows) + 1
 
-    def families(self, counters: list[int], free: set[int]) -> list[Family]:
-        """Split the rows by every column that is no counter, no score and not `free` to vary."""
+    def families(self, counters: list[int], free: set[int], also: Collection[int] = ()) -> list[Family]:
+        """Split the rows by every column that is no counter, no score, and in neither `free` nor `also`."""
         step = counters[-1]
         free = {column for column in free if not self._tells_experiments_apart(column, step)}
-        wild = {*counters, *free, *self._columns(Role.SCORE)}
+        wild = {*counters, *free, *also, *self._columns(Role.SCORE)}
         fixed = [column for column in range(len(self.roles)) if column not in wild]
         parts: defaultdict[tuple[str, ...], list[NameRow]] = defaultdict(list)
         if not fixed:

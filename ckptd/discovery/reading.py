@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from ckptd import formats
 from ckptd.discovery.entries import Entry, Kind
 from ckptd.discovery.layout import inner_families, may_be_slashed
-from ckptd.discovery.scores.own import parse_scores_in_name
+from ckptd.discovery.scores.clues import Clues
+from ckptd.discovery.scores.own import field_counters, parse_scores_in_name
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.trainers.base import InspectedSave, Notes
 from ckptd.discovery.words import TENSOR_SUFFIXES, may_hold_tensors
@@ -41,6 +42,8 @@ class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     trainer: str = ""
     notes: Notes = Notes()
     name_scores: dict[str, float] = {}
+    # The "step" and the "epoch" that it stores.
+    counters: dict[str, int] = {}
 
 
 def unreadable(problem: str, files: Sequence[File] = ()) -> Reading:
@@ -80,6 +83,7 @@ def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequ
             has_weights = inspection.has_weights or inspection.has_tensors
             inspection = replace(inspection, has_weights=has_weights, not_averaged=trainer.not_averaged)
 
+    stored = field_counters(Clues(fields=inspection.fields)) if inspection.has_weights else {}
     # Thousands of readings are held at once, so each drops what nothing will ask for again.
     inspection = replace(inspection, texts={}, keys=(), weight_files=())
     if notes.own_scores is not None or not inspection.has_weights:
@@ -91,6 +95,7 @@ def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequ
         fingerprint=_fingerprint(run, weights) if inspection.state is State.COMPLETE else "",
         trainer=trainer.name if trainer else "",
         notes=notes,
+        counters={unit: number for unit, number in stored.items() if ":" not in unit and number >= 0},
         name_scores={} if notes.stale_name else parse_scores_in_name(_chosen_name(entry)),
     )
 

@@ -209,7 +209,7 @@ class _Scan:
         )
 
     def _assemble(self, places: list[Place]) -> SeriesFinder:
-        found = SeriesFinder(self.scanner.reader, self.timeline.before)
+        found = SeriesFinder(self.scanner.reader, self.timeline.before, self.timeline.series_keys)
         skipped = own_averages(self.scanner.records, places)
         if self.policy.capture:
             skipped.add(self.policy.capture)
@@ -281,7 +281,7 @@ class _Scan:
         series, hints = [], []
         warnings: list[str] = []
         for group in groups:
-            is_progress = not compare or group.key in scored.matched or self._counts_progress(group)
+            is_progress = not compare or self._counts_progress(group, scored.matched)
             trainings = Trainings(group, parts[group.key], self.timeline.sightings, is_progress=is_progress)
             if compare:
                 trainings.compare_new_saves(self._locate, self.policy.weights_key)
@@ -293,9 +293,11 @@ class _Scan:
             warnings += (*rewind_warnings(parts[group.key]), *others)
         return tuple(series), warnings, hints
 
-    def _counts_progress(self, group: Group) -> bool:
-        """Whether a pattern, a word or a stored counter shows that the number in the names does."""
-        if group.family.claimed or group.family.says_progress:
+    def _counts_progress(self, group: Group, matched: Collection[str]) -> bool:
+        """Whether a pattern, a word, a log or a stored counter shows that the number in the names does."""
+        if group.family.is_guessed:
+            return False
+        if group.family.claimed or group.family.says_progress or group.key in matched:
             return True
         clues = [self.built[save.item.entry.name].clues for save in group.saves]
         stored = [field_counters(each) | each.row for each in clues]

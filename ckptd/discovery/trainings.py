@@ -127,10 +127,11 @@ class Trainings:
         if len({model[0] for model in models}) > 1:
             return f"the files {self._key} hold different tensors, so they are no series and all stay"
         have = "other shapes" if len({model[1] for model in models}) > 1 else "unrelated weights"
-        return (
-            f"the files {self._key} have {have}, so they are no series and all stay: "
-            f'if they are saves of one training, set pattern = "{self._key}"'
-        )
+        return f"the files {self._key} have {have}, so they are no series and all stay{self._advice()}"
+
+    def _advice(self) -> str:
+        """A pattern takes the step from the name, and so cannot help where that has none."""
+        return f'; if they are saves of one training, set pattern = "{self._key}"' * ("{step}" in self._key)
 
     def split(self) -> tuple[list[Series], list[str]]:
         """Each model as a series of its own, and a warning for each that is not the newest."""
@@ -144,7 +145,7 @@ class Trainings:
                     others[models[checkpoint.name]].append(checkpoint)
             for model, checkpoints in others.items():
                 series.append(replace(part, checkpoints=tuple(checkpoints), superseded=True))
-                advice = "" if model[0] != newest[0] else f'; pattern = "{self._key}" would join them'
+                advice = "" if model[0] != newest[0] else self._advice()
                 warnings.append(
                     f"{self._key} is another model at {steps_text(checkpoints)} than in its later saves; "
                     f"that is a series of its own, and joins no average{advice}"

@@ -31,7 +31,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 _EPOCH = _words("epoch epochs epoc ep eps")
-_STEP = _words("step steps iter iters iteration iterations itr it update updates gs timesteps")
+_STEP = _words("step steps iter iters iteration iterations itr it update updates gs ba timesteps")
 _COUNT = _words("checkpoint ckpt chkpt chkpnt ckp snapshot episode episodes round kimg milestone")
 _MODEL = _words("model models net weights params save g d gen disc generator discriminator ema")
 _SCORE = _words(
@@ -192,6 +192,8 @@ def _role_of_fraction(earlier: str, before: str) -> Role:
     leading = _LAST_WORD.search(before)
     if leading is None and earlier.lower().endswith(("_f", "-f", "top", "map", "@")):
         return Role.SCORE  # a digit ends the metric's name: val_f1=0.9
+    if re.search(r"(?:mAP|mIoU)[-_=]?$", before):
+        return Role.SCORE
     role = _role_of_word(leading[1].lower()) if leading else None
     return role if role in (Role.SCORE, Role.FIXED, Role.EPOCH, Role.STEP) else Role.FRACTION
 

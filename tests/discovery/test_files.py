@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import pickle
 
 import pytest
@@ -107,6 +108,51 @@ def test_companions_belong_to_a_checkpoint_and_plots_do_not(tmp_path):
     assert first.members == ("model_100.pt", "optim_100.pt")
     assert first.optimizer_members == ("optim_100.pt",)
     assert (second.resumable, third.resumable) == (True, False)
+
+
+def test_a_directory_of_state_that_is_named_for_a_save_is_its_companion(tmp_path):
+    for step in ("000001", "000002", "000003"):
+        save(tmp_path / f"style-{step}.pt")
+    for step in ("000001", "000002"):
+        save(tmp_path / f"style-{step}-state/model.bin")
+        save(tmp_path / f"style-{step}-state/optimizer.bin", optimizer())
+    write(tmp_path / "style-000001-samples/0.png")
+    first, second, third = scan(tmp_path).checkpoints
+    assert (first.members, len(first.files)) == (("style-000001.pt", "style-000001-state"), 3)
+    assert (second.resumable, third.resumable) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("names", "key"),
+    [
+        (["foo.ckpt", "foo-v1.ckpt", "foo-v2.ckpt"], "foo*.ckpt"),
+        ([f"net_2024-01-0{n}_10-00-00.pt" for n in (1, 2, 3)], "net_*.pt"),
+        (["net_acc0.7.pt", "net_acc0.8.pt", "net_acc0.9.pt"], "net_acc*.pt"),
+    ],
+)
+def test_names_with_no_step_are_a_series_by_the_steps_inside(tmp_path, names, key):
+    for index, name in enumerate(names, 1):
+        save(tmp_path / name, {"model": weights(index), "global_step": 100 * index}, ago=9 - index)
+    run = scan(tmp_path)
+    assert (steps(run), run.loose, run.hints) == ({key: [100, 200, 300]}, (), ())
+    for name in names[:2]:
+        (tmp_path / name).unlink()
+    assert steps(scan(tmp_path, run)) == {key: [300]}
+
+
+@pytest.mark.parametrize("stored", [(100, 100, 100), (100, 250, 300), (300, 200, 100)])
+def test_the_results_of_separate_trainings_under_one_name_are_no_series(tmp_path, stored):
+    for index, (name, step) in enumerate(zip(["a.ckpt", "a-v1.ckpt", "a-v2.ckpt"], stored, strict=True)):
+        save(tmp_path / name, {"model": weights(index), "global_step": step}, ago=9 - index)
+    assert scan(tmp_path).series == ()
+
+
+def test_large_numbered_files_that_are_never_pruned_get_one_warning_with_their_size(tmp_path):
+    save_all(tmp_path, "epoch_1.pt", "epoch_2.pt")
+    for name in ("replay_1.dat", "replay_2.dat", "dump_1.dat", "dump_2.dat"):
+        os.truncate(write(tmp_path / name, "in no known format"), 100_000_000)
+    (hint,) = scan(tmp_path).hints
+    assert "dump_{step}.dat, replay_{step}.dat" in hint and "400" in hint
 
 
 def test_each_optimizer_goes_with_the_model_that_it_is_named_for(tmp_path):

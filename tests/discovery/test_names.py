@@ -122,3 +122,43 @@ def test_every_name_is_sorted_exactly_once_in_any_order(names):
     members = [member.name for family in sorting.families.values() for member in family.members]
     assert sorted(members + sorting.unnumbered) == sorted(names)
     assert families(*sorted(names)) == families(*sorted(names, reverse=True))
+
+
+@pytest.mark.parametrize(
+    ("names", "found"),
+    [
+        (["best_model_3_acc=0.81.pt", "best_model_9_acc=0.83.pt"], {"best_model_{step}_acc=*.pt": [3, 9]}),
+        (["ep0-ba800-rank0.pt", "ep1-ba1200-rank0.pt"], {"ep*-ba{step}-rank0.pt": [800, 1200]}),
+        (["mAP0.31_epoch1.pt", "mAP0.42_epoch2.pt"], {"mAP*_epoch{step}.pt": [1, 2]}),
+        ([f"epoch{n}_{391 * n + 7}.pt" for n in (1, 2, 4)], {"epoch{step}_*.pt": [1, 2, 4]}),
+        ([f"2024-01-0{n}_10-00-00_step{n}0.pt" for n in (1, 2, 3)], {"*_step{step}.pt": [10, 20, 30]}),
+        (
+            [
+                f"singer{n}_e{epoch}_s{epoch * pace}.pth"
+                for n, pace in ((1, 31), (2, 57))
+                for epoch in (10, 20)
+            ],
+            {"singer1_e{step}_s*.pth": [10, 20], "singer2_e{step}_s*.pth": [10, 20]},
+        ),
+    ],
+)
+def test_a_second_counter_a_date_or_a_score_does_not_split_a_series(names, found):
+    assert families(*names) == found
+    assert sort_names(names[-1:], (), found).families.keys() <= found.keys()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["epoch10_42.pt", "epoch11_43.pt", "epoch12_44.pt"],
+        ["epoch10_7.pt", "epoch20_42.pt", "epoch30_1234.pt"],
+        ["epoch10_seed100.pt", "epoch20_seed200.pt", "epoch30_seed300.pt"],
+        ["20240101_epoch10.pt", "20240102_epoch10.pt", "20240103_epoch20.pt"],
+    ],
+)
+def test_the_last_saves_of_several_trainings_stay_apart(names):
+    assert len(families(*names)) == 3
+
+
+def test_places_in_a_ranking_are_no_steps():
+    assert families("best_1_acc=0.9.pt", "best_2_acc=0.8.pt") == {}
