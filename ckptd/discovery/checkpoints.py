@@ -99,7 +99,6 @@ def checkpoint_of(save: Save, sighting: Sighting, *, resumable: bool = True) -> 
     for companion in save.companions.values() if save.companions else ():
         members += companion.entry.members or (companion.entry.path,)
         files += companion.files
-    is_one_file = entry.kind is Kind.FILE or bool(reading.inner)
     return Checkpoint(
         name=entry.name,
         path=entry.path,
@@ -117,7 +116,7 @@ def checkpoint_of(save: Save, sighting: Sighting, *, resumable: bool = True) -> 
         scores_final=reading.notes.scores_final,
         weights_bytes=inspection.weights_bytes,
         optimizer_members=_optimizer_members(save) if save.companions or entry.listing else (),
-        optimizer_inside=inspection.has_optimizer and is_one_file and not inspection.not_averaged,
+        optimizer_inside=inspection.has_optimizer and item.is_one_file and not inspection.not_averaged,
     )
 
 

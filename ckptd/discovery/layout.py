@@ -130,11 +130,17 @@ def is_save(name: str, listing: Listing, patterns: tuple[str, ...]) -> bool:
         return False
     if family.claimed or any(trainer.marks(name, entries) for trainer in TRAINERS):
         return True
-    if not family.says_progress or _SETTINGS.search(family.key):
+    if not (family.says_progress or _is_bare_step(name, listing)) or _SETTINGS.search(family.key):
         return False
     if any(map(_spans_a_run, entries)):
         return False
     return is_inside_a_save(listing.files) or not _holds_other_saves(entries, family.members[0].step)
+
+
+def _is_bare_step(name: str, listing: Listing) -> bool:
+    """True of `020000/` with a directory of training state. Seeds, sizes and job numbers look otherwise."""
+    is_step = re.fullmatch(r"[1-9][0-9]{2,11}000|0[0-9]{4,14}", name) is not None
+    return is_step and any(map(names_training_state, listing.directories))
 
 
 def _spans_a_run(entry: str) -> bool:

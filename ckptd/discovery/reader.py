@@ -33,6 +33,12 @@ class Item(Struct, frozen=True, gc=False):
     # Symlinks inside it.
     links: tuple[str, ...] = ()
 
+    @property
+    def is_one_file(self) -> bool:
+        """Whether its weights are in one file, as opposed to a directory or a bundle."""
+        inner = f"{self.entry.path}/{self.reading.inner}"
+        return self.entry.kind is Kind.FILE or any(file.path == inner for file in self.files)
+
 
 class _Cached(Struct, frozen=True, array_like=True, gc=False):
     signature: Signature
@@ -144,4 +150,6 @@ class Reader:
 
 def _is_inside(reading: Reading, entry: Entry, files: tuple[File, ...]) -> bool:
     """A cache is a file that anyone in the run's group can edit, so a path from it must be one of these."""
-    return not reading.inner or any(file.path == f"{entry.path}/{reading.inner}" for file in files)
+    return not reading.inner or any(
+        f"{file.path}/".startswith(f"{entry.path}/{reading.inner}/") for file in files
+    )

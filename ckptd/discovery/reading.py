@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -126,34 +127,49 @@ def _inspect_directory(
     if whole := formats.inspect(run / entry.path, weights_key):
         holders = set(whole.weight_files)
         return whole, "", [file for file in files if inside(file) in holders]
-    candidates = _largest([file for file in files if may_hold_tensors(file.path.rpartition("/")[2])])
-    found = {file: _inspect_file(run / file.path, [file], weights_key) for file in candidates}
-    models = [file for file in candidates if found[file].has_weights]
-    for file, inspection in found.items():
-        is_marker = inspection.format == UNKNOWN and not file.path.endswith(TENSOR_SUFFIXES)
+    # Each part is a file, or a directory of ranks' files, none of which can be read alone.
+    shared = {
+        inside(file).rpartition("/")[0]
+        for file in files
+        if has_rank_file([inside(file).rpartition("/")[2]], "dcp")
+    }
+    parts: defaultdict[str, list[File]] = defaultdict(list)
+    for file in files:
+        directory, _, name = inside(file).rpartition("/")
+        if directory in shared or may_hold_tensors(name):
+            parts[directory if directory in shared else inside(file)].append(file)
+    largest = sorted(parts, key=lambda name: (-sum(file.size for file in parts[name]), name))[:MAX_FILES_READ]
+    found = {name: _inspect_file(run / entry.path / name, parts[name], weights_key) for name in largest}
+    models = [name for name in found if found[name].has_weights]
+    weights = [file for name in models for file in parts[name]]
+    for name, inspection in found.items():
+        is_marker = inspection.format == UNKNOWN and not name.endswith(TENSOR_SUFFIXES) and name not in shared
         if inspection.state is not State.COMPLETE and not is_marker:
-            problem = f"{inside(file)}: {inspection.problem}"
-            return replace(inspection, problem=problem, has_weights=bool(models)), "", models
+            return (
+                replace(inspection, problem=f"{name}: {inspection.problem}", has_weights=bool(models)),
+                "",
+                weights,
+            )
     if not models:
-        tensors = [file for file in candidates if found[file].has_tensors]
+        tensors = [file for name in found if found[name].has_tensors for file in parts[name]]
         return Inspection(format=UNKNOWN, has_tensors=bool(tensors)), "", tensors
     optimizers = sorted(
-        inside(file) for file in candidates if found[file].has_optimizer and file not in models
+        name for name in found.keys() - shared if found[name].has_optimizer and name not in models
     )
     inspection = replace(found[models[0]], optimizer_files=tuple(optimizers))
     if len(models) > 1:
-        names = sorted(map(inside, models))
+        names = sorted(models)
         problem = f"its weights are in several files ({listed(names, 3)}): average each with `ckptd average`"
         # Which file is the largest may change from save to save, so its tensors' names tell nothing.
         inspection = replace(inspection, not_averaged=problem, digests=(0, 0))
         top = [name for name in names if "/" not in name]
         numbered = any(len(family.members) > 1 for family in inner_families(top))
         # Shards hold different tensors, and saves hold the same.
-        are_shards = len({found[file].digests[0] for file in models} - {0}) == len(models)
+        are_shards = len({found[name].digests[0] for name in models} - {0}) == len(models)
         if numbered and not are_shards and not has_rank_file([inside(file) for file in files]):
             problem = f"{listed(top, 3)} may be several saves or parts of one"
             inspection = replace(inspection, state=State.UNREADABLE, problem=problem)
-    return inspection, inside(models[0]), models
+    return inspection, models[0], weights
 
 
 def _fingerprint(run: Path, files: Sequence[File]) -> str:

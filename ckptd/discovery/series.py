@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from ckptd.discovery.assembly import Group
-from ckptd.discovery.entries import Kind
 from ckptd.discovery.reading import UNKNOWN
 from ckptd.discovery.words import suffix_of
 from ckptd.model.layout import CAPTURED
@@ -37,7 +36,7 @@ def _output_of(group: Group) -> tuple[str, str]:
     not_averaged = inspection.not_averaged
     if save.state is State.COMPLETE and inspection.format == UNKNOWN:
         not_averaged = not_averaged or "its files are in no format that ckptd knows"
-    if entry.kind is not Kind.FILE and not reading.inner:
+    if not save.item.is_one_file:
         return "", not_averaged
     suffix = suffix_of(reading.inner or entry.name)
     is_usable = suffix and (reading.inner or group.key.endswith((suffix, "*")))

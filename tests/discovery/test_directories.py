@@ -18,6 +18,7 @@ from tests.discovery.runs import (
     scan,
     states,
     steps,
+    weights,
     write,
 )
 
@@ -81,6 +82,31 @@ def test_several_models_in_a_directory_are_retained_but_not_averaged(tmp_path):
     run = scan(tmp_path)
     assert [each.resumable for each in run.checkpoints] == [True, False, True]
     assert "D.pt, G.pt" in run.series[0].not_averaged
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_directory_of_distributed_parts_is_complete_when_each_part_is(tmp_path):
+    from torch.distributed import checkpoint
+
+    for step in (10, 20):
+        checkpoint.save({"model": weights()}, checkpoint_id=tmp_path / f"step_{step}/pytorch_model_fsdp_0")
+        checkpoint.save({"optimizer": optimizer()}, checkpoint_id=tmp_path / f"step_{step}/optimizer_0")
+    (tmp_path / "step_20/optimizer_0/.metadata").unlink()
+    run = scan(tmp_path)
+    assert (states(run), runs_below(tmp_path)) == (["COMPLETE", "INCOMPLETE"], ["."])
+    assert run.checkpoints[0].source == "step_10/pytorch_model_fsdp_0"
+    assert (run.series[0].suffix, run.series[0].not_averaged) == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("names", "found"),
+    [(["020000", "100000"], [[20000, 100000]]), (["471100", "471200"], []), (["1000", "5000"], [])],
+)
+def test_a_bare_number_is_a_step_if_it_is_round_and_has_training_state(tmp_path, names, found):
+    for name in names:
+        save(tmp_path / name / "pretrained_model/model.pt")
+        save(tmp_path / name / "training_state/optimizer.pt", optimizer())
+    assert list(steps(scan(tmp_path)).values()) == found
 
 
 def test_plots_in_a_plain_directory_are_not_members(tmp_path):
