@@ -22,7 +22,8 @@ import psutil
 import torch
 
 from ckptd.store import journal, outputs
-from ckptd.store.directory import Directory
+from ckptd.store.homes import existing_home
+from ckptd.store.run_directory import RunDirectory
 
 BEST = 3
 SAVE_EVERY = 0.2
@@ -74,14 +75,15 @@ def promised(run: Path) -> set[int]:
 
 def faults(run: Path, published: set[Path]) -> Counter[str]:
     found: Counter[str] = Counter()
+    home = existing_home(run) or run
     # A newer score may release one while it is read, so it counts only if it is still promised afterwards.
     bad = {step for step in promised(run) if value_of(run / f"step_{step}.pt") != step}
     found["checkpoints lost"] = len(bad & promised(run))
-    with Directory.open(run) as directory:
-        before = outputs.read(directory, [run / "averaged"])
-        published |= set(run.glob("averaged/*.pt"))
+    with RunDirectory(run, home) as directory:
+        before = outputs.read(directory, [home / "averaged"])
+        published |= set(home.glob("averaged/*.pt"))
         values = {path: value_of(path) for path in published}
-        after = outputs.read(directory, [run / "averaged"])
+        after = outputs.read(directory, [home / "averaged"])
     for path, value in values.items():
         output = before.get(path)
         if value is None:
@@ -156,16 +158,17 @@ def soak(home: Path, kills: int, seed: int) -> tuple[Counter[str], Counter[str]]
     found["failed last pass"] += Daemon(config, tally, "--once").process.wait() != 0
     found += faults(run, published)
 
+    home = existing_home(run) or run
     saves = tally["saves"] = max(promised(run))
-    with Directory.open(run) as directory:
+    with RunDirectory(run, home) as directory:
         lines = journal.entries(directory)
     undone = {line.id for line in lines if line.event == "undo"}
     removed = {line.step for line in lines if line.event == "remove" and line.id not in undone}
     present = {int(path.stem.partition("_")[2]) for path in run.glob("step_*.pt")}
     tally["undone"] = len(undone)
     found["removals not on record"] += len(set(range(1, saves + 1)) - present ^ removed)
-    found["wrong averages"] += value_of(run / "averaged/running.mean.pt") != (saves + 1) / 2
-    leftovers = (*run.glob(".ckptd/staging/*"), *run.glob(".ckptd/trash/*.*"), *run.rglob("*.tmp"))
+    found["wrong averages"] += value_of(home / "averaged/running.mean.pt") != (saves + 1) / 2
+    leftovers = (*home.glob(".ckptd/staging/*"), *home.glob(".ckptd/trash/*.*"), *home.rglob("*.tmp"))
     found["temporary files left"] += len(leftovers)
     return tally, found
 

@@ -62,6 +62,15 @@ def make_run(run, steps, losses=None, **options):
     return run
 
 
+def beside(run):
+    return Path(run).with_name(f"{Path(run).name}.ckptd")
+
+
+def home_of(run):
+    """The directory that holds the run's `.ckptd/` and `averaged/` by now."""
+    return beside(run) if beside(run).exists() else Path(run)
+
+
 def steps_in(run):
     return sorted(int(path.stem.rpartition("_")[2]) for path in Path(run).glob("ckpt_*.pt"))
 

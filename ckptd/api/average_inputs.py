@@ -13,16 +13,18 @@ from ckptd.config.average import Average
 from ckptd.config.setup import Setup
 from ckptd.jobs.average_maker import Candidate
 from ckptd.model.errors import CkptdError, UsageError
-from ckptd.model.run import Checkpoint, State
+from ckptd.model.layout import STATE
+from ckptd.model.run import Checkpoint, Run, State
 from ckptd.model.text import listed
 from ckptd.policy.health import checked_series
 from ckptd.policy.selection import select
 from ckptd.survey.survey import Survey
 
 
-def _candidate(run: Path, checkpoint: Checkpoint) -> Candidate:
-    source = run / checkpoint.source
-    return Candidate(source, str(source), checkpoint.step, checkpoint.metrics)
+def _candidate(run: Run, checkpoint: Checkpoint) -> Candidate:
+    source = run.locate(checkpoint.source)
+    origins = (*run.log_files, run.home / STATE) if checkpoint.metrics else ()
+    return Candidate(source, str(source), checkpoint.step, checkpoint.metrics, origins)
 
 
 def is_run(path: Path, run_expected: bool) -> bool:
@@ -33,7 +35,7 @@ def is_run(path: Path, run_expected: bool) -> bool:
     return path.is_dir() and (run_expected or formats.inspect(path) is None) and _known([path])[0] is None
 
 
-def _known(paths: Sequence[Path]) -> list[tuple[str, Path, Checkpoint] | None]:
+def _known(paths: Sequence[Path]) -> list[tuple[str, Run, Checkpoint] | None]:
     """For each path that is a checkpoint of a run: its series, the run, and its record."""
     parents = {path.parent for path in paths}
     known = {}
@@ -42,7 +44,7 @@ def _known(paths: Sequence[Path]) -> list[tuple[str, Path, Checkpoint] | None]:
         for series in run.series:
             for each in series.checkpoints:
                 for name in (each.path, each.source):
-                    known[run.path / name] = f"{run.path}/{series.key}", run.path, each
+                    known[run.locate(name)] = f"{run.path}/{series.key}", run, each
     return [known.get(path) for path in paths]
 
 
@@ -55,7 +57,9 @@ def from_files(paths: Sequence[Path], average: Average) -> list[Candidate]:
     ]
     for found in known:
         if found and found[2].state is State.CHANGING:
-            raise CkptdError(f"{found[1] / found[2].path} is still being written: wait, or leave it out")
+            raise CkptdError(
+                f"{found[1].locate(found[2].path)} is still being written: wait, or leave it out"
+            )
     if None in known or len({found[0] for found in known if found}) > 1:
         if average.stride or average.from_step is not None or average.to_step is not None:
             raise UsageError("--stride, --from-step and --to-step need checkpoints of one series, or a run")
@@ -94,7 +98,7 @@ def from_run(
         if not unread:
             break
         keys = survey.policy.weights_key
-        health = {each.stamp: averaging.check(run.path / each.source, weights_key=keys) for each in unread}
+        health = {each.stamp: averaging.check(run.locate(each.source), weights_key=keys) for each in unread}
         facts = replace(facts, health=facts.health | health)
     if not inputs:
         unscored = average.ranked and average.metric and checked.usable
@@ -104,7 +108,7 @@ def from_run(
             else "is whole, healthy and in range"
         )
         raise CkptdError(f"no checkpoint in {run.path} {why}")
-    return [_candidate(run.path, each) for each in inputs], survey
+    return [_candidate(run, each) for each in inputs], survey
 
 
 def resolved(path: PathLike) -> Path:

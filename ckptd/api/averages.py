@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from ckptd.api import average_inputs
 from ckptd.api.pinning import checkpoint_at
 from ckptd.api.runs import PathLike, as_paths
-from ckptd.api.scratch import scratch_beside
+from ckptd.api.scratch import files_of, occupant_at, scratch_beside
 from ckptd.config.average import Average, Scheme
 from ckptd.config.location import local_path
 from ckptd.config.policy import Policy
@@ -22,9 +23,10 @@ from ckptd.model.jobs import Outcome
 from ckptd.model.run import Contents
 from ckptd.model.stored import Manifest
 from ckptd.policy.averages import evaluator_of, recipe_of
-from ckptd.store import outputs, records
-from ckptd.store.access import finalise, tree
+from ckptd.store import access, records
 from ckptd.store.directory import Directory
+from ckptd.store.outputs import Occupant
+from ckptd.store.publishing import publish
 
 _THREADS = 2
 
@@ -50,11 +52,13 @@ def average(
     series: str | None = None,
     config: PathLike | None = None,
     progress: Callable[[int, int], None] | None = None,
+    force: bool = False,
 ) -> Path:
     """Average checkpoints into `out`, and write a manifest beside it as `<out>.json`. Returns `out`.
 
     `paths` are checkpoints, oldest first, or runs, from each of which `last`, `best`, `running` or `soup`
     chooses. The keywords are the keys of `[[watch.average]]`. `progress` gets the work done and the total.
+    Without `force`, only an earlier average that is unchanged and not pinned is replaced.
     """
     sources = list(map(average_inputs.resolved, as_paths(paths)))
     counted = best or last not in (None, "auto")
@@ -105,8 +109,12 @@ def average(
     if not candidates:
         raise UsageError("no checkpoint lies between --from-step and --to-step")
     target = Path(os.path.realpath(local_path(out)))
-    _refuse_if_precious(target, candidates, config)
-    _write(candidates, target, settings, policy, progress)
+    if any(each.source.is_relative_to(target) for each in candidates):
+        raise UsageError(f"{target} is, or holds, one of the inputs: write the average somewhere else")
+    may_replace = partial(_may_replace, target, config=config, force=force)
+    # Publishing asks again. This spares the work where the answer is known already.
+    may_replace(occupant_at(target))
+    _write(candidates, target, settings, policy, progress, may_replace)
     return Path(out)
 
 
@@ -116,23 +124,36 @@ def manifest_of(out: Path) -> Manifest:
     return records.decode(file.read_bytes(), Manifest, file)
 
 
-def _refuse_if_precious(out: Path, candidates: Sequence[Candidate], config: PathLike | None) -> None:
-    if any(each.source.is_relative_to(out) for each in candidates):
-        raise UsageError(f"{out} is, or holds, one of the inputs: write the average somewhere else")
-    if not out.exists() or out in _published(out.parent):
-        return
-    if out.is_dir() and any(out.iterdir()):
+def _may_replace(out: Path, found: Occupant, config: PathLike | None, force: bool) -> bool:
+    """Raises unless what is at `out` may give way."""
+    if found in (Occupant.NOTHING, Occupant.FROM_WATCH, Occupant.FROM_COMMAND):
+        return True
+    if out.is_dir() and any(out.iterdir()) and found is Occupant.FOREIGN:
         raise UsageError(f"{out} is a directory that ckptd did not write: name a new file or directory")
-    if not (out.is_dir() or out.is_file()):
+    if out.exists() and not (out.is_dir() or out.is_file()):
         raise UsageError(f"{out} is not a regular file: name a new file or directory")
-    if found := checkpoint_at(out, config):
-        raise UsageError(f"{out} belongs to the checkpoint of step {found[1].step}: name a new file")
+    if out.exists() and (checkpoint := checkpoint_at(out, config)):
+        raise UsageError(f"{out} belongs to the checkpoint of step {checkpoint.step}: name a new file")
+    has_record = os.path.lexists(f"{out}.json")
+    if force or (out.is_dir() and not any(out.iterdir()) and not has_record):
+        return True
+    problem = {
+        Occupant.PINNED: f"{out} is a pinned average",
+        Occupant.CHANGED: f"{out} holds changes that ckptd did not write",
+        Occupant.FOREIGN: f"{out if out.exists() else f'{out}.json'} is a file that ckptd did not write",
+    }[found]
+    raise UsageError(f"{problem}: name a new output, or pass --force to replace it")
 
 
 def _write(
-    candidates: Sequence[Candidate], out: Path, settings: Average, policy: Policy, progress: Progress | None
+    candidates: Sequence[Candidate],
+    out: Path,
+    settings: Average,
+    policy: Policy,
+    progress: Progress | None,
+    may_replace: Callable[[Occupant], bool],
 ) -> None:
-    files = [file for each in candidates for file in _files_of(each.source)]
+    files = [file for each in candidates for file in files_of(each.source)]
     before = [_version(file) for file in files]
     with scratch_beside(out) as scratch:
         staged = scratch / "new" / out.name
@@ -141,7 +162,8 @@ def _write(
         for file, version in zip(files, before, strict=True):
             if _version(file) != version:
                 raise CkptdError(f"{file} changed while it was read, so nothing was written: try again")
-        finalise(staged, [file.stat() for file in files], staged.stat().st_gid)
+        os.utime(staged)
+        access.finalise(staged, access.guards(files, out.parent), staged.stat().st_gid)
         used = [candidates[position] for position in outcome.used]
         manifest = Manifest(
             inputs=tuple(str(each.source) for each in used),
@@ -153,22 +175,19 @@ def _write(
             tried=outcome.tried,
             metrics=outcome.metrics,
         )
-        with Directory.open(out.parent) as parent:
-            new = str(staged.relative_to(out.parent))
-            outputs.write_manifest(parent, new, manifest, parent.files(new))
-            if out.is_dir() or (staged.is_dir() and out.exists()):
-                out.rename(scratch / "old")
-            parent.move(new, parent, out.name)
-            parent.move(f"{new}.json", parent, f"{out.name}.json")
-
-
-def _published(directory: Path) -> set[Path]:
-    with Directory.open(directory) as opened:
-        return {path for path, output in outputs.read(opened, [directory]).items() if output.intact}
-
-
-def _files_of(source: Path) -> list[Path]:
-    return list(tree(source if source.exists() else Path(f"{source}.index")))
+        scored_from = access.guards((path for each in used for path in each.score_sources), out.parent)
+        # Among the checkpoints, it must not look like the newest of them.
+        is_in_run = any(out.is_relative_to(each.source.parent) for each in candidates)
+        with Directory.open(staged.parent) as staging, Directory.open(out.parent) as place:
+            publish(
+                staging,
+                place,
+                out.name,
+                manifest,
+                may_replace,
+                older_than=min(file.stat().st_mtime for file in files) if is_in_run else None,
+                closed=access.closed_bits(scored_from, place.owner.st_gid),
+            )
 
 
 def _version(file: Path) -> tuple[int, int] | None:

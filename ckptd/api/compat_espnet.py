@@ -3,14 +3,18 @@
 import json
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
-from ckptd.api.compat_staging import staged_average
+from ckptd.api.compat_output import is_earlier_average, staged_average
+from ckptd.api.scratch import occupant_at
 from ckptd.model.errors import UsageError
 from ckptd.model.text import listed, printable
+from ckptd.store.directory import Directory
+from ckptd.store.publishing import publish
 
 # Each metric's key in the log, and whether higher is better.
 METRICS = {
@@ -75,8 +79,13 @@ def newest(snapshots: Sequence[Path], count: int) -> list[Path]:
 def write_average(snapshots: Sequence[Path], out: Path, backend: str) -> None:
     if out.is_dir():
         raise UsageError(f"--out {printable(out)} is a directory; name the file to write")
-    with staged_average(snapshots, out, "weights", [BACKENDS[backend]]) as staged:
-        staged.replace(out)
+    may_replace = partial(is_earlier_average, out, snapshots)
+    may_replace(occupant_at(out))
+    with (
+        staged_average(snapshots, out, "weights", [BACKENDS[backend]]) as (staged, place),
+        Directory.open(staged.parent) as staging,
+    ):
+        publish(staging, place, out.name, None, may_replace)
 
 
 def _existing(paths: list[Path]) -> list[Path]:

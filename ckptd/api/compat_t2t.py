@@ -1,15 +1,20 @@
 """What Tensor2Tensor's `avg_checkpoints.py`, and RETURNN's copy of it, select and write."""
 
+import filecmp
 import glob
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptd.api.compat_staging import staged_average
+from ckptd.api.compat_output import staged_average
+from ckptd.discovery.words import is_average
 from ckptd.formats.tensorflow.bundle import OUTPUT_PREFIX, STATE_FILE, Bundle, state_text
 from ckptd.model.errors import DamagedError, UsageError
 from ckptd.model.text import listed, printable
+from ckptd.store.directory import Directory
+from ckptd.store.publishing import publish
 
 
 def select(checkpoints: str, last: int, prefix: str) -> tuple[list[Path], list[Path]]:
@@ -43,18 +48,58 @@ def write_average(prefixes: Sequence[Path], output_path: str) -> None:
     except DamagedError as error:
         raise DamagedError(f"{printable(prefixes[-1])}: {error}") from None
     directory = Path(head)
-    indexes = [Path(f"{prefix}.index") for prefix in prefixes]
-    with staged_average(indexes, directory / name, "full", scopes) as staged:
-        endings = [path.name.removeprefix(OUTPUT_PREFIX) for path in staged.glob(f"{OUTPUT_PREFIX}.*")]
-        for ending in endings:
-            _link(staged / f"{OUTPUT_PREFIX}{ending}", staged / f"twin{ending}")
-        with open(staged / STATE_FILE, "w") as state:
-            state.write(state_text(name))
-            state.flush()
-            os.fsync(state.fileno())
-        _publish(staged / OUTPUT_PREFIX, directory / name, endings)
-        _publish(staged / "twin", directory / f"{name}-0", endings)
-        os.replace(staged / STATE_FILE, directory / STATE_FILE)
+    outs = directory / name, directory / f"{name}-0"
+    for out in outs:
+        if Path(f"{out}.index").exists() and not _is_earlier_average(out, prefixes):
+            raise UsageError(
+                f"{printable(out)} is a checkpoint, and is never replaced: name another --output_path"
+            )
+    with (
+        staged_average(prefixes, outs[0], "full", scopes) as (staged, place),
+        Directory.open(staged) as staging,
+    ):
+        parts = [part for part in staging.names() if part.startswith(f"{OUTPUT_PREFIX}.")]
+        # A checkpoint exists once its index does, so the old index goes first and the new one comes last.
+        endings = sorted((part.removeprefix(OUTPUT_PREFIX) for part in parts), key=".index".__eq__)
+        new = staged / "new"
+        new.mkdir()
+        for out in outs:
+            old_data = directory.glob(f"{glob.escape(out.name)}.data-?????-of-?????")
+            for old in (Path(f"{out}.index"), Path(f"{out}.meta"), *old_data):
+                old.unlink(missing_ok=True)
+            for ending in endings:
+                _link(staged / f"{OUTPUT_PREFIX}{ending}", new / f"{out.name}{ending}")
+                _publish(new, place, f"{out.name}{ending}")
+        if _holds_only_averages(directory, prefixes):
+            with open(staged / STATE_FILE, "w") as state:
+                state.write(state_text(name))
+                state.flush()
+                os.fsync(state.fileno())
+            _publish(staged, place, STATE_FILE)
+
+
+def _is_earlier_average(prefix: Path, inputs: Sequence[Path]) -> bool:
+    """Whether an existing checkpoint is what this command, or one of the scripts, wrote before."""
+    index, stem = Path(f"{prefix}.index"), str(prefix).removesuffix("-0")
+    twins = Path(f"{stem}.index"), Path(f"{stem}-0.index")
+    if any(index.samefile(f"{each}.index") for each in inputs):
+        return False
+    if is_average(prefix.name) or (all(map(Path.exists, twins)) and filecmp.cmp(*twins, shallow=False)):
+        return True
+    # Tensor2Tensor's script writes the step 0, and RETURNN's no step, into a directory of their own.
+    is_alone = {each.name for each in prefix.parent.glob("*.index")} <= {each.name for each in twins}
+    return is_alone and not re.search(r"-\d+$", stem)
+
+
+def _holds_only_averages(directory: Path, inputs: Sequence[Path]) -> bool:
+    """Otherwise the state file is a trainer's, which resumes from the checkpoint that it names."""
+    prefixes = [str(index.with_suffix("")) for index in directory.glob("*.index")]
+    if os.path.lexists(directory / STATE_FILE):
+        try:
+            prefixes += (each for each in _recorded(directory) if os.path.exists(f"{each}.index"))
+        except (UsageError, UnicodeError):
+            return False
+    return all(_is_earlier_average(Path(prefix), inputs) for prefix in prefixes)
 
 
 def _recorded(directory: Path) -> list[str]:
@@ -77,10 +122,7 @@ def _link(source: Path, target: Path) -> None:
         shutil.copy(source, target)
 
 
-def _publish(staged: Path, prefix: Path, endings: list[str]) -> None:
-    """A checkpoint exists once its index does, so the old index goes first and the new one comes last."""
-    old_data = prefix.parent.glob(f"{glob.escape(prefix.name)}.data-?????-of-?????")
-    for old in (Path(f"{prefix}.index"), Path(f"{prefix}.meta"), *old_data):
-        old.unlink(missing_ok=True)
-    for ending in sorted(endings, key=lambda ending: ending == ".index"):
-        os.replace(f"{staged}{ending}", f"{prefix}{ending}")
+def _publish(staged: Path, place: Directory, name: str) -> None:
+    """The caller has made sure that the name is free, or an earlier average's."""
+    with Directory.open(staged) as staging:
+        publish(staging, place, name, None, lambda found: True)

@@ -7,13 +7,12 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptd.api.pinning import located
-from ckptd.api.runs import PathLike, runs_with_state
+from ckptd.api.runs import PathLike, homes_around, run_or_checkpoint
 from ckptd.model.errors import CkptdError, UsageError, explained
-from ckptd.model.layout import STATE
+from ckptd.model.layout import home_beside, locate
 from ckptd.model.stored import JournalEntry, TrashEntry
 from ckptd.store import journal, state, trash
-from ckptd.store.directory import Directory
+from ckptd.store.run_directory import RunDirectory
 
 
 class Removal(Struct, frozen=True, kw_only=True):
@@ -46,12 +45,12 @@ class History(Struct, frozen=True):
     warnings: list[str]
 
 
-def removal_of(run: Path, record: TrashEntry | JournalEntry) -> Removal:
+def removal_of(run: Path, home: Path, record: TrashEntry | JournalEntry) -> Removal:
     entry = record if isinstance(record, TrashEntry) else None
     return Removal(
         run=run,
-        path=run / record.name,
-        members=[run / member for member in record.members],
+        path=locate(run, home, record.name),
+        members=[locate(run, home, member) for member in record.members],
         step=record.step,
         metrics=record.metrics,
         size=record.size,
@@ -65,14 +64,14 @@ def removal_of(run: Path, record: TrashEntry | JournalEntry) -> Removal:
     )
 
 
-def removals_in(run: Directory) -> list[Removal]:
+def removals_in(run: RunDirectory) -> list[Removal]:
     """Oldest first."""
     # The trash first: what leaves it meanwhile is then in the journal.
-    trashed = {entry.id: removal_of(run.path, entry) for entry in trash.entries(run)}
+    trashed = {entry.id: removal_of(run.path, run.home_path, entry) for entry in trash.entries(run)}
     found: dict[str, Removal] = {}
     for line in journal.entries(run):
         if line.event in ("remove", "slim"):
-            found[line.id] = removal_of(run.path, line)
+            found[line.id] = removal_of(run.path, run.home_path, line)
         elif line.event == "undo":
             found.pop(line.id, None)
         elif line.id in found:
@@ -87,16 +86,15 @@ def removals_in(run: Directory) -> list[Removal]:
 
 def history(where: PathLike) -> History:
     """`where` is a run, a root, or one checkpoint's old path."""
-    path = Path(os.path.realpath(where)) if os.path.isdir(where) else located(where)
-    above = [each for each in path.parents if (each / STATE).is_dir()]
-    found = History([], [], [])
-    for run in (*above, *runs_with_state(path)):
+    path, found = run_or_checkpoint(where), History([], [], [])
+    for run, home in homes_around(path).items():
         try:
-            with Directory.open(run) as directory:
+            with RunDirectory(run, home) as directory:
                 found.removals.extend(
                     each
                     for each in removals_in(directory)
-                    if any(name.is_relative_to(path) for name in (each.path, *each.members))
+                    if run.is_relative_to(path)
+                    or any(name.is_relative_to(path) for name in (each.path, *each.members))
                 )
                 facts = state.read_facts(directory)
         except (OSError, CkptdError) as error:
@@ -104,6 +102,11 @@ def history(where: PathLike) -> History:
             continue
         if facts and facts.rotated and (run.is_relative_to(path) or run == path.parent):
             found.rotated.append(run)
-    if not found.removals and not found.warnings and not os.path.lexists(path):
+    if (
+        not found.removals
+        and not found.warnings
+        and not os.path.lexists(path)
+        and not os.path.lexists(home_beside(path))
+    ):
         raise UsageError(f"{where} does not exist, and ckptd has no record of removing it")
     return found

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from ckptd.api.runs import Found, survey_all
 from ckptd.api.scoring import is_held_out, likely_metric, metric_names
 from ckptd.config.setup import Setup
-from ckptd.model.errors import UsageError
-from ckptd.model.layout import LOCAL_CONFIG
+from ckptd.model.errors import CkptdError, UsageError
+from ckptd.model.layout import LOCAL_CONFIG, home_beside, is_home_name
+from ckptd.store import homes
+from ckptd.store.run_directory import RunDirectory
 
 _TEMPLATE = """\
 # ckptd's policy for the runs in and below this directory.
@@ -23,13 +25,14 @@ _TEMPLATE = """\
 # every = 10000  # and one every 10000 steps
 # trash_for = "15m"  # how long a removal can be undone
 
-# Left out, the average follows [keep]. It is written to each run's averaged/.
+# Left out, the average follows [keep]. It goes to averaged/ in each run's home.
 # [[average]]
 # last = 5
 """
 
 
 class Draft(NamedTuple):
+    directory: Path
     file: Path
     runs: list[Found]
     text: str
@@ -53,8 +56,23 @@ def _rules(runs: Sequence[Found]) -> tuple[list[str], str]:
     return rules, "no validation metric of a known direction is in every run"
 
 
+def _place_for(path: Path) -> Path:
+    """The directory itself, unless a new entry in it could trip its trainer up. Then its home."""
+    real = Path(os.path.realpath(path))
+    beside = home_beside(path if path.name == real.name and not path.is_symlink() else real)
+    if is_home_name(real.name) or os.path.lexists(path / LOCAL_CONFIG):
+        return path
+    if os.path.lexists(beside / LOCAL_CONFIG):
+        return beside
+    for found in survey_all(Setup([path]), wait=False, deep=False).runs:
+        run = found.survey.run
+        # An empty directory is about to be a trainer's, as likely as not.
+        if run.home != run.path or (not os.listdir(real) and not homes.why_no_sibling(real)):
+            return beside
+    return path
+
+
 def draft(path: Path) -> Draft:
-    file = path / LOCAL_CONFIG
     runs = [each for each in survey_all(Setup([path])).runs if each.survey.plan.decisions]
     rules, caveat = _rules(runs)
     if any(each.watched for each in runs):
@@ -63,10 +81,16 @@ def draft(path: Path) -> Draft:
         caveat=f"# The rules are commented out, since {caveat}.\n" * bool(caveat),
         rules="\n".join(f"# {rule}" if caveat else rule for rule in rules),
     )
-    return Draft(file, runs, text, caveat)
+    return Draft(path, _place_for(path) / LOCAL_CONFIG, runs, text, caveat)
 
 
 def write(drafted: Draft) -> None:
+    run = Path(os.path.realpath(drafted.directory))
+    if drafted.file.parent != drafted.directory:
+        if problem := homes.why_no_sibling(run):
+            raise CkptdError(f"{homes.cannot_be_beside(run, problem)}. `ckptd init --print` gives the text")
+        with RunDirectory(run, home_beside(run)) as directory:
+            homes.hide_from_git(directory)
     try:
         fd = os.open(drafted.file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     except FileExistsError:

@@ -34,9 +34,45 @@ def metrics_found(survey: Survey) -> str:
     return f"Metrics found: {listed(names, 40)}" if names else "No metrics were found"
 
 
-def latest(run: PathLike, *, series: str | None = None, config: PathLike | None = None) -> Path:
-    """The newest complete checkpoint of a run that is not known to be diverged or damaged."""
-    survey = one_run(run, config, read_logs=False)
+def _average(survey: Survey, name: str, series: str | None) -> Path:
+    """`name` is the average's name, or its file's."""
+    published = sorted(survey.context.outputs)
+    labels = [each.label for each in survey.run.series if series in (None, each.label, each.key)]
+    if series is not None and not labels:
+        labels = [series]
+    stems, suffixes = (
+        {name, *(f"{label}.{name}" for label in labels)},
+        {each.suffix for each in survey.run.series},
+    )
+    matches = [
+        path
+        for path in published
+        if any(path.name.removesuffix(end) in stems for end in {"", path.suffix, *suffixes})
+    ]
+    # One from before the run gained a second series has no label, and is out of date.
+    matches = [each.output for each in survey.plan.averages if each.output in matches] or matches
+    if len(matches) > 1:
+        raise UsageError(
+            f"several averages are named {name} ({listed(each.name for each in matches)}): add --series"
+        )
+    if not matches:
+        known = (
+            f"it has {listed(each.name for each in published)}" if published else "`ckptd watch` makes them"
+        )
+        raise CkptdError(f"{survey.run.path} has no average named {name}: {known}")
+    return matches[0]
+
+
+def latest(
+    run: PathLike, *, series: str | None = None, config: PathLike | None = None, average: str | None = None
+) -> Path:
+    """The newest complete checkpoint of a run that is not known to be diverged or damaged.
+
+    With `average`, such as "last5", the path of that average instead.
+    """
+    survey = one_run(run, config, read_logs=False, averages=average is not None)
+    if average is not None:
+        return _average(survey, average, series)
     found = survey.run
     newest: list[Checkpoint] = []
     for checked in series_of(survey, series):
@@ -44,7 +80,7 @@ def latest(run: PathLike, *, series: str | None = None, config: PathLike | None 
             newest += [each for each in checked.usable if each.resumable][-1:] or checked.usable[-1:]
     if not newest:
         raise CkptdError(f"{found.path} has no complete, healthy checkpoint: `ckptd plan` says why")
-    return found.path / max(newest, key=lambda each: each.time).path
+    return found.locate(max(newest, key=lambda each: each.time).path)
 
 
 def best(
@@ -59,10 +95,20 @@ def best(
 
     With `include_averages`, the averages that `evaluate` has scored compete too.
     """
-    survey = one_run(run, config, by)
+    return best_in(one_run(run, config, by), by, include_averages, series)
+
+
+def is_slimmed(survey: Survey, path: Path) -> bool:
+    slimmed = survey.context.facts.slimmed
+    return any(
+        each.identity in slimmed and survey.run.locate(each.path) == path for each in survey.run.checkpoints
+    )
+
+
+def best_in(survey: Survey, by: str | None, include_averages: bool, series: str | None) -> Path:
     metric = metric_for(survey, by)
     checkpoints = ranked((each for checked in series_of(survey, series) for each in checked.usable), metric)
-    models = {survey.run.path / each.path: metric.score(each.metrics) for each in checkpoints[:1]}
+    models = {survey.run.locate(each.path): metric.score(each.metrics) for each in checkpoints[:1]}
     for path, output in survey.context.outputs.items() if include_averages else ():
         if output.intact and (series is None or path.name.startswith(f"{series}.")):
             models[path] = metric.score(output.manifest.metrics)

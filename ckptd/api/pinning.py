@@ -1,105 +1,177 @@
 """`ckptd pin` and `ckptd unpin`."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
-from ckptd.api.runs import PathLike, runs_with_state, survey_all
+from ckptd import formats
+from ckptd.api import trashes
+from ckptd.api.runs import PathLike, homes_around, located, run_or_checkpoint, survey_all
 from ckptd.config.setup import Setup
-from ckptd.model.errors import CkptdError, UsageError
-from ckptd.model.layout import STATE
-from ckptd.model.run import Checkpoint
-from ckptd.store import locks, outputs, pins, trash
+from ckptd.model.errors import NO_ROOM, CkptdError, UsageError
+from ckptd.model.layout import PINNED_COPIES, STATE, home_beside, run_named_by
+from ckptd.model.run import Checkpoint, State
+from ckptd.model.text import size_text
+from ckptd.store import homes, locks, outputs, pin_copies, pins, trash
 from ckptd.store.directory import Directory
+from ckptd.store.run_directory import RunDirectory
+from ckptd.survey.survey import Survey
+from ckptd.survey.surveyor import wants_home_beside
 
 # A joined run is this far above a file inside one of its checkpoints: version_0/checkpoints/step-10/file.
 _LEVELS = 4
 
 
-def located(path: PathLike) -> Path:
-    """Absolute, with the symlinks of its directories resolved, but not its own."""
-    absolute = Path(os.path.abspath(path))
-    return Path(os.path.realpath(absolute.parent), absolute.name)
-
-
 def _runs_above(path: Path) -> list[Path]:
-    """The directories that may be the path's run. One that a daemon has worked in comes first."""
-    above = [each for each in path.parents[:_LEVELS] if STATE not in each.parts and each.is_dir()]
-    return [each for each in above if (each / STATE).is_dir()] + above[:2]
+    """The directories that may be the path's run. Those that have a home come first."""
+    above = [
+        run_named_by(each) for each in path.parents[:_LEVELS] if STATE not in each.parts and each.is_dir()
+    ]
+    return list(dict.fromkeys([*filter(homes.existing_home, above), *above[:2]]))
 
 
-def checkpoint_at(path: Path, config: PathLike | None) -> tuple[Path, Checkpoint] | None:
-    for run in _runs_above(path):
-        for found in survey_all(Setup([run], config), wait=False, deep=False).runs:
-            for each in found.survey.run.checkpoints:
-                if any(path.is_relative_to(run / name) for name in (each.name, each.path, *each.members)):
-                    return run, each
+def _surveys_above(path: Path, config: PathLike | None, wait: bool = False) -> list[Survey]:
+    setups = (Setup([run], config) for run in _runs_above(path))
+    return [each.survey for setup in setups for each in survey_all(setup, wait=wait, deep=False).runs]
+
+
+def _checkpoint_in(surveys: list[Survey], path: Path) -> tuple[Survey, Checkpoint] | None:
+    for survey in surveys:
+        for each in survey.run.checkpoints:
+            if any(
+                path.is_relative_to(survey.run.locate(name)) for name in (each.name, each.path, *each.members)
+            ):
+                return survey, each
     return None
 
 
-def _pin_average(path: Path) -> Path | None:
-    if not path.parent.is_dir():
+def checkpoint_at(path: Path, config: PathLike | None) -> Checkpoint | None:
+    """The checkpoint of a series that a path is, or is part of."""
+    found = _checkpoint_in(_surveys_above(path, config), path)
+    return found and found[1]
+
+
+def _unnumbered_in(surveys: list[Survey], path: Path) -> tuple[Survey, Checkpoint] | None:
+    """Weights that belong to no series, such as last.ckpt."""
+    survey = next((each for each in surveys if path.is_relative_to(each.run.path)), None)
+    inspection = formats.inspect(path) if survey and (path.is_file() or path.is_dir()) else None
+    if survey is None or inspection is None or homes.existing_home(path):
         return None
-    for shelf in _runs_above(path):
-        with Directory.open(shelf) as directory:
-            if path in outputs.read(directory, [path.parent]):
-                return outputs.save_copy(directory, path)
-    return None
+    if inspection.state is not State.COMPLETE:
+        raise CkptdError(f"{path} is {inspection.state} ({inspection.problem}): try again once it is saved")
+    name = str(path.relative_to(survey.run.path))
+    with Directory.open(survey.run.path) as directory:
+        files = tuple(directory.files(name))
+    saved = max(file.mtime_ns for file in files) / 1e9
+    return survey, Checkpoint(
+        name=name,
+        path=name,
+        source=name,
+        members=(name,),
+        files=files,
+        step=0,
+        time=saved,
+        identity="",
+        stamp="",
+    )
 
 
-def pin(checkpoint: PathLike, config: PathLike | None = None) -> tuple[Path, str]:
-    """Returns what is now safe, and what was done. An average is copied, since the next would replace it."""
+def pin(checkpoint: PathLike, config: PathLike | None = None) -> tuple[Path, str, Path]:
+    """Returns what was pinned, what was done, and where the copy of it is."""
     path = located(checkpoint)
-    if copy := _pin_average(path):
-        return copy, "saved a copy of the average, which no later one replaces"
-    found = checkpoint_at(Path(os.path.realpath(path)), config)
+    with suppress(FileNotFoundError, NotADirectoryError), Directory.open(path.parent) as place:
+        if outputs.manifest_of(place, path.name) and place.status(path.name):
+            saved = outputs.save_copy(place, path.name)
+            return saved, "saved a copy of the average, which no later one replaces", saved
+    real = Path(os.path.realpath(path))
+    surveys = _surveys_above(real, config, wait=True)
+    found = _checkpoint_in(surveys, real) or _unnumbered_in(surveys, real)
     if found is None:
-        for run in _runs_above(path):
-            with Directory.open(run) as directory:
-                if any(run / entry.name == path for entry in trash.entries(directory)):
-                    raise UsageError(
-                        f"{checkpoint} is in the trash: `ckptd trash restore` brings it back, pinned"
-                    )
+        if not path.exists() and _is_in_trash(path):
+            raise UsageError(f"{checkpoint} is in the trash: `ckptd trash restore` brings it back, pinned")
         problem = "is no checkpoint that ckptd would remove" if path.exists() else "does not exist"
         raise UsageError(f"{checkpoint} {problem}: `ckptd plan` lists the checkpoints")
-    run, record = found
-    with Directory.open(run) as directory, locks.editing(directory):
-        if directory.status(record.members[0]) is None:
-            raise CkptdError(
-                f"{checkpoint} has just been removed: `ckptd trash restore` brings it back, pinned"
-            )
-        return run / record.path, "pinned" if pins.add(directory, record.name) else "already pinned"
+    survey, record = found
+    run, home = survey.run.path, survey.run.home
+    if home == run and wants_home_beside(survey.run, survey.policy):
+        home = home_beside(run)
+    with RunDirectory(run, homes.make(run, home)) as directory:
+        with locks.editing(directory):
+            if directory.status(record.members[0]) is None:
+                raise CkptdError(
+                    f"{checkpoint} has just been removed: `ckptd trash restore` brings it back, pinned"
+                )
+            is_new = pins.add(directory, record.name)
+        copy = pin_copies.copy_of(directory, record)
+        done = "pinned" if is_new or copy is None else "already pinned"
+        copied = pin_copies.path_of(copy) if copy else _copy(directory, survey, record)
+        return directory.locate(record.path), done, directory.locate(copied)
 
 
-def _drop_pins(run: Path, only: str | None = None) -> list[tuple[Path, str]]:
-    with Directory.open(run) as directory:
-        names = [name for name in pins.read(directory) if only in (None, name)]
-        for name in names:
-            with locks.editing(directory):
-                pins.drop(directory, name)
-    return [(run / name, "unpinned") for name in names]
+def _is_in_trash(path: Path) -> bool:
+    with suppress(CkptdError):
+        return any(each.path == path for each in trashes.find(path))
+    return False
 
 
-def unpin(checkpoint: PathLike, config: PathLike | None = None) -> list[tuple[Path, str]]:
-    """`checkpoint` may also be a run or a root, which loses all its pins."""
-    path = located(checkpoint)
-    found = checkpoint_at(Path(os.path.realpath(path)), config)
-    # A pin outlives a checkpoint that something else has deleted.
-    named = (
-        [(found[0], found[1].name)]
-        if found
-        else [(run, str(path.relative_to(run))) for run in _runs_above(path)]
+def _copy(run: RunDirectory, survey: Survey, checkpoint: Checkpoint) -> str:
+    later = f"{run.locate(checkpoint.path)} is pinned, but has no copy yet"
+    if checkpoint.state is State.CHANGING:
+        raise CkptdError(f"{later}, since it is still being written: pin it again once it is saved")
+    no_room = CkptdError(
+        f"{later}: {size_text(checkpoint.size)} more would leave no room for the next saves. "
+        "`ckptd watch` makes the copy once there is room"
     )
-    for run, name in named:
-        if dropped := _drop_pins(run, only=name):
-            return dropped
+    if survey.room and survey.room.free < checkpoint.size + survey.plan.reserve:
+        raise no_room
+    staged = f"{PINNED_COPIES}/{trash.new_id()}{pin_copies.PARTIAL}"
+    try:
+        with run.child(staged, create=True) as directory:
+            pin_copies.stage(run, checkpoint, directory, directory.path)
+        with locks.editing(run):
+            return pin_copies.path_of(pin_copies.commit(run, checkpoint, staged))
+    except OSError as error:
+        raise no_room if error.errno in NO_ROOM else error from None
+    finally:
+        run.delete(staged)
+
+
+def unpin(
+    where: PathLike, config: PathLike | None = None, *, restored: bool = False
+) -> list[tuple[Path, str]]:
+    """`where` is a checkpoint, or a run or a root, which loses all its pins.
+
+    With `restored`, only the pins that `ckptd trash restore` has set are dropped.
+    """
+    path, real = run_or_checkpoint(where), Path(os.path.realpath(where))
+    found = _checkpoint_in(_surveys_above(real, config), real)
     if found:
-        return [(path, "was not pinned")]
-    if path.is_dir() and path.parent.name != outputs.PINNED:
-        top = Path(os.path.realpath(path))
-        return [each for run in runs_with_state(top) for each in _drop_pins(run)] or [(top, "has no pins")]
-    hint = (
-        "; a pinned average is a plain copy, which you can delete"
-        if path.parent.name == outputs.PINNED
-        else ""
-    )
-    raise UsageError(f"{checkpoint} is no pinned checkpoint{hint}")
+        path = found[0].run.locate(found[1].name)
+    around = homes_around(path)
+    # A pin outlives a checkpoint that something else has deleted.
+    dropped = [each for run, home in around.items() for each in _drop(run, home, {path, real}, restored)]
+    if dropped or found:
+        return dropped or [(path, "is no restored checkpoint" if restored else "was not pinned")]
+    if (path.is_dir() or path in around) and path.parent.name != outputs.PINNED:
+        return [(path, "has no restored checkpoints" if restored else "has no pins")]
+    hint = "; a pinned average is a plain copy, which you can delete" * (path.parent.name == outputs.PINNED)
+    raise UsageError(f"{where} is no pinned checkpoint{hint}")
+
+
+def _drop(run: Path, home: Path, paths: set[Path], restored: bool) -> list[tuple[Path, str]]:
+    with RunDirectory(run, home) as directory:
+        pinned = pins.read(directory)
+        done = {
+            name: "unpinned"
+            for name in pinned.pins
+            if any(each.is_relative_to(path) for each in (run, directory.locate(name)) for path in paths)
+            and (pinned.is_restored(name) or not restored)
+        }
+        if done:
+            with locks.editing(directory):
+                # The copies first, so that a crash leaves none that no pin accounts for.
+                for copy in pin_copies.copies(directory):
+                    if copy.name in done and pin_copies.release(directory, copy):
+                        done[copy.name] = "unpinned, and its copy is in the trash for a day"
+                pins.drop(directory, done)
+        return [(directory.locate(name), what) for name, what in done.items()]

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from ckptd.api.runs import Found, PathLike, Surveyed, as_paths, survey_all
 from ckptd.config.setup import Setup, policy_flags
-from ckptd.model.report import AverageReport, CheckpointReport, PurgeReport, Report, RunReport
+from ckptd.model.report import AverageReport, CheckpointReport, PinReport, PurgeReport, Report, RunReport
 from ckptd.policy.describe import describe
 from ckptd.policy.space import eviction_order
+from ckptd.store import pin_copies
+from ckptd.store.run_directory import RunDirectory
+from ckptd.survey.survey import Survey
 
 
 def plan(
@@ -19,46 +23,73 @@ def plan(
     keep_last: int | None = None,
     keep_every: int | None = None,
     average: str | Sequence[str] = (),
+    home: Literal["inside", "beside"] | None = None,
 ) -> Report:
     """What `ckptd watch` would do now with the runs below `paths`. Nothing is written.
 
     The keywords are the policy flags. With none and no config, each run shows the policy that its daemon
     recorded.
     """
-    flags = policy_flags(max_save, best_by, keep_last, keep_every, average)
+    flags = policy_flags(max_save, best_by, keep_last, keep_every, average, home)
     return report(survey_all(Setup(as_paths(paths), config, flags)))
 
 
 def report(surveyed: Surveyed) -> Report:
     evictable = (
-        (each.survey.run.path, decision)
+        (each.survey.run, decision)
         for each in surveyed.runs
         if each.survey.policy.evict
         for decision in each.survey.plan.decisions
     )
     order = {
-        run / each.checkpoint.path: place for place, (run, each) in enumerate(eviction_order(evictable), 1)
+        run.locate(each.checkpoint.path): place
+        for place, (run, each) in enumerate(eviction_order(evictable), 1)
     }
     return Report(runs=[_run_report(each, order) for each in surveyed.runs], warnings=surveyed.warnings)
 
 
+def _pin_reports(survey: Survey) -> list[PinReport]:
+    run, context = survey.run, survey.context
+    if not (context.pins or context.pin_copies):
+        return []
+    with RunDirectory(run.path, run.home) as directory:
+        reports = [
+            PinReport(
+                path=run.locate(copy.name),
+                copy=run.locate(pin_copies.path_of(copy)),
+                restored=False,
+                in_run=pin_copies.is_in_run(directory, copy),
+            )
+            for copy in context.pin_copies
+        ]
+    present = {each.name for each in (*run.checkpoints, *run.loose)}
+    return reports + [
+        PinReport(
+            path=run.locate(name), copy=None, restored=name not in context.pinned_at, in_run=name in present
+        )
+        for name in sorted(context.pins - {copy.name for copy in context.pin_copies})
+    ]
+
+
 def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
     plan, policy = found.survey.plan, found.survey.policy
-    run = plan.run.path
+    run, context = plan.run, found.survey.context
+    slimmed = set(context.facts.slimmed)
     checkpoints = [
         CheckpointReport(
-            path=(path := run / each.checkpoint.path),
+            path=(path := run.locate(each.checkpoint.path)),
             step=each.checkpoint.step,
             metrics=each.checkpoint.metrics,
             action="remove" if each.remove else "keep",
             reasons=[*each.reasons, *([f"once {each.waits_for}"] if each.waits_for else ())],
             reason_kinds=[reason.kind for reason in each.why],
             series=each.series,
-            members=[run / member for member in each.checkpoint.members],
+            members=[run.locate(member) for member in each.checkpoint.members],
             size=each.checkpoint.size,
             time=each.checkpoint.time,
             waits_for=each.waits_for or None,
             slim=each.slim is not None,
+            slimmed=each.checkpoint.identity in slimmed,
             trash_for=(0.0 if each.purged_early else each.trash_for) if each.remove or each.slim else None,
             evict_order=evict_order.get(path),
         )
@@ -68,7 +99,7 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
         AverageReport(
             name=each.name,
             output=each.output,
-            inputs=[run / checkpoint.path for checkpoint in each.inputs],
+            inputs=[run.locate(checkpoint.path) for checkpoint in each.inputs],
             state=each.state.value,
             note=each.note,
             series=each.series,
@@ -77,12 +108,14 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
         for each in plan.averages
     ]
     return RunReport(
-        path=run,
+        path=run.path,
+        home=run.home,
+        pins=_pin_reports(found.survey),
         warnings=[*plan.warnings, *plan.run.hints],
         checkpoints=checkpoints,
         averages=averages,
         purges=[
-            PurgeReport(path=run / each.entry.path, size=each.entry.frees, reason=each.reason)
+            PurgeReport(path=run.locate(each.entry.path), size=each.entry.frees, reason=each.reason)
             for each in plan.purges
         ],
         trainer=plan.run.trainer or None,

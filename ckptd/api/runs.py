@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,13 +13,14 @@ from ckptd.config.setup import Setup
 from ckptd.discovery import find_runs
 from ckptd.model.context import Pressure
 from ckptd.model.errors import CkptdError, UsageError, explained
-from ckptd.model.layout import STATE
+from ckptd.model.layout import STATE, is_home_name, run_named_by
 from ckptd.model.metric import Metric
 from ckptd.model.stored import Owner
 from ckptd.model.text import listed
 from ckptd.policy.describe import is_stricter
-from ckptd.store import locks, staging, state
+from ckptd.store import homes, locks, staging, state
 from ckptd.store.directory import Directory
+from ckptd.store.run_directory import RunDirectory
 from ckptd.survey.room import claims_of, pressures_of
 from ckptd.survey.survey import Survey
 from ckptd.survey.surveyor import Surveyor, foreign, recorded_policies
@@ -57,8 +58,8 @@ def _recorded(directory: Directory, root: Root) -> tuple[Owner | None, list[Poli
 
 def _policy_for_walk(root: Root, path: Path) -> Policy:
     with suppress(OSError, CkptdError):
-        if os.path.lexists(path / state.OWNER):
-            with Directory.open(path, root=root.path) as directory:
+        if home := homes.existing_home(path):
+            with RunDirectory(path, home, root.path) as directory:
                 if policies := _recorded(directory, root)[1]:
                     # Its globs count from another root.
                     return policies[0].model_copy(update={"exclude": root.policy_at(path).exclude})
@@ -73,9 +74,10 @@ class _Look:
             path, root.path, root.label / path.relative_to(root.path), remote, read_logs
         )
 
-    def __call__(self) -> Found:
+    def __call__(self, finder: homes.HomeFinder) -> Found:
         root, surveyor = self._root, self._surveyor
         policy, _, doubt = root.in_force(surveyor.path)
+        surveyor.find_home(policy, finder)
         with surveyor.open() as directory:
             policies: list[Policy] = []
             owner, watched, orders = None, False, []
@@ -89,7 +91,7 @@ class _Look:
                 surveyor.root = owner.root_of(surveyor.path)
                 surveyor.relative = Path(owner.relative)
             elif policy.model_fields_set:
-                doubt = doubt or foreign(directory, root.watch)
+                doubt = doubt or foreign(directory, root.watch) or surveyor.why_no_home()
             if self._by:
                 # Only a metric that is wanted is read from every source, and explained where it is missing.
                 keep = policy.keep.model_copy(update={"best_by": (str(Metric.parse(self._by)),)})
@@ -126,10 +128,11 @@ def survey_all(
             if root.owns(path)
         }
         found: dict[Path, Found] = {}
+        finder = homes.HomeFinder(looks.keys)
         for waits_left in range(_MAX_WAITS if wait else 0, -1, -1):
             for path, look in looks.items():
                 try:
-                    found[path] = look()
+                    found[path] = look(finder)
                 except (OSError, CkptdError) as error:
                     found.pop(path, None)
                     warnings.append(f"{path} could not be read: {explained(error)}")
@@ -141,7 +144,13 @@ def survey_all(
                 break
             time.sleep(max(settling.values()))
             looks = {path: looks[path] for path in settling}
-        by_root[root] = [found[path] for path in sorted(found)]
+        # A renamed run's home still has the old name, which is no second run.
+        in_use = {each.survey.run.home for path, each in found.items() if os.path.lexists(path)}
+        by_root[root] = [
+            each
+            for path, each in sorted(found.items())
+            if os.path.lexists(path) or each.survey.run.home not in in_use
+        ]
     runs = []
     claims = claims_of(each.survey for of_root in by_root.values() for each in of_root)
     for root, of_root in by_root.items():
@@ -149,7 +158,15 @@ def survey_all(
         pressures = pressures_of(root.watch, surveys, claims - claims_of(surveys))
         for each in of_root:
             each.survey.press(pressures.get(each.survey.run.path, Pressure()))
-            if each.survey.plan.decisions or each.survey.plan.notes or each.survey.run.hints or each.owner:
+            run, plan = each.survey.run, each.survey.plan
+            is_known = each.owner or each.survey.context.pins
+            if (
+                not deep
+                or plan.decisions
+                or plan.notes
+                or run.hints
+                or (is_known and os.path.lexists(run.path))
+            ):
                 runs.append(each)
     return Surveyed(runs, warnings, failed)
 
@@ -161,11 +178,16 @@ def one_run(
     flags: Mapping[str, Any] | None = None,
     *,
     read_logs: bool = True,
+    averages: bool = False,
 ) -> Survey:
-    """The run at a path, or the only one below it."""
+    """The run at a path, or the only one below it. With `averages`, one that has only those counts too."""
     found = survey_all(Setup([path], config, flags), by=by, read_logs=read_logs)
-    runs = [each.survey for each in found.runs if each.survey.plan.decisions]
-    exact = [each for each in runs if each.run.path == Path(os.path.realpath(path))]
+    runs = [
+        each.survey
+        for each in found.runs
+        if each.survey.plan.decisions or (averages and each.survey.context.outputs)
+    ]
+    exact = [each for each in runs if each.run.path == run_named_by(Path(os.path.realpath(path)))]
     if len(exact or runs) == 1:
         return (exact or runs)[0]
     if runs:
@@ -174,12 +196,31 @@ def one_run(
     raise CkptdError("\n".join([f"no checkpoints were found in {path}", *notes]))
 
 
-def runs_with_state(top: Path) -> Iterator[Path]:
-    """Every directory at or below `top` that ckptd has worked in, whatever a config now excludes."""
-    for directory, names, _ in os.walk(top):
-        if STATE in names and not os.path.islink(os.path.join(directory, STATE)):
-            yield Path(directory)
-        names[:] = sorted(name for name in names if name not in (STATE, ".git"))
+def located(path: PathLike) -> Path:
+    """Absolute, with the symlinks of its directories resolved, but not its own."""
+    absolute = Path(os.path.abspath(path))
+    return Path(os.path.realpath(absolute.parent), absolute.name)
+
+
+def run_or_checkpoint(where: PathLike) -> Path:
+    """What a path means that may be a root, a run, its home, or a checkpoint that is gone."""
+    return run_named_by(Path(os.path.realpath(where))) if os.path.isdir(where) else located(where)
+
+
+def homes_around(path: Path) -> dict[Path, Path]:
+    """By run: the home of each run above, at or below a path, whatever a config now excludes."""
+    finder, found = homes.HomeFinder(), {}
+    for run in (*reversed(path.parents), path):
+        # A renamed run is only looked for where the path itself, or its checkpoint's directory, may be one.
+        may_be_renamed = run in (path, path.parent) and run.is_dir()
+        if home := finder.named_home(run) or (may_be_renamed and finder.home_left_behind(run)):
+            found[run] = home
+    for directory, names, _ in os.walk(path):
+        here = Path(directory)
+        if STATE in names and not os.path.islink(here / STATE):
+            found.setdefault(run := finder.run_of(here), finder.named_home(run) or here)
+        names[:] = [] if is_home_name(here.name) else sorted(set(names) - {STATE, ".git"})
+    return found
 
 
 def as_paths(paths: PathLike | Sequence[PathLike]) -> list[PathLike]:

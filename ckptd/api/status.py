@@ -31,6 +31,7 @@ class Best(Struct, frozen=True):
 
 class RunStatus(Struct, frozen=True, kw_only=True):
     path: Path
+    home: Path
     watched: bool
     # The one that acts on the run, or last did.
     daemon: Daemon | None
@@ -55,19 +56,20 @@ class Status(Struct, frozen=True):
 
 
 def _run_status(found: Found, planned: RunReport) -> RunStatus:
-    survey, owner, run = found.survey, found.owner, planned.path
+    survey, owner, run = found.survey, found.owner, found.survey.run
     newest, metric = newest_of(survey.plan.run), shown_metric(survey)
     best = None
     if metric and (first := best_of(survey, metric)):
-        best = Best(run / first.path, first.step, metric.name, metric.score(first.metrics))
+        best = Best(run.locate(first.path), first.step, metric.name, metric.score(first.metrics))
     return RunStatus(
-        path=run,
+        path=run.path,
+        home=run.home,
         watched=found.watched,
         daemon=Daemon(owner.host, owner.pid, owner.since) if owner else None,
         policy=planned.policy,
         trainer=planned.trainer,
         done=planned.done,
-        newest=Newest(run / newest.path, newest.step, newest.time) if newest else None,
+        newest=Newest(run.locate(newest.path), newest.step, newest.time) if newest else None,
         best=best,
         checkpoints=len(planned.checkpoints),
         to_remove=len(survey.plan.removals),

@@ -1,52 +1,53 @@
 """`ckptd trash`: list, restore and empty, beside a running daemon too."""
 
-import os
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptd.api.pinning import located
-from ckptd.api.runs import PathLike, runs_with_state
-from ckptd.model.errors import CkptdError, UsageError, explained
-from ckptd.model.layout import STATE
+from ckptd.api.runs import PathLike, homes_around, run_or_checkpoint
+from ckptd.model.errors import CkptdError, UsageError
+from ckptd.model.layout import locate
 from ckptd.model.stored import TrashEntry
 from ckptd.store import journal, locks, trash
-from ckptd.store.directory import Directory
+from ckptd.store.run_directory import RunDirectory
 
 
 class Trashed(NamedTuple):
     run: Path
+    home: Path
     entry: TrashEntry
 
     @property
     def path(self) -> Path:
-        return self.run / self.entry.path
+        return locate(self.run, self.home, self.entry.path)
+
+    def lay_below(self, path: Path) -> bool:
+        names = self.entry.name, self.entry.path, *self.entry.members
+        return any(
+            each.is_relative_to(path)
+            for each in (self.run, *(locate(self.run, self.home, name) for name in names))
+        )
 
 
-def _entries(run: Path, *, recover: bool) -> list[Trashed]:
-    with Directory.open(run) as directory:
+def _entries(run: Path, home: Path, *, recover: bool) -> list[Trashed]:
+    with RunDirectory(run, home) as directory:
         if recover and trash.needs_recovery(directory):
             with locks.editing(directory):
                 trash.recover(directory)
-        return [Trashed(run, entry) for entry in trash.entries(directory)]
+        return [Trashed(run, home, entry) for entry in trash.entries(directory)]
 
 
 def find(where: PathLike, *, recover: bool = False) -> list[Trashed]:
     """Oldest first. `where` is a run, a root, or one checkpoint's old path."""
-    path = Path(os.path.realpath(where)) if os.path.isdir(where) else located(where)
-    above = [each for each in path.parents if (each / STATE).is_dir() and not (each / STATE).is_symlink()]
+    path = run_or_checkpoint(where)
+    homes = homes_around(path)
     found = [
-        each
-        for run in (*above, *runs_with_state(path))
-        for each in _entries(run, recover=recover)
-        if any(
-            (run / name).is_relative_to(path)
-            for name in (each.entry.name, each.entry.path, *each.entry.members)
-        )
+        each for pair in homes.items() for each in _entries(*pair, recover=recover) if each.lay_below(path)
     ]
-    if not found and not path.is_dir():
-        for run in above:
-            with Directory.open(run) as directory:
+    if not found and not path.is_dir() and path not in homes:
+        for run, home in homes.items():
+            with RunDirectory(run, home) as directory:
                 lines = [line for line in journal.entries(directory) if run / line.name == path]
             if lines and lines[-1].event == "purge":
                 raise CkptdError(f"{where} has left the trash for good ({'; '.join(lines[-1].reasons)})")
@@ -56,19 +57,17 @@ def find(where: PathLike, *, recover: bool = False) -> list[Trashed]:
 
 def restore(where: PathLike) -> Iterator[tuple[Trashed, str]]:
     """Yields each entry, with what went wrong if it is not back. One that fails stops no other."""
-    # Newest first: a checkpoint comes back before the optimizer state that it lost earlier.
-    for each in reversed(find(where, recover=True)):
-        try:
-            with Directory.open(each.run) as directory, locks.editing(directory):
-                trash.restore(directory, each.entry)
-            yield each, ""
-        except (OSError, CkptdError) as error:
-            yield each, explained(error)
+    for (run, home), found in groupby(find(where, recover=True), lambda each: (each.run, each.home)):
+        # A run that is gone comes back no more readable than its home is.
+        run.mkdir(home.stat().st_mode & 0o7777, exist_ok=True)
+        with RunDirectory(run, home) as directory, locks.editing(directory):
+            results = list(trash.restore(directory, [each.entry for each in found]))
+        yield from ((Trashed(run, home, entry), problem) for entry, problem in results)
 
 
 def empty(where: PathLike) -> list[Trashed]:
     found = find(where, recover=True)
     for each in found:
-        with Directory.open(each.run) as directory, locks.editing(directory):
+        with RunDirectory(each.run, each.home) as directory, locks.editing(directory):
             trash.purge(directory, each.entry, "the trash was emptied")
     return found

@@ -46,9 +46,9 @@ def _report(out: Path, runs: int, settings: dict[str, Any]) -> None:
     from ckptd.model.text import counted, listed, short
 
     inputs = [Path(each) for each in manifest_of(out).inputs]
-    homes = {each.parent for each in inputs}
+    parents = {each.parent for each in inputs}
     most = len(inputs) if verbosity() > 0 else 10
-    if len(homes) == 1:
+    if len(parents) == 1:
         names = f" in {short(inputs[0].parent)}: {listed((each.name for each in inputs), most)}"
     else:
         names = f": {listed(map(short, inputs), most)}"
@@ -105,6 +105,7 @@ def _report(out: Path, runs: int, settings: dict[str, Any]) -> None:
 @click.option(
     "--weights-key", multiple=True, metavar="KEY", help="Where the weights are, if ckptd cannot tell."
 )
+@click.option("--force", is_flag=True, help="Replace an OUT that is not an earlier, unchanged average.")
 @options.series
 @options.config
 def average(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:

@@ -38,14 +38,17 @@ _EXAMPLES = {
     """,
     "latest": """
         python train.py --resume "$(ckptd latest exp/run1)"
+        python test.py "$(ckptd latest exp/run1 --average last5)"
     """,
     "pin": """
         ckptd pin exp/run1/epoch_7.pt
-        ckptd pin exp/run1/averaged/last5.pt   # saves a copy of the average
+        ckptd pin exp/run1/last.ckpt           # a snapshot of it as it is now
+        ckptd pin exp/run1/averaged/last5.pt   # a copy of the average
     """,
     "unpin": """
         ckptd unpin exp/run1/epoch_7.pt   # one checkpoint
         ckptd unpin exp/run1              # all of a run's
+        ckptd unpin --restored exp/run1   # those that a restore has pinned
     """,
     "trash": """
         ckptd trash list exp

@@ -23,7 +23,7 @@ def _findings(drafted: "Draft") -> Iterator["RenderableType"]:
     from ckptd.model.text import counted, listed, short
 
     if not drafted.runs:
-        yield from nothing_found([drafted.file.parent])
+        yield from nothing_found([drafted.directory])
     for found in drafted.runs[:_MOST_RUNS]:
         run = found.survey.plan.run
         yield text(short(run.path), "bold cyan")
@@ -47,7 +47,8 @@ def _findings(drafted: "Draft") -> Iterator["RenderableType"]:
 def init(path: Path, only_print: bool) -> None:
     """Look at a directory, and write a first config.
 
-    It says which trainer, series and metrics it found, and writes PATH/ckptd.toml. It overwrites nothing.
+    It says which trainer, series and metrics it found, and writes a ckptd.toml into PATH, or into
+    PATH.ckptd where a trainer might trip over it. It overwrites nothing.
     """
     from ckptd.api.init import draft, write
     from ckptd.cli.screen import advice, prose, show, text

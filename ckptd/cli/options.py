@@ -91,6 +91,11 @@ _POLICY = (
         metavar="SPEC",
         help="last:N, best:N[:METRIC] or none. Repeatable.",
     ),
+    click.option(
+        "--home",
+        type=click.Choice(["inside", "beside"], case_sensitive=False),
+        help="Where a new run's state and averages go: into it, or into NAME.ckptd next to it.",
+    ),
 )
 
 

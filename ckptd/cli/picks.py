@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from ckptd.cli import options
-from ckptd.cli.output import print_path
+from ckptd.cli.output import note, print_path
 
 
 @click.command()
@@ -22,16 +22,21 @@ from ckptd.cli.output import print_path
 def best(run: Path, by: str | None, include_averages: bool, series: str | None, config: Path | None) -> None:
     """Print the path of the best checkpoint."""
     from ckptd.api import picks
+    from ckptd.api.runs import one_run
 
-    print_path(picks.best(run, by, include_averages=include_averages, series=series, config=config))
+    survey = one_run(run, config, by)
+    print_path(path := picks.best_in(survey, by, include_averages, series))
+    if picks.is_slimmed(survey, path):
+        note("It has been slimmed: it has no optimizer state, so training cannot resume from it.")
 
 
 @click.command()
 @click.argument("run", type=options.PATH)
+@click.option("--average", metavar="NAME", help="Print the path of this average instead, such as last5.")
 @options.series
 @options.config
-def latest(run: Path, series: str | None, config: Path | None) -> None:
+def latest(run: Path, average: str | None, series: str | None, config: Path | None) -> None:
     """Print the path of the newest complete checkpoint."""
     from ckptd.api import picks
 
-    print_path(picks.latest(run, series=series, config=config))
+    print_path(picks.latest(run, series=series, config=config, average=average))

@@ -45,6 +45,7 @@ def _action(checkpoint: CheckpointReport) -> Text:
 def _why(checkpoint: CheckpointReport) -> str:
     reasons = checkpoint.reasons[: len(checkpoint.reason_kinds)]
     reasons += ["its optimizer state goes"] * checkpoint.slim
+    reasons += ["slimmed"] * checkpoint.slimmed
     reasons += [f"#{checkpoint.evict_order} to be evicted"] * bool(checkpoint.evict_order)
     return "; ".join(reasons)
 
@@ -57,7 +58,7 @@ def _kind(checkpoint: CheckpointReport) -> tuple[object, ...]:
         kind if kind == "last" else words
         for kind, words in zip(checkpoint.reason_kinds, checkpoint.reasons, strict=True)
     ]
-    return checkpoint.slim, min(checkpoint.evict_order or 0, _ENDS + 1), reasons
+    return checkpoint.slim, checkpoint.slimmed, min(checkpoint.evict_order or 0, _ENDS + 1), reasons
 
 
 def _is_routine(checkpoint: CheckpointReport) -> bool:
@@ -155,6 +156,10 @@ def _run(run: RunReport, own_policy: bool, unfold: bool) -> Iterator[RenderableT
         yield _checkpoints(checkpoints, shown_metrics(run), unfold)
     if run.averages:
         yield _averages(run)
+    for pin in run.pins:
+        if pin.copy:
+            fate = "" if pin.in_run else ", and has since been deleted or overwritten"
+            yield text(f"{below(pin.path, run.path)} is pinned{fate}. Its copy: {short(pin.copy)}")
     if series:
         yield prose(_outcome([run]))
     yield from map(warning, run.warnings)

@@ -55,9 +55,8 @@ def restore(path: Path) -> None:
         else:
             click.echo(f"restored and pinned: {printable(each.path)}")
     if any(not problem for _, problem in results):
-        note(f"A pinned checkpoint stays until `{command('unpin', path)}` lets the rules decide again.")
-        if any(path.resolve() in each.path.parents for each, _ in results):
-            note("That drops every pin there, also those that you set yourself.")
+        release = command("unpin", "--restored", path)
+        note(f"A restored checkpoint stays until `{release}` lets the rules decide again.")
     elif not results:
         note(f"The trash of {path} is empty.")
     sys.exit(int(any(problem for _, problem in results)))

@@ -106,8 +106,10 @@ class Policy(Table):
     """What is read of a checkpoint before it may push out an older one."""
     hold: bool = False
     """Keep hard links to pins and averages' inputs, so that they outlive the trainer's own rotation."""
+    home: Annotated[Literal["inside", "beside"] | None, AnyCase] = None
+    """Where a new run's `.ckptd/` and `averaged/` go: into the run, or into its sibling `<name>.ckptd/`."""
     output_dir: OutputDirectory = AVERAGED
-    """Where averages go: a directory in the run, or an absolute path under which each run gets one."""
+    """Where averages go: a directory in the run's home, or an absolute path under which each run gets one."""
     evict: bool = False
     """To meet `budget` and `min_free`, also remove checkpoints that a rule keeps."""
 

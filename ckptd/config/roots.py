@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ckptd.config.policy import Policy, Watch
 from ckptd.config.validate import read_toml, validate
 from ckptd.model.errors import UsageError
-from ckptd.model.layout import LOCAL_CONFIG
+from ckptd.model.layout import LOCAL_CONFIG, home_beside, may_serve, run_named_by
 
 # A walk asks about every directory and all its parents. For this long, one look at each is enough.
 _FRESH_FOR = 1.0
@@ -68,7 +68,11 @@ class Root:
         # A log is named from the run, so how far up it may reach depends on the run.
         for source in found.policy.metrics if not found.problem else ():
             log = Path(os.path.normpath(directory / source.file))
-            if found.file and not log.is_relative_to(found.file.parent) and source not in self.policy.metrics:
+            if (
+                found.file
+                and not log.is_relative_to(run_named_by(found.file.parent))
+                and source not in self.policy.metrics
+            ):
                 return InForce(
                     self.policy, found.file, f"{found.file}: {source.file} is outside its directory"
                 )
@@ -80,11 +84,16 @@ class Root:
         if (found := self._recent.get(directory)) is None:
             inside = len(directory.parts) > len(self.path.parts)
             above = self._nearest(directory.parent) if inside else self._base
-            found = self._local(directory / LOCAL_CONFIG, above)
+            found = self._local(directory, above)
             self._recent[directory] = found
         return found
 
-    def _local(self, file: Path, above: InForce) -> InForce:
+    def _local(self, directory: Path, above: InForce) -> InForce:
+        file, beside = directory / LOCAL_CONFIG, home_beside(directory) / LOCAL_CONFIG
+        if os.path.lexists(beside) and _is_home_of(directory):
+            if os.path.lexists(file):
+                return InForce(above.policy, file, f"{file} and {beside} are for the same run: remove one")
+            file = beside
         try:
             status = os.stat(file)
         except (FileNotFoundError, NotADirectoryError) as error:
@@ -115,7 +124,7 @@ class Root:
             if os.path.isabs(path) or ".." in PurePosixPath(path).parts:
                 raise UsageError(f"{file}: only the main config file may name a path outside the run: {path}")
         table = local.as_table()
-        prefix = file.parent.relative_to(self.path)
+        prefix = run_named_by(file.parent).relative_to(self.path)
         if local.exclude and prefix.parts:
             table["exclude"] = [_anchored(prefix, pattern) for pattern in local.exclude]
         return table
@@ -128,6 +137,13 @@ class Root:
             raise
         except ValueError as error:
             raise UsageError(f"{origin}: {error}") from None
+
+
+def _is_home_of(run: Path) -> bool:
+    try:
+        return may_serve(os.lstat(home_beside(run)), os.stat(run))
+    except OSError:
+        return False
 
 
 def _overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

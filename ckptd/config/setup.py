@@ -12,7 +12,7 @@ from ckptd.config.policy import Policy, Watch
 from ckptd.config.roots import Root
 from ckptd.config.validate import read_toml, validate
 from ckptd.model.errors import UsageError
-from ckptd.model.layout import LOCAL_CONFIG
+from ckptd.model.layout import LOCAL_CONFIG, STATE, home_beside, is_home_name, run_named_by
 
 
 def load_config(file: Path) -> Config:
@@ -23,7 +23,7 @@ def load_config(file: Path) -> Config:
             raise UsageError(f"{file} has no [[watch]] table: add one, or name the file {LOCAL_CONFIG}")
         # It stands for its directory, where it is read again as any ckptd.toml is.
         validate(Policy, table, file, directory)
-        return Config.model_construct(watch=(Watch.model_construct(path=directory),))
+        return Config.model_construct(watch=(Watch.model_construct(path=run_named_by(directory)),))
     config = validate(Config, table, file, directory)
     # Commands run where their config file is, unless it says otherwise.
     watches = tuple(
@@ -47,10 +47,11 @@ def policy_flags(
     keep_last: int | None = None,
     keep_every: int | None = None,
     average: str | Sequence[str] = (),
+    home: str | None = None,
 ) -> dict[str, Any]:
     """The policy flags as a table of the config."""
     keep = {"max_save": max_save, "best_by": best_by or None, "last": keep_last, "every": keep_every}
-    flags: dict[str, Any] = {}
+    flags: dict[str, Any] = {"home": home} if home else {}
     if given := {key: value for key, value in keep.items() if value is not None}:
         flags["keep"] = given
     texts = [average] if isinstance(average, str) else list(average)
@@ -69,19 +70,27 @@ def _average(text: str) -> dict[str, Any]:
 def matches(pattern: Path) -> dict[Path, Path]:
     """The directories that a watch's path names now, each with a label that tells it from the others.
 
-    A plain path counts even while it is missing.
+    A plain path counts even while it is missing. A run's home stands for the run.
     """
     if not glob.has_magic(str(pattern)) or os.path.isdir(pattern):
-        return {Path(os.path.realpath(pattern)): Path(pattern.name)}
+        return {run_named_by(Path(os.path.realpath(pattern))): Path(run_named_by(pattern).name)}
     fixed = next(above for above in pattern.parents if not glob.has_magic(str(above)))
     real = Path(os.path.realpath(fixed))
     labels = sorted(Path(match).relative_to(fixed) for match in glob.glob(str(pattern), recursive=True))
     # A link among the matches may have been planted, to point the daemon at other files.
     return {
-        path: label
+        run_named_by(path): run_named_by(label)
         for label in labels
-        if os.path.isdir(path := real / label) and Path(os.path.realpath(path)) == path
+        if os.path.isdir(path := real / label)
+        and Path(os.path.realpath(path)) == path
+        and not any(map(is_home_name, label.parts[:-1]))
+        and not os.path.islink(run_named_by(path))
     }
+
+
+def _is_there(path: Path) -> bool:
+    """A run that is gone still counts while it has a home."""
+    return os.path.isdir(path) or os.path.isdir(home_beside(path) / STATE)
 
 
 class Setup:
@@ -93,7 +102,7 @@ class Setup:
         file: str | os.PathLike[str] | None = None,
         flags: Mapping[str, Any] | None = None,
     ) -> None:
-        self.paths = [Path(os.path.realpath(path)) for path in paths]
+        self.paths = list(dict.fromkeys(run_named_by(Path(os.path.realpath(path))) for path in paths))
         self.flags = flags or {}
         self._named_file = file
         default = default_config_path()
@@ -118,7 +127,7 @@ class Setup:
         if missing and len(missing) == len(self.config.watch):
             raise UsageError("\n".join(missing))
         for path in self.paths:
-            if not os.path.isdir(path):
+            if not _is_there(path):
                 problem = "is not a directory" if os.path.exists(path) else "does not exist"
                 raise UsageError(f"{path} {problem}: name the directory that holds your runs")
         if not self.paths or self._named_file is None:
@@ -135,7 +144,7 @@ class Setup:
         return [
             f"no directory is at {watch.path}: check `path` in {self.file}"
             for watch in (() if self.paths else self.config.watch)
-            if not any(map(os.path.isdir, matches(watch.path)))
+            if not any(map(_is_there, matches(watch.path)))
         ]
 
     def roots(self, match: Callable[[Path], dict[Path, Path]] = matches) -> list[Root]:
@@ -155,12 +164,12 @@ class Setup:
             covering = next((watches[above] for above in (path, *path.parents) if above in watches), None)
             wanted[path] = covering or (Watch.model_construct(path=path), Path(path.name))
         roots = {below: Root(watch, self.flags, below, label) for below, (watch, label) in wanted.items()}
-        shelves: dict[Path, Path] = {}
+        claimed: dict[Path, Path] = {}
         for root in roots.values():
-            for shelf in (Path(each, root.label) for each in root.policy.output_dirs if os.path.isabs(each)):
-                if shelves.setdefault(shelf, root.path) != root.path:
+            for place in (Path(each, root.label) for each in root.policy.output_dirs if os.path.isabs(each)):
+                if claimed.setdefault(place, root.path) != root.path:
                     raise UsageError(
-                        f"{shelves[shelf]} and {root.path} both publish to {shelf}: change one output_dir"
+                        f"{claimed[place]} and {root.path} both publish to {place}: change one output_dir"
                     )
         for below in roots:
             for above in below.parents:

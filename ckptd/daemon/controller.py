@@ -5,6 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from ckptd.config.policy import Policy
 from ckptd.config.roots import Root
 from ckptd.daemon.events import Events
 from ckptd.daemon.lease import RunLease
@@ -15,18 +16,35 @@ from ckptd.jobs.registry import KINDS
 from ckptd.model.context import FailedWrite
 from ckptd.model.errors import NO_ROOM, CkptdError, explained
 from ckptd.model.jobs import AnyJob, Order, Outcome
+from ckptd.model.layout import AVERAGED
 from ckptd.model.plan import Decision, Plan
 from ckptd.model.run import State
 from ckptd.model.stored import TrashEntry
-from ckptd.store import held, locks, outputs, removal, staging, state, trash
+from ckptd.policy.averages import output_directory
+from ckptd.store import (
+    access,
+    held,
+    homes,
+    locks,
+    pin_copies,
+    publishing,
+    removal,
+    staging,
+    state,
+    trash,
+    upgrade,
+)
 from ckptd.store.directory import Directory, unless_full
+from ckptd.store.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
-from ckptd.survey.surveyor import Surveyor, foreign
+from ckptd.survey.surveyor import Surveyor, foreign, wants_home_beside
+from ckptd.system.room import room_of
 
 # A standby tries the lease this often. Whatever had to wait is tried again this often too.
 RETRY_AFTER = 5.0
 _SECOND_TRY_AFTER = 0.1
 _CACHE_EVERY = 60.0
+_MAX_HOME_CHANGES = 4
 
 
 class RunController:
@@ -51,6 +69,7 @@ class RunController:
         self._failed_write: FailedWrite | None = None
         self._first_pass_announced_at: float | None = None
         self._cached_at: float | None = None
+        self._restricted_for: set[str] = set()
 
     def _schedule_pass(self, after: float | None, *, unfinished: bool = False) -> None:
         if after is not None:
@@ -59,69 +78,140 @@ class RunController:
             )
             self.unfinished |= unfinished
 
-    def look(self, renamed: Collection[Path] = ()) -> None:
-        """Take the lease if it is free, and survey the run."""
-        policy, _, problem = self.root.in_force(self.path)
-        lease = self.lease
+    def look(self, finder: homes.HomeFinder, renamed: Collection[Path] = ()) -> None:
+        """Take the lease if it is free, and survey the run. A run that has no home yet is given one."""
         self.next_pass_in, self.unfinished, self._explained_before = None, False, False
-        failed_write, self._failed_write = self._failed_write, None
-        with self.surveyor.open() as directory:
+        # Making or moving a home changes what there is to survey, and may bring another `ckptd.toml`.
+        for _ in range(_MAX_HOME_CHANGES):
+            if self._look(finder, renamed):
+                break
+            self.root.forget()
+        else:
+            raise CkptdError(f"the home of {self.path} keeps changing")
+        self._failed_write = None
+        if self.survey:
+            self._schedule_pass(self.survey.run.settles_in, unfinished=True)
+            self._schedule_pass(RETRY_AFTER if self.survey.run.doubt or self.lease.refusals else None)
+            self._schedule_pass(_SECOND_TRY_AFTER if self.lease.refusals == 1 else None, unfinished=True)
+
+    def _look(self, finder: homes.HomeFinder, renamed: Collection[Path]) -> bool:
+        """Returns False if it has made or moved the home instead."""
+        policy, _, problem = self.root.in_force(self.path)
+        lease, surveyor = self.lease, self.surveyor
+        surveyor.find_home(policy, finder, renamed)
+        with surveyor.open() as directory:
             if reason := foreign(directory, self.root.watch):
                 self.close()
                 self.log.say_once("role", "warning", "skipped", reason=reason)
-                return
-
-            def look() -> Survey:
-                return self.surveyor.look(
-                    directory,
-                    policy,
-                    stricter=lease.acting and not problem and lease.is_stricter(policy),
-                    inherited=lease.inherited,
-                    in_flight=self._queue.in_flight(self.path),
-                    renamed=renamed,
-                    failed_write=failed_write,
-                    doubt=problem,
-                )
-
-            if lease.acting and not lease.still_holds(directory):
-                self.close()
-            # A directory that holds nothing of ckptd's business gets no state.
-            survey = None if lease.acting or state.inode(directory) else look()
-            concerned = survey is None or survey.plan.decisions or survey.plan.jobs
-            if concerned and not (lease.acting or self._dry_run) and lease.take(directory, policy):
-                survey = None if self._begin_acting(directory) else survey
+                return True
+            if lease.acting and not (
+                lease.still_holds(directory) and (surveyor.has_home or lease.is_nominal)
+            ):
+                self._stop_acting()
+            if not (lease.acting or self._dry_run):
+                if not surveyor.has_home and surveyor.holds_saves and not problem:
+                    if homes.existing_home(self.path):
+                        # Another run's home has the name, and is about to get a new one.
+                        finder.forget()
+                    surveyor.home = homes.make(self.path, surveyor.home, self.root.path)
+                    if homes.existing_home(self.path):
+                        return False
+                # On a disk too full for a home, the daemon acts all the same, in order to free room.
+                if (surveyor.has_home or (surveyor.holds_saves and not problem)) and lease.take(
+                    directory, policy
+                ):
+                    self._begin_acting(directory, policy)
             if lease.acting and trash.needs_recovery(directory):
                 self._recover(directory)
-            self.survey = survey = survey or look()
-            if lease.acting and not survey.run.doubt:
-                # The facts first, or a crash would lose that a stricter policy has begun a first pass.
-                if lease.is_stricter(policy):
-                    self.facts.save(directory)
-                depth = len(self.path.parts) - len(self.root.path.parts)
-                lease.record(directory, policy, depth, self.surveyor.relative)
-        self._schedule_pass(survey.run.settles_in, unfinished=True)
-        self._schedule_pass(RETRY_AFTER if survey.run.doubt or lease.refusals else None)
-        self._schedule_pass(_SECOND_TRY_AFTER if lease.refusals == 1 else None, unfinished=True)
+            self.survey = survey = surveyor.look(
+                directory,
+                policy,
+                stricter=lease.acting and not problem and lease.is_stricter(policy),
+                inherited=lease.inherited,
+                in_flight=self._queue.in_flight(self.path),
+                renamed=renamed,
+                failed_write=self._failed_write,
+                doubt=problem or (surveyor.why_no_home() if self._dry_run else ""),
+            )
+            if not lease.acting or survey.run.doubt:
+                return True
+            self._restrict(directory, survey)
+            if self._upgraded(directory, survey):
+                return False
+            # The facts first, or a crash would lose that a stricter policy has begun a first pass.
+            if lease.is_stricter(policy):
+                self.facts.save(directory)
+            lease.record(
+                directory, policy, len(self.path.parts) - len(self.root.path.parts), surveyor.relative
+            )
+        return True
 
-    def _begin_acting(self, directory: Directory) -> bool:
-        """Take over what earlier daemons left. Returns whether they had stored facts."""
+    def _restrict(self, directory: RunDirectory, survey: Survey) -> None:
+        """Before anything is stored, close the state to those who cannot read where it comes from."""
+        run = survey.run
+        complete = [each for each in (*run.checkpoints, *run.loose) if each.state is State.COMPLETE]
+        # A change of mode is looked for only in the newest, which saves a look at every file in each pass.
+        newest = {series.checkpoints[-1].stamp for series in run.series if series.checkpoints}
+        new = [each for each in complete if each.stamp not in self._restricted_for or each.stamp in newest]
+        files = (run.locate(file.path) for each in new for file in each.files)
+        manifests = (Path(f"{output}.json") for output in survey.context.outputs)
+        access.restrict(directory, (*run.log_files, *files), manifests)
+        self._restricted_for = {each.stamp for each in complete}
+
+    def _upgraded(self, directory: RunDirectory, survey: Survey) -> bool:
+        """Returns whether it has brought the first release's state into today's layout."""
+        with unless_full():
+            if not upgrade.is_due(directory):
+                homes.record(directory)
+                return False
+            if self._queue.in_flight(self.path):
+                # A job that an earlier daemon left on the cluster writes to the old paths.
+                return False
+            names = {AVERAGED, *survey.policy.output_dirs, *self.lease.recorded.output_dirs}
+            problem = upgrade.upgrade(
+                directory,
+                {output_directory(Path(), self.surveyor.relative, name) for name in names},
+                beside=wants_home_beside(survey.run, survey.policy),
+                oldest=min((each.time for each in survey.run.checkpoints), default=None),
+            )
+            if problem:
+                self.say("warning", "home stays inside", reason=f"it cannot move beside the run: {problem}")
+        if (home := homes.existing_home(self.path)) not in (None, directory.home_path):
+            self.say("info", "home moved", home=str(home))
+            return True
+        return not upgrade.is_due(directory)
+
+    def _begin_acting(self, directory: RunDirectory, policy: Policy) -> None:
+        """Take over what earlier daemons left."""
         try:
+            self.facts.load(directory)
             self.facts.owned = True
-            found = self.facts.load(directory)
             with unless_full(), locks.editing(directory):
                 state.sweep(directory)
+                pin_copies.sweep(directory)
             staging.clean(directory, self._queue.adopt(staging.recorded(directory), self.root.below))
+            for name in policy.output_dirs:
+                path = output_directory(directory.home_path, self.surveyor.relative, name)
+                with suppress(FileNotFoundError, CkptdError), directory.output_directory(path) as place:
+                    publishing.recover(place)
         except BaseException:
             self._release()
             raise
         # A new daemon may have the extra, or the fix, that the last one lacked.
         health = {stamp: each for stamp, each in self.facts.current.health.items() if not each.unread}
         self.facts.update(health=health, failures={})
-        self._explained_before = found and self.survey is None
-        return found
+        self._explained_before = bool(self.facts.current.sightings) and self.survey is None
+
+    def measure_room(self) -> None:
+        with suppress(OSError, CkptdError), self.surveyor.open() as directory:
+            if self.survey:
+                self.survey.room, self.survey.taken_at = (
+                    room_of(directory.fd, directory.owner),
+                    time.monotonic(),
+                )
 
     def current_plan(self) -> Plan | None:
-        self.look()
+        self.look(homes.HomeFinder())
         return self.survey.plan if self.survey and self.lease.acting else None
 
     def _recover(self, directory: Directory) -> None:
@@ -140,7 +230,7 @@ class RunController:
     def act(self, stalled_after: float | None) -> list[AnyJob]:
         """Carry out the last survey's plan. Returns the jobs that it needs."""
         survey = self.survey
-        if survey is None or not (self.lease.acting or self._dry_run or survey.run.hints):
+        if survey is None or not (self.lease.acting or self._dry_run or survey.run.hints or survey.run.doubt):
             return []
         plan = survey.plan
         self.log.plan(survey, dry_run=self._dry_run, explained_before=self._explained_before)
@@ -170,7 +260,6 @@ class RunController:
             self._hold(directory, plan)
             self._purge(directory, plan)
             gone = self._remove_all(directory, survey)
-            outputs.sweep_generations(directory)
             if self._cached_at is None or time.monotonic() - self._cached_at > _CACHE_EVERY:
                 self._save_cache(directory)
         return [job for job in plan.jobs if gone.isdisjoint(each.name for each in job.reads)]
@@ -194,7 +283,7 @@ class RunController:
                 continue
             self._schedule_pass(0.0, unfinished=True)
             if purged:
-                path = str(self.path / each.entry.path)
+                path = str(plan.run.locate(each.entry.path))
                 self.say("info", "purge", checkpoint=path, reason=each.reason, bytes=each.entry.frees)
 
     def _remove_all(self, directory: Directory, survey: Survey) -> set[str]:
@@ -239,6 +328,8 @@ class RunController:
             return False
         self.log.forget(topic)
         self.log.removed(decision, entry)
+        if decision.slim and self.survey:
+            removal.mark_newest(run, max(self.survey.run.checkpoints, key=lambda each: each.time))
         return True
 
     def _save_cache(self, directory: Directory) -> None:
@@ -300,17 +391,21 @@ class RunController:
         self.facts.update(failures=failures)
 
     def close(self) -> None:
-        """Stop acting. Jobs on a cluster go on, for the next daemon to take up."""
-        abandoned = self._queue.abandon(self.path)
         with suppress(OSError, CkptdError), self.surveyor.open() as directory:
             if self.lease.acting and self.lease.still_holds(directory):
-                for order in abandoned:
+                for order in self._queue.abandon(self.path):
                     staging.discard(directory, order)
                 self.facts.save(directory)
                 self._save_cache(directory)
+        self._stop_acting()
+
+    def _stop_acting(self) -> None:
+        """Jobs on a cluster go on, for the next daemon to take up."""
+        self._queue.abandon(self.path)
         self._release()
         self.survey = None
 
     def _release(self) -> None:
         self.facts.owned = False
+        self._restricted_for = set()
         self.lease.release()

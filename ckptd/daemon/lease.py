@@ -23,8 +23,9 @@ class RunLease:
         self.refusals = 0
         self._log = log
         self._lease = locks.Lease()
-        self._recorded: Policy | None = None
-        self._leaseless = False
+        self.recorded = Policy.model_construct()
+        # The disk had no room for the lock, so the daemon acts without holding it.
+        self.is_nominal = False
 
     @property
     def standing_by(self) -> bool:
@@ -32,14 +33,14 @@ class RunLease:
 
     def _acquire(self, run: Directory) -> bool:
         # With no room even for a lock file, freeing some matters more than excluding a second daemon.
-        acquired = self._leaseless = True
+        acquired = self.is_nominal = True
         with unless_full():
             acquired = self._lease.acquire(run)
-            self._leaseless = False
+            self.is_nominal = False
         return acquired
 
     def still_holds(self, run: Directory) -> bool:
-        return self._acquire(run) if self._leaseless else self._lease.held(run)
+        return self._acquire(run) if self.is_nominal else self._lease.held(run)
 
     def take(self, run: Directory, policy: Policy) -> bool:
         """Start acting on the run, or stand by if another daemon does."""
@@ -56,7 +57,7 @@ class RunLease:
         if self.standing_by:
             self.inherited = [each for each in recorded if each.as_table() != policy.as_table()]
             self._log.say("info", "took over")
-        self._recorded = recorded[0] if recorded else None
+        self.recorded = recorded[0] if recorded else Policy.model_construct()
         self.acting, self.refusals = True, 0
         return True
 
@@ -75,12 +76,10 @@ class RunLease:
 
     def is_stricter(self, policy: Policy) -> bool:
         """Whether the policy may remove what the one on record keeps."""
-        return policy is not self._recorded and is_stricter(
-            policy, self._recorded or Policy.model_construct()
-        )
+        return policy is not self.recorded and is_stricter(policy, self.recorded)
 
     def record(self, run: Directory, policy: Policy, depth: int, relative: Path) -> None:
-        if policy is self._recorded:
+        if policy is self.recorded:
             return
         owner = Owner(
             host=socket.gethostname(),
@@ -93,7 +92,7 @@ class RunLease:
         )
         with unless_full():
             records.write(run, state.OWNER, owner)
-            self._recorded = policy
+            self.recorded = policy
 
     def release(self) -> None:
         self.acting = False

@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -34,6 +35,7 @@ _MAX_NOTED = 100_000
 # watchdog reports the two ends of one move at most this far apart.
 _MOVE_SHOWS_WITHIN = 5.0
 _WATCHDOG_LOG = logging.getLogger("watchdog.observers.inotify")
+_HOME_ENDING = re.compile(rf"(?<=[^/]){re.escape(STATE)}(?=/|$)")
 _SYSCTLS = {errno.ENOSPC: "fs.inotify.max_user_watches", errno.EMFILE: "fs.inotify.max_user_instances"}
 
 
@@ -107,6 +109,8 @@ class RootObserver(events.FileSystemEventHandler, logging.Filter):
 
     def _note(self, path: str, event: events.FileSystemEvent) -> None:
         changes = self._changes
+        # What happens in a home beside a run concerns that run.
+        path = self._root + _HOME_ENDING.sub("", path[len(self._root) :])
         run, in_state, _ = path[len(self._root) :].partition(f"/{STATE}/")
         if in_state:
             # Pins are the one part of the state that others change and that calls for a new plan.

@@ -16,6 +16,7 @@ from ckptd.daemon.schedule import BEHIND_EVENTS, Schedule, jittered, poll_interv
 from ckptd.model.context import Pressure
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import AnyJob
+from ckptd.store.homes import HomeFinder
 from ckptd.survey.room import claims_of, pressures_of
 from ckptd.survey.survey import Survey
 
@@ -38,8 +39,13 @@ class Shared:
     # By watch, and then by device: the room that its runs claim. None until its first pass.
     claims: dict[Path, Counter[int] | None] = field(default_factory=dict)
 
-    def claimed_beside(self, watch: Path) -> Counter[int]:
-        return sum((each for path, each in self.claims.copy().items() if each and path != watch), Counter())
+    # By watch: how often one of its jobs has begun or ended writing.
+    writes: Counter[Path] = field(default_factory=Counter)
+
+    def beside(self, watch: Path) -> tuple[Counter[int], int]:
+        """What all other watches claim, and a count that rises whenever their jobs change the free room."""
+        claims = (each for path, each in self.claims.copy().items() if each and path != watch)
+        return sum(claims, Counter()), self.writes.copy().total() - self.writes[watch]
 
     def awaits_claims(self) -> bool:
         return any(
@@ -64,9 +70,9 @@ class Reconciler:
         self._shared = shared
         self._beat = beat
         self._progress_at = 0.0
-        # The runs that a limit bears on, and what other watches claimed, when the room was last shared out.
+        # The runs that a limit bears on, and how other watches stood, when the room was last shared out.
         self._pressed: set[Path] = set()
-        self._claimed_elsewhere: Counter[int] = Counter()
+        self._others: tuple[Counter[int], int] = Counter(), 0
         shared.claims[root.below] = None
         self._waits: dict[Path, int] = {}
         self._changed_at: dict[Path, float] = {}
@@ -146,8 +152,9 @@ class Reconciler:
             self.schedule.after(controller.path, 0)
             with self._isolated(controller):
                 controller.finish(order, outcome)
+            self._shared.writes[self.root.below] += bool(order.job.bytes)
         looked = self._look(self.schedule.take_due())
-        if looked or self._claimed_elsewhere != self._shared.claimed_beside(self.root.below):
+        if looked or self._others != self._shared.beside(self.root.below):
             self._share_room(looked)
             self._act(looked)
         while job := queue.take(self.root.below, self._must_wait):
@@ -164,8 +171,7 @@ class Reconciler:
         if self.schedule.is_due(Path(job.run)):
             return True
         return bool(job.bytes) and (
-            self._shared.awaits_claims()
-            or self._claimed_elsewhere != self._shared.claimed_beside(self.root.below)
+            self._shared.awaits_claims() or self._others != self._shared.beside(self.root.below)
         )
 
     def _start(self, job: AnyJob) -> None:
@@ -173,17 +179,20 @@ class Reconciler:
         with self._isolated(controller):
             if not controller.start(job):
                 self.schedule.after(controller.path, 0)
+        if job.bytes:
+            self._shared.claims[self.root.below] = claims_of(self.surveys())
+            self._shared.writes[self.root.below] += 1
 
     def _look(self, due: Sequence[Path]) -> dict[RunController, float]:
         """Returns the controllers that could look, and how long each took."""
-        looked = {}
+        looked, finder = {}, HomeFinder(lambda: self._paths)
         for path in due:
             if not self._beat():
                 return {}
             if controller := self.controllers.get(path):
                 started, before = time.monotonic(), controller.survey
                 with self._isolated(controller):
-                    controller.look(self.renamed.pop(path, ()))
+                    controller.look(finder, self.renamed.pop(path, ()))
                     looked[controller] = time.monotonic() - started
                     for directory in controller.survey.run.log_directories if controller.survey else ():
                         self._readers.setdefault(directory, set()).add(path)
@@ -201,8 +210,11 @@ class Reconciler:
 
     def _share_room(self, looked: Collection[RunController]) -> None:
         """Tell each new plan what the limits ask of it. Another run becomes due if that has changed."""
-        surveys, self._claimed_elsewhere = self.surveys(), self._shared.claimed_beside(self.root.below)
-        pressures = pressures_of(self.root.watch, surveys, self._claimed_elsewhere)
+        surveys, self._others = self.surveys(), self._shared.beside(self.root.below)
+        if not looked:
+            for path in {each.room.device: each.run.path for each in surveys if each.room}.values():
+                self.controllers[path].measure_room()
+        pressures = pressures_of(self.root.watch, surveys, self._others[0])
         self._shared.claims[self.root.below] = claims_of(surveys)
         for path in pressures.keys() | self._pressed:
             controller, pressure = self.controllers.get(path), pressures.get(path, Pressure())

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptd.daemon.events import Events, Level
+from ckptd.model.layout import locate
 from ckptd.model.plan import AverageState, Decision, Plan
 from ckptd.model.run import Checkpoint, State
 from ckptd.model.stored import TrashEntry
@@ -20,7 +21,7 @@ _STALL_GAPS = 3
 class RunLog:
     def __init__(self, events: Events, run: Path) -> None:
         self._events = events
-        self._run = run
+        self._run = self.home = run
         self._policy = ""
         # What was last said of each checkpoint: the kinds and subjects of its reasons.
         self._decisions: dict[str, set[tuple[str, str]]] = {}
@@ -40,11 +41,11 @@ class RunLog:
         self._once.pop(topic, None)
 
     def about(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        return {"checkpoint": str(self._run / checkpoint.path), "step": checkpoint.step}
+        return {"checkpoint": str(locate(self._run, self.home, checkpoint.path)), "step": checkpoint.step}
 
     def plan(self, survey: Survey, *, dry_run: bool, explained_before: bool) -> None:
         """`explained_before`: an earlier daemon has said why each of these checkpoints stays."""
-        plan = survey.plan
+        plan, self.home = survey.plan, survey.run.home
         if plan.decisions and (sentence := describe(survey.policy)) != self._policy:
             self._policy = sentence
             trainer = {"trainer": plan.run.trainer} if plan.run.trainer else {}

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from ckptd.config.roots import Root
@@ -15,7 +16,9 @@ from ckptd.daemon.reconciler import Reconciler, Shared
 from ckptd.daemon.schedule import BEHIND_EVENTS, jittered
 from ckptd.discovery import find_runs, run_of
 from ckptd.model.errors import explained
+from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, STATE, home_beside
 from ckptd.policy.describe import describe
+from ckptd.store.pins import PINS
 from ckptd.survey.survey import Survey
 from ckptd.system.mounts import Mounts
 
@@ -49,6 +52,7 @@ class Watcher(threading.Thread):
         self._observer: RootObserver | None = None
         self._root_inode: tuple[int, int] | None = None
         self._missing = False
+        self._home_times: list[int] = []
         self._walk_at = 0.0
         self._troubles: set[tuple[Path, str]] = set()
         self._mounts: Mounts | None = None
@@ -126,6 +130,7 @@ class Watcher(threading.Thread):
             return
         if self._observer:
             self._take_in(self._observer.drain())
+            self._look_at_home()
             if self._observer.blind:
                 self._poll(self._observer.blind, "warning")
         if time.monotonic() >= self._walk_at:
@@ -145,8 +150,7 @@ class Watcher(threading.Thread):
                 reason = f"{error.strerror}; nothing is done there until it is back"
                 events.emit("warning", "root is unreachable", root=str(self.path), reason=reason)
             self._missing = True
-            self._leave()
-            return False
+            return self._only_home_is_there()
         self._missing = False
         if (status.st_dev, status.st_ino) == self._root_inode and (
             not self._observer or self._observer.alive
@@ -164,6 +168,26 @@ class Watcher(threading.Thread):
         else:
             self._observer = RootObserver(self.path, self.wake)
         return True
+
+    def _only_home_is_there(self) -> bool:
+        """The root may be a run that is gone, whose trash must still expire."""
+        has_home = os.path.isdir(home_beside(self.path) / STATE)
+        if self._root_inode is not None or not has_home:
+            self._leave()
+            self._walk_at = 0.0
+        return has_home
+
+    def _look_at_home(self) -> None:
+        """The home of a root that is itself a run lies outside it, where no event comes from."""
+        times = []
+        for name in (PINS, LOCAL_CONFIG, AVERAGED):
+            with suppress(OSError):
+                times.append(os.stat(home_beside(self.path) / name).st_ctime_ns)
+        if times != self._home_times:
+            self._home_times = times
+            self.reconciler.root.forget()
+            for path in self.reconciler.controllers:
+                self.reconciler.schedule.changed(path, only_written=False)
 
     def _poll(self, reason: str, level: Level) -> None:
         self._shared.events.emit(level, "polling", root=str(self.path), reason=reason)

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
 from pathlib import Path
 
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
@@ -11,8 +10,9 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Archive, Order, Outcome
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint
-from ckptd.store.access import finalise
+from ckptd.store.access import finalise, guards
 from ckptd.store.directory import TEMPORARY, Directory
+from ckptd.store.run_directory import RunDirectory
 
 
 class ArchiveKind(JobKind[Archive]):
@@ -20,7 +20,7 @@ class ArchiveKind(JobKind[Archive]):
         return Outcome(archived=str(_archive(work.run, job.inputs[0], Path(job.destination))))
 
     def commit(
-        self, daemon: ActingDaemon, run: Directory, order: Order, job: Archive, outcome: Outcome
+        self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: Archive, outcome: Outcome
     ) -> None:
         daemon.facts.update(
             archived=daemon.facts.current.archived | {job.inputs[0].identity: outcome.archived}
@@ -34,21 +34,13 @@ def _hash(fd: int) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def _is_copy(run: Directory, path: str, copy: Path) -> bool:
+def _is_copy(run: RunDirectory, path: str, copy: Path) -> bool:
     return stat.S_ISREG(copy.lstat().st_mode) and _hash(os.open(copy, os.O_RDONLY)) == _hash(
         run.open_file(path)
     )
 
 
-def _above(run: Directory, path: str) -> Iterator[os.stat_result]:
-    """A file and the directories that guard it."""
-    yield run.owner
-    for part in (Path(path), *Path(path).parents[:-1]):
-        if status := run.status(str(part)):
-            yield status
-
-
-def _archive(run: Directory, checkpoint: Checkpoint, destination: Path) -> Path:
+def _archive(run: RunDirectory, checkpoint: Checkpoint, destination: Path) -> Path:
     """Copy a checkpoint below `destination`, and read it back. Returns where it is. Replaces nothing."""
 
     def place(base: Path, path: str) -> Path:
@@ -66,7 +58,9 @@ def _archive(run: Directory, checkpoint: Checkpoint, destination: Path) -> Path:
                 try:
                     parent.delete(partial.name)
                     run.copy(file.path, parent, partial.name)
-                    finalise(partial, list(_above(run, file.path)), run.owner.st_gid)
+                    finalise(
+                        partial, guards([run.locate(file.path)], target.parent.resolve()), run.owner.st_gid
+                    )
                     if not _is_copy(run, file.path, partial):
                         raise CkptdError(f"the copy at {target} differs from {file.path}: check that storage")
                     parent.move(partial.name, parent, target.name)

@@ -9,9 +9,12 @@ from ckptd.jobs.average_maker import AverageMaker, Candidate
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Combine, Order, Outcome
+from ckptd.model.layout import STATE
 from ckptd.model.stored import Accumulator, Folded, Manifest
 from ckptd.store import accumulators, outputs
-from ckptd.store.directory import Directory
+from ckptd.store.outputs import Occupant
+from ckptd.store.publishing import publish
+from ckptd.store.run_directory import RunDirectory
 from ckptd.store.staging import STAGED_ACCUMULATOR, STAGED_OUTPUT
 
 
@@ -45,7 +48,7 @@ class AverageKind(JobKind[Combine]):
             raise CkptdError(
                 f"the accumulator {stored[0]} is gone: delete the .json beside it to start afresh"
             )
-        accumulator = work.run.path / stored[0] if stored else None
+        accumulator = work.run.locate(stored[0]) if stored else None
         count = len(job.accumulator.folded) if job.accumulator else 0
         outcome = maker.fold(accumulator, count, Path(STAGED_ACCUMULATOR))
         if job.inputs:
@@ -57,15 +60,15 @@ class AverageKind(JobKind[Combine]):
         return outcome
 
     def commit(
-        self, daemon: ActingDaemon, run: Directory, order: Order, job: Combine, outcome: Outcome
+        self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: Combine, outcome: Outcome
     ) -> None:
+        if job.keeps_earlier:
+            _keep_earlier(daemon, run, Path(job.output))
         used = [job.inputs[position] for position in outcome.used]
         inputs = [Folded(each.name, each.step, each.identity, each.time) for each in used]
         if job.accumulator:
             inputs = [*job.accumulator.folded, *inputs]
         if job.recipe.running and used:
-            if job.accumulator is None and job.accumulator_name in accumulators.read(run):
-                _keep_earlier(daemon, run, Path(job.output))
             record = Accumulator(file="", settings=job.folding, folded=tuple(inputs))
             staged = f"{order.staging}/{STAGED_ACCUMULATOR}"
             accumulators.commit(
@@ -90,14 +93,37 @@ class AverageKind(JobKind[Combine]):
             ordinal=job.ordinal,
             newest=max(each.time for each in job.reads),
         )
-        outputs.publish(run, order.staging, Path(job.output), manifest)
+        _publish(daemon, run, order, job, manifest)
         metrics = {"metrics": outcome.metrics} if outcome.metrics else {}
         daemon.say("info", "average", output=job.output, steps=list(manifest.steps), **metrics)
 
 
-def _keep_earlier(daemon: ActingDaemon, run: Directory, output: Path) -> None:
-    """A new accumulator starts, and the inputs of the old average are gone. So that average stays too."""
-    published = outputs.read(run, [output.parent]).get(output)
-    if published and published.intact:
-        copy = outputs.save_copy(run, output, link=True)
-        daemon.say("warning", "running average restarts", output=str(output), earlier=str(copy))
+def _keep_earlier(daemon: ActingDaemon, run: RunDirectory, output: Path) -> None:
+    with run.output_directory(output.parent) as place:
+        if outputs.occupant(place, output.name) is Occupant.FROM_WATCH:
+            copy = outputs.save_copy(place, output.name, link=True)
+            reason = "the average starts anew, and the earlier one could not be made again"
+            daemon.say(
+                "warning", "earlier average kept", output=str(output), earlier=str(copy), reason=reason
+            )
+
+
+def _publish(daemon: ActingDaemon, run: RunDirectory, order: Order, job: Combine, manifest: Manifest) -> None:
+    output = Path(job.output)
+    with (
+        run.output_directory(output.parent) as place,
+        (place if order.output_dir else run).child(f"{order.staging}/{STAGED_OUTPUT}") as staging,
+    ):
+        aside = publish(
+            staging,
+            place,
+            output.name,
+            manifest,
+            lambda found: found is Occupant.FROM_WATCH,
+            older_than=min(each.time for each in job.reads),
+            # The manifest holds scores, as the state does.
+            closed=outputs.closed_like(run, STATE),
+        )
+    if aside:
+        reason = "it is not the average that ckptd watch left there"
+        daemon.say("warning", "set aside", output=job.output, now_at=str(aside), reason=reason)

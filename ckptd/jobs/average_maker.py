@@ -1,5 +1,6 @@
 """Makes one average by its recipe: a plain mean, a search for the best inputs, or a running average."""
 
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,12 +19,16 @@ from ckptd.policy.averages import MAX_FOLDS
 Progress = Callable[[int, int], None]
 Choice = tuple[int, ...]
 
+_STAGED_BEFORE = 60.0
+
 
 class Candidate(NamedTuple):
     source: Path
     identity: str
     step: int
     metrics: dict[str, float]
+    # What its scores were read from. A manifest that repeats them is no more readable than these.
+    score_sources: tuple[Path, ...] = ()
 
 
 class AverageMaker:
@@ -42,7 +47,7 @@ class AverageMaker:
         progress: Progress | None,
     ) -> None:
         self._candidates = candidates
-        self._out = out
+        self._out, self._unfinished = out, out.with_name(".unfinished")
         self._recipe = recipe
         self._evaluator = evaluator
         # New results are added as they come, so that a failure later on loses none.
@@ -90,11 +95,12 @@ class AverageMaker:
         averaging.export(
             accumulator,
             newest,
-            self._out,
+            self._unfinished,
             contents=self._recipe.contents,
             weights_key=self._weights_key,
             threads=self._threads,
         )
+        self._name_output(newest)
         return self._evaluator.named(evaluate(self._evaluator, self._out)) if self._evaluator else {}
 
     def _weights(self, chosen: Choice) -> list[float]:
@@ -108,14 +114,22 @@ class AverageMaker:
         self._out.unlink(missing_ok=True)
         averaging.average(
             [self._candidates[position].source for position in chosen],
-            self._out,
+            self._unfinished,
             weights=self._weights(chosen),
             contents=self._recipe.contents,
             weights_key=self._weights_key,
             threads=self._threads,
             progress=self._progress,
         )
+        self._name_output(self._candidates[chosen[0]].source)
         self._written = chosen
+
+    def _name_output(self, source: Path) -> None:
+        """A script that resumes from the newest `*.pt` below the run must not find it there meanwhile."""
+        status = self._unfinished.stat()
+        earlier = (source if source.exists() else source.parent).stat().st_mtime - _STAGED_BEFORE
+        os.utime(self._unfinished, (status.st_atime, earlier))
+        self._unfinished.rename(self._out)
 
     def _scores(self, chosen: Choice) -> dict[str, float]:
         assert self._evaluator is not None

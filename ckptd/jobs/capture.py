@@ -8,6 +8,7 @@ from ckptd.model.jobs import Capture, Order, Outcome
 from ckptd.model.layout import CAPTURED
 from ckptd.model.stored import Captured
 from ckptd.store.directory import Directory
+from ckptd.store.run_directory import RunDirectory
 from ckptd.store.staging import STAGED_COPY
 
 
@@ -22,7 +23,7 @@ class CaptureKind(JobKind[Capture]):
         return Outcome()
 
     def commit(
-        self, daemon: ActingDaemon, run: Directory, order: Order, job: Capture, outcome: Outcome
+        self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: Capture, outcome: Outcome
     ) -> None:
         original, name, captured = job.inputs[0], Path(job.name), daemon.facts.current.captured
         directory = f"{CAPTURED}/{name.name}"

@@ -13,24 +13,24 @@ from ckptd.model.jobs import (
     Order,
     Outcome,
 )
-from ckptd.store.directory import Directory
+from ckptd.store.run_directory import RunDirectory
 from ckptd.system.command import run_command
 
 
 class EvaluateKind(JobKind[Evaluate]):
     def perform(self, work: Work, job: Evaluate) -> Outcome:
-        result = evaluate(job.evaluator, work.run.path / job.inputs[0].path)
+        result = evaluate(job.evaluator, work.run.locate(job.inputs[0].path))
         work.evaluations[job.evaluator.key(job.inputs[0].identity)] = result
         return Outcome(metrics=job.evaluator.named(result))
 
     def commit(
-        self, daemon: ActingDaemon, run: Directory, order: Order, job: Evaluate, outcome: Outcome
+        self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: Evaluate, outcome: Outcome
     ) -> None:
         scored = job.inputs[0]
         daemon.say(
             "info",
             "evaluate",
-            checkpoint=str(run.path / scored.path),
+            checkpoint=str(run.locate(scored.path)),
             step=scored.step,
             metrics=outcome.metrics,
         )

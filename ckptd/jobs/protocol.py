@@ -11,8 +11,8 @@ from ckptd.model.jobs import Job, Order, Outcome
 from ckptd.model.plan import Decision, Plan
 from ckptd.model.run import Checkpoint
 from ckptd.model.stored import TrashEntry
-from ckptd.store.access import finalise
-from ckptd.store.directory import Directory
+from ckptd.store.access import finalise, guards
+from ckptd.store.run_directory import RunDirectory
 from ckptd.store.staging import PROGRESS
 from ckptd.store.state import StoredFacts
 
@@ -25,7 +25,7 @@ _PROGRESS_EVERY = 0.25
 class Work:
     """What a worker has at hand. Its working directory is the job's staging directory."""
 
-    run: Directory
+    run: RunDirectory
     order: Order
     # What is found on the way counts even if the job fails.
     health: dict[str, Health] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Work:
     _reported: float = field(default_factory=time.monotonic)
 
     def source(self, checkpoint: Checkpoint) -> Path:
-        return self.run.path / checkpoint.source
+        return self.run.locate(checkpoint.source)
 
     def progress(self, done: int, total: int) -> None:
         if total and time.monotonic() - self._reported > _PROGRESS_EVERY:
@@ -43,15 +43,15 @@ class Work:
 
     def finalise(self, staged: Path, *also: str) -> None:
         """Sync what was staged, and make it no more readable than the job's inputs and `also`."""
-        paths = [*also]
-        for checkpoint in self.order.job.reads:
-            inside = [file.path for file in checkpoint.files if file.path.startswith(checkpoint.source)]
-            paths += [*inside, *(str(above) for path in inside for above in Path(path).parents[:-1])]
-        statuses = [status for path in set(paths) if (status := self.run.status(path))]
-        # The run's own mode guards its files, but not a copy that is published elsewhere.
-        finalise(
-            staged, [*statuses, *([self.run.owner] if self.order.output_dir else [])], self.run.owner.st_gid
-        )
+        paths = [
+            file.path
+            for each in self.order.job.reads
+            for file in each.files
+            if file.path.startswith(each.source)
+        ]
+        destination = Path(self.order.output_dir).resolve() if self.order.output_dir else self.run.home_path
+        sources = guards(map(self.run.locate, paths), destination)
+        finalise(staged, [*sources, *filter(None, map(self.run.status, also))], self.run.owner.st_gid)
 
 
 class ActingDaemon(Protocol):
@@ -65,7 +65,7 @@ class ActingDaemon(Protocol):
     def current_plan(self) -> Plan | None:
         """Survey the run again. None if the daemon no longer acts on it."""
 
-    def remove(self, run: Directory, decision: Decision, entry: TrashEntry, replacement: str = "") -> bool:
+    def remove(self, run: RunDirectory, decision: Decision, entry: TrashEntry, replacement: str = "") -> bool:
         """Returns False if a last look shows that it must wait."""
 
 
@@ -77,5 +77,5 @@ class JobKind(Generic[J]):
     def perform(self, work: Work, job: J) -> Outcome:
         raise NotImplementedError
 
-    def commit(self, daemon: ActingDaemon, run: Directory, order: Order, job: J, outcome: Outcome) -> None:
+    def commit(self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: J, outcome: Outcome) -> None:
         """Called after a success. The health and evaluations of any outcome are stored already."""

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from ckptd.jobs import archive, average, capture, evaluate, slim, verify
+from ckptd.jobs import archive, average, capture, evaluate, slim, snapshot, verify
 from ckptd.jobs.protocol import JobKind
 from ckptd.model import jobs
 
 KINDS: dict[type[jobs.Job], JobKind[Any]] = {
     jobs.Verify: verify.VerifyKind(),
     jobs.Capture: capture.CaptureKind(),
+    jobs.Snapshot: snapshot.SnapshotKind(),
     jobs.Evaluate: evaluate.EvaluateKind(),
     jobs.Combine: average.AverageKind(),
     jobs.Slim: slim.SlimKind(),

@@ -10,8 +10,8 @@ from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Order, Outcome, Slim
 from ckptd.model.run import stamp_of
-from ckptd.store.directory import Directory
 from ckptd.store.removal import entry_for
+from ckptd.store.run_directory import RunDirectory
 from ckptd.store.staging import STAGED_COPY
 
 
@@ -26,7 +26,9 @@ class SlimKind(JobKind[Slim]):
         work.finalise(Path(STAGED_COPY))
         return Outcome()
 
-    def commit(self, daemon: ActingDaemon, run: Directory, order: Order, job: Slim, outcome: Outcome) -> None:
+    def commit(
+        self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: Slim, outcome: Outcome
+    ) -> None:
         """Swap the slim copy in, if the plan still wants that."""
         original, plan, facts = job.inputs[0], daemon.current_plan(), daemon.facts
         wanted = [

@@ -11,7 +11,7 @@ class VerifyKind(JobKind[Verify]):
         for checkpoint in job.inputs:
             inside = tuple(f"{member}/" for member in checkpoint.optimizer_members)
             others = [
-                work.run.path / file.path
+                work.run.locate(file.path)
                 for file in checkpoint.files
                 if file.path in checkpoint.optimizer_members or file.path.startswith(inside)
             ]

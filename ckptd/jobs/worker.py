@@ -14,7 +14,8 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Order, Outcome
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import listed
-from ckptd.store.directory import Directory
+from ckptd.store.homes import existing_home
+from ckptd.store.run_directory import RunDirectory
 from ckptd.system.priority import lower_priority
 
 
@@ -31,7 +32,7 @@ def _die_with_daemon() -> None:
         os._exit(1)
 
 
-def _version(run: Directory, checkpoint: Checkpoint) -> list[tuple[int, int, int]] | None:
+def _version(run: RunDirectory, checkpoint: Checkpoint) -> list[tuple[int, int, int]] | None:
     """Each file's inode, links and change time. None if it is not the checkpoint that was planned for."""
     statuses = [run.status(file.path) for file in checkpoint.files if run.has(file)]
     if len(statuses) < len(checkpoint.files):
@@ -48,10 +49,15 @@ def _same(before: list[tuple[int, int, int]] | None, after: list[tuple[int, int,
     )
 
 
+def open_order(order: Order) -> RunDirectory:
+    run = Path(order.job.run)
+    return RunDirectory(run, existing_home(run) or run, Path(order.root))
+
+
 def perform(order: Order) -> Outcome:
     """Do one job. Nothing that it found counts if its inputs changed meanwhile."""
     try:
-        with Directory.open(Path(order.job.run), root=Path(order.root)) as run:
+        with open_order(order) as run:
             before = os.open(".", os.O_PATH)
             try:
                 if order.staging:
@@ -66,7 +72,7 @@ def perform(order: Order) -> Outcome:
         return Outcome.of(error)
 
 
-def _guarded(run: Directory, order: Order) -> Outcome:
+def _guarded(run: RunDirectory, order: Order) -> Outcome:
     job = order.job
     kind, work = KINDS[type(job)], Work(run, order)
     before = [_version(run, checkpoint) for checkpoint in job.reads]

@@ -58,6 +58,9 @@ class FailedWrite(Struct, frozen=True):
 class Context(Struct, frozen=True, kw_only=True):
     facts: Facts = Facts()
     pins: frozenset[str] = frozenset()
+    # The copies of pins, and for each pin that is to have one, when it was set.
+    pin_copies: tuple[TrashEntry, ...] = ()
+    pinned_at: dict[str, float] = {}
     # By absolute path.
     outputs: dict[Path, Output] = {}
     # By the name of the output.

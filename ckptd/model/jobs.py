@@ -99,6 +99,10 @@ class Capture(Job, frozen=True, kw_only=True):
     urgent: ClassVar[bool] = True
 
 
+class Snapshot(Job, frozen=True, kw_only=True):
+    """Copy a pinned checkpoint of which `ckptd pin` has made no copy."""
+
+
 class Evaluate(Job, frozen=True, kw_only=True):
     evaluator: Evaluator
 
@@ -128,6 +132,8 @@ class Combine(Job, frozen=True, kw_only=True, tag="average"):
     # The accumulator to continue, and whether to write the average as well as fold.
     accumulator: Accumulator | None = None
     publish: bool = True
+    # The average in its place is of an earlier training, and could not be made again.
+    keeps_earlier: bool = False
 
     @property
     def kind(self) -> str:
@@ -146,7 +152,7 @@ class Combine(Job, frozen=True, kw_only=True, tag="average"):
         return digest(self.settings, *(checkpoint.identity for checkpoint in self.inputs))
 
 
-AnyJob = Verify | Capture | Evaluate | Slim | Archive | Combine
+AnyJob = Verify | Capture | Snapshot | Evaluate | Slim | Archive | Combine
 
 
 class Order(Stored, frozen=True, kw_only=True):

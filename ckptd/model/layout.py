@@ -3,6 +3,8 @@
 A run's home holds its `.ckptd/` and `averaged/`. It is the run itself, or the sibling `<name>.ckptd/`.
 """
 
+import os
+import stat
 from pathlib import Path
 
 STATE = ".ckptd"
@@ -37,3 +39,12 @@ def is_state(relative: str) -> bool:
 
 def locate(run: Path, home: Path, relative: str) -> Path:
     return (home if is_state(relative) else run) / relative
+
+
+def may_serve(home: os.stat_result, run: os.stat_result) -> bool:
+    """Whether a sibling may be the run's home: only if its owner could write to the run itself.
+
+    In a directory that many may write to, anyone could make a sibling with that name.
+    """
+    is_shared = run.st_mode & stat.S_IWOTH or (run.st_mode & stat.S_IWGRP and home.st_gid == run.st_gid)
+    return stat.S_ISDIR(home.st_mode) and (home.st_uid in (run.st_uid, os.geteuid(), 0) or bool(is_shared))

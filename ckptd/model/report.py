@@ -23,6 +23,8 @@ class CheckpointReport(Struct, frozen=True, kw_only=True):
     waits_for: str | None
     # It stays, and its optimizer state goes.
     slim: bool
+    # Its optimizer state has gone.
+    slimmed: bool
     # For how many seconds its removal or slimming can be undone. 0 where room is too short for that.
     trash_for: float | None
     # Under `evict`, its place in the order in which kept checkpoints go, from 1.
@@ -48,12 +50,24 @@ class PurgeReport(Struct, frozen=True, kw_only=True):
     reason: str
 
 
+class PinReport(Struct, frozen=True, kw_only=True):
+    path: Path
+    # Where its bytes are kept. None for one that only a restore has pinned, or whose copy is still to come.
+    copy: Path | None
+    restored: bool
+    # False once the trainer has deleted or overwritten what was pinned.
+    in_run: bool
+
+
 class RunReport(Struct, frozen=True, kw_only=True):
     path: Path
     warnings: list[str]
     checkpoints: list[CheckpointReport]
     averages: list[AverageReport]
     purges: list[PurgeReport]
+    pins: list[PinReport]
+    # The directory that holds its `.ckptd/` and `averaged/`.
+    home: Path
     trainer: str | None
     # The policy in a sentence, whether it is the one that a daemon recorded, and what it ranks by.
     policy: str

@@ -82,6 +82,10 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
         return sum(file.size for file in self.files)
 
     @property
+    def has_optimizer(self) -> bool:
+        return bool(self.optimizer_members) or self.optimizer_inside
+
+    @property
     def held_only(self) -> bool:
         return self.path != self.name
 

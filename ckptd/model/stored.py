@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from ckptd.model.health import Health
+from ckptd.model.run import File
 from ckptd.model.sighting import History, Sighting
 
 
@@ -64,6 +65,21 @@ class Facts(Stored, frozen=True, kw_only=True):
     rotated: bool = False
     # The state directory's inode. Another one means that the run was copied.
     inode: int = 0
+    # A few files of its checkpoints, by which the run finds its home again after a rename.
+    known_files: tuple[File, ...] = ()
+    # The time of the newest checkpoint when something other than ckptd last removed them all.
+    emptied_at: float | None = None
+    # The identities of the checkpoints that have lost their optimizer state.
+    slimmed: tuple[str, ...] = ()
+
+
+class HomeRecord(Stored, frozen=True, kw_only=True):
+    """`home.json`. It shows that the home has been chosen, which the first release did not do."""
+
+    version: int = 1
+    # Of the two directories, when they were last known to belong together.
+    run_inode: int
+    home_inode: int
 
 
 class Pins(Stored, frozen=True, kw_only=True):
@@ -71,6 +87,12 @@ class Pins(Stored, frozen=True, kw_only=True):
 
     version: int = 1
     pins: dict[str, Sighting | None] = {}
+    # When `ckptd pin` was given each name.
+    pinned_at: dict[str, float] = {}
+
+    def is_restored(self, name: str) -> bool:
+        """Whether only a restore has pinned it."""
+        return self.pins.get(name) is not None and name not in self.pinned_at
 
 
 class Owner(Stored, frozen=True, kw_only=True):
@@ -121,6 +143,8 @@ class Manifest(Stored, frozen=True, kw_only=True):
     # The ordinal and the time of the series' newest checkpoint when the average was planned.
     ordinal: int = 0
     newest: float = 0.0
+    # The modification time that the output was given, where that is not the time of its making.
+    mtime: int = 0
 
 
 class Folded(Struct, frozen=True):
@@ -141,7 +165,7 @@ class Accumulator(Stored, frozen=True, kw_only=True):
 
 
 class TrashEntry(Stored, frozen=True, kw_only=True):
-    """`trash/<id>/entry.json`."""
+    """`trash/<id>/entry.json`. The copy of a pin has the same record, since unpinning may trash it."""
 
     version: int = 1
     id: str
@@ -162,6 +186,8 @@ class TrashEntry(Stored, frozen=True, kw_only=True):
     slimmed: bool = False
     archived_to: str = ""
     sighting: Sighting | None = None
+    # Of a pin's copy: `stamp_of` all its files.
+    stamp: str = ""
 
 
 class JournalEntry(Stored, frozen=True, kw_only=True):

@@ -55,14 +55,14 @@ def recipe_of(average: Average) -> Recipe:
     )
 
 
-def output_directory(run: Path, relative: Path, output_dir: str) -> Path:
-    return Path(output_dir, relative) if output_dir.startswith("/") else run / output_dir
+def output_directory(home: Path, relative: Path, output_dir: str) -> Path:
+    return Path(output_dir, relative) if output_dir.startswith("/") else home / output_dir
 
 
 def _output(run: Run, series: Series, average: Average, policy: Policy, context: Context) -> Path:
     several = sum(not each.superseded for each in run.series) > 1
     name = f"{series.label}.{average.title}" if several else average.title
-    directory = output_directory(run.path, context.relative, average.output_dir or policy.output_dir)
+    directory = output_directory(run.home, context.relative, average.output_dir or policy.output_dir)
     return directory / (name if name.endswith(series.suffix) else name + series.suffix)
 
 
@@ -116,7 +116,12 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
 
     wake_at = None
     settled = True
-    if comparable and not average.running and _lost_inputs(run, checked, comparable, len(inputs)):
+    keeps_earlier = bool(published and _is_of_earlier_training(run, checked, published, context))
+    if average.running:
+        keeps_earlier = (
+            accumulator is None and accumulator_name(series.key, average.title) in context.accumulators
+        )
+    elif comparable and not keeps_earlier and _lost_inputs(run, checked, comparable, len(inputs)):
         note = f"kept as it is: only {counted(len(inputs), 'checkpoint')} could replace its inputs"
         return planned(AverageState.CURRENT, note, True)
     if len(identities) < average.least or not checked.usable:
@@ -157,6 +162,7 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
         evaluator=evaluator_of(policy),
         evaluations=context.facts.evaluations if average.searches else {},
         accumulator=accumulator,
+        keeps_earlier=keeps_earlier,
         publish=not wait and len(batch) == len(inputs),
     )
     state = (
@@ -189,6 +195,16 @@ def _accumulator(
     if rewound(checked, highest.step, latest) or _left_behind(run) & {each.identity for each in found.folded}:
         return None
     return found
+
+
+def _is_of_earlier_training(run: Run, checked: CheckedSeries, published: Output, context: Context) -> bool:
+    """Whether none of an average's inputs is left, and the run has started anew since it was made."""
+    manifest, emptied_at = published.manifest, context.facts.emptied_at
+    if any(each.identity in manifest.identities for each in run.checkpoints):
+        return False
+    last = max((step for step in manifest.steps if step is not None), default=-1)
+    restarted = any(each.step <= last and each.time > manifest.newest for each in checked.usable)
+    return restarted or (emptied_at is not None and manifest.newest <= emptied_at)
 
 
 def _lost_inputs(run: Run, checked: CheckedSeries, published: Output, count: int) -> bool:

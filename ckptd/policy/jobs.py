@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptd.model.context import Context, Shortage
-from ckptd.model.jobs import AnyJob, Archive, Capture, Evaluate, Evaluator, Slim, Verify
+from ckptd.model.jobs import AnyJob, Archive, Capture, Evaluate, Evaluator, Slim, Snapshot, Verify
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, Run, State
 from ckptd.model.stored import Failure
@@ -16,6 +16,8 @@ from ckptd.policy.situation import Situation
 
 # Short jobs let other runs have their turn, and bring the first results early.
 MAX_VERIFIED_AT_ONCE = 16
+# `ckptd pin` has this long to make its copy, before the daemon makes one.
+PIN_COPY_WITHIN = 600.0
 
 
 class Admission(Struct, frozen=True):
@@ -31,6 +33,7 @@ def due(
 ) -> Iterator[AnyJob]:
     to_verify = to_verify | {checkpoint.name for each in averages for checkpoint in each.unverified}
     yield from _captures(situation)
+    yield from _snapshots(situation)
     for checked in situation.series:
         unscored = unevaluated(situation, checked)
         yield from _verifications(situation, checked, to_verify | {each.name for each in unscored})
@@ -126,6 +129,17 @@ def _captures(situation: Situation) -> Iterator[AnyJob]:
         is_new = last is None or each.stamp != last.stamp
         if each.name == situation.policy.capture and each.state is State.COMPLETE and is_new:
             yield Capture(run=str(situation.run.path), name=each.name, inputs=(each,), bytes=each.size)
+
+
+def _snapshots(situation: Situation) -> Iterator[AnyJob]:
+    run, context = situation.run, situation.context
+    copied = {copy.name for copy in context.pin_copies}
+    lacking = {
+        name for name, at in context.pinned_at.items() if situation.now >= at + PIN_COPY_WITHIN
+    } - copied
+    for each in (*run.checkpoints, *run.loose) if lacking else ():
+        if each.name in lacking and each.state is State.COMPLETE:
+            yield Snapshot(run=str(run.path), name=each.name, inputs=(each,), bytes=each.size)
 
 
 def await_archive(situation: Situation, decisions: Sequence[Decision]) -> list[Decision]:

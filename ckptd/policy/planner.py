@@ -109,6 +109,7 @@ def _wake_times(
     yield from filter(None, (situation.done_if_idle_at, *(each.wake_at for each in active)))
     yield from (failure.retry_at for failure in admission.failures.values())
     yield from (entry.expires for entry in situation.context.trash)
+    yield from (at + jobs.PIN_COPY_WITHIN for at in situation.context.pinned_at.values())
     yield space.live_until(situation.run)
     for metric in retention.ranking_metrics(situation.keep, holding):
         for checked in situation.series:

@@ -45,7 +45,7 @@ def slim(situation: Situation, decisions: list[Decision]) -> tuple[list[Decision
     instead: dict[str, tuple[Checkpoint, ...]] = {}
     to_verify = set()
     for checked in kept:
-        having = [each for each in checked.usable if each.optimizer_members or each.optimizer_inside]
+        having = [each for each in checked.usable if each.has_optimizer]
         whole = _keep_optimizer(checked, having, count)
         to_verify |= {each.name for each in whole[-count:]}
         spared |= {each.name for each in whole}

@@ -19,8 +19,9 @@ _LIVE_FOR_AT_LEAST, _ONE_SAVE_LIVE_FOR, _LIVE_FOR_AT_MOST = 3600.0, 86400.0, 7 *
 
 
 def own_bytes(context: Context) -> int:
-    """What averages and accumulators take."""
-    return context.accumulator_bytes + sum(output.size for output in context.outputs.values())
+    """What averages, accumulators and the copies of pins take."""
+    copies = sum(each.size for each in context.pin_copies)
+    return copies + context.accumulator_bytes + sum(output.size for output in context.outputs.values())
 
 
 def files_of(run: Run) -> Iterable[File]:
@@ -77,7 +78,7 @@ def peak(
     """The most disk that the policy will need, trash aside. `held` are the averages that hold inputs."""
     if not keep.has_rule or keep.every:
         return None
-    total = 0
+    total = sum(each.size for each in context.pin_copies)
     for series in run.series:
         complete = [each for each in series.checkpoints if each.state is State.COMPLETE]
         if series.superseded or not complete:

@@ -1,10 +1,17 @@
-"""Makes a staged file or directory ready to publish: the right permissions, and its bytes on the disk."""
+"""Who may read what ckptd writes: nobody who may not read what it was made from."""
 
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from ckptd.model.errors import CkptdError
+from ckptd.model.layout import STATE
+from ckptd.store.directory import Directory
+from ckptd.store.run_directory import RunDirectory
+
+_GROUP, _OTHERS = 0o070, 0o007
 
 
 def tree(path: Path) -> Iterator[Path]:
@@ -14,23 +21,40 @@ def tree(path: Path) -> Iterator[Path]:
         yield from path.rglob("*")
 
 
-def _allowed(inputs: Iterable[os.stat_result], group: int) -> int:
-    """The read and write bits that every input grants to the same people."""
+def guards(sources: Iterable[Path], destination: Path) -> list[os.stat_result]:
+    """The sources, and the directories above them that are not above `destination` too. Paths are real."""
+    paths: set[Path] = set()
+    shared = {destination, *destination.parents}
+    for path in sources:
+        while path not in paths and path not in shared and path != path.parent:
+            paths.add(path)
+            path = path.parent
+    statuses = []
+    for path in paths:
+        with suppress(FileNotFoundError):
+            statuses.append(os.stat(path))
+    return statuses
+
+
+def _allowed(sources: Iterable[os.stat_result], group: int) -> int:
+    """The read and write bits that every source grants to the same people."""
     mode = 0o666
-    for status in inputs:
+    for status in sources:
         granted = status.st_mode
         if stat.S_ISDIR(granted):
             # Those who may not enter a directory cannot read what is in it.
             granted = (granted & 0o111) * 6
         if status.st_gid != group:
-            granted &= ~0o070 | (granted & 0o007) << 3
+            # Of the new group, some are in the source's group and some are not. So it is with all others.
+            both = granted >> 3 & granted & _OTHERS
+            granted = granted & 0o700 | both << 3 | both
         mode &= granted
     return mode
 
 
-def finalise(staged: Path, inputs: Sequence[os.stat_result], group: int) -> None:
-    """The result belongs to its inputs' owner and the run's group, and is no more readable than any input."""
-    owners = {status.st_uid for status in inputs}
+def finalise(staged: Path, sources: Sequence[os.stat_result], group: int) -> None:
+    """Sync a staged file or directory, and give it its sources' owner, this group and their permissions."""
+    owners = {status.st_uid for status in sources if stat.S_ISREG(status.st_mode)}
     owner = owners.pop() if len(owners) == 1 and os.geteuid() == 0 else -1
     for path in list(tree(staged)):
         fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
@@ -38,10 +62,57 @@ def finalise(staged: Path, inputs: Sequence[os.stat_result], group: int) -> None
             with suppress(PermissionError):
                 os.fchown(fd, owner, group)
             status = os.fstat(fd)
-            mode = _allowed(inputs, status.st_gid) | 0o600
+            mode = _allowed(sources, status.st_gid) | 0o600
             with suppress(PermissionError):
                 os.fchmod(fd, mode | (mode & 0o444) >> 2 if stat.S_ISDIR(status.st_mode) else mode)
             # A quota may be enforced only here.
             os.fsync(fd)
         finally:
             os.close(fd)
+
+
+def closed_bits(sources: Iterable[os.stat_result], group: int) -> int:
+    """All the permission bits of the group, and of others, where they cannot read one of the sources."""
+    allowed = _allowed(sources, group)
+    return sum(bits for bits in (_GROUP, _OTHERS) if not allowed & bits & 0o444)
+
+
+def close(directory: Directory, relative: str, bits: int) -> bool:
+    """Take permission bits from a file or a directory. Returns whether it had any of them."""
+    with suppress(FileNotFoundError, PermissionError, CkptdError):
+        status = directory.status(relative)
+        if status and status.st_mode & bits:
+            is_directory = stat.S_ISDIR(status.st_mode)
+            fd = directory.child(relative).fd if is_directory else directory.open_file(relative)
+            try:
+                # A hard link may have been planted, to have another file's mode changed.
+                if is_directory or os.fstat(fd).st_nlink == 1:
+                    os.fchmod(fd, stat.S_IMODE(status.st_mode) & ~bits)
+            finally:
+                os.close(fd)
+            return True
+    return False
+
+
+def restrict(run: RunDirectory, sources: Iterable[Path], manifests: Iterable[Path]) -> None:
+    """Close the state to those who cannot read all `sources`, and the home to those shut out of the run.
+
+    Nothing is ever opened again, since a score outlives the private log that it came from.
+    """
+    if run.is_gone or (state := run.status(STATE)) is None:
+        return
+    home = os.fstat(run.home().fd)
+    if home.st_mode & (bits := closed_bits([run.owner], home.st_gid)) and run.home_path != run.path:
+        with suppress(PermissionError):
+            os.fchmod(run.home().fd, stat.S_IMODE(home.st_mode) & ~bits)
+    bits = closed_bits(guards(sources, run.home_path), state.st_gid)
+    if not state.st_mode & bits:
+        return
+    # The directory comes last, since its mode tells the next pass that nothing is left to do.
+    for manifest in manifests:
+        with suppress(FileNotFoundError, CkptdError), run.output_directory(manifest.parent) as directory:
+            close(directory, manifest.name, bits)
+    for file in run.files(STATE):
+        if file.path.endswith((".json", ".jsonl")) and "/files/" not in file.path:
+            close(run, file.path, bits)
+    close(run, STATE, bits)

@@ -2,14 +2,17 @@
 
 import errno
 import os
+import re
 import shutil
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
 from ckptd.model.errors import NO_ROOM, CkptdError
+from ckptd.model.layout import STATE
 from ckptd.model.run import File
 from ckptd.system.files import copy_contents
 
@@ -28,6 +31,10 @@ def unless_full() -> Iterator[None]:
             raise
 
 
+def temporary_name() -> str:
+    return f".{os.urandom(6).hex()}{TEMPORARY}"
+
+
 def split(relative: str) -> list[str]:
     """The names in a path. Stored records can be edited, so one that leads outside is refused here."""
     names = relative.split("/")
@@ -37,11 +44,12 @@ def split(relative: str) -> list[str]:
 
 
 class Directory:
-    def __init__(self, fd: int, path: Path, owner: os.stat_result | None = None) -> None:
+    def __init__(self, fd: int, path: Path, above: "Directory | None" = None) -> None:
         self.fd = fd
         self.path = path
-        # New entries take this directory's owner, group and mode, so the run's owner can use them.
-        self.owner = owner or os.fstat(fd)
+        # New entries take the owner, group and mode of the run, so that the run's owner can use them.
+        self.owner: os.stat_result = above.owner if above else os.fstat(fd)
+        self.mode: int = above.mode if above else stat.S_IMODE(self.owner.st_mode)
 
     @classmethod
     def open(cls, path: Path, *, root: Path | None = None, create: bool = False) -> "Directory":
@@ -54,8 +62,7 @@ class Directory:
             return top
         with top:
             below = top.child(str(path.relative_to(root)), create=create)
-        below.owner = os.fstat(below.fd)
-        return below
+        return cls(below.fd, path)
 
     def __enter__(self) -> Self:
         return self
@@ -78,9 +85,12 @@ class Directory:
                     f"{self.path / name} is a symlink or a file, and ckptd follows neither: move it away"
                 ) from None
             raise
-        child = Directory(fd, self.path / name, self.owner)
+        child = Directory(fd, self.path / name, self)
         if made:
-            self._adopt(fd, stat.S_IMODE(self.owner.st_mode) | 0o700)
+            self.adopt(fd, self.mode | 0o700)
+        elif name == STATE:
+            # It is closed to those who may not read the run's logs or checkpoints, and so is all in it.
+            child.mode &= os.fstat(fd).st_mode | 0o7700
         if not rest:
             return child
         with child:
@@ -95,7 +105,7 @@ class Directory:
         with self.child("/".join(above), create=create) as parent:
             yield parent, name
 
-    def _adopt(self, fd: int, mode: int) -> None:
+    def adopt(self, fd: int, mode: int) -> None:
         # Only root may give a file away, only a member may set its group, and some mounts allow neither.
         with suppress(PermissionError):
             os.fchown(fd, self.owner.st_uid if os.geteuid() == 0 else -1, self.owner.st_gid)
@@ -119,13 +129,6 @@ class Directory:
         except FileNotFoundError:
             return None
 
-    def link_target(self, relative: str) -> str | None:
-        status = self.status(relative)
-        if status is None or not stat.S_ISLNK(status.st_mode):
-            return None
-        with self.parent_of(relative) as (parent, name):
-            return os.readlink(name, dir_fd=parent.fd)
-
     def files(self, relative: str) -> Iterator[File]:
         """The regular files at or below a path."""
         status = self.status(relative)
@@ -147,7 +150,7 @@ class Directory:
             if flags & os.O_CREAT:
                 with suppress(FileExistsError):
                     fd = os.open(name, flags | safe | os.O_EXCL, 0o600, dir_fd=parent.fd)
-                    self._adopt(fd, self.owner.st_mode & 0o666 | 0o600)
+                    self.adopt(fd, parent.mode & 0o666 | 0o600)
                     return fd
             status = os.stat(name, dir_fd=parent.fd, follow_symlinks=False)
             if not stat.S_ISREG(status.st_mode):
@@ -167,7 +170,7 @@ class Directory:
     def write(self, relative: str, data: bytes, *, durable: bool = True) -> None:
         """Replace a file in one step."""
         with self.parent_of(relative, create=True) as (parent, name):
-            temporary = f".{os.urandom(6).hex()}{TEMPORARY}"
+            temporary = temporary_name()
             try:
                 with open(parent.open_file(temporary, os.O_WRONLY | os.O_CREAT), "wb") as file:
                     file.write(data)
@@ -191,15 +194,26 @@ class Directory:
 
     def copy(self, relative: str, target: "Directory", to: str) -> None:
         """Copy a file with its time. Only its owner can read the copy, until `access.finalise` has run."""
+        # Under its own name, half a copy could be taken for the newest checkpoint.
+        temporary, flags = temporary_name(), os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with (
             open(self.open_file(relative), "rb") as reader,
             target.parent_of(to, create=True) as (there, new),
-            open(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=there.fd), "wb") as writer,
         ):
-            status = os.fstat(reader.fileno())
-            copy_contents(reader, writer)
-            writer.flush()
-            os.utime(writer.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+            try:
+                with open(os.open(temporary, flags, 0o600, dir_fd=there.fd), "wb") as writer:
+                    status = os.fstat(reader.fileno())
+                    copy_contents(reader, writer)
+                    writer.flush()
+                    os.utime(writer.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+                there.move(temporary, there, new, durable=False)
+            finally:
+                there.delete(temporary)
+
+    def set_time(self, relative: str, mtime_ns: int) -> None:
+        """Only an owner may set a time, so another user's entry is left as it is."""
+        with suppress(PermissionError), self.parent_of(relative) as (parent, name):
+            os.utime(name, ns=(time.time_ns(), mtime_ns), dir_fd=parent.fd, follow_symlinks=False)
 
     def delete(self, relative: str) -> None:
         """Delete a file, a link or a whole directory, if it is there."""
@@ -214,5 +228,5 @@ class Directory:
     def sweep(self) -> None:
         """Delete what an interrupted `write` left here."""
         for name in self.names():
-            if name.startswith(".") and name.endswith(TEMPORARY):
+            if re.fullmatch(r"\.[0-9a-f]{12}\.tmp", name):
                 self.delete(name)

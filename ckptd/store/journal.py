@@ -9,20 +9,20 @@ from ckptd.model.stored import JournalEntry
 from ckptd.store import records
 from ckptd.store.directory import Directory
 
-_JOURNAL = f"{STATE}/journal.jsonl"
+JOURNAL = f"{STATE}/journal.jsonl"
 
 
-def append(run: Directory, entry: JournalEntry) -> None:
-    status = run.status(_JOURNAL)
+def append(run: Directory, *lines: JournalEntry) -> None:
+    status = run.status(JOURNAL)
     # Appending through a hard link would write to a file outside the run.
     if status and status.st_nlink > 1:
-        run.write(_JOURNAL, run.read(_JOURNAL, records.MAX_RECORD_BYTES) or b"")
-    fd = run.open_file(_JOURNAL, os.O_RDWR | os.O_APPEND | os.O_CREAT)
+        run.write(JOURNAL, run.read(JOURNAL, records.MAX_RECORD_BYTES) or b"")
+    fd = run.open_file(JOURNAL, os.O_RDWR | os.O_APPEND | os.O_CREAT)
     with open(fd, "ab") as file:
         size = os.fstat(fd).st_size
         # A crash or a full disk may have cut the last line short.
         torn = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
-        file.write(b"\n" * torn + records.encode(entry))
+        file.write(b"\n" * torn + b"".join(map(records.encode, lines)))
         file.flush()
         os.fsync(fd)
 
@@ -30,7 +30,7 @@ def append(run: Directory, entry: JournalEntry) -> None:
 def entries(run: Directory) -> list[JournalEntry]:
     """Oldest first. A line that was cut short or edited is left out."""
     found = []
-    for line in (run.read(_JOURNAL, records.MAX_RECORD_BYTES) or b"").splitlines():
+    for line in (run.read(JOURNAL, records.MAX_RECORD_BYTES) or b"").splitlines():
         with suppress(CkptdError):
             found.append(records.decode(line, JournalEntry, run.path))
     return found

@@ -1,5 +1,6 @@
 """Carries out a plan's removals, each after one last look at the disk."""
 
+import os
 import time
 from contextlib import ExitStack, suppress
 
@@ -41,6 +42,7 @@ def remove(run: Directory, decision: Decision, entry: TrashEntry, replacement: s
         # With no room for the lock, nobody can add a pin either.
         with unless_full() if decision.outright else ExitStack():
             stack.enter_context(locks.editing(run))
+        pins.ensure_stored(run)
         if obstacle := _obstacle(run, decision):
             return obstacle
         if decision.outright:
@@ -50,9 +52,15 @@ def remove(run: Directory, decision: Decision, entry: TrashEntry, replacement: s
     return ""
 
 
+def mark_newest(run: Directory, checkpoint: Checkpoint) -> None:
+    """Slimming renews an old checkpoint's change time, by which some scripts resume. So renew this one's."""
+    with suppress(OSError), run.parent_of(checkpoint.members[0]) as (parent, name):
+        os.chown(name, -1, -1, dir_fd=parent.fd, follow_symlinks=False)
+
+
 def _obstacle(run: Directory, decision: Decision) -> str:
     checkpoint = decision.checkpoint
-    if checkpoint.name in pins.read(run):
+    if checkpoint.name in pins.read(run).pins:
         return "it has been pinned"
     if not _is_unchanged(run, checkpoint):
         return "it has changed"

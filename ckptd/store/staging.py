@@ -11,6 +11,7 @@ from ckptd.model.jobs import Order
 from ckptd.model.layout import STATE
 from ckptd.store import records
 from ckptd.store.directory import Directory
+from ckptd.store.run_directory import RunDirectory
 
 STAGING = f"{STATE}/staging"
 # Inside a job's staging directory. The first is a directory, which holds the average under its own name.
@@ -21,16 +22,6 @@ PROGRESS = "progress"
 _ORDER = "order.json"
 
 
-def shelf_of(run: Directory, output: Path) -> tuple[Directory, str]:
-    """Open the directory whose state holds an output's staging and generations. Returns its path in it too.
-
-    That is the run, unless `output_dir` is elsewhere: a rename cannot cross file systems.
-    """
-    if output.is_relative_to(run.path):
-        return Directory(os.dup(run.fd), run.path, run.owner), str(output.relative_to(run.path))
-    return Directory.open(output.parent, create=True), output.name
-
-
 def _make(base: Directory, name: str) -> None:
     with base.child(STAGING, create=True) as staging:
         # These stay the daemon's own, so that nobody can plant a link where a worker will write.
@@ -39,19 +30,19 @@ def _make(base: Directory, name: str) -> None:
             os.mkdir(STAGED_OUTPUT, 0o700, dir_fd=private.fd)
 
 
-def prepare(run: Directory, order: Order) -> Order:
+def prepare(run: RunDirectory, order: Order) -> Order:
     job = order.job
     name = os.urandom(8).hex()
     order = replace(order, staging=f"{STAGING}/{name}")
     try:
         _make(run, name)
         if job.output:
-            shelf, relative = shelf_of(run, Path(job.output))
-            with shelf, shelf.parent_of(relative, create=True):
-                if shelf.path != run.path:
-                    order = replace(order, output_dir=str(shelf.path))
+            with run.output_directory(Path(job.output).parent, create=True) as place:
+                # A rename cannot cross file systems, so an average is staged where it is published.
+                if not place.path.is_relative_to(run.home_path):
+                    order = replace(order, output_dir=str(place.path))
                     record(run, order)
-                    _make(shelf, name)
+                    _make(place, name)
     except BaseException:
         discard(run, order)
         raise
@@ -65,8 +56,8 @@ def record(run: Directory, order: Order) -> None:
 
 def discard(run: Directory, order: Order) -> None:
     if order.output_dir:
-        with suppress(FileNotFoundError), Directory.open(Path(order.output_dir)) as shelf:
-            shelf.delete(order.staging)
+        with suppress(FileNotFoundError), Directory.open(Path(order.output_dir)) as place:
+            place.delete(order.staging)
     if order.staging:
         run.delete(order.staging)
 

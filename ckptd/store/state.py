@@ -42,12 +42,8 @@ class StoredFacts:
         self.current = self._saved = Facts()
         self.owned = False
 
-    def load(self, run: Directory) -> bool:
-        """Returns False if none are stored."""
-        stored = read_facts(run)
-        self._saved = stored or Facts()
-        self.current = stored or (self.current if self.owned else self._saved)
-        return stored is not None
+    def load(self, run: Directory) -> None:
+        self.current = self._saved = read_facts(run) or Facts()
 
     def update(self, **changes: Any) -> None:
         self.current = replace(self.current, **changes)

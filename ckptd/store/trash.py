@@ -6,11 +6,11 @@ name has an ending that tells `recover` what to do. Callers hold `locks.editing`
 
 import os
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Literal
 
-from ckptd.model.errors import CkptdError
+from ckptd.model.errors import CkptdError, explained
 from ckptd.model.layout import CAPTURED, HELD, STATE
 from ckptd.model.run import stamp_of
 from ckptd.model.stored import JournalEntry, TrashEntry
@@ -29,14 +29,15 @@ def entries(run: Directory, known: Mapping[str, TrashEntry] | None = None) -> li
     """Oldest first. One whose record is damaged is left where it is, and not listed."""
     found = []
     for name in run.names(TRASH):
-        if "." not in name and (entry := (known or {}).get(name) or _entry(run, name)):
+        if "." not in name and (entry := (known or {}).get(name) or read_entry(run, f"{TRASH}/{name}")):
             found.append(entry)
     return found
 
 
-def _entry(run: Directory, name: str) -> TrashEntry | None:
+def read_entry(run: Directory, directory: str) -> TrashEntry | None:
+    name = directory.rpartition("/")[2]
     with suppress(CkptdError):
-        entry = records.read(run, f"{TRASH}/{name}/entry.json", TrashEntry)
+        entry = records.read(run, f"{directory}/entry.json", TrashEntry)
         if (
             entry
             and entry.id == name.partition(".")[0]
@@ -50,10 +51,10 @@ def _is_member(path: str) -> bool:
     return split(path)[0] != STATE or path.startswith((f"{HELD}/", f"{CAPTURED}/"))
 
 
-def _line(entry: TrashEntry, event: Literal["remove", "slim"]) -> JournalEntry:
+def journal_line(entry: TrashEntry) -> JournalEntry:
     return JournalEntry(
         time=entry.time,
-        event=event,
+        event="slim" if entry.slimmed else "remove",
         name=entry.name,
         id=entry.id,
         members=entry.members,
@@ -74,20 +75,33 @@ def _note(
     journal.append(run, line)
 
 
+@contextmanager
+def _keeping_time_above(run: Directory, member: str) -> Iterator[None]:
+    """Trainers rotate and resume by the times of their saves' directories, so those stay as they are."""
+    above = member.rpartition("/")[0]
+    status = run.status(above) if above else None
+    try:
+        yield
+    finally:
+        if status:
+            run.set_time(above, status.st_mtime_ns)
+
+
 def remove(run: Directory, entry: TrashEntry, replacement: str = "") -> None:
     """Move the members to the trash. With a `replacement`, that file takes the one member's place."""
     arriving = f"{TRASH}/{entry.id}{_ARRIVING}"
     try:
         records.write(run, f"{arriving}/entry.json", entry)
         # Journal first, so that a crash leaves a record.
-        journal.append(run, _line(entry, "slim" if entry.slimmed else "remove"))
+        journal.append(run, journal_line(entry))
         for member in entry.members:
-            if replacement:
-                # A link and then a rename: at no instant is the checkpoint missing.
-                run.link(member, run, f"{arriving}/files/{member}")
-                run.move(replacement, run, member)
-            else:
-                run.move(member, run, f"{arriving}/files/{member}")
+            with _keeping_time_above(run, member):
+                if replacement:
+                    # A link and then a rename: at no instant is the checkpoint missing.
+                    run.link(member, run, f"{arriving}/files/{member}")
+                    run.move(replacement, run, member)
+                else:
+                    run.move(member, run, f"{arriving}/files/{member}")
         run.move(arriving, run, f"{TRASH}/{entry.id}")
     except OSError:
         # What cannot be taken back now is taken back by a later pass.
@@ -101,24 +115,36 @@ def delete_outright(run: Directory, entry: TrashEntry) -> None:
     for member in entry.members:
         run.delete(member)
     with run.child(STATE, create=True):
-        journal.append(run, _line(entry, "remove"))
+        journal.append(run, journal_line(entry))
     _note(run, "purge", entry, "the disk was full")
 
 
-def restore(run: Directory, entry: TrashEntry) -> None:
-    """Bring an entry back, and pin it."""
-    here = f"{TRASH}/{entry.id}"
-    for member in entry.members:
-        if (
-            run.status(f"{here}/files/{member}")
-            and run.status(member)
-            and not _is_slim_of(run, member, entry)
-        ):
-            raise CkptdError(f"cannot restore {run.path / member}: that name is in use again; move it away")
-    # Pin first, so that a daemon never sees it unprotected.
-    pins.add(run, entry.name, entry.sighting)
-    run.move(here, run, here + _LEAVING)
-    _move_back(run, entry.id + _LEAVING, entry, "restore")
+def restore(run: Directory, wanted: Sequence[TrashEntry]) -> Iterator[tuple[TrashEntry, str]]:
+    """Bring entries back, and pin them. Yields each with what went wrong, if anything did."""
+    # Newest first: a checkpoint comes back before the optimizer state that it lost earlier.
+    wanted = [entry for entry in reversed(wanted) if run.status(f"{TRASH}/{entry.id}")]
+    # Pin first, so that a daemon never sees one unprotected.
+    pins.add_restored(run, {each.name: each.sighting for each in wanted[::-1] if not _obstacle(run, each)})
+    for entry in wanted:
+        here = f"{TRASH}/{entry.id}"
+        try:
+            if not (problem := _obstacle(run, entry)):
+                run.move(here, run, here + _LEAVING)
+                _move_back(run, entry.id + _LEAVING, entry, "restore")
+        except (OSError, CkptdError) as error:
+            problem = explained(error)
+        yield entry, problem
+
+
+def _obstacle(run: Directory, entry: TrashEntry) -> str:
+    try:
+        for member in entry.members:
+            is_trashed = run.status(f"{TRASH}/{entry.id}/files/{member}")
+            if is_trashed and run.status(member) and not _is_slim_of(run, member, entry):
+                return f"cannot restore {run.path / member}: that name is in use again; move it away"
+    except CkptdError as error:
+        return str(error)
+    return ""
 
 
 def _is_slim_of(run: Directory, member: str, entry: TrashEntry) -> bool:
@@ -136,7 +162,8 @@ def _move_back(run: Directory, name: str, entry: TrashEntry, event: Literal["und
         if inside is None or (outside and os.path.samestat(inside, outside)):
             continue
         if outside is None or _is_slim_of(run, member, entry):
-            run.move(f"{here}/files/{member}", run, member)
+            with _keeping_time_above(run, member):
+                run.move(f"{here}/files/{member}", run, member)
         else:
             blocked = True
     if blocked:
@@ -174,7 +201,7 @@ def recover(run: Directory) -> None:
     for name in names:
         if not name.endswith((_ARRIVING, _LEAVING)):
             continue
-        if entry := _entry(run, name):
+        if entry := read_entry(run, f"{TRASH}/{name}"):
             _move_back(run, name, entry, "undo" if name.endswith(_ARRIVING) else "restore")
         elif run.status(f"{TRASH}/{name}/files") is None:
             run.delete(f"{TRASH}/{name}")

@@ -6,7 +6,7 @@
 import os
 import pwd
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,13 +17,18 @@ from ckptd.discovery import Scanner
 from ckptd.model.context import Context, FailedWrite
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import AnyJob
-from ckptd.model.run import Run
-from ckptd.model.stored import Facts, Owner, TrashEntry
+from ckptd.model.layout import home_beside, is_state
+from ckptd.model.run import Run, State
+from ckptd.model.stored import Facts, Owner, Pins, TrashEntry
 from ckptd.policy.averages import output_directory
-from ckptd.store import accumulators, outputs, pins, state, trash
+from ckptd.store import accumulators, homes, outputs, pin_copies, pins, state, trash
 from ckptd.store.directory import Directory
+from ckptd.store.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
 from ckptd.system.room import room_of
+
+# Of a run's oldest and newest checkpoints, this many each are remembered to know the run again by.
+_KNOWN_AT_EACH_END = 3
 
 
 def recorded_policies(owner: Owner, run: Path) -> list[Policy]:
@@ -44,6 +49,10 @@ def foreign(directory: Directory, watch: Watch) -> str:
     return f"it belongs to {name}; set other_users = true in the watch to act on it"
 
 
+def wants_home_beside(run: Run, policy: Policy) -> bool:
+    return policy.home == "beside" if policy.home else run.takes_no_entries
+
+
 class Surveyor:
     """Looks at one run again and again, with the caches that make that cheap."""
 
@@ -54,16 +63,47 @@ class Surveyor:
         self.remote = remote
         self._read_logs = read_logs
         self.scanner: Scanner | None = None
+        # Until it `has_home`, `home` is where one would be made, or the one that it had under another name.
+        self.home, self.has_home = path, False
+        # A directory that holds nothing of ckptd's business gets no home.
+        self.holds_saves = False
+        self._left_behind: Path | None = None
         self.facts = state.StoredFacts()
         self._trash: dict[str, TrashEntry] = {}
         self._last: Survey | None = None
 
-    def open(self) -> Directory:
-        return Directory.open(self.path, root=self.root)
+    def open(self) -> RunDirectory:
+        return RunDirectory(self.path, self.home, self.root)
+
+    def find_home(self, policy: Policy, finder: homes.HomeFinder, renamed: Collection[Path] = ()) -> None:
+        """Set `home` to the one that the run has, or else to the one that it would be given."""
+        if home := finder.named_home(self.path):
+            self.home, self.has_home, self._left_behind = (
+                home,
+                home in (self.path, home_beside(self.path)),
+                None,
+            )
+            self.holds_saves = True
+            return
+        self.scanner = self.scanner or Scanner(self.path, self.root)
+        run = self.scanner.scan(policy, {}, remote=self.remote, read_logs=False, renamed=renamed)
+        # The search looks at every other home, so a run that stays without one makes it only once.
+        if run.checkpoints and (self._left_behind is None or self._left_behind != self.path):
+            self._left_behind = finder.home_left_behind(self.path) or self.path
+        self.home, self.has_home = self.path, False
+        self.holds_saves = bool(run.checkpoints) or any(each.name == policy.capture for each in run.loose)
+        if self._left_behind not in (None, self.path):
+            self.home = self._left_behind or self.path
+        elif (run.checkpoints or run.loose) and wants_home_beside(run, policy):
+            self.home = home_beside(self.path)
+
+    def why_no_home(self) -> str:
+        problem = "" if self.has_home or self.home == self.path else homes.why_no_sibling(self.path)
+        return problem and homes.cannot_be_beside(self.path, problem)
 
     def look(
         self,
-        directory: Directory,
+        directory: RunDirectory,
         policy: Policy,
         *,
         stricter: bool = False,
@@ -80,16 +120,19 @@ class Surveyor:
             context, pinned, unreadable = self._stored(directory, policy), pins.read(directory), ""
         except (CkptdError, PermissionError) as error:
             # Unknown pins or scores might be all that holds a checkpoint.
-            context, pinned, unreadable = Context(relative=self.relative), {}, explained(error)
+            context, pinned, unreadable = Context(relative=self.relative), Pins(), explained(error)
         if self.scanner is None:
             self.scanner = Scanner(self.path, self.root, state.read_cache(directory))
         facts, inode = self.facts.current, state.inode(directory)
         while True:
-            restored = {name: sighting for name, sighting in pinned.items() if sighting}
+            restored = {
+                name: sighting for name, sighting in pinned.pins.items() if sighting and sighting.stamps
+            }
             run = self.scanner.scan(
                 policy,
                 restored | facts.sightings,
                 facts.histories,
+                home=self.home,
                 copied=facts.inode not in (0, inode),
                 remote=self.remote,
                 read_logs=self._read_logs,
@@ -99,32 +142,50 @@ class Surveyor:
             if unreadable or (latest := pins.read(directory)) == pinned:
                 break
             pinned = latest
-        if not (run.doubt or unreadable):
+        if not (run.doubt or unreadable or directory.is_gone):
             self.facts.current = replace(_updated(facts, run, context.trash), inode=inode)
             if stricter or _has_new_series(facts, run):
                 self.facts.update(first_pass_at=time.time())
         context = replace(
             context,
             facts=self.facts.current,
-            pins=frozenset(pinned),
+            pins=frozenset(pinned.pins),
+            pinned_at={
+                name: pinned.pinned_at.get(name, 0.0) for name in pinned.pins if not pinned.is_restored(name)
+            },
             in_flight=tuple(in_flight),
             failed_write=failed_write,
         )
-        run = replace(run, doubt=unreadable or doubt or run.doubt)
+        run = replace(
+            run,
+            doubt=unreadable or doubt or run.doubt,
+            warnings=(*run.warnings, *self._about_home(directory, policy, context)),
+        )
         self._last = Survey(
             run, context, policy, inherited, room_of(directory.fd, directory.owner), self._last
         )
         return self._last
 
-    def _stored(self, directory: Directory, policy: Policy) -> Context:
+    def _about_home(self, directory: RunDirectory, policy: Policy, context: Context) -> Iterator[str]:
+        if directory.is_gone and (context.outputs or context.pin_copies or context.trash):
+            yield f"the run is gone. Its averages, pins and trash are in {self.home}, which you may delete"
+        elif (
+            policy.home
+            and (self.home == self.path) != (policy.home == "inside")
+            and directory.status(homes.RECORD)
+        ):
+            yield f'home = "{policy.home}" applies to new runs: this one keeps its home, {self.home}'
+
+    def _stored(self, directory: RunDirectory, policy: Policy) -> Context:
         entries = trash.entries(directory, self._trash)
         self._trash = {entry.id: entry for entry in entries}
-        places = [output_directory(self.path, self.relative, name) for name in policy.output_dirs]
+        places = [output_directory(self.home, self.relative, name) for name in policy.output_dirs]
         return Context(
             outputs=outputs.read(directory, places),
             accumulators=accumulators.read(directory),
             accumulator_bytes=accumulators.size(directory),
             trash=tuple(entries),
+            pin_copies=tuple(pin_copies.copies(directory)),
             relative=self.relative,
         )
 
@@ -145,8 +206,22 @@ def _updated(facts: Facts, run: Run, entries: Sequence[TrashEntry]) -> Facts:
     stamps |= {checkpoint.stamp for checkpoint in checkpoints}
     identities = {checkpoint.identity for checkpoint in checkpoints}
     vanished = facts.sightings.keys() - run.sightings.keys() - {entry.name for entry in entries}
+    is_emptied = bool(vanished) and facts.sightings.keys().isdisjoint(run.sightings)
+    # A trainer that rotates replaces all its saves whenever ckptd looks away for long enough.
+    is_emptied &= not (facts.rotated and checkpoints)
+    slimmed = {
+        *facts.slimmed,
+        *(each.sighting.identity for each in entries if each.slimmed and each.sighting),
+    }
+    own = [each for each in checkpoints if each.state is State.COMPLETE and not is_state(each.path)]
+    known = [*own[:_KNOWN_AT_EACH_END], *own[_KNOWN_AT_EACH_END:][-_KNOWN_AT_EACH_END:], *run.loose[:1]]
     return replace(
         facts,
+        known_files=tuple(file for each in known for file in each.files[:1]) or facts.known_files,
+        emptied_at=max(facts.sightings[name].time for name in vanished) if is_emptied else facts.emptied_at,
+        slimmed=tuple(
+            each.identity for each in checkpoints if each.identity in slimmed and not each.has_optimizer
+        ),
         sightings=run.sightings,
         histories=run.histories,
         health={stamp: health for stamp, health in facts.health.items() if stamp in stamps},

@@ -1,12 +1,15 @@
-"""Linux's calls on files: reflinks and leases."""
+"""Linux's calls on files: reflinks, leases and the exchange of two names."""
 
+import errno
 import fcntl
+import os
 import shutil
 import signal
 from typing import BinaryIO
 
 # From linux/fs.h: share the blocks until one of the two files changes.
 _FICLONE = 0x40049409
+_RENAME_EXCHANGE = 2
 
 
 def copy_contents(reader: BinaryIO, writer: BinaryIO) -> None:
@@ -26,3 +29,29 @@ def is_open_elsewhere(fd: int) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def exchange(directory: int, first: str, second: str) -> bool:
+    """Swap two entries of a directory in one step. False where the file system cannot, as on NFS."""
+    import ctypes
+
+    rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if rename is None:
+        return False
+    if rename(directory, os.fsencode(first), directory, os.fsencode(second), _RENAME_EXCHANGE) == 0:
+        return True
+    if (number := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        return False
+    raise OSError(number, os.strerror(number), second)
+
+
+def can_rename_between(first: str, second: str) -> bool:
+    """Whether two directories are on one mount. Two mounts of one disk have the same device number."""
+    absent = f".{os.urandom(8).hex()}"
+    try:
+        # The kernel compares the mounts before it looks for the file.
+        os.rename(f"{first}/{absent}", f"{second}/{absent}")
+    except OSError as error:
+        if error.errno == errno.EXDEV:
+            return False
+    return os.stat(first).st_dev == os.stat(second).st_dev

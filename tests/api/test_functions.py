@@ -143,7 +143,7 @@ def test_bad_input_is_named_and_the_previous_output_stays(run, out, names, setti
     out.write_text("previous")
     before = sorted(os.listdir(out.parent))
     with pytest.raises(ckptd.CkptdError, match=message):
-        ckptd.average([run / name for name in names], out, **settings)
+        ckptd.average([run / name for name in names], out, force=True, **settings)
     assert (out.read_text(), sorted(os.listdir(out.parent))) == ("previous", before)
 
 

@@ -127,7 +127,7 @@ def test_log_lines_give_a_policy_once(odd_name):
     (make_run("exp/own", [1, 2]) / "ckptd.toml").write_text("[keep]\nlast = 9")
     log = ckptd("watch", "exp", "--once", "--dry-run").stderr
     assert log.count("Remove nothing") == log.count("Keep the 9 newest") == 1
-    assert r"exp/[bold]$\x$\x1b[31m\n'\udcff/averaged/last5.pt (steps 1, 2)" in log
+    assert r"exp/[bold]$\x$\x1b[31m\n'\udcff.ckptd/averaged/last5.pt (steps 1, 2)" in log
 
 
 @pytest.mark.parametrize(

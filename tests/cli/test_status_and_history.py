@@ -8,8 +8,8 @@ from pathlib import Path
 from ckptd.api.history import history
 from ckptd.model.stored import JournalEntry
 from ckptd.store import journal
-from ckptd.store.directory import Directory
-from tests.support import CKPTD, ckptd, make_run, once, steps_in
+from ckptd.store.run_directory import RunDirectory
+from tests.support import CKPTD, ckptd, home_of, make_run, once, steps_in
 
 QUICK = 'verify = "structure"\naverage = []\n[keep]\nmax_save = 1\n'
 
@@ -31,7 +31,7 @@ def test_status_says_whether_a_daemon_is_watching(watch):
     before = status()
     assert (before["watched"], before["daemon"], before["to_remove"]) == (False, None, 1)
     assert (before["newest"]["step"], before["best"]["step"], before["best"]["score"]) == (3, 2, 0.1)
-    assert not (run / ".ckptd").exists()
+    assert not (home_of(run) / ".ckptd").exists()
 
     daemon = watch("exp")
     daemon.wait_for_event("remove")
@@ -76,12 +76,12 @@ def test_history_tells_the_fate_of_each_removal():
 
 def test_history_trusts_the_trash_and_drops_what_was_undone():
     run = pruned("run").absolute()
-    with Directory.open(run) as directory:
+    with RunDirectory(run, home_of(run)) as directory:
         for event in ("remove", "undo"):
             journal.append(directory, JournalEntry(time=1, event=event, name="ckpt_4.pt", id="x"))
-    shutil.rmtree(min((run / ".ckptd/trash").iterdir()))
+    shutil.rmtree(min((home_of(run) / ".ckptd/trash").iterdir()))
     assert [each.state for each in history(run).removals] == ["missing", "trash", "trash"]
-    (run / ".ckptd/journal.jsonl").unlink()
+    (home_of(run) / ".ckptd/journal.jsonl").unlink()
     assert [each.step for each in history(run).removals] == [2, 3]
 
 

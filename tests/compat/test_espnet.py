@@ -1,5 +1,6 @@
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,3 +157,20 @@ def test_a_failure_leaves_the_previous_average_and_nothing_else():
         averaged("")
     assert torch.load("model.avg.best")["dec.out.weight"][0] == before
     assert len(os.listdir()) == 6
+
+
+@pytest.mark.parametrize("name", ["snapshot.ep.1", "snapshot.ep.4", "model.acc.best", "link", "log"])
+def test_it_never_replaces_what_the_trainer_wrote(name):
+    torch.save(torch.load("snapshot.ep.2", weights_only=False)["model"], "model.acc.best")
+    os.symlink("snapshot.ep.2", "link")
+    before = Path(name).read_bytes()
+    with pytest.raises(UsageError, match="is never replaced"):
+        run(f"--backend pytorch --num 2 --out {name}")
+    assert Path(name).read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["model.avg.best", "model.val5.best", "model.pt"])
+def test_it_replaces_an_earlier_average(name):
+    for count in (1, 2):
+        run(f"--backend pytorch --num {count} --out {name}")
+    assert torch.load(name)["dec.out.weight"][0] == mean_of(3, 4)

@@ -87,3 +87,24 @@ def test_without_tensorflow_it_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     with pytest.raises(UnsupportedError, match=r"ckptd\[tensorflow\]"):
         run("--checkpoints=train/model.ckpt-1")
+
+
+@pytest.mark.parametrize("prefix", ["train/model.ckpt-1", "train/model.ckpt-6"])
+def test_it_never_replaces_a_checkpoint(prefix):
+    with pytest.raises(UsageError, match="is a checkpoint"):
+        run("--checkpoints=train/model.ckpt-1,train/model.ckpt-2", f"--output_path={prefix}")
+    assert restore(prefix)["dense/kernel"].max() == int(prefix[-1])
+
+
+def test_in_the_training_directory_the_state_file_still_names_the_trainers_saves(tmp_path):
+    before = (tmp_path / "train/checkpoint").read_text()
+    for count in (2, 3):
+        run(f"--num_last_checkpoints={count}", "--prefix=train/", "--output_path=train/mean")
+    assert (tmp_path / "train/checkpoint").read_text() == before
+    assert restore("train/mean")["dense/kernel"].max() == 3
+
+
+def test_the_average_of_a_private_run_is_private(tmp_path):
+    (tmp_path / "train").chmod(0o700)
+    run("--num_last_checkpoints=2", "--prefix=train/")
+    assert {each.stat().st_mode & 0o777 for each in tmp_path.glob("avg/averaged*")} == {0o600}

@@ -2,33 +2,48 @@
 
 `format-1.tar.gz` was watched under CONFIG: checkpoints 1 to 5 hold their step as every weight, with the
 losses 0.9, 0.1, 0.8, 0.2 and 0.7. The 3rd was pinned, and the log deleted afterwards.
+
+`format-1-directories.tar.gz` has the directories 1 to 4, watched under KEEP_TWO by the same release. The
+1st was pinned, and so was the average of the 2nd and 3rd. The average is a symlink.
+
+`home-1.tar.gz` has the files 1 to 4 under KEEP_TWO, with a home beside them. The 1st was pinned, and then
+deleted.
 """
 
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import ckptd
 from ckptd.api import trashes
 from ckptd.model.jobs import Combine
 from ckptd.store import journal
-from ckptd.store.directory import Directory
+from ckptd.store.run_directory import RunDirectory
+from tests.daemon.test_crashes import after_each_crash
 from tests.inprocess import reconcile
-from tests.support import save, steps_in, weight_of
+from tests.support import beside, home_of, save, steps_in, weight_of
 
 CONFIG = """
 keep = { max_save = 2, best_by = "val_loss", trash_for = "5000 weeks" }
 average = [{ best = 2 }, { running = "mean" }]
 """
 
+KEEP_TWO = 'keep = { max_save = 2, trash_for = "5000 weeks" }'
+
+
+def unpack(name, tmp_path):
+    # Python's tarfile rounds the times by which files are known.
+    archive = Path(__file__).with_name(f"{name}.tar.gz")
+    subprocess.run(["tar", "--no-same-owner", "-xf", archive, "-C", tmp_path], check=True)
+    return tmp_path / "run"
+
 
 @pytest.fixture
 def run(tmp_path):
-    # Python's tarfile rounds the times by which files are known.
-    archive = Path(__file__).with_name("format-1.tar.gz")
-    subprocess.run(["tar", "--no-same-owner", "-xf", archive, "-C", tmp_path], check=True)
-    return tmp_path / "run"
+    return unpack("format-1", tmp_path)
 
 
 def test_a_run_in_format_1_opens_whole(run):
@@ -42,7 +57,9 @@ def test_a_run_in_format_1_opens_whole(run):
     }
     assert [each.state for each in report.averages] == ["current", "current"]
     assert not any(isinstance(job, Combine) for job in reconcile(run, CONFIG).jobs)
-    with Directory.open(run) as directory:
+    assert sorted(os.listdir(run)) == [f"ckpt_{step}.pt" for step in (2, 3, 4, 5)]
+    assert [weight_of(each.copy) for each in ckptd.plan(run).runs[0].pins] == [3]
+    with RunDirectory(run, home_of(run)) as directory:
         assert [(line.event, line.name) for line in journal.entries(directory)] == [
             ("pin", "ckpt_3.pt"),
             ("remove", "ckpt_1.pt"),
@@ -51,5 +68,60 @@ def test_a_run_in_format_1_opens_whole(run):
     assert [problem for _, problem in trashes.restore(run)] == [""]
     save(run / "ckpt_9.pt", 9)
     reconcile(run, CONFIG)
-    assert (steps_in(run), weight_of(run / "averaged/running.mean.pt")) == ([1, 2, 3, 4, 9], 4)
+    assert (steps_in(run), weight_of(home_of(run) / "averaged/running.mean.pt")) == ([1, 2, 3, 4, 9], 4)
     assert ckptd.plan(run).runs[0].checkpoints[0].metrics == {"val_loss": 0.9}
+
+
+def mean_in(directory):
+    return load_file(directory / "model.safetensors")["fc.weight"].mean()
+
+
+def check_directories(run, home):
+    [report] = ckptd.plan(run).runs
+    assert (report.home, report.warnings, report.averages[0].state) == (home, [], "current")
+    assert (report.checkpoints[0].reasons, mean_in(report.pins[0].copy)) == (["pinned"], 1)
+    assert not any(path.is_symlink() for path in home.rglob("*"))
+    assert sorted(os.listdir(home / "averaged")) == ["last2", "last2.json", "pinned"]
+    assert [mean_in(each.parent) for each in sorted(home.glob("averaged/**/model.safetensors"))] == [3.5, 2.5]
+    assert [each.entry.step for each in trashes.find(run)] == [2]
+
+
+@pytest.mark.parametrize("home", [None, "inside"])
+def test_directories_in_format_1_open_whole_and_their_average_becomes_ordinary_files(tmp_path, home):
+    run = unpack("format-1-directories", tmp_path)
+    assert mean_in(ckptd.latest(run, average="last2")) == 3.5
+    assert not any(isinstance(job, Combine) for job in reconcile(run, KEEP_TWO, home=home).jobs)
+    check_directories(run, run if home else beside(run))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_crash_while_the_home_moves_loses_nothing(tmp_path):
+    run = unpack("format-1-directories", tmp_path)
+    for _ in after_each_crash(run, lambda: reconcile(run, KEEP_TWO)):
+        reconcile(run, KEEP_TWO)
+        assert sorted(os.listdir(run)) == [f"checkpoint-{step}" for step in (1, 3, 4)]
+        check_directories(run, beside(run))
+
+
+def test_state_that_cannot_move_stays_and_works(small_disk):
+    disk = small_disk("4m")
+    for entry in unpack("format-1-directories", disk).iterdir():
+        entry.rename(disk / entry.name)
+    assert reconcile(disk, KEEP_TWO).said("another file system")
+    check_directories(disk, disk)
+
+
+def test_an_average_that_stays_inside_is_dated_back(run):
+    (run / "notes.txt").touch()
+    reconcile(run, CONFIG)
+    assert max(run.rglob("*.pt"), key=os.path.getmtime) == run / "ckpt_5.pt"
+    assert [each.state for each in ckptd.plan(run).runs[0].averages] == ["current", "current"]
+
+
+def test_a_home_in_format_1_opens_whole(tmp_path):
+    run = unpack("home-1", tmp_path)
+    assert reconcile(run, KEEP_TWO).seen("set aside") == []
+    [report] = ckptd.plan(run).runs
+    assert (report.home, report.warnings, weight_of(report.averages[0].output)) == (beside(run), [], 3.5)
+    assert [(each.in_run, weight_of(each.copy)) for each in report.pins] == [(False, 1)]
+    assert [each.path.name for each, _ in trashes.restore(run)] == ["ckpt_2.pt"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from math import nan
 
@@ -13,7 +14,18 @@ import ckptd
 from ckptd.api import pinning
 from ckptd.model.jobs import Capture, Combine
 from tests.inprocess import reconcile
-from tests.support import SETTLED, backdate, make_run, manifest_of, save, save_directory, steps_in, weight_of
+from tests.support import (
+    SETTLED,
+    backdate,
+    beside,
+    home_of,
+    make_run,
+    manifest_of,
+    save,
+    save_directory,
+    steps_in,
+    weight_of,
+)
 
 
 @pytest.fixture
@@ -27,7 +39,7 @@ def train(run, config, steps, output):
     for step in steps:
         save(run / f"ckpt_{step}.pt", step, at=SETTLED + step / 1000)
         reconcile(run, config)
-        seen.append((manifest_of(run / "averaged" / output) or {}).get("steps"))
+        seen.append((manifest_of(home_of(run) / "averaged" / output) or {}).get("steps"))
     return seen
 
 
@@ -46,7 +58,7 @@ def test_when_done_waits_for_the_marker(run):
     assert train(run, config, [1, 2, 3], "last2.pt") == [None] * 3
     (run / "end").touch()
     reconcile(run, config)
-    assert weight_of(run / "averaged/last2.pt") == 2.5
+    assert weight_of(home_of(run) / "averaged/last2.pt") == 2.5
 
 
 def test_a_stride_keeps_moving_though_the_checkpoints_between_are_removed(run):
@@ -60,13 +72,13 @@ def test_a_window_and_weights_choose_and_weigh_the_inputs(run):
     reconcile(
         make_run(run, range(1, 9)), 'average = [{ last = 9, from_step = 3, to_step = 5, weights = "linear" }]'
     )
-    assert weight_of(run / "averaged/last9.pt") == pytest.approx((3 + 2 * 4 + 3 * 5) / 6)
+    assert weight_of(home_of(run) / "averaged/last9.pt") == pytest.approx((3 + 2 * 4 + 3 * 5) / 6)
 
 
 @pytest.mark.parametrize("change", ["delete", "edit", "settings"])
 def test_an_average_is_made_again_when_it_or_its_settings_change(run, change):
     reconcile(make_run(run, [1, 3]), "average = [{ last = 2 }]")
-    output = run / "averaged/last2.pt"
+    output = home_of(run) / "averaged/last2.pt"
     if change != "settings":
         output.unlink() if change == "delete" else output.write_bytes(b"x")
     reconcile(run, f"average = [{{ last = 2{', weights = [1, 3]' * (change == 'settings')} }}]")
@@ -77,7 +89,7 @@ def test_an_average_does_not_shrink_because_its_inputs_were_deleted(run):
     reconcile(make_run(run, [1, 2, 3]), average="last:3")
     (run / "ckpt_1.pt").unlink()
     reconcile(run, average="last:3")
-    assert weight_of(run / "averaged/last3.pt") == 2
+    assert weight_of(home_of(run) / "averaged/last3.pt") == 2
 
 
 def test_inputs_that_do_not_match_leave_the_previous_average_and_show_the_error(run):
@@ -88,11 +100,11 @@ def test_inputs_that_do_not_match_leave_the_previous_average_and_show_the_error(
     assert passes.failed
     assert "fc.weight" in failure["reason"]
     assert failure["retry_in"] > 1
-    assert (steps_in(run), weight_of(run / "averaged/last2.pt")) == ([2, 3], 1.5)
+    assert (steps_in(run), weight_of(home_of(run) / "averaged/last2.pt")) == ([2, 3], 1.5)
     assert [(each.state, each.note) for each in ckptd.plan(run).runs[0].averages] == [
         ("failed", failure["reason"])
     ]
-    assert os.listdir(run / ".ckptd/staging") == []
+    assert os.listdir(home_of(run) / ".ckptd/staging") == []
 
 
 @pytest.mark.parametrize("fault", ["vanish", "shrink", "overwrite"])
@@ -109,44 +121,48 @@ def test_an_input_that_changes_under_a_job_spoils_no_average(run, fault):
             }[fault]()
 
     assert reconcile(run, average="last:3", before_job=strike).said("changed or vanished")
-    assert weight_of(run / "averaged/last3.pt") == (5 if fault == "overwrite" else 2.5)
+    assert weight_of(home_of(run) / "averaged/last3.pt") == (5 if fault == "overwrite" else 2.5)
 
 
 def test_each_series_has_its_own_average(run):
     for label, step in (("G", 1), ("G", 3), ("D", 1), ("D", 3)):
         save(run / f"{label}_{step}.pth", step * (10 if label == "G" else 1))
     reconcile(run)
-    assert (weight_of(run / "averaged/G.last5.pth"), weight_of(run / "averaged/D.last5.pth")) == (20, 2)
+    assert (
+        weight_of(home_of(run) / "averaged/G.last5.pth"),
+        weight_of(home_of(run) / "averaged/D.last5.pth"),
+    ) == (20, 2)
 
 
 def test_a_file_of_the_users_is_never_replaced_by_an_average(run):
-    save(make_run(run, [1, 3]) / "averaged/last5.pt", 99)
+    save(make_run(run, [1, 3], [0.1, 0.2]) / "averaged/last5.pt", 99)
     reconcile(run)
-    assert sorted(map(weight_of, set(run.glob("averaged/*")) - set(run.glob("averaged/*.json")))) == [2, 99]
+    assert sorted(
+        map(weight_of, set(home_of(run).glob("averaged/*")) - set(home_of(run).glob("averaged/*.json")))
+    ) == [2, 99]
 
 
 def test_a_pinned_average_is_never_replaced(run):
     reconcile(make_run(run, [1, 3]))
-    copy, _ = pinning.pin(run / "averaged/last5.pt")
+    *_, copy = pinning.pin(home_of(run) / "averaged/last5.pt")
     save(run / "ckpt_8.pt", 8)
     reconcile(run)
-    assert (weight_of(copy), weight_of(run / "averaged/last5.pt")) == (2, 4)
+    assert (weight_of(copy), weight_of(home_of(run) / "averaged/last5.pt")) == (2, 4)
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])
-def test_a_directory_average_is_a_link_whose_last_generation_stays_for_readers(run, tmp_path, elsewhere):
+def test_a_directory_average_is_ordinary_files(run, tmp_path, elsewhere):
     config = f"output_dir = '{tmp_path}/out'" if elsewhere else ""
-    link = tmp_path / "out/run/last2" if elsewhere else run / "averaged/last2"
-    generations = []
-    for step in range(1, 7):
+    output = tmp_path / "out/run/last2" if elsewhere else beside(run) / "averaged/last2"
+    for step in range(1, 5):
         save_directory(run, step)
         reconcile(run, config, max_save=2)
-        generations += [link.resolve()] if step > 1 else []
-    assert not os.path.isabs(os.readlink(link))
-    assert load_file(link / "model.safetensors")["fc.weight"].mean() == 5.5
-    assert [each.exists() for each in generations] == [False, False, True, True, True]
-    copy, _ = pinning.pin(link)
-    assert sorted(os.listdir(copy)) == sorted(os.listdir(link))
+    subprocess.run(["cp", "-r", output.parent, tmp_path / "copy"], check=True)
+    assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
+    assert load_file(tmp_path / "copy/last2/model.safetensors")["fc.weight"].mean() == 3.5
+    assert {each.name for each in output.parent.glob("*last2*")} == {"last2", "last2.json"}
+    *_, copy = pinning.pin(output)
+    assert sorted(os.listdir(copy)) == sorted(os.listdir(output))
 
 
 @pytest.mark.parametrize("kind", ["mean", "ema"])
@@ -163,7 +179,7 @@ def test_a_running_average_matches_torch_and_holds_no_inputs(run, kind):
         backdate(run / f"ckpt_{step}.pt", SETTLED + step)
         if step not in (3, 4):
             reconcile(run, config)
-    output = run / f"averaged/running.{kind}.pt"
+    output = home_of(run) / f"averaged/running.{kind}.pt"
     torch.testing.assert_close(torch.load(output), reference.module.state_dict())
     assert (steps_in(run), manifest_of(output)["steps"]) == ([8], list(range(1, 9)))
     assert sum(manifest_of(output)["weights"]) == pytest.approx(1)
@@ -176,14 +192,14 @@ def test_a_running_average_never_folds_a_diverged_checkpoint(run):
     for step, value in enumerate((1, 2, nan, 6), 1):
         save(run / f"ckpt_{step}.pt", value)
     reconcile(run, RUNNING)
-    assert weight_of(run / "averaged/running.mean.pt") == 3
+    assert weight_of(home_of(run) / "averaged/running.mean.pt") == 3
 
 
 def test_a_long_history_is_folded_in_pieces_and_a_deleted_output_comes_back(run):
     reconcile(make_run(run, range(1, 72)), RUNNING)
-    (run / "averaged/running.mean.pt").unlink()
+    (home_of(run) / "averaged/running.mean.pt").unlink()
     reconcile(run, RUNNING)
-    assert (steps_in(run), weight_of(run / "averaged/running.mean.pt")) == ([71], 36)
+    assert (steps_in(run), weight_of(home_of(run) / "averaged/running.mean.pt")) == ([71], 36)
 
 
 def test_a_rewind_starts_a_new_running_average_and_keeps_the_old(run):
@@ -191,9 +207,9 @@ def test_a_rewind_starts_a_new_running_average_and_keeps_the_old(run):
         save(run / f"ckpt_{step}.pt", step, at=SETTLED - 86400)
     reconcile(run, RUNNING)
     train(run, RUNNING, [10, 20], "running.mean.pt")
-    assert weight_of(run / "averaged/running.mean.pt") == 15
-    assert [weight_of(each) for each in run.glob("averaged/pinned/*.pt")] == [85]
-    assert len(list(run.glob(".ckptd/running/earlier/*.acc"))) == 1
+    assert weight_of(home_of(run) / "averaged/running.mean.pt") == 15
+    assert [weight_of(each) for each in home_of(run).glob("averaged/pinned/*.pt")] == [85]
+    assert len(list(home_of(run).glob(".ckptd/running/earlier/*.acc"))) == 1
 
 
 CAPTURE = 'capture = "checkpoint.tar"\nkeep.max_save = 2'
@@ -206,12 +222,12 @@ def test_capture_makes_a_series_of_a_file_that_is_overwritten(run):
         save(run / "checkpoint.tar", value, at=SETTLED + value)
         reconcile(run, CAPTURE)
     assert reconcile(run, CAPTURE).jobs == []
-    copies = sorted(run.glob(".ckptd/captured/checkpoint.tar/*"))
+    copies = sorted(home_of(run).glob(".ckptd/captured/checkpoint.tar/*"))
     assert [(each.name, weight_of(each), each.stat().st_nlink) for each in copies] == [
         ("checkpoint-3.tar", 3, 1),
         ("checkpoint-4.tar", 4, 1),
     ]
-    assert [weight_of(each) for each in run.glob("averaged/*.tar")] == [3.5]
+    assert [weight_of(each) for each in home_of(run).glob("averaged/*.tar")] == [3.5]
 
 
 def test_a_version_that_changes_while_it_is_captured_is_dropped_and_reported(run):
@@ -223,7 +239,7 @@ def test_a_version_that_changes_while_it_is_captured_is_dropped_and_reported(run
             save(run / "checkpoint.tar", later.pop())
 
     assert reconcile(run, CAPTURE, before_job=overwrite).said("that version is dropped")
-    assert [weight_of(each) for each in run.glob(".ckptd/captured/*/*")] == [2]
+    assert [weight_of(each) for each in home_of(run).glob(".ckptd/captured/*/*")] == [2]
 
 
 @pytest.fixture
@@ -284,7 +300,7 @@ def test_a_broken_evaluate_says_why_and_the_previous_average_stays(run, command,
     passes = reconcile(run, f"evaluate = {command}", max_save=5, best_by="val_loss", may_fail=True)
     assert passes.failed
     assert passes.said(cause)
-    assert weight_of(run / "averaged/best5.val_loss.pt") == 2
+    assert weight_of(home_of(run) / "averaged/best5.val_loss.pt") == 2
 
 
 def test_a_greedy_soup_keeps_what_does_not_hurt_and_records_each_trial(run, evaluator):
@@ -293,7 +309,7 @@ def test_a_greedy_soup_keeps_what_does_not_hurt_and_records_each_trial(run, eval
         evaluator.config() + 'average = [{ soup = "greedy", best = 5, by = "val_loss", max_evaluations = 4 }]'
     )
     reconcile(run, config)
-    output = run / "averaged/soup5.val_loss.pt"
+    output = home_of(run) / "averaged/soup5.val_loss.pt"
     assert [(each["steps"], each["accepted"]) for each in manifest_of(output)["tried"]] == [
         ([9], True),
         ([9, 12], True),
@@ -307,5 +323,5 @@ def test_a_greedy_soup_keeps_what_does_not_hurt_and_records_each_trial(run, eval
 def test_last_auto_publishes_the_best_window(run, evaluator):
     make_run(run, [1, 4, 10, 17], [1, 1, 1, 1])
     reconcile(run, evaluator.config() + 'average = [{ last = "auto", by = "val_loss" }]')
-    manifest = manifest_of(run / "averaged/last.auto.pt")
+    manifest = manifest_of(home_of(run) / "averaged/last.auto.pt")
     assert (manifest["steps"], len(manifest["tried"])) == ([4, 10, 17], 3)

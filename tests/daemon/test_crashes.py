@@ -11,10 +11,20 @@ import torch
 from safetensors.torch import load_file
 
 from ckptd.api import trashes
-from ckptd.store import journal
-from ckptd.store.directory import Directory
+from ckptd.store import journal, publishing
+from ckptd.store.run_directory import RunDirectory
 from tests.inprocess import reconcile
-from tests.support import SETTLED, make_run, manifest_of, save, save_directory, steps_in, weight_of
+from tests.support import (
+    SETTLED,
+    beside,
+    home_of,
+    make_run,
+    manifest_of,
+    save,
+    save_directory,
+    steps_in,
+    weight_of,
+)
 
 CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink"}
 CRASHED = 77
@@ -45,24 +55,32 @@ def crashes_at(number, action):
 
 
 def after_each_crash(run, action):
-    """Yields with the run as each crash left it."""
+    """Yields with the run and its home as each crash left them."""
     before = run.with_name("before")
-    shutil.copytree(run, before, symlinks=True)
+    for each in filter(os.path.exists, (run, beside(run))):
+        shutil.copytree(each, before / each.name, symlinks=True)
     for number in itertools.count():
         if not crashes_at(number, action):
             assert number > 5
             return
         yield
-        shutil.rmtree(run)
-        shutil.copytree(before, run, symlinks=True)
+        for each in filter(os.path.exists, (run, beside(run))):
+            shutil.rmtree(each)
+        shutil.copytree(before, run.parent, symlinks=True, dirs_exist_ok=True)
 
 
 def leftovers(run):
-    return [*run.glob(".ckptd/staging/*"), *run.glob(".ckptd/trash/*.*"), *run.rglob("*.tmp")]
+    home = home_of(run)
+    return [
+        *home.glob(".ckptd/staging/*"),
+        *home.glob(".ckptd/trash/*.*"),
+        *home.glob("*/*.tmp"),
+        *home.glob("averaged/.*"),
+    ]
 
 
 def removals_on_record(run):
-    with Directory.open(run) as directory:
+    with RunDirectory(run, home_of(run)) as directory:
         lines = journal.entries(directory)
     undone = {line.id for line in lines if line.event in ("undo", "restore")}
     return sorted(line.step for line in lines if line.event == "remove" and line.id not in undone)
@@ -123,27 +141,41 @@ def test_publishing_always_leaves_a_whole_average(run):
     reconcile(make_run(run, [1, 3]))
     save(run / "ckpt_8.pt", 8)
     for _ in after_each_crash(run, lambda: reconcile(run)):
-        assert weight_of(run / "averaged/last5.pt") in (2, 4)
+        assert weight_of(home_of(run) / "averaged/last5.pt") in (2, 4)
         reconcile(run)
-        assert (weight_of(run / "averaged/last5.pt"), manifest_of(run / "averaged/last5.pt")["steps"]) == (
+        assert (
+            weight_of(home_of(run) / "averaged/last5.pt"),
+            manifest_of(home_of(run) / "averaged/last5.pt")["steps"],
+        ) == (
             4,
             [1, 3, 8],
         )
-        assert (sorted(os.listdir(run / "averaged")), leftovers(run)) == (["last5.pt", "last5.pt.json"], [])
+        assert (sorted(os.listdir(home_of(run) / "averaged")), leftovers(run)) == (
+            ["last5.pt", "last5.pt.json"],
+            [],
+        )
 
 
-def test_publishing_a_directory_always_leaves_a_whole_average(run):
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_publishing_a_directory_always_leaves_a_whole_average(run, monkeypatch, can_exchange):
+    if not can_exchange:
+        # As on NFS.
+        monkeypatch.setattr(publishing, "exchange", lambda *_: False)
+
     def weight():
-        return load_file(run / "averaged/last5/model.safetensors")["fc.weight"].mean()
+        return load_file(home_of(run) / "averaged/last5/model.safetensors")["fc.weight"].mean()
 
     for step in (1, 3):
         save_directory(run, step)
     reconcile(run)
     save_directory(run, 8)
     for _ in after_each_crash(run, lambda: reconcile(run)):
+        if not can_exchange:
+            reconcile(run, average="none")
         assert weight() in (2, 4)
         reconcile(run)
         assert (weight(), leftovers(run)) == (4, [])
+        assert sorted(os.listdir(home_of(run) / "averaged")) == ["last5", "last5.json"]
 
 
 def test_each_checkpoint_is_folded_in_exactly_once(run):
@@ -153,8 +185,8 @@ def test_each_checkpoint_is_folded_in_exactly_once(run):
     save(run / "ckpt_12.pt", 12)
     for _ in after_each_crash(run, lambda: reconcile(run, config)):
         reconcile(run, config)
-        assert (steps_in(run), weight_of(run / "averaged/running.mean.pt")) == ([12], 6)
-        assert len(list(run.glob(".ckptd/running/*.acc"))) == 1
+        assert (steps_in(run), weight_of(home_of(run) / "averaged/running.mean.pt")) == ([12], 6)
+        assert len(list(home_of(run).glob(".ckptd/running/*.acc"))) == 1
 
 
 def test_slimming_never_leaves_a_checkpoint_missing_or_unscored(run):

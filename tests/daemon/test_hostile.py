@@ -14,12 +14,21 @@ from ckptd.daemon.controller import RunController
 from ckptd.model.errors import UsageError
 from ckptd.model.jobs import Combine
 from tests.inprocess import reconcile
-from tests.support import ckptd, make_run, save, save_directory, steps_in, weight_of
+from tests.support import beside, ckptd, home_of, make_run, save, save_directory, steps_in, weight_of
 
 
 @pytest.fixture
 def run(tmp_path):
     return make_run(tmp_path / "run", [1, 2, 3])
+
+
+@pytest.fixture(params=["inside", "beside"])
+def home(request, run):
+    if request.param == "inside":
+        (run / "notes.txt").touch()
+        return run
+    beside(run).mkdir()
+    return beside(run)
 
 
 @pytest.fixture
@@ -38,9 +47,9 @@ def outside(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["averaged", ".ckptd", ".ckptd/trash", ".ckptd/staging", ".ckptd/running"])
-def test_a_symlink_for_one_of_ckptds_directories_is_refused_by_name(run, outside, name):
-    (run / name).parent.mkdir(exist_ok=True)
-    (run / name).symlink_to(outside)
+def test_a_symlink_for_one_of_ckptds_directories_is_refused_by_name(run, home, outside, name):
+    (home / name).parent.mkdir(exist_ok=True)
+    (home / name).symlink_to(outside)
     assert reconcile(run, max_save=2, may_fail=True).said(f"{name} is a symlink")
     assert steps_in(run)[-2:] == [2, 3]
 
@@ -56,11 +65,18 @@ def test_a_symlink_for_one_of_ckptds_directories_is_refused_by_name(run, outside
         "averaged/last2.pt.json",
     ],
 )
-def test_nothing_is_written_through_a_link_for_one_of_ckptds_files(run, outside, name, plant):
-    (run / name).parent.mkdir()
-    plant(outside / "victim", run / name)
+def test_nothing_is_written_through_a_link_for_one_of_ckptds_files(run, home, outside, name, plant):
+    (home / name).parent.mkdir()
+    plant(outside / "victim", home / name)
     reconcile(run, max_save=2, may_fail=True)
     assert steps_in(run)[-2:] == [2, 3]
+
+
+def test_a_symlink_for_the_home_is_refused_by_name(run, outside):
+    (outside.with_name("decoy") / ".ckptd").mkdir(parents=True)
+    beside(run).symlink_to(outside.with_name("decoy"))
+    assert reconcile(run, max_save=2, may_fail=True).said("--home inside")
+    assert (steps_in(run), os.listdir(outside.with_name("decoy") / ".ckptd")) == ([1, 2, 3], [])
 
 
 def test_links_among_the_checkpoints_are_neither_averaged_nor_followed(run, outside):
@@ -70,7 +86,7 @@ def test_links_among_the_checkpoints_are_neither_averaged_nor_followed(run, outs
     os.mkfifo(run / "ckpt_5.pt")
     os.mkfifo(run / "log.csv")
     reconcile(run, max_save=2)
-    assert (steps_in(run), weight_of(run / "averaged/last2.pt")) == ([2, 3, 4, 5], 2.5)
+    assert (steps_in(run), weight_of(home_of(run) / "averaged/last2.pt")) == ([2, 3, 4, 5], 2.5)
 
 
 def test_an_input_swapped_for_a_link_after_the_plan_is_not_averaged(run, outside):
@@ -80,7 +96,7 @@ def test_an_input_swapped_for_a_link_after_the_plan_is_not_averaged(run, outside
             (run / "ckpt_1.pt").symlink_to(outside / "ckpt_1.pt")
 
     reconcile(run, before_job=swap)
-    assert weight_of(run / "averaged/last5.pt") == 2.5
+    assert weight_of(home_of(run) / "averaged/last5.pt") == 2.5
 
 
 @pytest.mark.parametrize(
@@ -88,7 +104,7 @@ def test_an_input_swapped_for_a_link_after_the_plan_is_not_averaged(run, outside
 )
 def test_an_edited_trash_record_cannot_name_a_path_outside(run, outside, member):
     reconcile(run, max_save=2)
-    [record] = run.glob(".ckptd/trash/*/entry.json")
+    [record] = home_of(run).glob(".ckptd/trash/*/entry.json")
     member = member.format(outside=outside)
     (run / "exit").symlink_to(outside)
     planted = record.parent / "files" / member.lstrip("/")
@@ -97,7 +113,7 @@ def test_an_edited_trash_record_cannot_name_a_path_outside(run, outside, member)
     record.write_text(json.dumps(json.loads(record.read_text()) | {"members": [member]}))
     assert all(problem for _, problem in trashes.restore(run))
     trashes.empty(run)
-    assert "planted" not in "".join(path.read_text() for path in run.glob(".ckptd/pins.json"))
+    assert "planted" not in "".join(path.read_text() for path in home_of(run).glob(".ckptd/pins.json"))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +123,7 @@ def test_an_average_is_as_readable_as_its_least_readable_input(run, modes, expec
     for step, mode in zip((2, 3), modes, strict=True):
         (run / f"ckpt_{step}.pt").chmod(mode)
     reconcile(run, max_save=2)
-    assert stat.S_IMODE((run / "averaged/last2.pt").stat().st_mode) == expected
+    assert stat.S_IMODE((home_of(run) / "averaged/last2.pt").stat().st_mode) == expected
 
 
 def test_an_average_of_private_directories_is_private(tmp_path):
@@ -117,7 +133,7 @@ def test_an_average_of_private_directories_is_private(tmp_path):
         (run / f"checkpoint-{step}/model.safetensors").chmod(0o644)
         (run / f"checkpoint-{step}").chmod(0o700)
     reconcile(run)
-    assert stat.S_IMODE((run / "averaged/last5").stat().st_mode) == 0o700
+    assert stat.S_IMODE((home_of(run) / "averaged/last5").stat().st_mode) == 0o700
 
 
 def test_odd_names_are_kept_removed_restored_and_logged_as_text(tmp_path):
@@ -129,7 +145,7 @@ def test_odd_names_are_kept_removed_restored_and_logged_as_text(tmp_path):
     log = ckptd("watch", "--once", tmp_path, "--max-save", 2).stderr
     assert "\x1b" not in log
     assert all(line[:2] == "20" for line in log.splitlines())
-    assert weight_of(run / "averaged/last2.pt") == 2.5
+    assert weight_of(home_of(run) / "averaged/last2.pt") == 2.5
     assert [problem for _, problem in trashes.restore(run / f"{name} step_1.pt")] == [""]
     reconcile(run, max_save=2)
     assert len(list(run.glob("*.pt"))) == 3
@@ -193,7 +209,7 @@ def test_remains_that_cannot_be_deleted_yet_are_tried_again_and_never_count(run,
         assert reconcile(run, config).said("tried again")
     assert (steps_in(run), trashes.find(run)) == ([3], [])
     reconcile(run, config)
-    assert os.listdir(run / ".ckptd/trash") == []
+    assert os.listdir(home_of(run) / ".ckptd/trash") == []
 
 
 def test_a_glob_does_not_follow_a_planted_link(tmp_path, run, outside):

@@ -10,7 +10,17 @@ import psutil
 import pytest
 
 from tests.inprocess import configured
-from tests.support import ckptd, make_run, manifest_of, once, save, steps_in, wait_for, weight_of
+from tests.support import (
+    ckptd,
+    home_of,
+    make_run,
+    manifest_of,
+    once,
+    save,
+    steps_in,
+    wait_for,
+    weight_of,
+)
 
 QUICK = 'verify = "structure"\naverage = []\n'
 
@@ -36,7 +46,7 @@ def test_a_new_run_is_found_and_a_late_score_decides(root, watch, flags):
         log.write('ss": 0.2}\n')
     daemon.wait_for_event("average", steps=[1, 3])
     assert daemon.wait_for_event("remove")["reason"] == "val_loss ranks #3, outside the best 2"
-    assert (steps_in(run), weight_of(run / "averaged/best2.val_loss.pt")) == ([1, 3, 4], 2)
+    assert (steps_in(run), weight_of(home_of(run) / "averaged/best2.val_loss.pt")) == ([1, 3, 4], 2)
     assert not any("libtorch" in each.path for each in psutil.Process(daemon.process.pid).memory_maps())
     assert daemon.stop() == 0
 
@@ -106,7 +116,10 @@ def test_a_dead_worker_is_replaced_and_its_job_done(root, watch):
     assert "worker died" in daemon.seen("job interrupted")[0]["reason"]
     save(root / "ckpt_8.pt", 8)
     daemon.wait_for_event("average", steps=[1, 3, 8])
-    assert (weight_of(root / "averaged/last5.pt"), os.listdir(root / ".ckptd/staging")) == (4, [])
+    assert (weight_of(home_of(root) / "averaged/last5.pt"), os.listdir(home_of(root) / ".ckptd/staging")) == (
+        4,
+        [],
+    )
 
 
 def test_sighup_reloads_and_a_broken_config_leaves_the_running_one(root, watch):
@@ -216,7 +229,7 @@ def test_once_waits_for_fresh_saves_and_a_bad_run_stops_no_other(root):
     for step in (1, 2, 3):
         save(root / f"good/ckpt_{step}.pt", step, fresh=True)
     events = once(root, "--max-save", 2, status=1)
-    assert (steps_in(root / "good"), manifest_of(root / "good/averaged/last2.pt")["steps"]) == (
+    assert (steps_in(root / "good"), manifest_of(home_of(root / "good") / "averaged/last2.pt")["steps"]) == (
         [2, 3],
         [2, 3],
     )

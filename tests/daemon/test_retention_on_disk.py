@@ -11,7 +11,7 @@ import torch
 import ckptd
 from ckptd.api import pinning, trashes
 from tests.inprocess import reconcile
-from tests.support import SETTLED, backdate, make_run, manifest_of, save, steps_in, weight_of
+from tests.support import SETTLED, backdate, home_of, make_run, manifest_of, save, steps_in, weight_of
 
 DAY = 86400
 BEST = {"max_save": 1, "best_by": "val_loss"}
@@ -25,7 +25,7 @@ def run(tmp_path):
 def test_with_no_policy_nothing_goes_and_the_last_five_are_averaged(run):
     passes = reconcile(make_run(run, range(1, 8)))
     assert steps_in(run) == [1, 2, 3, 4, 5, 6, 7]
-    assert weight_of(run / "averaged/last5.pt") == 5
+    assert weight_of(home_of(run) / "averaged/last5.pt") == 5
     assert passes.seen("run")[0]["policy"] == "Remove nothing, since no rule is set; average the last 5."
 
 
@@ -34,7 +34,7 @@ def test_the_best_and_the_newest_stay_and_the_best_are_averaged(run):
         make_run(run, [1, 2, 3, 4, 5], [0.5, 0.1, 0.9, 0.2, 0.6]), max_save=2, best_by="val_loss"
     )
     assert steps_in(run) == [2, 4, 5]
-    output = run / "averaged/best2.val_loss.pt"
+    output = home_of(run) / "averaged/best2.val_loss.pt"
     assert weight_of(output) == 3
     assert manifest_of(output)["scores"] == [{"val_loss": 0.1}, {"val_loss": 0.2}]
     assert [each["reason"] for each in passes.seen("remove")] == [
@@ -45,7 +45,7 @@ def test_the_best_and_the_newest_stay_and_the_best_are_averaged(run):
 
 def test_an_average_holds_its_inputs(run):
     reconcile(make_run(run, [1, 2, 3, 4, 5]), max_save=1, average="last:3")
-    assert (steps_in(run), weight_of(run / "averaged/last3.pt")) == ([3, 4, 5], 4)
+    assert (steps_in(run), weight_of(home_of(run) / "averaged/last3.pt")) == ([3, 4, 5], 4)
 
 
 def test_a_second_daemon_finds_nothing_to_do(run):
@@ -65,12 +65,12 @@ def test_a_rewind_keeps_both_histories_and_never_mixes_them(run):
     for step, at in ((80, SETTLED - DAY), (90, SETTLED - DAY + 1), (10, SETTLED - 1), (20, SETTLED)):
         save(run / f"ckpt_{step}.pt", step, at=at)
     assert reconcile(run, max_save=2).said("rew")
-    assert (steps_in(run), weight_of(run / "averaged/last2.pt")) == ([10, 20, 80, 90], 15)
+    assert (steps_in(run), weight_of(home_of(run) / "averaged/last2.pt")) == ([10, 20, 80, 90], 15)
     save(run / "ckpt_85.pt", 85)
     save(run / "ckpt_95.pt", 95)
     for _ in range(2):
         reconcile(run, max_save=2)
-        assert (steps_in(run), manifest_of(run / "averaged/last2.pt")["steps"]) == (
+        assert (steps_in(run), manifest_of(home_of(run) / "averaged/last2.pt")["steps"]) == (
             [80, 85, 90, 95],
             [85, 95],
         )
@@ -81,14 +81,14 @@ def test_a_checkpoint_cut_short_for_good_is_reported_and_counts_for_nothing(run)
     os.truncate(run / "ckpt_3.pt", 900)
     backdate(run / "ckpt_3.pt", SETTLED + 1)
     assert reconcile(run, max_save=2).said("ckpt_3.pt is incomplete")
-    assert (steps_in(run), weight_of(run / "averaged/last2.pt")) == ([1, 2, 3], 1.5)
+    assert (steps_in(run), weight_of(home_of(run) / "averaged/last2.pt")) == ([1, 2, 3], 1.5)
 
 
 def test_a_run_that_diverges_keeps_its_healthy_checkpoints_and_says_where_it_began(run):
     for step in range(1, 10):
         save(run / f"ckpt_{step}.pt", step if step <= 3 else nan, at=SETTLED + step)
     passes = reconcile(run, max_save=3)
-    assert (steps_in(run), weight_of(run / "averaged/last3.pt")) == ([1, 2, 3, 9], 2)
+    assert (steps_in(run), weight_of(home_of(run) / "averaged/last3.pt")) == ([1, 2, 3, 9], 2)
     assert [(each["level"], each["step"]) for each in passes.seen("diverged")] == [("error", 4)]
     assert reconcile(run, max_save=3).seen("diverged") == []
     assert "DIVERGED at step 4" in ckptd.plan(run).runs[0].warnings[0]
@@ -127,7 +127,7 @@ def test_an_overwritten_checkpoint_loses_its_score_and_its_health(run):
     save(run / "ckpt_3.pt", nan)
     reconcile(run, max_save=3, best_by="val_loss")
     assert ckptd.plan(run).runs[0].checkpoints[2].metrics == {}
-    assert manifest_of(run / "averaged/best3.val_loss.pt")["steps"] == [1, 2]
+    assert manifest_of(home_of(run) / "averaged/best3.val_loss.pt")["steps"] == [1, 2]
 
 
 def test_the_best_outlives_a_truncated_log(run):
@@ -186,7 +186,7 @@ def test_a_checkpoint_and_its_companions_go_and_come_back_as_one(run):
     reconcile(run, max_save=1)
     assert set(before) - set(os.listdir(run)) == {"model_1.pt", "optim_1.pt"}
     list(trashes.restore(run / "optim_1.pt"))
-    assert sorted(os.listdir(run)) == [".ckptd", *before]
+    assert sorted(os.listdir(run)) == before
 
 
 DONE = """
@@ -199,7 +199,7 @@ done = { marker = "training_done", keep = { max_save = 1 } }
 def test_a_done_run_freezes_its_average_and_releases_the_inputs(run):
     make_run(run, [1, 2, 3, 4, 5], [0.5, 0.1, 0.4, 0.3, 0.9])
     (run / "training_done").touch()
-    output = run / "averaged/best2.val_loss.pt"
+    output = home_of(run) / "averaged/best2.val_loss.pt"
     reconcile(run, DONE)
     assert (steps_in(run), weight_of(output)) == ([2, 5], 3)
     assert reconcile(run, DONE).jobs == []
@@ -230,7 +230,7 @@ def test_a_first_pass_and_a_stricter_policy_are_announced_and_can_be_undone_for_
 
 def test_trash_for_zero_deletes_at_once(run):
     reconcile(make_run(run, [1, 2, 3]), 'keep = { max_save = 1, trash_for = "0s" }')
-    assert (steps_in(run), os.listdir(run / ".ckptd/trash")) == ([3], [])
+    assert (steps_in(run), os.listdir(home_of(run) / ".ckptd/trash")) == ([3], [])
 
 
 def test_a_broken_local_config_suspends_removal_below_it_only(tmp_path):
@@ -246,14 +246,14 @@ def test_a_broken_local_config_suspends_removal_below_it_only(tmp_path):
 @pytest.mark.parametrize(("text", "cause"), [("{oops", "is damaged"), ('{"version": 99}', "newer ckptd")])
 def test_state_that_cannot_be_read_stops_removal_and_is_left_alone(run, file, text, cause):
     reconcile(make_run(run, [1, 2, 3]))
-    (run / ".ckptd" / file).write_text(text)
+    (home_of(run) / ".ckptd" / file).write_text(text)
     assert reconcile(run, max_save=1, may_fail=True).said(cause)
-    assert (steps_in(run), (run / ".ckptd" / file).read_text()) == ([1, 2, 3], text)
+    assert (steps_in(run), (home_of(run) / ".ckptd" / file).read_text()) == ([1, 2, 3], text)
 
 
 def test_the_cache_can_be_deleted_or_damaged_at_any_time(run):
     reconcile(make_run(run, [1, 2, 3]))
-    (run / ".ckptd/cache.json").write_text("[1,")
+    (home_of(run) / ".ckptd/cache.json").write_text("[1,")
     reconcile(run, max_save=1)
     assert steps_in(run) == [3]
 
@@ -266,12 +266,27 @@ def test_held_inputs_and_pins_outlive_the_trainers_rotation(run):
             pinning.pin(run / "ckpt_1.pt")
         (run / f"ckpt_{step - 1}.pt").unlink(missing_ok=True)
         reconcile(run, config)
-    assert weight_of(run / "averaged/last3.pt") == 5
-    assert (steps_in(run), steps_in(run / ".ckptd/held")) == ([6], [1, 4, 5, 6])
+    assert weight_of(home_of(run) / "averaged/last3.pt") == 5
+    assert (steps_in(run), steps_in(home_of(run) / ".ckptd/held")) == ([6], [1, 4, 5, 6])
 
 
 def test_an_average_that_is_added_to_a_done_run_is_made(run):
     (make_run(run, [1, 2, 6]) / "end").touch()
     reconcile(run, 'done.marker = "end"')
     reconcile(run, 'done.marker = "end"', average="last:2")
-    assert weight_of(run / "averaged/last2.pt") == 4
+    assert weight_of(home_of(run) / "averaged/last2.pt") == 4
+
+
+def test_a_run_that_is_watched_from_its_first_save_has_no_first_pass(run):
+    for step in (1, 2, 3):
+        save(run / f"ckpt_{step}.pt", step)
+        assert reconcile(run, max_save=1).seen("about to remove") == []
+    assert hours_in_trash(run) == {1: 0.25, 2: 0.25}
+
+
+def test_a_series_that_is_recognised_for_the_first_time_gets_a_first_pass(run):
+    for step in (1, 2):
+        save(run / f"seed_{step}0.pt", step, at=SETTLED + step)
+    reconcile(make_run(run, [1]), max_save=1)
+    reconcile(run, 'pattern = "seed_{step}.pt"', max_save=1)
+    assert hours_in_trash(run) == {10: 24}

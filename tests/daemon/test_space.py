@@ -10,10 +10,20 @@ import torch
 
 import ckptd
 from ckptd.api import trashes
+from ckptd.jobs import protocol
 from ckptd.model.jobs import Combine
-from ckptd.store import access
 from tests.inprocess import configured, reconcile
-from tests.support import SETTLED, backdate, make_run, save, save_directory, steps_in, weight_of
+from tests.support import (
+    SETTLED,
+    backdate,
+    home_of,
+    make_run,
+    once,
+    save,
+    save_directory,
+    steps_in,
+    weight_of,
+)
 
 # A checkpoint of about 300 kB, a third of it weights.
 SIZE = 6250
@@ -80,11 +90,11 @@ def test_a_disk_that_fills_during_an_average_loses_nothing_and_a_later_try_succe
         run, before_job=lambda job: isinstance(job, Combine) and fill(disk, leave=20_000), may_fail=True
     )
     assert passes.said("No space left")
-    assert (steps_in(run), weight_of(run / "averaged/last5.pt")) == ([1, 3, 8], 2)
-    assert os.listdir(run / ".ckptd/staging") == []
+    assert (steps_in(run), weight_of(home_of(run) / "averaged/last5.pt")) == ([1, 3, 8], 2)
+    assert os.listdir(home_of(run) / ".ckptd/staging") == []
     (disk / "filler").unlink()
     reconcile(run)
-    assert weight_of(run / "averaged/last5.pt") == 4
+    assert weight_of(home_of(run) / "averaged/last5.pt") == 4
 
 
 @pytest.mark.parametrize("seen_before", [False, True])
@@ -97,7 +107,7 @@ def test_space_is_freed_with_no_byte_left_for_the_journal(small_disk, seen_befor
     reconcile(run, max_save=1)
     assert steps_in(run) == [4]
     assert shutil.disk_usage(disk).free >= 2 * ONE - 50_000
-    assert (run / ".ckptd/journal.jsonl").read_text().count('"event": "remove"') == 3
+    assert (home_of(run) / ".ckptd/journal.jsonl").read_text().count('"event": "remove"') == 3
 
 
 def test_a_full_quota_empties_the_trash_like_a_full_disk(run, monkeypatch):
@@ -108,9 +118,9 @@ def test_a_full_quota_empties_the_trash_like_a_full_disk(run, monkeypatch):
         raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
     # This kernel may have no quotas, and one that is enforced at fsync needs a network file system.
-    monkeypatch.setattr(access, "_allowed", over_quota)
+    monkeypatch.setattr(protocol, "finalise", over_quota)
     assert reconcile(run, max_save=2, may_fail=True).said("quota")
-    assert (in_trash(run), weight_of(run / "averaged/last2.pt")) == ([], 2.5)
+    assert (in_trash(run), weight_of(home_of(run) / "averaged/last2.pt")) == ([], 2.5)
 
 
 def test_min_free_empties_the_trash_and_then_warns(small_disk):
@@ -192,3 +202,55 @@ def test_a_directory_checkpoint_loses_only_its_optimizers_files(run):
     assert ckptd.plan(run).runs[0].warnings == []
     list(trashes.restore(run))
     assert set(run.glob("checkpoint-*/*")) == before
+
+
+def idle_run(run, steps, days=90):
+    for step in steps:
+        save(run / f"ckpt_{step}.pt", step, size=SIZE, at=SETTLED - days * 86400 + step)
+    return run
+
+
+@pytest.mark.parametrize("one_watch", [True, False])
+def test_the_averages_of_idle_runs_leave_the_room_that_a_live_run_needs(small_disk, one_watch):
+    disk = small_disk("16m")
+    idle = [idle_run(disk / f"exp/idle{number}", [1, 2]) for number in range(10)]
+    live = make_run(disk / "exp/live", [1], size=4 * SIZE)
+    fill(disk, leave=8 * ONE + 400_000)
+    once(*([disk / "exp"] if one_watch else [*idle, live]))
+    assert 0 < len(list(disk.glob("exp/*/averaged/*.pt"))) < 10
+    for step in (2, 3):
+        save(live / f"ckpt_{step}.pt", step, size=4 * SIZE)
+
+
+def test_a_default_average_empties_no_trash_and_one_that_was_asked_for_does(small_disk):
+    disk = small_disk("4m")
+    run = make_run(disk / "run", [1, 2, 3], size=SIZE)
+    reconcile(run, max_save=2, average="none")
+    fill(disk, leave=2 * ONE + 50_000)
+    reconcile(run, max_save=2)
+    assert (in_trash(run), list(disk.glob("*/averaged/*.pt"))) == ([1], [])
+    reconcile(run, max_save=2, average="last:2")
+    assert (in_trash(run), weight_of(ckptd.latest(run, average="last2"))) == ([], 2.5)
+
+
+def test_nothing_is_purged_for_a_run_that_has_long_stopped_saving(small_disk):
+    disk = small_disk("2m")
+    run = idle_run(disk / "run", [1, 2, 3, 4, 5])
+    fill(disk, leave=ONE + 90_000)
+    assert reconcile(run, max_save=2, average="last:2").said("undoes it for 1 day")
+    assert in_trash(run) == [1, 2, 3]
+
+
+def test_a_first_pass_promises_no_undo_that_it_takes_away_and_logs_each_purge_once(small_disk):
+    disk = small_disk("3m")
+    run = make_run(disk / "run", [1, 2, 3, 4, 5], size=SIZE)
+    fill(disk, leave=ONE // 2)
+    planned = ckptd.plan(run, max_save=1).runs[0].checkpoints
+    assert [each.trash_for for each in planned] == [0, 0, 86400, 86400, None]
+    passes = reconcile(run, max_save=1)
+    assert passes.said("2 of them will be deleted for good") and not passes.said("undoes it")
+    assert [os.path.basename(each["checkpoint"]) for each in passes.seen("purge")] == [
+        "ckpt_1.pt",
+        "ckpt_2.pt",
+    ]
+    assert in_trash(run) == [3, 4]

@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from ckptd.api import pinning, trashes
 from tests.inprocess import reconcile
-from tests.support import backdate, manifest_of, save, weight_of
+from tests.support import backdate, home_of, manifest_of, save, weight_of
 
 POLICIES = st.fixed_dictionaries(
     {"max_save": st.integers(1, 3)},
@@ -144,7 +144,7 @@ class Training(RuleBasedStateMachine):
             assert all(each in promised for each in healthy)
 
         by_name = {each.path.name: each for each in self.saves}
-        for output in self.run.glob("averaged/*.pt"):
+        for output in home_of(self.run).glob("averaged/*.pt"):
             inputs = [by_name[name] for name in manifest_of(output)["inputs"]]
             assert {each.kind for each in inputs} == {"healthy"}
             assert weight_of(output) == pytest.approx(sum(each.value for each in inputs) / len(inputs))

@@ -4,13 +4,13 @@ import signal
 import pytest
 
 from tests.service.configs import watch_table, write_config
-from tests.support import make_run, manifest_of, save, steps_in, weight_of
+from tests.support import home_of, make_run, manifest_of, save, steps_in, weight_of
 
 pytestmark = pytest.mark.slow
 
 
 def averaged(run, steps):
-    return (manifest_of(run / "averaged/last2.pt") or {}).get("steps") == steps
+    return (manifest_of(home_of(run) / "averaged/last2.pt") or {}).get("steps") == steps
 
 
 def test_a_trainer_writes_beneath_the_mount(watch, mount):
@@ -23,7 +23,7 @@ def test_a_trainer_writes_beneath_the_mount(watch, mount):
     daemon.wait_for(lambda: steps_in(run) == [2, 3] and averaged(run, [2, 3]))
     save(run / "ckpt_4.pt", 4, fresh=True)
     daemon.wait_for(lambda: steps_in(run) == [3, 4] and averaged(run, [3, 4]))
-    assert weight_of(run / "averaged/last2.pt") == 3.5
+    assert weight_of(home_of(run) / "averaged/last2.pt") == 3.5
     assert daemon.stop() == 0
 
 

@@ -13,7 +13,17 @@ from ckptd.config.daemon import Workers
 from ckptd.daemon.executors import slurm
 from ckptd.model.jobs import Order, Verify
 from tests.service.configs import REPOSITORY, watch_table, write_config
-from tests.support import ckptd, make_run, manifest_of, once, save, steps_in, wait_for, weight_of
+from tests.support import (
+    ckptd,
+    home_of,
+    make_run,
+    manifest_of,
+    once,
+    save,
+    steps_in,
+    wait_for,
+    weight_of,
+)
 
 PROGRAMS = ("slurmctld", "slurmd", "munged", "sbatch")
 on_cluster = pytest.mark.slow
@@ -65,7 +75,7 @@ def ticket(daemon, number):
 
 
 def steps_averaged(run):
-    return (manifest_of(run / "averaged/last2.pt") or {}).get("steps")
+    return (manifest_of(home_of(run) / "averaged/last2.pt") or {}).get("steps")
 
 
 @on_cluster
@@ -73,7 +83,7 @@ def test_an_average_is_made_on_the_cluster_whatever_the_runs_name(tmp_path, clus
     run = make_run(tmp_path / "exp" / "a %j 'b\" \\ $(touch hacked)\ntouch hacked #", [1, 2, 3])
     config = config_for(tmp_path, 'mem = "1G"\ncomment = "it is $(touch hacked)"\nexclusive = false')
     events = once("-v", "-c", config, cwd=tmp_path)
-    assert weight_of(run / "averaged/last2.pt") == 2.5
+    assert weight_of(home_of(run) / "averaged/last2.pt") == 2.5
     assert steps_in(run) == [2, 3]
     (job,) = [
         each["ticket"] for each in events if each["event"] == "job started" and "average" in each["job"]
@@ -82,7 +92,7 @@ def test_an_average_is_made_on_the_cluster_whatever_the_runs_name(tmp_path, clus
     shown = call("squeue", "--noheader", "--states=all", "--format=%j|%l|%m|%k", f"--jobs={job}")
     assert shown == "ckptd-average|6:00:00|1G|it is $(touch hacked)"
     assert not list(tmp_path.rglob("hacked"))
-    assert not list((run / ".ckptd/staging").iterdir())
+    assert not list((home_of(run) / ".ckptd/staging").iterdir())
 
 
 @on_cluster
@@ -118,7 +128,7 @@ def test_a_job_that_ends_while_no_daemon_runs_is_published_by_the_next(tmp_path,
     wait_for(lambda: state_of(job) == "COMPLETED")
     assert steps_averaged(run) is None
     assert "job started" not in [each["event"] for each in once("-v", "-c", config, timeout=120)]
-    assert weight_of(run / "averaged/last2.pt") == 1.5
+    assert weight_of(home_of(run) / "averaged/last2.pt") == 1.5
 
 
 @on_cluster
@@ -159,7 +169,7 @@ def test_a_job_refuses_an_order_that_was_changed_in_the_run(tmp_path, cluster, w
     run = make_run(tmp_path / "exp", [1, 2])
     daemon = watch("-c", config_for(tmp_path, "hold = true"))
     job = ticket(daemon, 1)
-    (request,) = run.glob(".ckptd/staging/*/request.json")
+    (request,) = home_of(run).glob(".ckptd/staging/*/request.json")
     request.write_text(request.read_text().replace('"threads": 1', '"threads": 2'))
     call("scontrol", "release", job)
     assert "not the one that was submitted" in daemon.wait_for_event("job interrupted")["reason"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.service.configs import LIGHT, watch_table, write_config
-from tests.support import CKPTD, make_run, manifest_of, once, save, steps_in
+from tests.support import CKPTD, beside, home_of, make_run, manifest_of, once, save, steps_in
 
 pytestmark = pytest.mark.slow
 
@@ -42,11 +42,13 @@ def give(run, uid, mode):
 
 
 def run_of(uid, tree, mode=0o770):
-    return give(make_run(tree / "exp" / f"user{uid}", [1, 2, 3]), uid, mode)
+    run = make_run(tree / "exp" / f"user{uid}", [1, 2, 3])
+    run.parent.chmod(0o1777)
+    return give(run, uid, mode)
 
 
 def made_in(run):
-    return [path for path in run.rglob("*") if not path.name.startswith("ckpt_")]
+    return [path for path in (*run.rglob("*"), *beside(run).rglob("*")) if not path.name.startswith("ckpt_")]
 
 
 def test_each_users_daemon_skips_the_others_runs(tree, watch):
@@ -85,7 +87,7 @@ def test_what_a_colleagues_daemon_makes_stays_usable_by_the_owner(tree, mode):
     config = write_config(tree, watch_table(more="other_users = true"))
     call(BOB, tree, CKPTD, "watch", "--once", "-c", config)
     assert steps_in(run) == [2, 3]
-    assert run / "averaged/last2.pt" in made_in(run)
+    assert home_of(run) / "averaged/last2.pt" in made_in(run)
     for path in made_in(run):
         status = path.lstat()
         expected = mode if path.is_dir() else 0o660
@@ -96,8 +98,8 @@ def test_what_a_colleagues_daemon_makes_stays_usable_by_the_owner(tree, mode):
     give(run, ALICE, mode)
     call(ALICE, tree, CKPTD, "watch", "--once", "-c", config)
     assert steps_in(run) == [1, 3, 4]
-    assert manifest_of(run / "averaged/last2.pt")["steps"] == [3, 4]
-    call(ALICE, tree, "rm", "-r", run / ".ckptd", run / "averaged")
+    assert manifest_of(home_of(run) / "averaged/last2.pt")["steps"] == [3, 4]
+    call(ALICE, tree, "rm", "-r", home_of(run) / ".ckptd", home_of(run) / "averaged")
 
 
 def test_root_with_the_system_units_capabilities_leaves_files_as_the_owners(tree, watch):
@@ -124,5 +126,5 @@ def test_root_with_the_system_units_capabilities_leaves_files_as_the_owners(tree
 def test_a_run_that_may_only_be_read_is_left_alone_with_a_reason(tree):
     run = run_of(ALICE, tree, 0o750)
     config = write_config(tree, watch_table(more=f"other_users = true\n{LIGHT}"))
-    assert "Permission denied" in call(BOB, tree, CKPTD, "watch", "--once", "-c", config, status=1).stderr
+    assert "is not writable" in call(BOB, tree, CKPTD, "watch", "--once", "-c", config, status=1).stderr
     assert (steps_in(run), made_in(run)) == ([1, 2, 3], [])

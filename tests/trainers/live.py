@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+import pytest
 
 import ckptd
 from tests.support import manifest_of
@@ -19,7 +20,10 @@ def names_in(directory, pattern="*"):
 
 
 class Live:
-    """The daemon keeps and averages the best two, or with no metric the newest two. The newest stays too."""
+    """The daemon keeps and averages the best two, or with no metric the newest two. The newest stays too.
+
+    Where `settings` is None, all settings are the defaults.
+    """
 
     def __init__(self, directory, watch, script, metric, settings=""):
         self.root = directory / "exp"
@@ -28,8 +32,10 @@ class Live:
         self.config.write_text(
             f'[[watch]]\npath = "exp"\nsettle_for = "0.3s"\n{settings}\nkeep.max_save = 2\n'
             + (f'keep.best_by = "{metric}"\n' if metric else "")
+            if settings is not None
+            else '[[watch]]\npath = "exp"\n'
         )
-        self._holds = "hold" in settings
+        self._holds = "hold" in (settings or "")
         self._script = script
         # By step: the weights that the trainer had in memory when it saved.
         self.weights = {}
@@ -41,6 +47,17 @@ class Live:
         began_with = self._script.call("train", self.root, scores, on_save=self.keep_pace, **options)
         self._wait_until_idle()
         return began_with
+
+    def train_until_killed(self, last_step, **options):
+        """The trainer gets SIGKILL once it has saved this step, and the daemon has averaged it."""
+
+        def on_save(step, weights):
+            self.keep_pace(step, weights)
+            if step == last_step:
+                raise InterruptedError
+
+        with pytest.raises(InterruptedError):
+            self._script.call("train", self.root, SCORES, on_save=on_save, **options)
 
     def resume(self, **options):
         """Train on to the eighth save, and check that the trainer began with the weights of its newest."""
@@ -66,7 +83,7 @@ class Live:
     def _is_idle(self):
         assert [each for each in self.daemon.events if each["level"] == "error"] == []
         run = self.plan()
-        held = {path.name for path in (run.path / ".ckptd/held").glob("*")}
+        held = {path.name for path in (run.home / ".ckptd/held").glob("*")}
         return (
             all(each.action == "keep" for each in run.checkpoints)
             and not any("still changing" in each.reasons for each in run.checkpoints)

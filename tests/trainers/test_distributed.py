@@ -10,7 +10,7 @@ SCRIPT = "with_dcp"
 def test_the_best_saves_of_two_ranks_stay_also_across_a_resume(live):
     run = live("val_loss")
     run.train()
-    assert names_in(run.root) == ["averaged", "log.jsonl", "step_1", "step_4", "step_6"]
+    assert names_in(run.root) == ["log.jsonl", "step_1", "step_4", "step_6"]
     assert names_in(run.root / "step_6") == ["__0_0.distcp", "__1_0.distcp"]
     run.check_average([1, 4])
 

@@ -1,6 +1,7 @@
 import pytest
 
 import ckptd
+from tests.support import beside
 from tests.trainers.live import names_in
 
 pytestmark = pytest.mark.slow
@@ -16,11 +17,11 @@ def test_without_rotation_the_best_stay_also_across_a_resume(live):
     directory = run.root / "checkpoints"
     saving = {"dirpath": directory, "save_top_k": -1, "save_last": True}
     run.train(saving=saving)
-    assert names_in(directory) == ["averaged", *saves(1, 4, 6), "last.ckpt"]
+    assert names_in(directory) == [*saves(1, 4, 6), "last.ckpt"]
     run.check_average([2, 8])
 
     run.resume(saving=saving, resume="last")
-    assert names_in(directory) == ["averaged", *saves(1, 7, 8), "last.ckpt"]
+    assert names_in(directory) == [*saves(1, 7, 8), "last.ckpt"]
     run.check_average([2, 14])
     assert run.daemon.seen("warning") == []
 
@@ -42,11 +43,17 @@ def test_held_inputs_outlive_the_default_rotation(live):
     run = live("val_loss", "hold = true")
     run.train()
     directory = run.root / "lightning_logs/version_0/checkpoints"
-    assert (names_in(directory, "*.ckpt"), names_in(directory / ".ckptd/held")) == (saves(6), saves(1, 4))
+    assert (names_in(directory, "*.ckpt"), names_in(beside(directory) / ".ckptd/held")) == (
+        saves(6),
+        saves(1, 4),
+    )
     run.check_average([2, 8])
 
     run.resume(saving={"dirpath": directory}, resume=ckptd.latest(directory))
-    assert (names_in(directory, "*.ckpt"), names_in(directory / ".ckptd/held")) == (saves(8), saves(1, 7))
+    assert (names_in(directory, "*.ckpt"), names_in(beside(directory) / ".ckptd/held")) == (
+        saves(8),
+        saves(1, 7),
+    )
     run.check_average([2, 14])
     assert run.starvation() == ""
 

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support import beside
 from tests.trainers.live import names_in
 
 pytestmark = pytest.mark.slow
@@ -16,11 +17,11 @@ def saves(*numbers):
 def test_without_rotation_the_best_stay_also_across_a_resume(live, lora):
     run = live("eval_wer")
     run.train(lora=lora)
-    assert names_in(run.root) == ["averaged", *saves(1, 4, 6)]
+    assert names_in(run.root) == saves(1, 4, 6)
     run.check_average([2, 8], lora=lora)
 
     run.resume(lora=lora, resume=True)
-    assert names_in(run.root) == ["averaged", *saves(1, 7, 8)]
+    assert names_in(run.root) == saves(1, 7, 8)
     run.check_average([2, 14], lora=lora)
     assert run.starvation() == ""
 
@@ -30,21 +31,21 @@ def test_rotation_starves_the_rules_and_the_warning_names_save_total_limit(live,
     run = live("eval_wer")
     run.train(lora=lora, save_total_limit=2)
     run.check_warned("save_total_limit=None")
-    assert names_in(run.root) == ["averaged", *saves(5, 6)]
+    assert names_in(run.root) == saves(5, 6)
     run.check_average([10, 12], lora=lora)
 
     run.resume(lora=lora, save_total_limit=2, resume=True)
-    assert names_in(run.root) == ["averaged", *saves(7, 8)]
+    assert names_in(run.root) == saves(7, 8)
 
 
 def test_held_inputs_outlive_the_rotation(live):
     run = live("eval_wer", "hold = true")
     run.train(save_total_limit=1)
-    assert (names_in(run.root), names_in(run.root / ".ckptd/held")) == (["averaged", *saves(6)], saves(1, 4))
+    assert (names_in(run.root), names_in(beside(run.root) / ".ckptd/held")) == (saves(6), saves(1, 4))
     run.check_average([2, 8])
 
     run.resume(save_total_limit=1, resume=True)
-    assert (names_in(run.root), names_in(run.root / ".ckptd/held")) == (["averaged", *saves(8)], saves(1, 7))
+    assert (names_in(run.root), names_in(beside(run.root) / ".ckptd/held")) == (saves(8), saves(1, 7))
     run.check_average([2, 14])
     assert run.starvation() == ""
 
@@ -52,7 +53,7 @@ def test_held_inputs_outlive_the_rotation(live):
 def test_the_trainer_finds_its_own_best_at_the_end_though_the_rules_rank_it_last(live):
     run = live("eval_wer")
     run.train(load_best_model_at_end=True, metric_for_best_model="wer", greater_is_better=True)
-    assert names_in(run.root) == ["averaged", *saves(1, 2, 4, 6)]
+    assert names_in(run.root) == saves(1, 2, 4, 6)
 
 
 def test_the_average_of_a_fine_tuned_distilgpt2_generates_what_it_was_taught(live, script):
@@ -60,7 +61,7 @@ def test_the_average_of_a_fine_tuned_distilgpt2_generates_what_it_was_taught(liv
     text = "The night watchman keeps the five best checkpoints and averages them before dawn."
     if problem := script.call("fine_tune", run.root, text, on_save=run.keep_pace):
         pytest.skip(f"the model hub cannot be reached: {problem}")
-    assert names_in(run.root) == ["averaged", *saves(3, 4)]
+    assert names_in(run.root) == saves(3, 4)
     run.check_average([6, 8], pretrained=True)
     generated = script.call("generate", run.plan().averages[0].output, "The night watchman", 24)
     print(f"The average says: {generated!r}")

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from ckptd.api.history import Removal, removals_in
 from ckptd.model.errors import CkptdError
 from ckptd.model.run import Run
-from ckptd.store.directory import Directory
+from ckptd.store.homes import existing_home
+from ckptd.store.run_directory import RunDirectory
 
 
 class Past(NamedTuple):
@@ -20,7 +21,7 @@ class Past(NamedTuple):
         # Where slimming swapped a file, the whole of it went, and a smaller one came that is no saving.
         swapped = {each.path for each in self.removals if each.slim and each.path in each.members}
         went = sum(each.size for each in self.removals if each.slim or each.path not in swapped)
-        came = sum(each.size for each in run.checkpoints if swapped and run.path / each.name in swapped)
+        came = sum(each.size for each in run.checkpoints if swapped and run.locate(each.name) in swapped)
         return max(0, went - came)
 
 
@@ -43,7 +44,7 @@ class Pasts:
 
     def _read(self) -> None:
         while run := self._wanted.get():
-            with suppress(OSError, CkptdError), Directory.open(run) as directory:
+            with suppress(OSError, CkptdError), RunDirectory(run, existing_home(run) or run) as directory:
                 self._known[run] = Past(
                     tuple(each for each in removals_in(directory) if each.state != "restored")
                 )

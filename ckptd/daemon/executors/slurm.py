@@ -8,16 +8,15 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.config.daemon import SbatchOptions, Workers
 from ckptd.daemon.executors import slurm_job
+from ckptd.jobs.worker import open_order
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.jobs import Order, Outcome
 from ckptd.model.text import duration_text
 from ckptd.store import records
-from ckptd.store.directory import Directory
 
 COMMAND_TIMEOUT = 60.0
 # A controller that has not answered for this long has lost its jobs.
@@ -157,7 +156,7 @@ class SlurmExecutor:
 
     def submit(self, order: Order) -> str:
         request = records.encode(slurm_job.Request(order=order))
-        with Directory.open(Path(order.job.run), root=Path(order.root)) as run:
+        with open_order(order) as run:
             run.write(f"{order.staging}/{slurm_job.REQUEST}", request)
         options = {
             "job-name": f"ckptd-{order.job.kind}",
@@ -186,7 +185,7 @@ class SlurmExecutor:
         self._look_at[order.ticket] = time.monotonic() + _LOOK_FOR_RESULT_EVERY
         outcome, last_words = None, ""
         try:
-            with Directory.open(Path(order.job.run), root=Path(order.root)) as run:
+            with open_order(order) as run:
                 if result := records.read(run, f"{order.staging}/{slurm_job.RESULT}", slurm_job.Result):
                     outcome = result.outcome
                 elif status and status.state == "FAILED":
