@@ -120,7 +120,7 @@ def test_unpin_takes_the_root_that_restore_took():
     runs = [make_run(f"exp/{name}", [1, 2]) for name in "ab"]
     ckptd("watch", "--once", "exp", "--max-save", "1")
     advice = ckptd("trash", "restore", "exp").stderr
-    assert "`ckptd unpin exp`" in advice and "drops every pin there" in advice
+    assert "`ckptd unpin --restored exp`" in advice
     assert ckptd("unpin", "exp/a").stdout.count("unpinned") == 1
     ckptd("watch", "--once", "exp", "--max-save", "1")
     assert [(run / "ckpt_1.pt").exists() for run in runs] == [False, True]

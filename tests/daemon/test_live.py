@@ -60,6 +60,7 @@ def test_a_checkpoint_that_is_being_written_counts_only_once_it_is_whole(root, w
         daemon.wait_for(
             lambda: any("ckpt_3.pt is incomplete" in each["reason"] for each in daemon.seen("warning"))
         )
+        daemon.wait_for_event("remove")
         assert steps_in(root) == [2, 3]
         file.write(data[1500:])
     daemon.wait_for(lambda: steps_in(root) == [3])
