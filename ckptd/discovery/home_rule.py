@@ -30,7 +30,7 @@ def takes_no_entries(
     for save in saves:
         for item in (save.item, *(save.companions or {}).values()):
             paths += (item.entry.name, *item.entry.members)
-    known = {part for path in paths for part in path.split("/")}
+    known = set("/".join(paths).split("/"))
     known |= {AVERAGED, LOCAL_CONFIG, *(name.partition("/")[0] for name in output_dirs)}
     steps = {number for save in saves for number in (save.step, *save.counters.values())}
 
@@ -62,7 +62,7 @@ def _go_with_saves(names: Collection[str], weights: Collection[str], steps: Coll
 
     They often outlive their saves, so one of a kind that has a save's number vouches for the others.
     """
-    stems = {*weights, *(name.removesuffix(suffix_of(name)) for name in weights)}
+    stems = {*weights, *(name.rpartition(".")[0] for name in weights)} - {""}
     counts = Counter(map(without_numbers, names))
     vouched = {
         without_numbers(name)

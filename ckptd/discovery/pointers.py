@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import Struct
@@ -91,7 +92,7 @@ def find_pointers(
         lists_all = count > 1 and count >= saved_in_all - 1
         if count > MAX_NAMED or ((lists_all or len(gone) > 1) and not is_alias(name)):
             continue
-        if targets := named if count else index.numbered(mentions.counters):
+        if targets := named if count or not mentions.counters else index.numbered(mentions.counters):
             pointers.append(Pointer(path, frozenset(targets)))
     return pointers
 
@@ -160,12 +161,21 @@ def _counters(text: str, is_named_as_pointer: bool) -> tuple[tuple[str, int], ..
 class _SaveIndex:
     def __init__(self, run: Path, saves: dict[str, dict[str, int]]) -> None:
         self._run, self._saves = run, saves
-        self._by_base: defaultdict[str, list[str]] = defaultdict(list)
-        for name in saves:
+        # Most texts name no save, and one search in all the names shows that.
+        self._forms = without_numbers("/".join(saves))
+
+    @cached_property
+    def _by_base(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for name in self._saves:
             base = name.rpartition("/")[2]
             for spelling in {base, base.removesuffix(suffix_of(base))}:
-                self._by_base[spelling].append(name)
-        self._forms = set(map(without_numbers, self._by_base)) - {"#"}
+                found[spelling].append(name)
+        return dict(found)
+
+    @cached_property
+    def _base_forms(self) -> set[str]:
+        return set(map(without_numbers, self._by_base)) - {"#"}
 
     def named(self, pointer: str, mentions: _Mentions) -> tuple[set[str], set[str]]:
         """The saves that a file names, and the names in it of saves that are gone."""
@@ -173,10 +183,12 @@ class _SaveIndex:
         gone = set()
         for path in mentions.paths:
             for base, up_to in _components(path):
+                if not base or without_numbers(base) not in self._forms:
+                    continue
                 if base in self._by_base and (not base.isdigit() or "/" in up_to):
                     fitting = self._by_base[base]
                     named.update(name for name in fitting if self._leads_to(name, up_to, pointer, mentions))
-                elif without_numbers(base) in self._forms:
+                elif without_numbers(base) in self._base_forms:
                     gone.add(base)
         return named, gone
 

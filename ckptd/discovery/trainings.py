@@ -117,9 +117,9 @@ class Trainings:
 
     def why_no_series(self) -> str:
         """Empty unless the files are a collection of models, or the parts of one."""
-        whole = [each for part in self._whole for each in part]
+        whole = [] if self._is_progress else [each for part in self._whole for each in part]
         chains = list(filter(None, map(self._chain, whole)))
-        if self._is_progress or len(whole) < 2 or any(chain.has_related for chain in chains):
+        if len(whole) < 2 or any(chain.has_related for chain in chains):
             return ""
         models = set(map(self._model, whole))
         if len(models) < len(whole) and not any(chain.follows_break for chain in chains):
@@ -137,6 +137,9 @@ class Trainings:
         """Each model as a series of its own, and a warning for each that is not the newest."""
         series, warnings = [], []
         for part, whole in zip(self._parts, self._whole, strict=True):
+            if len(set(map(self._model, whole))) == 1:
+                series.append(self._with_breaks(part, whole))
+                continue
             models = {each.name: model for each in whole if any(model := self._model(each))}
             newest = next(reversed(models.values()), ())
             others = defaultdict(list)
@@ -157,9 +160,9 @@ class Trainings:
     def _with_breaks(self, series: Series, whole: Sequence[Checkpoint]) -> Series:
         """Files of fresh random numbers are all unrelated. Only a series with related saves has breaks."""
         chains = {each.name: chain for each in whole if (chain := self._chain(each))}
-        if not any(chain.has_related for chain in chains.values()):
-            return series
         starts = {name: chain.first_step for name, chain in chains.items() if chain.follows_break}
+        if not (starts and any(chain.has_related for chain in chains.values())):
+            return series
         checkpoints = tuple(
             replace(each, starts_anew=True) if starts.get(each.name) == each.step else each
             for each in series.checkpoints
