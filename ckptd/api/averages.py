@@ -18,7 +18,7 @@ from ckptd.config.location import local_path
 from ckptd.config.policy import Policy
 from ckptd.config.validate import validate
 from ckptd.jobs.average_maker import AverageMaker, Candidate, Progress
-from ckptd.model.errors import CkptdError, UsageError
+from ckptd.model.errors import CkptdError, SettingsError, UsageError
 from ckptd.model.jobs import Outcome
 from ckptd.model.run import Contents
 from ckptd.model.stored import Manifest
@@ -93,12 +93,10 @@ def average(
     given = {"average": [{key: value for key, value in table.items() if value is not None}]}
     try:
         policy = validate(
-            Policy, given | {"evaluate": evaluate, "weights_key": weights_key}, "average"
+            Policy, given | {"evaluate": evaluate, "weights_key": weights_key}, None
         ).completed()
-    except UsageError:
-        raise
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    except SettingsError as error:
+        raise UsageError(error.by_flags) from None
     settings = policy.averages[0]
 
     candidates = [] if runs else average_inputs.from_files(sources, settings)

@@ -61,7 +61,7 @@ def _loaded(name: str) -> click.Command:
 
 
 @contextmanager
-def _exits(ctx: click.Context) -> Iterator[None]:
+def _exits() -> Iterator[None]:
     """Inside click's own handling, which is not quiet about Ctrl-C and takes a closed pipe for a failure."""
     try:
         yield
@@ -70,10 +70,8 @@ def _exits(ctx: click.Context) -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (CkptdError, OSError) as error:
-        from ckptd.cli.wording import in_flags
-
         for line in explained(error).split("\n"):
-            click.echo(f"ckptd: {printable(in_flags(line, ctx.invoked_subcommand))}", err=True)
+            click.echo(f"ckptd: {printable(line)}", err=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)
 
 
@@ -97,11 +95,11 @@ class _Commands(click.Group):
         return super().resolve_command(ctx, args)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _exits(ctx):
+        with _exits():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _exits(ctx):
+        with _exits():
             return super().invoke(ctx)
 
 

@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from ckptd.config.values import AnyCase, Count, Duration, MetricName, OutputDirectory, Table
+from ckptd.model.errors import SettingsError
 from ckptd.model.metric import Metric
 from ckptd.model.run import Contents
 
 Scheme = Literal["uniform", "linear", "ema", "one_minus_sqrt"]
+_WEIGHTS = "must be finite and not negative, and one must be above zero"
 
 
 class Average(Table):
@@ -67,20 +69,33 @@ class Average(Table):
     def _is_consistent(self) -> Self:
         chosen = [key for key in ("last", "best", "running") if getattr(self, key) is not None]
         if len(chosen) > 1 or not (chosen or self.soup):
-            raise ValueError("an average takes exactly one of last, best and running, or soup")
+            raise SettingsError(
+                "an average takes exactly one of last, best and running, or soup",
+                "an average takes exactly one of --last, --best and --running, or --soup",
+            )
         if self.soup and (self.running or self.last == "auto"):
-            raise ValueError('soup goes with best = N or last = N, not with running or last = "auto"')
+            raise SettingsError(
+                'soup goes with best = N or last = N, not with running or last = "auto"',
+                "--soup goes with --best N or --last N, not with --running or --last auto",
+            )
         if (self.running or self.soup) and self.weights != "uniform":
-            raise ValueError("weights does not apply to a running average or a soup")
+            raise SettingsError(
+                "weights does not apply to a running average or a soup",
+                "--weights does not apply to --running or --soup",
+            )
         if ("ema" in (self.weights, self.running)) != (self.decay is not None):
-            raise ValueError('"ema" and decay go together, as in decay = 0.9')
+            raise SettingsError(
+                '"ema" and decay go together, as in decay = 0.9',
+                "ema and --decay go together, as in --decay 0.9",
+            )
         if self.from_step is not None and self.to_step is not None and self.from_step > self.to_step:
-            raise ValueError("from_step is after to_step")
+            raise SettingsError("from_step is after to_step", "--from-step is after --to-step")
         if isinstance(self.weights, tuple):
             if not all(0 <= weight < math.inf for weight in self.weights) or not any(self.weights):
-                raise ValueError("weights must be finite and not negative, and one must be above zero")
+                raise SettingsError(f"weights {_WEIGHTS}", f"--weights {_WEIGHTS}")
             if self.last == "auto" or len(self.weights) != self.count:
-                raise ValueError(f"{len(self.weights)} weights do not fit {self.last or self.best} inputs")
+                count, misfit = len(self.weights), f"do not fit {self.last or self.best} inputs"
+                raise SettingsError(f"{count} weights {misfit}", f"{count} --weights {misfit}")
         if "min_count" in self.model_fields_set and self.count and self.min_count > self.count:
             raise ValueError(f"min_count = {self.min_count} is never reached with {self.count} inputs")
         return self

@@ -23,6 +23,7 @@ from ckptd.config.values import (
     Table,
     Texts,
 )
+from ckptd.model.errors import SettingsError
 from ckptd.model.layout import AVERAGED
 from ckptd.model.metric import Metric
 
@@ -159,16 +160,21 @@ class Policy(Table):
             if average.by is None and self.keep.best_by:
                 average = average.model_copy(update={"by": self.keep.best_by[0]})
             if average.by is None and (average.ranked or average.searches):
-                raise ValueError(f"the average {average.title} needs a metric: set by, or best_by")
+                needs = f"the average {average.title} needs a metric"
+                flags = "add --best-by to watch or plan, or add --by METRIC to average"
+                raise SettingsError(f"{needs}: set by, or best_by", f"{needs}: {flags}")
             if average.searches and not self.evaluate:
-                raise ValueError(f"the average {average.title} needs evaluate, to score what it tries")
+                needs = f"the average {average.title} needs"
+                raise SettingsError(f"{needs} evaluate, to score what it tries", f"{needs} --evaluate")
             if average.when == "done" and self.done.marker is None and self.done.idle_for is None:
-                raise ValueError('when = "done" needs a done table with marker or idle_for')
+                needs = 'when = "done" needs a done table with marker or idle_for'
+                raise SettingsError(needs, needs)
             averages.append(average)
         outputs = [(each.output_dir or self.output_dir, each.title) for each in averages]
         for directory, title in outputs:
             if outputs.count((directory, title)) > 1:
-                raise ValueError(f"two averages would both write {directory}/{title}: give one a name")
+                clash = f"two averages would both write {directory}/{title}"
+                raise SettingsError(f"{clash}: give one a name", f"{clash}: drop an --average")
         return self.model_copy(update={"average": tuple(averages)}) if averages else self
 
     @property

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ckptd.config.policy import Policy, Watch
 from ckptd.config.validate import read_toml, validate
-from ckptd.model.errors import UsageError
+from ckptd.model.errors import SettingsError, UsageError
 from ckptd.model.layout import LOCAL_CONFIG, home_beside, may_serve, run_named_by
 
 # A walk asks about every directory and all its parents. For this long, one look at each is enough.
@@ -38,7 +38,7 @@ class Root:
         # Other watched directories inside this one. Their runs are theirs.
         self.nested: tuple[Path, ...] = ()
         self._flags = flags
-        self._base = InForce(self._merge({}, "the policy"))
+        self._base = InForce(self._merge({}, None))
         if any(
             keep.archive_to and keep.archive_to.is_relative_to(self.path)
             for keep in (watch.keep, watch.done.keep)
@@ -133,10 +133,8 @@ class Root:
         table = _overlaid(_overlaid(self.watch.as_table(), local), self._flags)
         try:
             return (validate(Policy, table, origin) if table else Policy.model_construct()).completed()
-        except UsageError:
-            raise
-        except ValueError as error:
-            raise UsageError(f"{origin}: {error}") from None
+        except SettingsError as error:
+            raise UsageError(error.by_flags if origin is None else f"{origin}: {error}") from None
 
 
 def _is_home_of(run: Path) -> bool:

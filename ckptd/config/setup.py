@@ -57,7 +57,7 @@ def policy_flags(
     texts = [average] if isinstance(average, str) else list(average)
     if texts:
         flags["average"] = [] if [text.lower() for text in texts] == ["none"] else list(map(_average, texts))
-    return validate(Policy, flags, "the policy flags").as_table() if flags else {}
+    return validate(Policy, flags, None).as_table() if flags else {}
 
 
 def _average(text: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from ckptd.model.errors import UsageError
+from ckptd.model.errors import SettingsError, UsageError
 
 MAX_CONFIG_BYTES = 1_000_000
 
@@ -39,7 +39,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 def validate(
     model: type[Model], table: Mapping[str, Any], origin: object, directory: Path | None = None
 ) -> Model:
-    """`origin` starts each message. Relative paths in the table count from `directory`."""
+    """`origin` starts each message. It is None for flags. Relative paths count from `directory`."""
     try:
         return model.model_validate(table, context={"directory": directory or ""})
     except ValidationError as failure:
@@ -55,8 +55,13 @@ def validate(
                 text = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
                 if error["type"] not in ("value_error", "missing"):
                     text += f", not {error['input']!r}"
-            problems.setdefault(".".join(keys), text)
-        lines = [f"{origin}: {key}: {text}" if key else f"{origin}: {text}" for key, text in problems.items()]
+            if origin is not None:
+                problems.setdefault(": ".join(filter(None, (str(origin), ".".join(keys)))), text)
+            elif isinstance(cause := error.get("ctx", {}).get("error"), SettingsError):
+                problems.setdefault("", cause.by_flags)
+            else:
+                problems.setdefault(f"--{keys[-1].replace('_', '-')}" if keys else "", text)
+        lines = [f"{where}: {text}" if where else text for where, text in problems.items()]
         raise UsageError("\n".join(lines)) from None
 
 

@@ -13,6 +13,18 @@ class UsageError(CkptdError, ValueError):
     """The call or the config is wrong. The command line exits with status 2."""
 
 
+class SettingsError(ValueError):
+    """Settings that do not go together. It can be told by their keys in a config, or by their flags."""
+
+    def __init__(self, by_keys: str, by_flags: str) -> None:
+        super().__init__(by_keys)
+        self.by_flags = by_flags
+
+
+class NewerStateError(CkptdError):
+    """A later release has written the record, so this one must leave it as it is."""
+
+
 class DamagedError(CkptdError):
     """A file's bytes were read, and they are not what its format promises."""
 

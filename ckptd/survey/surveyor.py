@@ -68,6 +68,8 @@ class Surveyor:
         # A directory that holds nothing of ckptd's business gets no home.
         self.holds_saves = False
         self._left_behind: Path | None = None
+        # The scan that `find_home` made of a run with no state, which the next look can use.
+        self._first_scan: tuple[Policy, Run] | None = None
         self.facts = state.StoredFacts()
         self._trash: dict[str, TrashEntry] = {}
         self._last: Survey | None = None
@@ -86,9 +88,10 @@ class Surveyor:
             self.holds_saves = True
             return
         self.scanner = self.scanner or Scanner(self.path, self.root)
-        run = self.scanner.scan(policy, {}, remote=self.remote, read_logs=False, renamed=renamed)
+        run = self.scanner.scan(policy, {}, remote=self.remote, read_logs=self._read_logs, renamed=renamed)
+        self._first_scan = policy, run
         # The search looks at every other home, so a run that stays without one makes it only once.
-        if run.checkpoints and (self._left_behind is None or self._left_behind != self.path):
+        if run.checkpoints and self._left_behind != self.path:
             self._left_behind = finder.home_left_behind(self.path) or self.path
         self.home, self.has_home = self.path, False
         self.holds_saves = bool(run.checkpoints) or any(each.name == policy.capture for each in run.loose)
@@ -124,7 +127,11 @@ class Surveyor:
         if self.scanner is None:
             self.scanner = Scanner(self.path, self.root, state.read_cache(directory))
         facts, inode = self.facts.current, state.inode(directory)
+        first, self._first_scan = self._first_scan, None
         while True:
+            if first and first[0] is policy and not (facts.sightings or pinned.pins):
+                run = replace(first[1], home=self.home)
+                break
             restored = {
                 name: sighting for name, sighting in pinned.pins.items() if sighting and sighting.stamps
             }
