@@ -4,19 +4,17 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from ckptd import averaging, formats
-from ckptd.api.picks import metrics_found, series_of
+from ckptd import formats
+from ckptd.api.picks import metrics_found, read_until_chosen, series_of
 from ckptd.api.runs import PathLike, one_run, survey_all
 from ckptd.config.average import Average
 from ckptd.config.setup import Setup
 from ckptd.jobs.average_maker import Candidate
+from ckptd.jobs.verify import check
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint, Run, State
 from ckptd.model.text import listed
-from ckptd.policy.health import checked_series
 from ckptd.policy.selection import select
 from ckptd.survey.survey import Survey
 
@@ -88,18 +86,13 @@ def from_run(
         )
     if current[0].not_averaged:
         raise CkptdError(f"{path}: {current[0].not_averaged}")
-    run, facts = survey.plan.run, survey.context.facts
-    while True:
-        checked = checked_series(run, current[0], facts, "weights")
-        inputs = select(checked, average).inputs
-        unread = [
-            each for each in (*inputs, *filter(None, [checked.start])) if each.stamp not in facts.health
-        ]
-        if not unread:
-            break
-        keys = survey.policy.weights_key
-        health = {each.stamp: averaging.check(run.locate(each.source), weights_key=keys) for each in unread}
-        facts = replace(facts, health=facts.health | health)
+    run = survey.plan.run
+    inputs, checked = read_until_chosen(
+        survey,
+        current[0],
+        lambda checked: select(checked, average).inputs,
+        lambda each: check(run.locate, each, survey.policy.weights_key),
+    )
     if not inputs:
         unscored = average.ranked and average.metric and checked.usable
         why = (

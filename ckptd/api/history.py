@@ -35,6 +35,8 @@ class Removal(Struct, frozen=True, kw_only=True):
     # Out of the trash: when it left, and why.
     left_at: float | None = None
     left_because: str | None = None
+    # Set where its record in the trash cannot be read.
+    warning: str | None = None
 
 
 class History(Struct, frozen=True):
@@ -60,7 +62,8 @@ def removal_of(run: Path, home: Path, record: TrashEntry | JournalEntry) -> Remo
         archived_to=record.archived_to or None,
         state="trash" if entry else "missing",
         restorable=entry is not None,
-        expires=entry.expires if entry else None,
+        expires=entry.expires if entry and not entry.problem else None,
+        warning=trash.warning_about(run, home, trash.TRASH, entry) if entry and entry.problem else None,
     )
 
 
@@ -96,6 +99,7 @@ def history(where: PathLike) -> History:
                     if run.is_relative_to(path)
                     or any(name.is_relative_to(path) for name in (each.path, *each.members))
                 )
+                found.warnings.extend(journal.read(directory).warnings(directory))
                 facts = state.read_facts(directory)
         except (OSError, CkptdError) as error:
             found.warnings.append(f"{run} could not be read: {explained(error)}")

@@ -1,12 +1,21 @@
 """`ckptd.best` and `ckptd.latest`: one path, for scripts."""
 
 import math
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Literal, overload
 
-from ckptd.api.runs import PathLike, one_run
-from ckptd.model.errors import CkptdError, UsageError
+from msgspec.structs import replace
+
+from ckptd.api.runs import EmptyRunError, PathLike, one_run
+from ckptd.averaging import QUICK_BYTES
+from ckptd.jobs.verify import check
+from ckptd.model.errors import CkptdError, UsageError, explained
+from ckptd.model.health import Health
 from ckptd.model.metric import Metric
-from ckptd.model.run import Checkpoint
+from ckptd.model.run import Checkpoint, Series
 from ckptd.model.text import listed
 from ckptd.policy.health import CheckedSeries, checked_series, ranked
 from ckptd.survey.survey import Survey
@@ -34,7 +43,7 @@ def metrics_found(survey: Survey) -> str:
     return f"Metrics found: {listed(names, 40)}" if names else "No metrics were found"
 
 
-def _average(survey: Survey, name: str, series: str | None) -> Path:
+def _average(survey: Survey, name: str, series: str | None, missing_ok: bool) -> Path | None:
     """`name` is the average's name, or its file's."""
     published = sorted(survey.context.outputs)
     labels = [each.label for each in survey.run.series if series in (None, each.label, each.key)]
@@ -55,32 +64,98 @@ def _average(survey: Survey, name: str, series: str | None) -> Path:
         raise UsageError(
             f"several averages are named {name} ({listed(each.name for each in matches)}): add --series"
         )
-    if not matches:
+    if not (matches or missing_ok):
         known = (
             f"it has {listed(each.name for each in published)}" if published else "`ckptd watch` makes them"
         )
         raise CkptdError(f"{survey.run.path} has no average named {name}: {known}")
-    return matches[0]
+    return next(iter(matches), None)
 
 
+def read_until_chosen(
+    survey: Survey,
+    series: Series,
+    choose: Callable[[CheckedSeries], Sequence[Checkpoint]],
+    read: Callable[[Checkpoint], Health],
+    is_read: Callable[[Health], bool] = lambda health: True,
+) -> tuple[Sequence[Checkpoint], CheckedSeries]:
+    """Read what `choose` picks, and let it pick again, until all that it picks are known to be healthy."""
+    facts = survey.context.facts
+    while True:
+        checked = checked_series(survey.plan.run, series, facts, "weights")
+        chosen = choose(checked)
+        unread = [
+            each
+            for each in (*chosen, *filter(None, [checked.start]))
+            if each.stamp not in facts.health or not is_read(facts.health[each.stamp])
+        ]
+        if not unread:
+            return chosen, checked
+        facts = replace(facts, health=facts.health | {each.stamp: read(each) for each in unread})
+
+
+def _to_resume(checked: CheckedSeries) -> list[Checkpoint]:
+    """The newest that has all its parts, or else the newest."""
+    sound = [each for each in checked.usable if each.name not in checked.cannot_resume]
+    return [each for each in sound if each.resumable][-1:] or sound[-1:]
+
+
+def _quick_check(survey: Survey, checkpoint: Checkpoint) -> Health:
+    try:
+        return check(survey.run.locate, checkpoint, survey.policy.weights_key, full=True, limit=QUICK_BYTES)
+    except OSError as error:
+        return Health(full=True, damage=explained(error))
+
+
+@overload
 def latest(
-    run: PathLike, *, series: str | None = None, config: PathLike | None = None, average: str | None = None
-) -> Path:
-    """The newest complete checkpoint of a run that is not known to be diverged or damaged.
+    run: PathLike,
+    *,
+    series: str | None = None,
+    config: PathLike | None = None,
+    average: str | None = None,
+    missing_ok: Literal[False] = False,
+) -> Path: ...
+@overload
+def latest(
+    run: PathLike,
+    *,
+    series: str | None = None,
+    config: PathLike | None = None,
+    average: str | None = None,
+    missing_ok: bool,
+) -> Path | None: ...
+def latest(
+    run: PathLike,
+    *,
+    series: str | None = None,
+    config: PathLike | None = None,
+    average: str | None = None,
+    missing_ok: bool = False,
+) -> Path | None:
+    """The newest complete checkpoint of a run that is not diverged or damaged.
 
-    With `average`, such as "last5", the path of that average instead.
+    With `average`, such as "last5", the path of that average instead. With `missing_ok`, None where the run
+    has not saved yet. A run whose saves are all unfit is still an error, lest a script train over it anew.
     """
-    survey = one_run(run, config, read_logs=False, averages=average is not None)
+    if missing_ok and not os.path.lexists(run):
+        return None
+    try:
+        survey = one_run(run, config, read_logs=False, averages=average is not None)
+    except EmptyRunError:
+        if missing_ok:
+            return None
+        raise
     if average is not None:
-        return _average(survey, average, series)
-    found = survey.run
+        return _average(survey, average, series, missing_ok)
     newest: list[Checkpoint] = []
-    for checked in series_of(survey, series):
-        if not checked.series.superseded:
-            newest += [each for each in checked.usable if each.resumable][-1:] or checked.usable[-1:]
+    for each in series_of(survey, series):
+        if not each.series.superseded:
+            read = partial(_quick_check, survey)
+            newest += read_until_chosen(survey, each.series, _to_resume, read, lambda found: found.full)[0]
     if not newest:
-        raise CkptdError(f"{found.path} has no complete, healthy checkpoint: `ckptd plan` says why")
-    return found.locate(max(newest, key=lambda each: each.time).path)
+        raise CkptdError(f"{survey.run.path} has no complete, healthy checkpoint: `ckptd plan` says why")
+    return survey.run.locate(max(newest, key=lambda each: each.time).path)
 
 
 def best(

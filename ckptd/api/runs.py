@@ -31,6 +31,10 @@ PathLike = str | os.PathLike[str]
 _MAX_WAITS = 2
 
 
+class EmptyRunError(CkptdError):
+    """Nothing in the directory looks like a save."""
+
+
 class Found(NamedTuple):
     survey: Survey
     # The daemon that acts on the run or last did, and whether it still does.
@@ -193,7 +197,10 @@ def one_run(
     if runs:
         raise UsageError(f"{path} holds several runs; name one of {listed(each.run.path for each in runs)}")
     notes = [*found.warnings, *(hint for each in found.runs for hint in each.survey.run.hints)]
-    raise CkptdError("\n".join([f"no checkpoints were found in {path}", *notes]))
+    is_empty = not (notes or any(each.survey.run.loose or each.survey.run.doubt for each in found.runs))
+    raise (EmptyRunError if is_empty else CkptdError)(
+        "\n".join([f"no checkpoints were found in {path}", *notes])
+    )
 
 
 def located(path: PathLike) -> Path:

@@ -19,7 +19,9 @@ def _name(removal: Removal, shown: str) -> Text:
 
 
 def _time_left(removal: Removal) -> str:
-    left = (removal.expires or 0) - time.time()
+    if removal.expires is None:
+        return "until it is restored or deleted"
+    left = removal.expires - time.time()
     return f"for {span(left)}" if left > 0 else "until the next pass"
 
 
@@ -38,6 +40,7 @@ def _fate(removal: Removal) -> Text:
 
 
 def _how_to_restore(removals: Sequence[Removal], where: Path) -> Iterator[Text]:
+    yield from (text(f"warning: {each.warning}", "yellow") for each in removals if each.warning)
     restorable = [each for each in removals if each.restorable]
     if not restorable:
         yield text("Nothing is left to restore.", "bold")

@@ -33,10 +33,12 @@ def best(run: Path, by: str | None, include_averages: bool, series: str | None, 
 @click.command()
 @click.argument("run", type=options.PATH)
 @click.option("--average", metavar="NAME", help="Print the path of this average instead, such as last5.")
+@click.option("--missing-ok", is_flag=True, help="Print nothing, and succeed, if the run has not saved yet.")
 @options.series
 @options.config
-def latest(run: Path, average: str | None, series: str | None, config: Path | None) -> None:
-    """Print the path of the newest complete checkpoint."""
+def latest(run: Path, average: str | None, missing_ok: bool, series: str | None, config: Path | None) -> None:
+    """Print the path of the newest complete, healthy checkpoint."""
     from ckptd.api import picks
 
-    print_path(picks.latest(run, series=series, config=config, average=average))
+    if path := picks.latest(run, series=series, config=config, average=average, missing_ok=missing_ok):
+        print_path(path)

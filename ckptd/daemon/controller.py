@@ -19,7 +19,7 @@ from ckptd.model.jobs import AnyJob, Order, Outcome
 from ckptd.model.layout import AVERAGED
 from ckptd.model.plan import Decision, Plan
 from ckptd.model.run import State
-from ckptd.model.stored import TrashEntry
+from ckptd.model.stored import Obstacle, TrashEntry
 from ckptd.policy.averages import output_directory
 from ckptd.store import (
     access,
@@ -244,12 +244,14 @@ class RunController:
         for label, failure in plan.failures.items():
             if failure.transient and label not in retried:
                 self._schedule_pass(max(0.05, failure.retry_at - time.time()), unfinished=True)
+        going = {each.checkpoint.name for each in plan.decisions if each.remove or each.slim}
         unsettled = any(each.checkpoint.state is State.CHANGING for each in plan.decisions)
         outstanding = plan.removals or unsettled or plan.jobs or survey.context.in_flight
         self.facts.update(
             baselines=plan.baselines,
             diverged_at=plan.diverged_at,
             failures=plan.failures,
+            obstacles={name: each for name, each in self.facts.current.obstacles.items() if name in going},
             announced=announced,
             done_at=plan.done_at,
             first_pass_at=self.facts.current.first_pass_at if outstanding else None,
@@ -325,6 +327,9 @@ class RunController:
                 topic, "info", "removal waits", **self.log.about(decision.checkpoint), reason=obstacle
             )
             self._schedule_pass(RETRY_AFTER)
+            obstacles = self.facts.current.obstacles
+            since = obstacles[entry.name].since if entry.name in obstacles else time.time()
+            self.facts.update(obstacles=obstacles | {entry.name: Obstacle(obstacle, since)})
             return False
         self.log.forget(topic)
         self.log.removed(decision, entry)
@@ -370,7 +375,7 @@ class RunController:
         try:
             with self.surveyor.open() as directory:
                 try:
-                    if not outcome.error and self.lease.still_holds(directory):
+                    if (outcome.used or not outcome.error) and self.lease.still_holds(directory):
                         KINDS[type(job)].commit(self, directory, order, job, outcome)
                 finally:
                     staging.discard(directory, order)

@@ -64,8 +64,10 @@ class RunLog:
 
         notes: dict[str, tuple[Level, str, dict[str, Any]]] = {}
         for note in plan.notes:
+            if note.kind == "held back" and not dry_run:
+                notes[note.topic] = "error", "removal held back", {"reason": note.text}
             # The other kinds have events of their own.
-            if dry_run or note.kind == "general":
+            elif dry_run or note.kind == "general":
                 notes[note.topic or note.text] = "warning", "warning", {"reason": note.text}
         for text in plan.run.hints:
             notes[text] = "info", "hint", {"reason": text}

@@ -8,10 +8,10 @@ from pathlib import Path
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Archive, Order, Outcome
-from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint
 from ckptd.store.access import finalise, guards
 from ckptd.store.directory import TEMPORARY, Directory
+from ckptd.store.removal import place_in_archive
 from ckptd.store.run_directory import RunDirectory
 
 
@@ -42,16 +42,14 @@ def _is_copy(run: RunDirectory, path: str, copy: Path) -> bool:
 
 def _archive(run: RunDirectory, checkpoint: Checkpoint, destination: Path) -> Path:
     """Copy a checkpoint below `destination`, and read it back. Returns where it is. Replaces nothing."""
-
-    def place(base: Path, path: str) -> Path:
-        return base / path.removeprefix(f"{STATE}/")
-
-    present = [file.path for file in checkpoint.files if os.path.lexists(place(destination, file.path))]
-    if not all(_is_copy(run, path, place(destination, path)) for path in present):
+    present = [
+        file.path for file in checkpoint.files if os.path.lexists(place_in_archive(destination, file.path))
+    ]
+    if not all(_is_copy(run, path, place_in_archive(destination, path)) for path in present):
         # An earlier save had the same name.
         destination = destination / checkpoint.identity
     for file in checkpoint.files:
-        target = place(destination, file.path)
+        target = place_in_archive(destination, file.path)
         if not os.path.lexists(target):
             partial = target.with_name(f".{checkpoint.identity}{TEMPORARY}")
             with Directory.open(target.parent, create=True) as parent:
@@ -68,4 +66,4 @@ def _archive(run: RunDirectory, checkpoint: Checkpoint, destination: Path) -> Pa
                     parent.delete(partial.name)
         elif not _is_copy(run, file.path, target):
             raise CkptdError(f"{target} exists, and is no copy of {file.path}: move it away")
-    return place(destination, checkpoint.path)
+    return place_in_archive(destination, checkpoint.path)

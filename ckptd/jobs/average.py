@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ckptd.jobs.average_maker import AverageMaker, Candidate
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
-from ckptd.model.errors import CkptdError
+from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import Combine, Order, Outcome
 from ckptd.model.layout import STATE
 from ckptd.model.stored import Accumulator, Folded, Manifest
@@ -55,7 +55,11 @@ class AverageKind(JobKind[Combine]):
             accumulator = Path(STAGED_ACCUMULATOR)
             work.finalise(accumulator, *stored)
         if job.publish and accumulator:
-            outcome = replace(outcome, metrics=maker.export(accumulator, work.source(job.newest)))
+            try:
+                outcome = replace(outcome, metrics=maker.export(accumulator, work.source(job.newest)))
+            except CkptdError as error:
+                # The fold counts all the same, or a failing evaluation would hold its inputs for ever.
+                return replace(outcome, error=explained(error))
             work.finalise(out, *stored)
         return outcome
 
@@ -75,7 +79,7 @@ class AverageKind(JobKind[Combine]):
                 run, job.accumulator_name, staged, record, continued=job.accumulator is not None
             )
             daemon.say("debug", "fold", output=job.output, steps=[each.step for each in used])
-        if not job.publish:
+        if outcome.error or not job.publish:
             return
         scores = {each.name: each.metrics for each in used}
         manifest = Manifest(

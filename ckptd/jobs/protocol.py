@@ -78,4 +78,4 @@ class JobKind(Generic[J]):
         raise NotImplementedError
 
     def commit(self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: J, outcome: Outcome) -> None:
-        """Called after a success. The health and evaluations of any outcome are stored already."""
+        """Called after a success, or a failure that `used` inputs. Any health and evaluations are stored."""

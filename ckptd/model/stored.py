@@ -28,6 +28,13 @@ class Failure(Struct, frozen=True, kw_only=True):
     transient: bool = False
 
 
+class Obstacle(Struct, frozen=True):
+    """Why the last look keeps stopping a removal."""
+
+    reason: str
+    since: float
+
+
 class Captured(Struct, frozen=True):
     """The last version of an overwritten file that was copied."""
 
@@ -55,6 +62,8 @@ class Facts(Stored, frozen=True, kw_only=True):
     captured: dict[str, Captured] = {}
     # By `Job.label`.
     failures: dict[str, Failure] = {}
+    # By checkpoint name.
+    obstacles: dict[str, Obstacle] = {}
     # By topic: what was last announced, so that a restart does not run a hook again.
     announced: dict[str, str] = {}
     # The time of the newest checkpoint when the run was recorded as done.
@@ -188,6 +197,8 @@ class TrashEntry(Stored, frozen=True, kw_only=True):
     sighting: Sighting | None = None
     # Of a pin's copy: `stamp_of` all its files.
     stamp: str = ""
+    # What is wrong with the stored record, where this one was made up from the files. It never expires then.
+    problem: str = ""
 
 
 class JournalEntry(Stored, frozen=True, kw_only=True):

@@ -31,6 +31,10 @@ class CheckedSeries(Struct, frozen=True, kw_only=True):
     damaged: dict[str, str]
     # Names of the usable checkpoints that no worker has read yet.
     unverified: frozenset[str]
+    # Names of the usable checkpoints whose optimizer state no worker has read yet.
+    optimizer_unverified: frozenset[str]
+    # By name: why training cannot resume from a usable checkpoint.
+    cannot_resume: dict[str, str]
     # The tensors that were not finite at the series' start, once that is known.
     baseline: tuple[str, ...] | None
     # The checkpoint that must be read to learn the baseline.
@@ -43,6 +47,14 @@ class CheckedSeries(Struct, frozen=True, kw_only=True):
 
     def fills_place(self, checkpoint: Checkpoint) -> bool:
         return not self.verified_only or checkpoint.name not in self.unverified
+
+    def may_resume(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.resumable and checkpoint.name not in self.cannot_resume
+
+    def fills_resume_place(self, checkpoint: Checkpoint) -> bool:
+        return self.fills_place(checkpoint) and not (
+            self.verified_only and checkpoint.name in self.optimizer_unverified
+        )
 
     def first(self, places: int, ordered: Iterable[Checkpoint]) -> Iterator[Checkpoint]:
         """The checkpoints from the start of `ordered` up to the one that fills the last place."""
@@ -80,7 +92,10 @@ def checked_series(run: Run, series: Series, facts: Facts, verify: str) -> Check
     ordered = tuple(sorted(series.checkpoints, key=lambda each: (each.step, each.time, each.name)))
     complete = [each for each in ordered if each.state is State.COMPLETE]
     health = {each.name: facts.health[each.stamp] for each in complete if each.stamp in facts.health}
-    damaged = {name: why for name, found in health.items() if (why := found.damage or found.optimizer_damage)}
+    cannot_resume = {name: found.optimizer_damage for name, found in health.items() if found.optimizer_damage}
+    damaged = {name: found.damage for name, found in health.items() if found.damage}
+    if verify == "full":
+        damaged, cannot_resume = cannot_resume | damaged, {}
     sound = [each for each in complete if each.name not in damaged]
 
     baseline = facts.baselines.get(since_rewind)
@@ -115,6 +130,14 @@ def checked_series(run: Run, series: Series, facts: Facts, verify: str) -> Check
         diverged=tuple(diverged),
         damaged=damaged,
         unverified=frozenset(unverified),
+        optimizer_unverified=frozenset(
+            each.name
+            for each in usable
+            if verify != "structure"
+            and each.has_optimizer
+            and not (each.name in health and health[each.name].full)
+        ),
+        cannot_resume=cannot_resume,
         baseline=baseline,
         start=start,
     )

@@ -1,6 +1,7 @@
 """Which jobs are due, and which of them may start. `ckptd.jobs` says how each kind is done."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,12 +11,15 @@ from ckptd.model.jobs import AnyJob, Archive, Capture, Evaluate, Evaluator, Slim
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, Run, State
 from ckptd.model.stored import Failure
+from ckptd.policy import protections
 from ckptd.policy.averages import Planned, evaluator_of
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.situation import Situation
 
 # Short jobs let other runs have their turn, and bring the first results early.
 MAX_VERIFIED_AT_ONCE = 16
+# A pass over the whole series follows each job, so a long series gets larger ones.
+_BATCHES_IN_SERIES = 32
 # `ckptd pin` has this long to make its copy, before the daemon makes one.
 PIN_COPY_WITHIN = 600.0
 
@@ -32,11 +36,17 @@ def due(
     situation: Situation, decisions: Sequence[Decision], averages: Sequence[Planned], to_verify: set[str]
 ) -> Iterator[AnyJob]:
     to_verify = to_verify | {checkpoint.name for each in averages for checkpoint in each.unverified}
+    # Before anything older goes, the save to resume from is read in full.
+    keep = situation.keep
+    may_lose = keep.has_rule or keep.optimizer_last or any(each.remove for each in decisions)
+    resume_points = {each.name for each in protections.resume_points(situation.series if may_lose else ())}
     yield from _captures(situation)
     yield from _snapshots(situation)
     for checked in situation.series:
         unscored = unevaluated(situation, checked)
-        yield from _verifications(situation, checked, to_verify | {each.name for each in unscored})
+        yield from _verifications(
+            situation, checked, to_verify | {each.name for each in unscored}, resume_points
+        )
         yield from _evaluations(situation, checked, unscored)
     yield from (each.job for each in averages if each.job)
     yield from _archives(situation, decisions)
@@ -77,25 +87,33 @@ def with_evaluations(run: Run, context: Context, evaluator: Evaluator | None) ->
     return replace(run, series=tuple(series))
 
 
-def _verifications(situation: Situation, checked: CheckedSeries, wanted: set[str]) -> Iterator[AnyJob]:
-    full, series = situation.policy.verify == "full", checked.series
-
-    def is_read(checkpoint: Checkpoint) -> bool:
-        health = situation.context.facts.health.get(checkpoint.stamp)
-        return health is not None and (health.full or bool(health.unread) or not full)
-
-    wanted = wanted & checked.unverified
+def _verifications(
+    situation: Situation, checked: CheckedSeries, wanted: set[str], resume_points: set[str]
+) -> Iterator[AnyJob]:
+    series, health = checked.series, situation.context.facts.health
+    in_full = resume_points & checked.optimizer_unverified
+    wanted = wanted & checked.unverified | in_full
     inputs = [each for each in reversed(checked.usable) if each.name in wanted]
     if checked.start and checked.start.name not in wanted:
         inputs.insert(0, checked.start)
-    if unread := tuple(each for each in inputs if not is_read(each))[:MAX_VERIFIED_AT_ONCE]:
-        yield Verify(
-            run=str(situation.run.path),
-            series=series.key + f" up to step {series.checkpoints[-1].step}" * series.superseded,
-            inputs=unread,
-            weights_key=situation.policy.weights_key,
-            full=full,
-        )
+    for full in (True, False):
+        unread = [
+            each
+            for each in inputs
+            if full == (situation.policy.verify == "full" or each.name in in_full)
+            and not (each.stamp in health and (health[each.stamp].full or not full))
+        ]
+        if unread:
+            yield Verify(
+                run=str(situation.run.path),
+                series=series.key + f" up to step {series.checkpoints[-1].step}" * series.superseded,
+                name="in full" * full,
+                inputs=tuple(
+                    unread[: max(MAX_VERIFIED_AT_ONCE, len(series.checkpoints) // _BATCHES_IN_SERIES)]
+                ),
+                weights_key=situation.policy.weights_key,
+                full=full,
+            )
 
 
 def unevaluated(situation: Situation, checked: CheckedSeries) -> list[Checkpoint]:
@@ -143,7 +161,11 @@ def _snapshots(situation: Situation) -> Iterator[AnyJob]:
 
 
 def await_archive(situation: Situation, decisions: Sequence[Decision]) -> list[Decision]:
-    archived = situation.context.facts.archived
+    """A copy counts only in today's archive. The survey has forgotten those that are no longer there."""
+    copies, archive = situation.context.facts.archived, situation.keep.archive_to
+    archived = {
+        identity for identity, path in copies.items() if archive and Path(path).is_relative_to(archive)
+    }
     return [
         replace(each, waits_for="archived")
         if situation.keep.archive_to

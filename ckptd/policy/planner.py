@@ -9,7 +9,7 @@ from ckptd.model.context import Context
 from ckptd.model.plan import AveragePlan, AverageState, Plan
 from ckptd.model.run import Checkpoint, Run, State, bytes_of, freed_by
 from ckptd.model.text import size_text
-from ckptd.policy import jobs, limits, protections, retention, saving_space, space, trash, warnings
+from ckptd.policy import held_back, jobs, limits, protections, retention, saving_space, space, trash, warnings
 from ckptd.policy.averages import Planned, evaluator_of, plan_average
 from ckptd.policy.health import ranked
 from ckptd.policy.situation import Situation, situation_of
@@ -47,6 +47,8 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     decisions = trash.with_trash_times(situation, decisions)
     to_verify = for_retention | for_eviction | for_slimming
     admission = jobs.admit(situation, jobs.due(situation, decisions, active, to_verify))
+    delays = list(held_back.delays(situation, decisions, admission))
+    times = [*_wake_times(situation, active, holding, admission), *(long_at for _, long_at in delays)]
 
     result = Plan(
         run=situation.run,
@@ -58,16 +60,17 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
         hold=_to_hold(situation, active),
         done=situation.done,
         done_at=situation.newest if frozen else None,
-        wake_at=min(
-            (at for at in _wake_times(situation, active, holding, admission) if at >= now), default=None
-        ),
+        wake_at=min((at for at in times if at >= now), default=None),
         peak=space.peak(run, situation.keep, policy.averages, [each.average for each in holding], context),
     )
     result = _with_sizes(situation, _with_health(situation, result))
     return replace(
         result,
         purges=tuple(trash.purges(situation, result.reserve)),
-        notes=tuple(warnings.notes(situation, result, active, holding, admission)),
+        notes=(
+            *warnings.notes(situation, result, active, holding, admission),
+            *held_back.notes(situation, delays),
+        ),
     )
 
 
@@ -108,7 +111,7 @@ def _wake_times(
     """When the passing of time alone may change the plan."""
     yield from filter(None, (situation.done_if_idle_at, *(each.wake_at for each in active)))
     yield from (failure.retry_at for failure in admission.failures.values())
-    yield from (entry.expires for entry in situation.context.trash)
+    yield from (entry.expires for entry in situation.context.trash if not entry.problem)
     yield from (at + jobs.PIN_COPY_WITHIN for at in situation.context.pinned_at.values())
     yield space.live_until(situation.run)
     for metric in retention.ranking_metrics(situation.keep, holding):

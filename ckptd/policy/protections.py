@@ -1,6 +1,6 @@
 """What stays whatever the rules say."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ckptd.model.context import Context
 from ckptd.model.metric import Metric
@@ -15,27 +15,28 @@ def newest(all_series: Sequence[CheckedSeries]) -> Explained:
     for checked in all_series:
         for checkpoint in checked.first(1, reversed(checked.usable)):
             yield checkpoint, Reason("newest", "newest")
+    ends = {checked.usable[-1].name for checked in all_series if checked.usable}
+    reason = Reason("resume", "newest step that the whole run can resume from")
+    yield from ((each, reason) for each in resume_points(all_series) if each.name not in ends)
+
+
+def resume_points(all_series: Sequence[CheckedSeries]) -> Iterator[Checkpoint]:
+    """What a rewind has left behind has its own."""
     for superseded in (False, True):
-        yield from resume_points(
-            [checked for checked in all_series if checked.series.superseded == superseded]
-        )
+        yield from _resume_points([one for one in all_series if one.series.superseded == superseded])
 
 
-def resume_points(all_series: Sequence[CheckedSeries]) -> Explained:
+def _resume_points(all_series: Sequence[CheckedSeries]) -> Iterator[Checkpoint]:
     steps = [{checkpoint.step for checkpoint in checked.series.checkpoints} for checked in all_series]
-    whole = [{each.step: each for each in checked.usable if each.resumable} for checked in all_series]
-    for index, checked in enumerate(all_series):
+    whole = [{each.step: each for each in one.usable if one.may_resume(each)} for one in all_series]
+    for index in range(len(all_series)):
         # Series that share a step save together. Each pair counts too, in case no step has all of them.
         partners = [other for other in range(len(all_series)) if steps[index] & steps[other]]
         for group in {tuple(partners), *((index, other) for other in partners)} - {()}:
             common = set.intersection(*(set(whole[member]) for member in group))
             for step in sorted(common, reverse=True):
-                if whole[index][step] is not checked.usable[-1]:
-                    yield (
-                        whole[index][step],
-                        Reason("resume", "newest step that the whole run can resume from"),
-                    )
-                if all(all_series[member].fills_place(whole[member][step]) for member in group):
+                yield whole[index][step]
+                if all(all_series[member].fills_resume_place(whole[member][step]) for member in group):
                     break
 
 

@@ -34,7 +34,7 @@ def decide(situation: Situation, holding: Sequence[Planned]) -> tuple[list[Decis
     # What would stay if every unverified checkpoint proved bad.
     kept_in_doubt: set[str] = set()
     may_go = any(each.name not in places and each.name not in guards for each in situation.run.checkpoints)
-    if may_go and any(checked.unverified for checked in all_series):
+    if may_go and any(checked.unverified or checked.optimizer_unverified for checked in all_series):
         verified = [checked.only_verified() for checked in all_series]
         kept_in_doubt = {*placed(verified, keep, holding), *_protected(situation, verified, holding)}
     decisions = [each for one in all_series for each in _decisions(one, keep, places, guards, kept_in_doubt)]

@@ -20,8 +20,11 @@ def evict(situation: Situation, decisions: list[Decision]) -> tuple[list[Decisio
     staying = {each.name for checked in situation.series for each in checked.usable[-1:]}
     for metric in situation.keep.metrics:
         staying |= {each.name for checked in situation.series for each in ranked(checked.usable, metric)[:1]}
+    resume = {each.name for each in protections.resume_points(situation.series)}
+    staying |= resume
     instead = tuple(each.checkpoint for each in decisions if each.checkpoint.name in staying)
-    waits_for = "verified" if any(staying & checked.unverified for checked in situation.series) else ""
+    is_unsure = any(staying & one.unverified or resume & one.optimizer_unverified for one in situation.series)
+    waits_for = "verified" if is_unsure else ""
 
     def decided(each: Decision) -> Decision:
         if each.worth is None or each.checkpoint.name not in evicted:
@@ -62,5 +65,5 @@ def slim(situation: Situation, decisions: list[Decision]) -> tuple[list[Decision
 
 def _keep_optimizer(checked: CheckedSeries, having: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
     """The newest checkpoints with optimizer state, down to the last of `count` verified ones."""
-    whole = list(checked.only_verified().first(count, (each for each in having[::-1] if each.resumable)))
+    whole = list(checked.only_verified().first(count, filter(checked.may_resume, having[::-1])))
     return [each for each in having if len(whole) < count or each.step >= whole[-1].step]

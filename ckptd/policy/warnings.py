@@ -49,6 +49,8 @@ def _about_series(situation: Situation, checked: CheckedSeries, metrics: Sequenc
             yield f"{checkpoint.name} is {checkpoint.state}{detail}: it stays, and counts for nothing"
     for name, damage in checked.damaged.items():
         yield f"{name} is damaged ({damage}): it stays, and counts for nothing"
+    for name, problem in checked.cannot_resume.items():
+        yield f"training cannot resume from {name} ({problem}), so an earlier save stays for that"
     if checked.diverged and not checked.usable:
         yield f"{series.key} has no healthy checkpoint, so nothing goes"
     healths = (context.facts.health.get(each.stamp) for each in checked.usable)

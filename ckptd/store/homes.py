@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ckptd.model.errors import CkptdError
+from ckptd.model.errors import CkptdError, NewerStateError
 from ckptd.model.layout import STATE, home_beside, is_home_name, may_serve, run_named_by
 from ckptd.model.stored import HomeRecord
 from ckptd.store import locks, records, state
@@ -162,7 +162,13 @@ def record(run: RunDirectory) -> None:
     """Note that the home has been chosen, and for which directory."""
     home = run.home(create=True)
     current = HomeRecord(run_inode=run.owner.st_ino, home_inode=os.fstat(home.fd).st_ino)
-    if not run.is_gone and _record_of(run.home_path) != current:
+    try:
+        is_current = run.is_gone or records.read(run, RECORD, HomeRecord) == current
+    except NewerStateError:
+        raise
+    except CkptdError:
+        is_current = False
+    if not is_current:
         # What counts after a power cut is that the file is there, and the next daemon writes it again.
         run.write(RECORD, records.encode(current), durable=False)
         hide_from_git(run)

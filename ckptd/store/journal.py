@@ -1,15 +1,18 @@
 """The run's record of removals, restores and pins: one JSON object a line."""
 
 import os
-from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
-from ckptd.model.errors import CkptdError
+from ckptd.model.errors import CkptdError, NewerStateError
 from ckptd.model.layout import STATE
 from ckptd.model.stored import JournalEntry
 from ckptd.store import records
 from ckptd.store.directory import Directory
+from ckptd.store.run_directory import RunDirectory
 
 JOURNAL = f"{STATE}/journal.jsonl"
+_LINE_START = b'{"version": 1, "time": '
 
 
 def append(run: Directory, *lines: JournalEntry) -> None:
@@ -27,10 +30,59 @@ def append(run: Directory, *lines: JournalEntry) -> None:
         os.fsync(fd)
 
 
+class Journal(NamedTuple):
+    # Oldest first.
+    entries: list[JournalEntry]
+    # The lines that cannot be read, but for those that a crash has cut short before their event happened.
+    damaged: list[bytes]
+    is_newer: bool
+
+    def warnings(self, run: RunDirectory) -> list[str]:
+        problem = "were written by a newer ckptd" if self.is_newer else "are damaged"
+        lines = f"{len(self.damaged)} of the lines of {run.locate(JOURNAL)}"
+        return [f"{lines} {problem}, so the history lacks them"] if self.damaged else []
+
+
+def parse(data: bytes) -> Journal:
+    found, damaged, is_newer = [], [], False
+    for line in filter(bytes.strip, data.splitlines()):
+        try:
+            found.append(records.decode(line, JournalEntry, Path(JOURNAL)))
+        except CkptdError as error:
+            is_newer |= isinstance(error, NewerStateError)
+            if not _LINE_START.startswith(line[: len(_LINE_START)]) or line.endswith(b'"}'):
+                damaged.append(line)
+    return Journal(found, damaged, is_newer)
+
+
+def read(run: Directory) -> Journal:
+    return parse(run.read(JOURNAL, records.MAX_RECORD_BYTES) or b"")
+
+
 def entries(run: Directory) -> list[JournalEntry]:
-    """Oldest first. A line that was cut short or edited is left out."""
-    found = []
-    for line in (run.read(JOURNAL, records.MAX_RECORD_BYTES) or b"").splitlines():
-        with suppress(CkptdError):
-            found.append(records.decode(line, JournalEntry, run.path))
-    return found
+    return read(run).entries
+
+
+class JournalChecker:
+    """Looks for lines that cannot be read. Each look reads only what has been appended since the last."""
+
+    def __init__(self) -> None:
+        self._inode, self._offset, self._found = 0, 0, Journal([], [], False)
+
+    def check(self, run: Directory) -> Journal:
+        """The result has no entries."""
+        status = run.status(JOURNAL)
+        if (
+            status is None
+            or status.st_ino != self._inode
+            or status.st_size < self._offset
+            or self._found.damaged
+        ):
+            self._inode, self._offset, self._found = status.st_ino if status else 0, 0, Journal([], [], False)
+        if status and status.st_size > self._offset:
+            with open(run.open_file(JOURNAL), "rb") as file:
+                file.seek(self._offset)
+                data = file.read(records.MAX_RECORD_BYTES)
+            self._found = parse(data)._replace(entries=[])
+            self._offset += data.rfind(b"\n") + 1
+        return self._found

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Mapping
 
+from ckptd.model.errors import CkptdError
 from ckptd.model.layout import STATE
 from ckptd.model.sighting import Sighting
 from ckptd.model.stored import JournalEntry, Pins
@@ -20,8 +21,13 @@ def read(run: Directory) -> Pins:
 
 
 def _from_journal(run: Directory) -> Pins:
-    found = Pins()
-    for line in journal.entries(run):
+    found, lines = Pins(), journal.read(run)
+    if lines.is_newer or any(b'pin"' in line for line in lines.damaged):
+        raise CkptdError(
+            f"{PINS} is missing, and {journal.JOURNAL} has lines about pins that cannot be read: "
+            "repair those lines or delete them, and pin again what must stay"
+        )
+    for line in lines.entries:
         if line.event == "pin":
             found.pins[line.name] = NO_SIGHTING if line.reasons == _BY_RESTORE else None
         elif line.event == "unpin":

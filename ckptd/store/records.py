@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ckptd.model.errors import CkptdError
+from ckptd.model.errors import CkptdError, NewerStateError
 from ckptd.model.stored import Stored
 from ckptd.store.directory import Directory
 
@@ -30,7 +30,7 @@ def decode(data: bytes, kind: type[Record], origin: Path) -> Record:
     try:
         table = json.loads(data)
         if table["version"] > version_of(kind):
-            raise CkptdError(f"{origin} was written by a newer ckptd: upgrade this one")
+            raise NewerStateError(f"{origin} was written by a newer ckptd: upgrade this one")
         return msgspec.convert(table, kind)
     except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError) as error:
         raise CkptdError(f"{origin} is damaged ({error}): repair it, or delete it to start afresh") from None

@@ -3,7 +3,9 @@
 import os
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
+from ckptd.model.layout import STATE
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, freed_by
 from ckptd.model.stored import Facts, TrashEntry
@@ -50,6 +52,21 @@ def remove(run: Directory, decision: Decision, entry: TrashEntry, replacement: s
         else:
             trash.remove(run, entry, replacement)
     return ""
+
+
+def place_in_archive(destination: Path, relative: str) -> Path:
+    return destination / relative.removeprefix(f"{STATE}/")
+
+
+def is_archived(checkpoint: Checkpoint, copy: str) -> bool:
+    """Whether each file of a copy that was verified is still there."""
+    destination = Path(copy.removesuffix(checkpoint.path.removeprefix(f"{STATE}/")))
+    try:
+        return all(
+            place_in_archive(destination, file.path).lstat().st_size == file.size for file in checkpoint.files
+        )
+    except OSError:
+        return False
 
 
 def mark_newest(run: Directory, checkpoint: Checkpoint) -> None:

@@ -4,13 +4,15 @@ An entry is a directory `trash/<id>` with `entry.json` and the members under `fi
 name has an ending that tells `recover` what to do. Callers hold `locks.editing`.
 """
 
+import math
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Literal
 
-from ckptd.model.errors import CkptdError, explained
+from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.layout import CAPTURED, HELD, STATE
 from ckptd.model.run import stamp_of
 from ckptd.model.stored import JournalEntry, TrashEntry
@@ -26,25 +28,56 @@ def new_id() -> str:
 
 
 def entries(run: Directory, known: Mapping[str, TrashEntry] | None = None) -> list[TrashEntry]:
-    """Oldest first. One whose record is damaged is left where it is, and not listed."""
-    found = []
-    for name in run.names(TRASH):
-        if "." not in name and (entry := (known or {}).get(name) or read_entry(run, f"{TRASH}/{name}")):
-            found.append(entry)
-    return found
+    """Oldest first."""
+    names = (name for name in run.names(TRASH) if "." not in name)
+    found = ((known or {}).get(name) or read_entry(run, f"{TRASH}/{name}") for name in names)
+    return list(filter(None, found))
 
 
 def read_entry(run: Directory, directory: str) -> TrashEntry | None:
-    name = directory.rpartition("/")[2]
-    with suppress(CkptdError):
-        entry = records.read(run, f"{directory}/entry.json", TrashEntry)
-        if (
-            entry
-            and entry.id == name.partition(".")[0]
-            and all(map(_is_member, (entry.path, *entry.members)))
-        ):
+    """None if the directory holds no file, as when it has just been purged."""
+    entry_id, record = directory.rpartition("/")[2].partition(".")[0], f"{directory}/entry.json"
+    try:
+        entry = records.read(run, record, TrashEntry)
+        if entry and entry.id == entry_id and all(map(_is_member, (entry.path, *entry.members))):
             return entry
+        problem = "names other files" if entry else "is missing"
+    except CkptdError as error:
+        problem = "is of a newer ckptd" if isinstance(error, NewerStateError) else "is damaged"
+    with suppress(CkptdError):
+        return _from_files(run, directory, entry_id, f"its record {problem}")
     return None
+
+
+def _from_files(run: Directory, directory: str, entry_id: str, problem: str) -> TrashEntry | None:
+    """The journal tells what the files were, if it can. Otherwise each file goes back to its own path."""
+    files = {file.path.removeprefix(f"{directory}/files/"): file for file in run.files(f"{directory}/files")}
+    if not files:
+        return None
+    members = tuple(filter(_is_member, files))
+    line = next((each for each in journal.entries(run) if each.id == entry_id and each.members), None)
+    if line and all(any(f"{path}/".startswith(f"{each}/") for each in line.members) for path in members):
+        members = tuple(each for each in line.members if _is_member(each))
+    name = line.name if line else os.path.commonpath(files) or min(files)
+    return TrashEntry(
+        id=entry_id,
+        name=name,
+        path=name,
+        members=members,
+        step=(line.step if line else None) or 0,
+        size=sum(file.size for file in files.values()),
+        frees=0,
+        time=line.time if line else 0.0,
+        expires=math.inf,
+        reasons=line.reasons if line else (),
+        metrics=line.metrics if line else {},
+        problem=problem,
+    )
+
+
+def warning_about(run: Path, home: Path, directory: str, entry: TrashEntry) -> str:
+    files = home / directory / entry.id / "files"
+    return f"{run / entry.name} is in {files}, but {entry.problem}: it stays until it is restored or deleted"
 
 
 def _is_member(path: str) -> bool:

@@ -15,13 +15,13 @@ from ckptd.config.policy import Policy, Watch
 from ckptd.config.validate import validate
 from ckptd.discovery import Scanner
 from ckptd.model.context import Context, FailedWrite
-from ckptd.model.errors import CkptdError, explained
+from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.jobs import AnyJob
-from ckptd.model.layout import home_beside, is_state
+from ckptd.model.layout import PINNED_COPIES, home_beside, is_state
 from ckptd.model.run import Run, State
 from ckptd.model.stored import Facts, Owner, Pins, TrashEntry
 from ckptd.policy.averages import output_directory
-from ckptd.store import accumulators, homes, outputs, pin_copies, pins, state, trash
+from ckptd.store import accumulators, homes, journal, outputs, pin_copies, pins, removal, state, trash
 from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
@@ -71,6 +71,7 @@ class Surveyor:
         # The scan that `find_home` made of a run with no state, which the next look can use.
         self._first_scan: tuple[Policy, Run] | None = None
         self.facts = state.StoredFacts()
+        self._journal = journal.JournalChecker()
         self._trash: dict[str, TrashEntry] = {}
         self._last: Survey | None = None
 
@@ -117,10 +118,12 @@ class Surveyor:
         doubt: str = "",
     ) -> Survey:
         """`stricter`: this policy may remove what the one on record keeps."""
+        warnings: list[str] = []
         try:
             if not self.facts.owned:
                 self.facts.load(directory)
             context, pinned, unreadable = self._stored(directory, policy), pins.read(directory), ""
+            warnings += self._about_records(directory, context)
         except (CkptdError, PermissionError) as error:
             # Unknown pins or scores might be all that holds a checkpoint.
             context, pinned, unreadable = Context(relative=self.relative), Pins(), explained(error)
@@ -166,12 +169,25 @@ class Surveyor:
         run = replace(
             run,
             doubt=unreadable or doubt or run.doubt,
-            warnings=(*run.warnings, *self._about_home(directory, policy, context)),
+            warnings=(*run.warnings, *warnings, *self._about_home(directory, policy, context)),
         )
         self._last = Survey(
             run, context, policy, inherited, room_of(directory.fd, directory.owner), self._last
         )
         return self._last
+
+    def _about_records(self, directory: RunDirectory, context: Context) -> Iterator[str]:
+        for place, entries in ((trash.TRASH, context.trash), (PINNED_COPIES, context.pin_copies)):
+            yield from (
+                trash.warning_about(self.path, self.home, place, each) for each in entries if each.problem
+            )
+        if self._read_logs:
+            found = self._journal.check(directory)
+            if found.is_newer:
+                raise NewerStateError(
+                    f"{directory.locate(journal.JOURNAL)} was written by a newer ckptd: upgrade this one"
+                )
+            yield from found.warnings(directory)
 
     def _about_home(self, directory: RunDirectory, policy: Policy, context: Context) -> Iterator[str]:
         if directory.is_gone and (context.outputs or context.pin_copies or context.trash):
@@ -185,7 +201,7 @@ class Surveyor:
 
     def _stored(self, directory: RunDirectory, policy: Policy) -> Context:
         entries = trash.entries(directory, self._trash)
-        self._trash = {entry.id: entry for entry in entries}
+        self._trash = {entry.id: entry for entry in entries if not entry.problem}
         places = [output_directory(self.home, self.relative, name) for name in policy.output_dirs]
         return Context(
             outputs=outputs.read(directory, places),
@@ -211,7 +227,6 @@ def _updated(facts: Facts, run: Run, entries: Sequence[TrashEntry]) -> Facts:
     checkpoints = run.checkpoints
     stamps = {stamp for sighting in run.sightings.values() for stamp in sighting.stamps}
     stamps |= {checkpoint.stamp for checkpoint in checkpoints}
-    identities = {checkpoint.identity for checkpoint in checkpoints}
     vanished = facts.sightings.keys() - run.sightings.keys() - {entry.name for entry in entries}
     is_emptied = bool(vanished) and facts.sightings.keys().isdisjoint(run.sightings)
     # A trainer that rotates replaces all its saves whenever ckptd looks away for long enough.
@@ -232,6 +247,10 @@ def _updated(facts: Facts, run: Run, entries: Sequence[TrashEntry]) -> Facts:
         sightings=run.sightings,
         histories=run.histories,
         health={stamp: health for stamp, health in facts.health.items() if stamp in stamps},
-        archived={identity: path for identity, path in facts.archived.items() if identity in identities},
+        archived={
+            each.identity: path
+            for each in checkpoints
+            if (path := facts.archived.get(each.identity)) and removal.is_archived(each, path)
+        },
         rotated=facts.rotated or bool(vanished) or any(each.held_only for each in checkpoints),
     )

@@ -115,11 +115,12 @@ def test_a_flipped_byte_in_the_weights_cannot_push_out_a_sound_checkpoint(run):
     assert steps_in(run) == [6, 7]
 
 
-@pytest.mark.parametrize(("verify", "survivors"), [("weights", [7]), ("full", [6, 7])])
-def test_only_full_verification_reads_the_optimizer(run, verify, survivors):
+@pytest.mark.parametrize(("verify", "survivors"), [("structure", [7]), ("weights", [6, 7]), ("full", [6, 7])])
+def test_a_save_whose_optimizer_fails_its_checksum_does_not_push_out_the_one_before(run, verify, survivors):
     flip_a_byte_of(make_run(run, [5, 6, 7]) / "ckpt_7.pt", 1)
     reconcile(run, f'verify = "{verify}"', max_save=1)
     assert steps_in(run) == survivors
+    assert verify == "structure" or ckptd.latest(run).name == f"ckpt_{survivors[0]}.pt"
 
 
 def test_an_overwritten_checkpoint_loses_its_score_and_its_health(run):
