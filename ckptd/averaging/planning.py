@@ -156,5 +156,5 @@ def _with_real_values(opened: Input) -> Input:
 def _no_mean(name: str, role: TensorRole, older: Input, newest: Input) -> CkptdError:
     return CkptdError(
         f"{older.label} cannot be averaged with {newest.label}: the tensor {name!r} differs, and has no mean "
-        f"because it is {role.description}. Average saves in which it is the same, or is stored as plain floats"
+        f"because it is {role.description}. Average saves in which it is the same, or holds plain floats"
     )
