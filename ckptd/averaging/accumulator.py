@@ -64,8 +64,7 @@ def open_accumulator(path: Path, stack: ExitStack) -> RunningMean:
         if version == "1":
             zeros = {plain: stored[name] for name, plain in plain_names(stored).items()}
         else:
-            table = bytearray(stored[_CHECKSUMS].nbytes)
-            stored.pop(_CHECKSUMS).read(0, memoryview(table))
+            table = stored.pop(_CHECKSUMS).read_all()
             for name, (crc,) in zip(sorted(stored), struct.iter_unpack("<I", table), strict=True):
                 stored[name].crc = crc
                 if name.startswith(_ZEROS):

@@ -4,8 +4,11 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Protocol, Self
+
+from zlib_ng import zlib_ng
 
 from ckptd.formats.limits import ChangedError, CutShortError
 from ckptd.model.errors import DamagedError
@@ -118,6 +121,23 @@ def blocks(blob: Blob, offset: int, size: int) -> Iterator[memoryview]:
         block = buffer[: size - done]
         blob.read_into(offset + done, block)
         yield block
+
+
+def read_through(blob: Blob, offset: int, size: int) -> int:
+    """Read a range, which can fail even where there is no checksum to compare. Returns its CRC-32."""
+    return reduce(lambda crc, block: zlib_ng.crc32(block, crc), blocks(blob, offset, size), 0)
+
+
+def is_file_name(name: str) -> bool:
+    """Whether a name from an index stays inside the index's directory."""
+    return name not in ("", ".", "..") and "/" not in name and name.isprintable() and len(name.encode()) < 256
+
+
+def require_size(path: Path, least: int) -> None:
+    if not path.is_file():
+        raise CutShortError(f"{printable(path.name)} is missing")
+    if (size := path.stat().st_size) < least:
+        raise CutShortError(f"{printable(path.name)} is cut short: {size:,} bytes of at least {least:,}")
 
 
 @contextmanager

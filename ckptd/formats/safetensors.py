@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from ckptd.formats import limits
 from ckptd.formats.dtypes import FLOATS, ITEM_SIZE
-from ckptd.formats.files import InputFile, blocks, created, write_at
+from ckptd.formats.files import InputFile, created, read_through, write_at
 from ckptd.formats.limits import CutShortError, LimitError
 from ckptd.formats.names import (
     ONE_RANK,
@@ -99,11 +99,9 @@ class SafetensorsFile:
         return {name: tensor for name, tensor in self.stored.items() if name in self.optimizer}
 
     def verify(self, rest: bool) -> None:
-        """There are no checksums, but a read can still fail."""
         for name, tensor in self.stored.items():
             if rest and name not in self.tensors and name not in self.optimizer:
-                for _ in blocks(self._file, tensor.offset, tensor.nbytes):
-                    pass
+                read_through(self._file, tensor.offset, tensor.nbytes)
 
 
 def claims(probe: Probe) -> bool:

@@ -1,19 +1,14 @@
 """Writes a zip archive one entry after another, for formats whose entries may be compressed."""
 
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Protocol
-
-
-class AddEntry(Protocol):
-    def __call__(self, name: str, size: int, compressed: bool, *parts: Iterable[memoryview]) -> None: ...
 
 
 @contextmanager
-def write_zip(out: Path) -> Iterator[AddEntry]:
+def write_zip(out: Path) -> Iterator[Callable[..., None]]:
     with zipfile.ZipFile(out, "x") as archive:
 
         def add(name: str, size: int, compressed: bool, *parts: Iterable[memoryview]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Any, Literal
 
 from msgspec import Struct, structs
 
@@ -48,9 +48,11 @@ class Tensor(Struct, eq=False, kw_only=True):
         """The same values, read in another order."""
         if order == self.order:
             return self
-        return LoadedTensor(dtype=self.dtype, shape=self.shape, kind=self.kind, order=order, load=self._whole)
+        return LoadedTensor(
+            dtype=self.dtype, shape=self.shape, kind=self.kind, order=order, load=self.read_all
+        )
 
-    def _whole(self) -> memoryview:
+    def read_all(self) -> memoryview:
         data = memoryview(bytearray(self.nbytes))
         self.read(0, data)
         return data
@@ -85,15 +87,11 @@ class StoredTensor(Tensor, eq=False, kw_only=True):
         return structs.replace(self, order=order, strides=strides, crc=None)
 
 
-class _HasBytes(Protocol):
-    def tobytes(self) -> bytes: ...
-
-
 class LoadedTensor(Tensor, eq=False, kw_only=True):
     """A tensor that a library gives only whole. One input's copy of one tensor is in memory at a time."""
 
     # Returns a little-endian numpy array or scalar, or a memoryview of row-major bytes.
-    load: Callable[[], _HasBytes]
+    load: Callable[[], Any]
 
     @property
     def access(self) -> Literal["whole"]:

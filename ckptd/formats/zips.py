@@ -11,7 +11,7 @@ from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ckptd.formats import limits
-from ckptd.formats.files import BLOCK, Blob, InputFile, blocks, read_bytes, write_at
+from ckptd.formats.files import BLOCK, Blob, InputFile, read_bytes, read_through, write_at
 from ckptd.formats.limits import CutShortError
 from ckptd.model.errors import DamagedError, UnsupportedError
 
@@ -81,14 +81,7 @@ class ZipReader:
 
     def verify(self, name: str) -> None:
         entry = self.entries[name]
-        _compare(name, entry, crc_of(*self.locate(entry), entry.size))
-
-
-def crc_of(blob: Blob, offset: int, size: int) -> int:
-    crc = 0
-    for block in blocks(blob, offset, size):
-        crc = zlib_ng.crc32(block, crc)
-    return crc
+        _compare(name, entry, read_through(*self.locate(entry), entry.size))
 
 
 def _compare(name: str, entry: ZipEntry, crc: int) -> None:
@@ -174,10 +167,7 @@ class _Deflated(Struct):
     inflater: _Inflater
     start: int
     end: int
-
-    @property
-    def sequential(self) -> bool:
-        return True
+    sequential: bool = True
 
     def read_into(self, offset: int, into: memoryview) -> None:
         self.inflater.read_into(self.start, self.end, offset, into)

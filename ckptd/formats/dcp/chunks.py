@@ -83,8 +83,6 @@ def _tile(item: SavedItem, parts: list[Tensor]) -> Any:
     element = f"V{item.nbytes // math.prod(item.shape)}"
     whole = np.zeros(item.shape, element)
     for chunk, part in zip(item.chunks, parts, strict=True):
-        data = bytearray(part.nbytes)
-        part.read(0, memoryview(data))
         box = tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
-        whole[box] = np.frombuffer(data, element).reshape(chunk.sizes)
+        whole[box] = np.frombuffer(part.read_all(), element).reshape(chunk.sizes)
     return whole

@@ -10,10 +10,9 @@ from msgspec import Struct, structs
 
 from ckptd.formats import limits, unpickle
 from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import InputFile
+from ckptd.formats.files import InputFile, is_file_name, require_size
 from ckptd.formats.limits import CutShortError, LimitError
 from ckptd.formats.names import is_under, names_a_score, names_optimizer_state
-from ckptd.formats.shards import is_file_name, require_size
 from ckptd.formats.tensors import Shape
 from ckptd.model.errors import DamagedError
 from ckptd.model.text import printable
@@ -148,7 +147,6 @@ def _text(value: object) -> str:
 def _optimizer_state(names: Collection[str]) -> set[str]:
     # An optimizer under any key shows itself by its parameter groups. An older torch saves them as one item.
     roots = {f"{name}.".partition("param_groups.")[0] for name in names if ".param_groups." in f".{name}."}
-
     return {
         name
         for name in names

@@ -14,7 +14,7 @@ import numpy as np
 
 from ckptd.formats import limits
 from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import Blob, blocks, created
+from ckptd.formats.files import Blob, created, read_through
 from ckptd.formats.limits import LimitError
 from ckptd.formats.names import is_under
 from ckptd.formats.protocol import Values
@@ -79,10 +79,8 @@ class Hdf5Source:
         return {name: tensor for name, tensor in self._stored.items() if name in self._optimizer}
 
     def verify(self, rest: bool) -> None:
-        """There are no checksums, but a read can still fail."""
         if rest:
-            for _ in blocks(self._blob, self._start, self._size):
-                pass
+            read_through(self._blob, self._start, self._size)
 
     def _walk(self) -> None:
         paths = [""]

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from zlib_ng import zlib_ng
 
 from ckptd.formats import limits, zips
 from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import BLOCK, Blob, InputFile, blocks, created, write_at
+from ckptd.formats.files import BLOCK, Blob, InputFile, created, read_through, write_at
 from ckptd.formats.inert import Persistent
 from ckptd.formats.limits import CutShortError, LimitError
-from ckptd.formats.pytorch.views import Storage, storages_of
+from ckptd.formats.pytorch.views import storages_of
 from ckptd.formats.repickle import dumps
 from ckptd.formats.unpickle import load_at
 from ckptd.model.errors import DamagedError, UnsupportedError
@@ -29,32 +29,6 @@ _LEGACY_MAGIC = re.compile(
 # The first of these promises that storages are numbered with no gaps, which an output need not be.
 _NOT_COPIED = (".format_version", ".storage_alignment", ".data/serialization_id", "data.pkl")
 _BIG_ENDIAN = "it was saved on a big-endian machine; load it with torch and save it again"
-
-
-class Container(Protocol):
-    name: str
-    tree: Any
-    protocol: int
-    storages: dict[str, Storage]
-    # What is lacking, if the file is not complete.
-    missing: str
-
-    def locate(self, key: str) -> tuple[Blob, int, int | None]:
-        """Where a storage's bytes start, and their CRC-32 if it was recorded."""
-
-    def write(self, out: Path, pickle: bytes, keys: Collection[str], fill: Fill) -> None: ...
-
-    def verify(self, keys: Collection[str]) -> None:
-        """Read these storages, and check what checksums there are."""
-
-
-def open_container(file: InputFile) -> Container:
-    head = file.read(0, min(file.size, 512))
-    if head.startswith(zips.LOCAL_MAGIC):
-        return Zipped(file, head)
-    if is_legacy(head):
-        return Legacy(file)
-    raise DamagedError("it is not a torch file")
 
 
 def is_legacy(head: bytes) -> bool:
@@ -110,6 +84,7 @@ class Zipped:
         return ""
 
     def locate(self, key: str) -> tuple[Blob, int, int | None]:
+        """Where a storage's bytes start, and their CRC-32 if it was recorded."""
         entry = self._archive.entries[f"{self._folder}data/{key}"]
         return *self._archive.locate(entry), entry.crc or None
 
@@ -188,8 +163,20 @@ class Legacy:
 
     def verify(self, keys: Collection[str]) -> None:
         for key in keys:
-            for _ in blocks(self._file, self.locate(key)[1], self.storages[key].nbytes):
-                pass
+            read_through(self._file, self.locate(key)[1], self.storages[key].nbytes)
+
+
+# Both have `tree`, `protocol`, `storages` and `missing`, which says what is lacking in an incomplete file.
+Container = Zipped | Legacy
+
+
+def open_container(file: InputFile) -> Container:
+    head = file.read(0, min(file.size, 512))
+    if head.startswith(zips.LOCAL_MAGIC):
+        return Zipped(file, head)
+    if is_legacy(head):
+        return Legacy(file)
+    raise DamagedError("it is not a torch file")
 
 
 def _protocol(pickle: bytes) -> int:

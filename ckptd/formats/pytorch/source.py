@@ -47,13 +47,13 @@ class TorchSource:
         # These storages are each one tensor, whose reader compares the checksum.
         self._checked: set[str] = set()
         self.tensors: dict[str, Tensor] = {}
-        for group, kind in ((index.weights, "weight"), (index.extras, "extra")):
+        for group in (index.weights, index.extras):
             for found in group:
                 for suffix, view in found.views.items():
                     name = found.name + suffix
                     if name in self.tensors:  # as with the keys 1 and "1"
                         name += f" #{len(self.tensors)}"
-                    self.tensors[name] = self._tensor(view, "weight" if kind == "weight" else "extra")
+                    self.tensors[name] = self._tensor(view, "weight" if group is index.weights else "extra")
 
     def _tensor(self, view: TensorView, kind: TensorKind) -> StoredTensor:
         views = self._views.setdefault(view.key, {})

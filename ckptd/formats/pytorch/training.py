@@ -8,14 +8,7 @@ from ckptd.formats.names import MOMENTS
 from ckptd.formats.pytorch.views import TensorView, is_tensor
 
 # Fields that a scheduler or a loss scaler has, and that the settings for one, among hyperparameters, lack.
-_SCHEDULER_FIELDS = (
-    "base_lrs",
-    "_last_lr",
-    "_schedulers",
-    "num_bad_epochs",
-    "base_values",
-    "_growth_tracker",
-)
+_OWN_FIELDS = {"base_lrs", "_last_lr", "_schedulers", "num_bad_epochs", "base_values", "_growth_tracker"}
 _SCHEDULER_KEY = re.compile(r"(?:lr_?)?sched(?:uler)?s?(?:_?(?:states?|dict|\d+))*", re.IGNORECASE)
 _RANDOM_KEY = re.compile(r"(?:^|_)(?:rng|rand(?:om)?_?states?)(?:$|_)", re.IGNORECASE)
 _CPU_GENERATOR_BYTES = 5056
@@ -40,7 +33,7 @@ def wraps_optimizer(key: str) -> bool:
 def is_other_state(key: str, value: Any, top: bool) -> bool:
     """A container of scheduler, scaler or generator state."""
     mapping = mapping_of(value) or {}
-    if any(field in mapping for field in _SCHEDULER_FIELDS) or _RANDOM_KEY.search(key):
+    if any(field in mapping for field in _OWN_FIELDS) or _RANDOM_KEY.search(key):
         return True
     if type(value) is tuple and value and type(value[0]) is str:
         return value[0] == "MT19937"

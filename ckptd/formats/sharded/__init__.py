@@ -8,10 +8,10 @@ from pathlib import Path, PurePath
 
 from ckptd.formats import pytorch, safetensors
 from ckptd.formats.detection import detect, inspect_among
+from ckptd.formats.files import require_size
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.protocol import Inspection, Probe, TensorSource, Values
 from ckptd.formats.sharded.layout import FILE_FORMATS, SAVE_MARKERS, WEIGHTS, ModelFiles
-from ckptd.formats.shards import require_size
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import Contents, State

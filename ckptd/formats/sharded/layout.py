@@ -10,11 +10,10 @@ from msgspec import Struct
 
 from ckptd.formats import limits, pytorch, safetensors
 from ckptd.formats.detection import inspect_among
-from ckptd.formats.files import InputFile
+from ckptd.formats.files import InputFile, is_file_name, require_size
 from ckptd.formats.limits import CutShortError, LimitError
 from ckptd.formats.protocol import Format
 from ckptd.formats.ranks import RANKS_COPY
-from ckptd.formats.shards import is_file_name, require_size
 from ckptd.model.errors import DamagedError
 from ckptd.model.layout import AVERAGED
 from ckptd.model.run import State
