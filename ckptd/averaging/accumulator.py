@@ -80,7 +80,7 @@ def open_accumulator(path: Path, stack: ExitStack) -> RunningMean:
         ) from error
 
 
-def zero_histories(inputs: Inputs, running: RunningMean | None) -> dict[str, list[Tensor]]:
+def _zero_histories(inputs: Inputs, running: RunningMean | None) -> dict[str, list[Tensor]]:
     """For each tensor that may be pruned, the saves that show it, with the accumulator's zeros first."""
     histories = {name: inputs.histories[name] for name in inputs.may_be_pruned()}
     if running is None:
@@ -91,6 +91,10 @@ def zero_histories(inputs: Inputs, running: RunningMean | None) -> dict[str, lis
         for name, saves in histories.items()
         if plain[name] not in running.regrown
     }
+
+
+def pruned(inputs: Inputs, running: RunningMean) -> set[str]:
+    return {name for name, history in _zero_histories(inputs, running).items() if pruning.is_pruned(history)}
 
 
 class NewAccumulator:
@@ -114,7 +118,7 @@ class NewAccumulator:
         self.mixture = Mixture(parts, [weight for weight in weights if weight])
 
         plain = plain_names(inputs.real[-1].tensors)
-        for name, history in zero_histories(inputs, running).items():
+        for name, history in _zero_histories(inputs, running).items():
             if not pruning.keeps_zeros(history):
                 self._index.regrown.append(plain[name])
             elif pruning.has_zeros(history[-1]):

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from ckptd.averaging import pooling
-from ckptd.averaging.pieces import CHUNK, Chunk, ChunkReader
+from ckptd.averaging.pieces import CHUNK, Chunk, ChunkReader, Noticed
 from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.tensors import Tensor
 
 
 @contextmanager
@@ -38,7 +38,7 @@ class ChunkAverager:
         reader: ChunkReader,
         weights: Sequence[float],
         targets_exist: bool,
-        suspects: set[Tensor],
+        noticed: Noticed,
         capacity: int = CHUNK,
     ) -> None:
         # Equal weights become a power of two, so that their mean is a plain sum, divided once. They add up
@@ -51,7 +51,7 @@ class ChunkAverager:
         self._reader = reader
         self._targets_exist = targets_exist
         self._capacity = capacity
-        self._suspects = suspects
+        self._noticed = noticed
         self._buffers: dict[tuple[str, str], tuple[torch.Tensor, memoryview]] = {}
 
     def _buffer(self, purpose: str, dtype: str, count: int, rows: int = 1) -> tuple[torch.Tensor, memoryview]:
@@ -78,13 +78,23 @@ class ChunkAverager:
         numbers, data = self._buffer("rows", dtype, padded, inputs)
         for row in range(inputs):
             self._reader.read(chunk, row + 1, data[row * padded * ITEM_SIZE[dtype] :])
+        self._notice_zeros(chunk, data[(inputs - 1) * padded * ITEM_SIZE[dtype] :])
         return numbers.view(inputs, padded)
 
     def _read_each(self, chunk: Chunk) -> Iterator[torch.Tensor]:
         for index, dtype in enumerate(chunk.types[1:], 1):
             numbers, data = self._buffer("narrow", dtype, chunk.count)
             self._reader.read(chunk, index, data)
+            if index == len(self._factors):
+                self._notice_zeros(chunk, data)
             yield numbers
+
+    def _notice_zeros(self, chunk: Chunk, last_part: memoryview) -> None:
+        bits = np.frombuffer(last_part, f"<u{ITEM_SIZE[chunk.types[-1]]}", chunk.count)
+        # Doubling drops the sign of -0. One small tensor among many may have all the zeros.
+        zeros = chunk.count - np.count_nonzero(bits + bits)
+        if zeros > (chunk.count // 200 if len(chunk.pieces) == 1 else 0):
+            self._noticed.sparse.update(piece.output.target for piece in chunk.pieces)
 
     def _mean(self, chunk: Chunk, inputs: Iterable[torch.Tensor]) -> memoryview:
         target, *parts = chunk.types
@@ -117,7 +127,7 @@ class ChunkAverager:
         result, data = self._buffer("narrow", target, count)
         result.copy_(total)
         if not math.isfinite(total.sum()):
-            self._suspects.update(piece.output.target for piece in chunk.pieces)
+            self._noticed.non_finite.update(piece.output.target for piece in chunk.pieces)
             if self._targets_exist:
                 self._restore_nans(chunk, total, result)
         return data

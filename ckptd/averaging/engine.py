@@ -39,8 +39,7 @@ class Engine:
         self._parts = parts
         self._weights = weights
         self._replacements = replacements or {}
-        # These means may hold a value that is not finite.
-        self.suspects: set[Tensor] = set()
+        self.noticed = pieces.Noticed()
         self._threads = threads
         self._progress = progress
         self._targets_exist = targets_exist
@@ -105,10 +104,10 @@ class Engine:
         from ckptd.averaging.arithmetic import ChunkAverager
 
         if count > pieces.CHUNK:  # a whole tensor, whose buffers are not worth keeping
-            return ChunkAverager(self._reader, self._weights, self._targets_exist, self.suspects, count)
+            return ChunkAverager(self._reader, self._weights, self._targets_exist, self.noticed, count)
         if not hasattr(self._local, "averager"):
             self._local.averager = ChunkAverager(
-                self._reader, self._weights, self._targets_exist, self.suspects
+                self._reader, self._weights, self._targets_exist, self.noticed
             )
         averager: ChunkAverager = self._local.averager
         return averager

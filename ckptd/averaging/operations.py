@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from ckptd.averaging.engine import Engine, ReportBytes
 from ckptd.averaging.inputs import Input, naming_damage, open_input, open_source
+from ckptd.averaging.pieces import Noticed
 from ckptd.averaging.schemes import weights_for, weights_of_shares
 from ckptd.formats.protocol import Values
 from ckptd.formats.tensors import Tensor
@@ -59,9 +60,12 @@ def average(
             matched, write = joined.others, partial(joined.write, out)
         else:
             matched, write = _matched(opened, shares), partial(source.write, out, contents)
-        zeros = {name: matched.histories[name] for name in matched.may_be_pruned()}
-        suspects = _write(write, matched.mixture(shares, zeros), threads, progress)
-        matched.refuse_non_finite(_names(matched.stored, suspects), shares)
+        noticed = _write(write, matched.mixture(shares), threads, progress)
+        matched.refuse_non_finite(_names(matched.stored, noticed.non_finite), shares)
+        # Pruning is rare, so it costs less to write a pruned model twice than to search every model first.
+        if pruned := matched.pruned(noticed.sparse if shares[-1] else None):
+            _remove(out)
+            _write(write, matched.mixture(shares, pruned), threads, progress)
 
 
 def fold(
@@ -90,8 +94,8 @@ def fold(
         stack.enter_context(naming_damage(opened))
         matched = _matched(opened, weights)
         new = accumulators.NewAccumulator(matched, running, weights)
-        suspects = _write(partial(new.write, out), new.mixture, threads, progress, targets_exist=False)
-        matched.refuse_non_finite(_names(new.tensors, suspects), weights)
+        noticed = _write(partial(new.write, out), new.mixture, threads, progress, targets_exist=False)
+        matched.refuse_non_finite(_names(new.tensors, noticed.non_finite), weights)
 
 
 def export(
@@ -113,9 +117,9 @@ def export(
         opened = [running.means, Input(newest, source.tensors)]
         stack.enter_context(naming_damage(opened))
         matched = _matched(opened, [1, 0])
-        mixture = matched.mixture([1, 0], accumulators.zero_histories(matched, running))
-        suspects = _write(partial(source.write, out, contents), mixture, threads, progress)
-        matched.refuse_non_finite(_names(source.tensors, suspects), [1, 0])
+        mixture = matched.mixture([1, 0], accumulators.pruned(matched, running))
+        noticed = _write(partial(source.write, out, contents), mixture, threads, progress)
+        matched.refuse_non_finite(_names(source.tensors, noticed.non_finite), [1, 0])
 
 
 def slim(path: Path, out: Path, *, weights_key: Sequence[str] = ()) -> None:
@@ -144,8 +148,7 @@ def _write(
     threads: int,
     progress: ReportBytes | None,
     targets_exist: bool = True,
-) -> Collection[Tensor]:
-    """Returns the tensors whose means may not be finite."""
+) -> Noticed:
     from ckptd.averaging.arithmetic import single_threaded
 
     engine = Engine(
@@ -159,7 +162,7 @@ def _write(
     with single_threaded():
         write(engine)
     engine.report(finished=True)
-    return engine.suspects
+    return engine.noticed
 
 
 @contextmanager
@@ -171,8 +174,12 @@ def _creating(out: Path) -> Iterator[ExitStack]:
         with ExitStack() as stack:
             yield stack
     except BaseException:
-        if out.is_dir():
-            shutil.rmtree(out, ignore_errors=True)
-        else:
-            out.unlink(missing_ok=True)
+        _remove(out)
         raise
+
+
+def _remove(out: Path) -> None:
+    if out.is_dir():
+        shutil.rmtree(out, ignore_errors=True)
+    else:
+        out.unlink(missing_ok=True)

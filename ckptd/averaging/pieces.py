@@ -74,6 +74,15 @@ def runs(outputs: Iterable[OutputTensor]) -> Iterator[list[Chunk]]:
     yield from ([chunk] for chunk in filling.values())
 
 
+class Noticed(Struct):
+    """The output's tensors that are worth a second look, as seen while their bytes were in the cache."""
+
+    # The mean may hold a value that is not finite.
+    non_finite: set[Tensor] = set()
+    # The last part may have zeros enough to be pruned.
+    sparse: set[Tensor] = set()
+
+
 class ChecksumError(DamagedError):
     """It carries the tensor, so that a caller who knows the inputs can name it and its file."""
 

@@ -65,12 +65,17 @@ class Inputs:
             name for name, saves in self.histories.items() if name not in self.roles and is_real(saves[-1])
         )
 
-    def mixture(self, weights: Sequence[float], zeros: Mapping[str, Sequence[Tensor]]) -> Mixture:
-        """The output in the newest input's tensors. `zeros` has the saves that show what is pruned."""
+    def pruned(self, sparse: Collection[Tensor] | None) -> set[str]:
+        """The tensors that are pruned, of those that the engine saw to be `sparse`, or else of all."""
+        names = (name for name in self.may_be_pruned() if sparse is None or self.stored[name] in sparse)
+        return {name for name in names if pruning.is_pruned(self.histories[name])}
+
+    def mixture(self, weights: Sequence[float], pruned: Collection[str] = ()) -> Mixture:
+        """The output in the newest input's tensors. Those that are `pruned` keep its zeros."""
         parts = {}
         for name, saves in self.histories.items():
             parts[name] = [part for part, weight in zip(saves, weights, strict=True) if weight]
-            if name in zeros and pruning.is_pruned(zeros[name]):
+            if name in pruned:
                 self._compare_checksums(name)
                 parts[name] = [pruning.with_zeros_of(saves[-1], part) for part in parts[name]]
         weights = [weight for weight in weights if weight]

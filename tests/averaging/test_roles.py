@@ -156,6 +156,15 @@ def test_other_zeros_get_the_plain_mean(mean, rows):
     torch.testing.assert_close(result["a.weight"], mean.of(rows).float())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_few_pruned_rows_in_a_large_weight_stay_zero(mean, dtype):
+    weights = [torch.rand(600, 1000).add(1).to(dtype) for _ in range(3)]
+    weights[1][400:404] = 0
+    weights[2][400:408] *= -0.0
+    zeros = mean([{"fc.weight": weight} for weight in weights])["fc.weight"] == 0
+    assert torch.equal(zeros, weights[2] == 0)
+
+
 def test_a_float_that_counts_is_the_newest(mean):
     states = [{"fc.weight": torch.ones(2), "ema.num_updates": torch.tensor(n)} for n in (10.0, 25.0)]
     assert mean(states)["ema.num_updates"] == 25

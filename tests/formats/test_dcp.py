@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import subprocess
@@ -6,9 +7,11 @@ import sys
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 
 from ckptd import formats
 from ckptd.averaging import average, check
+from ckptd.model.errors import UnsupportedError
 from ckptd.model.run import State
 from tests.formats import dcp_ranks
 from tests.formats.containers import (
@@ -158,3 +161,32 @@ def test_damaged_files(tmp_path, name):
 
 def test_no_room(tmp_path):
     assert_a_failed_write_is_no_damage(saved(tmp_path, 1.0), tmp_path / "out")
+
+
+def test_one_ranks_part_of_each_tensor_is_never_averaged(tmp_path):
+    """As torch's writer for Hugging Face leaves a tensor that two ranks share by rows."""
+    for rank in (0, 1):
+        metadata = {"DCP_SHARDING_INFO": json.dumps({"fc.weight": {"saved_offsets": [4 * rank, 0]}})}
+        path = tmp_path / f"shard-0000{rank + 1}-model-00001-of-00001.safetensors"
+        save_file({"fc.weight": torch.ones(4, 4)}, path, metadata)
+        assert bool(formats.inspect(path).not_averaged) == bool(rank)
+    for path in sorted(tmp_path.iterdir()):
+        with pytest.raises(UnsupportedError, match="one rank's part"):
+            average([path, path], tmp_path / "out")
+        assert "one rank's part" in check(path).unread
+
+
+def test_a_pickled_dtensor_is_one_ranks_part(tmp_path, monkeypatch):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        weight = DTensor.from_local(torch.ones(4, 4), init_device_mesh("cpu", (1,)), [Shard(0)])
+        torch.save({"fc.weight": weight, "norm.running_mean": torch.ones(4)}, tmp_path / "rank_0.pt")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert formats.inspect(tmp_path / "rank_0.pt").has_weights
+    with pytest.raises(UnsupportedError, match="one rank's part"):
+        average([tmp_path / "rank_0.pt"] * 2, tmp_path / "out")

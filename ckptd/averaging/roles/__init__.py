@@ -63,7 +63,7 @@ def _is_mask(name: str, model: Neighbours) -> bool:
     is_named = "mask" in name.lower()
     if not (is_real(tensor) or tensor.dtype in ("uint8", "int8")):
         return False
-    if not is_named and (len(tensor.shape) < 2 or names_a_model([name]) or not model.has_twin(name)):
+    if not is_named and (len(tensor.shape) < 2 or not model.has_twin(name) or names_a_model([name])):
         return False
     has_one = has_zero = False
     for start, count in ranges(tensor):
