@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-AMBIGUOUS = "may hold a decimal or a thousands comma or point; write it as 1234.5 is written"
+AMBIGUOUS = "may hold a decimal or a thousands comma, or a sign; write it as -1234.5 is written"
 _IGNORED = str.maketrans({"\N{MINUS SIGN}": "-"} | dict.fromkeys("' \xa0\u202f\u2019%\""))
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([,.])\d{3}")
 _DECIMAL_COMMA = re.compile(

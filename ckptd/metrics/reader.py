@@ -28,7 +28,9 @@ Ending = Literal["whole", "unsure", "cut"]
 class Head:
     """The start of a file, by which its format is recognised, and what the config says of the file."""
 
-    def __init__(self, path: PurePath, data: bytes, source: MetricSource | None) -> None:
+    def __init__(self, path: PurePath, data: bytes, source: MetricSource | None, part: str = "") -> None:
+        # Which run to read, of a file that holds several.
+        self.part = part
         self.path, self.data, self.suffix = path, data, path.suffix.lower()
         self.text = decoded(data).lstrip("\r\n")
         self.lines = [line for line in _LINE_END.split(self.text) if line.strip()]
@@ -48,6 +50,8 @@ class LogReader(ABC):
 
     # The lines are written for people, and their words are what names a score's phase.
     is_prose = False
+    # It finds what is new by itself, wherever in the file that was written.
+    is_database = False
 
     def __init__(self, head: Head) -> None:
         self._step_column, self._name = head.step, head.name or head.path.stem
@@ -63,6 +67,8 @@ class LogReader(ABC):
         self.is_waiting = False
         # Metrics that are also on lines that have no counter, whether or not those gave a row.
         self.uncounted: set[str] = set()
+        # The texts among the settings that a tracker recorded, one of which may name the run's directory.
+        self.mentions: set[str] = set()
 
     @abstractmethod
     def rows(self, file: BinaryIO, size: int) -> Iterator[LogRow]:

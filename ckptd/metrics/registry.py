@@ -1,12 +1,26 @@
 """The log formats. A new one is a module, and one line here. The first that recognises a file reads it."""
 
-from ckptd.metrics import json_document, json_lines, named, npy, numbers, pattern, returnn, table, tensorboard
+from ckptd.metrics import (
+    json_document,
+    json_lines,
+    mlflow,
+    named,
+    npy,
+    numbers,
+    pattern,
+    returnn,
+    table,
+    tensorboard,
+    wandb,
+)
 from ckptd.metrics.reader import Head, LogReader
 from ckptd.metrics.text import FreeText
 
 FORMATS = (
     pattern.recognise,
     tensorboard.recognise,
+    wandb.recognise,
+    mlflow.recognise,
     npy.recognise,
     returnn.recognise,
     json_document.recognise,

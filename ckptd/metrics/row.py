@@ -8,10 +8,12 @@ from functools import lru_cache
 from msgspec import Struct
 
 from ckptd.metrics.decimals import AmbiguousNumberError, decimal
-from ckptd.metrics.names import phase_of, role_of, words_of
+from ckptd.metrics.names import names_a_score, phase_of, role_of, words_of
 
 NUMBER = r"[-+]?(?:(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b)"
 _WORD = re.compile(r"[A-Za-z][\w-]{0,30}")
+# Brackets and a trailing minus are how some spreadsheets write a negative number.
+_DECORATED = re.compile(r"\(?[-+]?\d[\d.,]*+\)?[-*]?(?: ?\N{PLUS-MINUS SIGN}.*)?")
 _TAG = re.compile(r"(?!(?:true|false|yes|no|none|null|na)$)[a-z][\w .+-]{0,40}")
 _NUMBERED_NAME = re.compile(r"(?=.*\d)(?=.*[A-Za-z]).{1,1000}")
 _SAVE_NAME = re.compile(
@@ -114,7 +116,14 @@ def row_of(
                 row.ambiguous = (row.ambiguous or {}) | {name: str(cell)}
             continue
         if value is None:
-            if isinstance(cell, str) and role == "step":
+            if (
+                isinstance(cell, str)
+                and role == "score"
+                and _DECORATED.fullmatch(cell)
+                and names_a_score(name)
+            ):
+                row.ambiguous = (row.ambiguous or {}) | {name: cell}
+            elif isinstance(cell, str) and role == "step":
                 row.label = cell if chosen else row.label
             elif isinstance(cell, str) and role not in ("other", "clock"):
                 texts.append((name, cell))

@@ -22,8 +22,8 @@ SETTLE_SECONDS = 20.0
 
 
 class Tail:
-    def __init__(self, path: Path, source: MetricSource | None = None) -> None:
-        self.path, self._source = path, source
+    def __init__(self, path: Path, source: MetricSource | None = None, part: str = "") -> None:
+        self.path, self._source, self._part = path, source, part
         self.reader: LogReader | None = None
         self.mtime = self.changed_at = 0.0
         self._seen: tuple[int, int, int, int] | None = None
@@ -39,6 +39,9 @@ class Tail:
         return self.changed_at + SETTLE_SECONDS if self.reader and self.reader.is_waiting else None
 
     def is_current(self, status: os.stat_result) -> bool:
+        # A database that was caught in the middle of a write may not change again when that ends.
+        if self.reader and self.reader.is_database and self.reader.problem:
+            return False
         return self._seen == _version(status) and (self.settles_at is None or time.time() < self.settles_at)
 
     def read(self, start: Callable[[LogReader], None], add: Callable[[LogRow], None]) -> None:
@@ -53,7 +56,9 @@ class Tail:
                 # Should the read fail half way, the next one starts afresh.
                 self.forget()
                 if reader is None:
-                    reader = reader_for(Head(self.path, os.pread(descriptor, HEAD_BYTES, 0), self._source))
+                    reader = reader_for(
+                        Head(self.path, os.pread(descriptor, HEAD_BYTES, 0), self._source, self._part)
+                    )
                     start(reader)
                 # A modification time in the future comes from a wrong clock.
                 self.changed_at = min(status.st_mtime, status.st_ctime)
@@ -71,6 +76,8 @@ class Tail:
         if self.reader is None or self._seen is None or not self.reader.resumable:
             return False
         inode, size, *_ = self._seen
+        if self.reader.is_database:
+            return status.st_ino == inode
         # The first few lines may have been too few to tell the format by.
         if size < _GUARD_BYTES or status.st_ino != inode or status.st_size <= size:
             return False

@@ -7,6 +7,9 @@ from msgspec import Struct
 from ckptd.model.run import Series
 from ckptd.model.sighting import Sighting
 
+# Times closer than this may be the work of a copy, and say nothing about what came first.
+COPY_SECONDS = 600.0
+
 
 class Clues(Struct, frozen=True, kw_only=True):
     """What is known of one checkpoint before any log is read."""
@@ -22,6 +25,8 @@ class Clues(Struct, frozen=True, kw_only=True):
     own_scores: dict[str, float] | None = None
     # The scores among those that the trainer maximises, each with what it holds if its name misleads.
     maximized: dict[str, str] = {}
+    # The scores in a small file beside it or inside it.
+    file_scores: dict[str, float] = {}
     # The numbers, and lists of numbers, that the checkpoint holds, with "/" between nested keys.
     fields: dict[str, float] = {}
     histories: dict[str, tuple[float, ...]] = {}

@@ -18,12 +18,15 @@ _DEPTH = 3
 # A listing this soon after a change may have missed another within the same tick of the clock.
 _RACY_SECONDS = 2.0
 
+DATABASE = "mlflow.db"
+# The directories of trackers hold the logs of many runs, and are not searched like others.
+_STORES = ("wandb", "mlruns")
 VERSION = re.compile(r"version_\d+")
 _LOG_WORD = re.compile(
     rf"{SPLIT}|logs?|logdir|tb|tblogs?|tensorboard|runs|summary|summaries|metrics?|events|csv|history|scores?"
     r"|scalars|results?|stats|progress|state|newbob|rates|nohup|stdout"
 )
-_CHECKPOINTS = re.compile(
+CHECKPOINTS = re.compile(
     r"(?i)(?:saved?[_-]?)?(?:checkpoints?|ckpts?|chkpts?|snapshots?|weights|(?:net-)?models?|saves?)"
     r"(?:[_-](?:dir|(?P<stage>.+)))?"
 )
@@ -33,12 +36,15 @@ _BY_NAME = re.compile(r"(?i)[^.]*|.*\.(?:json|npy|data|dat|scores)")
 _NEVER = re.compile(r"(?i)(?:vocab|merges|tokens|requirements|readme|license|latest|checkpoint_\d).*")
 
 
-class _Listing(Struct, frozen=True):
+class LogListing(Struct, frozen=True):
     mtime_ns: int | None
     logs: tuple[Path, ...] = ()
     directories: tuple[str, ...] = ()
     # It holds checkpoints, so its logs are theirs.
     is_run: bool = False
+    # The JSON and YAML files, and whether MLflow's database is there.
+    documents: frozenset[str] = frozenset()
+    has_database: bool = False
 
 
 def _is_log_like(name: str) -> bool:
@@ -61,8 +67,8 @@ def _may_be_log(name: str) -> bool:
 class LogFinder:
     def __init__(self, run: Path, root: Path) -> None:
         self._run, self._root = run, root
-        self._listings: dict[Path, _Listing] = {}
-        self._visited: dict[Path, _Listing] = {}
+        self._listings: dict[Path, LogListing] = {}
+        self._visited: dict[Path, LogListing] = {}
         self.errors: list[OSError] = []
 
     def may_read(self, path: Path) -> bool:
@@ -90,7 +96,7 @@ class LogFinder:
         logs = [
             path
             for place in places
-            for path in self._list(place).logs
+            for path in self.listing(place).logs
             if not stage or place.is_relative_to(self._run) or self._names_stage(path, stage)
         ]
         return logs, list(places)
@@ -99,48 +105,53 @@ class LogFinder:
         run, parent = self._run, self._run.parent
         yield from self._with_log_directories(run, _DEPTH, skip=own)
         for name in sorted(own):
-            if (run / name).parent != run or not _CHECKPOINTS.fullmatch(name):
+            if (run / name).parent != run or not CHECKPOINTS.fullmatch(name):
                 yield from self._with_log_directories(run / name.partition("/")[0], 1, skip=set())
         top = run
-        if _CHECKPOINTS.fullmatch(run.name) and parent != run:
+        if CHECKPOINTS.fullmatch(run.name) and parent != run:
             top = parent
             yield from self._with_log_directories(parent, _DEPTH, skip={run.name})
-        elif _CHECKPOINTS.fullmatch(parent.name) and self.may_read(parent.parent):
+        elif CHECKPOINTS.fullmatch(parent.name) and self.may_read(parent.parent):
             # `checkpoints/trial` beside `logs/trial`.
-            for name in filter(_is_log_like, self._list(parent.parent).directories):
-                if run.name in self._list(parent.parent / name).directories:
+            for name in filter(_is_log_like, self.listing(parent.parent).directories):
+                if run.name in self.listing(parent.parent / name).directories:
                     yield from self._with_log_directories(parent.parent / name / run.name, 1, skip=set())
         if VERSION.fullmatch(top.name) and self.may_read(top.parent):
-            for name in self._list(top.parent).directories:
+            for name in self.listing(top.parent).directories:
                 later = VERSION.fullmatch(name) and (len(name), name) > (len(top.name), top.name)
-                if later and not self._list(top.parent / name).is_run:
+                if later and not self.listing(top.parent / name).is_run:
                     yield top.parent / name
 
     def _with_log_directories(self, top: Path, depth: int, skip: set[str]) -> Iterator[Path]:
         """`top`, its log-like subdirectories, and all below those that is not another run."""
         yield top
-        names = self._list(top).directories
+        names = self.listing(top).directories
         level = [top / name for name in names if name not in skip and _is_log_like(name)]
         level += [top / name for name in names if name not in skip and VERSION.fullmatch(name)]
         for _ in range(depth):
             level = [each for each in level[:MAX_DIRECTORIES] if each != self._run]
-            level = [each for each in level if not self._list(each).is_run]
+            level = [each for each in level if not self.listing(each).is_run]
             yield from level
-            level = [each / name for each in level for name in self._list(each).directories]
+            level = [
+                each / name
+                for each in level
+                for name in self.listing(each).directories
+                if name not in _STORES
+            ]
 
     def _stage(self) -> str:
         """`pre` for `ckpt_pre` beside `ckpt_main`: their parent's logs may be of either."""
-        found = _CHECKPOINTS.fullmatch(self._run.name)
+        found = CHECKPOINTS.fullmatch(self._run.name)
         if not found or not found["stage"]:
             return ""
-        siblings = self._list(self._run.parent).directories
-        return found["stage"] if sum(bool(_CHECKPOINTS.fullmatch(name)) for name in siblings) > 1 else ""
+        siblings = self.listing(self._run.parent).directories
+        return found["stage"] if sum(bool(CHECKPOINTS.fullmatch(name)) for name in siblings) > 1 else ""
 
     def _names_stage(self, path: Path, stage: str) -> bool:
         relative = os.path.relpath(path, self._run.parent)
         return bool(re.search(rf"(?i)(?<![a-z\d]){re.escape(stage)}(?![a-z\d])", relative))
 
-    def _list(self, directory: Path) -> _Listing:
+    def listing(self, directory: Path) -> LogListing:
         if (listing := self._visited.get(directory)) is None:
             try:
                 status = os.stat(directory)
@@ -149,19 +160,23 @@ class LogFinder:
                     racy = time.time() - status.st_mtime < _RACY_SECONDS
                     listing = _read(directory, None if racy else status.st_mtime_ns)
             except (FileNotFoundError, NotADirectoryError):
-                listing = _Listing(None)
+                listing = LogListing(None)
             except OSError as error:
                 self.errors.append(error)
-                listing = _Listing(None)
+                listing = LogListing(None)
             self._visited[directory] = listing
         return listing
 
 
-def _read(directory: Path, mtime_ns: int | None) -> _Listing:
+def _read(directory: Path, mtime_ns: int | None) -> LogListing:
     logs, directories, is_run = [], [], os.path.isdir(home_beside(directory))
+    documents, has_database = set(), False
     with os.scandir(directory) as entries:
         for entry in entries:
             name = entry.name
+            if name.endswith((".json", ".yaml", ".yml")):
+                documents.add(name)
+            has_database |= name == DATABASE
             if name == STATE or _WEIGHTS.fullmatch(name):
                 is_run = True
             elif entry.is_dir(follow_symlinks=False):
@@ -170,4 +185,6 @@ def _read(directory: Path, mtime_ns: int | None) -> _Listing:
                     is_run |= name == "checkpoints" and bool(os.listdir(entry.path))
             elif _may_be_log(name):
                 logs.append(directory / name)
-    return _Listing(mtime_ns, tuple(sorted(logs)), tuple(sorted(directories)), is_run)
+    return LogListing(
+        mtime_ns, tuple(sorted(logs)), tuple(sorted(directories)), is_run, frozenset(documents), has_database
+    )

@@ -51,8 +51,8 @@ class Labelled(Struct, gc=False):
 
 
 class Log:
-    def __init__(self, path: Path, source: MetricSource | None) -> None:
-        self.tail = Tail(path, source)
+    def __init__(self, path: Path, source: MetricSource | None, part: str) -> None:
+        self.tail = Tail(path, source, part)
         # Counts the reads, so that what was worked out from the log can be reused until the next.
         self.version = 0
         self._is_rereading = False

@@ -3,13 +3,14 @@
 import glob
 import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from ckptd.config.sources import MetricSource
 from ckptd.discovery.scores.clues import Logs
-from ckptd.discovery.scores.finding import MAX_LOGS, LogFinder
+from ckptd.discovery.scores.finding import DATABASE, MAX_LOGS, LogFinder
 from ckptd.discovery.scores.log import Log
+from ckptd.discovery.scores.shared_logs import SharedLogs
 
 # While nothing is ranked by a score, a larger log is not worth the time that its first read takes.
 MAX_UNASKED_BYTES = 4 << 20
@@ -18,10 +19,16 @@ LogKey = tuple[Path, MetricSource | None]
 
 
 class LogSet:
-    def __init__(self, run: Path, root: Path) -> None:
-        self._run = run
-        self._finder = LogFinder(run, root)
+    def __init__(self, run: Path, finder: LogFinder) -> None:
+        self._run, self._finder = run, finder
+        self._shared = SharedLogs(run, finder)
+        # Every log that is followed, and those of them that are this run's.
+        self._followed: dict[LogKey, Log] = {}
         self.logs: dict[LogKey, Log] = {}
+        # All that were found, read or not.
+        self.found: list[LogKey] = []
+        # How a table would name each shared log that has scores, but that nothing shows to be this run's.
+        self.unclaimed: list[str] = []
         self.directories: tuple[Path, ...] = ()
         # Logs and directories that are there, but could not be read.
         self.failures: dict[LogKey, str] = {}
@@ -33,12 +40,15 @@ class LogSet:
         logs: Logs,
         own: set[str],
         numbers: Callable[[], Sequence[int]],
-        *,
-        ranked: bool,
+        wanted: Collection[str],
+        span: tuple[float, float],
     ) -> None:
-        self.warnings = []
+        """`wanted` holds the metrics that are ranked by, and `span` the oldest and the newest save's time."""
+        self.warnings, ranked = [], bool(wanted)
         paths, places = self._finder.find(logs.directories if logs.usable else (), own)
         self.failures = {(Path(each.filename), None): str(each.strerror) for each in self._finder.errors}
+        if logs.usable:
+            self._shared.find(set(places), wanted, span, far=ranked)
         entries: list[LogKey] = []
         for source in sources:
             entries += [(path, source) for path in self._matches(source)]
@@ -51,17 +61,33 @@ class LogSet:
             self.warnings.append(
                 f"only {MAX_LOGS} of {len(entries)} logs are read: name the right one in [[watch.metrics]]"
             )
-        known, self.logs = self.logs, {}
-        for entry in entries[:MAX_LOGS]:
+        shared = [path for each in self._shared.candidates for path in each.logs if path not in configured]
+        known, self._followed = self._followed, {}
+        self.found = [*entries[:MAX_LOGS], *((path, None) for path in shared)]
+        for entry in self.found:
             try:
                 if log := self._current(entry, known.get(entry), numbers, ranked):
-                    self.logs[entry] = log
+                    self._followed[entry] = log
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except OSError as error:
                 self.failures[entry] = str(error.strerror)
+        read = {path: self._followed[path, None] for path in shared if (path, None) in self._followed}
+        chosen = self._shared.chosen(read, span)
+        others = read.keys() - {path for each in chosen for path in each.logs}
+        self.logs = {
+            entry: log for entry, log in self._followed.items() if entry[1] or entry[0] not in others
+        }
+        self.unclaimed = [
+            os.path.relpath(each.pattern, self._run)
+            for each in self._shared.candidates
+            if not chosen and any(path in read and read[path].segments for path in each.logs)
+        ]
+        places += [*self._shared.stores, *(each.directory for each in chosen or self._shared.candidates)]
         self.directories = tuple(
-            each for each in dict.fromkeys(places) if each != self._run and self._finder.may_read(each)
+            each
+            for each in dict.fromkeys(places)
+            if each != self._run and each.name != DATABASE and self._finder.may_read(each)
         )
 
     def _matches(self, source: MetricSource) -> list[Path]:
@@ -74,6 +100,8 @@ class LogSet:
         self, entry: LogKey, log: Log | None, numbers: Callable[[], Sequence[int]], ranked: bool
     ) -> Log | None:
         path, source = entry
+        # One run of a database is named as if it were a file in it.
+        path, part = (path.parent, path.name) if path.parent.name == DATABASE else (path, "")
         status = os.stat(path)
         if log and log.tail.is_current(status):
             return log
@@ -88,6 +116,6 @@ class LogSet:
                 self.warnings.append(f"{path} is not read, since it leads out of the watched directory")
             return None
         if log is None or log.tail.path != target:
-            log = Log(target, source)
+            log = Log(target, source, part)
         log.read(numbers)
         return log

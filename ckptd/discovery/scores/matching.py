@@ -6,9 +6,10 @@ from itertools import takewhile
 
 from msgspec import Struct
 
+from ckptd.discovery.scores.clues import COPY_SECONDS
 from ckptd.discovery.scores.log import LABEL
 from ckptd.discovery.scores.offsets import agree
-from ckptd.discovery.scores.restarts import COPY_SECONDS, Timeline
+from ckptd.discovery.scores.restarts import Timeline
 from ckptd.discovery.scores.saves import KnownSave, Saves
 from ckptd.discovery.scores.segment import Segment, Unclear, same
 from ckptd.discovery.scores.source import FileSegment, ScoreSource, Track

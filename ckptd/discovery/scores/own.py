@@ -57,6 +57,11 @@ def field_scores(clues: Clues, wanted: Collection[str]) -> dict[str, float]:
     return scores
 
 
+def is_score_in_file(key: str, wanted: Collection[str]) -> bool:
+    """A file of scores may hold the whole config too, so only a name that is known or wanted counts."""
+    return key.casefold() in wanted or (names_a_score(key) and _is_score_field(key))
+
+
 def is_listed(name: str, wanted: Collection[str]) -> bool:
     return not is_running_best(name) or name.casefold() in wanted
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import pairwise
 
+from ckptd.discovery.scores.clues import COPY_SECONDS
 from ckptd.discovery.scores.numbering import Numbering, stride_of
-from ckptd.discovery.scores.restarts import COPY_SECONDS
 from ckptd.discovery.scores.saves import Saves
 from ckptd.discovery.scores.segment import Segment
 from ckptd.discovery.scores.source import ScoreSource, Track

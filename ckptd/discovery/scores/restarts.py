@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
+from ckptd.discovery.scores.clues import COPY_SECONDS
 from ckptd.discovery.scores.saves import KnownSave, Saves
 from ckptd.discovery.scores.source import FileSegment
 
-# Times closer than this may be the work of a copy, and say nothing about what came first.
-COPY_SECONDS = 600.0
 _FLUSH_SECONDS = 5.0
 
 

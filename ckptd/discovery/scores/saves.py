@@ -79,7 +79,7 @@ class Saves:
                     provisional=memory.provisional,
                     stale=unpacked(memory.stale),
                     stale_fingerprint=memory.stale_fingerprint,
-                    own=field_scores(its_clues, wanted),
+                    own=its_clues.file_scores | field_scores(its_clues, wanted),
                 )
                 self.all.append(save)
                 latest = max(latest, checkpoint.time)

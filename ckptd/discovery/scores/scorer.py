@@ -1,5 +1,6 @@
 """Gives a run's checkpoints their scores, scan after scan."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -10,13 +11,16 @@ from msgspec.structs import replace
 from ckptd.config.policy import Policy
 from ckptd.discovery.scores.choice import Choice
 from ckptd.discovery.scores.clues import Clues, Logs, ScoredRun
+from ckptd.discovery.scores.finding import DATABASE, LogFinder
 from ckptd.discovery.scores.log_set import LogSet
 from ckptd.discovery.scores.ownership import Ownership
 from ckptd.discovery.scores.saves import Saves, numbers_of
+from ckptd.discovery.scores.score_files import ScoreFiles
 from ckptd.discovery.scores.source import configured_name, source_name, sources_of
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.sighting import Sighting
+from ckptd.model.text import listed
 
 
 class Scorer:
@@ -24,7 +28,8 @@ class Scorer:
 
     def __init__(self, run: Path, root: Path) -> None:
         self._run = run
-        self._log_set = LogSet(run, root)
+        finder = LogFinder(run, root)
+        self._log_set, self._score_files = LogSet(run, finder), ScoreFiles(run, finder)
         self._policy: Policy | None = None
         self._wanted: frozenset[str] = frozenset()
         self._last: tuple[tuple[object, ...], ScoredRun] | None = None
@@ -47,11 +52,26 @@ class Scorer:
             self._wanted = frozenset(metric.name.casefold() for metric in policy.wanted_metrics)
         numbers = cache(lambda: _possible_rows(policy, checkpoints, clues, before))
         own = {each.name.rpartition("/")[0] for each in checkpoints if not each.name.startswith(STATE)} - {""}
-        log_set = self._log_set
+        log_set, files = self._log_set, self._score_files
+        times = [each.time for each in checkpoints]
         for is_retry in (False, True):
-            log_set.refresh(policy.metrics, logs, own, numbers, ranked=bool(self._wanted))
+            log_set.refresh(policy.metrics, logs, own, numbers, self._wanted, (min(times), max(times)))
+            files.refresh(checkpoints, self._wanted)
+            with_files = {
+                name: replace(clues.get(name, Clues()), file_scores=each)
+                for name, each in files.scores.items()
+            }
+            clues = {**clues, **with_files}
             versions = [(log, log.version) for log in log_set.logs.values()]
-            state = (versions, log_set.failures, log_set.warnings, log_set.directories)
+            state = (
+                versions,
+                log_set.failures,
+                log_set.warnings,
+                log_set.directories,
+                log_set.unclaimed,
+                files.changed_at,
+                files.settles_at,
+            )
             given = (
                 policy.wanted_metrics,
                 policy.metrics,
@@ -93,6 +113,7 @@ class Scorer:
         updated = dict(sightings)
         warnings = list(self._log_set.warnings)
         suppliers: set[str] = set()
+        origins: set[str] = set()
         logs, matched = self._log_set.logs, set()
         for key, group in groups.items():
             saves = Saves(
@@ -109,6 +130,7 @@ class Scorer:
             warnings += choice.warnings
             if choice.is_matched:
                 matched.add(key)
+            origins |= {one.log for one in choice.alignments.values()}
             suppliers |= {
                 one.log for name, one in choice.alignments.items() if name.casefold() in self._wanted
             }
@@ -127,7 +149,19 @@ class Scorer:
                     updated[name] = replace(updated[name], scores=stored)
         found = {name.casefold() for name in {name for each in scored.values() for name in each.metrics}}
         is_lacking = bool(self._wanted - found)
-        settling = [log.tail.settles_at for log in logs.values() if self._wanted]
+        files = self._score_files
+        # A log that has been emptied, or was not read this time, is still where the stored scores came from.
+        read = [
+            path.parent if path.parent.name == DATABASE else path
+            for entry in self._log_set.found
+            for path, log in [(entry[0], logs.get(entry))]
+            if (log and (log.segments or log.labelled))
+            or (origins and source_name(self._run, entry) in origins)
+        ]
+        changes = [
+            log.tail.changed_at for entry, log in logs.items() if source_name(self._run, entry) in suppliers
+        ]
+        settling = [files.settles_at] + [log.tail.settles_at for log in logs.values() if self._wanted]
         return ScoredRun(
             series=tuple(
                 replace(each, checkpoints=tuple(scored[one.name] for one in each.checkpoints))
@@ -136,17 +170,8 @@ class Scorer:
             sightings=updated,
             warnings=tuple(dict.fromkeys(warnings + self._problems(suppliers, is_lacking))),
             log_directories=self._log_set.directories,
-            log_files=tuple(
-                dict.fromkeys(path for (path, _), log in logs.items() if log.segments or log.labelled)
-            ),
-            logs_changed_at=max(
-                (
-                    log.tail.changed_at
-                    for entry, log in logs.items()
-                    if source_name(self._run, entry) in suppliers
-                ),
-                default=0.0,
-            ),
+            log_files=tuple(dict.fromkeys(read + files.files)),
+            logs_changed_at=max([files.changed_at, *changes]),
             logs_settle_at=min(filter(None, settling), default=None),
             matched=frozenset(matched),
             doubt=self._doubt(suppliers, is_lacking),
@@ -162,6 +187,12 @@ class Scorer:
                 problem = "no row has a score; check step and regex in [[watch.metrics]]"
             if problem and (settings or is_lacking or source_name(self._run, entry) in suppliers):
                 problems.append(f"{os.path.relpath(path, self._run)}: {problem}")
+        if is_lacking and (unclaimed := self._log_set.unclaimed):
+            problems.append(
+                f"nothing shows that {listed(unclaimed, 3)} measured this run: if the first did, "
+                f"put `metrics = [{{ file = {json.dumps(unclaimed[0], ensure_ascii=False)} }}]` "
+                "in the run's ckptd.toml"
+            )
         if is_lacking and self._policy:
             present = {settings for _, settings in (*self._log_set.logs, *self._log_set.failures)}
             problems += [

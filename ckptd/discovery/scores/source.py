@@ -26,6 +26,8 @@ _VARYING = re.compile(
     r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d[^/]*|\d{4}-\d\d-\d\d[-_T:.\d]*\d|\d{6,}(?:[-_]\d+)*|(?<=slurm-)\d+"
     r"|\.\d{1,3}(?=(?:\.log)?$)"
 )
+# A training that is resumed may get a new run in its tracker.
+_TRACKER_RUN = re.compile(r"(?<=wandb/)[^/]+/[^/]+\.wandb$|(?<=/)[0-9a-f]{32}(?=/metrics/|$)")
 _NUMBERED_GROUP = re.compile(rf"(?:{GROUP})_?\d+")
 
 
@@ -90,7 +92,7 @@ def source_name(run: Path, entry: LogKey) -> str:
     path, settings = entry
     if settings:
         return configured_name(settings)
-    relative = os.path.relpath(path, run)
+    relative = _TRACKER_RUN.sub("*", os.path.relpath(path, run))
     directory, _, name = relative.rpartition("/")
     if VERSION.fullmatch(path.parent.name):
         directory = "version_*"
