@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -24,7 +25,6 @@ from ckptd.discovery.reader import Reader
 from ckptd.discovery.references import References
 from ckptd.discovery.scores.clues import Logs, ScoredRun
 from ckptd.discovery.scores.own import field_counters
-from ckptd.discovery.scores.scorer import Scorer
 from ckptd.discovery.series import labels_of, rewind_warnings, split_series, with_needs
 from ckptd.discovery.set_aside import SetAside
 from ckptd.discovery.settling import Settling
@@ -35,6 +35,9 @@ from ckptd.discovery.unfinished import unfinished_saves
 from ckptd.model.layout import CAPTURED, locate
 from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.sighting import History, Sighting
+
+if TYPE_CHECKING:
+    from ckptd.discovery.scores.scorer import Scorer
 
 # A directory of more files than this, none a checkpoint, is listed again only when its entries change.
 MANY_FILES = 1000
@@ -58,7 +61,7 @@ class Scanner:
         self.reader = Reader(run, cache)
         self.records = ParsedFiles(run)
         self.settling = Settling()
-        self.scorer = Scorer(run, root)
+        self.scorer: Scorer | None = None
         self.built: dict[str, BuiltCheckpoint] = {}
         # The last scan of a large directory with no checkpoints, and the directory's time and policy then.
         self._data: tuple[tuple[int, Policy], Run] | None = None
@@ -106,7 +109,8 @@ class Scanner:
         if _may_drop_caches(run):
             self.built = {}
             self.reader.pack()
-            self.scorer.rest()
+            if self.scorer:
+                self.scorer.rest()
         return run
 
     def dump_cache(self) -> object | None:
@@ -204,6 +208,10 @@ class _Scan:
         for trainer, view in views:
             trainer.correct_clues(view.over(series), clues)
         logs = views[0][0].logs(views[0][1].over(series)) if views else Logs()
+        # Imported here, since `ckptd latest` reads no logs and has to start quickly.
+        from ckptd.discovery.scores.scorer import Scorer
+
+        self.scanner.scorer = self.scanner.scorer or Scorer(self.path, self.scanner.root)
         return self.scanner.scorer.score(
             self.policy, series, clues, logs, self.timeline.before, self.timeline.sightings
         )

@@ -156,10 +156,12 @@ def row_of(
 
 
 def _value(cell: object, mark: str, *, whole: bool) -> float | None:
-    if not isinstance(cell, str):
+    if type(cell) is not str:
         return number(cell)
-    value = None if mark == "," else number(cell)
-    return decimal(cell, mark, whole=whole) if value is None else value
+    try:
+        return float(cell) if mark != "," else decimal(cell, mark, whole=whole)
+    except ValueError:
+        return decimal(cell, mark, whole=whole)
 
 
 def _take_texts(row: LogRow, texts: list[tuple[str, str]], *, may_label: bool) -> None:
