@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from ckptd.discovery.assembly import Group
 from ckptd.discovery.clocks import corrected_times, is_ahead
 from ckptd.discovery.entries import Place
-from ckptd.discovery.names import sort_names
+from ckptd.discovery.names import Numbered, sort_names
 from ckptd.discovery.reading import Reading
-from ckptd.discovery.rewinds import follow, in_step_order
+from ckptd.discovery.rewinds import ARRIVALS_REMEMBERED, follow, in_step_order
 from ckptd.model.run import Checkpoint, State, digest
 from ckptd.model.sighting import Arrival, History, Sighting
 
@@ -27,6 +27,8 @@ class Timeline:
     ) -> None:
         self.before, self._copied = before, copied
         self.sightings: dict[str, Sighting] = {}
+        # What was there at the last scan and is gone, by the last part of its series' key.
+        self._removed: dict[str, list[Numbered]] = {}
         self._histories, self.series_keys = dict(histories), histories.keys()
 
     def sight(self, name: str, reading: Reading) -> Sighting:
@@ -59,26 +61,21 @@ class Timeline:
             left_at = 0.0 if each.superseded_at in wrong else each.superseded_at
             self.sightings[name] = replace(each, time=corrected.get(name, each.time), superseded_at=left_at)
 
-    def ordinals_of_removed(self, present: Collection[str], patterns: Sequence[str]) -> dict[str, int]:
-        """The highest ordinal among the sightings of what is gone, by the last part of its series' key."""
-        ordinals = {
-            name.rpartition("/")[2]: self.before[name].ordinal for name in self.before.keys() - present
-        }
-        families = sort_names(ordinals, patterns).families
-        return {key: max(ordinals[member.name] for member in each.members) for key, each in families.items()}
+    def find_removed(self, present: Collection[str], patterns: Sequence[str]) -> None:
+        names = {name.rpartition("/")[2]: name for name in self.before.keys() - present}
+        for key, family in sort_names(names, patterns, self.series_keys).families.items():
+            self._removed[key] = [replace(each, name=names[each.name]) for each in family.members]
 
-    def take_in(
-        self, group: Group, checkpoints: Sequence[Checkpoint], highest: int
-    ) -> tuple[list[Checkpoint], History]:
-        """Number the saves that have become complete, from `highest` on, and find the rewinds among them."""
+    def take_in(self, group: Group, checkpoints: Sequence[Checkpoint]) -> tuple[list[Checkpoint], History]:
+        """Number the saves that have become complete, and find the rewinds among them."""
         fingerprints = {
             name: save.item.reading.fingerprint
             for save in group.saves
             if not self.sightings[name := save.item.entry.name].fingerprint
         }
-        highest = max(
-            [highest, *(self.before[each.name].ordinal for each in checkpoints if each.name in self.before)]
-        )
+        removed = self._removed.get(group.key.rpartition("/")[2], [])
+        names = [*(each.name for each in checkpoints), *(each.name for each in removed)]
+        highest = max((self.before[name].ordinal for name in names if name in self.before), default=0)
         # An unfinished save carries the count, in case the trainer has already removed all the others.
         new = (each for each in checkpoints if each.name in fingerprints)
         for each in sorted(new, key=lambda each: each.state is not State.COMPLETE):
@@ -91,29 +88,31 @@ class Timeline:
             replace(each, ordinal=self.sightings[each.name].ordinal) if each.name in fingerprints else each
             for each in checkpoints
         ]
-        self._histories[group.key] = self._follow(self._histories.get(group.key), numbered, fingerprints)
-        return numbered, self._histories[group.key]
-
-    def _follow(
-        self, history: History | None, checkpoints: Sequence[Checkpoint], new: Collection[str]
-    ) -> History:
         arrivals = [
-            _arrival(each) for each in checkpoints if each.name in new and each.state is State.COMPLETE
+            _arrival(each) for each in numbered if each.name in fingerprints and each.state is State.COMPLETE
         ]
-        steps = {each.name: each.step for each in checkpoints}
+        history, steps = self._histories.get(group.key), {each.name: each.step for each in numbered}
         # Where a step is made of two numbers in a name, it depends on the other names, and so can change.
         if history is None or any(steps.get(each.name, each.step) != each.step for each in history.arrivals):
-            known = [
-                each
-                for each in checkpoints
-                if not (each.name in new or self.sightings[each.name].superseded_at)
-            ]
-            earlier = list(map(_arrival, known))
-            # Ordinals that rise with the steps show that an earlier scan took these saves for one training's.
-            is_judged = all(first.ordinal < second.ordinal for first, second in pairwise(known))
-            history = History(tuple(in_step_order(earlier)) if is_judged else ())
-            arrivals += () if is_judged else earlier
-        return follow(history, arrivals, checkpoints, self.sightings)
+            earlier = [_arrival(each) for each in numbered if each.name not in fingerprints]
+            earlier += (
+                Arrival(each.name, each.step, self.before[each.name].time, 0)
+                for each in removed
+                if each.counters
+            )
+            history, unjudged = self._first_history(earlier)
+            arrivals += unjudged
+        self._histories[group.key] = history = follow(history, arrivals, numbered, self.sightings)
+        return numbered, history
+
+    def _first_history(self, earlier: Sequence[Arrival]) -> tuple[History, list[Arrival]]:
+        """A history made from sightings alone, and the saves whose order has still to be judged."""
+        live = [each for each in earlier if not self.before[each.name].superseded_at]
+        ordinals = [self.before[each.name].ordinal for each in sorted(live, key=lambda each: each.step)]
+        # Ordinals that rise with the steps show that an earlier scan took these saves for one training's.
+        if all(first < second for first, second in pairwise(ordinals)):
+            return History(tuple(in_step_order(live)[-ARRIVALS_REMEMBERED:])), []
+        return History(), live
 
     def sightings_to_keep(self, places: Sequence[Place]) -> dict[str, Sighting]:
         """Until a new save under an old name is complete, a failed read may be all that has changed."""

@@ -143,12 +143,8 @@ class _Scan:
             if saves[name].state is State.COMPLETE:
                 saves[name].state, saves[name].problem = State.INCOMPLETE, problem
         labels = labels_of([group.key for group in found.series])
-        counts = self.timeline.ordinals_of_removed(saves, self.policy.pattern)
-        series = tuple(
-            each
-            for group in found.series
-            for each in self._series(group, labels[group.key], counts.get(group.key.rpartition("/")[2], 0))
-        )
+        self.timeline.find_removed(saves, self.policy.pattern)
+        series = tuple(each for group in found.series for each in self._series(group, labels[group.key]))
         scored = (
             self._score(series, views)
             if read_logs
@@ -260,7 +256,7 @@ class _Scan:
     def _locate(self, relative: str) -> Path:
         return locate(self.path, self.home, relative)
 
-    def _series(self, group: Group, label: str, highest: int) -> list[Series]:
+    def _series(self, group: Group, label: str) -> list[Series]:
         sightings = self.timeline.sightings
         sightings |= {save.item.entry.name: self._sight(save) for save in group.saves}
         self.timeline.correct_times(group, self._locate)
@@ -276,7 +272,7 @@ class _Scan:
                 checkpoint = replace(checkpoint, needed=("exclude matches a file in it",))
             checkpoints.append(checkpoint)
         checkpoints.sort(key=lambda each: (each.step, each.time))
-        checkpoints, history = self.timeline.take_in(group, checkpoints, highest)
+        checkpoints, history = self.timeline.take_in(group, checkpoints)
         return split_series(group, label, checkpoints, sightings, history)
 
     def _by_training(

@@ -109,6 +109,10 @@ class Series(Struct, frozen=True, kw_only=True):
     # Its latest rewinds, also those that left behind only saves that are gone.
     rewinds: tuple[Rewind, ...] = ()
 
+    def has_left(self, step: int, time: float) -> bool:
+        """Whether a rewind has left behind the save with this step and time."""
+        return any(rewind.leaves(step, time) for rewind in self.rewinds)
+
 
 class Run(Struct, frozen=True, kw_only=True):
     path: Path

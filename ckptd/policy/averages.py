@@ -14,7 +14,7 @@ from ckptd.model.run import Checkpoint, Run, Series, State, digest
 from ckptd.model.stored import Accumulator
 from ckptd.model.text import counted
 from ckptd.policy.health import CheckedSeries
-from ckptd.policy.selection import Selection, rewound, select
+from ckptd.policy.selection import Selection, select
 from ckptd.policy.situation import Situation
 
 # A running average folds a long history in pieces, so that a crash loses little work.
@@ -191,8 +191,9 @@ def _accumulator(
     if found is None or found.settings != folding or not found.folded:
         return None
     highest = max(found.folded, key=lambda each: each.step)
-    latest = max(each.time for each in found.folded)
-    if rewound(checked, highest.step, latest) or _left_behind(run) & {each.identity for each in found.folded}:
+    if checked.series.has_left(highest.step, highest.time) or _left_behind(run) & {
+        each.identity for each in found.folded
+    }:
         return None
     return found
 
@@ -203,7 +204,7 @@ def _is_of_earlier_training(run: Run, checked: CheckedSeries, published: Output,
     if any(each.identity in manifest.identities for each in run.checkpoints):
         return False
     last = max((step for step in manifest.steps if step is not None), default=-1)
-    restarted = any(each.step <= last and each.time > manifest.newest for each in checked.usable)
+    restarted = checked.series.has_left(last, manifest.newest)
     return restarted or (emptied_at is not None and manifest.newest <= emptied_at)
 
 
@@ -212,7 +213,7 @@ def _lost_inputs(run: Run, checked: CheckedSeries, published: Output, count: int
     manifest = published.manifest
     before = manifest.candidates or manifest.identities
     steps = [step for step in manifest.steps if step is not None]
-    if count >= len(before) or not steps or rewound(checked, max(steps), manifest.newest):
+    if count >= len(before) or not steps or checked.series.has_left(max(steps), manifest.newest):
         return False
     bad = {each.identity for each in checked.diverged} | _left_behind(run)
     bad |= {each.identity for each in checked.series.checkpoints if each.name in checked.damaged}

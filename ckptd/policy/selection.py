@@ -9,8 +9,6 @@ from ckptd.model.run import Checkpoint
 from ckptd.model.stored import Accumulator
 from ckptd.policy.health import CheckedSeries, ranked
 
-REWIND_AFTER = 600.0
-
 
 class Selection(Struct, frozen=True):
     # Oldest first. For a running average, those still to fold.
@@ -57,8 +55,3 @@ def _unfolded(
             if checked.fills_place(checkpoint):
                 folded.add(checkpoint.step)
                 highest = checkpoint.step
-
-
-def rewound(checked: CheckedSeries, step: int, time: float) -> bool:
-    """Whether the series has gone back since its newest checkpoint had this step and time."""
-    return any(each.step < step and each.time > time + REWIND_AFTER for each in checked.usable)

@@ -118,6 +118,13 @@ def test_a_restart_is_noticed_when_the_earlier_saves_are_only_remembered(tmp_pat
     assert [each.step for each in saves.run.series[0].rewinds] == [1]
 
 
+def test_sightings_alone_remember_enough_for_that(tmp_path):
+    saves = Saves(tmp_path, True).add(49, 50)
+    saves.remove(49, 50)
+    save(tmp_path / "epoch_1.pt")
+    assert [each.step for each in scan(tmp_path, saves.run.sightings).series[0].rewinds] == [1]
+
+
 def test_a_checkpoint_that_comes_back_from_before_a_restart_is_left_behind(tmp_path):
     saves = Saves(tmp_path, True).add(48, 49)
     sighting = saves.run.sightings["epoch_48.pt"]
