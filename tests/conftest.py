@@ -3,11 +3,13 @@ import signal
 import subprocess
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from tests.support import Daemon
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# Shrinking a history on a real disk takes minutes: `--hypothesis-profile no-shrink` reports it as it is.
+settings.register_profile("no-shrink", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
 
 
