@@ -1,8 +1,7 @@
 """`ckptd.best` and `ckptd.latest`: one path, for scripts."""
 
-import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal, overload
@@ -17,6 +16,7 @@ from ckptd.model.health import Health
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.text import listed
+from ckptd.policy import evaluations
 from ckptd.policy.health import CheckedSeries, checked_series, ranked
 from ckptd.survey.survey import Survey
 
@@ -180,14 +180,41 @@ def is_slimmed(survey: Survey, path: Path) -> bool:
     )
 
 
+def _scored_averages(survey: Survey, metric: Metric, series: str | None) -> dict[Path, dict[str, float]]:
+    return {
+        path: output.manifest.metrics
+        for path, output in survey.context.outputs.items()
+        if output.intact
+        and (series is None or path.name.startswith(f"{series}."))
+        and metric.ranks(output.manifest.metrics)
+    }
+
+
+def notes_on_best(
+    survey: Survey, by: str | None, include_averages: bool, series: str | None
+) -> Iterator[str]:
+    """What qualifies the answer where the trainer and `evaluate` both give scores."""
+    metric = metric_for(survey, by)
+    yield from (note.text for note in evaluations.notes(survey.plan.run, [metric]))
+    checkpoints = ranked((each for checked in series_of(survey, series) for each in checked.usable), metric)
+    has_rivals = any(metric.ranks(each.only_evaluated) for each in checkpoints)
+    has_rivals |= include_averages and bool(_scored_averages(survey, metric, series))
+    if has_rivals and checkpoints and not checkpoints[0].evaluated:
+        yield (
+            f"evaluate has not scored {checkpoints[0].name}, so what only it scored cannot be compared "
+            "with that: `ckptd watch` with evaluate set scores it"
+        )
+
+
 def best_in(survey: Survey, by: str | None, include_averages: bool, series: str | None) -> Path:
     metric = metric_for(survey, by)
     checkpoints = ranked((each for checked in series_of(survey, series) for each in checked.usable), metric)
-    models = {survey.run.locate(each.path): metric.score(each.metrics) for each in checkpoints[:1]}
-    for path, output in survey.context.outputs.items() if include_averages else ():
-        if output.intact and (series is None or path.name.startswith(f"{series}.")):
-            models[path] = metric.score(output.manifest.metrics)
-    scores = {path: score for path, score in models.items() if score is not None and not math.isnan(score)}
+    models = {survey.run.locate(each.path): each.metrics for each in checkpoints[:1]}
+    averages = _scored_averages(survey, metric, series) if include_averages else {}
+    # Only `evaluate` scores averages, so they compete with checkpoints on its scale or not at all.
+    if averages and all(metric.score(each.evaluated) is not None for each in checkpoints[:1]):
+        models = {survey.run.locate(each.path): each.evaluated for each in checkpoints} | averages
+    scores = {path: score for path, each in models.items() if (score := metric.score(each)) is not None}
     if not scores:
         notes = [f"nothing in {survey.run.path} has a score for {metric.name}. {metrics_found(survey)}"]
         raise CkptdError("\n".join([*notes, *survey.run.warnings]))

@@ -98,7 +98,9 @@ class _Look:
                 doubt = doubt or foreign(directory, root.watch) or surveyor.why_no_home()
             if self._by:
                 # Only a metric that is wanted is read from every source, and explained where it is missing.
-                keep = policy.keep.model_copy(update={"best_by": (str(Metric.parse(self._by)),)})
+                # The policy's own come first, since a bare number from `evaluate` stands for the first.
+                wanted = dict.fromkeys(map(str, (*policy.wanted_metrics, Metric.parse(self._by))))
+                keep = policy.keep.model_copy(update={"best_by": tuple(wanted)})
                 policy = policy.model_copy(update={"keep": keep})
             stricter = bool(
                 owner and not policies and is_stricter(policy, recorded_policies(owner, surveyor.path)[0])

@@ -10,6 +10,7 @@ from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import Combine, Order, Outcome
 from ckptd.model.layout import STATE
+from ckptd.model.run import Checkpoint
 from ckptd.model.stored import Accumulator, Folded, Manifest
 from ckptd.store import accumulators, outputs
 from ckptd.store.outputs import Occupant
@@ -27,7 +28,10 @@ class AverageKind(JobKind[Combine]):
         out = staging / STAGED_OUTPUT / Path(job.output).name
         work.evaluations |= job.evaluations
         maker = AverageMaker(
-            [Candidate(work.source(each), each.identity, each.step, each.metrics) for each in job.inputs],
+            [
+                Candidate(work.source(each), each.identity, each.step, _on_one_scale(job, each))
+                for each in job.inputs
+            ],
             out,
             job.recipe,
             job.evaluator,
@@ -131,3 +135,10 @@ def _publish(daemon: ActingDaemon, run: RunDirectory, order: Order, job: Combine
     if aside:
         reason = "it is not the average that ckptd watch left there"
         daemon.say("warning", "set aside", output=job.output, now_at=str(aside), reason=reason)
+
+
+def _on_one_scale(job: Combine, checkpoint: Checkpoint) -> dict[str, float]:
+    """The trainer's scores, unless some input has only those of `evaluate`."""
+    metric = job.recipe.metric
+    is_mixed = metric is not None and any(metric.ranks(each.only_evaluated) for each in job.inputs)
+    return checkpoint.evaluated if is_mixed else checkpoint.metrics

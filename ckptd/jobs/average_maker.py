@@ -161,8 +161,11 @@ class AverageMaker:
     def _greedy(self, metric: Metric) -> Choice:
         """Model soups (arXiv 2203.05482). The best candidate is evaluated too, so that like meets like."""
 
+        # Scores from elsewhere order the candidates only if all have one.
+        are_scored = all(metric.score(each.metrics) is not None for each in self._candidates)
+
         def rank(position: int) -> tuple[tuple[bool, float], int]:
-            score = metric.score(self._candidates[position].metrics)
+            score = metric.score(self._candidates[position].metrics) if are_scored else None
             return metric.badness(self._score((position,), metric) if score is None else score), -position
 
         soup: Choice = ()

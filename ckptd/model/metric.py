@@ -124,6 +124,10 @@ class Metric(Struct, frozen=True):
         found = [value for name, value in metrics.items() if name.casefold() == wanted]
         return found[0] if len(found) == 1 else None
 
+    def ranks(self, metrics: Mapping[str, float]) -> bool:
+        """There is a score, and it is finite. An infinite one comes from a fault, whichever its sign."""
+        return (score := self.score(metrics)) is not None and math.isfinite(score)
+
     @property
     def has_usual_direction(self) -> bool:
         """The direction is the one that the name suggests, so the user may not have thought about it."""

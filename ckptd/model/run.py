@@ -65,6 +65,9 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     starts_anew: bool = False
 
     metrics: dict[str, float] = {}
+    # What `evaluate` said of it, and those of these scores that fill gaps in `metrics`.
+    evaluated: dict[str, float] = {}
+    only_evaluated: dict[str, float] = {}
     # Metrics for which it has no score, though the log has scores on both sides of its step.
     skipped: tuple[str, ...] = ()
     # The trainer's own record shows that no further score is coming.

@@ -42,6 +42,13 @@ class Captured(Struct, frozen=True):
     number: int
 
 
+class EvaluatedBy(Struct, frozen=True):
+    """An `evaluate` command, and the metric that a bare number from it stands for."""
+
+    command: tuple[str, ...]
+    metric: str
+
+
 class Facts(Stored, frozen=True, kw_only=True):
     """`facts.json`: what scans and workers found out."""
 
@@ -56,6 +63,8 @@ class Facts(Stored, frozen=True, kw_only=True):
     diverged_at: dict[str, int] = {}
     # By `Evaluator.key`.
     evaluations: dict[str, dict[str, float]] = {}
+    # The command that was set last. It is never run from here, and only finds its results.
+    evaluated_by: EvaluatedBy | None = None
     # By checkpoint identity: where its verified copy is.
     archived: dict[str, str] = {}
     # By the overwritten file's name.

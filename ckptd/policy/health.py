@@ -1,5 +1,6 @@
 """Which checkpoints of a series may fill a place, and which are known to be healthy."""
 
+import heapq
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -75,14 +76,25 @@ class CheckedSeries(Struct, frozen=True, kw_only=True):
 
 
 def ranked(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
-    """Those with a score, best first. Of two equal scores the later ranks first."""
-    scored = [(metric.score(checkpoint.metrics), checkpoint) for checkpoint in checkpoints]
-    keyed = [
-        ((metric.badness(score), -checkpoint.step, -checkpoint.time, checkpoint.name), checkpoint)
-        for score, checkpoint in scored
-        if score is not None
-    ]
-    return [checkpoint for _, checkpoint in sorted(keyed, key=lambda pair: pair[0])]
+    """Those with a finite score, best first. Of two equal scores the later ranks first.
+
+    The trainer's scores give the order of those that it scored. One that only `evaluate` scored goes before
+    such a checkpoint if `evaluate` scored that worse.
+    """
+
+    def place(checkpoint: Checkpoint, scores: dict[str, float]) -> tuple[object, ...]:
+        score = metric.score(scores)
+        if score is None:
+            return ()
+        return metric.badness(score), -checkpoint.step, -checkpoint.time, checkpoint.name
+
+    scored = (each for each in checkpoints if metric.ranks(each.metrics))
+    order = sorted(scored, key=lambda each: place(each, each.metrics))
+    evaluated = [each for each in order if each.only_evaluated and metric.ranks(each.only_evaluated)]
+    if not evaluated:
+        return order
+    others = [each for each in order if not metric.ranks(each.only_evaluated)]
+    return list(heapq.merge(others, evaluated, key=lambda each: place(each, each.evaluated)))
 
 
 def checked_series(run: Run, series: Series, facts: Facts, verify: str) -> CheckedSeries:

@@ -6,13 +6,14 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptd.model.context import Context, Shortage
-from ckptd.model.jobs import AnyJob, Archive, Capture, Evaluate, Evaluator, Slim, Snapshot, Verify
+from ckptd.model.context import Shortage
+from ckptd.model.jobs import AnyJob, Archive, Capture, Evaluate, Slim, Snapshot, Verify
 from ckptd.model.plan import Decision
-from ckptd.model.run import Checkpoint, Run, State
+from ckptd.model.run import Checkpoint, State
 from ckptd.model.stored import Failure
 from ckptd.policy import protections
 from ckptd.policy.averages import Planned, evaluator_of
+from ckptd.policy.evaluations import unevaluated
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.situation import Situation
 
@@ -70,23 +71,6 @@ def admit(situation: Situation, jobs: Iterator[AnyJob]) -> Admission:
     return admission
 
 
-def with_evaluations(run: Run, context: Context, evaluator: Evaluator | None) -> Run:
-    """Fill the gaps in the trainer's scores with those of `evaluate`."""
-    if evaluator is None:
-        return run
-
-    def scored(checkpoint: Checkpoint) -> Checkpoint:
-        result = context.facts.evaluations.get(evaluator.key(checkpoint.identity))
-        return (
-            replace(checkpoint, metrics=evaluator.named(result) | checkpoint.metrics)
-            if result
-            else checkpoint
-        )
-
-    series = (replace(each, checkpoints=tuple(map(scored, each.checkpoints))) for each in run.series)
-    return replace(run, series=tuple(series))
-
-
 def _verifications(
     situation: Situation, checked: CheckedSeries, wanted: set[str], resume_points: set[str]
 ) -> Iterator[AnyJob]:
@@ -114,19 +98,6 @@ def _verifications(
                 weights_key=situation.policy.weights_key,
                 full=full,
             )
-
-
-def unevaluated(situation: Situation, checked: CheckedSeries) -> list[Checkpoint]:
-    """The checkpoints that the trainer did not score, and `evaluate` has not either."""
-    if (evaluator := evaluator_of(situation.policy)) is None:
-        return []
-    metrics = situation.policy.wanted_metrics
-    return [
-        each
-        for each in checked.usable
-        if evaluator.key(each.identity) not in situation.context.facts.evaluations
-        and (not metrics or any(metric.score(each.metrics) is None for metric in metrics))
-    ]
 
 
 def _evaluations(

@@ -9,8 +9,19 @@ from ckptd.model.context import Context
 from ckptd.model.plan import AveragePlan, AverageState, Plan
 from ckptd.model.run import Checkpoint, Run, State, bytes_of, freed_by
 from ckptd.model.text import size_text
-from ckptd.policy import held_back, jobs, limits, protections, retention, saving_space, space, trash, warnings
-from ckptd.policy.averages import Planned, evaluator_of, plan_average
+from ckptd.policy import (
+    evaluations,
+    held_back,
+    jobs,
+    limits,
+    protections,
+    retention,
+    saving_space,
+    space,
+    trash,
+    warnings,
+)
+from ckptd.policy.averages import Planned, plan_average
 from ckptd.policy.health import ranked
 from ckptd.policy.situation import Situation, situation_of
 
@@ -27,7 +38,7 @@ def plan(run: Run, context: Context, policy: Policy, now: float) -> Plan:
 
 
 def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
-    situation = situation_of(jobs.with_evaluations(run, context, evaluator_of(policy)), context, policy, now)
+    situation = situation_of(evaluations.with_evaluations(run, context, policy), context, policy, now)
     averages = _plan_averages(situation)
     frozen = _is_frozen(situation, averages)
     if frozen:
@@ -91,7 +102,7 @@ def _is_frozen(situation: Situation, averages: Sequence[Planned]) -> bool:
         return False
     return situation.context.facts.done_at == situation.newest or (
         all(each.settled for each in averages)
-        and not any(jobs.unevaluated(situation, checked) for checked in situation.series)
+        and not any(evaluations.unevaluated(situation, checked) for checked in situation.series)
     )
 
 
@@ -114,10 +125,12 @@ def _wake_times(
     yield from (entry.expires for entry in situation.context.trash if not entry.problem)
     yield from (at + jobs.PIN_COPY_WITHIN for at in situation.context.pinned_at.values())
     yield space.live_until(situation.run)
+    yield from filter(None, [situation.run.logs_settle_at])
     for metric in retention.ranking_metrics(situation.keep, holding):
         for checked in situation.series:
             yield from (
-                each.time + situation.keep.unscored_for for each in protections.passed_over(checked, metric)
+                max(each.time, situation.run.logs_changed_at) + situation.keep.unscored_for
+                for each in protections.passed_over(checked, metric)
             )
 
 

@@ -88,9 +88,11 @@ def passed_over(checked: CheckedSeries, metric: Metric) -> list[Checkpoint]:
 def unscored(checked: CheckedSeries, metric: Metric, given_up_before: float | None) -> Explained:
     """`given_up_before` is None where ckptd itself will score the checkpoint in the end."""
     missing = [each for each in checked.usable if metric.score(each.metrics) is None]
-    scored = [each for each in checked.usable if metric.score(each.metrics) is not None]
-    if not any(map(checked.fills_place, scored)):
-        for checkpoint in (*missing, *checked.diverged):
+    if not any(checked.fills_place(each) for each in checked.usable if metric.ranks(each.metrics)):
+        for checkpoint in (
+            *(each for each in checked.usable if not metric.ranks(each.metrics)),
+            *checked.diverged,
+        ):
             yield checkpoint, Reason("unscored", "no checkpoint has a score for {subject}", metric.name)
         return
     released: set[str] = set()

@@ -1,5 +1,6 @@
 """Joins rules, protections and averages' inputs into a decision for each checkpoint."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +8,7 @@ from ckptd.config.policy import Keep
 from ckptd.model.metric import Metric
 from ckptd.model.plan import Decision, Reason
 from ckptd.model.run import Checkpoint
-from ckptd.policy import protections
+from ckptd.policy import evaluations, protections
 from ckptd.policy.averages import Planned
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.rules import MILESTONE, RECENT, RULES, UNRULED, Explained
@@ -96,11 +97,25 @@ def _protected(
     situation: Situation, all_series: Sequence[CheckedSeries], holding: Sequence[Planned]
 ) -> Reasons:
     metrics = ranking_metrics(situation.keep, holding)
-    given_up_before = None if situation.policy.evaluate else situation.now - situation.keep.unscored_for
+    passed_before = None if situation.policy.evaluate else situation.now - situation.keep.unscored_for
+    # Evaluations come late and in any order, so none is given up while the log is still growing.
+    if passed_before is not None and situation.run.logs_changed_at >= passed_before:
+        passed_before = -math.inf
     return _gathered(
         *(protections.troubled(checked) for checked in all_series),
         *(protections.claimed(checked, situation.context) for checked in all_series),
-        *(protections.unscored(one, metric, given_up_before) for one in all_series for metric in metrics),
+        *(protections.unscored(one, metric, passed_before) for one in all_series for metric in metrics),
+        (
+            (
+                each,
+                Reason(
+                    "unscored", "evaluate has not yet given the others a {subject} to compare", metric.name
+                ),
+            )
+            for checked in all_series
+            for metric in metrics
+            for each in evaluations.not_yet_comparable(situation, checked, metric)
+        ),
     )
 
 

@@ -48,7 +48,12 @@ class BestRule:
         for metric in keep.metrics:
             ranks = {each.name: rank for rank, each in enumerate(ranked(checked.usable, metric), 1)}
             for each in going:
-                wording = outside if each.name in ranks else "no {subject} is coming"
+                unranked = (
+                    "no {subject} is coming"
+                    if metric.score(each.metrics) is None
+                    else "its {subject} is not finite"
+                )
+                wording = outside if each.name in ranks else unranked
                 yield each, Reason("not best", wording, metric.name, ranks.get(each.name, 0))
 
     def keeps_less(self, new: Keep, old: Keep) -> bool:

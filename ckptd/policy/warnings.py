@@ -7,6 +7,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.plan import Note, Plan
 from ckptd.model.run import State
 from ckptd.model.text import counted, listed, size_text
+from ckptd.policy import evaluations
 from ckptd.policy.averages import Planned
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.jobs import Admission
@@ -28,6 +29,7 @@ def notes(
         yield Note(text, "diverged")
     for checked in situation.series:
         yield from map(Note, _about_series(situation, checked, ranking_metrics(situation.keep, holding)))
+    yield from evaluations.notes(run, situation.policy.wanted_metrics)
     yield from map(Note, _about_rotation(situation, active))
     for label, failure in jobs.failures.items():
         if not failure.transient:
@@ -65,6 +67,8 @@ def _about_series(situation: Situation, checked: CheckedSeries, metrics: Sequenc
                 + (f"Did you mean {close[0]}? " if close else "")
                 + (f"Metrics found: {listed(found, 40)}" if found else "No metrics were found")
             )
+        elif not any(metric.ranks(each.metrics) for each in series.checkpoints):
+            yield f"no checkpoint named like {series.key} has a finite {metric.name}, so nothing goes"
 
 
 def _about_rotation(situation: Situation, averages: Sequence[Planned]) -> Iterator[str]:

@@ -7,6 +7,7 @@ import os
 import pwd
 import time
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,8 +20,8 @@ from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.jobs import AnyJob
 from ckptd.model.layout import PINNED_COPIES, home_beside, is_state
 from ckptd.model.run import Run, State
-from ckptd.model.stored import Facts, Owner, Pins, TrashEntry
-from ckptd.policy.averages import output_directory
+from ckptd.model.stored import EvaluatedBy, Facts, Owner, Pins, TrashEntry
+from ckptd.policy.averages import evaluator_of, output_directory
 from ckptd.store import accumulators, homes, journal, outputs, pin_copies, pins, removal, state, trash
 from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
@@ -154,6 +155,8 @@ class Surveyor:
             pinned = latest
         if not (run.doubt or unreadable or directory.is_gone):
             self.facts.current = replace(_updated(facts, run, context.trash), inode=inode)
+            if (evaluated_by := _evaluated_by(directory, policy, facts)) != facts.evaluated_by:
+                self.facts.update(evaluated_by=evaluated_by)
             if stricter or _has_new_series(facts, run):
                 self.facts.update(first_pass_at=time.time())
         context = replace(
@@ -211,6 +214,16 @@ class Surveyor:
             pin_copies=tuple(pin_copies.copies(directory)),
             relative=self.relative,
         )
+
+
+def _evaluated_by(directory: Directory, policy: Policy, facts: Facts) -> EvaluatedBy | None:
+    """The policy's command, or else the last one. The first release left that only in the owner's record."""
+    if policy.evaluate is None and facts.evaluations and not facts.evaluated_by:
+        with suppress(CkptdError, OSError):
+            if owner := state.read_owner(directory):
+                policy = recorded_policies(owner, directory.path)[0]
+    evaluator = evaluator_of(policy)
+    return EvaluatedBy(evaluator.command, evaluator.metric) if evaluator else facts.evaluated_by
 
 
 def _has_new_series(facts: Facts, run: Run) -> bool:

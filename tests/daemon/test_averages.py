@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import ckptd
 from ckptd.api import pinning
+from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Capture, Combine
 from tests.inprocess import reconcile
 from tests.support import (
@@ -26,6 +27,7 @@ from tests.support import (
     steps_in,
     weight_of,
 )
+from tests.support import ckptd as command
 
 
 @pytest.fixture
@@ -278,6 +280,38 @@ def test_evaluate_scores_checkpoints_and_averages_once_each(run, evaluator, more
     assert len(evaluator.calls()) == len(set(evaluator.calls()))
     assert ckptd.best(run).name == "ckpt_11.pt"
     assert ckptd.best(run, include_averages=True).name == "best2.val_loss.pt"
+
+
+def test_an_average_competes_with_checkpoints_on_the_scale_of_evaluate(run, evaluator):
+    reconcile(
+        make_run(run, [2, 8, 11, 30], [0.4, 0.2, 0.1, 0.9]),
+        evaluator.config(),
+        max_save=2,
+        best_by="val_loss",
+    )
+    assert sorted(evaluator.calls()) == [9.5, 11]
+    assert ckptd.best(run).name == "ckpt_11.pt"
+    done = command("best", run, "--include-averages")
+    assert done.stdout.strip().endswith("best2.val_loss.pt")
+    assert "scales that differ" in done.stderr
+
+
+def test_a_gap_in_the_trainers_scores_is_filled_without_comparing_the_two_scales(run, evaluator):
+    make_run(run, [7, 9, 20, 30], [0.1, "", 0.5, 0.9])
+    reconcile(run, evaluator.config() + "average = []", max_save=1, best_by="val_loss")
+    assert (steps_in(run), sorted(evaluator.calls())) == ([9, 30], [7, 9, 30])
+
+
+def test_commands_see_the_scores_of_evaluate_without_its_config(run, evaluator):
+    reconcile(make_run(run, [2, 11, 30]), evaluator.config(), max_save=3, best_by="val_loss")
+    (run / "ckptd.toml").write_text("keep = { max_save = 1 }")
+    for flags in ((), ("--max-save", 1, "--best-by", "val_loss")):
+        [report] = json.loads(command("plan", run, "--json", *flags).stdout)["runs"]
+        assert [each["metrics"] for each in report["checkpoints"]] == [{"val_loss": n} for n in (8, 1, 20)]
+    assert ckptd.best(run, "val_loss").name == "ckpt_11.pt"
+    (run / "ckptd.toml").unlink()
+    with pytest.raises(CkptdError, match="has a score for acc"):
+        ckptd.best(run, "acc")
 
 
 def test_a_checkpoint_that_cannot_be_evaluated_is_kept(run, evaluator):

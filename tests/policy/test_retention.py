@@ -1,4 +1,4 @@
-from math import nan
+from math import inf, nan
 
 import pytest
 from msgspec.structs import replace
@@ -31,6 +31,9 @@ BY_LOSS = {"max_save": 1, "best_by": "loss"}
         (steps(10, 50, 70, 100), {"within": "30s"}, [70, 100]),
         (scored("loss", 0.1, 0.5, 0.4, 0.3), BY_LOSS, [1, 4]),
         (scored("acc", 10, 30, 20, 5), {"max_save": 2, "best_by": "acc"}, [2, 3, 4]),
+        (scored("loss", 0.5, -inf, 0.3, 0.7), BY_LOSS, [3, 4]),
+        (scored("acc", 0.5, inf, nan, 0.4), {"max_save": 3, "best_by": "acc"}, [1, 4]),
+        (scored("loss", nan, -inf, inf), BY_LOSS, [1, 2, 3]),
         (scored("loss", nan, 0.4, 0.6, 0.7), BY_LOSS, [2, 4]),
         (scored("loss", 0.3, 0.3, 0.7), BY_LOSS, [2, 3]),
         (scored("Val_Loss", 0.1, 0.5, 0.4), {"max_save": 1, "best_by": "val_loss"}, [1, 3]),
@@ -60,6 +63,14 @@ def test_with_a_misspelt_metric_nothing_goes_and_the_warning_lists_what_was_foun
     result = planned(scored("val_loss", 5, 4, 3, 2, 1), keep={"max_save": 1, "best_by": "vall_loss"}, now=1e9)
     assert kept(result) == [1, 2, 3, 4, 5]
     assert "Did you mean val_loss? Metrics found: val_loss" in result.warnings[0]
+
+
+def test_the_wait_for_a_score_counts_from_the_logs_last_change_too():
+    history, run = scored("loss", 0.1, None, 0.5, 0.6), {"logs_changed_at": START + 9000}
+    waiting = planned(history, keep=BY_LOSS, now=START + 10_000, run=run)
+    assert (kept(waiting), waiting.wake_at) == ([1, 2, 4], START + 9000 + 3600)
+    assert kept(planned(history, keep=BY_LOSS, now=START + 13_000, run=run)) == [1, 4]
+    assert planned(history, keep=BY_LOSS, run={"logs_settle_at": START + 120}).wake_at == START + 120
 
 
 def test_an_unscored_checkpoint_goes_only_once_it_is_old_and_passed_over():

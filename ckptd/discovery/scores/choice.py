@@ -61,7 +61,12 @@ class Choice:
         self._claimed |= {name.casefold() for name in self.alignments}
         self.is_matched = any(self._counts_the_saves(name, taken.get(name)) for name in self.alignments)
         self.metrics = self._with_own_scores()
-        for metric in wanted:
+        # A direction that the user set against the name is beyond doubt, and goes before the usual one.
+        by_name = {
+            each.name.casefold(): each
+            for each in sorted(wanted, key=lambda each: not each.has_usual_direction)
+        }
+        for metric in by_name.values():
             self._check(metric)
 
     def stored(self) -> list[StoredScores | None]:
