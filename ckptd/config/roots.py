@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from ckptd.config.excludes import with_layer
 from ckptd.config.policy import Policy, Watch
 from ckptd.config.validate import read_toml, validate
 from ckptd.model.errors import SettingsError, UsageError
@@ -37,6 +38,8 @@ class Root:
         self.label = label
         # Other watched directories inside this one. Their runs are theirs.
         self.nested: tuple[Path, ...] = ()
+        # Whether the `exclude` of a `ckptd.toml` above the root holds. Nothing else in such a file does.
+        self.obeys_outer_files = True
         self._flags = flags
         self._base = InForce(self._merge({}, None))
         if any(
@@ -44,7 +47,7 @@ class Root:
             for keep in (watch.keep, watch.done.keep)
         ):
             raise UsageError(f"archive_to must be outside {self.path}, or the archive would be pruned too")
-        self._files: dict[Path, tuple[tuple[int, ...], InForce]] = {}
+        self._files: dict[Path, tuple[object, InForce]] = {}
         self._recent: dict[Path, InForce] = {}
         self._recent_since = time.monotonic()
 
@@ -82,15 +85,15 @@ class Root:
         if time.monotonic() - self._recent_since > _FRESH_FOR:
             self.forget()
         if (found := self._recent.get(directory)) is None:
-            inside = len(directory.parts) > len(self.path.parts)
-            above = self._nearest(directory.parent) if inside else self._base
+            levels = 1 if self.obeys_outer_files else len(self.path.parts)
+            above = self._nearest(directory.parent) if len(directory.parts) > levels else self._base
             found = self._local(directory, above)
             self._recent[directory] = found
         return found
 
     def _local(self, directory: Path, above: InForce) -> InForce:
         file, beside = directory / LOCAL_CONFIG, home_beside(directory) / LOCAL_CONFIG
-        if os.path.lexists(beside) and _is_home_of(directory):
+        if directory.name and os.path.lexists(beside) and _is_home_of(directory):
             if os.path.lexists(file):
                 return InForce(above.policy, file, f"{file} and {beside} are for the same run: remove one")
             file = beside
@@ -102,15 +105,30 @@ class Root:
             return InForce(above.policy, file, f"cannot read {file}: {error.strerror}")
         except OSError as error:
             return InForce(above.policy, file, f"cannot read {file}: {error.strerror}")
-        version = (status.st_ino, status.st_size, status.st_ctime_ns)
+        version = (status.st_ino, status.st_size, status.st_ctime_ns, above.policy.exclude)
         if file not in self._files or self._files[file][0] != version:
             try:
-                found = InForce(self._merge(self._read_local(file), file), file)
+                found = self._with_file(file, above)
             except UsageError as error:
                 found = InForce(above.policy, file, str(error))
             self._files[file] = version, found
         found = self._files[file][1]
         return found._replace(problem=above.problem) if above.problem else found
+
+    def _with_file(self, file: Path, above: InForce) -> InForce:
+        """The file's keys replace those of the files above it, but its `exclude` adds to theirs."""
+        levels_up = len(self.path.parts) - len(run_named_by(file.parent).parts)
+        if levels_up > 0:
+            globs = validate(Policy, {"exclude": read_toml(file).get("exclude", ())}, file).exclude
+            if not globs:
+                return InForce(above.policy)
+            table = {}
+        else:
+            table = self._read_local(file)
+            globs = table.pop("exclude", ())
+        if exclude := with_layer(above.policy.exclude, globs, max(0, levels_up)):
+            table["exclude"] = list(exclude)
+        return InForce(self._merge(table, file), None if levels_up > 0 else file)
 
     def _read_local(self, file: Path) -> dict[str, Any]:
         raw = read_toml(file)

@@ -27,7 +27,7 @@ from ckptd.discovery.layout import (
     numbered_directory,
 )
 from ckptd.discovery.words import is_leftover, may_hold_tensors
-from ckptd.model.layout import STATE, home_beside, is_home_name, run_named_by
+from ckptd.model.layout import LOCAL_CONFIG, STATE, home_beside, is_home_name, run_named_by
 
 PolicyAt = Callable[[Path], Policy]
 OnTrouble = Callable[[Path, str], None]
@@ -41,6 +41,9 @@ def find_runs(
     A run that has a home beside it is one, also when the run itself is gone.
     """
     start = below or root
+    if _is_excluded(root, policy_at):
+        on_trouble(start, f"the exclude of a {LOCAL_CONFIG} above it leaves it alone")
+        return
     if _has_home_alone(root, start, policy_at):
         yield start
         return
@@ -75,6 +78,10 @@ def find_runs(
             on_trouble(directory, f"directories more than {MAX_DEPTH} levels below the root are not searched")
         else:
             pending += (directory / name for name in sorted(children, reverse=True))
+
+
+def _is_excluded(root: Path, policy_at: PolicyAt) -> bool:
+    return Exclusions(root, root, policy_at(root)).excludes("")
 
 
 def _has_home_alone(root: Path, run: Path, policy_at: PolicyAt) -> bool:
@@ -119,7 +126,7 @@ def run_of(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:
 
 def _owner(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:
     """The directory itself, or the one that holds the save it is part of. None if it is left alone."""
-    if not directory.is_relative_to(root):
+    if not directory.is_relative_to(root) or _is_excluded(root, policy_at):
         return None
     parent = root
     for depth, name in enumerate(directory.relative_to(root).parts):

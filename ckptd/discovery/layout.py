@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ckptd.config.excludes import exclude_layers
 from ckptd.config.policy import Policy
 from ckptd.discovery.disk import Listing
 from ckptd.discovery.names import Family, sort_names
@@ -52,15 +53,22 @@ class Exclusions:
 
     def __init__(self, root: Path, directory: Path, policy: Policy) -> None:
         self._directory = str(directory).rstrip("/")
-        self._spec = _spec(policy.exclude) if policy.exclude and directory.is_relative_to(root) else None
-        self._prefix = "".join(f"{part}/" for part in directory.parts[len(root.parts) :])
         self._outputs = policy.output_dirs
+        # Each file's globs, with the directory's path from where they count.
+        self._specs = [
+            (
+                _spec(globs),
+                "".join(f"{part}/" for part in directory.parts[max(1, len(root.parts) - levels) :]),
+            )
+            for levels, globs in exclude_layers(policy.exclude)
+            if directory.is_relative_to(root)
+        ]
 
     def excludes(self, path: str) -> bool:
-        return self._spec is not None and self._spec.match_file(self._prefix + path)
+        return any(spec.match_file(prefix + path) for spec, prefix in self._specs if prefix or path)
 
     def files(self, prefix: str, names: list[str]) -> list[str]:
-        return [name for name in names if not self.excludes(prefix + name)] if self._spec else names
+        return [name for name in names if not self.excludes(prefix + name)] if self._specs else names
 
     def enters(self, path: str) -> bool:
         name = path.rpartition("/")[2]

@@ -86,8 +86,10 @@ class References:
             self._fresh_until = started + (time.monotonic() - started) / _WALK_SHARE
         return changed
 
-    def look_again(self, directory: Path) -> set[str]:
+    def look_again(self, directory: Path, *, only_written: bool = False) -> set[str]:
         """Take in a change among one directory's own entries."""
+        if only_written and not os.path.lexists(directory / ADAPTER_CONFIG):
+            return set()
         with suppress(OSError):
             if self._searches(directory):
                 found = self._found_in(str(directory), self._list(str(directory)), self._find_base)
