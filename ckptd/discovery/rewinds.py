@@ -21,6 +21,8 @@ _LONGEST_PAUSE = 6 * 3600.0
 _SHORTEST_PAUSE, _PAUSE_FACTOR = 5.0, 20
 # No trainer starts again and saves as soon as this, or as fast as a disk copies.
 _INSTANT, _COPY_BYTES_A_SECOND = 0.5, 100e6
+# Files in no order count as a copy only if none took this much longer than that.
+_SLOWEST_COPY = 600.0
 
 
 class _Turn(NamedTuple):
@@ -145,7 +147,14 @@ def _without_pauses(arrivals: Sequence[Arrival]) -> Iterator[Sequence[Arrival]]:
 
 def _copied_in_no_order(stretch: Sequence[Arrival]) -> int:
     """How many of the first arrivals fall twice or more, and more often than they rise as a training does."""
-    steps = [each.step for each in stretch]
+    # A job that crashes twice falls twice too, but takes longer over it than any copy of such a file.
+    pairs = enumerate(pairwise(stretch), 1)
+    slow = (
+        index
+        for index, (earlier, later) in pairs
+        if later.time - earlier.time > _SLOWEST_COPY + later.size / _COPY_BYTES_A_SECOND
+    )
+    steps = [each.step for each in stretch[: next(slow, None)]]
     following = dict(pairwise(sorted(set(steps))))
     rises = [later - earlier for earlier, later in pairwise(steps)]
     falls = orderly = length = highest = 0

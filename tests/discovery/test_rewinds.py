@@ -59,7 +59,7 @@ def test_a_lower_step_that_was_written_later_is_a_restart_however_soon(saves, or
     assert "rewind" in saves.run.warnings[0]
 
 
-@pytest.mark.parametrize("apart", [0.01, 120, HOUR])
+@pytest.mark.parametrize("apart", [0.01, 120, 500])
 @pytest.mark.parametrize(
     "order",
     [
@@ -83,6 +83,14 @@ def test_an_order_in_which_no_training_saves_is_a_copy(saves, order, apart):
 )
 def test_an_order_that_fits_both_is_a_copy_only_at_a_copys_speed(saves, apart, series):
     assert saves.add(1000, 1500, 1572, 500, apart=apart).look() == series
+
+
+def test_two_falls_that_are_slower_than_a_copy_are_two_restarts(saves):
+    assert saves.add(110, 99, 88, apart=700).look() == [[110], [99], [88]]
+
+
+def test_a_shells_order_is_a_copy_however_slow(saves):
+    assert saves.add(1, 10, 11, 12, 2, apart=HOUR).look() == [[1, 2, 10, 11, 12]]
 
 
 def test_a_training_goes_on_from_a_copy_and_may_then_restart(saves):
