@@ -2,15 +2,16 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptd.config.policy import Policy
 from ckptd.config.roots import Root
 from ckptd.config.setup import Setup
-from ckptd.discovery import find_runs
+from ckptd.discovery import References, find_runs
 from ckptd.model.context import Pressure
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.layout import STATE, is_home_name, run_named_by
@@ -71,11 +72,19 @@ def _policy_for_walk(root: Root, path: Path) -> Policy:
 
 
 class _Look:
-    def __init__(self, root: Root, path: Path, remote: bool, by: str | None, read_logs: bool) -> None:
+    def __init__(
+        self,
+        root: Root,
+        path: Path,
+        remote: bool,
+        references_of: Callable[[Path], References] | None,
+        by: str | None,
+        read_logs: bool,
+    ) -> None:
         self._by = by
         self._root = root
         self._surveyor = Surveyor(
-            path, root.path, root.label / path.relative_to(root.path), remote, read_logs
+            path, root.path, root.label / path.relative_to(root.path), remote, references_of, read_logs
         )
 
     def __call__(self, finder: homes.HomeFinder) -> Found:
@@ -113,15 +122,24 @@ class _Look:
 
 
 def survey_all(
-    setup: Setup, *, wait: bool = True, by: str | None = None, deep: bool = True, read_logs: bool = True
+    setup: Setup,
+    *,
+    wait: bool = True,
+    by: str | None = None,
+    deep: bool = True,
+    read_logs: bool = True,
+    for_removal: bool = True,
 ) -> Surveyed:
     """With `wait`, a checkpoint that was saved a moment ago is given its time to settle.
 
     `by` is a metric that the caller will rank by. Without `deep`, only the roots themselves count as runs.
+    Without `for_removal`, nothing around a run is asked whether it excludes or needs its checkpoints.
     """
     warnings = setup.check(config_paths=True)
     by_root, failed, mounts = {}, False, Mounts()
+    references_of = cache(References) if for_removal and deep else None
     for root in setup.roots():
+        root.obeys_outer_files = for_removal and deep
         paths = find_runs(
             root.path,
             lambda path, root=root: _policy_for_walk(root, path),  # type: ignore[misc]
@@ -129,7 +147,7 @@ def survey_all(
             on_trouble=lambda path, why: warnings.append(f"{path} was not looked into: {why}"),
         )
         looks = {
-            path: _Look(root, path, bool(mounts.remote_type(path)), by, read_logs)
+            path: _Look(root, path, bool(mounts.remote_type(path)), references_of, by, read_logs)
             for path in (paths if deep else [root.below])
             if root.owns(path)
         }
@@ -187,7 +205,7 @@ def one_run(
     averages: bool = False,
 ) -> Survey:
     """The run at a path, or the only one below it. With `averages`, one that has only those counts too."""
-    found = survey_all(Setup([path], config, flags), by=by, read_logs=read_logs)
+    found = survey_all(Setup([path], config, flags), by=by, read_logs=read_logs, for_removal=False)
     runs = [
         each.survey
         for each in found.runs

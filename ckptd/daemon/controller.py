@@ -12,6 +12,7 @@ from ckptd.daemon.lease import RunLease
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.retries import failure_of
 from ckptd.daemon.run_log import RunLog
+from ckptd.discovery import References
 from ckptd.jobs.registry import KINDS
 from ckptd.model.context import FailedWrite
 from ckptd.model.errors import NO_ROOM, CkptdError, explained
@@ -49,14 +50,23 @@ _MAX_HOME_CHANGES = 4
 
 class RunController:
     def __init__(
-        self, path: Path, root: Root, remote: bool, queue: Queue, events: Events, dry_run: bool
+        self,
+        path: Path,
+        root: Root,
+        remote: bool,
+        references: References,
+        queue: Queue,
+        events: Events,
+        dry_run: bool,
     ) -> None:
         self.path = path
         self.root = root
         self.log = RunLog(events, path)
         self.say = self.log.say
         self.lease = RunLease(self.log)
-        self.surveyor = Surveyor(path, root.path, root.label / path.relative_to(root.path), remote)
+        self.surveyor = Surveyor(
+            path, root.path, root.label / path.relative_to(root.path), remote, lambda _: references
+        )
         self.facts = self.surveyor.facts
         self.survey: Survey | None = None
         # Seconds until it wants another pass whatever the disk does, and whether `--once` waits for that.
@@ -291,6 +301,9 @@ class RunController:
     def _remove_all(self, directory: Directory, survey: Survey) -> set[str]:
         """Returns the names of the checkpoints that it changed."""
         plan, first_pass_at = survey.plan, survey.context.facts.first_pass_at
+        if any(each.remove or each.slim for each in plan.decisions) and self.surveyor.has_new_references():
+            self._schedule_pass(0.0, unfinished=True)
+            return set()
         if first_pass_at != self._first_pass_announced_at and any(each.first_pass for each in plan.removals):
             self._first_pass_announced_at = first_pass_at
             self.log.first_pass(plan)

@@ -13,6 +13,7 @@ from ckptd.daemon.controller import RETRY_AFTER, RunController
 from ckptd.daemon.events import Events
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.schedule import BEHIND_EVENTS, Schedule, jittered, poll_interval
+from ckptd.discovery import References
 from ckptd.model.context import Pressure
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import AnyJob
@@ -58,6 +59,7 @@ class Reconciler:
         """`beat` is called between runs. It returns False once the daemon is stopping."""
         self.root = root
         self.controllers: dict[Path, RunController] = {}
+        self.references = References(root.path, beat)
         self.schedule = Schedule()
         self.polling = False
         # By run: paths that a rename put in place since its last pass.
@@ -83,7 +85,7 @@ class Reconciler:
         if path not in self.controllers:
             shared = self._shared
             self.controllers[path] = RunController(
-                path, self.root, remote, shared.queue, shared.events, shared.dry_run
+                path, self.root, remote, self.references, shared.queue, shared.events, shared.dry_run
             )
             insort(self._paths, path)
             self.schedule.after(path, 0)

@@ -14,7 +14,7 @@ from ckptd.daemon.events import Level
 from ckptd.daemon.observer import Changes, RootObserver
 from ckptd.daemon.reconciler import Reconciler, Shared
 from ckptd.daemon.schedule import BEHIND_EVENTS, jittered
-from ckptd.discovery import find_runs, run_of
+from ckptd.discovery import References, find_runs, run_of
 from ckptd.model.errors import explained
 from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, STATE, home_beside
 from ckptd.policy.describe import describe
@@ -116,6 +116,7 @@ class Watcher(threading.Thread):
             self._new_root = None
             if root.path != reconciler.root.path or root.watch.poll != reconciler.root.watch.poll:
                 self._leave()
+                reconciler.references = References(root.path, self._beat)
             reconciler.root, self._walk_at = root, 0.0
             for path, controller in reconciler.controllers.items():
                 controller.root = root
@@ -206,6 +207,7 @@ class Watcher(threading.Thread):
         reconciler, root = self.reconciler, self.reconciler.root
         troubles: set[tuple[Path, str]] = set()
         found = set()
+        self._referred_to(reconciler.references.walk(root.path if top == self.path else top))
         for path in find_runs(
             root.path, root.policy_at, below=top, on_trouble=lambda *why: troubles.add(why)
         ):
@@ -236,11 +238,20 @@ class Watcher(threading.Thread):
                     reconciler.schedule.changed(path, only_written=False)
         for directory in changes.written | changes.altered:
             altered = directory in changes.altered
+            self._referred_to(reconciler.references.look_again(Path(directory), only_written=not altered))
             for path in self._concerned(Path(directory), altered):
                 reconciler.schedule.changed(path, only_written=not altered)
         for path in map(Path, changes.renamed):
             if run := next((above for above in path.parents if above in reconciler.controllers), None):
                 reconciler.renamed.setdefault(run, set()).add(path)
+
+    def _referred_to(self, targets: Iterable[str]) -> None:
+        """A symlink or an adapter that refers to these paths has come or gone."""
+        reconciler = self.reconciler
+        for run in {
+            above for target in targets for above in Path(target).parents
+        } & reconciler.controllers.keys():
+            reconciler.schedule.changed(run, only_written=False)
 
     def _concerned(self, directory: Path, altered: bool) -> Iterable[Path]:
         """The runs that a change in a directory may matter to."""

@@ -6,7 +6,7 @@
 import os
 import pwd
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ckptd.config.policy import Policy, Watch
 from ckptd.config.validate import validate
-from ckptd.discovery import Scanner
+from ckptd.discovery import References, Scanner
 from ckptd.model.context import Context, FailedWrite
 from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.jobs import AnyJob
@@ -57,7 +57,18 @@ def wants_home_beside(run: Run, policy: Policy) -> bool:
 class Surveyor:
     """Looks at one run again and again, with the caches that make that cheap."""
 
-    def __init__(self, path: Path, root: Path, relative: Path, remote: bool, read_logs: bool = True) -> None:
+    def __init__(
+        self,
+        path: Path,
+        root: Path,
+        relative: Path,
+        remote: bool,
+        references_of: Callable[[Path], References] | None,
+        read_logs: bool = True,
+    ) -> None:
+        """`references_of` gives what the runs of a root share. Only a plan of removals needs it."""
+        self._references_of = references_of
+        self._references_seen: object = None
         self.path = path
         self.root = root
         self.relative = relative
@@ -79,6 +90,18 @@ class Surveyor:
     def open(self) -> RunDirectory:
         return RunDirectory(self.path, self.home, self.root)
 
+    def _new_scanner(self, cache: object) -> Scanner:
+        references = self._references_of(self.root) if self._references_of else None
+        return Scanner(self.path, self.root, cache, references)
+
+    def has_new_references(self) -> bool:
+        """Whether a symlink or an adapter has come to refer to the run since the last look."""
+        references = self.scanner.references if self.scanner else None
+        if references is None:
+            return False
+        references.refresh()
+        return references.into(self.path) != self._references_seen
+
     def find_home(self, policy: Policy, finder: homes.HomeFinder, renamed: Collection[Path] = ()) -> None:
         """Set `home` to the one that the run has, or else to the one that it would be given."""
         if home := finder.named_home(self.path):
@@ -89,7 +112,7 @@ class Surveyor:
             )
             self.holds_saves = True
             return
-        self.scanner = self.scanner or Scanner(self.path, self.root)
+        self.scanner = self.scanner or self._new_scanner(None)
         run = self.scanner.scan(policy, {}, remote=self.remote, read_logs=self._read_logs, renamed=renamed)
         self._first_scan = policy, run
         # The search looks at every other home, so a run that stays without one makes it only once.
@@ -129,7 +152,7 @@ class Surveyor:
             # Unknown pins or scores might be all that holds a checkpoint.
             context, pinned, unreadable = Context(relative=self.relative), Pins(), explained(error)
         if self.scanner is None:
-            self.scanner = Scanner(self.path, self.root, state.read_cache(directory))
+            self.scanner = self._new_scanner(state.read_cache(directory))
         facts, inode = self.facts.current, state.inode(directory)
         first, self._first_scan = self._first_scan, None
         while True:
@@ -153,6 +176,8 @@ class Surveyor:
             if unreadable or (latest := pins.read(directory)) == pinned:
                 break
             pinned = latest
+        if run.series and self.scanner.references:
+            self._references_seen = self.scanner.references.into(self.path)
         if not (run.doubt or unreadable or directory.is_gone):
             self.facts.current = replace(_updated(facts, run, context.trash), inode=inode)
             if (evaluated_by := _evaluated_by(directory, policy, facts)) != facts.evaluated_by:
@@ -230,7 +255,11 @@ def _has_new_series(facts: Facts, run: Run) -> bool:
     """Whether a series already has several saves when ckptd first sees it, which makes this a first pass."""
     return any(
         len(series.checkpoints) > 1
-        and facts.sightings.keys().isdisjoint(each.name for each in series.checkpoints)
+        and (
+            facts.sightings.keys().isdisjoint(each.name for each in series.checkpoints)
+            # Files that were each a series of their own have become one.
+            or series.key not in facts.histories
+        )
         for series in run.series
     )
 
