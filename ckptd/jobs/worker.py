@@ -1,5 +1,6 @@
 """The entry points of a worker process. Only here, and in what this imports when it runs, is torch loaded."""
 
+import importlib
 import multiprocessing
 import os
 import signal
@@ -23,6 +24,7 @@ def settle_in() -> None:
     """Yield to the trainer, and arrange to die with the daemon."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     lower_priority()
+    os.chdir("/")
     threading.Thread(target=_die_with_daemon, daemon=True).start()
 
 
@@ -56,6 +58,9 @@ def open_order(order: Order) -> RunDirectory:
 
 def perform(order: Order) -> Outcome:
     """Do one job. Nothing that it found counts if its inputs changed meanwhile."""
+    # torch ends the process if it is loaded in a working directory that was deleted, as staging may be.
+    for library in KINDS[type(order.job)].libraries:
+        importlib.import_module(library)
     try:
         with open_order(order) as run:
             before = os.open(".", os.O_PATH)

@@ -10,6 +10,7 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.layout import STATE
 from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
+from ckptd.system.files import give
 
 _GROUP, _OTHERS = 0o070, 0o007
 
@@ -59,8 +60,7 @@ def finalise(staged: Path, sources: Sequence[os.stat_result], group: int) -> Non
     for path in list(tree(staged)):
         fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
         try:
-            with suppress(PermissionError):
-                os.fchown(fd, owner, group)
+            give(fd, owner, group)
             status = os.fstat(fd)
             mode = _allowed(sources, status.st_gid) | 0o600
             with suppress(PermissionError):

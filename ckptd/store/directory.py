@@ -14,7 +14,7 @@ from typing import Self
 from ckptd.model.errors import NO_ROOM, CkptdError
 from ckptd.model.layout import STATE
 from ckptd.model.run import File
-from ckptd.system.files import copy_contents
+from ckptd.system.files import copy_contents, give
 
 TEMPORARY = ".tmp"
 
@@ -106,9 +106,7 @@ class Directory:
             yield parent, name
 
     def adopt(self, fd: int, mode: int) -> None:
-        # Only root may give a file away, only a member may set its group, and some mounts allow neither.
-        with suppress(PermissionError):
-            os.fchown(fd, self.owner.st_uid if os.geteuid() == 0 else -1, self.owner.st_gid)
+        give(fd, self.owner.st_uid if os.geteuid() == 0 else -1, self.owner.st_gid)
         with suppress(PermissionError):
             os.fchmod(fd, mode)
 

@@ -12,6 +12,7 @@ from ckptd.model.stored import Facts, TrashEntry
 from ckptd.store import locks, pins, trash
 from ckptd.store.directory import Directory, unless_full
 from ckptd.system.files import is_open_elsewhere
+from ckptd.system.processes import open_paths
 
 
 def entry_for(decision: Decision, facts: Facts) -> TrashEntry:
@@ -85,7 +86,7 @@ def _obstacle(run: Directory, decision: Decision) -> str:
         if not all(map(run.has, other.files)):
             return f"{other.name}, which stays in its place, has changed or is gone"
     # A reader keeps an open file through a rename, but would not find the next one.
-    if len(checkpoint.files) > 1 and any(_is_open(run, file.path) for file in checkpoint.files):
+    if len(checkpoint.files) > 1 and _is_open(run, checkpoint):
         return "another process is reading it"
     return ""
 
@@ -95,7 +96,13 @@ def _is_unchanged(run: Directory, checkpoint: Checkpoint) -> bool:
     return now == {(file.path, file.size, file.mtime_ns) for file in checkpoint.files}
 
 
-def _is_open(run: Directory, path: str) -> bool:
-    with suppress(PermissionError), open(run.open_file(path), "rb") as file:
-        return is_open_elsewhere(file.fileno())
-    return False
+def _is_open(run: Directory, checkpoint: Checkpoint) -> bool:
+    """A reader on another host cannot be seen."""
+    unknown = set()
+    for each in checkpoint.files:
+        with suppress(PermissionError), open(run.open_file(each.path), "rb") as file:
+            if is_open := is_open_elsewhere(file.fileno()):
+                return True
+            if is_open is None:
+                unknown.add(os.readlink(f"/proc/self/fd/{file.fileno()}"))
+    return bool(unknown and unknown & open_paths())

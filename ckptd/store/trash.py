@@ -4,6 +4,7 @@ An entry is a directory `trash/<id>` with `entry.json` and the members under `fi
 name has an ending that tells `recover` what to do. Callers hold `locks.editing`.
 """
 
+import errno
 import math
 import os
 import time
@@ -21,6 +22,10 @@ from ckptd.store.directory import Directory, split, unless_full
 
 TRASH = f"{STATE}/trash"
 _ARRIVING, _LEAVING, _PURGING = ".arriving", ".leaving", ".purging"
+
+
+class StillOpenError(OSError):
+    """An entry has left the trash, and its room comes free only once a reader has closed it."""
 
 
 def new_id() -> str:
@@ -217,11 +222,21 @@ def purge(run: Directory, entry: TrashEntry, why: str) -> bool:
     # Renamed first, so that half-deleted remains can never be restored.
     run.move(here, run, here + _PURGING)
     try:
-        run.delete(here + _PURGING)
+        _delete_remains(run, here + _PURGING)
     finally:
         with unless_full():
             _note(run, "purge", entry, why)
     return True
+
+
+def _delete_remains(run: Directory, path: str) -> None:
+    """On NFS a file that is open lives on under a hidden name. A later `recover` deletes what holds it."""
+    try:
+        run.delete(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EBUSY):
+            raise
+        raise StillOpenError(error.errno, f"a file in the trash of {run.path} is still open") from None
 
 
 def needs_recovery(run: Directory) -> bool:
@@ -240,4 +255,4 @@ def recover(run: Directory) -> None:
             run.delete(f"{TRASH}/{name}")
     for name in names:
         if name.endswith(_PURGING):
-            run.delete(f"{TRASH}/{name}")
+            _delete_remains(run, f"{TRASH}/{name}")

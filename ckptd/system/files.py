@@ -1,11 +1,14 @@
-"""Linux's calls on files: reflinks, leases and the exchange of two names."""
+"""Linux's calls on files: reflinks, leases, owners and the exchange of two names."""
 
 import errno
 import fcntl
 import os
 import shutil
 import signal
+from pathlib import Path
 from typing import BinaryIO
+
+from ckptd.system.mounts import lock_scope
 
 # From linux/fs.h: share the blocks until one of the two files changes.
 _FICLONE = 0x40049409
@@ -20,15 +23,30 @@ def copy_contents(reader: BinaryIO, writer: BinaryIO) -> None:
         shutil.copyfileobj(reader, writer, 1 << 20)
 
 
-def is_open_elsewhere(fd: int) -> bool:
-    """Linux refuses a write lease on a file that anyone else has open. False where leases cannot be had."""
+def is_open_elsewhere(fd: int) -> bool | None:
+    """Linux refuses a write lease on a file that anyone else has open. None where a lease cannot tell."""
     try:
         # An open in this instant signals the holder, and the default signal would kill it.
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+    except BlockingIOError:
+        # NFSv4 and SMB refuse every lease that their server has not delegated.
+        return True if lock_scope(Path(os.readlink(f"/proc/self/fd/{fd}"))) == "local" else None
+    except OSError:
+        return None
     return False
+
+
+def give(fd: int, owner: int, group: int) -> None:
+    """Only root may give a file away, and only a member may set its group. Some mounts allow neither."""
+    # One may work without the other, as in a user namespace, which refuses those that it does not map.
+    for ids in ((owner, group), (owner, -1), (-1, group)):
+        try:
+            return os.fchown(fd, *ids)
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.EACCES, errno.EINVAL, errno.EOPNOTSUPP):
+                raise
+    return None
 
 
 def exchange(directory: int, first: str, second: str) -> bool:

@@ -1,9 +1,17 @@
-"""Whether a directory is on a file system that other hosts write to, and so sends no events."""
+"""Whether a directory is on a file system that other hosts write to, and how far its locks reach."""
 
 import re
+import time
+from functools import lru_cache
 from pathlib import Path
+from typing import Literal
+
+# Who sees an `flock`: this host, whose own disk it is; every client of the server; or only this client.
+LockScope = Literal["local", "server", "node"]
 
 _REMOTE = re.compile(r"nfs\d?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|9p|virtiofs|fuse(\..*)?")
+# With these options a client is known to pass its locks on to the server.
+_LOCKS_AT_SERVER = {"nfs": "local_lock=none", "nfs4": "local_lock=none", "lustre": "flock"}
 
 
 class Mounts:
@@ -12,14 +20,34 @@ class Mounts:
     def __init__(self) -> None:
         import psutil
 
-        self._types = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+        table = psutil.disk_partitions(all=True)
+        self._table = {Path(each.mountpoint): (each.fstype, each.opts.split(",")) for each in table}
+
+    def _mount(self, path: Path) -> tuple[str, list[str]]:
+        return next((self._table[above] for above in (path, *path.parents) if above in self._table), ("", []))
 
     def remote_type(self, path: Path) -> str:
         """The type of the path's file system if it is a remote one, else nothing."""
-        kind = next((self._types[above] for above in (path, *path.parents) if above in self._types), "")
+        kind = self._mount(path)[0]
         return kind if _REMOTE.fullmatch(kind) else ""
 
     def remote_within(self, path: Path) -> str:
         """The same for the path and every mount below it."""
-        below = (point for point in self._types if point.is_relative_to(path))
+        below = (point for point in self._table if point.is_relative_to(path))
         return next(filter(None, map(self.remote_type, (path, *below))), "")
+
+    def lock_scope(self, path: Path) -> LockScope:
+        kind, options = self._mount(path)
+        if not _REMOTE.fullmatch(kind):
+            return "local"
+        return "server" if _LOCKS_AT_SERVER.get(kind) in options else "node"
+
+
+@lru_cache(maxsize=1)
+def _mounts_at(second: int) -> Mounts:
+    return Mounts()
+
+
+def lock_scope(path: Path) -> LockScope:
+    """This is asked of thousands of runs in a row, so the mount table is read at most once a second."""
+    return _mounts_at(int(time.monotonic())).lock_scope(path)

@@ -35,6 +35,11 @@ class LocalExecutor:
             if pool is not None and not pool.active:
                 _stop(pool)
             if pool is None or not pool.active:
+                # Python cannot start a worker from a directory that is gone, as a deleted run is.
+                try:
+                    os.getcwd()
+                except FileNotFoundError:
+                    os.chdir("/")
                 # A forked worker would inherit the runs' locks.
                 spawn = multiprocessing.get_context("spawn")
                 pool = ProcessPool(max_workers=1, initializer=worker.settle_in, context=spawn)
