@@ -54,6 +54,16 @@ class Passes:
         return any(text in each.get("reason", "") for each in self.events)
 
 
+class Takeover:
+    def __init__(self, watcher, lock):
+        self._watcher, self._lock = watcher, lock
+
+    def event(self, level, name, fields):
+        if name == "standing by":
+            self._lock.close()
+            self._watcher.reconciler.schedule.after(Path(fields["run"]), 0)
+
+
 def configured(root, text):
     """Writes a config whose one watch is `root`, beside it. `text` goes into that watch."""
     file = Path(root).with_name("config.toml")
@@ -61,8 +71,11 @@ def configured(root, text):
     return file
 
 
-def reconcile(root, config=None, *, before_job=lambda job: None, may_fail=False, **flags):
-    """`ckptd watch --once`. `config` is the text of the watch's table."""
+def reconcile(root, config=None, *, before_job=lambda job: None, may_fail=False, other_daemon=None, **flags):
+    """`ckptd watch --once`. `config` is the text of the watch's table.
+
+    `other_daemon` is an open lock file, which is closed once this daemon stands by.
+    """
     setup = Setup([root], None if config is None else configured(root, config), policy_flags(**flags))
     passes, executor, events = Passes(), InLine(before_job), Events()
     events.listeners = [passes]
@@ -72,6 +85,8 @@ def reconcile(root, config=None, *, before_job=lambda job: None, may_fail=False,
     for each in setup.roots():
         watcher = Watcher(each, shared)
         executor.wake = watcher.wake
+        if other_daemon:
+            events.listeners = [passes, Takeover(watcher, other_daemon)]
         watcher.run()
         passes.failed |= watcher.failed
         passes.plans |= {survey.run.path: survey.plan for survey in watcher.last_surveys}

@@ -39,7 +39,7 @@ class Removal(Struct, frozen=True, kw_only=True):
     warning: str | None = None
 
 
-class History(Struct, frozen=True):
+class Removals(Struct, frozen=True):
     removals: list[Removal]
     # The runs from which something other than ckptd has removed checkpoints too.
     rotated: list[Path]
@@ -87,9 +87,9 @@ def removals_in(run: RunDirectory) -> list[Removal]:
     return sorted((found | trashed).values(), key=lambda each: each.time)
 
 
-def history(where: PathLike) -> History:
+def history(where: PathLike) -> Removals:
     """`where` is a run, a root, or one checkpoint's old path."""
-    path, found = run_or_checkpoint(where), History([], [], [])
+    path, found = run_or_checkpoint(where), Removals([], [], [])
     for run, home in homes_around(path).items():
         try:
             with RunDirectory(run, home) as directory:

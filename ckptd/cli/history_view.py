@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import RenderableType
 from rich.text import Text
 
-from ckptd.api.history import History, Removal
+from ckptd.api.history import Removal, Removals
 from ckptd.cli.screen import advice, prose, table, text, warning
 from ckptd.cli.words import below, moment, span
 from ckptd.model.text import counted, short, size_text
@@ -52,7 +52,7 @@ def _how_to_restore(removals: Sequence[Removal], where: Path) -> Iterator[Text]:
         yield advice("Restore all", "trash", "restore", where)
 
 
-def history_view(history: History, where: Path) -> Iterator[RenderableType]:
+def history_view(history: Removals, where: Path) -> Iterator[RenderableType]:
     for run, removals in groupby(history.removals, lambda each: each.run):
         rows = table("removed", "checkpoint", "why", "now", wrap=("checkpoint", "why", "now"))
         for each in removals:

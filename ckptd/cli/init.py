@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _MOST_RUNS = 10
 
 
-def _findings(drafted: "Draft") -> Iterator["RenderableType"]:
+def _what_was_found(drafted: "Draft") -> Iterator["RenderableType"]:
     from ckptd.api.scoring import metric_names
     from ckptd.cli.plan_view import nothing_found
     from ckptd.cli.screen import facts, text
@@ -64,7 +64,7 @@ def init(path: Path, only_print: bool) -> None:
     caveat = f"Its rules are commented out, since {drafted.caveat}. Edit it to turn them on."
     show(
         [
-            *_findings(drafted),
+            *_what_was_found(drafted),
             text(f"Wrote {drafted.file}", "bold"),
             prose(text(describe(root.policy_at(root.below)))),
             *([prose(text(caveat, "yellow"))] if drafted.caveat else []),

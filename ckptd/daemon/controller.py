@@ -149,7 +149,7 @@ class RunController:
             if self._upgraded(directory, survey):
                 return False
             # The facts first, or a crash would lose that a stricter policy has begun a first pass.
-            if lease.is_stricter(policy):
+            if lease.is_stricter(policy) and self.facts.has_stored_sightings:
                 self.facts.save(directory)
             lease.record(
                 directory, policy, len(self.path.parts) - len(self.root.path.parts), surveyor.relative

@@ -21,9 +21,14 @@ def existing_home(run: Path) -> Path | None:
     """The home that has the run's name. It may still be that of a run which had the name before."""
     if os.path.lexists(run / RECORD):
         return run
-    if os.path.lexists(home_beside(run) / STATE) and not _is_planted(run):
+    if _may_hold_state(home_beside(run)) and not _is_planted(run):
         return home_beside(run)
     return run if os.path.lexists(run / STATE) else None
+
+
+def _may_hold_state(home: Path) -> bool:
+    """A home that is closed to this user is still the run's home."""
+    return os.path.lexists(home / STATE) or (os.path.isdir(home) and not os.access(home, os.X_OK))
 
 
 def _is_planted(run: Path) -> bool:

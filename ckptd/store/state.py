@@ -45,6 +45,10 @@ class StoredFacts:
     def load(self, run: Directory) -> None:
         self.current = self._saved = read_facts(run) or Facts()
 
+    @property
+    def has_stored_sightings(self) -> bool:
+        return bool(self._saved.sightings)
+
     def update(self, **changes: Any) -> None:
         self.current = replace(self.current, **changes)
 

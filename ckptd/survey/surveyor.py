@@ -182,7 +182,7 @@ class Surveyor:
             self.facts.current = replace(_updated(facts, run, context.trash), inode=inode)
             if (evaluated_by := _evaluated_by(directory, policy, facts)) != facts.evaluated_by:
                 self.facts.update(evaluated_by=evaluated_by)
-            if stricter or _has_new_series(facts, run):
+            if (stricter and facts.sightings) or _has_new_series(facts, run):
                 self.facts.update(first_pass_at=time.time())
         context = replace(
             context,
