@@ -6,11 +6,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from ckptd.model.layout import home_beside
 from ckptd.model.text import printable, short
 
 
 def below(path: Path, run: Path) -> str:
-    return str(path.relative_to(run)) if path.is_relative_to(run) else short(path)
+    is_near = path.is_relative_to(run) or path.is_relative_to(home_beside(run))
+    return os.path.relpath(path, run) if is_near else short(path)
 
 
 def telling(path: Path) -> Path:

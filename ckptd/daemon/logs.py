@@ -12,6 +12,7 @@ import click
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
+from ckptd.model.layout import STATE
 from ckptd.model.text import (
     counted,
     duration_text,
@@ -62,9 +63,11 @@ def sentence(fields: Mapping[str, Any]) -> str:
     """An event's fields for a person: what it is about, why, and the rest in brackets."""
     rest = {key: value for key, value in fields.items() if value != ""}
     paths = [rest.pop(key) for key in _PATHS if key in rest]
-    # A checkpoint's path names its run too.
+    # A path in a run, or in its home, names the run too.
     subject = ", ".join(
-        short(path) for path in paths if not any(each.startswith(f"{path}/") for each in paths)
+        short(path)
+        for path in paths
+        if not any(each.startswith((f"{path}/", f"{path}{STATE}/")) for each in paths)
     )
     if "count" in rest and "checkpoints" in rest:
         subject = " in ".join(filter(None, (counted(rest.pop("count"), "checkpoint"), subject)))
