@@ -179,9 +179,9 @@ class _Scan:
         return Run(
             path=self.path,
             home=self.home,
-            takes_no_entries=takes_no_entries(
-                places, saves.values(), loose, aliases, self.policy.output_dirs
-            ),
+            # A home beside the copies would be a new entry in the run that they came from.
+            takes_no_entries=not self.scanner.set_aside.is_inside_origin
+            and takes_no_entries(places, saves.values(), loose, aliases, self.policy.output_dirs),
             series=with_needs(series, needs),
             trainer=main[0].name if main else "",
             rotation_setting=main[0].rotation_setting if main else "",

@@ -49,6 +49,8 @@ class SetAside:
     def __init__(self, run: Path, root: Path) -> None:
         self._run, self._root = run, root
         self._readers: dict[Path, Reader] = {}
+        # The last scan found copies from a run above, and so no trainer lists this directory.
+        self.is_inside_origin = False
 
     def needs(
         self, groups: Sequence[Group], sightings: dict[str, Sighting], logs: Collection[Path], home: Path
@@ -78,6 +80,7 @@ class SetAside:
                     needs.append(
                         (name, f"it may be a copy from {origin}; a {LOCAL_CONFIG} here says it is not")
                     )
+        self.is_inside_origin = bool(outer and needs)
         return needs
 
     def _outer_runs(self) -> Iterator[tuple[Path, Path]]:

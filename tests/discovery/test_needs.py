@@ -95,7 +95,8 @@ def test_copies_that_a_user_set_aside_are_needed(tmp_path, form, origin, aside, 
     before = scan(copies, root=tmp_path) if originals == "pruned since" else None
     for epoch in () if originals == "there" else range(1, 6):
         (run / form.format(epoch)).unlink()
-    assert len(needed(scan(copies, before, root=tmp_path))) == 2
+    found = scan(copies, before, root=tmp_path)
+    assert (len(needed(found)), found.takes_no_entries) == (2, False)
     assert needed(scan(run, root=tmp_path)) == set()
 
 
