@@ -73,6 +73,8 @@ UNFINISHED = "unfinished|incomplete|in[-_]?progress|writing|saving|pending"
 _LEFTOVER = re.compile(
     r"^\.|~$|\.(?:bak|backup|old|orig|lock)$|\.tempstate| copy\b| \(\d+\)"
     rf"|(?<![a-z])(?:tmp|unfinished|incomplete)(?![a-z])|[-_.](?:temp|part|partial|{UNFINISHED})(?:\.[a-z]+\d?)*$"
+    # Python's tempfile puts eight random characters after "tmp", or after Chainer's "tmp" and a name.
+    r"|^tmp(?:[a-z0-9_]{8}\.|.*[a-z0-9_]{8}$)"
     # Before a number, "temp" is a temperature.
     r"|^temp[-_.](?!\d)",
     re.IGNORECASE,

@@ -22,6 +22,7 @@ def takes_no_entries(run, others):
         {"epoch_1.pt.sha256": "0f", "epoch_2_loss_0.25.png": "", "epoch_2_state/rng.pkl": "state"},
         {"epoch_0.json": "{}", "epoch_1.json": "{}"},
         {"epoch_3.pt": "", "epoch_3.pt.tmp": "", "epoch_3-unfinished": ""},
+        {"tmpab12cd_x": "", "tmpk3_9zzq0.json": "", "tmpsnapshot.ep.3x81_kqpa/part": ""},
         {"mix.pt": None, "mix.pt.json": '{"inputs": []}'},
         {"ckptd.toml": "", ".ckptd/facts.json": "{}", "averaged/last2.pt": None},
     ],
