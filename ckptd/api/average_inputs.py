@@ -46,6 +46,13 @@ def _known(paths: Sequence[Path]) -> list[tuple[str, Run, Checkpoint] | None]:
     return [known.get(path) for path in paths]
 
 
+def _require_whole(directory: Path, run: Run, checkpoint: Checkpoint) -> None:
+    """The one file that stands for a plain directory may hold only a part of its weights."""
+    for series in run.series:
+        if series.not_averaged and checkpoint in series.checkpoints:
+            raise CkptdError(f"{directory}: {series.not_averaged}")
+
+
 def from_files(paths: Sequence[Path], average: Average) -> list[Candidate]:
     """Those of one series are put in step order, since a shell sorts 10 before 9. Others stay as given."""
     known = _known(paths)
@@ -53,7 +60,13 @@ def from_files(paths: Sequence[Path], average: Average) -> list[Candidate]:
         _candidate(found[1], found[2]) if found else Candidate(path, str(path), position, {})
         for position, (path, found) in enumerate(zip(paths, known, strict=True), 1)
     ]
-    for found in known:
+    # A final or best model beside a run's saves, or in the directory that holds them, belongs to that run.
+    nearby = {path.parent: found[0] for path, found in zip(paths, known, strict=True) if found}
+    for position, (path, found) in enumerate(zip(paths, known, strict=True)):
+        origin = found[0] if found else nearby.get(path) or nearby.get(path.parent) or str(path)
+        candidates[position] = candidates[position]._replace(origin=origin)
+        if found and path != candidates[position].source:
+            _require_whole(path, found[1], found[2])
         if found and found[2].state is State.CHANGING:
             raise CkptdError(
                 f"{found[1].locate(found[2].path)} is still being written: wait, or leave it out"

@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from ckptd.config.location import local_path
 from ckptd.config.policy import Policy
 from ckptd.config.validate import validate
 from ckptd.jobs.average_maker import AverageMaker, Candidate, Progress
-from ckptd.model.errors import CkptdError, SettingsError, UsageError
+from ckptd.model.errors import CkptdError, CkptdWarning, SettingsError, UsageError
 from ckptd.model.jobs import Outcome
 from ckptd.model.run import Contents
 from ckptd.model.stored import Manifest
@@ -102,7 +103,7 @@ def average(
     candidates = [] if runs else average_inputs.from_files(sources, settings)
     for run in runs:
         chosen, survey = average_inputs.from_run(run, settings, series, config, policy.weights_key)
-        candidates += chosen
+        candidates += [each._replace(origin=str(run)) for each in chosen] if len(runs) > 1 else chosen
         policy = policy.model_copy(update={"weights_key": survey.policy.weights_key})
     if not candidates:
         raise UsageError("no checkpoint lies between --from-step and --to-step")
@@ -172,6 +173,7 @@ def _write(
             created=time.time(),
             tried=outcome.tried,
             metrics=outcome.metrics,
+            knows_roles=True,
         )
         scored_from = access.guards((path for each in used for path in each.score_sources), out.parent)
         # Among the checkpoints, it must not look like the newest of them.
@@ -199,8 +201,12 @@ def _make(
     maker = AverageMaker(
         candidates, out, recipe, evaluator, {}, weights_key=keys, threads=_THREADS, progress=progress
     )
-    if not recipe.running:
-        return maker.make()
+    # Inputs that a user brought together are compared with each other, so they are not folded one by one.
+    if not recipe.running or candidates[0].origin is not None:
+        outcome = maker.make()
+        if maker.warning:
+            warnings.warn(maker.warning, CkptdWarning, stacklevel=4)
+        return outcome
     accumulator = out.parent.with_name("accumulator")
     outcome = maker.fold(None, 0, accumulator)
     return replace(outcome, metrics=maker.export(accumulator, candidates[-1].source))

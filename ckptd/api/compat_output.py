@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ from ckptd.api.pinning import checkpoint_at
 from ckptd.api.scratch import files_of, scratch_beside
 from ckptd.averaging import average
 from ckptd.discovery.words import is_alias, is_average
-from ckptd.model.errors import UsageError
+from ckptd.model.errors import CkptdWarning, UsageError
 from ckptd.model.run import Contents
 from ckptd.store import access
 from ckptd.store.directory import Directory
@@ -25,7 +26,8 @@ def staged_average(
     """The average under the output's name, whole and on the disk, and the directory to publish it in."""
     with scratch_beside(out) as scratch, Directory.open(out.parent) as place:
         staged = scratch / out.name
-        average(inputs, staged, contents=contents, weights_key=weights_key)
+        if warning := average(inputs, staged, named=True, contents=contents, weights_key=weights_key):
+            warnings.warn(warning, CkptdWarning, stacklevel=1)
         files = (file for path in inputs for file in files_of(Path(os.path.realpath(path))))
         access.finalise(staged, access.guards(files, out.parent.resolve()), staged.stat().st_gid)
         yield staged, place

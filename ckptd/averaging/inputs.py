@@ -3,6 +3,7 @@
 import resource
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ from ckptd.formats.dtypes import FLOATS, REAL_PART
 from ckptd.formats.limits import ChangedError
 from ckptd.formats.names import part_of_a_model, plain_names
 from ckptd.formats.protocol import TensorSource
+from ckptd.formats.samples import Relation, compare, sample_of
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError
 from ckptd.model.text import printable
@@ -91,6 +93,19 @@ def naming(holder: Input) -> Iterator[None]:
 
 def _damaged(holder: Input, problem: str) -> DamagedError:
     return (AccumulatorError if holder.is_mean else DamagedError)(f"{holder.label} is damaged: {problem}")
+
+
+def unrelated(inputs: Sequence[Input]) -> str:
+    """A warning that names the first two neighbours that share no starting point, if there are any."""
+    samples = ((each, sample_of(each.tensors)) for each in inputs)
+    for (first, ours), (second, theirs) in pairwise(samples):
+        if compare(ours, theirs) is Relation.UNRELATED:
+            return (
+                f"the average is unlikely to work: the weights of {first.label} and {second.label} are "
+                "unrelated, as those of different seeds are. Only models that were trained from one "
+                "starting point average well"
+            )
+    return ""
 
 
 def _allow_open_files() -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptd.averaging.engine import Engine, ReportBytes
-from ckptd.averaging.inputs import Input, naming_damage, open_input, open_source
+from ckptd.averaging.inputs import Input, naming_damage, open_input, open_source, unrelated
 from ckptd.averaging.pieces import Noticed
 from ckptd.averaging.schemes import weights_for, weights_of_shares
 from ckptd.formats.protocol import Values
@@ -31,16 +31,18 @@ def average(
     out: Path,
     *,
     weights: Sequence[float] | None = None,
+    named: bool = False,
     several_runs: bool = False,
     contents: Contents = "model",
     weights_key: Sequence[str] = (),
     threads: int = 2,
     progress: ReportBytes | None = None,
-) -> None:
+) -> str:
     """The weighted mean of `inputs`, oldest first, in the format and the structure of the last.
 
     An input whose weight is zero is not opened, but the last gives its integers and structure all the same.
-    If the inputs come from `several_runs`, LoRA adapters are joined by rank.
+    LoRA adapters are joined by rank if they come from `several_runs`, or a user `named` unrelated ones.
+    Returns a warning if a user named inputs whose mean is unlikely to work.
     """
     from ckptd.averaging import adapters
 
@@ -55,7 +57,11 @@ def average(
         source = open_source(inputs[-1], weights_key, stack)
         opened.append(Input(inputs[-1], source.tensors))
         stack.enter_context(naming_damage(opened))
-        if several_runs and len(opened) > 1 and adapters.must_be_joined(opened):
+        warning = (
+            unrelated([each for each, share in zip(opened, shares, strict=True) if share]) if named else ""
+        )
+        if (several_runs or warning) and len(opened) > 1 and adapters.must_be_joined(opened):
+            warning = ""
             joined = adapters.JoinedAdapter(opened, shares, contents)
             matched, write = joined.others, partial(joined.write, out)
         else:
@@ -66,6 +72,7 @@ def average(
         if pruned := matched.pruned(noticed.sparse if shares[-1] else None):
             _remove(out)
             _write(write, matched.mixture(shares, pruned), threads, progress)
+    return warning
 
 
 def fold(

@@ -38,6 +38,13 @@ class Inputs:
         self.roles = roles_of(self._newest)
         self._plain = plain_names(opened[-1].tensors)
         self.real = [_with_real_values(each) for each in opened]
+        if (
+            opened[0].is_mean
+            and (self.stored.keys() - self.real[-1].tensors.keys()) & opened[0].tensors.keys()
+        ):
+            raise AccumulatorError(
+                f"{opened[0].label} holds separate means of quantized codes and their scales"
+            )
         self.digests = self._require_same(opened)
         optional = {name for name, role in self.roles.items() if role.treatment is Treatment.NEWEST}
         same = {name for name, role in self.roles.items() if role.treatment is Treatment.SAME}

@@ -52,6 +52,11 @@ def _one_minus_sqrt(k: int) -> list[float]:
     return [scale - following for scale, following in pairwise(scales)]
 
 
+def running_weights(count: int, decay: float | None) -> list[float]:
+    """What each input of a running average weighs in the end. The first is taken as it is."""
+    return weights_of_shares([1 - decay] * (count - 1)) if decay else [1 / count] * count
+
+
 def weights_of_shares(shares: Sequence[float]) -> list[float]:
     """What the steps `acc += share * (x - acc)` leave of the first `acc`, and of each `x`."""
     if not all(0 <= share <= 1 for share in shares):

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ckptd.cli import options
-from ckptd.cli.output import complain, note, print_path, verbosity
+from ckptd.cli.output import complain, note, print_path, showing_warnings, verbosity
 
 
 def _weights(text: str) -> str | list[float]:
@@ -116,7 +116,7 @@ def average(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:
     """
     from ckptd.api import averages
 
-    with _progress_bar() as progress:
+    with showing_warnings(), _progress_bar() as progress:
         written = averages.average(paths, out, progress=progress, **settings)
     _report(out, len(paths), settings)
     print_path(written)

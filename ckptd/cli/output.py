@@ -3,10 +3,14 @@
 import json
 import os
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
+from ckptd.model.errors import CkptdWarning
 from ckptd.model.text import for_json, printable
 
 VERBOSITY = "ckptd.verbosity"
@@ -33,6 +37,17 @@ def verbosity() -> int:
 def complain(text: str) -> None:
     """A warning or an error, on standard error."""
     click.echo(printable(text), err=True)
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Print the warnings of ckptd's own functions afterwards, in place of Python's way of showing them."""
+    with warnings.catch_warnings(record=True) as raised:
+        warnings.simplefilter("always", CkptdWarning)
+        yield
+    for each in raised:
+        if each.category is CkptdWarning:
+            complain(f"warning: {each.message}")
 
 
 def note(text: str) -> None:

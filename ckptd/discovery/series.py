@@ -63,6 +63,7 @@ def split_series(
             suffix=suffix,
             superseded=bool(when),
             not_averaged=not_averaged,
+            has_roles=group.saves[-1].item.reading.inspection.has_roles,
             rewinds=history.rewinds,
         )
         for when in sorted(parts, key=lambda when: (not when, when))

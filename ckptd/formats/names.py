@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 ONE_RANK = (
@@ -18,6 +18,7 @@ _DOTTED_PARAMETER = re.compile(rf"[./](?:{_PARAMETER})$")
 _BARE_PARAMETER = re.compile(
     r"(?:in_proj_)?(?:weight|bias)(?:_\w+)?|running_(?:mean|var)|num_batches_tracked"
 )
+_ROLE_ENDINGS = ("mask", "_u", "_scale", "_scale_inv", "scales", "zero_point", "absmax", "SCB")
 MOMENTS = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col", "exp_inf"}
     | {"momentum_buffer", "square_avg", "acc_delta"}
@@ -79,6 +80,10 @@ def names_a_model(names: Collection[str]) -> bool:
     if any(_DOTTED_PARAMETER.search(name[-64:]) for name in names):
         return True
     return bool(names) and all(_BARE_PARAMETER.fullmatch(name) for name in names)
+
+
+def suggest_roles(names: Iterable[str]) -> bool:
+    return any(name.endswith(_ROLE_ENDINGS) for name in names)
 
 
 def names_optimizer_state(name: str) -> bool:

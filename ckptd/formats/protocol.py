@@ -33,6 +33,8 @@ class Inspection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     weights_bytes: int = 0
     # `names.digests` of the weights: of their names, and of their names and shapes. Zero means unknown.
     digests: tuple[int, int] = (0, 0)
+    # The weights' names suggest masks, scales or other tensors that are not plain weights.
+    has_roles: bool = False
     # Numbers, lists of numbers and short strings outside weights and optimizer; "/" joins nested keys.
     # JSON has no NaN or infinity: msgspec writes them as null, while its MessagePack keeps them.
     fields: dict[str, float] = {}

@@ -22,6 +22,7 @@ from ckptd.formats.names import (
     names_a_model,
     names_optimizer_state,
     part_of_a_model,
+    suggest_roles,
 )
 from ckptd.formats.protocol import Inspection, Probe, Values
 from ckptd.formats.tensors import StoredTensor, Tensor
@@ -132,6 +133,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_optimizer=bool(source.optimizer),
         weights_bytes=sum(tensor.nbytes for tensor in source.tensors.values()),
         digests=digests({name: tensor.shape for name, tensor in source.tensors.items()}),
+        has_roles=suggest_roles(source.tensors),
         suffix=".safetensors",
         not_averaged=ONE_RANK if is_one_ranks else part_of_a_model(source.tensors),
         fields=fields,

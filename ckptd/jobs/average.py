@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ckptd.averaging import AccumulatorError
 from ckptd.jobs.average_maker import AverageMaker, Candidate
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.model.errors import CkptdError, explained
@@ -41,7 +42,12 @@ class AverageKind(JobKind[Combine]):
             progress=work.progress,
         )
         if job.recipe.running:
-            return self._fold(work, job, maker, out)
+            try:
+                return self._fold(work, job, maker, out)
+            except AccumulatorError as error:
+                if job.accumulator is None:
+                    raise
+                return Outcome(accumulator_damage=explained(error))
         outcome = maker.make()
         work.finalise(out)
         return outcome
@@ -61,6 +67,8 @@ class AverageKind(JobKind[Combine]):
         if job.publish and accumulator:
             try:
                 outcome = replace(outcome, metrics=maker.export(accumulator, work.source(job.newest)))
+            except AccumulatorError:
+                raise
             except CkptdError as error:
                 # The fold counts all the same, or a failing evaluation would hold its inputs for ever.
                 return replace(outcome, error=explained(error))
@@ -70,6 +78,17 @@ class AverageKind(JobKind[Combine]):
     def commit(
         self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: Combine, outcome: Outcome
     ) -> None:
+        if outcome.accumulator_damage:
+            # With no accumulator, the next plan starts a new one from the checkpoints that are left.
+            _keep_earlier(daemon, run, Path(job.output))
+            accumulators.retire(run, job.accumulator_name)
+            daemon.say(
+                "warning",
+                "running average starts afresh",
+                output=job.output,
+                reason=outcome.accumulator_damage,
+            )
+            return
         if job.keeps_earlier:
             _keep_earlier(daemon, run, Path(job.output))
         used = [job.inputs[position] for position in outcome.used]
@@ -99,6 +118,7 @@ class AverageKind(JobKind[Combine]):
             tried=outcome.tried,
             metrics=outcome.metrics,
             ordinal=job.ordinal,
+            knows_roles=True,
             newest=max(each.time for each in job.reads),
         )
         _publish(daemon, run, order, job, manifest)

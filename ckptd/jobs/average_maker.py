@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd import averaging
-from ckptd.averaging.schemes import weights_for
+from ckptd.averaging.schemes import running_weights, weights_for
 from ckptd.jobs.evaluate import evaluate
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Evaluator, Outcome, Recipe
@@ -29,6 +29,8 @@ class Candidate(NamedTuple):
     metrics: dict[str, float]
     # What its scores were read from. A manifest that repeats them is no more readable than these.
     score_sources: tuple[Path, ...] = ()
+    # What tells its series from those of the other candidates, where a user brought them together.
+    origin: str | None = None
 
 
 class AverageMaker:
@@ -55,6 +57,8 @@ class AverageMaker:
         self._weights_key, self._threads, self._progress = weights_key, threads, progress
         self._written: Choice | None = None
         self._tried: list[Trial] = []
+        # What the user should know about the average that is at `out`.
+        self.warning = ""
 
     def make(self) -> Outcome:
         """Leaves the average at `out`."""
@@ -85,10 +89,7 @@ class AverageMaker:
                 progress=self._progress,
             )
             folded.replace(accumulator)
-        weights = [
-            (1 - decay if n else 1) * decay ** (total - 1 - n) if decay else 1 / total for n in range(total)
-        ]
-        return Outcome(used=tuple(range(len(sources))), weights=tuple(weights))
+        return Outcome(used=tuple(range(len(sources))), weights=tuple(running_weights(total, decay)))
 
     def export(self, accumulator: Path, newest: Path) -> dict[str, float]:
         """Leaves the accumulator's average at `out`, in the structure of `newest`. Returns its scores."""
@@ -104,6 +105,8 @@ class AverageMaker:
         return self._evaluator.named(evaluate(self._evaluator, self._out)) if self._evaluator else {}
 
     def _weights(self, chosen: Choice) -> list[float]:
+        if self._recipe.running:
+            return running_weights(len(chosen), self._recipe.decay)
         return weights_for(self._recipe.weights, len(chosen), self._recipe.decay)
 
     def _write(self, chosen: Choice) -> None:
@@ -112,10 +115,13 @@ class AverageMaker:
         if self._out.is_dir():
             shutil.rmtree(self._out)
         self._out.unlink(missing_ok=True)
-        averaging.average(
+        origins = {self._candidates[position].origin for position in chosen}
+        self.warning = averaging.average(
             [self._candidates[position].source for position in chosen],
             self._unfinished,
             weights=self._weights(chosen),
+            named=None not in origins,
+            several_runs=len(origins) > 1,
             contents=self._recipe.contents,
             weights_key=self._weights_key,
             threads=self._threads,

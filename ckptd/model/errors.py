@@ -33,6 +33,10 @@ class UnsupportedError(CkptdError):
     """The file may be fine, but its tensors cannot be read: an extra is missing, or no reader exists."""
 
 
+class CkptdWarning(UserWarning):
+    """The work was done, but its result is probably not what the user wants."""
+
+
 def explained(error: BaseException) -> str:
     """An error in a sentence."""
     if isinstance(error, OSError) and error.strerror:

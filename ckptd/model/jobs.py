@@ -184,6 +184,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
     # Of an average: the positions of the inputs that went in, and each one's weight.
     used: tuple[int, ...] = ()
     weights: tuple[float, ...] = ()
+    # Why the accumulator cannot be continued, if the job found that out.
+    accumulator_damage: str = ""
     tried: tuple[Trial, ...] = ()
     metrics: dict[str, float] = {}
     # Where an archived checkpoint's verified copy is.

@@ -107,6 +107,8 @@ class Series(Struct, frozen=True, kw_only=True):
     superseded: bool = False
     # Why it cannot be averaged, if so: a missing extra with its install command, or rank files.
     not_averaged: str = ""
+    # Its tensors' names suggest masks, scales or other tensors that are not plain weights.
+    has_roles: bool = False
     # The step of the first save after the latest break in its weights, which may itself be gone by now.
     unbroken_from: int | None = None
     # Its latest rewinds, also those that left behind only saves that are gone.

@@ -163,6 +163,8 @@ class Manifest(Stored, frozen=True, kw_only=True):
     newest: float = 0.0
     # The modification time that the output was given, where that is not the time of its making.
     mtime: int = 0
+    # Averages without this took the mean of every float, masks and scales included.
+    knows_roles: bool = False
 
 
 class Folded(Struct, frozen=True):

@@ -14,7 +14,7 @@ from ckptd.model.run import Checkpoint, Run, Series, State, digest
 from ckptd.model.stored import Accumulator
 from ckptd.model.text import counted
 from ckptd.policy.health import CheckedSeries
-from ckptd.policy.selection import Selection, select
+from ckptd.policy.selection import Selection, latest_break, select, window_of
 from ckptd.policy.situation import Situation
 
 # A running average folds a long history in pieces, so that a crash loses little work.
@@ -111,17 +111,31 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
     comparable = (
         published if published and published.intact and published.manifest.settings == settings else None
     )
-    if comparable and identities == (comparable.manifest.candidates or comparable.manifest.identities):
+    start = latest_break(series, average)
+    # Such an average is unsound, or belongs to another training, so even a smaller one may replace it.
+    is_outdated = manifest is not None and (
+        (series.has_roles and not manifest.knows_roles)
+        or any(step is not None and step < start for step in manifest.steps)
+    )
+    if (
+        comparable
+        and not is_outdated
+        and identities == (comparable.manifest.candidates or comparable.manifest.identities)
+    ):
         return planned(AverageState.CURRENT, settled=True)
 
     wake_at = None
     settled = True
-    keeps_earlier = bool(published and _is_of_earlier_training(run, checked, published, context))
+    keeps_earlier = bool(published and _is_of_earlier_training(run, checked, published, context, start))
     if average.running:
         keeps_earlier = (
             accumulator is None and accumulator_name(series.key, average.title) in context.accumulators
         )
-    elif comparable and not keeps_earlier and _lost_inputs(run, checked, comparable, len(inputs)):
+    elif (
+        comparable
+        and not (keeps_earlier or is_outdated)
+        and _lost_inputs(run, checked, comparable, len(inputs))
+    ):
         note = f"kept as it is: only {counted(len(inputs), 'checkpoint')} could replace its inputs"
         return planned(AverageState.CURRENT, note, True)
     if len(identities) < average.least or not checked.usable:
@@ -144,7 +158,7 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
             return replace(planned(AverageState.DUE, "once its inputs are verified"), unverified=unverified)
         batch = verified
     # An average whose window has ended takes its structure from the last checkpoint in the window.
-    newest = batch[-1] if batch else checked.usable[-1]
+    newest = batch[-1] if batch else (window_of(checked, average) or checked.usable)[-1]
     job = Combine(
         run=str(run.path),
         series=series.key,
@@ -186,9 +200,11 @@ def _left_behind(run: Run) -> set[str]:
 def _accumulator(
     run: Run, checked: CheckedSeries, average: Average, context: Context, folding: str
 ) -> Accumulator | None:
-    """The accumulator to continue. After a rewind or a change of settings there is none."""
+    """The accumulator to continue. After a rewind, a break or a change of settings there is none."""
     found = context.accumulators.get(accumulator_name(checked.series.key, average.title))
     if found is None or found.settings != folding or not found.folded:
+        return None
+    if min(each.step for each in found.folded) < latest_break(checked.series, average):
         return None
     highest = max(found.folded, key=lambda each: each.step)
     if checked.series.has_left(highest.step, highest.time) or _left_behind(run) & {
@@ -198,14 +214,16 @@ def _accumulator(
     return found
 
 
-def _is_of_earlier_training(run: Run, checked: CheckedSeries, published: Output, context: Context) -> bool:
+def _is_of_earlier_training(
+    run: Run, checked: CheckedSeries, published: Output, context: Context, start: float
+) -> bool:
     """Whether none of an average's inputs is left, and the run has started anew since it was made."""
     manifest, emptied_at = published.manifest, context.facts.emptied_at
     if any(each.identity in manifest.identities for each in run.checkpoints):
         return False
     last = max((step for step in manifest.steps if step is not None), default=-1)
     restarted = checked.series.has_left(last, manifest.newest)
-    return restarted or (emptied_at is not None and manifest.newest <= emptied_at)
+    return restarted or last < start or (emptied_at is not None and manifest.newest <= emptied_at)
 
 
 def _lost_inputs(run: Run, checked: CheckedSeries, published: Output, count: int) -> bool:

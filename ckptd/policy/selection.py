@@ -1,11 +1,12 @@
 """Which checkpoints go into an average."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
 from ckptd.config.average import Average
-from ckptd.model.run import Checkpoint
+from ckptd.model.run import Checkpoint, Series
 from ckptd.model.stored import Accumulator
 from ckptd.policy.health import CheckedSeries, ranked
 
@@ -17,8 +18,20 @@ class Selection(Struct, frozen=True):
     upcoming: tuple[Checkpoint, ...] = ()
 
 
+def latest_break(series: Series, average: Average) -> float:
+    """The step at which another training last took over, up to the end of the average's range."""
+    breaks = (series.unbroken_from, *(each.step for each in series.checkpoints if each.starts_anew))
+    end = math.inf if average.to_step is None else average.to_step
+    return max((step for step in breaks if step is not None and step <= end), default=-math.inf)
+
+
+def window_of(checked: CheckedSeries, average: Average) -> list[Checkpoint]:
+    start = latest_break(checked.series, average)
+    return [each for each in checked.usable if each.step >= start and average.covers(each.step)]
+
+
 def select(checked: CheckedSeries, average: Average, accumulator: Accumulator | None = None) -> Selection:
-    window = [each for each in checked.usable if average.covers(each.step)]
+    window = window_of(checked, average)
     if average.count is None:
         return Selection(tuple(_unfolded(checked, window, average.stride or 1, accumulator)))
     order = ranked(window, average.metric) if average.ranked and average.metric else window[::-1]

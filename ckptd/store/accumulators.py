@@ -27,11 +27,22 @@ def size(run: Directory) -> int:
     return sum(file.size for file in run.files(RUNNING))
 
 
-def commit(run: Directory, name: str, staged: str, record: Accumulator, *, continued: bool) -> None:
+def _keep_earlier(run: Directory, name: str) -> None:
     previous = read(run).get(name)
-    if previous and not continued and run.status(f"{EARLIER}/{previous.file}") is None:
+    if previous and run.status(f"{EARLIER}/{previous.file}") is None:
         records.write(run, f"{EARLIER}/{previous.file}.json", previous)
         run.link(f"{RUNNING}/{previous.file}", run, f"{EARLIER}/{previous.file}")
+
+
+def retire(run: Directory, name: str) -> None:
+    _keep_earlier(run, name)
+    run.delete(f"{RUNNING}/{name}.json")
+    sweep(run)
+
+
+def commit(run: Directory, name: str, staged: str, record: Accumulator, *, continued: bool) -> None:
+    if not continued:
+        _keep_earlier(run, name)
     file = f"{name}.{time.time_ns():x}{_SUFFIX}"
     run.move(staged, run, f"{RUNNING}/{file}")
     try:

@@ -5,9 +5,11 @@ import json
 import pytest
 import torch
 
+import ckptd
 from ckptd.averaging import average
 from ckptd.model.errors import CkptdError
 from tests.averaging.saving import network, task
+from tests.support import SETTLED, backdate
 
 pytestmark = pytest.mark.slow
 
@@ -95,3 +97,19 @@ def test_an_adapter_that_is_linear_in_its_weights_gets_the_plain_mean(tmp_path):
         adapter(tmp_path / str(seed), seed, "IA3Config", feedforward_modules=[])
     average([tmp_path / "1", tmp_path / "2"], tmp_path / "out", several_runs=True)
     torch.testing.assert_close(merged(tmp_path / "out")[0].weight, merged(tmp_path / "1")[0].weight)
+
+
+@pytest.mark.filterwarnings("error::ckptd.model.errors.CkptdWarning")
+def test_the_command_joins_the_adapters_of_several_runs_and_not_those_of_one(tmp_path):
+    for run, seed in (("a", 1), ("b", 2)):
+        model = adapter(tmp_path / run / "checkpoint-1", seed, r=2)
+        model.save_pretrained(tmp_path / run / "checkpoint-2")
+        for step in (1, 2):
+            backdate(tmp_path / run / f"checkpoint-{step}", SETTLED + step)
+
+    def rank(*paths, **options):
+        out = ckptd.average([tmp_path / path for path in paths], tmp_path / "out", **options)
+        return json.loads((out / "adapter_config.json").read_text())["r"]
+
+    assert rank("a", last=2) == rank("a/checkpoint-1", "a/checkpoint-2") == 2
+    assert rank("a", "b", last=1) == rank("a/checkpoint-1", "b/checkpoint-1", running="mean") == 4

@@ -18,7 +18,7 @@ from ckptd.model.errors import DamagedError
 from ckptd.model.run import State
 
 __all__ = ["NAME", "claims", "inspect", "open_container", "open_source"]
-from ckptd.formats.names import digests, part_of_a_model
+from ckptd.formats.names import digests, part_of_a_model, suggest_roles
 
 NAME = "torch"
 
@@ -61,6 +61,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         weights_bytes=weights_bytes(container, index),
         digests=digests({found.name: found.shape for found in index.weights}),
         not_averaged=part_of_a_model({found.name: found.views[""] for found in index.weights}),
+        has_roles=suggest_roles(found.key for found in index.weights),
         fields=fields.numbers,
         histories=fields.histories,
         texts=fields.texts,

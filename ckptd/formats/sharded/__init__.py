@@ -119,6 +119,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         weights_bytes=sum(each.weights_bytes for each in shards),
         digests=(sum(each.digests[0] for each in shards), sum(each.digests[1] for each in shards)),
         not_averaged=next((each.not_averaged for each in shards if each.not_averaged), ""),
+        has_roles=any(each.has_roles for each in shards),
         weight_files=tuple(map(str, {*files, *layout.stamped})),
         optimizer_files=tuple(map(str, layout.optimizers)),
     )
