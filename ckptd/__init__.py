@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ckptd.api.averages import average
+    from ckptd.api.exports import export
     from ckptd.api.picks import best, latest
     from ckptd.api.plans import plan
     from ckptd.model.errors import CkptdError, UsageError
@@ -23,11 +24,13 @@ __all__ = [
     "UsageError",
     "average",
     "best",
+    "export",
     "latest",
     "plan",
 ]
 
 _HOMES = {"average": "api.averages", "best": "api.picks", "latest": "api.picks", "plan": "api.plans"}
+_HOMES |= {"export": "api.exports"}
 
 
 def __getattr__(name: str) -> object:

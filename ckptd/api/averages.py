@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from ckptd import formats
 from ckptd.api import average_inputs
 from ckptd.api.pinning import checkpoint_at
 from ckptd.api.runs import PathLike, as_paths
@@ -20,8 +21,8 @@ from ckptd.config.policy import Policy
 from ckptd.config.validate import validate
 from ckptd.jobs.average_maker import AverageMaker, Candidate, Progress
 from ckptd.model.errors import CkptdError, CkptdWarning, SettingsError, UsageError
-from ckptd.model.jobs import Outcome
-from ckptd.model.run import Contents
+from ckptd.model.jobs import Outcome, Recipe
+from ckptd.model.run import Contents, Export, ExportType
 from ckptd.model.stored import Manifest
 from ckptd.policy.averages import evaluator_of, recipe_of
 from ckptd.store import access, records
@@ -54,6 +55,10 @@ def average(
     config: PathLike | None = None,
     progress: Callable[[int, int], None] | None = None,
     force: bool = False,
+    format: Literal["native", "safetensors"] | None = None,
+    dtype: ExportType | None = None,
+    max_shard_size: int | str | None = None,
+    like: PathLike | None = None,
 ) -> Path:
     """Average checkpoints into `out`, and write a manifest beside it as `<out>.json`. Returns `out`.
 
@@ -90,6 +95,9 @@ def average(
         "soup": soup,
         "max_evaluations": max_evaluations,
         "contents": contents,
+        "format": format,
+        "dtype": dtype,
+        "max_shard_size": max_shard_size,
     }
     given = {"average": [{key: value for key, value in table.items() if value is not None}]}
     try:
@@ -113,8 +121,21 @@ def average(
     may_replace = partial(_may_replace, target, config=config, force=force)
     # Publishing asks again. This spares the work where the answer is known already.
     may_replace(occupant_at(target))
-    _write(candidates, target, settings, policy, progress, may_replace)
+    recipe = recipe_of(settings, _export(settings, target, candidates[-1].source, like))
+    _write(candidates, target, recipe, policy, progress, may_replace)
     return Path(out)
+
+
+def _export(settings: Average, out: Path, newest: Path, like: PathLike | None) -> Export | None:
+    known = formats.format_of(newest)
+    export = settings.export(out.name, known is not None and known.NAME == "safetensors")
+    if export and (settings.contents == "full" or (settings.format == "native")):
+        raise UsageError(
+            f"{out.name} would hold only exported weights: for the inputs' format, use another name"
+        )
+    if like is not None and (export is None or export.one_file):
+        raise UsageError("--like goes with --format safetensors and an output that is a directory")
+    return replace(export, like=str(average_inputs.resolved(like))) if export and like is not None else export
 
 
 def manifest_of(out: Path) -> Manifest:
@@ -147,7 +168,7 @@ def _may_replace(out: Path, found: Occupant, config: PathLike | None, force: boo
 def _write(
     candidates: Sequence[Candidate],
     out: Path,
-    settings: Average,
+    recipe: Recipe,
     policy: Policy,
     progress: Progress | None,
     may_replace: Callable[[Occupant], bool],
@@ -157,7 +178,7 @@ def _write(
     with scratch_beside(out) as scratch:
         staged = scratch / "new" / out.name
         staged.parent.mkdir()
-        outcome = _make(candidates, staged, settings, policy, progress)
+        outcome = _make(candidates, staged, recipe, policy, progress)
         for file, version in zip(files, before, strict=True):
             if _version(file) != version:
                 raise CkptdError(f"{file} changed while it was read, so nothing was written: try again")
@@ -195,9 +216,9 @@ def _version(file: Path) -> tuple[int, int] | None:
 
 
 def _make(
-    candidates: Sequence[Candidate], out: Path, settings: Average, policy: Policy, progress: Progress | None
+    candidates: Sequence[Candidate], out: Path, recipe: Recipe, policy: Policy, progress: Progress | None
 ) -> Outcome:
-    recipe, evaluator, keys = recipe_of(settings), evaluator_of(policy), policy.weights_key
+    evaluator, keys = evaluator_of(policy), policy.weights_key
     maker = AverageMaker(
         candidates, out, recipe, evaluator, {}, weights_key=keys, threads=_THREADS, progress=progress
     )

@@ -28,9 +28,9 @@ def single_threaded() -> Iterator[None]:
 class ChunkAverager:
     """One thread's buffers.
 
-    The sum is taken one size wider than the inputs, so its error is far below their precision: a value that
-    is the same in every input rounds back to itself. float64 has no wider type, and is held between the least
-    and the greatest input instead.
+    The sum is taken one size wider than the inputs, and no narrower than the output, so its error is far
+    below their precision: a value that is the same in every input rounds back to itself. float64 has no wider
+    type, and is held between the least and the greatest input instead.
     """
 
     def __init__(
@@ -99,7 +99,7 @@ class ChunkAverager:
     def _mean(self, chunk: Chunk, inputs: Iterable[torch.Tensor]) -> memoryview:
         target, *parts = chunk.types
         count = chunk.count
-        wide = "float64" if "float32" in parts or "float64" in parts else "float32"
+        wide = "float64" if "float32" in chunk.types or "float64" in chunk.types else "float32"
         total, _ = self._buffer("total", wide, count)
         widened, _ = self._buffer("widened", wide, count)
         bounded = "float64" in parts and len(parts) > 1
@@ -122,15 +122,26 @@ class ChunkAverager:
             # `clamp_` would pick between 0 and -0 differently on different processors.
             low, high = self._buffer("low", wide, count)[0], self._buffer("high", wide, count)[0]
             torch.where(total < low, low, torch.where(total > high, high, total), out=total)
-        if any(dtype != target for dtype in parts):
+        is_converted = any(dtype != target for dtype in parts)
+        if is_converted and self._targets_exist:
             _keep_finite(total, getattr(torch, target))
         result, data = self._buffer("narrow", target, count)
-        result.copy_(total)
+        result.copy_(_rounded_to_odd(total) if wide == "float64" and ITEM_SIZE[target] < 4 else total)
+        if is_converted and not self._targets_exist and ITEM_SIZE[target] < ITEM_SIZE[wide]:
+            self._notice_overflow(chunk, total, result)
         if not math.isfinite(total.sum()):
             self._noticed.non_finite.update(piece.output.target for piece in chunk.pieces)
             if self._targets_exist:
                 self._restore_nans(chunk, total, result)
         return data
+
+    def _notice_overflow(self, chunk: Chunk, total: torch.Tensor, result: torch.Tensor) -> None:
+        if float(total.abs().max()) <= torch.finfo(result.dtype).max:
+            return
+        lost = result.to(total.dtype).isinf() & total.isfinite()
+        overflowed = torch.split(lost, [piece.count for piece in chunk.pieces])
+        pieces = zip(chunk.pieces, overflowed, strict=True)
+        self._noticed.too_large.update(piece.output.target for piece, each in pieces if each.any())
 
     def _track_bounds(self, numbers: torch.Tensor, first: bool) -> None:
         low, high = (self._buffer(purpose, "float64", len(numbers))[0] for purpose in ("low", "high"))
@@ -144,6 +155,18 @@ class ChunkAverager:
         both = total.isnan() & newest.to(total.dtype).isnan()
         bits = getattr(torch, f"int{8 * result.element_size()}")
         result.view(bits)[both] = newest.view(bits)[both]
+
+
+def _rounded_to_odd(total: torch.Tensor) -> torch.Tensor:
+    """float64 as float32, in such a way that rounding it to a narrower type is as good as rounding only once.
+
+    torch goes through float32 itself, and its first rounding can land on a tie that the second then breaks.
+    """
+    nearest = total.float()
+    widened, bits = nearest.double(), nearest.view(torch.int32)
+    bits -= (widened.abs() > total.abs()).int()
+    bits |= (widened != total).int()
+    return nearest
 
 
 def _keep_finite(total: torch.Tensor, dtype: torch.dtype) -> None:

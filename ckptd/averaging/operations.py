@@ -17,12 +17,13 @@ from ckptd.averaging.engine import Engine, ReportBytes
 from ckptd.averaging.inputs import Input, naming_damage, open_input, open_source, unrelated
 from ckptd.averaging.pieces import Noticed
 from ckptd.averaging.schemes import weights_for, weights_of_shares
-from ckptd.formats.protocol import Values
+from ckptd.formats.protocol import TensorSource, Values
 from ckptd.formats.tensors import Tensor
-from ckptd.model.errors import UsageError
-from ckptd.model.run import Contents
+from ckptd.model.errors import CkptdError, UsageError
+from ckptd.model.run import Contents, Export
 
 if TYPE_CHECKING:
+    from ckptd.averaging.exporting import Exporter
     from ckptd.averaging.planning import Inputs, Mixture
 
 
@@ -34,15 +35,17 @@ def average(
     named: bool = False,
     several_runs: bool = False,
     contents: Contents = "model",
+    export: Export | None = None,
     weights_key: Sequence[str] = (),
     threads: int = 2,
     progress: ReportBytes | None = None,
 ) -> str:
     """The weighted mean of `inputs`, oldest first, in the format and the structure of the last.
 
+    With `export`, it is written as plain safetensors instead.
     An input whose weight is zero is not opened, but the last gives its integers and structure all the same.
     LoRA adapters are joined by rank if they come from `several_runs`, or a user `named` unrelated ones.
-    Returns a warning if a user named inputs whose mean is unlikely to work.
+    Returns a warning, as when a user named inputs whose mean is unlikely to work.
     """
     from ckptd.averaging import adapters
 
@@ -60,19 +63,23 @@ def average(
         warning = (
             unrelated([each for each, share in zip(opened, shares, strict=True) if share]) if named else ""
         )
+        exporter = None
+        write: Callable[[Values], None]
         if (several_runs or warning) and len(opened) > 1 and adapters.must_be_joined(opened):
-            warning = ""
+            if export and (export.one_file or export.dtype):
+                raise UsageError("adapters of several runs are joined into a directory, and stay float32")
             joined = adapters.JoinedAdapter(opened, shares, contents)
-            matched, write = joined.others, partial(joined.write, out)
+            matched, write, warning = joined.others, partial(joined.write, out), ""
         else:
-            matched, write = _matched(opened, shares), partial(source.write, out, contents)
-        noticed = _write(write, matched.mixture(shares), threads, progress)
-        matched.refuse_non_finite(_names(matched.stored, noticed.non_finite), shares)
+            matched = _matched(opened, shares)
+            exporter, write = _writer(inputs[-1], source, out, contents, export, weights_key)
+        make = partial(_make, write, exporter, matched, shares, threads=threads, progress=progress)
+        sparse = make(())
         # Pruning is rare, so it costs less to write a pruned model twice than to search every model first.
-        if pruned := matched.pruned(noticed.sparse if shares[-1] else None):
+        if len(opened) > 1 and (pruned := matched.pruned(sparse if shares[-1] else None)):
             _remove(out)
-            _write(write, matched.mixture(shares, pruned), threads, progress)
-    return warning
+            make(pruned)
+    return warning or (exporter.warning if exporter else "")
 
 
 def fold(
@@ -111,6 +118,7 @@ def export(
     out: Path,
     *,
     contents: Contents = "model",
+    export: Export | None = None,
     weights_key: Sequence[str] = (),
     threads: int = 2,
     progress: ReportBytes | None = None,
@@ -124,9 +132,8 @@ def export(
         opened = [running.means, Input(newest, source.tensors)]
         stack.enter_context(naming_damage(opened))
         matched = _matched(opened, [1, 0])
-        mixture = matched.mixture([1, 0], accumulators.pruned(matched, running))
-        noticed = _write(partial(source.write, out, contents), mixture, threads, progress)
-        matched.refuse_non_finite(_names(source.tensors, noticed.non_finite), [1, 0])
+        exporter, write = _writer(newest, source, out, contents, export, weights_key)
+        _make(write, exporter, matched, [1, 0], accumulators.pruned(matched, running), threads, progress)
 
 
 def slim(path: Path, out: Path, *, weights_key: Sequence[str] = ()) -> None:
@@ -143,6 +150,44 @@ def _matched(opened: Sequence[Input], weights: Sequence[float]) -> "Inputs":
     matched = Inputs(opened)
     matched.refuse_zeroed(weights)
     return matched
+
+
+def _writer(
+    path: Path,
+    source: TensorSource,
+    out: Path,
+    contents: Contents,
+    export: Export | None,
+    weights_key: Sequence[str],
+) -> tuple["Exporter | None", Callable[[Values], None]]:
+    from ckptd.averaging.exporting import Exporter
+
+    if export is None:
+        return None, partial(source.write, out, contents)
+    exporter = Exporter(path, source, export, weights_key)
+    return exporter, partial(exporter.write, out)
+
+
+def _make(
+    write: Callable[[Values], None],
+    exporter: "Exporter | None",
+    matched: "Inputs",
+    weights: Sequence[float],
+    pruned: Collection[str],
+    threads: int,
+    progress: ReportBytes | None,
+) -> set[str]:
+    """Write an average, and refuse it if it is not finite. Returns the tensors that may be pruned."""
+    mixture, tensors = matched.mixture(weights, pruned), matched.stored
+    if exporter:
+        mixture, tensors = exporter.converted(matched, mixture), exporter.tensors
+    noticed = _write(write, mixture, threads, progress, targets_exist=exporter is None)
+    matched.refuse_non_finite(_names(tensors, noticed.non_finite), weights)
+    for name in _names(tensors, noticed.too_large):
+        raise CkptdError(
+            f"the tensor {name!r} has a value that {tensors[name].dtype} cannot hold: use a wider dtype"
+        )
+    return set(_names(tensors, noticed.sparse))
 
 
 def _names(tensors: Mapping[str, Tensor], wanted: Collection[Tensor]) -> list[str]:

@@ -79,6 +79,8 @@ class Noticed(Struct):
 
     # The mean may hold a value that is not finite.
     non_finite: set[Tensor] = set()
+    # The mean is beyond the range of the type that the output was asked to have.
+    too_large: set[Tensor] = set()
     # The last part may have zeros enough to be pruned.
     sparse: set[Tensor] = set()
 

@@ -72,9 +72,9 @@ class Inputs:
             name for name, saves in self.histories.items() if name not in self.roles and is_real(saves[-1])
         )
 
-    def pruned(self, sparse: Collection[Tensor] | None) -> set[str]:
+    def pruned(self, sparse: Collection[str] | None) -> set[str]:
         """The tensors that are pruned, of those that the engine saw to be `sparse`, or else of all."""
-        names = (name for name in self.may_be_pruned() if sparse is None or self.stored[name] in sparse)
+        names = (name for name in self.may_be_pruned() if sparse is None or name in sparse)
         return {name for name in names if pruning.is_pruned(self.histories[name])}
 
     def mixture(self, weights: Sequence[float], pruned: Collection[str] = ()) -> Mixture:

@@ -27,6 +27,7 @@ _COMMANDS = {
     "status": "status",
     "history": "history",
     "average": "average",
+    "export": "average",
     "best": "picks",
     "latest": "picks",
     "pin": "pin",

@@ -1,4 +1,4 @@
-"""`ckptd average`."""
+"""`ckptd average` and `ckptd export`."""
 
 import shlex
 import sys
@@ -29,7 +29,7 @@ def _command(text: str) -> list[str]:
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+def _progress_bar(label: str = "Averaging") -> Iterator[Callable[[int, int], None] | None]:
     if not sys.stderr.isatty() or verbosity() < 0:
         yield None
         return
@@ -37,7 +37,7 @@ def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("Averaging", total=None)
+        task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
@@ -58,6 +58,24 @@ def _report(out: Path, runs: int, settings: dict[str, Any]) -> None:
     if isinstance(settings[flag], int) and not settings["soup"] and len(inputs) < settings[flag] * runs:
         each = f" from each of {runs} runs" * (runs > 1)
         complain(f"warning: --{flag} asked for {settings[flag]}{each}, but only {len(inputs)} could be used")
+
+
+def _export_options(command: options.Command) -> options.Command:
+    for option in (
+        click.option(
+            "--like", type=options.PATH, metavar="DIR", help="Take the config and tokenizer from here."
+        ),
+        click.option(
+            "--max-shard-size", metavar="SIZE", help="The size of an export's files.  [default: 5GB]"
+        ),
+        click.option(
+            "--dtype",
+            type=click.Choice(["float32", "bfloat16", "float16"]),
+            help="The type of the exported weights.",
+        ),
+    ):
+        command = option(command)
+    return command
 
 
 @click.command()
@@ -105,6 +123,10 @@ def _report(out: Path, runs: int, settings: dict[str, Any]) -> None:
 @click.option(
     "--weights-key", multiple=True, metavar="KEY", help="Where the weights are, if ckptd cannot tell."
 )
+@click.option(
+    "--format", type=click.Choice(["native", "safetensors"]), help="The inputs' own format, or plain weights."
+)
+@_export_options
 @click.option("--force", is_flag=True, help="Replace an OUT that is not an earlier, unchanged average.")
 @options.series
 @options.config
@@ -119,4 +141,30 @@ def average(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:
     with showing_warnings(), _progress_bar() as progress:
         written = averages.average(paths, out, progress=progress, **settings)
     _report(out, len(paths), settings)
+    print_path(written)
+
+
+@click.command()
+@click.argument("checkpoint", type=options.PATH, metavar="CHECKPOINT|RUN")
+@click.option("-o", "--out", required=True, type=options.PATH, help="A .safetensors file, or a directory.")
+@click.option(
+    "--best", type=options.metric, metavar="METRIC[:min|:max]", help="Export the run's best by this."
+)
+@_export_options
+@click.option(
+    "--weights-key", multiple=True, metavar="KEY", help="The model to export, if there are several."
+)
+@click.option("--force", is_flag=True, help="Replace an OUT that is not an earlier, unchanged export.")
+@options.series
+@options.config
+def export(checkpoint: Path, out: Path, **settings: Any) -> None:
+    """Write a checkpoint's weights as plain safetensors.
+
+    The weights get the model's own names. A directory also gets the config and the tokenizer, so that
+    from_pretrained loads it.
+    """
+    from ckptd.api import exports
+
+    with showing_warnings(), _progress_bar("Exporting") as progress:
+        written = exports.export(checkpoint, out, progress=progress, **settings)
     print_path(written)

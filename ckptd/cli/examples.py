@@ -26,6 +26,10 @@ _EXAMPLES = {
         ckptd history exp/run1
         ckptd history exp/run1/epoch_7.pt
     """,
+    "export": """
+        ckptd export exp/run1/epoch_7.pt -o model.safetensors
+        ckptd export exp/run1 --best val_loss --dtype bfloat16 -o model
+    """,
     "average": """
         ckptd average a.pt b.pt c.pt -o avg.pt
         ckptd average exp/run1 --last 5 -o avg.pt

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from ckptd.config.values import AnyCase, Count, Duration, MetricName, OutputDirectory, Table
+from ckptd.config.values import AnyCase, Count, Duration, MetricName, OutputDirectory, Size, Table
 from ckptd.model.errors import SettingsError
 from ckptd.model.metric import Metric
-from ckptd.model.run import Contents
+from ckptd.model.run import Contents, Export, ExportType
 
 Scheme = Literal["uniform", "linear", "ema", "one_minus_sqrt"]
 _WEIGHTS = "must be finite and not negative, and one must be above zero"
@@ -51,6 +51,12 @@ class Average(Table):
 
     contents: Annotated[Contents, AnyCase] = "model"
     """The newest input less its optimizer, the bare state dict, or everything."""
+    format: Annotated[Literal["native", "safetensors"] | None, AnyCase] = None
+    """With "safetensors", write plain weights under the model's own names, with its config and tokenizer."""
+    dtype: Annotated[ExportType | None, AnyCase] = None
+    """The type of exported weights: "float32", "bfloat16" or "float16". It implies "safetensors"."""
+    max_shard_size: Size = Field("5GB", validate_default=True)
+    """The size of an export's files."""
     name: Annotated[str, Field(pattern=r"^[^/.\x00][^/\x00]*$")] | None = None
     """The output's name, without the suffix."""
     output_dir: OutputDirectory | None = None
@@ -96,9 +102,23 @@ class Average(Table):
             if self.last == "auto" or len(self.weights) != self.count:
                 count, misfit = len(self.weights), f"do not fit {self.last or self.best} inputs"
                 raise SettingsError(f"{count} weights {misfit}", f"{count} --weights {misfit}")
+        if self.dtype and self.format == "native":
+            raise SettingsError('dtype needs format = "safetensors"', "--dtype needs --format safetensors")
+        if self.contents == "full" and (self.dtype or self.format == "safetensors"):
+            raise SettingsError(
+                'an export holds only weights, so it does not go with contents = "full"',
+                "an export holds only weights, so it does not go with --contents full",
+            )
         if "min_count" in self.model_fields_set and self.count and self.min_count > self.count:
             raise ValueError(f"min_count = {self.min_count} is never reached with {self.count} inputs")
         return self
+
+    def export(self, output: str, is_safetensors: bool) -> Export | None:
+        """How to write an output of this name, given whether the newest input is one safetensors file."""
+        one_file = output.lower().endswith(".safetensors")
+        if self.format == "safetensors" or self.dtype or (one_file and not is_safetensors):
+            return Export(one_file=one_file, dtype=self.dtype, max_shard_size=self.max_shard_size)
+        return None
 
     def covers(self, step: int) -> bool:
         return (self.from_step is None or step >= self.from_step) and (

@@ -11,7 +11,7 @@ garbage, `LimitError` past a limit, `UnsupportedError` for a missing extra. `OSE
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -106,6 +106,14 @@ class TensorSource(Protocol):
 
         It may leave out a weight or an optimizer's tensor that has a `crc`, which its reader compares.
         """
+
+
+@runtime_checkable
+class NestedSource(Protocol):
+    """A source whose tensors' names start with where their model is in the checkpoint."""
+
+    def split_name(self, name: str) -> tuple[str, str]:
+        """Where the tensor's model is, and the model's own name for the tensor."""
 
 
 class Format(Protocol):

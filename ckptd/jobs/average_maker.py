@@ -98,6 +98,7 @@ class AverageMaker:
             newest,
             self._unfinished,
             contents=self._recipe.contents,
+            export=self._recipe.export,
             weights_key=self._weights_key,
             threads=self._threads,
         )
@@ -123,6 +124,7 @@ class AverageMaker:
             named=None not in origins,
             several_runs=len(origins) > 1,
             contents=self._recipe.contents,
+            export=self._recipe.export,
             weights_key=self._weights_key,
             threads=self._threads,
             progress=self._progress,
@@ -142,6 +144,8 @@ class AverageMaker:
         members = [self._candidates[position] for position in chosen]
         # The average of one checkpoint is that checkpoint, whose score may be known.
         settings = [str(self._weights(chosen)), *self._weights_key] if len(chosen) > 1 else []
+        if self._recipe.export and self._recipe.export.dtype:
+            settings.append(self._recipe.export.dtype)
         key = self._evaluator.key(*(each.identity for each in members), *settings)
         if key not in self._known:
             self._write(chosen)

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from ckptd.model.errors import NO_ROOM, explained
 from ckptd.model.health import Health
 from ckptd.model.metric import Metric
-from ckptd.model.run import Checkpoint, digest
+from ckptd.model.run import Checkpoint, Contents, Export, digest
 from ckptd.model.stored import Accumulator, Stored, Trial
 
 # The name under which a bare number from `evaluate` is stored.
@@ -43,7 +43,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     weights: str | tuple[float, ...] = "uniform"
     decay: float | None = None
-    contents: Literal["model", "weights", "full"] = "model"
+    contents: Contents = "model"
+    export: Export | None = None
     running: Literal["mean", "ema"] | None = None
     search: Literal["greedy", "auto"] | None = None
     metric: Metric | None = None

@@ -14,6 +14,17 @@ from ckptd.model.sighting import History, Rewind, Sighting
 
 # How much of its newest input an average holds.
 Contents = Literal["model", "weights", "full"]
+ExportType = Literal["float32", "bfloat16", "float16"]
+
+
+class Export(Struct, frozen=True, kw_only=True):
+    """How to write plain safetensors in place of the inputs' own format."""
+
+    one_file: bool
+    dtype: ExportType | None = None
+    max_shard_size: int = 5 * 10**9
+    # The directory to take the config and the tokenizer from.
+    like: str | None = None
 
 
 class State(StrEnum):

@@ -10,7 +10,7 @@ from ckptd.config.policy import Policy
 from ckptd.model.context import Context, Output
 from ckptd.model.jobs import BARE_SCORE, Combine, Evaluator, Recipe, accumulator_name
 from ckptd.model.plan import AveragePlan, AverageState
-from ckptd.model.run import Checkpoint, Run, Series, State, digest
+from ckptd.model.run import Checkpoint, Export, Run, Series, State, digest
 from ckptd.model.stored import Accumulator
 from ckptd.model.text import counted
 from ckptd.policy.health import CheckedSeries
@@ -42,11 +42,12 @@ def evaluator_of(policy: Policy) -> Evaluator | None:
     return Evaluator(policy.evaluate, directory, policy.evaluate_timeout, metric)
 
 
-def recipe_of(average: Average) -> Recipe:
+def recipe_of(average: Average, export: Export | None) -> Recipe:
     return Recipe(
         weights=average.weights,
         decay=average.decay,
         contents=average.contents,
+        export=export,
         running=average.running,
         search=average.soup or ("auto" if average.last == "auto" else None),
         metric=average.metric if average.searches else None,
@@ -63,7 +64,12 @@ def _output(run: Run, series: Series, average: Average, policy: Policy, context:
     several = sum(not each.superseded for each in run.series) > 1
     name = f"{series.label}.{average.title}" if several else average.title
     directory = output_directory(run.home, context.relative, average.output_dir or policy.output_dir)
-    return directory / (name if name.endswith(series.suffix) else name + series.suffix)
+    is_named = name.endswith(series.suffix) or _export(series, average)
+    return directory / (name if is_named else name + series.suffix)
+
+
+def _export(series: Series, average: Average) -> Export | None:
+    return average.export(average.title, series.suffix == ".safetensors")
 
 
 def _settings(average: Average, policy: Policy) -> tuple[str, str]:
@@ -80,6 +86,8 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
     output = _output(run, series, average, policy, context)
     published = context.outputs.get(output)
     folding, settings = _settings(average, policy)
+    if export := _export(series, average):
+        settings = digest(settings, export.dtype, export.max_shard_size)
     accumulator = _accumulator(run, checked, average, context, folding) if average.running else None
     selection = select(checked, average, accumulator)
     inputs = selection.inputs
@@ -168,7 +176,7 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
         bytes=_bytes_needed(newest, average),
         output=str(output),
         optional=policy.average is None,
-        recipe=recipe_of(average),
+        recipe=recipe_of(average, export),
         settings=settings,
         folding=folding,
         newest=newest,

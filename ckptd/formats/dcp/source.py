@@ -55,6 +55,14 @@ class DistributedSource:
                 if path.is_file() and not has_rank_file([path.name], "dcp") and METADATA not in path.name:
                     shutil.copyfile(path, out / path.name)
 
+    def split_name(self, name: str) -> tuple[str, str]:
+        """The metadata records the keys that were joined into each name."""
+        paths = self._metadata.tree.state.get("planner_data")
+        match paths.get(name) if isinstance(paths, dict) else None:
+            case (*_, str(own)) if name.endswith(own):
+                return name.removesuffix(own).removesuffix("."), own
+        return "", name
+
     def optimizer_tensors(self) -> dict[str, Tensor]:
         items = self._metadata.items.items()
         return {

@@ -148,6 +148,10 @@ class TorchSource:
         size = self._container.storages[key].nbytes
         return StoredTensor(dtype="uint8", shape=(size,), crc=crc, blob=blob, offset=offset)
 
+    def split_name(self, name: str) -> tuple[str, str]:
+        model, _, own = name.rpartition("/")
+        return model, own
+
     def optimizer_tensors(self) -> dict[str, Tensor]:
         views = self._index.optimizer_views()
         _limit_repeats(self._container, views.values())

@@ -58,6 +58,10 @@ class ModelDirectory:
         for path, source in self._sources.items():
             source.write(out / path, "full" if contents == "full" else "model", values)
 
+    def split_name(self, name: str) -> tuple[str, str]:
+        model, _, own = name.rpartition("/")
+        return model, own
+
     def optimizer_tensors(self) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
         for path, source in (self._sources | self._optimizers).items():
