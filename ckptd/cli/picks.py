@@ -27,7 +27,7 @@ def best(run: Path, by: str | None, include_averages: bool, series: str | None, 
     survey = one_run(run, config, by)
     print_path(path := picks.best_in(survey, by, include_averages, series))
     for text in picks.notes_on_best(survey, by, include_averages, series):
-        note(f"Warning: {text}")
+        note(f"warning: {text}")
     if picks.is_slimmed(survey, path):
         note("It has been slimmed: it has no optimizer state, so training cannot resume from it.")
 

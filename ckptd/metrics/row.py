@@ -93,7 +93,7 @@ def _label_rank(column: str) -> int | None:
 def row_of(
     cells: Iterable[tuple[str, object]], step_column: str | None = None, mark: str = ""
 ) -> LogRow | None:
-    """Sort cells into counters, scores and words. A `step_column` is then the only counter.
+    """Sort cells into counters, scores and words. A `step_column` is then the counter that matters.
 
     `mark` is the decimal mark of the file, if it is known.
     """
@@ -102,12 +102,14 @@ def row_of(
     epochs: list[tuple[int, str, float]] = []
     texts: list[tuple[str, str]] = []
     chosen = step_column and step_column.casefold()
+    # Steps still order the rows within a chosen epoch.
+    is_by_epoch = step_column is not None and role_of(step_column)[0] == "epoch"
     for name, cell in cells:
         role, rank = role_of(name)
         if chosen:
             if name.casefold() == chosen:
-                role = "step"
-            elif role in ("step", "epoch"):
+                role = "epoch" if is_by_epoch else "step"
+            elif role == "epoch" or (role in ("step", "label") and not is_by_epoch):
                 continue
         try:
             value = cell if type(cell) is float else _value(cell, mark, whole=role == "step")
@@ -143,7 +145,7 @@ def row_of(
             row.time = value
     if texts:
         _take_texts(row, texts, may_label=not chosen)
-    if not (row.values or row.ambiguous) or (chosen and not steps and not row.label):
+    if not (row.values or row.ambiguous) or (chosen and not (epochs if is_by_epoch else steps) and not row.label):
         return None
     if steps:
         steps.sort()

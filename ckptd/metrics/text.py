@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 
 from ckptd.metrics import espnet
-from ckptd.metrics.names import names_a_score, phase_of, role_of, split_phase
+from ckptd.metrics.names import names_a_score, phase_of, role_of, split_phase, words_of
 from ckptd.metrics.reader import Head, LineReader
 from ckptd.metrics.row import LogRow, phased, row_of
 from ckptd.metrics.text_shape import LineShape, shape_of
@@ -32,6 +32,7 @@ class FreeText(LineReader):
         self._total = self._label = self._phase = ""
         # The words of the line that announced the phase.
         self._heading: frozenset[str] = frozenset()
+        self._is_of_evaluation = {phase_of(word) for word in words_of(head.path.stem)} - {""} == {"val"}
         # By metric, the counters that were known when it first came without one. See `_carried`.
         self._known: dict[str, frozenset[str]] = {}
 
@@ -120,6 +121,8 @@ class FreeText(LineReader):
             # A name such as `val_loss`, printed in full, cannot be taken for the training's `loss`.
             if name not in line if split_phase(name)[0] else self._counters:
                 self.uncounted.add(name)
+            elif self._is_of_evaluation and not split_phase(name)[0]:
+                self.uncounted.add(f"val_{name}")
         return {name: value for name, value in self._counters.items() if name in known}
 
 

@@ -33,6 +33,12 @@ _LATE_PHASE = re.compile(
     rf"{_PHASE}(?: set| data)?[^\w]{{0,4}}$",
     re.I,
 )
+# The phase may also stand between a score's name and its value: `accuracy on the 500 test images: 0.9`.
+_INNER_PHASE = re.compile(
+    rf"\b([A-Za-z][\w@-]{{0,60}}+)(?: of the \w{{1,20}})? (?:on|for|over) (?:the )?(?:\d{{1,9}} )?{_PHASE}"
+    rf"(?: [a-z]{{1,12}})?(?: is | ?[:=] {{0,8}})({NUMBER})(?![\w/:]|[.,]\d)",
+    re.I,
+)
 _HEADING = re.compile(rf"\b{_PHASE}", re.I)
 _BATCH = re.compile(r"(?:\[|^|\bbatch[ :]{0,3}) {0,9}(\d{1,12}) ?/ {0,9}(\d{1,12})\b", re.I)
 _FILE = re.compile(
@@ -91,6 +97,7 @@ def _shape(zeroed: bytes) -> LineShape:
             phases.append(part[1].lower())
         else:
             pairs.append((phases[-1], _at(part, 2), _at(part, 3)))
+    pairs += ((each[2].lower(), _at(each, 1), _at(each, 3)) for each in _INNER_PHASE.finditer(rest))
     headings = _HEADING.findall(line)
     late = _LATE_PHASE.search(line[-60:]) if len(phases) == 2 else None
     # mmengine puts the phase inside the counter: `Epoch(val) [3]`.

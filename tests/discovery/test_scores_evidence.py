@@ -71,6 +71,7 @@ def test_a_validation_line_is_not_blended_with_the_training_line(trial, validati
     "evaluation",
     [
         "val acc: {v}",
+        "acc on the 500 dev images: {v}",
         "Evaluation results: acc={v}",
         "Validating...\n\x1b[1m * acc {v}\x1b[0m",
         "Val: [5/9] acc 7.5\n acc {v}",
@@ -90,6 +91,28 @@ def test_a_line_with_neither_counter_nor_phase_is_told_from_the_progress_lines(t
     assert ranked_by(trial, re.search(r"summary/\w+", trial.warnings)[0]) == VAL
 
 
+@pytest.mark.parametrize(
+    "logs",
+    [
+        {"train.log": lines("epoch {n} acc {t}"), "eval.log": lines("acc: {v}")},
+        {"log.jsonl": lines('{{"epoch": {n}, "acc": {t}}}\n{{"mode": "eval", "acc": {v}}}')},
+    ],
+)
+def test_an_evaluation_with_no_counter_may_be_in_another_file_or_format(trial, logs):
+    for name, text in logs.items():
+        trial.write(name, text)
+    assert ranked_by(trial, "acc") == {}
+    assert ranked_by(trial, "train_acc") == TRAIN
+
+
+def test_an_unmarked_second_row_at_each_save_is_no_restart(tmp_path):
+    trial = Trial(tmp_path, "loss")
+    trial.save(10, 20, 30, 40)
+    trial.write("train.log", lines("step {n}0 loss {t}\nstep {s} loss {v}\nstep {n}5 loss 9.5"))
+    assert trial.scan() == {}
+    assert list(ranked_by(trial, "last/loss").values()) == list(VAL.values())
+
+
 def test_scores_that_may_come_before_their_counter_are_not_carried(trial):
     trial.write("train.log", lines("val acc {v}\nepoch {n} done, acc {t}"))
     assert ranked_by(trial, "val_acc") == ranked_by(trial, "acc") == {}
@@ -101,6 +124,11 @@ def test_scores_that_may_come_before_their_counter_are_not_carried(trial):
         ("log.csv", lines("{n},asr,{v}\n{n},mt,{t}", "epoch,task,val_loss\n"), "asr/val_loss"),
         ("log.csv", lines("{n},0,{v}\n{n},1,{t}", "epoch,head,val_loss\n"), "head0/val_loss"),
         ("log.csv", lines("{n},a,{v}", "epoch,which,val_loss\n") + lines("{n},b,{t}"), "a/val_loss"),
+        (
+            "log.csv",
+            lines("{n},0,{v}" + "".join(f"\n{{n}},{k},{k}.5" for k in range(1, 8)), "epoch,k,val_loss\n"),
+            "first/val_loss",
+        ),
         ("log.csv", lines("{n},{v}\n{n},{t}", "epoch,val_loss\n"), "first/val_loss"),
         ("log.csv", lines("{n},{t}\n{n},5\n{n},{v}", "epoch,val_loss\n"), "last/val_loss"),
         (
@@ -273,6 +301,14 @@ def test_names_and_rows_that_count_different_things_get_a_table_to_paste(
     assert trial.scan() == {}
     trial.configure(metrics=tables_in(trial.warnings)[0])
     assert (trial.scan(), trial.warnings) == (dict(zip(steps, right, strict=True)), "")
+
+
+def test_a_pasted_table_takes_the_last_row_of_each_epoch(trial):
+    rows = [(epoch, 10 * epoch + part, epoch + part / 8) for epoch in range(4) for part in range(8)]
+    trial.write("log.csv", csv_text(rows, "epoch,step,val_loss"))
+    assert trial.scan() == {}
+    trial.configure(metrics=tables_in(trial.warnings)[0])
+    assert trial.scan() == {epoch + 1: epoch + 7 / 8 for epoch in range(4)}
 
 
 def test_a_log_may_run_far_past_a_trainer_that_saves_only_records(tmp_path):

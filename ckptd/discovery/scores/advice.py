@@ -11,7 +11,7 @@ from ckptd.metrics.decimals import AMBIGUOUS
 from ckptd.model.scores import Alignment
 from ckptd.model.text import listed
 
-_WHERE = "in the run's ckptd.toml (or as [[watch.metrics]])"
+WHERE = "at the top of the ckptd.toml in the run's home (or use [[watch.metrics]])"
 
 
 def table(saves: Saves, source: ScoreSource, **keys: str | float | None) -> str:
@@ -54,10 +54,10 @@ def about_alignment(
         )
     start = f"cannot tell which row of {source.title} holds {name} of {save}"
     if readings:
-        return f"{start}: {'; '.join(readings)} {_WHERE}"
+        return f"{start}: {'; '.join(readings)} {WHERE}"
     return (
         f"{start}: their numbers do not match. If some rows do measure these saves, put "
-        f"`{table(saves, source)}` {_WHERE}, "
+        f"`{table(saves, source)}` {WHERE}, "
         "and add the offset and the scale for which row = (number in the name - offset) * scale"
     )
 
@@ -69,16 +69,18 @@ def _plain(number: float) -> float:
 def about_owner(saves: Saves, source: ScoreSource) -> str:
     return (
         f"{source.title} does not say which of the trainings in this directory it measures: "
-        f"if it is that of {saves.all[0].checkpoint.name}, put `{table(saves, source)}` {_WHERE}"
+        f"if it is that of {saves.all[0].checkpoint.name}, put `{table(saves, source)}` {WHERE}"
     )
 
 
 def about_disagreement(
     saves: Saves, one: ScoreSource, other: ScoreSource | None, name: str, save: str
 ) -> str:
+    if other and other.is_of_evaluation and not one.is_of_evaluation:
+        one, other = other, one
     second = other.title if other else "the log that was read before"
     start = f"{one.title} and {second} disagree on {name} of {save}"
-    return f"{start}, so neither is used: if {one.title} is the right one, put `{table(saves, one)}` {_WHERE}"
+    return f"{start}, so neither is used: if {one.title} is the right one, put `{table(saves, one)}` {WHERE}"
 
 
 def about_alternatives(source: ScoreSource, name: str, names: Sequence[str]) -> str:

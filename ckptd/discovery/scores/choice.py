@@ -5,18 +5,16 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from ckptd.discovery.scores import advice
-from ckptd.discovery.scores.alignment import Aligner, Unaligned
 from ckptd.discovery.scores.direction import why_backwards
+from ckptd.discovery.scores.gathering import Gathering
 from ckptd.discovery.scores.log import LABEL
-from ckptd.discovery.scores.matching import Match, match_labels, match_track
-from ckptd.discovery.scores.naming import Naming
+from ckptd.discovery.scores.matching import Match
 from ckptd.discovery.scores.offsets import agree
 from ckptd.discovery.scores.outdated import disproved
 from ckptd.discovery.scores.own import is_listed
-from ckptd.discovery.scores.ownership import Whose
 from ckptd.discovery.scores.saves import Saves
 from ckptd.discovery.scores.segment import same
-from ckptd.discovery.scores.source import CONFIGURED, ScoreSource, Track
+from ckptd.discovery.scores.source import CONFIGURED
 from ckptd.metrics.tensorboard import EVENT_FILE
 from ckptd.model.metric import Metric
 from ckptd.model.scores import REVISION, Alignment, StoredScores, packed
@@ -27,11 +25,7 @@ class Choice:
     """The lists are by a checkpoint's index among the saves."""
 
     def __init__(
-        self,
-        saves: Saves,
-        sources: Sequence[ScoreSource],
-        configured: Collection[str],
-        wanted: Sequence[Metric],
+        self, saves: Saves, gathered: Gathering, configured: Collection[str], wanted: Sequence[Metric]
     ) -> None:
         self._saves, self._wanted = saves, {metric.name.casefold() for metric in wanted}
         self.warnings: list[str] = []
@@ -44,16 +38,9 @@ class Choice:
         self.needed: list[tuple[str, ...]] = [()] * len(saves.all)
         # Metrics, in lower case, for which the checkpoints' own fields and names are not consulted.
         self._claimed: set[str] = set()
-        # By a metric in lower case: a source that has it but gives no score, and the warning about that.
-        self._doubts: dict[str, tuple[ScoreSource, str]] = {}
-        # A checkpoint's own trainer_state.json is surer than the run's, which may be an earlier training's.
-        if any(save.clues.own_scores for save in saves.all):
-            sources = [
-                each for each in sources if each.settings or not each.title.endswith("trainer_state.json")
-            ]
-        matches = self._matches(sources)
-        self._forget_what_no_longer_holds(sources, configured, matches)
-        chosen = {name: self._choose(name, each) for name, each in matches.items() if each}
+        self._doubts = gathered.doubts
+        self._forget_what_no_longer_holds(gathered, configured)
+        chosen = {name: self._choose(name, each) for name, each in gathered.matches.items() if each}
         self._matched = {name.casefold() for name in chosen}
         taken = {name: match for name, match in chosen.items() if match}
         for name, match in taken.items():
@@ -89,74 +76,19 @@ class Choice:
             )
         ]
 
-    def _matches(self, sources: Sequence[ScoreSource]) -> dict[str, list[Match]]:
-        own = {name.casefold() for save in self._saves.all for name in (*save.own, *save.clues.name_scores)}
-        naming = Naming(sources, self._wanted, own)
-        aligners = {source: Aligner(self._saves, source) for source in sources}
-        self._misnamed = {(name, source.name) for name, (source, _) in naming.alternatives.items()}
-        for name, (source, names) in naming.alternatives.items():
-            self._doubt(name, source, advice.about_alternatives(source, name, names))
-        matches: dict[str, list[Match]] = {}
-        for name, tracks in naming.tracks.items():
-            if any(track.whose is Whose.OWN for _, track in tracks):
-                tracks = [
-                    (source, track) for source, track in tracks if track.whose is Whose.OWN or source.settings
-                ]
-            found = matches[name] = []
-            # The sources whose rows have counters and also name these saves. The names alone count then.
-            naming_saves = set()
-            for source, track in sorted(tracks, key=lambda pair: bool(pair[1].parts)):
-                self._misnamed.discard((name.casefold(), source.name))
-                if track.labelled:
-                    if match := match_labels(self._saves, source, track):
-                        found.append(match)
-                        naming_saves |= {source} if len(track.key.counters) > 1 else set()
-                elif source not in naming_saves and (
-                    match := self._match(name, source, track, aligners[source])
-                ):
-                    found.append(match)
-            # A source that gives no score is not replaced by a lesser one that has the same metric.
-            meant = self._doubts.get(name.casefold(), (None,))[0]
-            if meant and not any(each.source.settings or each.source is meant for each in found):
-                has_evaluation = any(each.source.is_of_evaluation for each in found)
-                if meant.settings or (meant.is_of_evaluation and not has_evaluation):
-                    found.clear()
-        return matches
-
-    def _match(self, name: str, source: ScoreSource, track: Track, aligner: Aligner) -> Match | None:
-        known = self._saves.remembered.get(name)
-        alignment = aligner.align(track, known if known and known.log == source.name else None)
-        is_wanted = name.casefold() in self._wanted
-        if isinstance(alignment, Unaligned):
-            text = (
-                advice.about_alignment(self._saves, source, track, name, alignment.possible)
-                if is_wanted
-                else ""
-            )
-            self._doubt(name, source, text)
-            return None
-        if track.whose is Whose.UNKNOWN:
-            self._doubt(name, source, advice.about_owner(self._saves, source))
-            return None
-        return match_track(self._saves, source, track, alignment, name)
-
-    def _doubt(self, name: str, source: ScoreSource, text: str) -> None:
-        if name.casefold() not in self._doubts or source.settings or source.is_of_evaluation:
-            self._doubts[name.casefold()] = source, text
-
-    def _forget_what_no_longer_holds(
-        self, sources: Sequence[ScoreSource], configured: Collection[str], matches: dict[str, list[Match]]
-    ) -> None:
+    def _forget_what_no_longer_holds(self, gathered: Gathering, configured: Collection[str]) -> None:
         for name, known in self._saves.remembered.items():
             is_unconfigured = known.log.startswith(CONFIGURED) and known.log not in configured
             if (
                 is_unconfigured
                 or not is_listed(name, self._wanted)
-                or (name.casefold(), known.log) in self._misnamed
+                or (name.casefold(), known.log) in gathered.ambiguous
             ):
                 self._forget(name)
-            elif its_sources := [each for each in sources if each.name == known.log]:
-                its_matches = [each for each in matches.get(name, ()) if each.source.name == known.log]
+            elif its_sources := [each for each in gathered.sources if each.name == known.log]:
+                its_matches = [
+                    each for each in gathered.matches.get(name, ()) if each.source.name == known.log
+                ]
                 indexes = disproved(self._saves, name, known, its_sources, its_matches)
                 if indexes is None:
                     self._forget(name)

@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct
@@ -42,9 +43,8 @@ class LogListing(Struct, frozen=True):
     directories: tuple[str, ...] = ()
     # It holds checkpoints, so its logs are theirs.
     is_run: bool = False
-    # The JSON and YAML files, and whether MLflow's database is there.
+    # The names of its JSON and YAML files.
     documents: frozenset[str] = frozenset()
-    has_database: bool = False
 
 
 def _is_log_like(name: str) -> bool:
@@ -151,14 +151,15 @@ class LogFinder:
         relative = os.path.relpath(path, self._run.parent)
         return bool(re.search(rf"(?i)(?<![a-z\d]){re.escape(stage)}(?![a-z\d])", relative))
 
-    def listing(self, directory: Path) -> LogListing:
+    def listing(self, directory: Path, most: int | None = None) -> LogListing:
+        """`most` limits the entries that are looked at, in a directory that may hold a whole data set."""
         if (listing := self._visited.get(directory)) is None:
             try:
                 status = os.stat(directory)
                 listing = self._listings.get(directory)
                 if listing is None or listing.mtime_ns != status.st_mtime_ns:
                     racy = time.time() - status.st_mtime < _RACY_SECONDS
-                    listing = _read(directory, None if racy else status.st_mtime_ns)
+                    listing = _read(directory, None if racy else status.st_mtime_ns, most)
             except (FileNotFoundError, NotADirectoryError):
                 listing = LogListing(None)
             except OSError as error:
@@ -168,15 +169,14 @@ class LogFinder:
         return listing
 
 
-def _read(directory: Path, mtime_ns: int | None) -> LogListing:
+def _read(directory: Path, mtime_ns: int | None, most: int | None) -> LogListing:
     logs, directories, is_run = [], [], os.path.isdir(home_beside(directory))
-    documents, has_database = set(), False
+    documents = set()
     with os.scandir(directory) as entries:
-        for entry in entries:
+        for entry in islice(entries, most):
             name = entry.name
             if name.endswith((".json", ".yaml", ".yml")):
                 documents.add(name)
-            has_database |= name == DATABASE
             if name == STATE or _WEIGHTS.fullmatch(name):
                 is_run = True
             elif entry.is_dir(follow_symlinks=False):
@@ -185,6 +185,4 @@ def _read(directory: Path, mtime_ns: int | None) -> LogListing:
                     is_run |= name == "checkpoints" and bool(os.listdir(entry.path))
             elif _may_be_log(name):
                 logs.append(directory / name)
-    return LogListing(
-        mtime_ns, tuple(sorted(logs)), tuple(sorted(directories)), is_run, frozenset(documents), has_database
-    )
+    return LogListing(mtime_ns, tuple(sorted(logs)), tuple(sorted(directories)), is_run, frozenset(documents))

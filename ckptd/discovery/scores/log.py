@@ -198,12 +198,25 @@ class Log:
                     self._learn_groups(key.name, one.tags, other.tags)
 
 
+def _start(segment: Segment) -> tuple[float, float]:
+    return segment.epochs[0], segment.steps[0]
+
+
 def _repeats_regularly(segments: Sequence[Segment]) -> bool:
     """Whether the latest segments, each of which began by repeating a step, are too many for restarts."""
+    # An evaluation every so many steps repeats the training's step each time.
+    latest = segments[-_REPEATED_STEPS - 1 :]
+    repeats = all(_start(one) == (earlier.epochs[-1], earlier.steps[-1]) for earlier, one in pairwise(latest))
+    if (
+        len(latest) > _REPEATED_STEPS
+        and repeats
+        and len({len(each.values) for each in latest[1:-1]}) == 1 < len(latest[1].values)
+    ):
+        return True
     rows = steps = 1
     for index in range(len(segments) - 2, max(0, len(segments) - 4 * _FEW_ROWS), -1):
         one, earlier = segments[index], segments[index - 1]
-        if len(one.values) > 2 or (one.epochs[0], one.steps[0]) != (earlier.epochs[-1], earlier.steps[-1]):
+        if len(one.values) > 2 or _start(one) != (earlier.epochs[-1], earlier.steps[-1]):
             return rows >= _FEW_ROWS or steps >= _REPEATED_STEPS
         rows, steps = rows + 1, steps + len(one.values) - 1
     # If every step so far was repeated, two of them are enough.

@@ -25,6 +25,7 @@ class LogSet:
         # Every log that is followed, and those of them that are this run's.
         self._followed: dict[LogKey, Log] = {}
         self.logs: dict[LogKey, Log] = {}
+        self.looks_further = False
         # All that were found, read or not.
         self.found: list[LogKey] = []
         # How a table would name each shared log that has scores, but that nothing shows to be this run's.
@@ -48,7 +49,7 @@ class LogSet:
         paths, places = self._finder.find(logs.directories if logs.usable else (), own)
         self.failures = {(Path(each.filename), None): str(each.strerror) for each in self._finder.errors}
         if logs.usable:
-            self._shared.find(set(places), wanted, span, far=ranked)
+            self._shared.find(set(places), wanted, span, far=self.looks_further)
         entries: list[LogKey] = []
         for source in sources:
             entries += [(path, source) for path in self._matches(source)]

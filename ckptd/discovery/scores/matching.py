@@ -9,7 +9,7 @@ from msgspec import Struct
 from ckptd.discovery.scores.clues import COPY_SECONDS
 from ckptd.discovery.scores.log import LABEL
 from ckptd.discovery.scores.offsets import agree
-from ckptd.discovery.scores.restarts import Timeline
+from ckptd.discovery.scores.restarts import SegmentOrder
 from ckptd.discovery.scores.saves import KnownSave, Saves
 from ckptd.discovery.scores.segment import Segment, Unclear, same
 from ckptd.discovery.scores.source import FileSegment, ScoreSource, Track
@@ -48,22 +48,22 @@ class Match(Struct, kw_only=True):
 def match_track(saves: Saves, source: ScoreSource, track: Track, alignment: Alignment, name: str) -> Match:
     counter, numbers = alignment.counter, saves.numberings[alignment.number].numbers
     rows = [None if each is None else alignment.row(each) for each in numbers]
-    timeline = Timeline(track.parts, counter, saves, rows)
+    order = SegmentOrder(track.parts, counter, saves, rows)
     match = Match(source=source, alignment=alignment, counters=track.key.counters)
     numbering = saves.numberings[alignment.number]
-    match.ends_with_the_saves = 0 <= timeline.highs[-1] - alignment.row(numbering.top) <= 1
+    match.ends_with_the_saves = 0 <= order.highs[-1] - alignment.row(numbering.top) <= 1
     placed = zip(reversed(rows), reversed(saves.all), strict=True)
     scored = [(row, save) for row, save in placed if row is not None and name in save.stored]
     scored_to = scored[0][0] if scored else 0.0
     for index, (save, row) in enumerate(zip(saves.all, rows, strict=True)):
         if row is None:
             continue
-        at = timeline.index_of(save, row)
-        if at is None or timeline.parts[at].empty:
-            if any(value is not None for value in _values(timeline.parts, counter, row)):
+        at = order.index_of(save, row)
+        if at is None or order.parts[at].empty:
+            if any(value is not None for value in _values(order.parts, counter, row)):
                 match.unsure.add(index)
             continue
-        segment = timeline.parts[at].segment
+        segment = order.parts[at].segment
         found = segment.index(counter, row)
         if found is not None and (unclear := segment.doubt_at(found)):
             match.unclear[index] = unclear
@@ -71,29 +71,29 @@ def match_track(saves: Saves, source: ScoreSource, track: Track, alignment: Alig
         if found is not None and counter == "epoch" and _is_at_another_step(save, segment, found):
             continue
         if found is None:
-            goes_on = row < timeline.highs[at] or any(low > row for low in timeline.lows[at + 1 :])
+            goes_on = row < order.highs[at] or any(low > row for low in order.lows[at + 1 :])
             if goes_on and not segment.missed:
                 match.skipped.add(index)
             continue
         value = match.values[index] = segment.values[found]
-        if save.arrived and _follows_higher(save, row, scored, timeline.parts[at:], counter, name):
+        if save.arrived and _follows_higher(save, row, scored, order.parts[at:], counter, name):
             match.stale.add(index)
         stored = save.stored.get(name)
-        if stored is None and timeline.is_ahead(save, at):
+        if stored is None and order.is_ahead(save, at):
             match.ahead.add(index)
         if not save.stale and (stored is None or same(stored, value)):
             continue
-        others = list(_values(timeline.parts, counter, row))
+        others = list(_values(order.parts, counter, row))
         if any(each is not None and same(value, each) for each in others[:at]):
             match.repeated.add(index)
         if stored is None or save.overtaken or save.superseded:
             continue
         if any(each is not None and same(stored, each) for each in others):
             # Once the log is past the step, a checkpoint from before the restart would be overwritten.
-            if save.provisional and row < timeline.highs[at] and stored in others[:at]:
+            if save.provisional and row < order.highs[at] and stored in others[:at]:
                 match.revised.add(index)
         # The log was corrected, not begun anew: a new one would not yet reach the highest scored save.
-        elif timeline.highs[at] >= scored_to and (len(segment.values) > 1 or source.mixed_units):
+        elif order.highs[at] >= scored_to and (len(segment.values) > 1 or source.mixed_units):
             match.revised.add(index)
     return match
 

@@ -14,12 +14,19 @@ from ckptd.metrics.names import phase_of, split_phase
 class Naming:
     """`wanted` holds the names that are ranked by, and `own` the checkpoints', both in lower case."""
 
-    def __init__(self, sources: Sequence[ScoreSource], wanted: Collection[str], own: Collection[str]) -> None:
+    def __init__(
+        self,
+        sources: Sequence[ScoreSource],
+        wanted: Collection[str],
+        own: Collection[str],
+        uncounted: Collection[str],
+    ) -> None:
         self._sources, self._wanted = sources, wanted
         self.tracks: dict[str, list[tuple[ScoreSource, Track]]] = {}
         # By a name in lower case that stands for several things in a source: the name of each.
         self.alternatives: dict[str, tuple[ScoreSource, list[str]]] = {}
-        self._uncounted = {name for source in sources for name in source.uncounted}
+        # The metrics that some line of free text gives with no counter.
+        self._uncounted = uncounted
         named = [
             (source, track, name)
             for source in sources
@@ -56,17 +63,22 @@ class Naming:
         if source.mixed_units and key.counters == ("epoch",):
             # These are Keras's tags. They get the names that its CSV file and its callbacks use.
             return f"val_{name}" if source.held_out else name
+        uncounted = self._uncounted
         if not source.is_prose:
-            return name
+            uncounted = (
+                source.phased
+                and {each.key.name for each in source.tracks if each.key.counters == ("line",)}
+                & source.phased
+            )
+            if not uncounted:
+                return name
         has_counted = key.is_carried and any(
             each.key.name == name and not each.key.is_carried for each in source.tracks
         )
         if split_phase(name)[0]:
             return "" if has_counted else name
         # A line with no counter prints this name too, so the name alone may mean an evaluation's value.
-        rivals = [
-            each for each in sorted(self._uncounted) if split_phase(each)[1].casefold() == name.casefold()
-        ]
+        rivals = [each for each in sorted(uncounted) if split_phase(each)[1].casefold() == name.casefold()]
         if held_out := [each for each in rivals if split_phase(each)[0] in ("val", "test")]:
             self._instead(name, source, *held_out, f"train_{name}")
             return "" if has_counted else f"train_{name}"

@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from enum import Enum, auto
 from functools import lru_cache
 from pathlib import Path
 
+from ckptd.discovery.disk import cached_by_directory, list_directory
 from ckptd.metrics.names import names_a_score, phase_of, role_of
 
 # These words are in the names of saves and of logs alike, and say nothing about whose they are.
@@ -77,12 +77,18 @@ class Ownership:
 
     def _is_of_another_run(self, relative: str, marks: frozenset[str]) -> bool:
         """A log outside the run may be named after a directory beside the run."""
-        own, names = marks_in(self._run.name), []
-        with suppress(OSError), os.scandir(self._run.parent) as entries:
-            names = [
-                each.name for each in entries if each.is_dir() and f"/{each.name}/" not in relative[:300]
-            ]
-        is_far = relative.startswith("../../")
-        return _is_of_another_training(own, marks) or (
-            is_far and any(own & marks < marks_in(name) & marks == marks_in(name) for name in names)
-        )
+        own = marks_in(self._run.name)
+        if _is_of_another_training(own, marks):
+            return True
+        if own <= marks or not relative.startswith("../../"):
+            return False
+        try:
+            beside = _directories_in(str(self._run.parent))
+        except OSError:
+            return False
+        return any(own & marks < theirs <= marks for theirs in map(marks_in, beside))
+
+
+@cached_by_directory
+def _directories_in(directory: str) -> list[str]:
+    return list_directory(directory).directories

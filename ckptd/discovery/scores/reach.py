@@ -38,6 +38,8 @@ def recent_rows(segments: Sequence[Segment], counter: str) -> list[int]:
 def may_pair(saves: Saves, numbering: Numbering, source: ScoreSource, track: Track, counter: str) -> bool:
     """False if the names of the two, or what else the checkpoints hold, show that they count other things."""
     unit, settings, is_alone = numbering.unit, source.settings, len(track.key.counters) == 1
+    if settings and settings.step and "epoch" in track.key.counters:
+        return counter == "epoch"
     if settings and (settings.step or settings.regex or settings.is_mapped) and is_alone:
         return True
     if counter == "line":

@@ -9,7 +9,7 @@ from ckptd.discovery.scores.source import FileSegment
 _FLUSH_SECONDS = 5.0
 
 
-class Timeline:
+class SegmentOrder:
     """The segments of one metric, set against the saves. `rows` holds each save's number in the log."""
 
     def __init__(

@@ -9,14 +9,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
+from ckptd.discovery.scores.advice import WHERE
 from ckptd.discovery.scores.choice import Choice
 from ckptd.discovery.scores.clues import Clues, Logs, ScoredRun
 from ckptd.discovery.scores.finding import DATABASE, LogFinder
+from ckptd.discovery.scores.gathering import Gathering
 from ckptd.discovery.scores.log_set import LogSet
 from ckptd.discovery.scores.ownership import Ownership
 from ckptd.discovery.scores.saves import Saves, numbers_of
 from ckptd.discovery.scores.score_files import ScoreFiles
-from ckptd.discovery.scores.source import configured_name, source_name, sources_of
+from ckptd.discovery.scores.source import configured_name, is_trackers, source_name, sources_of
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.sighting import Sighting
@@ -30,6 +32,7 @@ class Scorer:
         self._run = run
         finder = LogFinder(run, root)
         self._log_set, self._score_files = LogSet(run, finder), ScoreFiles(run, finder)
+        self._needs_trackers = False
         self._policy: Policy | None = None
         self._wanted: frozenset[str] = frozenset()
         self._last: tuple[tuple[object, ...], ScoredRun] | None = None
@@ -84,7 +87,10 @@ class Scorer:
                 break
             self._last = (state, given), self._match(policy, series, clues, before, sightings)
             incomplete = [log for log in log_set.logs.values() if log.missed(self._wanted)]
-            if is_retry or not incomplete:
+            # The stores of trackers further up serve many runs, so they are read only where they are needed.
+            widens = self._needs_trackers and not log_set.looks_further
+            log_set.looks_further |= widens
+            if is_retry or not (incomplete or widens):
                 break
             for log in incomplete:
                 log.tail.forget()
@@ -115,6 +121,7 @@ class Scorer:
         suppliers: set[str] = set()
         origins: set[str] = set()
         logs, matched = self._log_set.logs, set()
+        uncounted = {name for log in logs.values() if log.tail.reader for name in log.tail.reader.uncounted}
         for key, group in groups.items():
             saves = Saves(
                 group,
@@ -126,7 +133,9 @@ class Scorer:
                 has_neighbours=len(groups) > 1,
             )
             sources = sources_of(self._run, logs, saves, Ownership(self._run, key, groups))
-            choice = Choice(saves, sources, configured, policy.wanted_metrics)
+            choice = Choice(
+                saves, Gathering(saves, sources, self._wanted, uncounted), configured, policy.wanted_metrics
+            )
             warnings += choice.warnings
             if choice.is_matched:
                 matched.add(key)
@@ -149,6 +158,7 @@ class Scorer:
                     updated[name] = replace(updated[name], scores=stored)
         found = {name.casefold() for name in {name for each in scored.values() for name in each.metrics}}
         is_lacking = bool(self._wanted - found)
+        self._needs_trackers = is_lacking or any(map(is_trackers, suppliers))
         files = self._score_files
         # A log that has been emptied, or was not read this time, is still where the stored scores came from.
         read = [
@@ -191,7 +201,7 @@ class Scorer:
             problems.append(
                 f"nothing shows that {listed(unclaimed, 3)} measured this run: if the first did, "
                 f"put `metrics = [{{ file = {json.dumps(unclaimed[0], ensure_ascii=False)} }}]` "
-                "in the run's ckptd.toml"
+                f"{WHERE}"
             )
         if is_lacking and self._policy:
             present = {settings for _, settings in (*self._log_set.logs, *self._log_set.failures)}

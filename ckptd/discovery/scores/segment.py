@@ -9,10 +9,13 @@ from typing import Self
 
 from msgspec import Struct
 
+from ckptd.metrics.names import names_a_score
 from ckptd.metrics.row import LogRow
 
 # Of a metric with more rows than twice this, only the latest so many stay, and those that may be asked for.
 RECENT_ROWS = 2048
+# More numbered rows than this at one step are batches.
+_MAX_NUMBERED = 32
 # The ways in which a user can choose among several values at one step.
 PICKS = ("first", "last", "mean")
 
@@ -44,7 +47,7 @@ class Segment:
         # A row was asked for that had been dropped.
         self.missed = False
         self._count, self._total, self._first = 0, 0.0, 0.0
-        self._differs = self._is_mixed = False
+        self._differs = self._is_mixed = self._is_numbered = False
         self._settled = 0
         self._dropped_to: dict[str, float] = {}
         self._spared: set[int] = set()
@@ -73,7 +76,7 @@ class Segment:
         if self.tags:
             self.tags &= row.tags
         self.last, self._count, self._total, self._first = row, 1, value, value
-        self._differs = self._is_mixed = False
+        self._differs = self._is_mixed = self._is_numbered = False
 
     def _disown(self, counter: str) -> None:
         """This counter starts over within the segment, so it counts batches and identifies no row."""
@@ -89,6 +92,13 @@ class Segment:
         self._total += value
         self._differs |= not same(value, self._first)
         self._is_mixed |= self._differs and self.is_other_kind(row)
+        if self._count == 2 and not row.is_part:
+            # A column of whole numbers that is no score may number heads or classes.
+            self._is_numbered = any(
+                each.is_integer() and each != self.last.values.get(name) and not names_a_score(name)
+                for name, each in row.values.items()
+                if len(row.values) > 1
+            )
         self.last, self.tags = row, self.tags & row.tags
         if not self._differs:
             return
@@ -96,7 +106,9 @@ class Segment:
         place = self.epochs[-1], self.steps[-1]
         if place in self.unclear and self.unclear[place].text:
             return
-        if self._is_mixed or (self._count <= few and not row.is_part):
+        if self._is_mixed or (
+            self._count <= (_MAX_NUMBERED if self._is_numbered else few) and not row.is_part
+        ):
             self.unclear[place] = Unclear(self._first, value)
         else:
             self.unclear.pop(place, None)

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
 
-from ckptd.discovery.disk import read_record
+from ckptd.discovery.disk import cached_by_directory, list_directory, read_record
 from ckptd.discovery.scores.clues import COPY_SECONDS
 from ckptd.discovery.scores.finding import CHECKPOINTS, DATABASE, LogFinder
 from ckptd.discovery.scores.log import Log
@@ -19,10 +20,11 @@ from ckptd.model.errors import DamagedError
 # Of a store with more runs than this, those that ended nearest to the newest save are read.
 MAX_CANDIDATES = 16
 _MAX_LISTED, _MAX_METRIC_FILES, _MAX_PARAMETERS = 2000, 12, 200
+_MAX_ENTRIES = 200
 _DATED = re.compile(r"\d{4}-?\d\d-?\d\d")
 
 
-class Candidate(Struct, frozen=True):
+class SharedLog(Struct, frozen=True):
     """One run of a tracker, or one directory of logs whose name does not say that it is this run's."""
 
     logs: tuple[Path, ...]
@@ -39,7 +41,7 @@ class SharedLogs:
     def __init__(self, run: Path, finder: LogFinder) -> None:
         self._run, self._finder = run, finder
         self._databases: dict[Path, tuple[int, dict[str, tuple[float, float]]]] = {}
-        self.candidates: list[Candidate] = []
+        self.candidates: list[SharedLog] = []
         # The directories in which a new candidate may appear.
         self.stores: list[Path] = []
         self._is_sole = False
@@ -64,10 +66,10 @@ class SharedLogs:
         ]
         self.candidates = [each for _, each in sorted(recent, key=lambda pair: pair[0])[:MAX_CANDIDATES]]
 
-    def _directories(self, top: Path, looked_in: Collection[Path]) -> Iterator[tuple[float, Candidate]]:
+    def _directories(self, top: Path, looked_in: Collection[Path]) -> Iterator[tuple[float, SharedLog]]:
         """Directories that are named by a date, and those of any name that hold event files."""
-        listing = self._finder.listing
-        for name in listing(top).directories[-_MAX_LISTED:]:
+        listing = partial(self._finder.listing, most=_MAX_ENTRIES)
+        for name in self._finder.listing(top).directories[-_MAX_LISTED:]:
             directory = top / name
             # A numbered directory is a save, and there may be thousands of those.
             is_dated = bool(_DATED.search(name))
@@ -84,15 +86,14 @@ class SharedLogs:
             ]
             if logs:
                 pattern = directory / f"*{EVENT_FILE}*" if not is_dated else logs[0]
-                yield _last_change(logs), Candidate(tuple(logs), pattern, logs[-1].parent)
+                yield _last_change(logs), SharedLog(tuple(logs), pattern, logs[-1].parent)
 
     def _tracked(
         self, top: Path, wanted: Collection[str], *, is_far: bool
-    ) -> Iterator[tuple[float, Candidate]]:
-        listing, names = self._finder.listing, self._finder.listing(top).directories
-        if "wandb" in names:
+    ) -> Iterator[tuple[float, SharedLog]]:
+        if os.path.isdir(top / "wandb"):
             self.stores.append(top / "wandb")
-            for name in listing(top / "wandb").directories[-_MAX_LISTED:]:
+            for name in _directories_in(top / "wandb")[-_MAX_LISTED:]:
                 path = (
                     top
                     / "wandb"
@@ -100,19 +101,19 @@ class SharedLogs:
                     / f"run-{name.split('-', 3 if name.startswith('offline') else 2)[-1]}.wandb"
                 )
                 if changed := _last_change([path]):
-                    yield changed, Candidate((path,), path, path.parent, is_far)
-        for experiment in listing(top / "mlruns").directories if "mlruns" in names else ():
+                    yield changed, SharedLog((path,), path, path.parent, is_far)
+        for experiment in _directories_in(top / "mlruns"):
             self.stores.append(top / "mlruns" / experiment)
-            for name in listing(self.stores[-1]).directories[:_MAX_LISTED]:
+            for name in _directories_in(self.stores[-1])[:_MAX_LISTED]:
                 run = self.stores[-1] / name
                 if logs := _metric_files(run / "metrics", wanted):
                     settings = (run / "params", run / "tags/mlflow.runName")
-                    yield _last_change(logs), Candidate(logs, logs[0], logs[0].parent, is_far, settings)
-        if listing(top).has_database:
+                    yield _last_change(logs), SharedLog(logs, logs[0], logs[0].parent, is_far, settings)
+        if os.path.isfile(top / DATABASE):
             self.stores.append(top)
             for name, (_, ended) in self._runs_in(top / DATABASE).items():
                 path = top / DATABASE / name
-                yield min(ended, _last_change([top / DATABASE])), Candidate((path,), path, top, is_far)
+                yield min(ended, _last_change([top / DATABASE])), SharedLog((path,), path, top, is_far)
 
     def _runs_in(self, path: Path) -> dict[str, tuple[float, float]]:
         """While the database is being written, the last answer stands."""
@@ -126,7 +127,7 @@ class SharedLogs:
                 self._databases[path] = version, runs
         return self._databases.get(path, (0, {}))[1]
 
-    def chosen(self, logs: Mapping[Path, Log], span: tuple[float, float]) -> list[Candidate]:
+    def chosen(self, logs: Mapping[Path, Log], span: tuple[float, float]) -> list[SharedLog]:
         """Those that the surest kind of evidence speaks for."""
         read = [(each, [logs[path] for path in each.logs if path in logs]) for each in self.candidates]
         read = [(each, its) for each, its in read if any(log.segments or log.labelled for log in its)]
@@ -137,7 +138,7 @@ class SharedLogs:
         named = [each for each, verdict in verdicts if verdict]
         return named or [each for each, verdict in verdicts if verdict is None and not each.is_far]
 
-    def _names(self, candidate: Candidate, logs: Sequence[Log]) -> bool | None:
+    def _names(self, candidate: SharedLog, logs: Sequence[Log]) -> bool | None:
         """True if its settings or its title name this run, and False if they name one beside it."""
         texts = {text for log in logs if log.tail.reader for text in log.tail.reader.mentions}
         texts.update(_texts_in(candidate.settings, self._finder.target))
@@ -154,6 +155,16 @@ class SharedLogs:
             }
             return (own.name in ends) if len(beside) > 1 and beside & ends else None
         return None
+
+
+_listed = cached_by_directory(lambda directory: sorted(list_directory(directory).directories))
+
+
+def _directories_in(store: Path) -> list[str]:
+    try:
+        return _listed(str(store))
+    except OSError:
+        return []
 
 
 def _last_change(paths: Sequence[Path]) -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ckptd.config.sources import MetricSource
-from ckptd.discovery.scores.finding import VERSION
+from ckptd.discovery.scores.finding import DATABASE, VERSION
 from ckptd.discovery.scores.log import Labelled, Log, TrackKey
 from ckptd.discovery.scores.log_set import LogKey
 from ckptd.discovery.scores.ownership import Ownership, Whose
@@ -75,9 +75,8 @@ class ScoreSource(Struct, frozen=True, kw_only=True, eq=False):
     mixed_units: bool
     rounded: bool
     is_prose: bool
-    # As in `Log` and in `LogReader`.
+    # The metrics whose names were given a phase that the log states elsewhere.
     phased: set[str]
-    uncounted: set[str]
     # The directory that says what was measured, such as `eval`, or else the file's own name.
     qualifier: str
     # It is an event file in a directory such as `eval`.
@@ -97,6 +96,11 @@ def source_name(run: Path, entry: LogKey) -> str:
     if VERSION.fullmatch(path.parent.name):
         directory = "version_*"
     return _VARYING.sub("", f"{directory}/{EVENT_FILE if EVENT_FILE in name else name}")
+
+
+def is_trackers(name: str) -> bool:
+    """Whether the source of this name is a tracker's run."""
+    return name.endswith(("wandb/*", f"{DATABASE}/*")) or "/*/metrics/" in name
 
 
 def configured_name(settings: MetricSource) -> str:
@@ -225,7 +229,6 @@ def _joined(
         rounded=bool(reader and reader.rounded),
         is_prose=bool(reader and reader.is_prose),
         phased={each for _, log in used for each in log.phased},
-        uncounted={each for _, log in used if log.tail.reader for each in log.tail.reader.uncounted},
         qualifier=qualifier,
         held_out=is_events and path.parent != run and bool(re.fullmatch(r"(e?val|dev).*", qualifier)),
     )
