@@ -145,7 +145,9 @@ def row_of(
             row.time = value
     if texts:
         _take_texts(row, texts, may_label=not chosen)
-    if not (row.values or row.ambiguous) or (chosen and not (epochs if is_by_epoch else steps) and not row.label):
+    if not (row.values or row.ambiguous) or (
+        chosen and not (epochs if is_by_epoch else steps) and not row.label
+    ):
         return None
     if steps:
         steps.sort()
