@@ -319,6 +319,14 @@ def test_a_log_may_run_far_past_a_trainer_that_saves_only_records(tmp_path):
     assert trial.scan() == {100: 0.9, 200: 0.8, 400: 0.5}
 
 
+def test_the_stored_length_of_an_epoch_gives_the_epoch(tmp_path):
+    trial = Trial(tmp_path)
+    for epoch in VAL:
+        trial.save(3 * epoch, fields={"trainer/iteration": 3 * epoch, "trainer/epoch_length": 3})
+    trial.write("log.csv", csv_text(VAL, "step,val_loss"))
+    assert list(trial.scan().items()) == [(3 * epoch, value) for epoch, value in VAL.items()]
+
+
 def test_saves_within_an_epoch_do_not_take_its_score(tmp_path):
     trial = Trial(tmp_path)
     for step in (100, 200, 300, 400):

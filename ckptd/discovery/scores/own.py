@@ -72,7 +72,16 @@ def field_counters(clues: Clues) -> dict[str, int]:
     The most trustworthy of each unit goes by "step" or "epoch", and other steps by "step:" and their key.
     """
     values = ((name, clues.fields[key]) for name, key in _counter_keys(tuple(clues.fields)).items())
-    return {name: int(value) for name, value in values if value % 1 == 0 and abs(value) < 2**62}
+    counters = {name: int(value) for name, value in values if value % 1 == 0 and abs(value) < 2**62}
+    # ignite stores the length of an epoch in place of the epoch.
+    length = (
+        next((value for key, value in clues.fields.items() if key.endswith("epoch_length")), 0)
+        if "epoch" not in counters
+        else 0
+    )
+    if length >= 1 and "step" in counters and counters["step"] % length == 0:
+        counters["epoch"] = int(counters["step"] // length)
+    return counters
 
 
 @lru_cache(maxsize=64)

@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from ckptd.discovery.disk import read_record
@@ -111,35 +112,25 @@ def _files_of(checkpoint: Checkpoint, documents: Callable[[str], frozenset[str]]
 
 def _parse(text: str) -> tuple[dict[str, float], bool]:
     """The numbers by key, and whether the text is evidently whole."""
-    if text.lstrip().startswith("{"):
-        try:
-            return dict(_numbers(json.loads(text), "", _MAX_DEPTH, [_MAX_VALUES])), True
-        except (ValueError, RecursionError):
-            return {}, True
     import yaml  # type: ignore[import-untyped]
 
+    is_json = text.lstrip().startswith("{")
     try:
         # This loader builds nothing but strings, lists and dicts, whatever the tags in the text ask for.
-        return dict(_numbers(yaml.load(text, yaml.BaseLoader), "", _MAX_DEPTH, [_MAX_VALUES])), text.endswith(
-            "\n"
-        )
+        table = json.loads(text) if is_json else yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError, ValueError):
         return {}, True
+    # YAML's aliases can repeat a table any number of times.
+    numbers = {key: _number(value) for key, value in islice(_entries(table, "", _MAX_DEPTH), _MAX_VALUES)}
+    return {key: value for key, value in numbers.items() if value is not None}, is_json or text.endswith("\n")
 
 
-def _numbers(table: object, prefix: str, depth: int, left: list[int]) -> Iterator[tuple[str, float]]:
-    """`left` counts down the entries to visit, since YAML's aliases can repeat a table without end."""
+def _entries(table: object, prefix: str, depth: int) -> Iterator[tuple[str, object]]:
     for key, value in table.items() if isinstance(table, dict) and depth else ():
-        left[0] -= 1
-        if left[0] < 0:
-            return
-        if isinstance(value, dict):
-            yield from _numbers(value, prefix if key in _WRAPPERS else f"{prefix}{key}/", depth - 1, left)
-        elif (
-            found := number(
-                {".nan": "nan", ".inf": "inf", "-.inf": "-inf"}.get(value, value)
-                if isinstance(value, str)
-                else value
-            )
-        ) is not None:
-            yield f"{prefix}{key}", found
+        yield f"{prefix}{key}", value
+        yield from _entries(value, prefix if key in _WRAPPERS else f"{prefix}{key}/", depth - 1)
+
+
+def _number(value: object) -> float | None:
+    """YAML writes `.nan` and `.inf`."""
+    return number(value.replace(".nan", "nan").replace(".inf", "inf") if isinstance(value, str) else value)

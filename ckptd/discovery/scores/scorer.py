@@ -160,14 +160,6 @@ class Scorer:
         is_lacking = bool(self._wanted - found)
         self._needs_trackers = is_lacking or any(map(is_trackers, suppliers))
         files = self._score_files
-        # A log that has been emptied, or was not read this time, is still where the stored scores came from.
-        read = [
-            path.parent if path.parent.name == DATABASE else path
-            for entry in self._log_set.found
-            for path, log in [(entry[0], logs.get(entry))]
-            if (log and (log.segments or log.labelled))
-            or (origins and source_name(self._run, entry) in origins)
-        ]
         changes = [
             log.tail.changed_at for entry, log in logs.items() if source_name(self._run, entry) in suppliers
         ]
@@ -180,12 +172,21 @@ class Scorer:
             sightings=updated,
             warnings=tuple(dict.fromkeys(warnings + self._problems(suppliers, is_lacking))),
             log_directories=self._log_set.directories,
-            log_files=tuple(dict.fromkeys(read + files.files)),
+            log_files=self._files_with_scores(origins),
             logs_changed_at=max([files.changed_at, *changes]),
             logs_settle_at=min(filter(None, settling), default=None),
             matched=frozenset(matched),
             doubt=self._doubt(suppliers, is_lacking),
         )
+
+    def _files_with_scores(self, origins: set[str]) -> tuple[Path, ...]:
+        """A log that has been emptied, or was not read this time, is still where stored scores came from."""
+        paths = []
+        for entry in self._log_set.found:
+            path, log = entry[0], self._log_set.logs.get(entry)
+            if (log and (log.segments or log.labelled)) or source_name(self._run, entry) in origins:
+                paths.append(path.parent if path.parent.name == DATABASE else path)
+        return tuple(dict.fromkeys(paths + self._score_files.files))
 
     def _problems(self, suppliers: set[str], is_lacking: bool) -> list[str]:
         """What is wrong with the logs that matter. While a wanted metric is nowhere, any might."""

@@ -14,6 +14,7 @@ from ckptd.discovery.scores.clues import COPY_SECONDS
 from ckptd.discovery.scores.finding import CHECKPOINTS, DATABASE, LogFinder
 from ckptd.discovery.scores.log import Log
 from ckptd.metrics import mlflow
+from ckptd.metrics.row import number
 from ckptd.metrics.tensorboard import EVENT_FILE
 from ckptd.model.errors import DamagedError
 
@@ -142,19 +143,15 @@ class SharedLogs:
         """True if its settings or its title name this run, and False if they name one beside it."""
         texts = {text for log in logs if log.tail.reader for text in log.tail.reader.mentions}
         texts.update(_texts_in(candidate.settings, self._finder.target))
-        own = self._run.parent if CHECKPOINTS.fullmatch(self._run.name) and candidate.is_far else self._run
-        ends = {
-            text.rstrip("/").removesuffix(f"/{self._run.name}" if own != self._run else "").rpartition("/")[2]
-            for text in texts
-        }
-        if own.name in ends and not CHECKPOINTS.fullmatch(own.name):
-            return True
-        if CHECKPOINTS.fullmatch(own.name):
-            beside = {
-                each for each in self._finder.listing(own.parent).directories if CHECKPOINTS.fullmatch(each)
-            }
-            return (own.name in ends) if len(beside) > 1 and beside & ends else None
-        return None
+        own = self._run
+        if CHECKPOINTS.fullmatch(own.name) and candidate.is_far:
+            own, texts = own.parent, {text.rstrip("/").removesuffix(f"/{own.name}") for text in texts}
+        # A bare number among the settings is no directory, even if one is named so.
+        ends = {text.rstrip("/").rpartition("/")[2] for text in texts if number(text) is None}
+        if not CHECKPOINTS.fullmatch(own.name):
+            return own.name in ends or None
+        beside = set(filter(CHECKPOINTS.fullmatch, self._finder.listing(own.parent).directories))
+        return own.name in ends if len(beside) > 1 and beside & ends else None
 
 
 _listed = cached_by_directory(lambda directory: sorted(list_directory(directory).directories))

@@ -119,12 +119,16 @@ def sources_of(
     for entry, log in logs.items():
         if log.segments or log.labelled:
             families.setdefault(source_name(run, entry), []).append((entry, log))
-    return [
-        _joined(run, name, files, saves, ownership, is_whole=len(lanes) == 1)
-        for name, family in families.items()
-        for lanes in [_side_by_side(sorted(family, key=_age))]
-        for files in lanes
-    ]
+    sources = []
+    for name, family in families.items():
+        separate = _side_by_side(sorted(family, key=_age))
+        for files in separate:
+            owned = [(entry, log, _owned(entry, log, saves, ownership)) for entry, log in files]
+            used = [(entry, log) for entry, log, ours in owned if ours]
+            sources.append(
+                _source(run, name, used or files, _tracks(run, owned, saves), is_whole=len(separate) == 1)
+            )
+    return sources
 
 
 def _age(file: tuple[LogKey, Log]) -> tuple[object, ...]:
@@ -161,35 +165,23 @@ def _whose(entry: LogKey, group: str, tags: frozenset[str], saves: Saves, owners
     return ownership.of(path, telling)
 
 
-def _joined(
-    run: Path,
-    name: str,
-    files: list[tuple[LogKey, Log]],
-    saves: Saves,
-    ownership: Ownership,
-    *,
-    is_whole: bool,
-) -> ScoreSource:
+def _owned(entry: LogKey, log: Log, saves: Saves, ownership: Ownership) -> dict[TrackKey, Whose]:
+    """The tracks of a file that are not another series'."""
+    tags = {key: segments[-1].tags for key, segments in log.segments.items()}
+    tags |= {key: next(iter(table.values())).tags for key, table in log.labelled.items()}
+    kinds = {(key.group, words) for key, words in tags.items()}
+    verdicts = {kind: _whose(entry, *kind, saves, ownership) for kind in kinds}
+    found = {key: verdicts[key.group, words] for key, words in tags.items()}
+    return {key: whose for key, whose in found.items() if whose is not Whose.OTHER}
+
+
+def _tracks(run: Path, files: list[tuple[LogKey, Log, dict[TrackKey, Whose]]], saves: Saves) -> list[Track]:
+    """Join the files' segments. A metric with no row since the latest restart ends with an empty one."""
     tracks: dict[TrackKey, Track] = {}
     restart: FileSegment | None = None
     current: set[TrackKey] = set()
-    used = []
-    for entry, log in files:
-        directory, mtime = os.path.relpath(entry[0].parent, run), log.tail.mtime
-        tags = {key: segments[-1].tags for key, segments in log.segments.items()}
-        tags |= {key: next(iter(table.values())).tags for key, table in log.labelled.items()}
-        verdicts = {
-            each: _whose(entry, *each, saves, ownership)
-            for each in {(key.group, words) for key, words in tags.items()}
-        }
-        ours = {
-            key: whose
-            for key, words in tags.items()
-            if (whose := verdicts[key.group, words]) is not Whose.OTHER
-        }
-        if not ours:
-            continue
-        used.append((entry, log))
+    for (path, _), log, ours in files:
+        directory, mtime = os.path.relpath(path.parent, run), log.tail.mtime
         segmented = {key: _in_order(log.segments[key], saves) for key in ours if key in log.segments}
         for key, segments in segmented.items():
             if key in tracks and _first(segments[0]) <= _last(tracks[key].parts[-1].segment):
@@ -203,32 +195,36 @@ def _joined(
             track.parts += (FileSegment(each, directory, mtime) for each in segmented.get(key, ()))
             if key in log.labelled or not has_restarted or log.segments[key][-1].generation == log.generation:
                 current.add(key)
-    for key in tracks.keys() - current if restart else ():
-        tracks[key].parts += [restart] if restart and tracks[key].parts else []
-    files = used or files
+    for key, track in tracks.items():
+        if restart and track.parts and key not in current:
+            track.parts.append(restart)
+    return list(tracks.values())
+
+
+def _source(
+    run: Path, name: str, files: list[tuple[LogKey, Log]], tracks: list[Track], *, is_whole: bool
+) -> ScoreSource:
+    """`is_whole` says that no other source has this name, so that a glob may stand for the files."""
     (path, settings), log = files[-1]
     reader, title = log.tail.reader, os.path.relpath(path, run)
     is_events = EVENT_FILE in path.name
     qualifier = path.parent.name if is_events or re.fullmatch(SPLIT, path.parent.name) else path.stem
     pattern = glob.escape(title)
-    if is_whole and (is_events or len(files) > 1):
+    if is_whole:
         pattern = re.sub(rf"{EVENT_FILE}.*", f"{EVENT_FILE}*", pattern)
-        pattern = (
-            re.sub(r"\*+", "*", VERSION.sub("version_*", _VARYING.sub("*", pattern)))
-            if len(files) > 1
-            else pattern
-        )
+    if is_whole and len(files) > 1:
+        pattern = re.sub(r"\*+", "*", VERSION.sub("version_*", _VARYING.sub("*", pattern)))
     return ScoreSource(
         name=name,
         title=title,
         pattern=settings.file if settings and is_whole else pattern,
         settings=settings,
-        tracks=list(tracks.values()),
+        tracks=tracks,
         mtime=max(log.tail.mtime for _, log in files),
         mixed_units=bool(reader and reader.mixed_units),
         rounded=bool(reader and reader.rounded),
         is_prose=bool(reader and reader.is_prose),
-        phased={each for _, log in used for each in log.phased},
+        phased={each for _, log in files for each in log.phased},
         qualifier=qualifier,
         held_out=is_events and path.parent != run and bool(re.fullmatch(r"(e?val|dev).*", qualifier)),
     )
