@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.api.runs import Found, survey_all
-from ckptd.api.scoring import is_held_out, likely_metric, metric_names
+from ckptd.api.scoring import metric_names
 from ckptd.config.setup import Setup
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.layout import LOCAL_CONFIG, home_beside, is_home_name
+from ckptd.policy.shown_metric import is_held_out, likely_metric
 from ckptd.store import homes
 from ckptd.store.run_directory import RunDirectory
 

@@ -16,15 +16,15 @@ from ckptd.model.context import Pressure
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.layout import STATE, is_home_name, run_named_by
 from ckptd.model.metric import Metric
-from ckptd.model.stored import Owner
+from ckptd.model.stored import Limits, Owner
 from ckptd.model.text import listed
-from ckptd.policy.describe import is_stricter
-from ckptd.store import homes, locks, staging, state
+from ckptd.store import homes, locks, records, staging, state
 from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
 from ckptd.survey.room import claims_of, pressures_of
+from ckptd.survey.succession import conflict, recorded_policy, succession
 from ckptd.survey.survey import Survey
-from ckptd.survey.surveyor import Surveyor, foreign, recorded_policies
+from ckptd.survey.surveyor import Surveyor, foreign
 from ckptd.system.mounts import Mounts
 
 PathLike = str | os.PathLike[str]
@@ -43,6 +43,12 @@ class Found(NamedTuple):
     watched: bool
     # The policy is that daemon's, since the command was given none.
     recorded: bool
+    # The user whom the run belongs to.
+    uid: int
+    # The root of its watch, if the command looks at all of that.
+    whole_root: Path | None
+    # Set while a second daemon wants the run under another policy.
+    conflict: str
 
 
 class Surveyed(NamedTuple):
@@ -52,22 +58,26 @@ class Surveyed(NamedTuple):
     failed: bool
 
 
-def _recorded(directory: Directory, root: Root) -> tuple[Owner | None, list[Policy]]:
-    """The last daemon, and its policies if they are the ones to show."""
+def _recorded(directory: Directory, root: Root) -> tuple[Owner | None, Policy | None]:
+    """The last daemon, and its policy if that is the one to show."""
     owner = state.read_owner(directory)
-    given = root.policy.model_fields_set or (
+    given = _has_settings(root.policy) or (
         root.in_force(directory.path).file and not locks.is_watched(directory)
     )
-    return owner, recorded_policies(owner, directory.path) if owner and not given else []
+    return owner, recorded_policy(owner, directory.path) if owner and not given else None
+
+
+def _has_settings(policy: Policy) -> bool:
+    return bool(policy.model_fields_set) or policy.limits != Limits()
 
 
 def _policy_for_walk(root: Root, path: Path) -> Policy:
     with suppress(OSError, CkptdError):
         if home := homes.existing_home(path):
             with RunDirectory(path, home, root.path) as directory:
-                if policies := _recorded(directory, root)[1]:
+                if recorded := _recorded(directory, root)[1]:
                     # Its globs count from another root.
-                    return policies[0].model_copy(update={"exclude": root.policy_at(path).exclude})
+                    return recorded.model_copy(update={"exclude": root.policy_at(path).exclude})
     return root.policy_at(path)
 
 
@@ -89,21 +99,23 @@ class _Look:
 
     def __call__(self, finder: homes.HomeFinder) -> Found:
         root, surveyor = self._root, self._surveyor
-        policy, _, doubt = root.in_force(surveyor.path)
+        policy, local_config, doubt = root.in_force(surveyor.path)
         surveyor.find_home(policy, finder)
         with surveyor.open() as directory:
-            policies: list[Policy] = []
-            owner, watched, orders = None, False, []
+            owner, recorded, watched, orders, contested = None, None, False, [], ""
             try:
-                owner, policies = _recorded(directory, root)
+                owner, recorded = _recorded(directory, root)
                 watched, orders = locks.is_watched(directory), staging.recorded(directory)
+                if owner and watched and locks.has_standby(directory):
+                    standby = records.read(directory, state.STANDBY, Owner)
+                    contested = conflict(directory, owner, standby, local_config) if standby else ""
             except (CkptdError, PermissionError) as error:
                 doubt = doubt or explained(error)
-            if owner and policies:
-                policy = policies[0]
+            if owner and recorded:
+                policy = recorded
                 surveyor.root = owner.root_of(surveyor.path)
                 surveyor.relative = Path(owner.relative)
-            elif policy.model_fields_set:
+            elif _has_settings(policy):
                 doubt = doubt or foreign(directory, root.watch) or surveyor.why_no_home()
             if self._by:
                 # Only a metric that is wanted is read from every source, and explained where it is missing.
@@ -111,14 +123,16 @@ class _Look:
                 wanted = dict.fromkeys(map(str, (*policy.wanted_metrics, Metric.parse(self._by))))
                 keep = policy.keep.model_copy(update={"best_by": tuple(wanted)})
                 policy = policy.model_copy(update={"keep": keep})
-            stricter = bool(
-                owner and not policies and is_stricter(policy, recorded_policies(owner, surveyor.path)[0])
-            )
+            stricter, owed = False, owner.owed_archive if owner else ""
+            if owner and not recorded:
+                before, takeover = recorded_policy(owner, surveyor.path), owner.config != root.config
+                stricter, owed = succession(policy, before, owed, takeover=takeover)
             queued = [order.job for order in orders if order.ticket]
             survey = surveyor.look(
-                directory, policy, stricter=stricter, inherited=policies[1:], in_flight=queued, doubt=doubt
+                directory, policy, stricter=stricter, owed_archive=owed, in_flight=queued, doubt=doubt
             )
-        return Found(survey, owner, watched, bool(policies))
+        whole_root = surveyor.root if surveyor.root.is_relative_to(root.below) else None
+        return Found(survey, owner, watched, bool(recorded), directory.owner.st_uid, whole_root, contested)
 
 
 def survey_all(
@@ -140,11 +154,12 @@ def survey_all(
     references_of = cache(References) if for_removal and deep else None
     for root in setup.roots():
         root.obeys_outer_files = for_removal and deep
+        unread: dict[Path, str] = {}
         paths = find_runs(
             root.path,
             lambda path, root=root: _policy_for_walk(root, path),  # type: ignore[misc]
             below=root.below,
-            on_trouble=lambda path, why: warnings.append(f"{path} was not looked into: {why}"),
+            on_trouble=unread.__setitem__,
         )
         looks = {
             path: _Look(root, path, bool(mounts.remote_type(path)), references_of, by, read_logs)
@@ -168,6 +183,8 @@ def survey_all(
                 break
             time.sleep(max(settling.values()))
             looks = {path: looks[path] for path in settling}
+        warnings += (f"{path} was not looked into: {why}" for path, why in unread.items())
+        failed |= root.below in unread or bool(unread and not found)
         # A renamed run's home still has the old name, which is no second run.
         in_use = {each.survey.run.home for path, each in found.items() if os.path.lexists(path)}
         by_root[root] = [

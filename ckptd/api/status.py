@@ -7,7 +7,9 @@ from msgspec import Struct
 from ckptd.api.plans import report
 from ckptd.api.runs import Found, Surveyed
 from ckptd.api.scoring import best_of, newest_of, shown_metric
+from ckptd.api.totals import BudgetTotal, OwnerTotal, by_budget, by_owner
 from ckptd.model.report import AverageReport, RunReport
+from ckptd.survey.surveyor import user_name
 
 
 class Daemon(Struct, frozen=True):
@@ -32,6 +34,8 @@ class Best(Struct, frozen=True):
 class RunStatus(Struct, frozen=True, kw_only=True):
     path: Path
     home: Path
+    # The user whom the run's directory belongs to.
+    owner: str
     watched: bool
     # The one that acts on the run, or last did.
     daemon: Daemon | None
@@ -48,11 +52,14 @@ class RunStatus(Struct, frozen=True, kw_only=True):
     trash_bytes: int
     averages: list[AverageReport]
     warnings: list[str]
+    errors: list[str]
 
 
 class Status(Struct, frozen=True):
     runs: list[RunStatus]
     warnings: list[str]
+    owners: list[OwnerTotal]
+    budgets: list[BudgetTotal]
 
 
 def _run_status(found: Found, planned: RunReport) -> RunStatus:
@@ -64,6 +71,7 @@ def _run_status(found: Found, planned: RunReport) -> RunStatus:
     return RunStatus(
         path=run.path,
         home=run.home,
+        owner=user_name(found.uid),
         watched=found.watched,
         daemon=Daemon(owner.host, owner.pid, owner.since) if owner else None,
         policy=planned.policy,
@@ -78,9 +86,10 @@ def _run_status(found: Found, planned: RunReport) -> RunStatus:
         trash_bytes=survey.plan.trash,
         averages=planned.averages,
         warnings=planned.warnings,
+        errors=[found.conflict] if found.conflict else [],
     )
 
 
 def status(surveyed: Surveyed) -> Status:
     runs = [_run_status(*pair) for pair in zip(surveyed.runs, report(surveyed).runs, strict=True)]
-    return Status(runs, surveyed.warnings)
+    return Status(runs, surveyed.warnings, by_owner(surveyed.runs), list(by_budget(surveyed.runs)))

@@ -1,6 +1,7 @@
 """`ckptd trash`: list, restore and empty, beside a running daemon too."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -68,6 +69,11 @@ def restore(where: PathLike) -> Iterator[tuple[Trashed, str]]:
 def empty(where: PathLike) -> list[Trashed]:
     found = find(where, recover=True)
     for each in found:
-        with RunDirectory(each.run, each.home) as directory, locks.editing(directory):
+        # What a reader still has open has left the trash all the same, and a later pass deletes it.
+        with (
+            RunDirectory(each.run, each.home) as directory,
+            locks.editing(directory),
+            suppress(trash.StillOpenError),
+        ):
             trash.purge(directory, each.entry, "the trash was emptied")
     return found

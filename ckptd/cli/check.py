@@ -19,7 +19,8 @@ from ckptd.model.errors import UsageError
     flag_value="config",
     help="Print a JSON Schema for editors: of the config file, or with `local` of a ckptd.toml.",
 )
-def check(paths: tuple[Path, ...], config: Path | None, schema: str | None) -> None:
+@click.option("--config-only", is_flag=True, help="Leave out the ckptd.toml files, as a reload does.")
+def check(paths: tuple[Path, ...], config: Path | None, schema: str | None, config_only: bool) -> None:
     """Validate a config, and say what it means.
 
     Each ckptd.toml below its roots is checked too. PATH is a directory, or a config file in place of -c.
@@ -46,13 +47,13 @@ def check(paths: tuple[Path, ...], config: Path | None, schema: str | None) -> N
         complain(f"warning: {warning}")
     problems: dict[str, None] = {}
     for root in setup.roots():
-        if not root.in_force(root.below).file:
+        if config_only or not root.in_force(root.below).file:
             click.echo(printable(f"{short(root.below)}: {describe(root.policy)}"))
             if not setup.file:
                 note(
                     "No config file applies there. `ckptd plan` shows the policy of a running `ckptd watch`."
                 )
-        for policy, file, problem in local_configs(root):
+        for policy, file, problem in () if config_only else local_configs(root):
             if problem:
                 problems[problem] = None
             elif file:

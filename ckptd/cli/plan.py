@@ -47,7 +47,11 @@ def plan(
         from ckptd.cli.plan_view import plan_view
         from ckptd.cli.screen import show
 
-        show(plan_view(result, [root.below for root in setup.roots()], unfold or verbosity() > 0))
+        show(
+            plan_view(
+                result, [root.below for root in setup.roots()], unfold or verbosity() > 0, surveyed.failed
+            )
+        )
     if plot:
         draw(result, plot)
         note(f"Drew {plot}")

@@ -8,12 +8,12 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ckptd.api.scoring import likely_metric
 from ckptd.cli.screen import STATE_STYLES, prose, table, text, warning
 from ckptd.cli.words import below
 from ckptd.model.metric import Metric
 from ckptd.model.report import AverageReport, CheckpointReport, Report, RunReport
 from ckptd.model.text import counted, score_text, short, size_text, steps_text
+from ckptd.policy.shown_metric import likely_metric
 
 # A series with more rows than this is folded. Each stretch of like rows keeps its first and last few.
 _FOLD_ABOVE = 20
@@ -176,12 +176,12 @@ def nothing_found(roots: Sequence[Path]) -> Iterator[RenderableType]:
     )
 
 
-def plan_view(report: Report, roots: Sequence[Path], unfold: bool) -> Iterator[RenderableType]:
+def plan_view(report: Report, roots: Sequence[Path], unfold: bool, failed: bool) -> Iterator[RenderableType]:
     runs = [run for run in report.runs if run.checkpoints]
     shared = len({(run.policy, run.policy_recorded) for run in runs}) == 1
     if shared:
         yield _policy(runs[0])
-    elif not runs:
+    elif not (runs or failed):
         yield from nothing_found(roots)
     for place, run in enumerate(report.runs):
         if place or shared or not runs:

@@ -30,5 +30,9 @@ def status(paths: tuple[Path, ...], config: Path | None, as_json: bool) -> None:
         from ckptd.cli.screen import show
         from ckptd.cli.status_view import status_view
 
-        show(status_view(status_of(surveyed), [root.below for root in setup.roots()], verbosity() > 0))
-    sys.exit(int(surveyed.failed))
+        show(
+            status_view(
+                status_of(surveyed), [root.below for root in setup.roots()], verbosity() > 0, surveyed.failed
+            )
+        )
+    sys.exit(int(surveyed.failed or any(each.conflict for each in surveyed.runs)))

@@ -40,6 +40,7 @@ def _in_full(run: RunStatus) -> Iterator[RenderableType]:
     rows += (
         ("average", text(f"{below(each.output, run.path)}: ") + average_state(each)) for each in run.averages
     )
+    rows += (("error", text(each, "red")) for each in run.errors)
     yield facts(*rows, *(("warning", text(each, "yellow")) for each in run.warnings))
     yield text("")
 
@@ -63,20 +64,52 @@ def _in_brief(runs: Sequence[RunStatus], roots: Sequence[Path]) -> Iterator[Rend
             Text(" ").join(text(state, STATE_STYLES[state]) for state in states),
         )
     yield rows
+    yield from (text(f"error: {each}", "red") for run in runs for each in run.errors)
     yield from (warning(f"{short(run.path)}: {each}") for run in runs for each in run.warnings)
     yield text("")
 
 
-def status_view(status: Status, roots: Sequence[Path], in_full: bool) -> Iterator[RenderableType]:
+def _totals(status: Status) -> Iterator[RenderableType]:
+    if len(status.runs) > 1:
+        owners = table("owner", "runs", "disk", "of it trash", right=("runs", "disk", "of it trash"))
+        for one in status.owners:
+            cells = one.owner, one.runs, size_text(one.used_bytes), size_text(one.trash_bytes)
+            owners.add_row(*map(text, cells))
+        yield from (owners, text(""))
+    if status.budgets:
+        budgets = table(
+            "budget of",
+            "used",
+            "budget",
+            "share",
+            "above it",
+            right=("used", "budget", "share"),
+            wrap=("budget of",),
+        )
+        for each in status.budgets:
+            share = each.used_bytes / each.budget_bytes
+            budgets.add_row(
+                text(f"{each.kind} {short(each.path)}", "cyan"),
+                *map(text, map(size_text, (each.used_bytes, each.budget_bytes))),
+                text(f"{share:.0%}", "red" if share > 1 else "green"),
+                text("evict" if each.evict else "warn"),
+            )
+        yield from (budgets, text(""))
+
+
+def status_view(
+    status: Status, roots: Sequence[Path], in_full: bool, failed: bool
+) -> Iterator[RenderableType]:
     runs = status.runs
     if in_full or len(runs) <= _IN_FULL:
         for run in runs:
             yield from _in_full(run)
     else:
         yield from _in_brief(runs, roots)
+    yield from _totals(status)
     yield from map(warning, status.warnings)
     if not runs:
-        yield from nothing_found(roots)
+        yield from () if failed else nothing_found(roots)
     elif watched := sum(run.watched for run in runs):
         yield text(f"A daemon is watching {watched} of {counted(len(runs), 'run')}.", "bold")
     else:

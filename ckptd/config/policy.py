@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import PrivateAttr, field_validator, model_validator
 
 from ckptd.config.average import Average
 from ckptd.config.sources import MetricSource
@@ -26,6 +26,7 @@ from ckptd.config.values import (
 from ckptd.model.errors import SettingsError
 from ckptd.model.layout import AVERAGED
 from ckptd.model.metric import Metric
+from ckptd.model.stored import Limits
 
 DEFAULT_INPUTS = 5
 MAX_DEFAULT_INPUTS = 10
@@ -120,6 +121,18 @@ class Policy(Table):
     """The time limit of one evaluation."""
     evaluate_dir: ConfigPath | None = None
     """Where `evaluate` runs. By default the config file's directory."""
+
+    _limits: Limits = PrivateAttr(default=Limits())
+
+    @property
+    def limits(self) -> Limits:
+        """Those of the watch that this policy is in force under."""
+        return self._limits
+
+    def under(self, limits: Limits) -> Self:
+        bound = self.model_copy()
+        bound._limits = limits
+        return bound
 
     @model_validator(mode="before")
     @classmethod

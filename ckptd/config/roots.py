@@ -7,14 +7,19 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from ckptd.config.excludes import with_layer
 from ckptd.config.policy import Policy, Watch
 from ckptd.config.validate import read_toml, validate
 from ckptd.model.errors import SettingsError, UsageError
 from ckptd.model.layout import LOCAL_CONFIG, home_beside, may_serve, run_named_by
+from ckptd.model.stored import Limits
 
 # A walk asks about every directory and all its parents. For this long, one look at each is enough.
 _FRESH_FOR = 1.0
+# A checkpoint that has not settled cannot be evicted, so a `ckptd.toml` may not put that off for longer.
+_LONGEST_LOCAL_SETTLING = 3600.0
 _MAIN_CONFIG_ONLY = ("evaluate", "evaluate_dir", "evaluate_timeout", "archive_to")
 
 
@@ -40,8 +45,11 @@ class Root:
         self.nested: tuple[Path, ...] = ()
         # Whether the `exclude` of a `ckptd.toml` above the root holds. Nothing else in such a file does.
         self.obeys_outer_files = True
+        # The user and the config file that the watch comes from.
+        self.config = ""
         self._flags = flags
-        self._base = InForce(self._merge({}, None))
+        limits = Limits(budget=watch.budget, min_free=watch.min_free, other_users=watch.other_users)
+        self._base = InForce(self._merge({}, None).under(limits))
         if any(
             keep.archive_to and keep.archive_to.is_relative_to(self.path)
             for keep in (watch.keep, watch.done.keep)
@@ -105,7 +113,13 @@ class Root:
             return InForce(above.policy, file, f"cannot read {file}: {error.strerror}")
         except OSError as error:
             return InForce(above.policy, file, f"cannot read {file}: {error.strerror}")
-        version = (status.st_ino, status.st_size, status.st_ctime_ns, above.policy.exclude)
+        version = (
+            status.st_ino,
+            status.st_size,
+            status.st_ctime_ns,
+            above.policy.exclude,
+            above.policy.limits,
+        )
         if file not in self._files or self._files[file][0] != version:
             try:
                 found = self._with_file(file, above)
@@ -126,9 +140,21 @@ class Root:
         else:
             table = self._read_local(file)
             globs = table.pop("exclude", ())
+        limits = self.policy.limits
+        if limits.budget:
+            evict_only = with_layer(above.policy.limits.evict_only, globs, max(0, levels_up))
+            limits, globs = replace(limits, evict_only=evict_only), ()
         if exclude := with_layer(above.policy.exclude, globs, max(0, levels_up)):
             table["exclude"] = list(exclude)
-        return InForce(self._merge(table, file), None if levels_up > 0 else file)
+        if self.watch.evict and (limits.budget or limits.min_free):
+            table["evict"] = True
+            if (table.get("settle_for") or 0) > _LONGEST_LOCAL_SETTLING:
+                del table["settle_for"]
+        policy = self._merge(table, file)
+        if limits.budget:
+            local_metrics = not set(policy.wanted_metrics) <= set(self.policy.wanted_metrics)
+            limits = replace(limits, local_averages="average" in table, local_metrics=local_metrics)
+        return InForce(policy.under(limits), None if levels_up > 0 else file)
 
     def _read_local(self, file: Path) -> dict[str, Any]:
         raw = read_toml(file)

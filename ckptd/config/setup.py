@@ -107,6 +107,7 @@ class Setup:
         self._named_file = file
         default = default_config_path()
         self.file = Path(file) if file is not None else default if os.path.exists(default) else None
+        self._origin = f"{os.geteuid()}:{os.path.abspath(self.file) if self.file else ''}"
         self.config = load_config(self.file) if self.file else Config.model_construct()
         if not paths and not self.config.watch:
             raise UsageError(
@@ -166,6 +167,7 @@ class Setup:
         roots = {below: Root(watch, self.flags, below, label) for below, (watch, label) in wanted.items()}
         claimed: dict[Path, Path] = {}
         for root in roots.values():
+            root.config = self._origin
             for place in (Path(each, root.label) for each in root.policy.output_dirs if os.path.isabs(each)):
                 if claimed.setdefault(place, root.path) != root.path:
                     raise UsageError(

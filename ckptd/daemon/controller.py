@@ -11,6 +11,7 @@ from ckptd.daemon.events import Events
 from ckptd.daemon.lease import RunLease
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.retries import failure_of
+from ckptd.daemon.roles import Role
 from ckptd.daemon.run_log import RunLog
 from ckptd.discovery import References
 from ckptd.jobs.registry import KINDS
@@ -37,6 +38,7 @@ from ckptd.store import (
 )
 from ckptd.store.directory import Directory, unless_full
 from ckptd.store.run_directory import RunDirectory
+from ckptd.survey.succession import Succession
 from ckptd.survey.survey import Survey
 from ckptd.survey.surveyor import Surveyor, foreign, wants_home_beside
 from ckptd.system.room import room_of
@@ -101,6 +103,7 @@ class RunController:
         self._failed_write = None
         if self.survey:
             self._schedule_pass(self.survey.run.settles_in, unfinished=True)
+            self._schedule_pass(self.lease.renew_within)
             self._schedule_pass(RETRY_AFTER if self.survey.run.doubt or self.lease.refusals else None)
             self._schedule_pass(_SECOND_TRY_AFTER if self.lease.refusals == 1 else None, unfinished=True)
 
@@ -128,16 +131,22 @@ class RunController:
                         return False
                 # On a disk too full for a home, the daemon acts all the same, in order to free room.
                 if (surveyor.has_home or (surveyor.holds_saves and not problem)) and lease.take(
-                    directory, policy
+                    directory, policy, self.root
                 ):
                     self._begin_acting(directory, policy)
             if lease.acting and trash.needs_recovery(directory):
                 self._recover(directory)
+            # Under a broken `ckptd.toml` the policy is only a stand-in, which must not count as a change.
+            stricter, owed_archive = (
+                Succession()
+                if problem
+                else lease.succession(directory, policy, self.root, dry_run=self._dry_run)
+            )
             self.survey = survey = surveyor.look(
                 directory,
                 policy,
-                stricter=lease.acting and not problem and lease.is_stricter(policy),
-                inherited=lease.inherited,
+                stricter=stricter and lease.acting,
+                owed_archive=owed_archive,
                 in_flight=self._queue.in_flight(self.path),
                 renamed=renamed,
                 failed_write=self._failed_write,
@@ -149,11 +158,9 @@ class RunController:
             if self._upgraded(directory, survey):
                 return False
             # The facts first, or a crash would lose that a stricter policy has begun a first pass.
-            if lease.is_stricter(policy) and self.facts.has_stored_sightings:
+            if stricter and self.facts.has_stored_sightings:
                 self.facts.save(directory)
-            lease.record(
-                directory, policy, len(self.path.parts) - len(self.root.path.parts), surveyor.relative
-            )
+            lease.record(directory, policy, self.root, owed_archive)
         return True
 
     def _restrict(self, directory: RunDirectory, survey: Survey) -> None:
@@ -211,6 +218,18 @@ class RunController:
         health = {stamp: each for stamp, each in self.facts.current.health.items() if not each.unread}
         self.facts.update(health=health, failures={})
         self._explained_before = bool(self.facts.current.sightings) and self.survey is None
+
+    @property
+    def role(self) -> Role | None:
+        """None for a directory that holds no checkpoint. Safe to read from another thread."""
+        survey, lease = self.survey, self.lease
+        if survey is None or survey.run.doubt:
+            return Role("skipped")
+        if not (count := len(survey.plan.decisions)):
+            return None
+        if lease.standing_by:
+            return Role("conflict" if lease.conflict else "standing by", count, lease.conflict)
+        return Role("undecided" if lease.refusals else "acting", count)
 
     def measure_room(self) -> None:
         with suppress(OSError, CkptdError), self.surveyor.open() as directory:
@@ -335,6 +354,10 @@ class RunController:
     def remove(self, run: Directory, decision: Decision, entry: TrashEntry, replacement: str = "") -> bool:
         """Returns False if a last look shows that it must wait."""
         topic = f"obstacle {entry.name}"
+        # A pass that a hung mount has held up may have outlasted the lease.
+        if not self.lease.still_holds(run):
+            self._schedule_pass(0.0, unfinished=True)
+            return False
         if obstacle := removal.remove(run, decision, entry, replacement):
             self.log.say_once(
                 topic, "info", "removal waits", **self.log.about(decision.checkpoint), reason=obstacle

@@ -3,33 +3,49 @@
 import os
 import socket
 import time
-from pathlib import Path
+from contextlib import suppress
 
 from ckptd.config.policy import Policy
+from ckptd.config.roots import Root
 from ckptd.daemon.run_log import RunLog
+from ckptd.model.errors import CkptdError
 from ckptd.model.stored import Owner
-from ckptd.policy.describe import describe, is_stricter
-from ckptd.store import locks, records, state
+from ckptd.policy.takeover import differ
+from ckptd.store import claim, locks, records, state
 from ckptd.store.directory import Directory, unless_full
-from ckptd.survey.surveyor import recorded_policies
+from ckptd.store.run_directory import RunDirectory
+from ckptd.survey.succession import Succession, conflict, recorded_policy, succession
+
+# Two daemons that agreed see an edit of a `ckptd.toml` at different times, which is no conflict yet.
+_AGREE_WITHIN = 60.0
 
 
 class RunLease:
     def __init__(self, log: RunLog) -> None:
         self.acting = False
-        # The policies of the daemons that this one took over from.
-        self.inherited: list[Policy] = []
         # `status` holds the lease for an instant to test it, so only a second refusal means a daemon.
         self.refusals = 0
-        self._log = log
-        self._lease = locks.Lease()
+        # What to tell the user while another daemon acts under another policy.
+        self.conflict = ""
         self.recorded = Policy.model_construct()
         # The disk had no room for the lock, so the daemon acts without holding it.
         self.is_nominal = False
+        self._log = log
+        self._lease, self._standby = locks.Lease(), locks.LongLock()
+        self._agreed_at: float | None = None
+        # The policy on record is another daemon's.
+        self._takes_over = False
+        self._owed_archive = ""
 
     @property
     def standing_by(self) -> bool:
         return self.refusals > 1
+
+    @property
+    def renew_within(self) -> float | None:
+        """A pass renews the lease. On a local disk the passes that are due anyway are enough."""
+        scope = self._lease.claim.scope
+        return claim.RENEW_EVERY[scope] if self.acting and scope != "local" else None
 
     def _acquire(self, run: Directory) -> bool:
         # With no room even for a lock file, freeing some matters more than excluding a second daemon.
@@ -42,58 +58,84 @@ class RunLease:
     def still_holds(self, run: Directory) -> bool:
         return self._acquire(run) if self.is_nominal else self._lease.held(run)
 
-    def take(self, run: Directory, policy: Policy) -> bool:
+    def take(self, run: RunDirectory, policy: Policy, root: Root) -> bool:
         """Start acting on the run, or stand by if another daemon does."""
         try:
-            acquired = self._acquire(run)
-            owner = state.read_owner(run)
-            recorded = recorded_policies(owner, run.path) if owner else []
-            if not acquired:
-                self._stand_by(owner, recorded, policy)
+            if not self._acquire(run):
+                self._stand_by(run, policy, root)
                 return False
+            self._read_record(run, root)
         except BaseException:
             self.release()
             raise
         if self.standing_by:
-            self.inherited = [each for each in recorded if each.as_table() != policy.as_table()]
             self._log.say("info", "took over")
-        self.recorded = recorded[0] if recorded else Policy.model_construct()
-        self.acting, self.refusals = True, 0
+        self._standby.release()
+        self._log.forget("role")
+        self.acting, self.refusals, self.conflict, self._agreed_at = True, 0, "", None
         return True
 
-    def _stand_by(self, owner: Owner | None, recorded: list[Policy], policy: Policy) -> None:
+    def _read_record(self, run: Directory, root: Root) -> None:
+        owner = state.read_owner(run)
+        self.recorded = recorded_policy(owner, run.path) if owner else Policy.model_construct()
+        self._takes_over = owner is not None and (self.standing_by or owner.config != root.config)
+        self._owed_archive = owner.owed_archive if owner else ""
+
+    def _stand_by(self, run: RunDirectory, policy: Policy, root: Root) -> None:
         self.refusals += 1
         if not self.standing_by:
             return
-        acting = f"process {owner.pid} on {owner.host}" if owner else "another daemon"
-        self._log.say_once("role", "info", "standing by", reason=f"{acting} acts on this run")
-        if any(is_stricter(policy, each) for each in recorded):
-            reason = (
-                "this daemon's policy is stricter than the acting one's. After a takeover it also honours "
-                f"that one, until it is restarted: {describe(recorded[0])}"
-            )
-            self._log.say_once("stricter", "warning", "stricter policy", reason=reason)
+        owner = state.read_owner(run)
+        # A daemon records its policy after its first look. Until then the record is an earlier one's.
+        holder = owner if owner and claim.may_be_held_by(run, owner.pid) else None
+        if holder is None or not differ(policy, recorded_policy(holder, run.path)):
+            self.conflict, self._agreed_at = "", time.monotonic() if holder else None
+            self._standby.release()
+            acting = f"process {holder.pid} on {holder.host}" if holder else "another daemon"
+            self._log.say_once("role", "info", "standing by", reason=f"{acting} acts on this run")
+        elif self._agreed_at is None or time.monotonic() - self._agreed_at > _AGREE_WITHIN:
+            own = self._own_record(run, policy, root)
+            self.conflict = conflict(run, holder, own, root.in_force(run.path).file)
+            with unless_full():
+                # `status` finds the conflict by this record, for as long as the lock is held.
+                if not self._standby.held(run) and self._standby.acquire(run):
+                    records.write(run, state.STANDBY, own)
+            self._log.say_once("role", "error", "held under another policy", reason=self.conflict)
 
-    def is_stricter(self, policy: Policy) -> bool:
-        """Whether the policy may remove what the one on record keeps."""
-        return policy is not self.recorded and is_stricter(policy, self.recorded)
-
-    def record(self, run: Directory, policy: Policy, depth: int, relative: Path) -> None:
+    def succession(self, run: Directory, policy: Policy, root: Root, *, dry_run: bool) -> Succession:
+        if dry_run:
+            with suppress(CkptdError, PermissionError):
+                self._read_record(run, root)
+        elif not self.acting:
+            return Succession()
+        elif self._owed_archive and run.status(state.OWNER) is None:
+            # The user has deleted the record, to do without the archive.
+            self._read_record(run, root)
         if policy is self.recorded:
-            return
-        owner = Owner(
+            return Succession(owed_archive=self._owed_archive)
+        return succession(policy, self.recorded, self._owed_archive, takeover=self._takes_over)
+
+    def _own_record(self, run: Directory, policy: Policy, root: Root, owed_archive: str = "") -> Owner:
+        below = run.path.relative_to(root.path)
+        return Owner(
             host=socket.gethostname(),
             pid=os.getpid(),
             since=time.time(),
             policy=policy.as_table(),
-            inherited=tuple(each.as_table() for each in self.inherited),
-            depth=depth,
-            relative=str(relative),
+            limits=policy.limits,
+            config=root.config,
+            owed_archive=owed_archive,
+            depth=len(below.parts),
+            relative=str(root.label / below),
         )
-        with unless_full():
-            records.write(run, state.OWNER, owner)
-            self.recorded = policy
+
+    def record(self, run: Directory, policy: Policy, root: Root, owed_archive: str) -> None:
+        if policy is not self.recorded:
+            with unless_full():
+                records.write(run, state.OWNER, self._own_record(run, policy, root, owed_archive))
+                self.recorded, self._takes_over, self._owed_archive = policy, False, owed_archive
 
     def release(self) -> None:
         self.acting = False
         self._lease.release()
+        self._standby.release()

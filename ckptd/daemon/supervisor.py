@@ -19,6 +19,7 @@ from ckptd.daemon.executors.local import LocalExecutor
 from ckptd.daemon.executors.protocol import Executor
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.reconciler import Shared
+from ckptd.daemon.roles import Role, refuse_if_all_held
 from ckptd.daemon.watcher import TICK, Watcher
 from ckptd.model.errors import CkptdError
 from ckptd.survey.survey import Survey
@@ -101,6 +102,9 @@ class Supervisor:
         )
         return [survey for survey in found if survey.plan.decisions]
 
+    def roles(self) -> list[Role]:
+        return [role for watcher in list(self.watchers.values()) for role in watcher.roles()]
+
     def run(self, monitors: Sequence[Monitor] = ()) -> int:
         """Watch until told to stop, or with `once` until nothing is left to do. Returns the exit status."""
         # Each run's lease is an open file.
@@ -112,6 +116,7 @@ class Supervisor:
         try:
             self._follow(self.setup.roots(self._match), changed=True)
             self._supervise(monitors)
+            fell_short = self.shared.once and self._fell_short()
         finally:
             self.events.emit("debug", "stopping")
             watchers = [*self.watchers.values(), *self._retired]
@@ -126,11 +131,29 @@ class Supervisor:
                 monitor.close()
         if not self.shared.once:
             self.events.emit("info", "stopped")
-        return int(self.shared.once and any(watcher.failed for watcher in watchers))
+        return int(self.shared.once and (fell_short or any(watcher.failed for watcher in watchers)))
+
+    def _fell_short(self) -> bool:
+        """Whether `--once` left a run to another policy, or had to skip them all."""
+        roles = self.roles()
+        refuse_if_all_held(roles)
+        if roles and all(each.kind == "skipped" for each in roles):
+            self.events.emit("error", "nothing done", reason="every run had to be skipped")
+            return True
+        return any(each.conflict for each in roles)
+
+    def _check_start(self) -> bool:
+        """Returns False while it is not yet known who acts on each run."""
+        if not all(watcher.scanned for watcher in self.watchers.values()):
+            return False
+        roles = self.roles()
+        refuse_if_all_held(roles)
+        return not any(each.kind == "undecided" for each in roles)
 
     def _supervise(self, monitors: Sequence[Monitor]) -> None:
-        had_terminal = os.isatty(2)
+        had_terminal, started = os.isatty(2), self.shared.once
         while not self.shared.once or any(watcher.is_alive() for watcher in self.watchers.values()):
+            started = started or self._check_start()
             for monitor in monitors:
                 monitor.tick(self)
             try:

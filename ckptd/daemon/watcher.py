@@ -13,6 +13,7 @@ from ckptd.daemon.controller import RETRY_AFTER
 from ckptd.daemon.events import Level
 from ckptd.daemon.observer import Changes, RootObserver
 from ckptd.daemon.reconciler import Reconciler, Shared
+from ckptd.daemon.roles import Role
 from ckptd.daemon.schedule import BEHIND_EVENTS, jittered
 from ckptd.discovery import References, find_runs, run_of
 from ckptd.model.errors import explained
@@ -42,6 +43,7 @@ class Watcher(threading.Thread):
         # For `--once`, when it has ended: whether some work failed, and how it left the runs.
         self.failed = False
         self.last_surveys: list[Survey] = []
+        self._last_roles: list[Role] | None = None
         # What is in force at the root, as last announced.
         self.policy = root.policy
         self._announce = True
@@ -69,6 +71,13 @@ class Watcher(threading.Thread):
         self._announce |= announce
         self.wake()
 
+    def roles(self) -> list[Role]:
+        """One for each run, and for each directory that could not be looked into. Safe on any thread."""
+        if self._last_roles is not None:
+            return self._last_roles
+        roles = [each.role for each in list(self.reconciler.controllers.values())]
+        return [*filter(None, roles), *[Role("skipped")] * len(self._troubles)]
+
     def _beat(self) -> bool:
         self.beat_at = time.monotonic()
         return not self._stopping
@@ -95,7 +104,10 @@ class Watcher(threading.Thread):
             if shared.once and not (busy or reconciler.unfinished or next_in <= 0):
                 break
             self._wake.wait(max(0.0, min(_TICK_WITH_JOBS if busy else TICK, next_in)))
-        self.failed |= reconciler.failed
+        self.failed |= (
+            reconciler.failed or self._missing or any(where == self.path for where, _ in self._troubles)
+        )
+        self._last_roles = self.roles()
         self.last_surveys = reconciler.surveys() if shared.once else []
         self._leave()
         if not shared.once:

@@ -70,5 +70,9 @@ class Context(Struct, frozen=True, kw_only=True):
     in_flight: tuple[AnyJob, ...] = ()
     pressure: Pressure = Pressure()
     failed_write: FailedWrite | None = None
+    # The checkpoints that `Limits.evict_only` matches.
+    evict_only: frozenset[str] = frozenset()
+    # Where the policy before a takeover archived, if this one does not.
+    owed_archive: str = ""
     # The run's path below its root. It names the run under an absolute `output_dir` or `archive_to`.
     relative: Path = Path()

@@ -113,6 +113,19 @@ class Pins(Stored, frozen=True, kw_only=True):
         return self.pins.get(name) is not None and name not in self.pinned_at
 
 
+class Limits(Struct, frozen=True, kw_only=True):
+    """What a watch sets for all its runs, which no `ckptd.toml` can lift."""
+
+    budget: int | None = None
+    min_free: int | str | None = None
+    other_users: bool = False
+    # Under a budget, the `exclude` of each `ckptd.toml`. What it matches counts, and only eviction takes it.
+    evict_only: tuple[str, ...] = ()
+    # Under a budget, a `ckptd.toml` asks for averages, or for metrics. What it holds for them can be evicted.
+    local_averages: bool = False
+    local_metrics: bool = False
+
+
 class Owner(Stored, frozen=True, kw_only=True):
     """`owner.json`: the daemon that acts on the run, or last did."""
 
@@ -121,8 +134,11 @@ class Owner(Stored, frozen=True, kw_only=True):
     pid: int
     since: float
     policy: dict[str, Any]
-    # The policies of the daemons that it took over from, beyond which it removes nothing.
-    inherited: tuple[dict[str, Any], ...] = ()
+    limits: Limits = Limits()
+    # Its user and its config file. A daemon with another of these takes the run over.
+    config: str = ""
+    # Where a policy that it took over from archived, if its own does not.
+    owed_archive: str = ""
     # How many levels the run is below its root, and its name under an absolute `output_dir`.
     depth: int = 0
     relative: str = ""

@@ -10,9 +10,9 @@ def _joined(parts: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
 
 
-def _kept(keep: Keep) -> str:
+def _kept(keep: Keep, evicts: bool) -> str:
     if not keep.has_rule:
-        return "remove nothing, since no rule is set"
+        return "keep all that there is room for" if evicts else "remove nothing, since no rule is set"
     parts = [part for rule in RULES for part in rule.describe(keep)]
     if keep.archive_to:
         rest = f"move the rest to {keep.archive_to}"
@@ -33,16 +33,36 @@ def _averaged(average: Average) -> str:
     return f"a greedy soup of {inputs}" if average.soup else inputs
 
 
+def _limited(policy: Policy) -> list[str]:
+    verb, limits, parts = "evict down to" if policy.evict else "warn above", policy.limits, []
+    if policy.keep.budget:
+        parts.append(f"{verb} {size_text(policy.keep.budget)}")
+    if limits.budget:
+        parts.append(f"{verb} a budget of {size_text(limits.budget)} for all runs together")
+    if floor := limits.min_free:
+        free = floor if isinstance(floor, str) else size_text(floor)
+        parts.append(f"{'evict to leave' if policy.evict else 'leave'} {free} of the disk free")
+    return parts
+
+
 def describe(policy: Policy) -> str:
-    parts = [_kept(policy.keep)]
+    limited = _limited(policy)
+    evicts = policy.evict and bool(limited)
+    parts = [_kept(policy.keep, evicts)]
     if policy.keep.optimizer_last:
         parts.append(f"keep optimizer state in the newest {policy.keep.optimizer_last}")
-    if policy.keep.budget:
-        parts.append(f"{'evict down to' if policy.evict else 'warn above'} {size_text(policy.keep.budget)}")
+    parts += [*limited, "never evict a run's best or newest"] if evicts else limited
     averages = [_averaged(each) for each in policy.averages]
     parts.append(f"average {_joined(averages)}" if averages else "average nothing")
     if policy.done.keep.model_fields_set:
-        parts.append(f"once done, {_kept(policy.keep_when_done).partition(';')[0]}")
+        done = policy.keep_when_done
+        parts.append(
+            f"once done, {_kept(done, evicts or bool(policy.evict and done.budget)).partition(';')[0]}"
+        )
+        if done.budget and done.budget != policy.keep.budget:
+            parts[-1] += f", and {'evict down to' if policy.evict else 'warn above'} {size_text(done.budget)}"
+    if policy.limits.other_users:
+        parts.append("act on other users' runs too")
     sentence = "; ".join(parts)
     return f"{sentence[0].upper()}{sentence[1:]}."
 
@@ -63,6 +83,10 @@ def is_stricter(new: Policy, old: Policy) -> bool:
             for each in policy.average or ()
         }
 
+    def budgets(policy: Policy) -> list[float]:
+        sizes = policy.keep.budget, policy.keep_when_done.budget, policy.limits.budget
+        return [size or float("inf") for size in sizes]
+
     def ends(policy: Policy) -> tuple[object, ...]:
         return policy.done.marker, policy.done.idle_for
 
@@ -70,5 +94,7 @@ def is_stricter(new: Policy, old: Policy) -> bool:
         _keeps_less(new.keep, old.keep)
         or _keeps_less(new.keep_when_done, old.keep_when_done if ends(new) == ends(old) else old.keep)
         or (new.keep.has_rule and not held(old) <= held(new))
-        or (new.evict and (not old.evict or (new.keep.budget or 0) < (old.keep.budget or 0)))
+        or (new.evict and not old.evict)
+        or any(now < was for now, was in zip(budgets(new), budgets(old), strict=True))
+        or new.limits.min_free not in (None, old.limits.min_free)
     )

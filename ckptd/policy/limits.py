@@ -46,11 +46,14 @@ class Limit(Struct, frozen=True):
     claimed_elsewhere: int = 0
 
 
-def budget_limit(budget: int, demands: Sequence[Demand]) -> Limit:
-    # Runs may share files through hard links.
+def used_together(demands: Sequence[Demand]) -> int:
+    """Runs may share files through hard links, and those count once."""
     shared = bytes_of(file for each in demands for file in space.files_of(each.plan.run))
-    own = sum(each.plan.used - bytes_of(space.files_of(each.plan.run)) for each in demands)
-    return Limit(f"the watch's budget of {size_text(budget)}", demands, budget - shared - own)
+    return shared + sum(each.plan.used - bytes_of(space.files_of(each.plan.run)) for each in demands)
+
+
+def budget_limit(budget: int, demands: Sequence[Demand]) -> Limit:
+    return Limit(f"the watch's budget of {size_text(budget)}", demands, budget - used_together(demands))
 
 
 def disk_limit(watch: Watch, demands: Sequence[Demand], free: int, total: int, elsewhere: int) -> Limit:

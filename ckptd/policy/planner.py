@@ -18,6 +18,7 @@ from ckptd.policy import (
     retention,
     saving_space,
     space,
+    takeover,
     trash,
     warnings,
 )
@@ -28,6 +29,9 @@ from ckptd.policy.situation import Situation, situation_of
 
 def plan(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     """The limits that runs share come in as `context.pressure`. The run's own budget is applied here."""
+    if context.evict_only and all(each.name in context.evict_only for each in run.checkpoints):
+        # Its owner wants the run left alone, so nothing is made in it.
+        policy = policy.model_copy(update={"average": (), "evaluate": None})
     result = _stages(run, context, policy, now)
     if budget := (policy.keep if result.done_at is None else policy.keep_when_done).budget:
         demand = limits.Demand(result, context, policy.evict)
@@ -50,7 +54,8 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     holding = [] if policy.average is None else active
 
     decisions, for_retention = retention.decide(situation, holding)
-    decisions, for_eviction = saving_space.evict(situation, decisions)
+    decisions, for_eviction = saving_space.evict(situation, saving_space.with_worth(situation, decisions))
+    decisions = takeover.keep_unarchived(situation, decisions)
     decisions = jobs.await_archive(situation, decisions)
     for_slimming: set[str] = set()
     if not any(each.job or each.unverified for each in active):

@@ -8,7 +8,49 @@ from ckptd.model.plan import Decision, Reason
 from ckptd.model.run import Checkpoint
 from ckptd.policy import protections
 from ckptd.policy.health import CheckedSeries, ranked
+from ckptd.policy.rules import BEST, UNRULED
+from ckptd.policy.shown_metric import likely_metric
 from ckptd.policy.situation import Situation
+
+_EXCLUDED = Reason("excluded", "excluded by a ckptd.toml, though it counts against the watch's budget")
+
+
+def _best(situation: Situation) -> dict[str, Reason]:
+    """Each series' best by every metric of the rules, and by the one that the run is shown by."""
+    names = {name for each in situation.run.checkpoints for name in each.metrics}
+    wanted = situation.policy.wanted_metrics[:1]
+    likely = [likely_metric(names)] if not wanted or situation.policy.limits.local_metrics else []
+    return {
+        each.name: Reason("best", "best {subject} #{number}", metric.name, 1)
+        for metric in filter(None, (*likely, *wanted, *situation.keep.metrics))
+        for checked in situation.series
+        for each in ranked(checked.usable, metric)[:1]
+    }
+
+
+def with_worth(situation: Situation, decisions: list[Decision]) -> list[Decision]:
+    """Settle what eviction may take: not a run's best, but all that only a `ckptd.toml` holds."""
+    limits, excluded = situation.policy.limits, situation.context.evict_only
+    if not (situation.policy.evict or excluded):
+        return decisions
+    best = _best(situation)
+    local = {"input", "not folded"} if limits.local_averages else set()
+    local |= {"unscored"} if limits.local_metrics else set()
+
+    def weighed(each: Decision) -> Decision:
+        checkpoint = each.checkpoint
+        if each.remove and checkpoint.name in excluded:
+            worth = UNRULED, checkpoint.time
+            each = Decision(
+                checkpoint=checkpoint, series=each.series, remove=False, why=(_EXCLUDED,), worth=worth
+            )
+        elif not each.remove and {reason.kind for reason in each.why if reason.worth is None} <= local:
+            each = replace(each, worth=each.worth or (BEST, 0))
+        if each.worth is not None and checkpoint.name in best:
+            return replace(each, why=(*each.why, best[checkpoint.name]), worth=None)
+        return each
+
+    return list(map(weighed, decisions))
 
 
 def evict(situation: Situation, decisions: list[Decision]) -> tuple[list[Decision], set[str]]:
@@ -18,8 +60,7 @@ def evict(situation: Situation, decisions: list[Decision]) -> tuple[list[Decisio
         return decisions, set()
     # Only the best and the newest are sure to stay, so they must be healthy before the others go.
     staying = {each.name for checked in situation.series for each in checked.usable[-1:]}
-    for metric in situation.keep.metrics:
-        staying |= {each.name for checked in situation.series for each in ranked(checked.usable, metric)[:1]}
+    staying |= _best(situation).keys() & {each.checkpoint.name for each in decisions if not each.remove}
     resume = {each.name for each in protections.resume_points(situation.series)}
     staying |= resume
     instead = tuple(each.checkpoint for each in decisions if each.checkpoint.name in staying)
@@ -45,6 +86,7 @@ def slim(situation: Situation, decisions: list[Decision]) -> tuple[list[Decision
         for one in situation.series
     ]
     spared = {each.name for each, _ in protections.newest([checked.only_verified() for checked in kept])}
+    spared |= situation.context.evict_only
     instead: dict[str, tuple[Checkpoint, ...]] = {}
     to_verify = set()
     for checked in kept:

@@ -1,33 +1,39 @@
-"""Holds a daemon that took over to the policy of the one before it."""
+"""What holds when a run passes from one daemon's policy to another's."""
+
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ckptd.model.plan import Decision, Plan, Reason
+from ckptd.config.policy import Policy
+from ckptd.model.plan import Decision, Reason
+from ckptd.policy.situation import Situation
 
-_SPARED = Reason("taken over", "kept by the policy of the daemon that this one took over from")
+_UNARCHIVED = Reason("suspended", "the policy before this one would have archived it")
 
 
-def honouring(plan: Plan, other: Plan) -> Plan:
-    """`plan`, removing nothing that `other` keeps."""
-    theirs = {decision.checkpoint.name: decision for decision in other.decisions}
+def differ(one: Policy, other: Policy) -> bool:
+    """`exclude` is left out, since its globs count from each daemon's own root."""
 
-    def agreed(mine: Decision) -> Decision:
-        their = theirs[mine.checkpoint.name]
-        if mine.remove and not their.remove:
-            return Decision(checkpoint=mine.checkpoint, series=mine.series, remove=False, why=(_SPARED,))
-        waits_for = mine.waits_for or ("verified" if mine.remove and their.waits_for == "verified" else "")
-        instead = tuple({each.name: each for each in (*mine.instead, *their.instead)}.values())
-        return replace(
-            mine,
-            trash_for=max(mine.trash_for, their.trash_for),
-            waits_for=waits_for,
-            instead=instead,
-            slim=mine.slim and their.slim,
-        )
+    def settings(policy: Policy) -> object:
+        table = policy.model_dump(include=set(Policy.model_fields) - {"exclude"})
+        return table, policy.limits.budget, policy.limits.min_free
 
-    decisions = tuple(map(agreed, plan.decisions))
-    changing = {each.checkpoint.name for each in decisions if each.remove or each.slim}
-    jobs = [job for job in plan.jobs if not job.prepares_removal or job.name in changing]
-    keys = {job.key for job in jobs}
-    jobs += [job for job in other.jobs if job.urgent and job.key not in keys]
-    return replace(plan, decisions=decisions, jobs=tuple(jobs))
+    return settings(one) != settings(other)
+
+
+def dropped_archive(new: Policy, old: Policy) -> str:
+    """Where `old` copies checkpoints that `new` would remove with no copy, if anywhere."""
+    pairs = ((new.keep, old.keep), (new.keep_when_done, old.keep_when_done))
+    return next((str(was.archive_to) for now, was in pairs if was.archive_to and not now.archive_to), "")
+
+
+def keep_unarchived(situation: Situation, decisions: Sequence[Decision]) -> list[Decision]:
+    """No copies are made instead, since a run's owner can edit the record that says where to."""
+    if not situation.context.owed_archive:
+        return list(decisions)
+    return [
+        Decision(checkpoint=each.checkpoint, series=each.series, remove=False, why=(_UNARCHIVED,))
+        if each.remove
+        else replace(each, worth=None)
+        for each in decisions
+    ]

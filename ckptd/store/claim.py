@@ -36,6 +36,11 @@ def is_claimed(run: Directory) -> bool:
     return any(_is_live(run, name, lock_scope(run.path)) for name in run.names(_CLAIM))
 
 
+def may_be_held_by(run: Directory, pid: int) -> bool:
+    """True too if there is no claim to tell by."""
+    return all(name.rpartition(".")[0].endswith(f"-{pid}") for name in run.names(_CLAIM))
+
+
 def _server_time(run: Directory) -> float:
     """The clock that dated the claim, which this host's may be ahead of. Reading it costs a write."""
     with run.child(_CLAIM) as claim:

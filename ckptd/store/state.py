@@ -15,6 +15,7 @@ from ckptd.store.directory import Directory, unless_full
 
 FACTS = f"{STATE}/facts.json"
 OWNER = f"{STATE}/owner.json"
+STANDBY = f"{STATE}/standby.json"
 _CACHE = f"{STATE}/cache.json"
 
 

@@ -1,7 +1,6 @@
 """What one look at a run gave: the scan, the stored state and the plan."""
 
 import time
-from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -12,7 +11,6 @@ from ckptd.model.plan import Plan
 from ckptd.model.run import Run
 from ckptd.policy.limits import Demand
 from ckptd.policy.planner import plan
-from ckptd.policy.takeover import honouring
 from ckptd.system.room import Room
 
 
@@ -22,14 +20,12 @@ class Survey:
         run: Run,
         context: Context,
         policy: Policy,
-        inherited: Sequence[Policy],
         room: Room | None,
         last: "Survey | None" = None,
     ) -> None:
         self.run = run
         self.context = context
         self.policy = policy
-        self.inherited = inherited
         self.room = room
         self.taken_at = time.monotonic()
         self._basis: tuple[Run, Context] = run, context
@@ -47,20 +43,14 @@ class Survey:
         was = last.demand.plan
         return (
             last.policy is self.policy
-            and not (
-                self.inherited or last.inherited or was.jobs or was.purges or last.demand.context.in_flight
-            )
+            and not (was.jobs or was.purges or last.demand.context.in_flight)
             and (was.wake_at is None or time.time() < was.wake_at)
             and last._basis == self._basis
             and not any(each.remove or each.slim for each in was.decisions)
         )
 
     def _plan(self) -> Plan:
-        now = time.time()
-        result = plan(self.run, self.context, self.policy, now)
-        for policy in self.inherited:
-            result = honouring(result, plan(self.run, self.context, policy, now))
-        return result
+        return plan(self.run, self.context, self.policy, time.time())
 
     def press(self, pressure: Pressure) -> None:
         if pressure != self.context.pressure:

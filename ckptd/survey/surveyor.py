@@ -13,18 +13,19 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy, Watch
-from ckptd.config.validate import validate
 from ckptd.discovery import References, Scanner
+from ckptd.discovery.layout import Exclusions
 from ckptd.model.context import Context, FailedWrite
 from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.jobs import AnyJob
 from ckptd.model.layout import PINNED_COPIES, home_beside, is_state
 from ckptd.model.run import Run, State
-from ckptd.model.stored import EvaluatedBy, Facts, Owner, Pins, TrashEntry
+from ckptd.model.stored import EvaluatedBy, Facts, Pins, TrashEntry
 from ckptd.policy.averages import evaluator_of, output_directory
 from ckptd.store import accumulators, homes, journal, outputs, pin_copies, pins, removal, state, trash
 from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
+from ckptd.survey.succession import recorded_policy
 from ckptd.survey.survey import Survey
 from ckptd.system.room import room_of
 
@@ -32,10 +33,11 @@ from ckptd.system.room import room_of
 _KNOWN_AT_EACH_END = 3
 
 
-def recorded_policies(owner: Owner, run: Path) -> list[Policy]:
-    """The acting daemon's policy, then those that it inherited. Their commands are never run."""
-    origin = f"the policy recorded in {run}"
-    return [validate(Policy, table, origin) for table in (owner.policy, *owner.inherited)]
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user {uid}"
 
 
 def foreign(directory: Directory, watch: Watch) -> str:
@@ -43,11 +45,7 @@ def foreign(directory: Directory, watch: Watch) -> str:
     owner = directory.owner.st_uid
     if owner == os.geteuid() or watch.other_users:
         return ""
-    try:
-        name = pwd.getpwuid(owner).pw_name
-    except KeyError:
-        name = f"user {owner}"
-    return f"it belongs to {name}; set other_users = true in the watch to act on it"
+    return f"it belongs to {user_name(owner)}; set other_users = true in the watch to act on it"
 
 
 def wants_home_beside(run: Run, policy: Policy) -> bool:
@@ -135,7 +133,7 @@ class Surveyor:
         policy: Policy,
         *,
         stricter: bool = False,
-        inherited: Sequence[Policy] = (),
+        owed_archive: str = "",
         in_flight: Sequence[AnyJob] = (),
         renamed: Collection[Path] = (),
         failed_write: FailedWrite | None = None,
@@ -193,16 +191,31 @@ class Surveyor:
             },
             in_flight=tuple(in_flight),
             failed_write=failed_write,
+            evict_only=self._evict_only(run, policy),
+            owed_archive=owed_archive,
         )
+        if owed_archive:
+            warnings.append(
+                "nothing is removed, since the policy that this one took over from copied checkpoints to "
+                f"{owed_archive} first: set archive_to, or to do without, "
+                f"delete {directory.locate(state.OWNER)}"
+            )
         run = replace(
             run,
             doubt=unreadable or doubt or run.doubt,
             warnings=(*run.warnings, *warnings, *self._about_home(directory, policy, context)),
         )
-        self._last = Survey(
-            run, context, policy, inherited, room_of(directory.fd, directory.owner), self._last
-        )
+        self._last = Survey(run, context, policy, room_of(directory.fd, directory.owner), self._last)
         return self._last
+
+    def _evict_only(self, run: Run, policy: Policy) -> frozenset[str]:
+        if not policy.limits.evict_only:
+            return frozenset()
+        local = policy.model_copy(update={"exclude": policy.limits.evict_only})
+        excludes = Exclusions(self.root, self.path, local).excludes
+        return frozenset(
+            each.name for each in run.checkpoints if any(excludes(file.path) for file in each.files)
+        )
 
     def _about_records(self, directory: RunDirectory, context: Context) -> Iterator[str]:
         for place, entries in ((trash.TRASH, context.trash), (PINNED_COPIES, context.pin_copies)):
@@ -246,7 +259,7 @@ def _evaluated_by(directory: Directory, policy: Policy, facts: Facts) -> Evaluat
     if policy.evaluate is None and facts.evaluations and not facts.evaluated_by:
         with suppress(CkptdError, OSError):
             if owner := state.read_owner(directory):
-                policy = recorded_policies(owner, directory.path)[0]
+                policy = recorded_policy(owner, directory.path)
     evaluator = evaluator_of(policy)
     return EvaluatedBy(evaluator.command, evaluator.metric) if evaluator else facts.evaluated_by
 

@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -53,3 +55,19 @@ def test_a_name_that_is_not_utf8_gives_strict_json(tmp_path):
     for document in (events, *documents):
         # A lone surrogate, which strict parsers refuse, cannot be encoded.
         assert rb"caf\\udce9" in json.dumps(document, ensure_ascii=False).encode()
+
+
+@pytest.mark.slow
+def test_no_worker_dies_when_its_run_is_deleted_under_it(tmp_path, watch):
+    run = make_run(tmp_path / "exp/run", [1, 2])
+    daemon = watch(tmp_path / "exp", cwd=run)
+    # The new worker now starts, and loads torch.
+    daemon.wait_for(lambda: [each for each in daemon.seen("job started") if "average" in each["job"]])
+    daemon.wait_for(
+        lambda: any("libtorch" in Path(f"/proc/{each.pid}/maps").read_text() for each in daemon.workers())
+    )
+    for each in list(run.parent.iterdir()):
+        shutil.rmtree(each, ignore_errors=True)
+    make_run(run, [3, 4])
+    daemon.wait_for_event("average", steps=[3, 4])
+    assert [line for line in daemon.lines if "died" in line or not line.startswith("{")] == []

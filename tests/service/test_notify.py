@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.service.configs import watch_table, write_config
-from tests.support import CKPTD, make_run, save, steps_in
+from tests.support import CKPTD, make_run, once, save, steps_in
 
 
 def test_the_daemon_speaks_the_notify_protocol(tmp_path, watch, manager):
@@ -25,6 +25,21 @@ def test_the_daemon_speaks_the_notify_protocol(tmp_path, watch, manager):
     daemon.wait_for(lambda: "STOPPING=1" in manager.messages)
     states = [each for each in manager.messages if not each.startswith(("STATUS=", "WATCHDOG="))]
     assert states == ["READY=1", "RELOADING=1", "READY=1", "RELOADING=1", "READY=1", "STOPPING=1"]
+
+
+def test_the_status_counts_only_the_runs_that_the_daemon_acts_on(tmp_path, watch, manager):
+    held, _, broken = (make_run(tmp_path / "exp" / name, [1, 2]) for name in "abc")
+    (broken / "ckptd.toml").write_text("[keep")
+    config = write_config(tmp_path, watch_table())
+    watch("-c", config, held).wait_for_event("run")
+    wanted = "STATUS=Watching 1 run with 2 checkpoints; 1 left to another daemon; 1 skipped"
+    watch("-c", config, env=manager.environment()).wait_for(lambda: manager.status == wanted)
+
+
+def test_once_fails_if_one_of_its_roots_is_missing(tmp_path):
+    run = make_run(tmp_path / "exp", [1, 2, 3])
+    once("-c", write_config(tmp_path, watch_table(), watch_table("unmounted")), status=1)
+    assert steps_in(run) == [2, 3]
 
 
 def test_a_glob_with_no_match_is_not_a_hang(tmp_path, watch, manager):

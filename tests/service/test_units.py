@@ -94,6 +94,7 @@ def test_a_reload_stops_at_its_check_if_the_config_is_bad(tmp_path):
     install(tmp_path)
     check, signal = re.findall(r"^ExecReload=(.*)", (tmp_path / "units/ckptd.service").read_text(), re.M)
     assert signal == "kill -HUP $MAINPID"
+    (make_run(tmp_path / "exp/alice", [1]) / "ckptd.toml").write_text("keep.max_sav = 1")
     assert subprocess.run(shlex.split(check), capture_output=True).returncode == 0
     write_config(tmp_path, watch_table(max_save=0))
     assert subprocess.run(shlex.split(check), capture_output=True).returncode == 2

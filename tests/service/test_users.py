@@ -1,3 +1,4 @@
+import json
 import os
 import stat
 import subprocess
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.service.configs import LIGHT, watch_table, write_config
-from tests.support import CKPTD, beside, home_of, make_run, manifest_of, once, save, steps_in
+from tests.support import CKPTD, beside, ckptd, home_of, make_run, manifest_of, once, plan, save, steps_in
 
 pytestmark = pytest.mark.slow
 
@@ -104,7 +105,9 @@ def test_what_a_colleagues_daemon_makes_stays_usable_by_the_owner(tree, mode):
 
 def test_root_with_the_system_units_capabilities_leaves_files_as_the_owners(tree, watch):
     run = run_of(ALICE, tree, 0o2750)
-    assert [each for each in once("-c", write_config(tree, watch_table())) if each["event"] == "skipped"]
+    assert [
+        each for each in once("-c", write_config(tree, watch_table()), status=1) if each["event"] == "skipped"
+    ]
     assert made_in(run) == []
 
     unit = (Path(__file__).parents[2] / "systemd/ckptd.service").read_text()
@@ -128,3 +131,44 @@ def test_a_run_that_may_only_be_read_is_left_alone_with_a_reason(tree):
     config = write_config(tree, watch_table(more=f"other_users = true\n{LIGHT}"))
     assert "is not writable" in call(BOB, tree, CKPTD, "watch", "--once", "-c", config, status=1).stderr
     assert (steps_in(run), made_in(run)) == ([1, 2, 3], [])
+
+
+def test_a_root_that_cannot_be_read_is_a_failure_and_gets_no_advice_about_names(tree):
+    run = run_of(ALICE, tree, 0o700)
+    for command in ("status", "plan"):
+        said = call(BOB, tree, CKPTD, command, run, status=1).stdout
+        assert "Permission denied" in said
+        assert "pattern" not in said
+    call(BOB, tree, CKPTD, "watch", "--once", run, status=1)
+
+
+def test_status_totals_the_disk_by_owner_and_against_each_budget(tree):
+    runs = [run_of(ALICE, tree), run_of(BOB, tree), give(make_run(tree / "exp/more", [1, 2]), BOB, 0o770)]
+    sizes = [sum(each.stat().st_size for each in run.glob("*.pt")) for run in runs]
+    (runs[0] / "ckptd.toml").write_text('keep.budget = "1MB"')
+    config = write_config(tree, watch_table(max_save=3, more=f'budget = "1GB"\nother_users = true\n{LIGHT}'))
+    assert "other users' runs" in ckptd("check", "-c", config).stdout
+    once("-c", config)
+    # Without the config, the budget is the one that the daemon recorded.
+    for source in (["-c", config], [tree / "exp"]):
+        shown = json.loads(ckptd("status", "--json", *source).stdout)
+        assert [(each["uid"], each["runs"], each["used_bytes"]) for each in shown["owners"]] == [
+            (BOB, 2, sum(sizes[1:])),
+            (ALICE, 1, sizes[0]),
+        ]
+        assert [(each["path"], each["budget_bytes"], each["used_bytes"]) for each in shown["budgets"]] == [
+            (str(tree / "exp"), 10**9, sum(sizes)),
+            (str(runs[0]), 10**6, sizes[0]),
+        ]
+    assert f"user {BOB}" in ckptd("status", "-c", config).stdout
+
+
+def test_a_run_whose_group_a_user_namespace_does_not_map_is_pruned_and_averaged(tree):
+    run = make_run(tree / "exp", [1, 2, 3])
+    os.chown(run, -1, LAB)
+    container = ["unshare", "--user", "--map-root-user"]
+    if subprocess.run([*container, "true"], capture_output=True).returncode:
+        pytest.skip("user namespaces are switched off")
+    subprocess.run([*container, CKPTD, "watch", "--once", run, "--max-save", "2"], check=True)
+    assert steps_in(run) == [2, 3]
+    assert manifest_of(plan(run)[0]["averages"][0]["output"])["steps"] == [2, 3]

@@ -4,6 +4,7 @@ import math
 import os
 import socket
 import time
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from systemd_watchdog.systemd_watchdog import WatchDog
 
 from ckptd.daemon.events import Level
+from ckptd.daemon.roles import RoleKind
 from ckptd.daemon.supervisor import Supervisor
 from ckptd.model.text import counted, listed, printable
 
@@ -18,6 +20,11 @@ _STATUS_EVERY = 3.0
 _PINGS_PER_TIMEOUT = 4
 # One datagram holds 4096 bytes at most.
 _MAX_STATUS_CHARACTERS = 800
+_NOT_ACTED_ON: dict[RoleKind, str] = {
+    "standing by": "left to another daemon",
+    "conflict": "held under another policy",
+    "skipped": "skipped",
+}
 _STATES = {
     "reloading": "RELOADING=1",
     "reloaded": "READY=1",
@@ -73,9 +80,11 @@ class Notifier:
 
 
 def _status(supervisor: Supervisor) -> str:
-    surveys, watchers = supervisor.surveys(), supervisor.watchers
-    checkpoints = sum(len(survey.plan.decisions) for survey in surveys)
-    parts = [f"Watching {counted(len(surveys), 'run')} with {counted(checkpoints, 'checkpoint')}"]
+    roles, watchers = supervisor.roles(), supervisor.watchers
+    kinds = Counter(each.kind for each in roles)
+    checkpoints = sum(each.checkpoints for each in roles if each.kind == "acting")
+    parts = [f"Watching {counted(kinds['acting'], 'run')} with {counted(checkpoints, 'checkpoint')}"]
+    parts += (f"{kinds[kind]} {words}" for kind, words in _NOT_ACTED_ON.items() if kinds[kind])
     if not all(watcher.scanned for watcher in watchers.values()):
         parts.append("the first scan is under way")
     if jobs := len(supervisor.queue.running()) + supervisor.queue.waiting():

@@ -1,0 +1,61 @@
+"""The disk that runs use, by owner and against each budget. These fields are public."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from ckptd.api.runs import Found
+from ckptd.policy import limits
+from ckptd.survey.surveyor import user_name
+
+
+class OwnerTotal(Struct, frozen=True):
+    owner: str
+    uid: int
+    runs: int
+    # The trash is part of what is used.
+    used_bytes: int
+    trash_bytes: int
+
+
+class BudgetTotal(Struct, frozen=True):
+    # A watch's root, or a run.
+    path: Path
+    kind: Literal["watch", "run"]
+    budget_bytes: int
+    used_bytes: int
+    evict: bool
+
+
+def _used(runs: Sequence[Found]) -> int:
+    return limits.used_together([each.survey.demand for each in runs])
+
+
+def by_owner(runs: Sequence[Found]) -> list[OwnerTotal]:
+    """The largest comes first."""
+    owned = defaultdict(list)
+    for each in runs:
+        owned[each.uid].append(each)
+    totals = (
+        OwnerTotal(user_name(uid), uid, len(own), _used(own), sum(each.survey.plan.trash for each in own))
+        for uid, own in owned.items()
+    )
+    return sorted(totals, key=lambda each: -each.used_bytes)
+
+
+def by_budget(runs: Sequence[Found]) -> Iterator[BudgetTotal]:
+    """A watch's budget is left out where the command looks at only a part of the watch."""
+    watches = defaultdict(list)
+    for each in runs:
+        if (budget := each.survey.policy.limits.budget) and each.whole_root:
+            watches[each.whole_root, budget].append(each)
+    for (root, budget), below in watches.items():
+        yield BudgetTotal(
+            root, "watch", budget, _used(below), all(each.survey.policy.evict for each in below)
+        )
+    for policy, plan in ((each.survey.policy, each.survey.plan) for each in runs):
+        if budget := (policy.keep if plan.done_at is None else policy.keep_when_done).budget:
+            yield BudgetTotal(plan.run.path, "run", budget, plan.used, policy.evict)
