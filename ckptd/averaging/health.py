@@ -1,6 +1,7 @@
 """Reads a checkpoint, to see that its weights are finite and not all zero, and that its checksums hold."""
 
 import errno
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -9,13 +10,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd import formats
+from ckptd.averaging.inputs import allow_open_files
 from ckptd.averaging.values import is_zero, worst_value
-from ckptd.formats import ranks
 from ckptd.formats.dtypes import FLOATS
 from ckptd.formats.files import InputFile
+from ckptd.formats.joined import JoinedSource
 from ckptd.formats.limits import ChangedError
 from ckptd.formats.names import part_of_a_model, plain_names
 from ckptd.formats.protocol import TensorSource
+from ckptd.formats.ranks import RANKS_COPY, has_rank_file
 from ckptd.formats.tensors import StoredTensor, Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.health import Health, NonFinite
@@ -40,6 +43,7 @@ def check(
     about that many bytes are sampled from larger weights, and only what is read whole has its CRC compared.
     Damage and a missing extra are results. `OSError` means unknown, as for a file that changes meanwhile.
     """
+    allow_open_files()
     health = Health(full=full)
     try:
         with ExitStack() as stack:
@@ -122,14 +126,12 @@ def _optimizer_problem(source: TensorSource, limit: int | None) -> str:
 
 
 def _rank_files(path: Path, source: TensorSource | None) -> list[Path]:
-    """A trainer resumes from these, though no format reads them as part of the checkpoint."""
+    """A trainer resumes from these, and no format reads the optimizer's state in them."""
     if not path.is_dir():
         return []
-    return (
-        [path]
-        if source is None
-        else [each for each in path.iterdir() if ranks.RANKS_COPY.fullmatch(each.name)]
-    )
+    if source is None or isinstance(source, JoinedSource):
+        return sorted(path.iterdir())
+    return [each for each in path.iterdir() if RANKS_COPY.fullmatch(each.name)]
 
 
 def _companions_problem(paths: Sequence[Path], limit: int | None) -> str:
@@ -154,7 +156,11 @@ def _companions_problem(paths: Sequence[Path], limit: int | None) -> str:
 def _known(paths: Sequence[Path]) -> Iterator[Path]:
     """Those in a format that can be read. The rest, such as JSON files, have nothing to check them by."""
     for path in paths:
-        if formats.format_of(path) not in (None, ranks):
+        is_directory = path.is_dir() and not path.is_symlink()
+        # DeepSpeed's files are each a torch file with a part of the optimizer.
+        if formats.format_of(path) and not (
+            is_directory and has_rank_file(os.listdir(path), "deepspeed", "megatron")
+        ):
             yield path
-        elif path.is_dir() and not path.is_symlink():
+        elif is_directory:
             yield from _known(sorted(path.iterdir()))

@@ -42,7 +42,7 @@ class Input(Struct, frozen=True):
 
 def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> TensorSource:
     """Open a checkpoint that must hold tensors. Errors name it."""
-    _allow_open_files()
+    allow_open_files()
     try:
         source = formats.open_source(path, weights_key, stack)
         if not source.tensors:
@@ -108,7 +108,7 @@ def unrelated(inputs: Sequence[Input]) -> str:
     return ""
 
 
-def _allow_open_files() -> None:
+def allow_open_files() -> None:
     """Every shard of every input is open at once, which can pass the usual soft limit of 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

@@ -17,6 +17,7 @@ from ckptd.averaging.engine import Engine, ReportBytes
 from ckptd.averaging.inputs import Input, naming_damage, open_input, open_source, unrelated
 from ckptd.averaging.pieces import Noticed
 from ckptd.averaging.schemes import weights_for, weights_of_shares
+from ckptd.formats.joined import JoinedSource
 from ckptd.formats.protocol import TensorSource, Values
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, UsageError
@@ -162,6 +163,10 @@ def _writer(
 ) -> tuple["Exporter | None", Callable[[Values], None]]:
     from ckptd.averaging.exporting import Exporter
 
+    if export is None and isinstance(source, JoinedSource):
+        if contents == "full":
+            raise UsageError('the average of ranks\' files holds only weights; use contents = "model"')
+        export = Export(one_file=False)
     if export is None:
         return None, partial(source.write, out, contents)
     exporter = Exporter(path, source, export, weights_key)

@@ -131,7 +131,7 @@ def _inspect_directory(
     shared = {
         inside(file).rpartition("/")[0]
         for file in files
-        if has_rank_file([inside(file).rpartition("/")[2]], "dcp")
+        if has_rank_file([inside(file).rpartition("/")[2]], "dcp", "verl")
     }
     parts: defaultdict[str, list[File]] = defaultdict(list)
     for file in files:
@@ -141,7 +141,12 @@ def _inspect_directory(
     largest = sorted(parts, key=lambda name: (-sum(file.size for file in parts[name]), name))[:MAX_FILES_READ]
     found = {name: _inspect_file(run / entry.path / name, parts[name], weights_key) for name in largest}
     models = [name for name in found if found[name].has_weights]
-    weights = [file for name in models for file in parts[name]]
+    weights = [
+        file
+        for name in models
+        for file in parts[name]
+        if name not in shared or file.path.rpartition("/")[2] in found[name].weight_files
+    ]
     for name, inspection in found.items():
         is_marker = inspection.format == UNKNOWN and not name.endswith(TENSOR_SUFFIXES) and name not in shared
         if inspection.state is not State.COMPLETE and not is_marker:

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 ONE_RANK = (
-    "it holds only one rank's part of each tensor; consolidate each checkpoint into one model first, "
-    "and average those"
+    "it holds only one rank's part of each tensor; name the directory that holds all the ranks' files, "
+    "or consolidate it first"
 )
 _PARAMETER = (
     r"(?:\w+_)?(?:weight|bias)(?:_(?:g|v|u|k|orig|mask|mu|sigma|ih|hh|[ih][hr]_l\d+(?:_reverse)?))?"
@@ -54,10 +54,7 @@ def part_of_a_model(tensors: Mapping[str, Described]) -> str:
         return ONE_RANK
     empty = [name for name, tensor in tensors.items() if tensor.shape == (0,)]
     if empty and (len(empty) == len(tensors) or names_a_model([name for name in empty if "weight" in name])):
-        return (
-            "its weights are empty, as ZeRO-3 leaves them; merge each checkpoint's rank files into one model "
-            "first, with DeepSpeed's zero_to_fp32.py, and average those"
-        )
+        return "its weights are empty, as ZeRO-3 leaves them; name the directory that holds the ranks' files"
     return ""
 
 

@@ -1,6 +1,6 @@
 """The files that each rank of a distributed job writes for itself.
 
-As a format, this is DeepSpeed's and Megatron's directories, which are recognised only to be declined.
+As a format, this is Megatron's directories, which are recognised only to be declined.
 """
 
 import os
@@ -16,8 +16,8 @@ from ckptd.model.errors import UnsupportedError
 NAME = "ranks"
 
 NOT_AVERAGED = (
-    "DeepSpeed's and Megatron's rank files are not averaged; merge each checkpoint into one model first, "
-    "with DeepSpeed's zero_to_fp32.py or Megatron's converter, and average those"
+    "Megatron's rank files are not averaged; merge each checkpoint into one model first, "
+    "with Megatron's converter, and average those"
 )
 
 # The name of a rank's file or directory, by the library that writes it.
@@ -25,6 +25,8 @@ _RANK_FILES = {
     "deepspeed": re.compile(r".*(?:mp_rank_\d+|layer_\d+(?:-model_\d+)?)[_-]\w+_states\.pt"),
     "megatron": re.compile(r"mp_rank_\d+(?:_\d+)*"),
     "dcp": re.compile(r".*\.distcp"),
+    "dcp-safetensors": re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors"),
+    "verl": re.compile(r"model_world_size_[1-9]\d{0,5}_rank_\d+\.pt"),
     "accelerate": re.compile(r"random_states_\d+\.pkl"),
 }
 # Where Transformers and Accelerate keep DeepSpeed's or FSDP's own copy of the weights and the optimizer.
@@ -46,7 +48,7 @@ def distributed_files(directory: Path) -> tuple[str, ...]:
 
 def claims(probe: Probe) -> bool:
     entries = probe.entries or frozenset()
-    return entries >= MEGATRON_FILES or has_rank_file(entries, "deepspeed", "megatron")
+    return entries >= MEGATRON_FILES or has_rank_file(entries, "megatron")
 
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:

@@ -1,7 +1,32 @@
 """Every known format. A path is read by the first one that claims it."""
 
-from ckptd.formats import dcp, keras, npz, pytorch, ranks, safetensors, sharded, tensorflow
+from ckptd.formats import (
+    dcp,
+    dcp_safetensors,
+    deepspeed,
+    dtensors,
+    keras,
+    npz,
+    pytorch,
+    ranks,
+    safetensors,
+    sharded,
+    tensorflow,
+)
 from ckptd.formats.protocol import Format
 
-# `ranks` stands before `dcp`, of which Megatron has a kind, and after `sharded`, which may hold rank files.
-FORMATS: tuple[Format, ...] = (safetensors, pytorch, npz, keras, tensorflow, sharded, ranks, dcp)
+FORMATS: tuple[Format, ...] = (
+    safetensors,
+    pytorch,
+    npz,
+    keras,
+    tensorflow,
+    # A consolidated model goes before the rank files that may lie beside it.
+    sharded,
+    deepspeed,
+    dtensors,
+    dcp_safetensors,
+    # Megatron has its own kind of distributed checkpoint.
+    ranks,
+    dcp,
+)

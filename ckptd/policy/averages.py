@@ -19,6 +19,8 @@ from ckptd.policy.situation import Situation
 
 # A running average folds a long history in pieces, so that a crash loses little work.
 MAX_FOLDS = 32
+# An average that nobody asked for is not made if it would read more than this each time.
+MAX_UNASKED_BYTES = 50 * 10**9
 
 
 class Planned(Struct, frozen=True, kw_only=True):
@@ -110,6 +112,10 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
         return replace(
             planned(AverageState.WAITING, series.not_averaged, True, "support"), selection=Selection(())
         )
+
+    if policy.average is None and sum(each.weights_bytes for each in inputs) > MAX_UNASKED_BYTES:
+        note = f"it would read over {MAX_UNASKED_BYTES // 10**9} GB each time: ask for it with --average"
+        return replace(planned(AverageState.WAITING, note, True, "a request"), selection=Selection(()))
 
     identities = (
         *(each.identity for each in (accumulator.folded if accumulator else ())),

@@ -8,6 +8,8 @@ from ckptd.formats.ranks import has_rank_file
 
 class DeepSpeed(RankTrainer):
     name = "DeepSpeed"
+    # Its format says for itself which saves can be averaged.
+    not_averaged = ""
     pointer = "latest"
 
     def marks(self, name: str, entries: Collection[str]) -> bool:

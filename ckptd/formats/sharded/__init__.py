@@ -6,10 +6,11 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path, PurePath
 
-from ckptd.formats import pytorch, safetensors
+from ckptd.formats import deepspeed, pytorch, safetensors
 from ckptd.formats.detection import detect, inspect_among
 from ckptd.formats.files import require_size
 from ckptd.formats.limits import CutShortError
+from ckptd.formats.names import part_of_a_model
 from ckptd.formats.protocol import Inspection, Probe, TensorSource, Values
 from ckptd.formats.sharded.layout import FILE_FORMATS, SAVE_MARKERS, WEIGHTS, ModelFiles
 from ckptd.formats.tensors import Tensor
@@ -115,6 +116,9 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         require_size(path / file, 1)
         if (found := inspect_among(path / file, FILE_FORMATS)) and found.state is State.INCOMPLETE:
             raise CutShortError(f"{printable(file)}: {found.problem}")
+    not_averaged = next((each.not_averaged for each in shards if each.not_averaged), "")
+    if not_averaged and detect(path, [deepspeed]):
+        not_averaged = deepspeed.inspect(path, weights_key).not_averaged
     return Inspection(
         format=NAME,
         has_weights=not layout.holds_checkpoints,
@@ -122,15 +126,19 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_optimizer=bool(layout.optimizers or layout.rank_state),
         weights_bytes=sum(each.weights_bytes for each in shards),
         digests=(sum(each.digests[0] for each in shards), sum(each.digests[1] for each in shards)),
-        not_averaged=next((each.not_averaged for each in shards if each.not_averaged), ""),
+        not_averaged=not_averaged,
         has_roles=any(each.has_roles for each in shards),
         weight_files=tuple(map(str, {*files, *layout.stamped})),
         optimizer_files=tuple(map(str, layout.optimizers)),
     )
 
 
-def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> ModelDirectory:
-    return ModelDirectory(ModelFiles(path), stack)
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> TensorSource:
+    source = ModelDirectory(ModelFiles(path), stack)
+    # Under ZeRO-3 the model's file may hold only empty tensors, and then the weights are in the ranks' files.
+    if part_of_a_model(source.tensors) and detect(path, [deepspeed]):
+        return deepspeed.open_source(path, weights_key, stack)
+    return source
 
 
 def _inspected(path: Path) -> Inspection:

@@ -1,0 +1,89 @@
+"""What torch's distributed writer for Hugging Face leaves: safetensors files of each rank's parts of tensors.
+
+They record where each part starts, but neither the tensor's full shape nor the number of ranks.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+
+from ckptd.formats.files import InputFile
+from ckptd.formats.joined import JoinedSource, known_layout
+from ckptd.formats.limits import CutShortError
+from ckptd.formats.logical import Tile, tiled
+from ckptd.formats.names import digests
+from ckptd.formats.protocol import Inspection, Probe
+from ckptd.formats.ranks import has_rank_file
+from ckptd.formats.safetensors import SafetensorsFile
+from ckptd.model.errors import DamagedError, UnsupportedError
+
+NAME = "dcp-safetensors"
+
+
+class _PartPlace(msgspec.Struct):
+    saved_offsets: tuple[int, ...]
+
+
+def claims(probe: Probe) -> bool:
+    return has_rank_file(probe.entries or (), "dcp-safetensors")
+
+
+def _files(path: Path) -> list[str]:
+    names = sorted(name for name in os.listdir(path) if has_rank_file([name], "dcp-safetensors"))
+    ranks = {int(name.split("-")[1]) for name in names}
+    if missing := set(range(1, max(ranks) + 1)) - ranks:
+        raise CutShortError(f"the files of rank {min(missing) - 1} are missing")
+    return names
+
+
+def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
+    tiles: dict[str, list[Tile]] = defaultdict(list)
+    try:
+        for name in _files(path):
+            with InputFile(path / name) as file:
+                _add_tiles(file, tiles)
+        tensors, problem = _joined(tiles).tensors, ""
+    except UnsupportedError as error:
+        tensors, problem = {}, str(error)
+    return Inspection(
+        format=NAME,
+        has_weights=True,
+        has_tensors=True,
+        weights_bytes=sum(tensor.nbytes for tensor in tensors.values()),
+        digests=digests({name: tensor.shape for name, tensor in tensors.items()}),
+        not_averaged=problem,
+        weight_files=tuple(_files(path)),
+    )
+
+
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> JoinedSource:
+    tiles: dict[str, list[Tile]] = defaultdict(list)
+    for name in _files(path):
+        _add_tiles(stack.enter_context(InputFile(path / name)), tiles)
+    return _joined(tiles)
+
+
+def _add_tiles(file: InputFile, tiles: dict[str, list[Tile]]) -> None:
+    opened = SafetensorsFile(file)
+    if opened.missing or opened.refused:
+        kind = CutShortError if opened.missing else DamagedError
+        raise kind(f"{file.path.name}: {opened.missing or opened.refused}")
+    with known_layout():
+        places = msgspec.json.decode((opened.metadata or {})["DCP_SHARDING_INFO"], type=dict[str, _PartPlace])
+        for name, tensor in opened.tensors.items():
+            tiles[name].append((places[name].saved_offsets, tensor))
+
+
+def _joined(tiles: dict[str, list[Tile]]) -> JoinedSource:
+    tensors = {}
+    with known_layout():
+        for name, pieces in tiles.items():
+            ends = (
+                [at + size for at, size in zip(offsets, part.shape, strict=True)] for offsets, part in pieces
+            )
+            tensors[name] = tiled(name, tuple(max(axis) for axis in zip(*ends, strict=True)), pieces)
+    return JoinedSource(tensors)

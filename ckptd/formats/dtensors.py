@@ -1,0 +1,137 @@
+"""A directory with one file of DTensors for each rank, as verl saves a model under FSDP2."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ckptd.formats import pytorch
+from ckptd.formats.detection import inspect_among
+from ckptd.formats.inert import Global, InertObject
+from ckptd.formats.joined import JoinedSource, RankFile, known_layout, not_averaged
+from ckptd.formats.limits import CutShortError
+from ckptd.formats.logical import Tile, tiled
+from ckptd.formats.protocol import Inspection, Probe
+from ckptd.formats.pytorch.views import is_tensor
+from ckptd.formats.ranks import has_rank_file
+from ckptd.formats.tensors import Shape, Tensor
+from ckptd.model.run import State
+
+NAME = "dtensors"
+
+
+def claims(probe: Probe) -> bool:
+    return has_rank_file(probe.entries or (), "verl")
+
+
+def _by_rank(path: Path) -> list[str]:
+    names = [name for name in os.listdir(path) if has_rank_file([name], "verl")]
+    world = max(int(re.findall(r"\d+", name)[0]) for name in names)
+    for rank in range(world):
+        if f"model_world_size_{world}_rank_{rank}.pt" not in names:
+            raise CutShortError(f"the model's file of rank {rank} of {world} is missing")
+    return [f"model_world_size_{world}_rank_{rank}.pt" for rank in range(world)]
+
+
+def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
+    names = _by_rank(path)
+    optimizers = sorted(file.name for file in path.glob("optim_world_size_*.pt"))
+    found = []
+    for name in (*names, *optimizers):
+        inspection = inspect_among(path / name, [pytorch])
+        if inspection is None:
+            raise CutShortError(f"{name} is not a torch file yet")
+        if inspection.state is not State.COMPLETE:
+            return replace(inspection, format=NAME, problem=f"{name}: {inspection.problem}")
+        found.append(inspection)
+    return Inspection(
+        format=NAME,
+        has_weights=True,
+        has_tensors=True,
+        has_optimizer=bool(optimizers),
+        weights_bytes=sum(each.weights_bytes for each in found[: len(names)]),
+        # The shapes in one rank's file depend on the number of ranks.
+        digests=(found[0].digests[0], 0),
+        weight_files=tuple(names),
+    )
+
+
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> JoinedSource:
+    files = []
+    saves: dict[str, list[tuple[Tensor, _Split | None]]] = {}
+    first_names: dict[str, str] = {}
+    with known_layout():
+        for name in _by_rank(path):
+            files.append(file := RankFile(path / name, stack))
+            records = {key: record for key, record in file.tree.items() if is_tensor(record)}
+            by_id: dict[int, str] = {}
+            for key, record in records.items():
+                first_names[key] = by_id.setdefault(id(record), key)
+                saves.setdefault(key, []).append((file.tensor(record), _split_of(key, record)))
+            file.tree = None
+        tensors = {name: _joined(name, parts, len(files)) for name, parts in saves.items()}
+    return JoinedSource({name: tensors[first_names[name]] for name in tensors}, files)
+
+
+class _Split:
+    """How a DTensor is split, and where in its mesh one rank is."""
+
+    def __init__(self, shape: Shape, spec: dict[str, Any]) -> None:
+        self.shape = tuple(map(int, shape))
+        self.coordinate = tuple(map(int, spec["mesh"].state["_coordinate_on_dim"]))
+        self.placements = [(each.name, each.state) for each in spec["placements"]]
+
+
+def _split_of(name: str, record: InertObject) -> _Split | None:
+    match record.args:
+        case (_, Global(name="DTensor"), (_, _, shape, *_), dict(state) | (_, dict(state))):
+            return _Split(shape if type(shape) is tuple else shape.args[0], state["_spec"].state)
+        case (Global(name="_rebuild_wrapper_subclass"), Global(name=kind), *_):
+            raise not_averaged(f"{name!r} is a {kind}, and only DTensors are joined")
+    return None
+
+
+def _joined(name: str, saves: Sequence[tuple[Tensor, _Split | None]], ranks: int) -> Tensor:
+    if len(saves) != ranks:
+        raise not_averaged(f"only {len(saves)} of its {ranks} ranks have {name!r}")
+    splits = [split for _, split in saves if split]
+    if not splits:
+        if name.endswith("weight") and any(tensor.shape != saves[0][0].shape for tensor, _ in saves):
+            raise not_averaged(f"the parts of {name!r} do not say where they belong")
+        return saves[0][0]
+    mesh = [max(column) + 1 for column in zip(*(split.coordinate for split in splits), strict=True)]
+    return tiled(name, splits[0].shape, _tiles(name, [tensor for tensor, _ in saves], splits, mesh))
+
+
+def _tiles(
+    name: str, parts: Sequence[Tensor], splits: Sequence[_Split], mesh: Sequence[int]
+) -> Iterable[Tile]:
+    for rank, (part, split) in enumerate(zip(parts, splits, strict=True)):
+        offsets, sizes = [0] * len(split.shape), list(split.shape)
+        # Under tensor parallelism FSDP splits last, though its axis of the mesh comes first.
+        for at in sorted(range(len(mesh)), key=lambda at: split.placements[at][0] == "_StridedShard"):
+            kind, state = split.placements[at]
+            if kind == "Replicate":
+                continue
+            axis = state.get("dim") if kind in ("Shard", "_StridedShard") else None
+            later = zip(mesh[at + 1 :], split.placements[at + 1 :], strict=True)
+            factor = math.prod(
+                size for size, (other, its) in later if other == "Shard" and its["dim"] == axis
+            )
+            if axis is None or (kind != "Shard" and state.get("split_factor", state.get("sf")) != factor):
+                raise not_averaged(f"{name!r} has the placement {kind}, which ckptd cannot join")
+            # As in `torch.chunk`, the last parts are the short or empty ones.
+            step = -(-sizes[axis] // mesh[at])
+            start = min(step * split.coordinate[at], sizes[axis])
+            offsets[axis] += start
+            sizes[axis] = min(step, sizes[axis] - start)
+        if tuple(sizes) != part.shape and (part.nbytes or math.prod(sizes)):
+            raise not_averaged(
+                f"rank {rank}'s part of {name!r} does not have the shape that its placement gives"
+            )
+        yield tuple(offsets), part
