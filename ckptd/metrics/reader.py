@@ -95,7 +95,7 @@ class LineReader(LogReader):
 
     def __init__(self, head: Head) -> None:
         super().__init__(head)
-        self._previous = ""
+        self._previous, self._line = "", 1
         self._overlong = False
 
     @abstractmethod
@@ -115,7 +115,13 @@ class LineReader(LogReader):
         while chunk := file.read(max(0, min(MAX_LINE_BYTES - len(rest), size - self.offset - len(rest)))):
             data = rest + chunk
             end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-            lines, rest = _LINE_END.split(decoded(data[:end]))[:-1], data[end:]
+            text, rest = decoded(data[:end]), data[end:]
+            lines = [
+                (number, each)
+                for number, whole in enumerate(text.split("\n"), self._line)
+                for each in whole.split("\r")
+            ][:-1]
+            self._line += text.count("\n")
             self.offset += end
             if self._overlong and lines:
                 self._overlong = False
@@ -124,9 +130,9 @@ class LineReader(LogReader):
                 self.problem = f"a line of over {MAX_LINE_BYTES >> 20} MiB was skipped"
                 self.offset += len(rest)
                 self._overlong, rest = True, b""
-            for line in lines:
+            for number, line in lines:
                 if line and (row := self.parse(line)):
-                    self._previous = line
+                    self._previous, row.line = line, number
                     yield row
         # A buffered writer stops at the end of a block, wherever in a number that is.
         if rest and not self._overlong and size <= _MAX_UNFINISHED_BYTES and size % _STDIO_BLOCK:
@@ -136,6 +142,7 @@ class LineReader(LogReader):
             if ending != "cut" and not self.is_waiting:
                 self.resumable = False
                 if row := self.parse(line):
+                    row.line = self._line
                     yield row
 
 

@@ -34,6 +34,8 @@ class LogRow(Struct, gc=False):
     label: str = ""
     # When it was written, if the format records that.
     time: float = 0.0
+    # Its line in the file, counted from 1, if the format has lines.
+    line: int = 0
     # Further columns that count steps of some kind, such as `iter` beside `step`.
     counters: dict[str, float] | None = None
     # Words that may tell it from another row at the same step, such as the name of a head or a data set.

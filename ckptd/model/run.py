@@ -76,6 +76,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     starts_anew: bool = False
 
     metrics: dict[str, float] = {}
+    # Where each score that something is ranked by is from: "log.csv, line 7, epoch 3".
+    score_origins: dict[str, str] = {}
     # What `evaluate` said of it, and those of these scores that fill gaps in `metrics`.
     evaluated: dict[str, float] = {}
     only_evaluated: dict[str, float] = {}

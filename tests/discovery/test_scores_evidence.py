@@ -290,6 +290,7 @@ def test_of_two_step_columns_the_one_that_ends_with_the_saves_counts(tmp_path):
         (range(3, 31, 3), "step", range(1, 11), range(1, 11)),
         ([10, 20, 30], "epoch", range(3), range(3)),
         ([1, 2, 3], "epoch", range(3), range(3)),
+        ([1, 3, 5], "epoch", range(1, 7), [2, 4, 6]),
     ],
 )
 def test_names_and_rows_that_count_different_things_get_a_table_to_paste(
@@ -325,6 +326,17 @@ def test_the_stored_length_of_an_epoch_gives_the_epoch(tmp_path):
         trial.save(3 * epoch, fields={"trainer/iteration": 3 * epoch, "trainer/epoch_length": 3})
     trial.write("log.csv", csv_text(VAL, "step,val_loss"))
     assert list(trial.scan().items()) == [(3 * epoch, value) for epoch, value in VAL.items()]
+
+
+def test_each_wanted_score_says_where_it_is_from(trial):
+    trial.save(1, name_scores={"acc": 0.5})
+    trial.configure(["val_loss", "acc"])
+    path = trial.write("train.log", "epoch 1\rbusy\r\nval_loss 0.5\n")
+    trial.scan()
+    assert trial.found[1].score_origins == {"val_loss": "train.log, line 2, epoch 1", "acc": "its name"}
+    path.unlink()
+    trial.scan()
+    assert trial.found[1].score_origins["val_loss"] == "stored from train.log"
 
 
 def test_saves_within_an_epoch_do_not_take_its_score(tmp_path):

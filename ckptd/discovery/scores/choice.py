@@ -42,7 +42,7 @@ class Choice:
         self._forget_what_no_longer_holds(gathered, configured)
         chosen = {name: self._choose(name, each) for name, each in gathered.matches.items() if each}
         self._matched = {name.casefold() for name in chosen}
-        taken = {name: match for name, match in chosen.items() if match}
+        taken = self._taken = {name: match for name, match in chosen.items() if match}
         for name, match in taken.items():
             self._take(name, match, taken)
         self._claimed |= {name.casefold() for name in self.alignments}
@@ -55,6 +55,34 @@ class Choice:
         }
         for metric in by_name.values():
             self._check(metric)
+
+    def origins(self, index: int) -> dict[str, str]:
+        """Where each wanted score of a checkpoint is from, in words."""
+        save, found = self._saves.all[index], {}
+        for name, value in self.metrics[index].items() if self._wanted else ():
+            if name.casefold() not in self._wanted:
+                continue
+            if name not in self._logged[index]:
+                is_in_file = name in save.clues.file_scores
+                found[name] = (
+                    "its name"
+                    if name not in save.own
+                    else "its file of scores"
+                    if is_in_file
+                    else "its own fields"
+                )
+            elif (
+                (match := self._taken.get(name))
+                and index in match.values
+                and agree(match.values[index], value)
+            ):
+                found[name] = match.origin(index)
+            else:
+                log = self.alignments[name].log if name in self.alignments else "a log"
+                found[name] = (
+                    f"stored from {'a configured log' if log.startswith(CONFIGURED) else log.lstrip('/')}"
+                )
+        return found
 
     def stored(self) -> list[StoredScores | None]:
         metrics: dict[Alignment, list[str]] = {}

@@ -48,6 +48,7 @@ class Labelled(Struct, gc=False):
     value: float | None
     place: tuple[float, float]
     tags: frozenset[str]
+    line: int
 
 
 class Log:
@@ -182,7 +183,7 @@ class Log:
         elif len(table) >= MAX_LABELS:
             self._problem = f"it names over {MAX_LABELS} checkpoints, and the rest is unread"
             return
-        table[label] = Labelled(value, place, row.tags)
+        table[label] = Labelled(value, place, row.tags, row.line)
 
     def _learn_groups(self, name: str, one: frozenset[str], other: frozenset[str]) -> None:
         """Two rows of one metric are at the same place, so the words in which they differ name groups."""

@@ -25,6 +25,8 @@ class Match(Struct, kw_only=True):
     counters: tuple[str, ...]
     ends_with_the_saves: bool = False
     values: dict[int, float] = {}
+    # Where each value is: the file, the line or 0, and the number in the log's counter.
+    places: dict[int, tuple[str, int, float | None]] = {}
     # The log has a row for these, but no one value.
     unclear: dict[int, Unclear] = {}
     # They appeared below an older save that this log scored: the trainer went back, and its log has not yet.
@@ -39,6 +41,15 @@ class Match(Struct, kw_only=True):
     revised: set[int] = set()
     # An earlier segment has the same value, so this is a second row that happens to be equal.
     repeated: set[int] = set()
+
+    def origin(self, index: int) -> str:
+        file, line, row = self.places[index]
+        place = (
+            "which names it"
+            if row is None
+            else f"{self.alignment.counter.replace('line', 'value')} {row:.15g}"
+        )
+        return f"{file}, line {line}, {place}" if line else f"{file}, {place}"
 
     def disagreement(self, values: dict[int, float]) -> int | None:
         common = (index for index in self.values if index in values)
@@ -76,6 +87,7 @@ def match_track(saves: Saves, source: ScoreSource, track: Track, alignment: Alig
                 match.skipped.add(index)
             continue
         value = match.values[index] = segment.values[found]
+        match.places[index] = order.parts[at].file, segment.lines[found] if segment.lines else 0, row
         if save.arrived and _follows_higher(save, row, scored, order.parts[at:], counter, name):
             match.stale.add(index)
         stored = save.stored.get(name)
@@ -157,5 +169,6 @@ def match_labels(saves: Saves, source: ScoreSource, track: Track) -> Match | Non
             match.unsure.add(index)
         else:
             match.values[index] = value
+            match.places[index] = source.title, track.labelled[labels[0]].line, None
             match.revised.add(index)
     return match if match.values or match.unsure or match.unclear else None

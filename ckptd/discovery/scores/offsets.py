@@ -57,6 +57,10 @@ class Pairing:
     @cached_property
     def inferred(self) -> tuple[int, Alignment] | None:
         """The result of the surest test that has one, and that test's place among them."""
+        # Saves 1, 3, 5 are every second one counted from 0 as well, if the log ends one after them.
+        is_odd = self._numbers[:3] == [1, 3, 5] and self.numbering.is_even
+        if is_odd and self._low == 1 and self._high == self.numbering.top + 1:
+            return None
         results = (test() for test in (self._by_start, self._by_spacing, self._by_end))
         return next(((place, result) for place, result in enumerate(results) if result), None)
 

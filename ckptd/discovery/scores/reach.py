@@ -75,7 +75,7 @@ def reach_of(saves: Saves, numbering: Numbering, source: ScoreSource, track: Tra
         return Reach.LEVEL
     segments, top, gap = track.segments, numbering.top, numbering.gap
     end = segments[-1].column(counter)[-1]
-    if end >= max(top + 2 * gap - (gap > 2), _OTHER_UNIT * top):
+    if end >= max(top + 2 * gap - (gap > 2), min(_OTHER_UNIT * top, 2 * top - 1)):
         return Reach.LEVEL if _explains_more_rows(saves, numbering, source, track, counter) else Reach.FAR
     high, live = max(segment.column(counter)[-1] for segment in segments), numbering.live
     if high >= live[max(len(live) - 2, 0)] - 1:

@@ -146,12 +146,13 @@ class Scorer:
             results = zip(
                 saves.all, choice.metrics, choice.skipped, choice.needed, choice.stored(), strict=True
             )
-            for save, metrics, skipped, needed, stored in results:
+            for index, (save, metrics, skipped, needed, stored) in enumerate(results):
                 name = save.checkpoint.name
                 scored[name] = replace(
                     save.checkpoint,
                     metrics=metrics,
                     skipped=skipped,
+                    score_origins=choice.origins(index),
                     needed=(*save.checkpoint.needed, *needed),
                 )
                 if name in updated and updated[name].scores != stored:

@@ -35,6 +35,7 @@ class Segment:
         # The counters that the rows have, and those of them that never go back.
         self.shape = self.counters = counters
         self.steps, self.epochs, self.values, self.times = array("d"), array("d"), array("d"), array("d")
+        self.lines = array("q")
         self._others = {name: array("d") for name in row.counters or ()}
         # How many restarts the log had seen at the last row.
         self.generation = generation
@@ -71,6 +72,8 @@ class Segment:
         self.epochs.append(epoch)
         self.steps.append(step)
         self.values.append(value)
+        if row.line:
+            self.lines.append(row.line)
         if self.began:
             self.times.append(row.time)
         if self.tags:
@@ -165,9 +168,15 @@ class Segment:
         if len(rows) < sum(len(each.values) for each in segments):
             return None
         places = sorted(rows)
+        lines = {
+            row[:2]: row[2]
+            for each in segments
+            for row in zip(each.epochs, each.steps, each.lines, strict=False)
+        }
         whole = copy.copy(self)
         whole.epochs, whole.steps = (array("d", column) for column in zip(*places, strict=True))
         whole.values, whole.times = array("d", map(rows.__getitem__, places)), array("d")
+        whole.lines = array("q", [lines[place] for place in places] if self.lines else ())
         whole.unclear = {place: why for each in segments for place, why in each.unclear.items()}
         whole.ended = segments[-1].ended
         return whole if "step" not in self.counters or list(whole.steps) == sorted(whole.steps) else None
@@ -194,6 +203,8 @@ class Segment:
             self.unclear.pop((epochs[index], self.steps[index]), None)
         for each in filter(None, (self.steps, self.epochs, self.values, self.times, *self._others.values())):
             each[start:end] = array("d", [each[index] for index in sorted(kept)])
+        if self.lines:
+            self.lines[start:end] = array("q", [self.lines[index] for index in sorted(kept)])
         self._settled = start + len(kept)
 
 

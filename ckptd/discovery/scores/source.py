@@ -35,11 +35,15 @@ class FileSegment(Struct, frozen=True):
     """A segment, with what its file tells of it."""
 
     segment: Segment
-    # The directory of its file, relative to the run, and when that file was last written.
-    directory: str
+    # Its file, relative to the run, and when that was last written.
+    file: str
     mtime: float
     # The log restarted, and this metric has had no row since. `segment` is then another metric's.
     empty: bool = False
+
+    @property
+    def directory(self) -> str:
+        return os.path.dirname(self.file) or "."
 
 
 class Track(Struct, eq=False):
@@ -181,18 +185,18 @@ def _tracks(run: Path, files: list[tuple[LogKey, Log, dict[TrackKey, Whose]]], s
     restart: FileSegment | None = None
     current: set[TrackKey] = set()
     for (path, _), log, ours in files:
-        directory, mtime = os.path.relpath(path.parent, run), log.tail.mtime
+        file, mtime = os.path.relpath(path, run), log.tail.mtime
         segmented = {key: _in_order(log.segments[key], saves) for key in ours if key in log.segments}
         for key, segments in segmented.items():
             if key in tracks and _first(segments[0]) <= _last(tracks[key].parts[-1].segment):
-                restart, current = FileSegment(segments[0], directory, mtime, empty=True), set()
+                restart, current = FileSegment(segments[0], file, mtime, empty=True), set()
         has_restarted = log.restart and any(len(segments) > 1 for segments in segmented.values())
         if log.restart and has_restarted:
-            restart, current = FileSegment(log.restart, directory, mtime, empty=True), set()
+            restart, current = FileSegment(log.restart, file, mtime, empty=True), set()
         for key, whose in ours.items():
             track = tracks.setdefault(key, Track(key, whose))
             track.labelled |= log.labelled.get(key, {})
-            track.parts += (FileSegment(each, directory, mtime) for each in segmented.get(key, ()))
+            track.parts += (FileSegment(each, file, mtime) for each in segmented.get(key, ()))
             if key in log.labelled or not has_restarted or log.segments[key][-1].generation == log.generation:
                 current.add(key)
     for key, track in tracks.items():
