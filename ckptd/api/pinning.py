@@ -8,6 +8,7 @@ from ckptd import formats
 from ckptd.api import trashes
 from ckptd.api.runs import PathLike, homes_around, located, run_or_checkpoint, survey_all
 from ckptd.config.setup import Setup
+from ckptd.discovery.siblings import paired_directories
 from ckptd.model.errors import NO_ROOM, CkptdError, UsageError
 from ckptd.model.layout import PINNED_COPIES, STATE, home_beside, run_named_by
 from ckptd.model.run import Checkpoint, State
@@ -27,7 +28,8 @@ def _runs_above(path: Path) -> list[Path]:
     above = [
         run_named_by(each) for each in path.parents[:_LEVELS] if STATE not in each.parts and each.is_dir()
     ]
-    return list(dict.fromkeys([*filter(homes.existing_home, above), *above[:2]]))
+    paired = [each.parent for each in above[:2] if each.name in paired_directories(each.parent)]
+    return list(dict.fromkeys([*filter(homes.existing_home, above), *paired, *above[:2]]))
 
 
 def _surveys_above(path: Path, config: PathLike | None, wait: bool = False) -> list[Survey]:

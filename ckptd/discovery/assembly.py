@@ -10,15 +10,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptd.discovery.entries import Entry, Kind, Place
+from ckptd.discovery.layout import stepless_directory
 from ckptd.discovery.names import Family, Numbered, sort_names, stepless_key
 from ckptd.discovery.reader import Item, Reader
 from ckptd.discovery.reading import UNKNOWN
+from ckptd.discovery.stepless import stepless_families
 from ckptd.discovery.words import (
     TENSOR_SUFFIXES,
     Role,
     is_alias,
     is_average,
     is_output,
+    names_only_training_state,
     names_training_state,
     suffix_of,
 )
@@ -72,12 +75,23 @@ class SeriesFinder:
         self.left_over: list[Group] = []
         # Items that may yet turn out to be checkpoints.
         self.pending: list[Item] = []
+        # Why a save whose name has no step is unfinished, by its name.
+        self._lacking_progress: dict[str, str] = {}
+        # For a sibling directory of training state: the directory of the saves that it goes with.
+        self._weights_in: dict[str, str] = {}
 
     def add_places(self, places: Sequence[Place], patterns: Sequence[str], skipped: Collection[str]) -> None:
         groups: dict[tuple[str, bool], Group] = {}
         for place in places:
             entries = place.entries
             names = [name for name in entries if entries[name].name not in skipped] if skipped else entries
+            if place.weights_in:
+                self._weights_in[place.prefix[:-1]] = place.weights_in[:-1]
+            stepless = self._stepless(
+                {name: entries[name] for name in names if entries[name].kind is Kind.DIRECTORY}
+            )
+            if dated := {member.name for family in stepless for member in family.members}:
+                names = [name for name in names if name not in dated]
             sorting = sort_names(names, patterns, {key.removeprefix(place.scope) for key in self._known_keys})
             by_contents = self._by_stored_step(
                 {name: entries[name] for name in sorting.unnumbered}, place.scope
@@ -86,7 +100,7 @@ class SeriesFinder:
             self.unnumbered += (entries[name] for name in sorting.unnumbered if name not in claimed)
             for pattern, missed in sorting.near_misses.items():
                 self._note_near_miss(pattern, entries[min(missed)])
-            for family in (*sorting.families.values(), *by_contents):
+            for family in (*sorting.families.values(), *by_contents, *stepless):
                 key = place.scope + family.key
                 for member in family.members:
                     entry = entries[member.name]
@@ -98,6 +112,7 @@ class SeriesFinder:
             if is_directory and (key, False) in groups:
                 group.family.key += "/"
         self._classify(groups.values())
+        self.series = [group for group in self.series if not self._is_alias(group)]
         for place in places if self.series else ():
             self._add_state_directories(place)
         taken = {
@@ -109,6 +124,24 @@ class SeriesFinder:
         self.left_over = [
             group for group in groups.values() if taken.isdisjoint(entry.name for _, entry in group.members)
         ]
+
+    def _is_alias(self, group: Group) -> bool:
+        """A lone `best_acc_epoch_4.pth` beside a series is a copy that its trainer replaces."""
+        if len(group.members) > 1 or group.family.claimed or group.key in self._known_keys:
+            return False
+        return is_alias(group.key) and not all(is_alias(each.key) for each in self.series)
+
+    def _stepless(self, directories: dict[str, Entry]) -> list[Family]:
+        by_key: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
+        for name, entry in directories.items():
+            if key := stepless_directory(name):
+                by_key[key][name] = entry
+        families = []
+        for key, entries in by_key.items():
+            found, unfinished = stepless_families(self._reader, key, entries)
+            families += found
+            self._lacking_progress |= unfinished
+        return families
 
     def _by_stored_step(self, entries: dict[str, Entry], scope: str) -> list[Family]:
         """Series whose names have a date, a score or nothing, as Lightning's `foo.ckpt` and `foo-v1.ckpt`.
@@ -191,7 +224,12 @@ class SeriesFinder:
                 continue
             without_weights += 1
             has_optimizer = any(each.has_optimizer for each in whole)
-            if has_optimizer or (whole and names_training_state(group.key)):
+            is_state = (
+                names_training_state(group.key)
+                if whole
+                else names_only_training_state(group.key.rpartition("/")[2])
+            )
+            if has_optimizer or (is_state and (whole or not all(map(_is_not_whole, sample)))):
                 companions.append((group, has_optimizer))
             elif any(each.has_tensors and each.state is State.COMPLETE for each in found):
                 self.weightless.append(group)
@@ -249,6 +287,8 @@ class SeriesFinder:
                     problem = "it is cut short" if is_short else "it is in no format that ckptd knows"
                 elif not group.family.claimed:
                     continue
+            if state is State.COMPLETE and item.entry.name in self._lacking_progress:
+                state, problem = State.INCOMPLETE, self._lacking_progress[item.entry.name]
             group.saves.append(Save(item, member.step, member.counters, state, problem))
 
     def _add_companions(self, group: Group, has_optimizer: bool) -> None:
@@ -267,7 +307,10 @@ class SeriesFinder:
         series = max(fitting, key=lambda each: SequenceMatcher(None, each.key, group.key).ratio())
         saves = {(save.item.entry.name.rpartition("/")[0], save.step): save for save in series.saves}
         for member, entry in group.members:
-            save = saves.get((entry.name.rpartition("/")[0], member.step))
+            directory = entry.name.rpartition("/")[0]
+            save = saves.get((directory, member.step)) or saves.get(
+                (self._weights_in.get(directory, directory), member.step)
+            )
             item = self._reader.read(entry) if save else None
             if save is None or item is None or item.reading.inspection.has_weights:
                 continue

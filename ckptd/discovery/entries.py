@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from enum import Enum, auto
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -18,6 +19,7 @@ from ckptd.discovery.layout import (
     numbered_directory,
     slashed_files,
 )
+from ckptd.discovery.siblings import holds_state, paired_directories
 from ckptd.discovery.words import is_leftover, may_hold_tensors
 from ckptd.model.layout import HELD
 
@@ -44,7 +46,7 @@ class Entry(Struct, frozen=True, gc=False):
 
 
 class Place(Struct):
-    """One directory of a run. Only a joined run has several."""
+    """One directory of a run. A joined run has several, and so has one with state beside its weights."""
 
     # Empty, or a path that ends with a slash.
     prefix: str
@@ -53,10 +55,14 @@ class Place(Struct):
     entries: dict[str, Entry]
     # Subdirectories that are no saves.
     others: list[str]
+    # For a directory of weights and its siblings with training state: the prefix of the former.
+    weights_in: str = ""
 
     @property
     def scope(self) -> str:
         """What keeps the series of `job_1/ckpt_pre` apart from those of `job_1/ckpt_main`."""
+        if self.weights_in:
+            return self.prefix
         inner = self.prefix.partition("/")[2]
         return "" if inner == "checkpoints/" else inner
 
@@ -82,6 +88,12 @@ def list_places(run: str, home: str, exclusions: Exclusions, policy: Policy) -> 
         sibling = place(f"{name}/", list_below(run, name))
         inner = [f"{name}/{child}/" for child in sorted(sibling.others) if holds_checkpoints(child)]
         places += [sibling, *(place(prefix, list_below(run, prefix)) for prefix in inner)]
+    paired = (
+        paired_directories(Path(run), exclusions.enters) if any(map(holds_state, places[0].others)) else []
+    )
+    for name in paired if not any(is_joined(name, policy) for name in paired) else ():
+        places.append(place(f"{name}/", list_below(run, name)))
+        places[-1].weights_in = f"{paired[0]}/"
     return places
 
 

@@ -26,6 +26,7 @@ from ckptd.discovery.layout import (
     may_be_slashed,
     numbered_directory,
 )
+from ckptd.discovery.siblings import holds_state, paired_directories
 from ckptd.discovery.words import is_leftover, may_hold_tensors
 from ckptd.model.layout import LOCAL_CONFIG, STATE, home_beside, is_home_name, run_named_by
 
@@ -183,8 +184,18 @@ def _classify(root: Path, directory: Path, listing: Listing, policy: Policy) -> 
 
 
 def _joined_run(root: Path, directory: Path, policy_at: PolicyAt) -> Path:
-    """The siblings' parent, if `join` names this directory or the one whose checkpoints it holds."""
+    """The siblings' parent, if `join` names this directory or the one whose checkpoints it holds.
+
+    Also the parent of a directory of weights and one of training state.
+    """
     for sibling in (directory, directory.parent)[: 1 + holds_checkpoints(directory.name)]:
         if len(sibling.parts) > len(root.parts) and is_joined(sibling.name, policy_at(sibling.parent)):
             return sibling.parent
+    name, parent = directory.name, directory.parent
+    if directory != root and (holds_checkpoints(name) or holds_state(name)):
+        return (
+            parent
+            if name in paired_directories(parent, Exclusions(root, parent, policy_at(parent)).enters)
+            else directory
+        )
     return directory

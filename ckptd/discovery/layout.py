@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ckptd.config.excludes import exclude_layers
 from ckptd.config.policy import Policy
 from ckptd.discovery.disk import Listing
-from ckptd.discovery.names import Family, sort_names
+from ckptd.discovery.names import Family, Numbered, sort_names
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.words import (
     TENSOR_SUFFIXES,
@@ -118,11 +118,18 @@ def slashed_files(listing: Listing) -> list[str]:
     return [name for name in listing.files if _AFTER_SLASH.fullmatch(name)]
 
 
+def stepless_directory(name: str) -> str:
+    """The key of its series, if a trainer gives its saves such names and stores their progress inside."""
+    return next(filter(None, (trainer.stepless_key(name) for trainer in TRAINERS)), "")
+
+
 @lru_cache(maxsize=4096)
 def numbered_directory(name: str, patterns: tuple[str, ...]) -> Family | None:
-    """The family of one, if a number in the directory's name may count progress."""
+    """The family of one, if the directory's name may be that of a save."""
     if is_leftover(name):
         return None
+    if key := stepless_directory(name):
+        return Family(key=key, members=[Numbered(name, 0, {})], role=Role.COUNT)
     return next(iter(sort_names([name], patterns).families.values()), None)
 
 

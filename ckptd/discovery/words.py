@@ -51,7 +51,7 @@ _ALIAS = _words("best last latest final top")
 _AVERAGE = _words("avg ave average averaged soup merged")
 _SPLIT = _words("train training test dev eval validation return")
 _OPTIMIZER = re.compile(r"opt|optim[a-z]*|opimizer|adamw?|sgd")
-_STATE = _words("scheduler sched lrs scaler rng random state states trainer")
+_STATE = _words("scheduler sched lrs scaler rng random state states trainer vecnormalize")
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LAST_WORD = re.compile(r"([A-Z]?[a-z]+|[A-Z]+)([-_=.: ]{0,2})$")
@@ -146,7 +146,14 @@ def names_optimizer(name: str) -> bool:
 
 
 def names_training_state(name: str) -> bool:
-    return names_optimizer(name) or not _STATE.isdisjoint(words_of(name))
+    words = words_of(name)
+    return names_optimizer(name) or not _STATE.isdisjoint(words) or {"replay", "buffer"} <= set(words)
+
+
+def names_only_training_state(name: str) -> bool:
+    """True of `rng_5.pkl`, but not of `states_5.pkl`, which may hold what an agent saw."""
+    words = (word for word in words_of(name) if word not in ("state", "states", "random"))
+    return name.endswith(TENSOR_SUFFIXES) and names_training_state(" ".join(words))
 
 
 def _role_of_word(word: str) -> Role | None:
@@ -181,7 +188,8 @@ def _role_of_integer(before: str, after: str, is_last: bool) -> Role:
         if touches and not (owned and role):
             return unit_role or (role or Role.BARE if unit in _MODEL or unit == "th" else Role.FIXED)
         counts = unit_role in (Role.EPOCH, Role.STEP) or unit in ("fold", "seed")
-        if unit_role and counts and not owned and role in (None, Role.COUNT):
+        # In `agent_5000_steps` the number belongs to the word after it.
+        if unit_role and counts and not owned and (role in (None, Role.COUNT) or unit.endswith("steps")):
             return unit_role
     if role or not glued or word in _MODEL:
         return role or Role.BARE

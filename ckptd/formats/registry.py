@@ -7,10 +7,13 @@ from ckptd.formats import (
     dtensors,
     keras,
     npz,
+    orbax,
+    pickled,
     pytorch,
     ranks,
     safetensors,
     sharded,
+    stable_baselines,
     tensorflow,
 )
 from ckptd.formats.protocol import Format
@@ -21,6 +24,9 @@ FORMATS: tuple[Format, ...] = (
     npz,
     keras,
     tensorflow,
+    pickled,
+    stable_baselines,
+    orbax,
     # A consolidated model goes before the rank files that may lie beside it.
     sharded,
     deepspeed,

@@ -11,6 +11,7 @@ import pickletools
 import re
 import struct
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ckptd.formats import limits
@@ -26,6 +27,8 @@ _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
 _LITERALS = {"INT", "LONG", "LONG1", "LONG4", "FLOAT", "UNICODE", "SHORT_BINUNICODE", "BINUNICODE8"}
 _LITERALS |= {"BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"}
 _UNSET = object()
+# Given a call's function and arguments: what stands for its result, or None for the usual record of it.
+ReplaceCall = Callable[[Any, Any], Any]
 
 # Nearly all of a checkpoint's pickle is this one sequence, from the arguments of a tensor's call to its end.
 _PARTS = {b"get": rb"(?:h.|j....)", b"int": rb"(?:K.|M..|J....)"}
@@ -42,11 +45,16 @@ def loads(data: bytes) -> Any:
     return load_at(data, 0)[0]
 
 
-def load_at(data: bytes, start: int, references: list[Persistent] | None = None) -> tuple[Any, int]:
+def load_at(
+    data: bytes,
+    start: int,
+    references: list[Persistent] | None = None,
+    replace_call: ReplaceCall | None = None,
+) -> tuple[Any, int]:
     """The value of the pickle at `start`, and the offset of its end. `references` collects what it names."""
     if len(data) > limits.MAX_PICKLE_BYTES:
         raise LimitError("the size of its pickle", limits.MAX_PICKLE_BYTES)
-    machine = _Machine(data)
+    machine = _Machine(data, replace_call)
     # Nothing that is built here is garbage yet, and looking for some would take a third of the time.
     collecting = gc.isenabled()
     gc.disable()
@@ -62,8 +70,8 @@ def load_at(data: bytes, start: int, references: list[Persistent] | None = None)
 
 
 class _Machine:
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    def __init__(self, data: bytes, replace_call: ReplaceCall | None = None) -> None:
+        self.data, self.replace_call = data, replace_call
         self.stream = io.BytesIO(data)
         self.stack: list[Any] = []
         self.marks: list[int] = []
@@ -274,6 +282,8 @@ class _Machine:
         return Global(module, name)
 
     def _call(self, maker: Any, args: Any) -> Any:
+        if self.replace_call and (result := self.replace_call(maker, args)) is not None:
+            return result
         if type(maker) is not Global or maker.name != "OrderedDict" or maker != ORDERED_DICT:
             return InertObject("call", maker, _arguments(args))
         ordered = Ordered()

@@ -10,7 +10,10 @@ from ckptd.discovery.trainers.icefall import Icefall
 from ckptd.discovery.trainers.keras import Keras
 from ckptd.discovery.trainers.lightning import Lightning
 from ckptd.discovery.trainers.megatron import Megatron
+from ckptd.discovery.trainers.orbax import Orbax
 from ckptd.discovery.trainers.returnn import Returnn
+from ckptd.discovery.trainers.speechbrain import SpeechBrain
+from ckptd.discovery.trainers.stable_baselines import StableBaselines
 from ckptd.discovery.trainers.tensorflow import TensorFlow
 from ckptd.discovery.trainers.timm import Timm
 from ckptd.discovery.trainers.transformers import Transformers
@@ -23,6 +26,9 @@ TRAINERS: tuple[Trainer, ...] = (
     Megatron(),
     DeepSpeed(),
     DistributedCheckpoint(),
+    Orbax(),
+    SpeechBrain(),
+    StableBaselines(),
     TensorFlow(),
     Keras(),
     Chainer(),

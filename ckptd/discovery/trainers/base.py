@@ -66,6 +66,9 @@ class Notes(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     top: dict[str, TopList] = {}
     # It holds what the trainer writes last.
     has_last_file: bool = False
+    # Where its name has no step: its one counter by unit, and a word for a kind that is a series of its own.
+    progress: dict[str, int] = {}
+    kind: str = ""
 
 
 class ParsedFiles:
@@ -161,6 +164,10 @@ class Trainer:
     # Its files that list the saves which it has not removed. They are no pointers to all of those.
     indexes: tuple[str, ...] = ()
     not_averaged = ""
+
+    def stepless_key(self, name: str) -> str:
+        """The key of the series, if this is how it names a save's directory without a step."""
+        return ""
 
     def marks(self, name: str, entries: Collection[str]) -> bool:
         """Whether a numbered directory with these entries is one of its saves."""

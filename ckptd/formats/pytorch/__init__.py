@@ -17,7 +17,7 @@ from ckptd.formats.pytorch.views import TensorView
 from ckptd.model.errors import DamagedError
 from ckptd.model.run import State
 
-__all__ = ["NAME", "claims", "inspect", "open_container", "open_source"]
+__all__ = ["NAME", "claims", "inspect", "inspect_container", "open_container", "open_source"]
 from ckptd.formats.names import digests, part_of_a_model, suggest_roles
 
 NAME = "torch"
@@ -48,9 +48,15 @@ def claims(probe: Probe) -> bool:
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     with InputFile(path, may_change=True) as file:
-        container = open_container(file)
-        index = TensorIndex(container.tree, weights_key)
-        fields = Fields(container.tree, index, lambda view: _read_small(container, view))
+        return inspect_container(open_container(file), weights_key)
+
+
+def inspect_container(
+    container: Container, weights_key: Sequence[str], *, has_values: bool = True
+) -> Inspection:
+    """Without `has_values`, no storage is read, and so a score that is a tensor is left out."""
+    index = TensorIndex(container.tree, weights_key)
+    fields = Fields(container.tree, index, lambda view: _read_small(container, view) if has_values else None)
     return Inspection(
         format=container.name,
         state=State.INCOMPLETE if container.missing else State.COMPLETE,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from zlib_ng import zlib_ng
 
@@ -12,7 +12,7 @@ from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.files import BLOCK, Blob, InputFile, created, read_through, write_at
 from ckptd.formats.inert import Persistent
 from ckptd.formats.limits import CutShortError, LimitError
-from ckptd.formats.pytorch.views import storages_of
+from ckptd.formats.pytorch.views import Storage, storages_of
 from ckptd.formats.repickle import dumps
 from ckptd.formats.unpickle import load_at
 from ckptd.model.errors import DamagedError, UnsupportedError
@@ -166,8 +166,19 @@ class Legacy:
             read_through(self._file, self.locate(key)[1], self.storages[key].nbytes)
 
 
-# Both have `tree`, `protocol`, `storages` and `missing`, which says what is lacking in an incomplete file.
-Container = Zipped | Legacy
+class Container(Protocol):
+    name: str
+    tree: Any
+    protocol: int
+    storages: dict[str, Storage]
+    # What is lacking in an incomplete file.
+    missing: str
+
+    def locate(self, key: str) -> tuple[Blob, int, int | None]: ...
+
+    def write(self, out: Path, pickle: bytes, keys: Collection[str], fill: Fill) -> None: ...
+
+    def verify(self, keys: Collection[str]) -> None: ...
 
 
 def open_container(file: InputFile) -> Container:

@@ -1,0 +1,114 @@
+"""The zip of Stable-Baselines3: the settings as JSON, and a torch file for the policy and each optimizer."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptd.formats import limits, pytorch, zips
+from ckptd.formats.files import InputFile, blocks
+from ckptd.formats.limits import CutShortError
+from ckptd.formats.protocol import Inspection, Probe, Values
+from ckptd.formats.pytorch.containers import Container
+from ckptd.formats.pytorch.source import TorchSource
+from ckptd.formats.streamed import write_zip
+from ckptd.formats.tensors import Tensor
+from ckptd.model.errors import DamagedError
+from ckptd.model.run import Contents
+
+NAME = "stable-baselines3"
+
+_SETTINGS, _WEIGHTS, _VERSION = "data", "policy.pth", "_stable_baselines3_version"
+
+
+class _Member(InputFile):
+    """One entry of an open archive, read as if it were a file."""
+
+    def __init__(self, archive: zips.ZipReader, name: str) -> None:
+        self.path, self.size = archive.file.path, archive.entries[name].size
+        self._blob, self._start = archive.locate(archive.entries[name])
+        self.sequential = self._blob.sequential
+
+    def read_into(self, offset: int, into: memoryview) -> None:
+        self._blob.read_into(self._start + offset, into)
+
+
+class AgentArchive:
+    def __init__(self, archive: zips.ZipReader, weights_key: Sequence[str]) -> None:
+        self._archive = archive
+        self._policy = TorchSource(_open(archive, _WEIGHTS), weights_key)
+        self.tensors = self._policy.tensors
+
+    def write(self, out: Path, contents: Contents, values: Values) -> None:
+        """The optimizers stay under any contents, since `load` refuses an archive without them."""
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch, write_zip(out) as add:
+            self._policy.write(Path(scratch, _WEIGHTS), "full", values)
+            with InputFile(Path(scratch, _WEIGHTS)) as policy:
+                for name in self._archive.entries:
+                    member = policy if name == _WEIGHTS else _Member(self._archive, name)
+                    add(name, member.size, False, blocks(member, 0, member.size))
+
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{key}": tensor
+            for name in self._archive.entries
+            if name.endswith("optimizer.pth")
+            for key, tensor in TorchSource(_open(self._archive, name), ()).optimizer_tensors().items()
+        }
+
+    def verify(self, rest: bool) -> None:
+        self._policy.verify(rest)
+        for name in self._archive.entries.keys() - {_WEIGHTS} if rest else ():
+            self._archive.verify(name)
+
+
+def claims(probe: Probe) -> bool:
+    name, start = zips.first_entry(probe.head) or ("", 0)
+    if name == _SETTINGS and b'"policy_class"' in probe.head[start:]:
+        return True
+    if name not in (_SETTINGS, _WEIGHTS, _VERSION, "pytorch_variables.pth"):
+        return False
+    try:
+        with InputFile(probe.path, may_change=True) as file:
+            return _VERSION in zips.ZipReader(file).entries
+    except DamagedError:
+        return False
+
+
+def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
+    """It reports no optimizer, since none can be taken out of the archive."""
+    with InputFile(path, may_change=True) as file:
+        archive = _whole_archive(file)
+        policy = pytorch.inspect_container(_open(archive, _WEIGHTS), weights_key)
+        return replace(policy, format=NAME, suffix=".zip", weights_bytes=file.size, fields=_progress(archive))
+
+
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> AgentArchive:
+    return AgentArchive(_whole_archive(stack.enter_context(InputFile(path))), weights_key)
+
+
+def _whole_archive(file: InputFile) -> zips.ZipReader:
+    """An exception during a save leaves a valid zip that lacks the later entries."""
+    archive = zips.ZipReader(file)
+    for name in (_WEIGHTS, _VERSION):
+        if name not in archive.entries:
+            raise CutShortError(f"the save was interrupted: {name} is missing")
+    return archive
+
+
+def _open(archive: zips.ZipReader, name: str) -> Container:
+    container = pytorch.open_container(_Member(archive, name))
+    if container.missing:
+        raise CutShortError(f"{name}: {container.missing}")
+    return container
+
+
+def _progress(archive: zips.ZipReader) -> dict[str, float]:
+    try:
+        steps = json.loads(archive.read(_SETTINGS, limits.MAX_HEADER_BYTES))["num_timesteps"]
+        return {"num_timesteps": float(steps)}
+    except (limits.LimitError, LookupError, TypeError, ValueError, OverflowError, RecursionError):
+        return {}
