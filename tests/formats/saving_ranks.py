@@ -46,6 +46,7 @@ def main(rank, directory):
         (actor := directory / f"verl/global_step_{seed}/actor").mkdir(parents=True, exist_ok=True)
         torch.save(state, actor / f"model_world_size_{RANKS}_rank_{rank}.pt")
         dcp.save({"model": state}, checkpoint_id=directory / f"dcp/step_{seed}")
+        dcp.save({"model": state}, checkpoint_id=directory / f"apart/step_{seed}", use_collectives=False)
         writer = dcp.HuggingFaceStorageWriter(str(directory / f"hf/step_{seed}"), save_distributed=True)
         dcp.save(state, storage_writer=writer)
     dist.destroy_process_group()

@@ -176,6 +176,7 @@ def test_one_ranks_part_of_each_tensor_is_never_averaged(tmp_path):
         assert "one rank's part" in check(path).unread
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="DTensor is not public yet")
 def test_a_pickled_dtensor_is_one_ranks_part(tmp_path, monkeypatch):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Shard

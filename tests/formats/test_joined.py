@@ -21,11 +21,13 @@ from tests.averaging.saving import flip_a_bit_of
 from tests.formats import saving_ranks
 from tests.inprocess import reconcile
 
-SAVES = {"verl": "global_step_{}/actor", "dcp": "step_{}", "hf": "step_{}"}
+SAVES = {"verl": "global_step_{}/actor", "dcp": "step_{}", "apart": "step_{}", "hf": "step_{}"}
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
+    if torch.__version__ < "2.9":
+        pytest.skip("this torch has no distributed writer of safetensors")
     directory = tmp_path_factory.mktemp("ranks")
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     commands = [
@@ -71,6 +73,16 @@ def test_a_missing_rank_is_named(saved, tmp_path, layout, file):
     assert formats.inspect(path).state is State.INCOMPLETE
     with pytest.raises(CkptdError, match="rank 1"):
         ckptd.export(path, tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_a_save_without_collectives_is_whole_once_every_rank_has_written(saved, tmp_path):
+    path = shutil.copytree(saved / "apart/step_1", tmp_path / "save")
+    out = ckptd.average([path, saved / "dcp/step_1", path], tmp_path / "out")
+    assert_same(load_file(ckptd.export(out, tmp_path / "out.safetensors")), saving_ranks.whole(1))
+    for name in ("__3.metadata", "__3_0.distcp"):
+        (path / name).unlink()
+        assert formats.inspect(path).state is State.INCOMPLETE
 
 
 def weights(seed):

@@ -52,18 +52,21 @@ class Metadata:
     """Raises `CutShortError` unless every chunk's bytes are there."""
 
     def __init__(self, root: Path) -> None:
-        if not (root / METADATA).is_file():
-            raise CutShortError(f"it has no {METADATA}, which is written last")
-        with InputFile(root / METADATA) as file:
-            limits.enforce(file.size, limits.MAX_PICKLE_BYTES, "the size of its metadata")
-            self.tree = unpickle.loads(file.read(0, file.size))
+        trees = [_read(path) for path in _metadata_files(root)]
+        self.tree = trees[0]
         try:
+            for tree in trees[1:]:
+                _merge(self.tree.state, tree.state)
             stored = self.tree.state["storage_data"]
             self.transformed = any(info.state.get("transform_descriptors") for info in stored.values())
             self.items = _items(self.tree.state["state_dict_metadata"], stored)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise DamagedError(f"its {METADATA} is damaged ({printable(repr(error))[:200]})") from None
         self._check_data(root)
+        # Without collectives no file is written last, so only a tensor's gaps show that a rank is to come.
+        for name, item in () if (root / METADATA).is_file() else self.items.items():
+            if item.dtype and sum(math.prod(chunk.sizes) for chunk in item.chunks) < math.prod(item.shape):
+                raise CutShortError(f"a rank's part of {name[:200]!r} is missing")
         self.optimizer = _optimizer_state(self.items)
         self.trainer_state = self.optimizer | {
             name for name in self.items if not _TRAINER_STATE.isdisjoint(name.split(".")[:2])
@@ -95,6 +98,35 @@ class Metadata:
             if not is_file_name(name):
                 raise DamagedError(f"its {METADATA} names {name[:200]!r}, which is not a file beside it")
             require_size(root / name, end)
+
+
+def _metadata_files(root: Path) -> list[Path]:
+    """One for all ranks or, where they saved without collectives, one for each."""
+    if (root / METADATA).is_file():
+        return [root / METADATA]
+    paths = sorted(root.glob(f"__*{METADATA}"))
+    if not paths:
+        raise CutShortError(f"it has no {METADATA}, which is written last")
+    for data in root.glob("__*_0.distcp"):
+        if not (path := root / (data.name.removesuffix("_0.distcp") + METADATA)).is_file():
+            raise CutShortError(f"{printable(path.name)} is missing")
+    return paths
+
+
+def _read(path: Path) -> Any:
+    with InputFile(path) as file:
+        limits.enforce(file.size, limits.MAX_PICKLE_BYTES, "the size of its metadata")
+        return unpickle.loads(file.read(0, file.size))
+
+
+def _merge(state: Any, other: Any) -> None:
+    """Add another rank's chunks to the metadata of the first."""
+    state["storage_data"].update(other["storage_data"])
+    state["planner_data"] = {**(other.get("planner_data") or {}), **(state.get("planner_data") or {})}
+    for name, entry in other["state_dict_metadata"].items():
+        known = state["state_dict_metadata"].setdefault(name, entry)
+        if known is not entry and entry.name != "BytesStorageMetadata":
+            known.state["chunks"] = [*known.state["chunks"], *entry.state["chunks"]]
 
 
 def _items(described: Any, stored: Any) -> dict[str, SavedItem]:
