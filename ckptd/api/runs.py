@@ -36,6 +36,12 @@ class EmptyRunError(CkptdError):
     """Nothing in the directory looks like a save."""
 
 
+class WatchBudget(NamedTuple):
+    root: Path
+    bytes: int
+    evict: bool
+
+
 class Found(NamedTuple):
     survey: Survey
     # The daemon that acts on the run or last did, and whether it still does.
@@ -45,8 +51,8 @@ class Found(NamedTuple):
     recorded: bool
     # The user whom the run belongs to.
     uid: int
-    # The root of its watch, if the command looks at all of that.
-    whole_root: Path | None
+    # Its watch's budget, if the command looks at all of that watch.
+    budget: WatchBudget | None
     # Set while a second daemon wants the run under another policy.
     conflict: str
 
@@ -69,6 +75,14 @@ def _recorded(directory: Directory, root: Root) -> tuple[Owner | None, Policy | 
 
 def _has_settings(policy: Policy) -> bool:
     return bool(policy.model_fields_set) or policy.limits != Limits()
+
+
+def _budget_of(root: Root, run: Path, owner: Owner | None) -> WatchBudget | None:
+    """The config's, or where the command was given none, the one that the run's daemon recorded."""
+    top, size, evict = root.path, root.watch.budget, root.watch.evict
+    if owner and not _has_settings(root.policy):
+        top, size, evict = owner.root_of(run), owner.limits.budget, bool(owner.policy.get("evict"))
+    return WatchBudget(top, size, evict) if size and top.is_relative_to(root.below) else None
 
 
 def _policy_for_walk(root: Root, path: Path) -> Policy:
@@ -131,8 +145,8 @@ class _Look:
             survey = surveyor.look(
                 directory, policy, stricter=stricter, owed_archive=owed, in_flight=queued, doubt=doubt
             )
-        whole_root = surveyor.root if surveyor.root.is_relative_to(root.below) else None
-        return Found(survey, owner, watched, bool(recorded), directory.owner.st_uid, whole_root, contested)
+        budget = _budget_of(root, surveyor.path, owner)
+        return Found(survey, owner, watched, bool(recorded), directory.owner.st_uid, budget, contested)
 
 
 def survey_all(

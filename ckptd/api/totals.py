@@ -50,12 +50,11 @@ def by_budget(runs: Sequence[Found]) -> Iterator[BudgetTotal]:
     """A watch's budget is left out where the command looks at only a part of the watch."""
     watches = defaultdict(list)
     for each in runs:
-        if (budget := each.survey.policy.limits.budget) and each.whole_root:
-            watches[each.whole_root, budget].append(each)
-    for (root, budget), below in watches.items():
-        yield BudgetTotal(
-            root, "watch", budget, _used(below), all(each.survey.policy.evict for each in below)
-        )
+        if each.budget:
+            watches[each.budget.root, each.budget.bytes].append((each, each.budget.evict))
+    for (root, size), below in watches.items():
+        members, evicts = zip(*below, strict=True)
+        yield BudgetTotal(root, "watch", size, _used(members), all(evicts))
     for policy, plan in ((each.survey.policy, each.survey.plan) for each in runs):
         if budget := (policy.keep if plan.done_at is None else policy.keep_when_done).budget:
             yield BudgetTotal(plan.run.path, "run", budget, plan.used, policy.evict)

@@ -63,9 +63,9 @@ class RootObserver(events.FileSystemEventHandler, logging.Filter):
         self._wake = wake
         self._changes = Changes()
         self._lock = threading.Lock()
-        # When each directory that came by a move was reported as new, and those that may have no watch.
+        # When each directory that came by a move was reported as new, and whether one may have no watch.
         self._moved_in: dict[str, float] = {}
-        self._unwatched: set[str] = set()
+        self._has_gap = False
         self._start()
         _WATCHDOG_LOG.addFilter(self)
 
@@ -143,20 +143,18 @@ class RootObserver(events.FileSystemEventHandler, logging.Filter):
                 if (status := os.lstat(path)).st_ctime_ns > status.st_mtime_ns:
                     self._moved_in[path] = now
         elif isinstance(event, events.DirDeletedEvent):
-            self._unwatched |= {each for each, at in self._moved_in.items() if now - at < _MOVE_SHOWS_WITHIN}
+            self._has_gap |= any(now - at < _MOVE_SHOWS_WITHIN for at in self._moved_in.values())
             self._moved_in = {}
 
     def drain(self) -> Changes:
-        with self._lock:
-            unwatched, self._unwatched = self._unwatched, set()
-        if unwatched:
-            # The new observer starts before the old one stops, so that no event falls between them.
-            old = self._observer
+        if has_gap := self._has_gap:
+            self._has_gap = False
+            self._observer.stop()
             self._start()
-            old.stop()
         with self._lock:
             changes, self._changes = self._changes, Changes()
-        changes.trees |= unwatched
+        if has_gap:
+            changes.trees.add(self._root)
         return changes
 
     def close(self) -> None:

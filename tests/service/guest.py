@@ -95,7 +95,7 @@ class Guest:
         answered = select.select([self._process.stdout], [], [], PATIENCE)[0]
         if not answered or not (line := self._process.stdout.readline()).endswith(b"\n"):
             self.cut_power()
-            raise GuestDownError(self._console.read_text(errors="replace")[-3000:])
+            raise GuestDownError(self._console.read_text(errors="replace")[-2000:])
         return json.loads(line)
 
     def ask(self, kind, *arguments, status=0, **more):

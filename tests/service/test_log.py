@@ -18,7 +18,7 @@ def test_a_run_that_is_moved_into_a_new_directory_is_still_watched(tmp_path):
     for number, target in enumerate(moved):
         target.parent.mkdir(parents=True)
         (tmp_path / f"run{number}").rename(target)
-    wait_for(lambda: trees.update(observer.drain().trees) or str(tmp_path / "run9") in trees)
+    wait_for(lambda: trees.update(observer.drain().trees) or trees & {str(tmp_path), str(tmp_path / "run9")})
     written = set()
 
     def all_are_heard():
