@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import regex
 
-from ckptd.averaging.arrays import Array, numbers
+from ckptd.averaging.arrays import Numbers, numbers
 from ckptd.averaging.inputs import Input, naming
 from ckptd.averaging.planning import Inputs, diverged
 from ckptd.averaging.values import worst_value
@@ -174,6 +174,6 @@ def _without(tensor: Tensor, axis: int | None) -> list[int]:
     return [length for at, length in enumerate(tensor.shape) if at != axis]
 
 
-def _combined(scaled: Sequence[tuple[Tensor, float]], axis: int | None) -> Array:
+def _combined(scaled: Sequence[tuple[Tensor, float]], axis: int | None) -> Numbers:
     arrays = [numbers(tensor).reshape(tensor.shape) * factor for tensor, factor in scaled]
     return np.asarray(np.sum(arrays, axis=0) if axis is None else np.concatenate(arrays, axis), "<f4")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.tensors import Tensor
 
-Array = NDArray[Any]
+Numbers = NDArray[Any]
 _STEP = 1 << 17
 
 
@@ -22,7 +22,7 @@ class ComputedTensor(Tensor, eq=False, kw_only=True):
     """A row-major tensor whose values are worked out from other tensors as they are read."""
 
     # Given a first element and a count, it returns those values. Unsigned integers are taken as their bits.
-    compute: Callable[[int, int], Array]
+    compute: Callable[[int, int], Numbers]
     sources: Sequence[Tensor] = ()
 
     @property
@@ -38,7 +38,7 @@ class ComputedTensor(Tensor, eq=False, kw_only=True):
         into[:] = values.data.cast("B")
 
 
-def holding(values: Array, like: Tensor) -> Tensor:
+def holding(values: Numbers, like: Tensor) -> Tensor:
     """A tensor with these values, in the type and the shape of another."""
     flat = values.reshape(-1)
     return ComputedTensor(dtype=like.dtype, shape=like.shape, compute=lambda at, count: flat[at : at + count])
@@ -55,14 +55,14 @@ def ranges(*tensors: Tensor) -> Iterator[tuple[int, int]]:
     return ((start, min(step, size - start)) for start in range(0, size, step))
 
 
-def bits(tensor: Tensor, start: int, count: int) -> Array:
+def bits(tensor: Tensor, start: int, count: int) -> Numbers:
     """Row-major elements as unsigned integers."""
     data = np.empty(count, f"<u{ITEM_SIZE[tensor.dtype]}")
     tensor.arranged(()).read(start * data.itemsize, data.data.cast("B"))
     return data
 
 
-def numbers(tensor: Tensor, start: int = 0, count: int | None = None) -> Array:
+def numbers(tensor: Tensor, start: int = 0, count: int | None = None) -> Numbers:
     """Row-major real elements as float64. By default, all of them."""
     data = bits(tensor, start, size_of(tensor) if count is None else count)
     return torch.from_numpy(data.view(np.uint8)).view(getattr(torch, tensor.dtype)).double().numpy()
@@ -71,7 +71,7 @@ def numbers(tensor: Tensor, start: int = 0, count: int | None = None) -> Array:
 def mean_of(parts: Sequence[Tensor], weights: Sequence[float]) -> ComputedTensor:
     """The weighted mean in float64. A value that all parts share comes out as it is."""
 
-    def compute(start: int, count: int) -> Array:
+    def compute(start: int, count: int) -> Numbers:
         last = numbers(parts[-1], start, count)
         total = last.copy()
         with np.errstate(invalid="ignore"):

@@ -29,7 +29,7 @@ _MORE_WRAPPERS = re.compile(r"(?<![^.])_(?:checkpoint|fsdp)_wrapped_module\.")
 _METADATA = {"format": "pt"}
 
 
-class Exporter:
+class ExportWriter:
     """Turns the plan of an average in its input's format into that of an export, and writes it."""
 
     def __init__(

@@ -24,7 +24,7 @@ from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.run import Contents, Export
 
 if TYPE_CHECKING:
-    from ckptd.averaging.exporting import Exporter
+    from ckptd.averaging.exporting import ExportWriter
     from ckptd.averaging.planning import Inputs, Mixture
 
 
@@ -160,8 +160,8 @@ def _writer(
     contents: Contents,
     export: Export | None,
     weights_key: Sequence[str],
-) -> tuple["Exporter | None", Callable[[Values], None]]:
-    from ckptd.averaging.exporting import Exporter
+) -> tuple["ExportWriter | None", Callable[[Values], None]]:
+    from ckptd.averaging.exporting import ExportWriter
 
     if export is None and isinstance(source, JoinedSource):
         if contents == "full":
@@ -169,13 +169,13 @@ def _writer(
         export = Export(one_file=False)
     if export is None:
         return None, partial(source.write, out, contents)
-    exporter = Exporter(path, source, export, weights_key)
+    exporter = ExportWriter(path, source, export, weights_key)
     return exporter, partial(exporter.write, out)
 
 
 def _make(
     write: Callable[[Values], None],
-    exporter: "Exporter | None",
+    exporter: "ExportWriter | None",
     matched: "Inputs",
     weights: Sequence[float],
     pruned: Collection[str],

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ckptd.averaging.arrays import Array, ComputedTensor, bits, ranges, size_of
+from ckptd.averaging.arrays import ComputedTensor, Numbers, bits, ranges, size_of
 from ckptd.formats.tensors import Tensor
 
 # A pruned tensor has at least this share of zeros, and more than one.
@@ -17,7 +17,7 @@ _LEAST_SHARE = 0.01
 _CHANCE_SHARE = 1e-4
 
 
-def _non_zero(tensor: Tensor, start: int, count: int) -> Array:
+def _non_zero(tensor: Tensor, start: int, count: int) -> Numbers:
     # The shift drops the sign, since multiplying by a mask leaves -0.
     values = bits(tensor, start, count)
     return np.left_shift(values, 1, out=values).astype(bool)
@@ -54,7 +54,7 @@ def is_pruned(history: Sequence[Tensor]) -> bool:
 def with_zeros_of(newest: Tensor, part: Tensor) -> Tensor:
     """`part`, with zeros wherever `newest` has them."""
 
-    def compute(start: int, count: int) -> Array:
+    def compute(start: int, count: int) -> Numbers:
         values = bits(part, start, count)
         values[~_non_zero(newest, start, count) & (values << 1).astype(bool)] = 0
         return values
@@ -65,7 +65,7 @@ def with_zeros_of(newest: Tensor, part: Tensor) -> Tensor:
 def zeros_of(tensor: Tensor) -> Tensor:
     """One byte an element that is zero where the tensor is, which can stand for it in a history."""
 
-    def compute(start: int, count: int) -> Array:
+    def compute(start: int, count: int) -> Numbers:
         return _non_zero(tensor, start, count).view(np.uint8)
 
     return ComputedTensor(dtype="uint8", shape=tensor.shape, compute=compute, sources=[tensor])

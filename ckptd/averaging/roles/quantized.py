@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from msgspec import Struct
 
-from ckptd.averaging.arrays import Array, ComputedTensor, holding, numbers, ranges, size_of
+from ckptd.averaging.arrays import ComputedTensor, Numbers, holding, numbers, ranges, size_of
 from ckptd.averaging.roles.neighbours import Neighbours, is_real, leaf_of
 from ckptd.averaging.values import are_equal, worst_value
 from ckptd.formats.dtypes import ITEM_SIZE
@@ -32,9 +32,9 @@ class _Scaling(Struct, frozen=True):
     columns: int
     block: tuple[int, int]
 
-    def places(self, start: int, count: int) -> Array:
+    def places(self, start: int, count: int) -> Numbers:
         row, column = np.divmod(np.arange(start, start + count), self.columns)
-        places: Array = row // self.block[0] * -(-self.columns // self.block[1]) + column // self.block[1]
+        places: Numbers = row // self.block[0] * -(-self.columns // self.block[1]) + column // self.block[1]
         return places
 
 
@@ -103,11 +103,11 @@ def with_real_values(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
 
 
 def _real_values(codes: Tensor, scale: Tensor, scaling: _Scaling) -> Tensor:
-    def compute(start: int, count: int) -> Array:
+    def compute(start: int, count: int) -> Numbers:
         places = scaling.places(start, count)
         first = int(places.min())
         scales = numbers(scale, first, int(places.max()) - first + 1)
-        values: Array = numbers(codes, start, count) * scales[places - first]
+        values: Numbers = numbers(codes, start, count) * scales[places - first]
         return values
 
     return ComputedTensor(dtype="float32", shape=codes.shape, compute=compute, sources=(codes, scale))
@@ -138,12 +138,12 @@ def recompute(name: str, model: Neighbours, mean: Callable[[str], Tensor]) -> di
     # The codes must fit the scales as they are stored, after rounding.
     new_scale = holding(scales, scale)
 
-    def compute(start: int, count: int) -> Array:
+    def compute(start: int, count: int) -> Numbers:
         places = scaling.places(start, count)
         first = int(places.min())
         stored = numbers(new_scale, first, int(places.max()) - first + 1)[places - first]
         with np.errstate(invalid="ignore", divide="ignore"):
-            values: Array = np.clip(np.nan_to_num(numbers(real, start, count) / stored), -top, top)
+            values: Numbers = np.clip(np.nan_to_num(numbers(real, start, count) / stored), -top, top)
         return np.rint(values) if codes.dtype == "int8" else values
 
     new_codes = ComputedTensor(dtype=codes.dtype, shape=codes.shape, compute=compute, sources=[real])

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ckptd.averaging.arrays import Array, holding, numbers, size_of
+from ckptd.averaging.arrays import Numbers, holding, numbers, size_of
 from ckptd.averaging.roles.neighbours import Neighbours, is_real
 from ckptd.averaging.values import are_equal
 from ckptd.formats.tensors import Tensor
@@ -52,7 +52,7 @@ def recompute(name: str, model: Neighbours, mean: Callable[[str], Tensor]) -> di
         return {}
     u, v = numbers(left), numbers(right)
 
-    def matrix_of(values: Array, axis: int) -> Array:
+    def matrix_of(values: Numbers, axis: int) -> Numbers:
         return np.ascontiguousarray(np.moveaxis(values, axis, 0).reshape(len(u), -1))
 
     # The axis of u is not stored, and is 1 in a transposed convolution. The vectors fit only one axis.
@@ -62,13 +62,13 @@ def recompute(name: str, model: Neighbours, mean: Callable[[str], Tensor]) -> di
     return {name: holding(vectors[0], left), f"{stem}_v": holding(vectors[1], right)} if vectors else {}
 
 
-def _times(matrix: Array, vector: Array) -> Array:
+def _times(matrix: Numbers, vector: Numbers) -> Numbers:
     # A matrix product would go through BLAS, whose rounding depends on the processor.
-    product: Array = (matrix * vector).sum(axis=1)
+    product: Numbers = (matrix * vector).sum(axis=1)
     return product
 
 
-def _power_iteration(matrix: Array, u: Array) -> tuple[Array, Array] | None:
+def _power_iteration(matrix: Numbers, u: Numbers) -> tuple[Numbers, Numbers] | None:
     norm = 0.0
     for _ in range(_MAX_ITERATIONS):
         v = _times(matrix.T, u)

@@ -12,7 +12,7 @@ from ckptd.formats.inert import InertObject, Ordered, mapping_of
 from ckptd.formats.limits import LimitError
 from ckptd.formats.names import OPTIMIZER_KEY, is_under, names_a_model, names_a_score
 from ckptd.formats.pytorch import training
-from ckptd.formats.pytorch.views import TensorView, is_parameter, is_tensor, views_of
+from ckptd.formats.pytorch.views import PARAMETERS, TensorView, is_tensor, views_of
 
 CONTAINERS = (dict, Ordered, list, tuple, InertObject)
 _MODEL_KEY = re.compile(r"model|net|network|model_state|\w*state_dict")
@@ -42,10 +42,6 @@ class FoundTensor(Struct, eq=False):
     @property
     def is_single(self) -> bool:
         return self.views[""].count == 1
-
-    @property
-    def is_float(self) -> bool:
-        return self.views[""].dtype in FLOATS
 
 
 class TensorIndex:
@@ -184,7 +180,7 @@ class TensorIndex:
             or names_a_model([found.key for found in tensors])
         )
         for found in tensors:
-            found.in_model = is_model or is_parameter(found.record)
+            found.in_model = is_model or found.record.name in PARAMETERS
         if is_model and isinstance(value, dict):
             self._state_dicts[path] = value
 
@@ -283,4 +279,4 @@ def _is_score(found: FoundTensor) -> bool:
 
 
 def _may_be_learned(found: FoundTensor) -> bool:
-    return found.views[""].fixed or (found.is_float and not found.is_single)
+    return found.views[""].fixed or (found.views[""].dtype in FLOATS and not found.is_single)

@@ -39,8 +39,8 @@ _STORAGE_TYPES = {
     }.items()
 }
 _PLAIN = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"}
-_PARAMETERS = {"_rebuild_parameter", "_rebuild_parameter_with_state", "Parameter"}
-_WRAPPERS = {*_PARAMETERS, "_rebuild_device_tensor_from_cpu_tensor", "_rebuild_nested_tensor"}
+PARAMETERS = {"_rebuild_parameter", "_rebuild_parameter_with_state", "Parameter"}
+_WRAPPERS = {*PARAMETERS, "_rebuild_device_tensor_from_cpu_tensor", "_rebuild_nested_tensor"}
 _SUBCLASSES = {"_rebuild_from_type", "_rebuild_from_type_v2"}
 _REFUSED = {"_rebuild_device_tensor_from_numpy", "_rebuild_xla_tensor"}
 _TENSORS = {*_PLAIN, *_WRAPPERS, *_SUBCLASSES, *_REFUSED, "_rebuild_qtensor", "_rebuild_sparse_tensor"}
@@ -113,13 +113,9 @@ def is_tensor(value: object) -> bool:
             and type(value.args[0]) is Global
             and value.args[0].name in (*_TENSORS, "_rebuild_wrapper_subclass")
         )
-    if value.maker.name in _PARAMETERS and value.args and type(value.args[0]) is InertObject:
+    if value.maker.name in PARAMETERS and value.args and type(value.args[0]) is InertObject:
         return value.args[0].name in _TENSORS and value.maker.module.startswith("torch")
     return value.maker.module.startswith("torch")
-
-
-def is_parameter(tensor: InertObject) -> bool:
-    return tensor.name in _PARAMETERS
 
 
 def views_of(tensor: InertObject, depth: int = 0) -> dict[str, TensorView]:
