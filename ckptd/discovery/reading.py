@@ -166,7 +166,7 @@ def _inspect_directory(
         names = sorted(models)
         problem = f"its weights are in several files ({listed(names, 3)}): average each with `ckptd average`"
         # Which file is the largest may change from save to save, so its tensors' names tell nothing.
-        inspection = replace(inspection, not_averaged=problem, digests=(0, 0))
+        inspection = replace(inspection, not_averaged=inspection.not_averaged or problem, digests=(0, 0))
         top = [name for name in names if "/" not in name]
         numbered = any(len(family.members) > 1 for family in inner_families(top))
         # Shards hold different tensors, and saves hold the same.

@@ -104,3 +104,16 @@ def test_an_average_that_was_made_without_roles_is_made_again_if_it_needs_them(t
     reconcile(run, config)
     assert ckptd.plan(run).runs[0].averages[0].state == "current"
     assert torch.load(output)["2.weight_mask"].unique().tolist() == [0, 1]
+
+
+def test_compat_warns_of_unrelated_snapshots_and_refuses_one_of_nan(tmp_path):
+    states = [training(seed, 1)[0] for seed in (0, 1)]
+    states.append({name: tensor * math.nan for name, tensor in states[0].items()})
+    paths = write(tmp_path / "run", [1, 2, 3], [{"model": state} for state in states])
+    command = ["compat", "espnet", "--backend", "pytorch", "--out", tmp_path / "model.avg", "--snapshots"]
+    assert (
+        "warning: the average is unlikely to work" in support.ckptd(*command, *paths[:2], "--num", 2).stderr
+    )
+    before = (tmp_path / "model.avg").read_bytes()
+    assert "step_3.pt has diverged" in support.ckptd(*command, *paths, "--num", 3, status=1).stderr
+    assert (tmp_path / "model.avg").read_bytes() == before
