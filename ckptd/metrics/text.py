@@ -27,9 +27,9 @@ class FreeText(LineReader):
             self.problem = f"it starts with {head.lines[0][:30]!r}, which is not JSON"
         elif head.suffix in (".csv", ".tsv") and len(head.lines) > 1:
             self.problem = "no header in UTF-8 names its columns; add one, or a regex in [[watch.metrics]]"
-        # What the lines above have said: counters, the total of steps, a checkpoint's name, and a phase.
+        # What the lines above have said: counters, the training's totals, a checkpoint's name, and a phase.
         self._counters: dict[str, str] = {}
-        self._total = self._label = self._phase = ""
+        self._total = self._batches = self._label = self._phase = ""
         # The words of the line that announced the phase.
         self._heading: frozenset[str] = frozenset()
         self._is_of_evaluation = {phase_of(word) for word in words_of(head.path.stem)} - {""} == {"val"}
@@ -70,8 +70,9 @@ class FreeText(LineReader):
             if label and not counters and not scores and is_held_out and "sav" not in line.lower():
                 self._counters, self._label = {}, label
         # The scores of an evaluation that is still under way are those of some of its batches.
-        is_unfinished = batch and batch[0] not in counters.values() and float(batch[0]) < float(batch[1])
-        if not scores or (is_unfinished and (not counters or (is_held_out and counters.keys() == {"epoch"}))):
+        is_unfinished = batch is not None and float(batch[0]) < float(batch[1])
+        is_of_batch = batch is not None and is_held_out and counters.keys() <= {"epoch"}
+        if not scores or (is_unfinished and (is_of_batch or not counters)):
             return None
         if not counters and shape.after:
             counters = {shape.after[1]: line[shape.after[0]]}
@@ -82,6 +83,8 @@ class FreeText(LineReader):
             row.label, row.is_carried, row.is_part = label, is_carried, shape.has_rank
             row.is_phased = bool(phase or (is_carried and self._phase))
             row.tags = heading | _tags(line, shape, scores[0][1].start)
+            # If a summary follows, this tag keeps the last batch's score from passing for it.
+            row.tags |= {"batch"} if is_of_batch else set()
         return row
 
     def _own_counters(self, line: str, shape: LineShape) -> tuple[dict[str, str], tuple[str, str] | None]:
@@ -91,6 +94,13 @@ class FreeText(LineReader):
         """
         counters = {}
         batch = (line[shape.batch[0]], line[shape.batch[1]]) if shape.batch else None
+        if shape.batch and batch and phase_of(shape.phase) not in _HELD_OUT:
+            self._batches = batch[1]
+        elif shape.batch and batch and shape.counters:
+            # Before the counter, with its number or the training's total, it is the training's progress.
+            first = shape.counters[0][1]
+            if shape.batch[0].start < first.start and (batch[1] == self._batches or batch[0] == line[first]):
+                batch = None
         for name, at, total_at in reversed(shape.counters):
             value, total = line[at].replace(",", ""), line[total_at].strip("/ ") if name != "epoch" else ""
             if total and phase_of(shape.phase) not in _HELD_OUT:

@@ -13,7 +13,8 @@ from ckptd.metrics.names import GROUP, PHASE
 from ckptd.metrics.row import NUMBER
 
 _COUNTER = re.compile(
-    r"\b(epoch|global[_ ](?:step|iter)|step|iteration|iter(?:_num)?|(?:[a-z]{1,10}_)?num_updates)\b"
+    r"\b(epoch|global[_ ](?:step|iter)|step|iteration|iter(?:_num)?|(?:[a-z]{1,10}_)?num_updates"
+    r"|(?:num_)?timesteps)\b"
     r"(?:\([a-z]{1,10}\))?['\"]?[\s:=#\[\"']{0,12}(\d{1,3}(?:,\d{3}){1,4}|\d{1,15}(?:\.\d+)?)"
     r"(?!\w|,\d{3}|\.\d)( {0,2}/ {0,9}\d{1,15})?",
     re.I,
@@ -22,7 +23,7 @@ _AFTER = re.compile(r"\bafter (\d{1,15}) (epoch|step|iteration)s?\b", re.I)
 _PHASE = rf"(?<![/.@-])({PHASE})\b(?![/@-]|\.\w)"
 _PART = re.compile(
     rf"\b(?:{_PHASE}|(?<![/.@-])([A-Za-z][\w/.@-]{{0,60}}+(?:\([A-Z]\))?)(?: (?:value|is|was|of))?['\"]?"
-    rf"(?:\s{{0,8}}[:=]\s{{0,8}}| {{1,8}})(?:tensor\(|['\"])?"
+    rf"(?:\s{{0,8}}[:=]\s{{0,8}}| {{1,8}})(?:(?:tensor|np\.float\d\d)\(|['\"])?"
     rf"([-+]?\d{{1,9}}(?:,\d{{1,20}}){{1,4}}(?:\.\d+)?|{NUMBER})"
     r"(?![\w/:]|[.,]\d))",
     re.I,

@@ -116,6 +116,7 @@ def test_an_unmarked_second_row_at_each_save_is_no_restart(tmp_path):
 def test_scores_that_may_come_before_their_counter_are_not_carried(trial):
     trial.write("train.log", lines("val acc {v}\nepoch {n} done, acc {t}"))
     assert ranked_by(trial, "val_acc") == ranked_by(trial, "acc") == {}
+    assert "nothing shows at which step each val_acc" in trial.warnings
 
 
 @pytest.mark.parametrize(
@@ -603,6 +604,16 @@ def test_an_alignment_that_an_earlier_release_got_wrong_is_dropped(tmp_path, sto
             ),
         ),
         ("val_loss", lines("Epoch {n}: 100%|####| 5/5 [00:01<00:00, val_loss=9.0]val_loss: {v}")),
+        (
+            "val_top1",
+            lines(
+                "[Train][Epoch {n}][Iter: 9/20] top1: {t}\n[Eval][Epoch {n}][Iter: 3/5] top1: 9.0\n"
+                "[Eval][Epoch {n}][Avg] top1: {v}"
+            ),
+        ),
+        ("val_loss", lines("[{s}/40] Loss: {t}\n[{s}/40] EVAL | Eval Loss: {v} | Epoch: {n}.0")),
+        ("episode_reward", lines("Eval num_timesteps={n}000, episode_reward={v} +/- 0.1")),
+        ("val_loss", lines("epoch {n} {{'val_loss': np.float64({v})}}")),
         ("val_acc", lines("Evaluating out/model_{n}000.pt\nacc = {v}")),
         (
             "val_loss",
@@ -616,6 +627,13 @@ def test_text_logs_have_a_context(tmp_path, metric, text):
     trial.save(*(scale * n for n in VAL))
     trial.write("train.log", text)
     assert (trial.scan(), trial.warnings) == ({scale * n: value for n, value in VAL.items()}, "")
+
+
+def test_the_last_batch_of_an_evaluation_does_not_pass_for_its_summary(trial):
+    trial.write("train.log", lines("[Eval][Epoch {n}][8/8] loss: {t}\n[Eval][Epoch {n}][Avg] loss: {v}"))
+    assert ranked_by(trial, "eval_loss") == {}
+    assert "avg/eval_loss" in trial.warnings
+    assert ranked_by(trial, "avg/eval_loss") == VAL
 
 
 def test_keras_prints_epochs_from_one_and_logs_them_from_zero(tmp_path):

@@ -1,7 +1,7 @@
 """Warnings about scores that have two readings, each with the setting that chooses one."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ckptd.discovery.scores.log import LABEL
 from ckptd.discovery.scores.matching import Match
@@ -83,8 +83,15 @@ def about_disagreement(
     return f"{start}, so neither is used: if {one.title} is the right one, put `{table(saves, one)}` {WHERE}"
 
 
-def about_alternatives(source: ScoreSource, name: str, names: Sequence[str]) -> str:
-    return f"{name} stands for more than one thing in {source.title}: rank by {' or '.join(names[:8])}"
+def about_alternatives(source: ScoreSource, name: str, names: Sequence[str], usable: Collection[str]) -> str:
+    start = f"{name} stands for more than one thing in {source.title}"
+    if unplaced := [each for each in names if each not in usable]:
+        others = " or ".join(each for each in names if each in usable)
+        return (
+            f"{start}, and nothing shows at which step each {unplaced[0]} was measured. Print the step on its "
+            f"line, or rank by {others} if that is what you mean"
+        )
+    return f"{start}: rank by {' or '.join(names[:8])}"
 
 
 def about_unclear(match: Match, name: str, saves: Sequence[str]) -> str:

@@ -41,7 +41,7 @@ class Gathering:
         }
         for name, (source, names) in naming.alternatives.items():
             if (name, source.name) in self.ambiguous:
-                self._doubt(name, source, advice.about_alternatives(source, name, names))
+                self._doubt(name, source, advice.about_alternatives(source, name, names, naming.tracks))
         self.matches = {name: self._matches(name, tracks) for name, tracks in naming.tracks.items()}
 
     def _matches(self, name: str, tracks: list[tuple[ScoreSource, Track]]) -> list[Match]:
