@@ -59,7 +59,7 @@ class Takeover:
         self._watcher, self._lock = watcher, lock
 
     def event(self, level, name, fields):
-        if name == "standing by":
+        if name in ("standing by", "held under another policy"):
             self._lock.close()
             self._watcher.reconciler.schedule.after(Path(fields["run"]), 0)
 
