@@ -1,11 +1,13 @@
 """`ckptd.plan`: what `watch` would do now."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
+from ckptd.api.explanations import explanations
 from ckptd.api.runs import Found, PathLike, Surveyed, as_paths, survey_all
 from ckptd.config.setup import Setup, policy_flags
+from ckptd.model.explanation import Explanation
 from ckptd.model.report import AverageReport, CheckpointReport, PinReport, PurgeReport, Report, RunReport
 from ckptd.policy.describe import describe
 from ckptd.policy.space import eviction_order
@@ -24,17 +26,20 @@ def plan(
     keep_every: int | None = None,
     average: str | Sequence[str] = (),
     home: Literal["inside", "beside"] | None = None,
+    explain: bool = False,
 ) -> Report:
     """What `ckptd watch` would do now with the runs below `paths`. Nothing is written.
 
     The keywords are the policy flags. With none and no config, each run shows the policy that its daemon
-    recorded.
+    recorded. `explain` adds how each directory was understood.
     """
     flags = policy_flags(max_save, best_by, keep_last, keep_every, average, home)
-    return report(survey_all(Setup(as_paths(paths), config, flags)))
+    setup = Setup(as_paths(paths), config, flags)
+    surveyed = survey_all(setup)
+    return report(surveyed, explanations(setup, surveyed) if explain else ())
 
 
-def report(surveyed: Surveyed) -> Report:
+def report(surveyed: Surveyed, explained: Iterable[Explanation] = ()) -> Report:
     evictable = (
         (each.survey.run, decision)
         for each in surveyed.runs
@@ -45,7 +50,8 @@ def report(surveyed: Surveyed) -> Report:
         run.locate(each.checkpoint.path): place
         for place, (run, each) in enumerate(eviction_order(evictable), 1)
     }
-    return Report(runs=[_run_report(each, order) for each in surveyed.runs], warnings=surveyed.warnings)
+    runs = [_run_report(each, order) for each in surveyed.runs]
+    return Report(runs=runs, warnings=surveyed.warnings, explanations=list(explained))
 
 
 def _pin_reports(survey: Survey) -> list[PinReport]:

@@ -62,6 +62,8 @@ class Surveyed(NamedTuple):
     warnings: list[str]
     # Something could not be read.
     failed: bool
+    # The directories that might have been runs, and were not.
+    passed_over: list[Path]
 
 
 def _recorded(directory: Directory, root: Root) -> tuple[Owner | None, Policy | None]:
@@ -132,11 +134,7 @@ class _Look:
             elif _has_settings(policy):
                 doubt = doubt or foreign(directory, root.watch) or surveyor.why_no_home()
             if self._by:
-                # Only a metric that is wanted is read from every source, and explained where it is missing.
-                # The policy's own come first, since a bare number from `evaluate` stands for the first.
-                wanted = dict.fromkeys(map(str, (*policy.wanted_metrics, Metric.parse(self._by))))
-                keep = policy.keep.model_copy(update={"best_by": tuple(wanted)})
-                policy = policy.model_copy(update={"keep": keep})
+                policy = policy.also_wanting(Metric.parse(self._by))
             stricter, owed = False, owner.owed_archive if owner else ""
             if owner and not recorded:
                 before, takeover = recorded_policy(owner, surveyor.path), owner.config != root.config
@@ -206,7 +204,7 @@ def survey_all(
             for path, each in sorted(found.items())
             if os.path.lexists(path) or each.survey.run.home not in in_use
         ]
-    runs = []
+    runs, passed_over = [], []
     claims = claims_of(each.survey for of_root in by_root.values() for each in of_root)
     for root, of_root in by_root.items():
         surveys = [each.survey for each in of_root]
@@ -223,7 +221,9 @@ def survey_all(
                 or (is_known and os.path.lexists(run.path))
             ):
                 runs.append(each)
-    return Surveyed(runs, warnings, failed)
+            else:
+                passed_over.append(run.path)
+    return Surveyed(runs, warnings, failed, passed_over)
 
 
 def one_run(

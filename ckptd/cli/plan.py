@@ -15,12 +15,14 @@ from ckptd.cli.output import note, print_json, verbosity
 @options.config
 @options.policy
 @click.option("--all", "unfold", is_flag=True, help="Show every checkpoint of a long history.")
+@click.option("--explain", is_flag=True, help="Also show what each entry is, and where each score is from.")
 @click.option("--plot", type=options.PATH, metavar="FILE", help="Also draw the scores: .png, .svg or .pdf.")
 @options.as_json
 def plan(
     paths: tuple[Path, ...],
     config: Path | None,
     unfold: bool,
+    explain: bool,
     plot: Path | None,
     as_json: bool,
     **policy: Any,
@@ -30,6 +32,7 @@ def plan(
     Nothing is changed. With no policy flags and no config, each run shows the policy that `ckptd watch`
     last used on it.
     """
+    from ckptd.api.explanations import explanations
     from ckptd.api.plans import report
     from ckptd.api.runs import survey_all
     from ckptd.config.setup import Setup, policy_flags
@@ -40,7 +43,7 @@ def plan(
         check_target(plot)
     setup = Setup(paths, config, policy_flags(**policy))
     surveyed = survey_all(setup)
-    result = report(surveyed)
+    result = report(surveyed, explanations(setup, surveyed) if explain else ())
     if as_json:
         print_json(result)
     else:

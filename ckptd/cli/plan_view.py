@@ -1,5 +1,6 @@
 """A plan, for a person."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -8,6 +9,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ckptd.cli.explain_view import explain_view
 from ckptd.cli.screen import STATE_STYLES, prose, table, text, warning
 from ckptd.cli.words import below
 from ckptd.model.metric import Metric
@@ -77,12 +79,14 @@ def _checkpoints(series: Sequence[CheckpointReport], metrics: Sequence[Metric], 
     names = [metric.name for metric in metrics]
     numbers = ("step", *names, "size")
     rows = table(*numbers, "action", "why", right=numbers, wrap=(*names, "action", "why"))
+    per_step = Counter(each.step for each in series)
 
     def add(checkpoints: Sequence[CheckpointReport]) -> None:
         for each in checkpoints:
             scores = (score_text(metric.score(each.metrics)) for metric in metrics)
             cells = map(text, (each.step, *scores, size_text(each.size)))
-            rows.add_row(*cells, _action(each), text(_why(each), "dim" if each.action == "remove" else ""))
+            why = f"{each.path.name}: " * (per_step[each.step] > 1) + _why(each)
+            rows.add_row(*cells, _action(each), text(why, "dim" if each.action == "remove" else ""))
 
     for like in _stretches(series):
         if unfold or len(series) <= _FOLD_ABOVE or len(like) <= 2 * _ENDS + 1:
@@ -171,7 +175,8 @@ def nothing_found(roots: Sequence[Path]) -> Iterator[RenderableType]:
         text(
             "ckptd looks at any depth for numbered files or directories that hold a model's weights, such "
             "as epoch_3.pt or checkpoint-500. If yours are named otherwise, put a line such as "
-            'pattern = "net_{step}.t7" in a ckptd.toml there. `ckptd watch` can start before the first save.'
+            'pattern = "net_{step}.t7" in a ckptd.toml there. `ckptd plan --explain` shows what each '
+            "entry was taken for, and `ckptd watch` can start before the first save."
         )
     )
 
@@ -183,10 +188,17 @@ def plan_view(report: Report, roots: Sequence[Path], unfold: bool, failed: bool)
         yield _policy(runs[0])
     elif not (runs or failed):
         yield from nothing_found(roots)
+    explanations = {each.path: each for each in report.explanations}
     for place, run in enumerate(report.runs):
         if place or shared or not runs:
             yield text("")
         yield from _run(run, bool(run.checkpoints) and not shared, unfold)
+        if run.path in explanations:
+            yield from explain_view(explanations.pop(run.path), unfold)
+    for each in explanations.values():
+        yield text("")
+        yield text(short(each.path), "bold cyan")
+        yield from explain_view(each, unfold)
     if len(runs) > 1:
         yield text("")
         yield prose(text(f"All {len(runs)} runs: ", "bold cyan") + _outcome(runs))

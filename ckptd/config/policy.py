@@ -222,6 +222,12 @@ class Policy(Table):
         names = dict.fromkeys([*self.keep.best_by, *by, *self.done.keep.best_by])
         return [Metric.parse(name) for name in names]
 
+    def also_wanting(self, metric: Metric) -> Self:
+        """Only a metric that is wanted is read from every source, and explained where it is missing."""
+        # The policy's own come first, since a bare number from `evaluate` stands for the first.
+        wanted = dict.fromkeys(map(str, (*self.wanted_metrics, metric)))
+        return self.model_copy(update={"keep": self.keep.model_copy(update={"best_by": tuple(wanted)})})
+
 
 class Watch(Policy):
     path: ConfigPath

@@ -32,6 +32,8 @@ from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.trainers.base import Need, ParsedFiles, RunView, Trainer
 from ckptd.discovery.trainings import Trainings, counts_progress
 from ckptd.discovery.unfinished import unfinished_saves
+from ckptd.discovery.verdicts import Verdicts
+from ckptd.model.explanation import EntryVerdict, Explanation, ScoreOrigin
 from ckptd.model.layout import CAPTURED, locate
 from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.sighting import History, Sighting
@@ -113,6 +115,26 @@ class Scanner:
                 self.scorer.rest()
         return run
 
+    def explain(
+        self, policy: Policy, sightings: Mapping[str, Sighting], histories: Mapping[str, History], home: Path
+    ) -> Explanation:
+        """Scan, and say what each entry was taken for, and where each score came from."""
+        self.reader.begin(policy.weights_key, home)
+        self.settling.begin(policy.settle_for, remote=False)
+        scan = _Scan(self, home, policy, Timeline(sightings, histories, False), set())
+        try:
+            run, entries = scan.verdicts()
+        except OSError as error:
+            why = f"it cannot be read: {describe(error)}"
+            return Explanation(path=self.run, entries=(EntryVerdict(path=".", is_checkpoint=False, why=why),))
+        scores = tuple(
+            ScoreOrigin(checkpoint=each.name, metric=name, score=each.metrics[name], origin=origin)
+            for each in run.checkpoints
+            for name, origin in each.score_origins.items()
+        )
+        logs = self.scorer.log_verdicts() if self.scorer else ()
+        return Explanation(path=self.run, entries=entries, logs=logs, scores=scores)
+
     def dump_cache(self) -> object | None:
         """What a later process can start from, fit for JSON. None if that has not changed."""
         return self.reader.dump()
@@ -132,10 +154,20 @@ class _Scan:
         self.exclusions = Exclusions(scanner.root, scanner.run, policy)
         self.built: dict[str, BuiltCheckpoint] = {}
         self.is_data = False
+        # By a family's key, why its files are not one training's saves.
+        self.no_series: dict[str, str] = {}
 
     def run(self, read_logs: bool) -> Run:
         places = list_places(str(self.path), str(self.home), self.exclusions, self.policy)
+        return self._run(places, self._assemble(places), read_logs)
+
+    def verdicts(self) -> tuple[Run, tuple[EntryVerdict, ...]]:
+        places = list_places(str(self.path), str(self.home), self.exclusions, self.policy)
         found = self._assemble(places)
+        run, averages = self._run(places, found, True), own_averages(self.scanner.records, places)
+        return run, Verdicts(run, found, self.exclusions, self.no_series, averages).of(places)
+
+    def _run(self, places: list[Place], found: SeriesFinder, read_logs: bool) -> Run:
         saves = {save.item.entry.name: save for group in found.series for save in group.saves}
         views = self._views(found.series, places)
         unfinished = (each for trainer, view in views for each in trainer.unfinished(view).items())
@@ -151,7 +183,7 @@ class _Scan:
             else ScoredRun(series=series, sightings=self.timeline.sightings)
         )
         self.timeline.sightings = scored.sightings
-        series, warnings, hints = self._by_training(found.series, scored, read_logs)
+        series, warnings = self._by_training(found.series, scored, read_logs)
         main = views[0] if views else None
 
         pointers = self._pointers(places, saves, scored.log_files)
@@ -187,7 +219,7 @@ class _Scan:
             rotation_setting=main[0].rotation_setting if main else "",
             loose=loose,
             warnings=(*warnings, *(scored.warnings if series else ())),
-            hints=(*hints, *hints_of(self.path, self.policy, found, loose)),
+            hints=(*self.no_series.values(), *hints_of(self.path, self.policy, found, loose)),
             doubt=scored.doubt,
             log_directories=scored.log_directories,
             log_files=scored.log_files,
@@ -277,12 +309,12 @@ class _Scan:
 
     def _by_training(
         self, groups: Sequence[Group], scored: ScoredRun, compare: bool
-    ) -> tuple[tuple[Series, ...], list[str], list[str]]:
-        """The series that are one training's saves, with warnings, and hints about the files that are not."""
+    ) -> tuple[tuple[Series, ...], list[str]]:
+        """The series that are one training's saves, with warnings. The others go to `no_series`."""
         parts = defaultdict(list)
         for each in scored.series:
             parts[each.key].append(each)
-        series, hints = [], []
+        series = []
         warnings: list[str] = []
         for group in groups:
             is_progress = not compare or self._counts_progress(group, scored.matched)
@@ -290,12 +322,12 @@ class _Scan:
             if compare:
                 trainings.compare_new_saves(self._locate, self.policy.weights_key)
             if hint := trainings.why_no_series():
-                hints.append(hint)
+                self.no_series[group.key] = hint
                 continue
             split, others = trainings.split()
             series += split
             warnings += (*rewind_warnings(parts[group.key]), *others)
-        return tuple(series), warnings, hints
+        return tuple(series), warnings
 
     def _counts_progress(self, group: Group, matched: Collection[str]) -> bool:
         """Whether a pattern, a word, a log or a stored counter shows that the number in the names does."""

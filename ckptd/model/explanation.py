@@ -1,5 +1,7 @@
 """How a run was understood, for `ckptd plan --explain`. Paths are relative to the run."""
 
+from pathlib import Path
+
 from msgspec import Struct
 
 
@@ -22,21 +24,16 @@ class LogVerdict(Struct, frozen=True, kw_only=True):
 
 
 class ScoreOrigin(Struct, frozen=True, kw_only=True):
-    """Where one score of one checkpoint came from."""
-
     checkpoint: str
     metric: str
-    file: str
-    # None in a format that has no lines, such as an event file or the checkpoint itself.
-    line: int | None = None
-    # The log's counter, by the name that it has there, and its value in that row.
-    counter: str = ""
-    count: float | None = None
-    # How the row was tied to the checkpoint, where that is not by an equal number.
-    note: str = ""
+    score: float
+    # In words: "log.csv, line 7, epoch 3".
+    origin: str
 
 
 class Explanation(Struct, frozen=True, kw_only=True):
+    # The run, or a directory in which none was found.
+    path: Path
     entries: tuple[EntryVerdict, ...] = ()
     logs: tuple[LogVerdict, ...] = ()
     scores: tuple[ScoreOrigin, ...] = ()

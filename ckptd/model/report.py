@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ckptd.model.explanation import Explanation
+
 
 class CheckpointReport(Struct, frozen=True, kw_only=True):
     path: Path
@@ -84,3 +86,5 @@ class Report(Struct, frozen=True, kw_only=True):
     runs: list[RunReport]
     # What concerns no one run.
     warnings: list[str]
+    # Only with `--explain`.
+    explanations: list[Explanation] = []

@@ -3,7 +3,7 @@
 import glob
 import os
 import stat
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from ckptd.config.sources import MetricSource
@@ -11,6 +11,7 @@ from ckptd.discovery.scores.clues import Logs
 from ckptd.discovery.scores.finding import DATABASE, MAX_LOGS, LogFinder
 from ckptd.discovery.scores.log import Log
 from ckptd.discovery.scores.shared_logs import SharedLogs
+from ckptd.model.explanation import LogVerdict
 
 # While nothing is ranked by a score, a larger log is not worth the time that its first read takes.
 MAX_UNASKED_BYTES = 4 << 20
@@ -33,6 +34,8 @@ class LogSet:
         self.directories: tuple[Path, ...] = ()
         # Logs and directories that are there, but could not be read.
         self.failures: dict[LogKey, str] = {}
+        # Why each of the others that were found was not read.
+        self._unread: dict[LogKey, str] = {}
         self.warnings: list[str] = []
 
     def refresh(
@@ -45,7 +48,7 @@ class LogSet:
         span: tuple[float, float],
     ) -> None:
         """`wanted` holds the metrics that are ranked by, and `span` the oldest and the newest save's time."""
-        self.warnings, ranked = [], bool(wanted)
+        self.warnings, self._unread, ranked = [], {}, bool(wanted)
         paths, places = self._finder.find(logs.directories if logs.usable else (), own)
         self.failures = {(Path(each.filename), None): str(each.strerror) for each in self._finder.errors}
         if logs.usable:
@@ -70,7 +73,7 @@ class LogSet:
                 if log := self._current(entry, known.get(entry), numbers, ranked):
                     self._followed[entry] = log
             except (FileNotFoundError, NotADirectoryError):
-                continue
+                self._unread[entry] = "it does not exist"
             except OSError as error:
                 self.failures[entry] = str(error.strerror)
         read = {path: self._followed[path, None] for path in shared if (path, None) in self._followed}
@@ -91,6 +94,19 @@ class LogSet:
             if each != self._run and each.name != DATABASE and self._finder.may_read(each)
         )
 
+    def verdicts(self) -> Iterator[LogVerdict]:
+        """What came of each log that the last refresh found."""
+        for entry in dict.fromkeys((*self.found, *self.failures)):
+            path = os.path.relpath(entry[0], self._run)
+            if log := self._followed.get(entry):
+                names = sorted({key.name for key in (*log.segments, *log.labelled)})
+                note = log.problem if entry in self.logs else "nothing shows that it measured this run"
+                yield LogVerdict(path=path, is_read=True, metrics=tuple(names), note=note)
+            else:
+                yield LogVerdict(
+                    path=path, is_read=False, note=self._unread.get(entry) or self.failures[entry]
+                )
+
     def _matches(self, source: MetricSource) -> list[Path]:
         names = [source.file]
         if glob.has_magic(source.file) and not os.path.lexists(self._run / source.file):
@@ -109,12 +125,15 @@ class LogSet:
         if not stat.S_ISREG(status.st_mode):
             if source:
                 self.warnings.append(f"{path}, from [[watch.metrics]], is not a regular file")
+            self._unread[entry] = "it is not a regular file"
             return None
         if not ranked and log is None and status.st_size > MAX_UNASKED_BYTES:
+            self._unread[entry] = "it is large, and nothing is ranked by a score"
             return None
         if (target := self._finder.target(path)) is None:
             if ranked:
                 self.warnings.append(f"{path} is not read, since it leads out of the watched directory")
+            self._unread[entry] = "it leads out of the watched directory"
             return None
         if log is None or log.tail.path != target:
             log = Log(target, source, part)

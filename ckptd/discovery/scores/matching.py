@@ -25,7 +25,8 @@ class Match(Struct, kw_only=True):
     counters: tuple[str, ...]
     ends_with_the_saves: bool = False
     values: dict[int, float] = {}
-    # Where each value is: the file, the line or 0, and the number in the log's counter.
+    # The counter's name in the log, and for each value the file, the line or 0, and that counter's number.
+    column: str = ""
     places: dict[int, tuple[str, int, float | None]] = {}
     # The log has a row for these, but no one value.
     unclear: dict[int, Unclear] = {}
@@ -44,11 +45,7 @@ class Match(Struct, kw_only=True):
 
     def origin(self, index: int) -> str:
         file, line, row = self.places[index]
-        place = (
-            "which names it"
-            if row is None
-            else f"{self.alignment.counter.replace('line', 'value')} {row:.15g}"
-        )
+        place = "which names it" if row is None else f"{self.column} {row:.15g}"
         return f"{file}, line {line}, {place}" if line else f"{file}, {place}"
 
     def disagreement(self, values: dict[int, float]) -> int | None:
@@ -61,6 +58,7 @@ def match_track(saves: Saves, source: ScoreSource, track: Track, alignment: Alig
     rows = [None if each is None else alignment.row(each) for each in numbers]
     order = SegmentOrder(track.parts, counter, saves, rows)
     match = Match(source=source, alignment=alignment, counters=track.key.counters)
+    match.column = "value" if counter == "line" else track.column_name(counter) or counter
     numbering = saves.numberings[alignment.number]
     match.ends_with_the_saves = 0 <= order.highs[-1] - alignment.row(numbering.top) <= 1
     placed = zip(reversed(rows), reversed(saves.all), strict=True)

@@ -19,6 +19,7 @@ from ckptd.discovery.scores.ownership import Ownership
 from ckptd.discovery.scores.saves import Saves, numbers_of
 from ckptd.discovery.scores.score_files import ScoreFiles
 from ckptd.discovery.scores.source import configured_name, is_trackers, source_name, sources_of
+from ckptd.model.explanation import LogVerdict
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.sighting import Sighting
@@ -96,6 +97,9 @@ class Scorer:
                 log.tail.forget()
         assert self._last is not None
         return replace(self._last[1], sightings=dict(self._last[1].sightings))
+
+    def log_verdicts(self) -> tuple[LogVerdict, ...]:
+        return tuple(self._log_set.verdicts())
 
     def rest(self) -> None:
         """Forget the last result, unless working it out again would read a log from its start."""
