@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptd.config.roots import Root
-from ckptd.daemon.controller import RETRY_AFTER, RunController
+from ckptd.daemon.controller import RunController
 from ckptd.daemon.events import Events
+from ckptd.daemon.next_pass import RETRY_AFTER
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.schedule import BEHIND_EVENTS, Schedule, jittered, poll_interval
 from ckptd.discovery import References
@@ -245,10 +246,10 @@ class Reconciler:
     def _reschedule(self, controller: RunController) -> None:
         path = controller.path
         self.unfinished.discard(path)
-        if controller.next_pass_in is not None:
-            self.schedule.after(path, controller.next_pass_in)
-            if controller.unfinished and self._shared.once:
-                self._waits[path] = self._waits.get(path, 0) + bool(controller.next_pass_in)
+        if controller.next_pass.seconds is not None:
+            self.schedule.after(path, controller.next_pass.seconds)
+            if controller.next_pass.unfinished and self._shared.once:
+                self._waits[path] = self._waits.get(path, 0) + bool(controller.next_pass.seconds)
                 if self._waits[path] <= _MAX_WAITS:
                     self.unfinished.add(path)
         quiet_for = time.monotonic() - self._changed_at.get(path, time.monotonic())

@@ -11,13 +11,13 @@ from ckptd.model.text import counted
 RoleKind = Literal["acting", "standing by", "conflict", "skipped", "undecided"]
 
 
-class Role(NamedTuple):
+class RunRole(NamedTuple):
     kind: RoleKind
     checkpoints: int = 0
     conflict: str = ""
 
 
-def refuse_if_all_held(roles: Sequence[Role]) -> None:
+def refuse_if_all_held(roles: Sequence[RunRole]) -> None:
     """A daemon whose policy applies nowhere must not look as if it did."""
     held = [each for each in roles if each.conflict]
     if held and all(each.kind in ("conflict", "skipped") for each in roles):

@@ -19,7 +19,7 @@ from ckptd.daemon.executors.local import LocalExecutor
 from ckptd.daemon.executors.protocol import Executor
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.reconciler import Shared
-from ckptd.daemon.roles import Role, refuse_if_all_held
+from ckptd.daemon.roles import RunRole, refuse_if_all_held
 from ckptd.daemon.watcher import TICK, Watcher
 from ckptd.model.errors import CkptdError
 from ckptd.survey.survey import Survey
@@ -102,7 +102,7 @@ class Supervisor:
         )
         return [survey for survey in found if survey.plan.decisions]
 
-    def roles(self) -> list[Role]:
+    def roles(self) -> list[RunRole]:
         return [role for watcher in list(self.watchers.values()) for role in watcher.roles()]
 
     def run(self, monitors: Sequence[Monitor] = ()) -> int:

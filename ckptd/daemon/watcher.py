@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptd.config.roots import Root
-from ckptd.daemon.controller import RETRY_AFTER
 from ckptd.daemon.events import Level
+from ckptd.daemon.next_pass import RETRY_AFTER
 from ckptd.daemon.observer import Changes, RootObserver
 from ckptd.daemon.reconciler import Reconciler, Shared
-from ckptd.daemon.roles import Role
+from ckptd.daemon.roles import RunRole
 from ckptd.daemon.schedule import BEHIND_EVENTS, jittered
 from ckptd.discovery import References, find_runs, run_of
 from ckptd.model.errors import explained
@@ -43,7 +43,7 @@ class Watcher(threading.Thread):
         # For `--once`, when it has ended: whether some work failed, and how it left the runs.
         self.failed = False
         self.last_surveys: list[Survey] = []
-        self._last_roles: list[Role] | None = None
+        self._last_roles: list[RunRole] | None = None
         # What is in force at the root, as last announced.
         self.policy = root.policy
         self._announce = True
@@ -71,12 +71,12 @@ class Watcher(threading.Thread):
         self._announce |= announce
         self.wake()
 
-    def roles(self) -> list[Role]:
+    def roles(self) -> list[RunRole]:
         """One for each run, and for each directory that could not be looked into. Safe on any thread."""
         if self._last_roles is not None:
             return self._last_roles
         roles = [each.role for each in list(self.reconciler.controllers.values())]
-        return [*filter(None, roles), *[Role("skipped")] * len(self._troubles)]
+        return [*filter(None, roles), *[RunRole("skipped")] * len(self._troubles)]
 
     def _beat(self) -> bool:
         self.beat_at = time.monotonic()

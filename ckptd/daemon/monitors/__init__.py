@@ -18,7 +18,7 @@ def monitors_for(supervisor: Supervisor) -> list[Monitor]:
     monitors.append(HookRunner(supervisor))
     prometheus = supervisor.setup.config.prometheus
     if prometheus.textfile or prometheus.port:
-        from ckptd.daemon.monitors.prometheus import Exporter
+        from ckptd.daemon.monitors.prometheus import PrometheusMonitor
 
-        monitors.append(Exporter(supervisor, prometheus))
+        monitors.append(PrometheusMonitor(supervisor, prometheus))
     return monitors

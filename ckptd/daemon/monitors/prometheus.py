@@ -44,7 +44,7 @@ def _public_name(path: Path) -> str:
 class _PublicView:
     """The metrics as the port shows them, which every user of this host can reach."""
 
-    def __init__(self, exporter: "Exporter", supervisor: Supervisor) -> None:
+    def __init__(self, exporter: "PrometheusMonitor", supervisor: Supervisor) -> None:
         self._exporter = exporter
         self._supervisor = supervisor
         self._names: dict[Path, str] = {}
@@ -67,7 +67,7 @@ class _PublicView:
         return metrics
 
 
-class Exporter:
+class PrometheusMonitor:
     def __init__(self, supervisor: Supervisor, config: Prometheus) -> None:
         self._supervisor = supervisor
         # One node_exporter may gather the files of many users' daemons, and refuses equal series.

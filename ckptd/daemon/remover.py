@@ -1,0 +1,124 @@
+"""Carries out what a plan says of checkpoints and the trash: holds, purges, removals and slimming."""
+
+import time
+
+from ckptd.daemon.lease import RunLease
+from ckptd.daemon.next_pass import RETRY_AFTER, NextPass
+from ckptd.daemon.run_log import RunLog
+from ckptd.model.context import FailedWrite
+from ckptd.model.errors import NO_ROOM, explained
+from ckptd.model.plan import Decision, Plan
+from ckptd.model.run import Run
+from ckptd.model.stored import Obstacle, TrashEntry
+from ckptd.store import held, locks, removal, trash
+from ckptd.store.directory import Directory
+from ckptd.survey.survey import Survey
+from ckptd.survey.surveyor import Surveyor
+
+
+class Remover:
+    def __init__(self, surveyor: Surveyor, lease: RunLease, log: RunLog, next_pass: NextPass) -> None:
+        self._surveyor, self._facts = surveyor, surveyor.facts
+        self._lease, self._log, self._next_pass = lease, log, next_pass
+        # A write that found the disk full since the last look.
+        self.failed_write: FailedWrite | None = None
+        self._first_pass_announced_at: float | None = None
+
+    def carry_out(self, directory: Directory, survey: Survey) -> set[str]:
+        """Returns the names of the checkpoints that it changed."""
+        self._hold(directory, survey.plan)
+        self._purge(directory, survey.plan)
+        return self._remove_all(directory, survey)
+
+    def recover(self, directory: Directory) -> None:
+        try:
+            with locks.editing(directory):
+                trash.recover(directory)
+            self._log.forget("trash")
+        except OSError as error:
+            self._trash_failed(error)
+
+    def _trash_failed(self, error: OSError) -> None:
+        reason = f"{explained(error)}; it will be tried again"
+        self._log.say_once("trash", "warning", "trash not emptied", reason=reason)
+        self._next_pass.within(RETRY_AFTER)
+
+    def _hold(self, directory: Directory, plan: Plan) -> None:
+        try:
+            held.synchronise(directory, plan)
+        except FileNotFoundError:
+            self._next_pass.within(0.0, unfinished=True)
+        except OSError as error:
+            self._log.say_once("hold", "warning", "hold failed", reason=explained(error))
+
+    def _purge(self, directory: Directory, plan: Plan) -> None:
+        """An entry that cannot be deleted does not hold up the others."""
+        for each in plan.purges:
+            try:
+                with locks.editing(directory):
+                    purged = trash.purge(directory, each.entry, each.reason)
+            except OSError as error:
+                self._trash_failed(error)
+                continue
+            self._next_pass.within(0.0, unfinished=True)
+            if purged:
+                path = str(plan.run.locate(each.entry.path))
+                self._log.say("info", "purge", checkpoint=path, reason=each.reason, bytes=each.entry.frees)
+
+    def _remove_all(self, directory: Directory, survey: Survey) -> set[str]:
+        plan, first_pass_at = survey.plan, survey.context.facts.first_pass_at
+        if any(each.remove or each.slim for each in plan.decisions) and self._surveyor.has_new_references():
+            self._next_pass.within(0.0, unfinished=True)
+            return set()
+        if first_pass_at != self._first_pass_announced_at and any(each.first_pass for each in plan.removals):
+            self._first_pass_announced_at = first_pass_at
+            self._log.first_pass(plan)
+        gone = set()
+        for decision in plan.decisions:
+            if (decision.remove and not decision.waits_for) or (
+                decision.slim and decision.checkpoint.optimizer_members
+            ):
+                try:
+                    entry = removal.entry_for(decision, self._facts.current)
+                    if self.remove(directory, plan.run, decision, entry):
+                        gone.add(decision.checkpoint.name)
+                except OSError as error:
+                    if error.errno not in NO_ROOM:
+                        raise
+                    # The next plan knows of it, and makes room.
+                    self.failed_write = FailedWrite()
+                    repeated = survey.context.failed_write is not None
+                    self._next_pass.within(RETRY_AFTER if repeated else 0.0, unfinished=not repeated)
+                    break
+        if gone:
+            self._next_pass.within(0.0, unfinished=True)
+            removed = gone & {each.checkpoint.name for each in plan.removals}
+            sightings = self._facts.current.sightings
+            self._facts.update(
+                sightings={name: each for name, each in sightings.items() if name not in removed}
+            )
+        return gone
+
+    def remove(
+        self, directory: Directory, run: Run, decision: Decision, entry: TrashEntry, replacement: str = ""
+    ) -> bool:
+        """Returns False if a last look shows that it must wait."""
+        topic = f"obstacle {entry.name}"
+        # A pass that a hung mount has held up may have outlasted the lease.
+        if not self._lease.still_holds(directory):
+            self._next_pass.within(0.0, unfinished=True)
+            return False
+        if obstacle := removal.remove(directory, decision, entry, replacement):
+            self._log.say_once(
+                topic, "info", "removal waits", **self._log.about(decision.checkpoint), reason=obstacle
+            )
+            self._next_pass.within(RETRY_AFTER)
+            obstacles = self._facts.current.obstacles
+            since = obstacles[entry.name].since if entry.name in obstacles else time.time()
+            self._facts.update(obstacles=obstacles | {entry.name: Obstacle(obstacle, since)})
+            return False
+        self._log.forget(topic)
+        self._log.removed(decision, entry)
+        if decision.slim:
+            removal.mark_newest(directory, max(run.checkpoints, key=lambda each: each.time))
+        return True

@@ -1,0 +1,75 @@
+"""Keeps a run's home in order: its permissions, its layout, and what earlier daemons left in it."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from ckptd.config.policy import Policy
+from ckptd.daemon.queue import Queue
+from ckptd.daemon.run_log import RunLog
+from ckptd.model.errors import CkptdError
+from ckptd.model.layout import AVERAGED
+from ckptd.model.run import State
+from ckptd.policy.averages import output_directory
+from ckptd.store import access, homes, locks, pin_copies, publishing, staging, state, upgrade
+from ckptd.store.directory import unless_full
+from ckptd.store.run_directory import RunDirectory
+from ckptd.survey.survey import Survey
+from ckptd.survey.surveyor import Surveyor, wants_home_beside
+
+
+class Upkeep:
+    def __init__(self, surveyor: Surveyor, queue: Queue, log: RunLog) -> None:
+        self._surveyor, self._queue, self._log = surveyor, queue, log
+        self._restricted_for: set[str] = set()
+
+    def forget(self) -> None:
+        """Another daemon may act on the run from now on."""
+        self._restricted_for = set()
+
+    def restrict(self, directory: RunDirectory, survey: Survey) -> None:
+        """Before anything is stored, close the state to those who cannot read where it comes from."""
+        run = survey.run
+        complete = [each for each in (*run.checkpoints, *run.loose) if each.state is State.COMPLETE]
+        # A change of mode is looked for only in the newest, which saves a look at every file in each pass.
+        newest = {series.checkpoints[-1].stamp for series in run.series if series.checkpoints}
+        new = [each for each in complete if each.stamp not in self._restricted_for or each.stamp in newest]
+        files = (run.locate(file.path) for each in new for file in each.files)
+        manifests = (Path(f"{output}.json") for output in survey.context.outputs)
+        access.restrict(directory, (*run.log_files, *files), manifests)
+        self._restricted_for = {each.stamp for each in complete}
+
+    def upgraded(self, directory: RunDirectory, survey: Survey, recorded: Policy) -> bool:
+        """Returns whether it has brought the first release's state into today's layout."""
+        with unless_full():
+            if not upgrade.is_due(directory):
+                homes.record(directory)
+                return False
+            if self._queue.in_flight(directory.path):
+                # A job that an earlier daemon left on the cluster writes to the old paths.
+                return False
+            names = {AVERAGED, *survey.policy.output_dirs, *recorded.output_dirs}
+            problem = upgrade.upgrade(
+                directory,
+                {output_directory(Path(), self._surveyor.relative, name) for name in names},
+                beside=wants_home_beside(survey.run, survey.policy),
+                oldest=min((each.time for each in survey.run.checkpoints), default=None),
+            )
+            if problem:
+                self._log.say(
+                    "warning", "home stays inside", reason=f"it cannot move beside the run: {problem}"
+                )
+        if (home := homes.existing_home(directory.path)) not in (None, directory.home_path):
+            self._log.say("info", "home moved", home=str(home))
+            return True
+        return not upgrade.is_due(directory)
+
+    def tidy(self, directory: RunDirectory, policy: Policy, below: Path) -> None:
+        """Finish or drop what an earlier daemon left half done."""
+        with unless_full(), locks.editing(directory):
+            state.sweep(directory)
+            pin_copies.sweep(directory)
+        staging.clean(directory, self._queue.adopt(staging.recorded(directory), below))
+        for name in policy.output_dirs:
+            path = output_directory(directory.home_path, self._surveyor.relative, name)
+            with suppress(FileNotFoundError, CkptdError), directory.output_directory(path) as place:
+                publishing.recover(place)
