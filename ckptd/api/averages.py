@@ -20,7 +20,7 @@ from ckptd.config.location import local_path
 from ckptd.config.policy import Policy
 from ckptd.config.validate import validate
 from ckptd.jobs.average_maker import AverageMaker, Candidate, Progress
-from ckptd.model.errors import CkptdError, CkptdWarning, SettingsError, UsageError
+from ckptd.model.errors import CkptdError, CkptdWarning, UsageError
 from ckptd.model.jobs import Outcome, Recipe
 from ckptd.model.run import Contents, Export, ExportType
 from ckptd.model.stored import Manifest
@@ -100,12 +100,7 @@ def average(
         "max_shard_size": max_shard_size,
     }
     given = {"average": [{key: value for key, value in table.items() if value is not None}]}
-    try:
-        policy = validate(
-            Policy, given | {"evaluate": evaluate, "weights_key": weights_key}, None
-        ).completed()
-    except SettingsError as error:
-        raise UsageError(error.by_flags) from None
+    policy = validate(Policy, given | {"evaluate": evaluate, "weights_key": weights_key}, None).completed()
     settings = policy.averages[0]
 
     candidates = [] if runs else average_inputs.from_files(sources, settings)

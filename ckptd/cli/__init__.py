@@ -17,7 +17,7 @@ import click
 
 from ckptd.cli.examples import epilog
 from ckptd.cli.options import verbosity_options
-from ckptd.model.errors import CkptdError, UsageError, explained
+from ckptd.model.errors import CkptdError, SettingsError, UsageError, explained
 from ckptd.model.text import printable
 
 # Each name is a command, and the module of this package that holds it.
@@ -71,7 +71,8 @@ def _exits() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (CkptdError, OSError) as error:
-        for line in explained(error).split("\n"):
+        message = error.by_flags if isinstance(error, SettingsError) else explained(error)
+        for line in message.split("\n"):
             click.echo(f"ckptd: {printable(line)}", err=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)
 

@@ -178,7 +178,7 @@ class Root:
         try:
             return (validate(Policy, table, origin) if table else Policy.model_construct()).completed()
         except SettingsError as error:
-            raise UsageError(error.by_flags if origin is None else f"{origin}: {error}") from None
+            raise (error if origin is None else UsageError(f"{origin}: {error}")) from None
 
 
 def _is_home_of(run: Path) -> bool:

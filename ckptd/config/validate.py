@@ -58,7 +58,7 @@ def validate(
             if origin is not None:
                 problems.setdefault(": ".join(filter(None, (str(origin), ".".join(keys)))), text)
             elif isinstance(cause := error.get("ctx", {}).get("error"), SettingsError):
-                problems.setdefault("", cause.by_flags)
+                raise cause from None
             else:
                 problems.setdefault(f"--{keys[-1].replace('_', '-')}" if keys else "", text)
         lines = [f"{where}: {text}" if where else text for where, text in problems.items()]

@@ -13,7 +13,7 @@ class UsageError(CkptdError, ValueError):
     """The call or the config is wrong. The command line exits with status 2."""
 
 
-class SettingsError(ValueError):
+class SettingsError(UsageError):
     """Settings that do not go together. It can be told by their keys in a config, or by their flags."""
 
     def __init__(self, by_keys: str, by_flags: str) -> None:
