@@ -88,8 +88,8 @@ def about_alternatives(source: ScoreSource, name: str, names: Sequence[str], usa
     if unplaced := [each for each in names if each not in usable]:
         others = " or ".join(each for each in names if each in usable)
         return (
-            f"{start}, and nothing shows at which step each {unplaced[0]} was measured. Print the step on its "
-            f"line, or rank by {others} if that is what you mean"
+            f"{start}, and nothing shows at which step each {unplaced[0]} was measured. Print the step "
+            f"on its line, or rank by {others} if that is what you mean"
         )
     return f"{start}: rank by {' or '.join(names[:8])}"
 
