@@ -164,7 +164,7 @@ class SlurmExecutor:
             "ntasks": 1,
             "time": math.ceil(self.timeout / 60) or False,
             **self._options,
-            "chdir": run.path / order.staging,
+            "chdir": run.locate(order.staging),
             # Slurm would read the run's path as a pattern, so the script opens the log itself.
             "output": os.devnull,
             # The daemon retries by itself, with a fresh plan and a fresh staging directory.
