@@ -3,7 +3,7 @@
 import errno
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -94,17 +94,22 @@ def _non_finite(tensors: Mapping[str, Tensor], limit: int | None) -> dict[str, N
 
 def zeroed(tensors: Mapping[str, Tensor]) -> str:
     """The problem, if all weights are zeros, or all in one shard. Blocks that were never written read so."""
-    weights = [tensor for tensor in tensors.values() if _is_weight(tensor) and tensor.nbytes]
-    if weights and all(map(is_zero, weights)):
+
+    def are_zeros(group: Iterable[Tensor]) -> bool:
+        weights = (tensor for tensor in group if _is_weight(tensor) and tensor.nbytes)
+        first = next(weights, None)
+        return first is not None and is_zero(first) and all(map(is_zero, weights))
+
+    if are_zeros(tensors.values()):
         return "its weights are all zeros"
     by_file = defaultdict(list)
-    for tensor in weights:
-        if isinstance(tensor, StoredTensor) and type(tensor.blob) is InputFile:
-            by_file[tensor.blob.path].append(tensor)
-    for path, held in by_file.items() if len(by_file) > 1 else ():
+    for tensor in tensors.values():
+        if type(tensor) is StoredTensor and type(tensor.blob) is InputFile:
+            by_file[tensor.blob].append(tensor)
+    for file, held in by_file.items() if len(by_file) > 1 else ():
         # A small shard may hold only biases, and those can be zero in a sound model.
-        if any(len(tensor.shape) > 1 for tensor in held) and all(map(is_zero, held)):
-            return f"the weights in {printable(path.name)} are all zeros"
+        if any(len(tensor.shape) > 1 and _is_weight(tensor) for tensor in held) and are_zeros(held):
+            return f"the weights in {printable(file.path.name)} are all zeros"
     return ""
 
 
