@@ -7,7 +7,7 @@ from tests.trainers.process import Script
 @pytest.fixture(scope="module")
 def script(request):
     """The process of the script that the test module names in `SCRIPT`."""
-    script = Script(request.module.SCRIPT)
+    script = Script(request.module.SCRIPT, getattr(request.module, "HIDDEN", ()))
     yield script
     script.close()
 

@@ -3,13 +3,15 @@
 import importlib
 import multiprocessing
 import os
+import sys
 import traceback
 
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "KERAS_BACKEND": "tensorflow"}
 
 
-def _serve(script, pipe):
+def _serve(script, hidden, pipe):
     os.environ.update(_ENVIRONMENT)
+    sys.modules.update(dict.fromkeys(hidden))
     module = importlib.import_module(f"tests.trainers.scripts.{script}")
 
     def saved(step, weights):
@@ -29,8 +31,9 @@ def _serve(script, pipe):
 class Script:
     """Calls the functions of a module in `scripts/`. All but `load` get `saved`, to call after each save."""
 
-    def __init__(self, name):
-        self._name = name
+    def __init__(self, name, hidden=()):
+        """`hidden` names packages that the trainer does not need, but takes seconds to import if it can."""
+        self._name, self._hidden = name, hidden
         self._process = None
 
     def call(self, function, *arguments, on_save=None, **options):
@@ -38,7 +41,7 @@ class Script:
         if self._process is None:
             context = multiprocessing.get_context("spawn")
             self._pipe, theirs = context.Pipe()
-            self._process = context.Process(target=_serve, args=(self._name, theirs))
+            self._process = context.Process(target=_serve, args=(self._name, self._hidden, theirs))
             self._process.start()
             theirs.close()
         try:
