@@ -24,6 +24,7 @@ from ckptd.discovery.words import (
     names_only_training_state,
     names_training_state,
     suffix_of,
+    words_of,
 )
 from ckptd.model.run import State
 
@@ -57,6 +58,11 @@ class Group(Struct):
     @property
     def key(self) -> str:
         return self.family.key
+
+    @property
+    def pattern(self) -> str:
+        """The `pattern` that would claim it. That matches a name, without its directory."""
+        return self.key.rstrip("/").rpartition("/")[2]
 
 
 class SeriesFinder:
@@ -112,7 +118,9 @@ class SeriesFinder:
             if is_directory and (key, False) in groups:
                 group.family.key += "/"
         self._classify(groups.values())
-        self.series = [group for group in self.series if not self._is_alias(group)]
+        for slot, group in list(groups.items()):
+            if group.saves and self._is_copy_of_best(group):
+                self.series.remove(groups.pop(slot))
         for place in places if self.series else ():
             self._add_state_directories(place)
         taken = {
@@ -125,11 +133,11 @@ class SeriesFinder:
             group for group in groups.values() if taken.isdisjoint(entry.name for _, entry in group.members)
         ]
 
-    def _is_alias(self, group: Group) -> bool:
+    def _is_copy_of_best(self, group: Group) -> bool:
         """A lone `best_acc_epoch_4.pth` beside a series is a copy that its trainer replaces."""
         if len(group.members) > 1 or group.family.claimed or group.key in self._known_keys:
             return False
-        return is_alias(group.key) and not all(is_alias(each.key) for each in self.series)
+        return "best" in words_of(group.key) and not all(is_alias(each.key) for each in self.series)
 
     def _stepless(self, directories: dict[str, Entry]) -> list[Family]:
         by_key: defaultdict[str, dict[str, Entry]] = defaultdict(dict)

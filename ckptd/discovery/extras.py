@@ -97,11 +97,11 @@ def hints_of(run: Path, policy: Policy, assembly: SeriesFinder, loose: Sequence[
         return hints + _join_hints(run, policy)
     hints += [
         f"{group.key} holds tensors, but none named as a model's weights are: if these are checkpoints, set "
-        f'weights_key to the key that holds the weights, or pattern = "{group.key}"'
+        f'weights_key to the key that holds the weights, or pattern = "{group.pattern}"'
         for group in assembly.weightless[:3]
     ]
     hints += [
-        f'{group.key} is in no format that ckptd knows: pattern = "{group.key}" would apply retention to it'
+        f'{group.key} is in no format that ckptd knows: pattern = "{group.pattern}" would prune it'
         for group in assembly.unknown_format[:3]
     ]
     # Several files that differ in a number are folds or seeds, and a config marks an exported model.

@@ -19,7 +19,7 @@ from ckptd.model.layout import is_state
 from ckptd.model.run import File, State
 
 # Raise it whenever a format or a trainer would read an unchanged file differently.
-CACHE_VERSION = 8
+CACHE_VERSION = 9
 
 Signature = tuple[tuple[str, int, int], ...]
 

@@ -19,6 +19,7 @@ from ckptd.discovery.trainers.base import InspectedSave, Notes
 from ckptd.discovery.words import TENSOR_SUFFIXES, may_hold_tensors
 from ckptd.formats import Inspection
 from ckptd.formats.files import InputFile
+from ckptd.formats.orbax import ORBAX_RECORD
 from ckptd.formats.ranks import has_rank_file
 from ckptd.model.errors import DamagedError
 from ckptd.model.run import File, State, stamp_of
@@ -133,9 +134,15 @@ def _inspect_directory(
         for file in files
         if has_rank_file([inside(file).rpartition("/")[2]], "dcp", "verl")
     }
+    # Orbax's directories are one part each, with all that lies below them.
+    trees = sorted(
+        inside(file).removesuffix(ORBAX_RECORD) for file in files if file.path.endswith(f"/{ORBAX_RECORD}")
+    )[:MAX_FILES_READ]
+    shared |= {tree[:-1] for tree in trees}
     parts: defaultdict[str, list[File]] = defaultdict(list)
     for file in files:
         directory, _, name = inside(file).rpartition("/")
+        directory = next((tree[:-1] for tree in trees if inside(file).startswith(tree)), directory)
         if directory in shared or may_hold_tensors(name):
             parts[directory if directory in shared else inside(file)].append(file)
     largest = sorted(parts, key=lambda name: (-sum(file.size for file in parts[name]), name))[:MAX_FILES_READ]
@@ -145,7 +152,9 @@ def _inspect_directory(
         file
         for name in models
         for file in parts[name]
-        if name not in shared or file.path.rpartition("/")[2] in found[name].weight_files
+        if name not in shared
+        or f"{name}/" in trees
+        or file.path.rpartition("/")[2] in found[name].weight_files
     ]
     for name, inspection in found.items():
         is_marker = inspection.format == UNKNOWN and not name.endswith(TENSOR_SUFFIXES) and name not in shared

@@ -48,6 +48,7 @@ class Trainings:
         self, group: Group, parts: Sequence[Series], sightings: dict[str, Sighting], *, is_progress: bool
     ) -> None:
         self._key, self._parts, self._sightings, self._is_progress = group.key, parts, sightings, is_progress
+        self._pattern = group.pattern
         self._inspections = {save.item.entry.name: save.item.reading.inspection for save in group.saves}
         self._whole = [[each for each in part.checkpoints if each.state is State.COMPLETE] for part in parts]
 
@@ -131,7 +132,9 @@ class Trainings:
 
     def _advice(self) -> str:
         """A pattern takes the step from the name, and so cannot help where that has none."""
-        return f'; if they are saves of one training, set pattern = "{self._key}"' * ("{step}" in self._key)
+        return f'; if they are saves of one training, set pattern = "{self._pattern}"' * (
+            "{step}" in self._key
+        )
 
     def split(self) -> tuple[list[Series], list[str]]:
         """Each model as a series of its own, and a warning for each that is not the newest."""

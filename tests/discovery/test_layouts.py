@@ -99,6 +99,21 @@ def test_orbax_directories_need_a_name_that_counts_progress(tmp_path, name, item
     assert len(scan(tmp_path).checkpoints) == 2 * found
 
 
+def test_orbax_trees_inside_a_plain_directory_are_its_parts(tmp_path):
+    for step in (1, 2):
+        orbax(tmp_path / f"step_{step}/actor", "")
+        orbax(tmp_path / f"step_{step}/critic", "", committed=step == 1)
+    assert states(scan(tmp_path)) == ["COMPLETE", "INCOMPLETE"]
+
+
+def test_the_newest_save_with_both_actor_and_critic_stays_beside_one_without(tmp_path):
+    for step in (10, 20, 30):
+        for part in ("actor", "critic")[: 1 if step == 30 else 2]:
+            save(tmp_path / f"global_step_{step}/{part}/model.pt", weights(step), ago=9000 - step)
+    (run,) = ckptd.plan(tmp_path, max_save=1).runs
+    assert [each.action for each in run.checkpoints] == ["remove", "keep", "keep"]
+
+
 def basicsr(run, *numbers):
     (run / "training_states").mkdir(parents=True, exist_ok=True)
     write(run / "train.log", "started\n")
