@@ -144,6 +144,12 @@ def test_equal_names_in_the_two_directories_are_one_save(tmp_path):
     assert [len(each.members) for each in scan(tmp_path).checkpoints] == [2, 2]
 
 
+def test_a_log_among_the_weights_still_scores_them(tmp_path):
+    basicsr(tmp_path, 1000, 2000)
+    write(tmp_path / "models/log.csv", "step,val_loss\n1000,0.5\n2000,0.25\n")
+    assert scores(scan(tmp_path, keep={"max_save": 1, "best_by": "val_loss"}), "val_loss") == [0.5, 0.25]
+
+
 @pytest.mark.parametrize(
     "other", ["optim/adam2.py", "models/.ckptd/pins.json", "models.ckptd/.ckptd/pins.json"]
 )
