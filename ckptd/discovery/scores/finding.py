@@ -9,7 +9,6 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ckptd.discovery.layout import holds_checkpoints
 from ckptd.metrics.names import SPLIT, names_a_score, words_of
 from ckptd.metrics.tensorboard import EVENT_FILE
 from ckptd.model.layout import AVERAGED, STATE, home_beside, is_home_name
@@ -106,7 +105,8 @@ class LogFinder:
         run, parent = self._run, self._run.parent
         yield from self._with_log_directories(run, _DEPTH, skip=own)
         for name in sorted(own):
-            if (run / name).parent != run or not CHECKPOINTS.fullmatch(name) or holds_checkpoints(name):
+            is_save = (run / name).parent == run and CHECKPOINTS.fullmatch(name) and re.search(r"\d", name)
+            if not is_save:
                 yield from self._with_log_directories(run / name.partition("/")[0], 1, skip=set())
         top = run
         if CHECKPOINTS.fullmatch(run.name) and parent != run:
