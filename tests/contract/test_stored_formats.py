@@ -8,6 +8,8 @@ losses 0.9, 0.1, 0.8, 0.2 and 0.7. The 3rd was pinned, and the log deleted after
 
 `home-1.tar.gz` has the files 1 to 4 under KEEP_TWO, with a home beside them. The 1st was pinned, and then
 deleted.
+
+`accumulator-2.tar.gz` has folded the files 1 to 3 under RUNNING_MEAN, and only the 3rd is left.
 """
 
 import os
@@ -32,6 +34,7 @@ average = [{ best = 2 }, { running = "mean" }]
 """
 
 KEEP_TWO = 'keep = { max_save = 2, trash_for = "5000 weeks" }'
+RUNNING_MEAN = 'keep = { max_save = 1, trash_for = 0 }\naverage = [{ running = "mean" }]'
 
 
 def unpack(name, tmp_path):
@@ -125,3 +128,10 @@ def test_a_home_in_format_1_opens_whole(tmp_path):
     assert (report.home, report.warnings, weight_of(report.averages[0].output)) == (beside(run), [], 3.5)
     assert [(each.in_run, weight_of(each.copy)) for each in report.pins] == [(False, 1)]
     assert [each.path.name for each, _ in trashes.restore(run)] == ["ckpt_2.pt"]
+
+
+def test_an_accumulator_in_version_2_goes_on(tmp_path):
+    run = unpack("accumulator-2", tmp_path)
+    save(run / "ckpt_9.pt", 9)
+    reconcile(run, RUNNING_MEAN)
+    assert (steps_in(run), weight_of(home_of(run) / "averaged/running.mean.pt")) == ([9], 3.75)
