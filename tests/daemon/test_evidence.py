@@ -90,7 +90,8 @@ def test_an_exclude_holds_wherever_the_watch_starts_and_through_inner_files(root
     (root / "ckptd.toml").write_text('exclude = ["paper"]')
     if inner:
         (root / "paper/ckptd.toml").write_text(inner)
-    passes = reconcile(root / start, max_save=1)
+    passes = reconcile(root / start, max_save=1, may_fail=True)
+    assert passes.failed == bool(start)
     assert (steps_in(run), passes.plans, passes.said("exclude")) == ([1, 2, 3], {}, bool(start))
     assert ckptd.latest(run).name == "ckpt_3.pt"
 

@@ -151,11 +151,11 @@ def test_a_home_whose_run_is_gone_keeps_pins_and_averages_and_its_trash_expires(
     reconcile(make_run(run, [1, 2, 3]), 'keep = { max_save = 2, trash_for = "1h" }')
     *_, copy = pinning.pin(run / "ckpt_2.pt")
     shutil.rmtree(run)
-    reconcile(tmp_path / watched)
+    assert reconcile(tmp_path / watched, may_fail=True).failed == (tmp_path / watched == run)
     assert len(trashes.find(run)) == 1
     [record] = beside(run).glob(".ckptd/trash/*/entry.json")
     record.write_text(record.read_text().replace('"expires": 1', '"expires": '))
-    assert len(reconcile(tmp_path / watched).seen("purge")) == 1
+    assert len(reconcile(tmp_path / watched, may_fail=True).seen("purge")) == 1
     assert (weight_of(copy), weight_of(ckptd.latest(run, average="last2")), run.exists()) == (2, 2.5, False)
     assert [each.copy for each in ckptd.plan(tmp_path / watched).runs[0].pins] == [copy]
 
