@@ -28,7 +28,7 @@ def test_a_trainer_writes_beneath_the_mount(watch, mount):
 
 
 def test_a_hung_mount_removes_nothing_and_stalls_no_other_watch(watch, mount, tmp_path):
-    hung, healthy = make_run(mount.beneath, [1, 2, 3]), tmp_path / "exp"
+    hung, healthy = make_run(mount.beneath / "run", [1, 2, 3]), tmp_path / "exp"
     healthy.mkdir()
     hook = f"[hooks]\non_average = {json.dumps(['touch', 'hooked'])}"
     config = write_config(tmp_path, watch_table(mount.point), watch_table(more=""), hook)
@@ -50,7 +50,7 @@ def test_a_hung_mount_removes_nothing_and_stalls_no_other_watch(watch, mount, tm
 
 
 def test_a_mount_that_hangs_from_the_start_stalls_no_other_watch(watch, mount, tmp_path):
-    hung, healthy = make_run(mount.beneath, [1, 2, 3]), make_run(tmp_path / "exp", [1, 2, 3])
+    hung, healthy = make_run(mount.beneath / "run", [1, 2, 3]), make_run(tmp_path / "exp", [1, 2, 3])
     mount.hang()
     daemon = watch("-c", write_config(tmp_path, watch_table(mount.point), watch_table()))
     daemon.wait_for(lambda: steps_in(healthy) == [2, 3], timeout=60)
@@ -60,7 +60,7 @@ def test_a_mount_that_hangs_from_the_start_stalls_no_other_watch(watch, mount, t
 
 
 def test_a_failing_mount_removes_nothing_until_it_is_back(watch, mount, tmp_path):
-    failing, healthy = make_run(mount.beneath, [1, 2, 3]), make_run(tmp_path / "exp", [1, 2])
+    failing, healthy = make_run(mount.beneath / "run", [1, 2, 3]), make_run(tmp_path / "exp", [1, 2])
     daemon = watch("-c", write_config(tmp_path, watch_table(mount.point), watch_table()))
     daemon.wait_for(lambda: steps_in(failing) == [2, 3])
 

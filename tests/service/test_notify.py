@@ -69,7 +69,7 @@ def test_journal_lines_carry_their_priority(tmp_path):
 
 @pytest.mark.slow
 def test_the_ping_stops_while_the_loop_hangs(watch, manager, mount, tmp_path):
-    run = make_run(mount.beneath, [1, 2, 3])
+    run = make_run(mount.beneath / "run", [1, 2, 3])
     daemon = watch("-c", write_config(tmp_path, watch_table(mount.point)), env=manager.environment())
     daemon.wait_for(lambda: steps_in(run) == [2, 3] and manager.pings > 1)
 
@@ -86,11 +86,11 @@ def test_the_ping_stops_while_the_loop_hangs(watch, manager, mount, tmp_path):
 
 @pytest.mark.slow
 def test_one_hung_watch_among_several_is_named_and_the_ping_goes_on(watch, manager, mount, tmp_path):
-    make_run(mount.beneath, [1, 2, 3])
+    make_run(mount.beneath / "run", [1, 2, 3])
     healthy = make_run(tmp_path / "exp", [1, 2])
     config = write_config(tmp_path, watch_table(mount.point), watch_table())
     daemon = watch("-c", config, env=manager.environment())
-    daemon.wait_for(lambda: steps_in(mount.beneath) == [2, 3])
+    daemon.wait_for(lambda: steps_in(mount.beneath / "run") == [2, 3])
 
     mount.hang()
     daemon.wait_for(lambda: manager.status.endswith(f"no answer from {mount.point}"))

@@ -86,7 +86,7 @@ def test_the_port_is_on_loopback_only_and_shows_no_private_path(open_directory, 
         port = probe.getsockname()[1]
     daemon = watch("-c", write_config(open_directory, watch_table("."), f"[prometheus]\nport = {port}"))
     daemon.wait_for(lambda: len(daemon.seen("remove")) == 2)
-    listening = psutil.Process(daemon.process.pid).net_connections()
+    listening = [each for each in psutil.net_connections() if each.pid == daemon.process.pid]
     assert [tuple(each.laddr) for each in listening] == [("127.0.0.1", port)]
     connection = HTTPConnection("127.0.0.1", port)
     connection.request("GET", "/metrics")
