@@ -105,9 +105,7 @@ class LogFinder:
         run, parent = self._run, self._run.parent
         yield from self._with_log_directories(run, _DEPTH, skip=own)
         for name in sorted(own):
-            is_save = (run / name).parent == run and CHECKPOINTS.fullmatch(name) and re.search(r"\d", name)
-            if not is_save:
-                yield from self._with_log_directories(run / name.partition("/")[0], 1, skip=set())
+            yield from self._with_log_directories(run / name.partition("/")[0], 1, skip=set())
         top = run
         if CHECKPOINTS.fullmatch(run.name) and parent != run:
             top = parent
