@@ -3,12 +3,14 @@
 import copy
 import math
 import statistics
+import sys
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+import ckptd
 from ckptd.averaging import average
 from ckptd.model.errors import CkptdError
 from tests.averaging.saving import SAVERS, accuracy, bits, load, network, save_all, task, training, wide_mean
@@ -337,3 +339,21 @@ def test_ordinary_tensors_have_no_role(tmp_path):
             wide_mean([state[name] for state in states]) if tensor.is_floating_point() else states[-1][name]
         )
         assert bits(tensor) == bits(expected)
+
+
+def test_a_soup_keeps_the_newest_mask_though_it_takes_the_best_first(tmp_path):
+    layer, states = nn.Linear(8, 8), []
+    for _ in range(3):
+        prune.l1_unstructured(layer, "weight", 0.3)
+        states.append(copy.deepcopy(layer.state_dict()))
+    run = tmp_path / "run"
+    run.mkdir()
+    for step, state in enumerate(states, 1):
+        torch.save(state, run / f"epoch_{step}.pt")
+    # The oldest scores best among the inputs, and every mixture better still.
+    script = "import re, sys; print(int((re.search(r'epoch_(.)', sys.argv[1]) or '00')[1]))"
+    evaluate = [sys.executable, "-c", script, "{checkpoint}"]
+    out = ckptd.average(
+        sorted(run.iterdir()), tmp_path / "soup.pt", soup="greedy", by="loss", evaluate=evaluate
+    )
+    assert torch.equal(load(out)["weight_mask"], states[-1]["weight_mask"])

@@ -98,3 +98,14 @@ def test_names_stay_text_in_the_table_and_the_plot(odd_name):
 def test_a_plot_that_cannot_be_drawn_says_why(file, status, words):
     assert words in ckptd("plan", make_run("run", [1, 2]), "--plot", file, status=status).stderr
     assert not os.path.exists(file)
+
+
+@pytest.mark.parametrize("spelling", ["({})", "{}-"])
+def test_a_spreadsheets_negative_number_is_named_and_never_read_as_positive(spelling):
+    run = make_run("run", [1, 2, 3])
+    (run / "log.csv").write_text(
+        "step,reward\n" + "".join(f"{n},{spelling.format(n / 4)}\n" for n in (1, 2, 3))
+    )
+    output = ckptd("plan", "run", "--max-save", 1, "--best-by", "reward").stdout
+    assert "Would remove nothing" in output
+    assert f"'{spelling.format(0.25)}' may hold" in output
