@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -60,10 +61,15 @@ def test_no_colour_odd_names_warnings_and_a_redirected_log(pane, odd_name):
 
 
 def test_a_second_watch_says_that_it_stands_by_and_counts_what_is_there(pane, watch):
-    make_run("exp/lightning_logs/version_0/checkpoints", [1, 2, 3])
-    watch(Path("exp").resolve()).wait_for_event("average")
-    pane.type("ckptd watch exp --max-save 1")
+    run = make_run("exp/lightning_logs/version_0/checkpoints", [1, 2])
+    first = watch(Path("exp").resolve(), "--max-save", "2")
+    first.wait_for_event("average")
+    # While the acting daemon is stopped, a third save makes one removal due.
+    first.process.send_signal(signal.SIGSTOP)
+    make_run(run, [3])
+    pane.type("ckptd watch exp --max-save 2")
     pane.wait_for("ckptd STANDING BY 1 run", row(r"^version_0 +3 .* 3 +[\d.]+ KB"), "standing by version_0: ")
+    first.process.send_signal(signal.SIGCONT)
 
 
 def test_the_first_words_give_the_policy_of_the_roots_own_file(pane):
