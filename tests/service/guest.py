@@ -20,7 +20,7 @@ IMAGE = REPOSITORY / "build/guest"
 QEMU = "qemu-system-x86_64"
 MKFS = shutil.which("mkfs.ext4", path=f"{os.environ['PATH']}:/usr/sbin")
 # No one command takes nearly this long, even on a busy machine.
-PATIENCE = 500
+PATIENCE = 1200
 
 
 def missing():

@@ -67,6 +67,8 @@ if __name__ == "__main__":
     for name in ("daemon.supervisor", "daemon.logs", "cli.watch", "cli.trash", "cli.pin", "api.trashes"):
         importlib.import_module(f"ckptd.{name}")
     gc.freeze()
+    # A worker lowers its priority to this, and would starve beside a daemon that emulation keeps busy.
+    os.nice(10)
     os.write(port, b"[]\n")
     while data := os.read(port, 65536):
         if (line := line + data).endswith(b"\n"):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.service.configs import LIGHT, watch_table, write_config
-from tests.support import make_run, save, steps_in, wait_for, weight_of
+from tests.support import beside, make_run, save, steps_in, wait_for, weight_of
 
 pytestmark = pytest.mark.slow
 
@@ -77,11 +77,15 @@ class Machine:
 
     def run_of(self, user):
         run = make_run(self.tree / "exp" / user, [1, 2, 3])
+        # As on a scratch disk, each user may make entries here, such as a run's home.
+        run.parent.chmod(0o1777)
         self.call("chown", "-R", f"{user}:", f"/srv/exp/{user}")
         return run
 
     def owners(self, user):
-        return set(self.call("find", f"/srv/exp/{user}", "-printf", r"%u\n").split())
+        return set(
+            self.call("find", f"/srv/exp/{user}", f"/srv/exp/{user}.ckptd", "-printf", r"%u\n").split()
+        )
 
 
 @pytest.fixture
@@ -115,8 +119,8 @@ def test_the_service_starts_prunes_and_averages_for_two_users_and_reloads(machin
     machine.call("systemctl", "start", "ckptd")
     machine.wait_for(lambda: machine.show("ckptd", "StatusText") == "Watching 2 runs with 4 checkpoints")
     for user, run in runs.items():
-        machine.wait_for((run / "averaged/last2.pt.json").exists)
-        assert (steps_in(run), weight_of(run / "averaged/last2.pt")) == ([2, 3], 2.5)
+        machine.wait_for((beside(run) / "averaged/last2.pt.json").exists)
+        assert (steps_in(run), weight_of(beside(run) / "averaged/last2.pt")) == ([2, 3], 2.5)
         assert machine.owners(user) == {user}
 
     pid = machine.show("ckptd", "MainPID")
@@ -132,7 +136,7 @@ def test_the_service_starts_prunes_and_averages_for_two_users_and_reloads(machin
 
 
 def test_the_service_comes_back_after_a_kill_and_after_a_hang(machine):
-    run = make_run(machine.tree / "exp", [1, 2, 3])
+    run = make_run(machine.tree / "exp/run", [1, 2, 3])
     write_config(machine.tree, watch_table())
     machine.install(settings=f"{HURRIED}\nWatchdogSec=20s")
     machine.call("systemctl", "start", "ckptd")
