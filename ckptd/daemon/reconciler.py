@@ -213,8 +213,10 @@ class Reconciler:
 
     def _share_room(self, looked: Collection[RunController]) -> None:
         """Tell each new plan what the limits ask of it. Another run becomes due if that has changed."""
-        surveys, self._others = self.surveys(), self._shared.beside(self.root.below)
-        if not looked:
+        surveys, before = self.surveys(), self._others
+        self._others = self._shared.beside(self.root.below)
+        # Another watch's job may have ended since the look, and its claim has then become used room.
+        if self._others != before:
             for path in {each.room.device: each.run.path for each in surveys if each.room}.values():
                 self.controllers[path].measure_room()
         pressures = pressures_of(self.root.watch, surveys, self._others[0])
