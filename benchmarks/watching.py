@@ -63,7 +63,7 @@ def commands(scratch, repeats):
     }
     turns = [[timed(*call) for call in calls.values()] for _ in range(3 * repeats)]
     for name, values in zip(calls, zip(*turns, strict=True), strict=True):
-        row(name, values, "{:.3f} s", "0.3 s")
+        row(name, values, "{:.3f} s", "0.5 s")
 
 
 def decision_times(daemon, run, repeats, event, rename=True):
