@@ -181,7 +181,7 @@ def test_a_job_refuses_an_order_that_was_changed_in_the_run(tmp_path, cluster, w
     ("options", "workers", "reason"),
     [
         ('partition = "none"', "", "invalid partition"),
-        ("", 'timeout = "3 days"', "can never start (PartitionTimeLimit)"),
+        ("", 'timeout = "3 days"', "lower timeout in [workers]"),
         ("hold = true", 'queue_timeout = "3s"', "did not start within 3 seconds (JobHeld"),
     ],
 )

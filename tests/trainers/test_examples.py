@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import manifest_of, once
+from tests.support import home_of, manifest_of, once
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -46,7 +46,7 @@ def test_the_demo_keeps_the_five_best_and_the_newest_and_prints_measured_scores(
     assert {path.name for path in run.glob("*.pt")} == {f"epoch_{epoch}.pt" for epoch in (*best, max(losses))}
     assert "best val_loss #1" in printed
 
-    average = run / "averaged/best5.val_loss.pt"
+    average = home_of(run) / "averaged/best5.val_loss.pt"
     assert manifest_of(average)["steps"] == sorted(best)
     inputs = [weights(run / f"epoch_{epoch}.pt") for epoch in best]
     for name, tensor in weights(average).items():
@@ -80,10 +80,10 @@ def test_evaluate_scores_what_the_trainer_did_not_and_the_hook_measures_batchnor
     scored = {each["step"]: each["metrics"]["val_loss"] for each in events if each["event"] == "evaluate"}
     assert scored == pytest.approx(losses, rel=1e-4)
 
-    average, measured = (weights(run / "averaged" / name) for name in ("last3.pt", "last3.bn.pt"))
+    average, measured = (weights(home_of(run) / "averaged" / name) for name in ("last3.pt", "last3.bn.pt"))
     changed = {name.rpartition(".")[2] for name in average if not torch.equal(average[name], measured[name])}
     assert changed == {"running_mean", "running_var", "num_batches_tracked"}
-    convolved = digits.load(run / "averaged/last3.pt")[0](digits.split("train")[0])
+    convolved = digits.load(home_of(run) / "averaged/last3.pt")[0](digits.split("train")[0])
     torch.testing.assert_close(measured["1.running_mean"], convolved.mean((0, 2, 3)))
     # Neither the hook's file nor its run makes more work.
     assert not {"average", "evaluate"} & {each["event"] for each in once("-c", tmp_path / "config.toml")}

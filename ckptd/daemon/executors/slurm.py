@@ -222,6 +222,9 @@ class SlurmExecutor:
         if _NEVER_CLEARS.fullmatch(pending.reason):
             too_long = "TimeLimit" in pending.reason or "Wall" in pending.reason
             fix = "lower timeout in [workers]" if too_long else "check [workers.slurm]"
+            if pending.reason == "PartitionConfig":
+                # Slurm says this of a job that is too long as well, until its scheduler has looked at it.
+                fix += ", or lower timeout in [workers]"
             return f"can never start ({pending.reason}): {fix}"
         if 0 < self._queue_timeout < time.monotonic() - pending.since:
             return (
