@@ -4,14 +4,24 @@ BIN := $(VENV)/bin
 # Pinned for development only. The package itself accepts a wide range.
 TORCH := torch==2.13.0
 
-.PHONY: test quick lint demo bench clean
+# The daemon's workers run at niceness 10, and would get little time beside tests that ran at 0.
+PYTEST := nice -n 9 $(BIN)/pytest
+# pip compiles nothing, since few of its modules are ever imported. Those few are compiled once, when they are.
+INSTALL := $(BIN)/pip install --quiet --no-compile $(TORCH)
+unexport PYTHONDONTWRITEBYTECODE
 
-test: $(VENV)/.trainers  ## Every test, those with real trainers too
-	$(BIN)/pytest -n 2 --dist worksteal -m "not guest"
-	$(BIN)/pytest -n 2 --dist loadfile -m guest tests/service
+.PHONY: test test-host test-guest quick lint demo bench clean
+
+test: test-host test-guest  ## Every test, those with real trainers too
+
+test-host: $(VENV)/.trainers
+	$(PYTEST) -n 2 --dist worksteal -m "not guest"
+
+test-guest: $(VENV)/.trainers
+	$(PYTEST) -m guest tests/service
 
 quick: $(VENV)/.dev  ## The tests for everyday use
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+	$(PYTEST) -n 2 --dist worksteal -m "not slow"
 
 lint: $(VENV)/.trainers
 	$(BIN)/ruff check .
@@ -28,12 +38,12 @@ bench: $(VENV)/.trainers
 
 $(VENV)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet $(TORCH) -e ".[dev,plot]"
+	$(INSTALL)
+	$(INSTALL) -e ".[dev,plot]"
 	touch $@
 
 $(VENV)/.trainers: $(VENV)/.dev
-	$(BIN)/pip install --quiet $(TORCH) -e ".[keras,plot,trainers]"
+	$(INSTALL) -e ".[keras,plot,trainers]"
 	touch $@
 
 clean:

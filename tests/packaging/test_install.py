@@ -71,6 +71,7 @@ def test_an_install_runs_the_main_job(repository, dist, tmp_path, origin):
     run(
         scripts / "pip",
         "install",
+        "--no-compile",
         dist[1] if origin == "wheel" else f"git+{repository.as_uri()}",
         cwd=tmp_path,
     )
