@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ckptd.config.setup import Setup, policy_flags
 from ckptd.daemon.events import Events
+from ckptd.daemon.lanes import LANES
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.reconciler import Shared
 from ckptd.daemon.watcher import Watcher
@@ -80,7 +81,11 @@ def reconcile(root, config=None, *, before_job=lambda job: None, may_fail=False,
     passes, executor, events = Passes(), InLine(before_job), Events()
     events.listeners = [passes]
     shared = Shared(
-        Queue(executor, executor, 1, lambda _: False), events, dry_run=False, once=True, poll=False
+        Queue(dict.fromkeys(LANES, executor), 1, lambda _: False),
+        events,
+        dry_run=False,
+        once=True,
+        poll=False,
     )
     for each in setup.roots():
         watcher = Watcher(each, shared)

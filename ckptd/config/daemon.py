@@ -1,9 +1,9 @@
 """The whole config file: the watches, and the settings of the daemon itself."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PrivateAttr
 
 from ckptd.config.policy import Watch
 from ckptd.config.values import AnyCase, Command, ConfigPath, Count, Duration, OneOrMore, Table
@@ -26,9 +26,22 @@ def _sbatch_options(table: SbatchOptions) -> SbatchOptions:
     return options
 
 
+class EvaluationWorkers(Table):
+    count: Count | None = None
+    """How many evaluations and searches run at once."""
+    executor: Annotated[Literal["local", "slurm"] | None, AnyCase] = None
+    """Where they run."""
+    timeout: Duration | None = None
+    """The time limit of one job, such as a whole search."""
+    queue_timeout: Duration | None = None
+    """How long one may wait in Slurm's queue."""
+    slurm: Annotated[SbatchOptions, AfterValidator(_sbatch_options)] = Field(default_factory=dict)
+    """Options of sbatch, such as gpus, on top of those in `[workers.slurm]`. With false, one is left out."""
+
+
 class Workers(Table):
     count: Count = 1
-    """How many averages and evaluations run at once. Health checks have one more worker of their own."""
+    """How many averages are made at once. Health checks and evaluations have workers of their own."""
     threads: Count = 2
     """Threads in each worker."""
     executor: Annotated[Literal["local", "slurm"], AnyCase] = "local"
@@ -39,6 +52,22 @@ class Workers(Table):
     """How long a job may wait in Slurm's queue before it is given up."""
     slurm: Annotated[SbatchOptions, AfterValidator(_sbatch_options)] = Field(default_factory=dict)
     """Options of sbatch by their long names, such as partition, account or mem."""
+    evaluate: EvaluationWorkers = EvaluationWorkers.model_construct()
+    """The workers that run `evaluate`. A key that is left out has the value that it has in `[workers]`."""
+
+    # The table that a message about these settings sends the user to.
+    _table: str = PrivateAttr(default="workers")
+
+    @property
+    def table(self) -> str:
+        return self._table
+
+    def for_evaluations(self) -> Self:
+        own = {key: value for key, value in self.evaluate if value is not None}
+        merged = self.model_copy(update=own | {"slurm": self.slurm | self.evaluate.slurm})
+        if self.evaluate.model_fields_set:
+            merged._table = "workers.evaluate"
+        return merged
 
 
 class Hooks(Table):

@@ -7,14 +7,14 @@ never overtaken by a job that it did not know of.
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ckptd.daemon.executors.protocol import Executor
-from ckptd.model.jobs import AnyJob, Order, Outcome
+from ckptd.model.jobs import AnyJob, Order, Outcome, lane_of
 
 Key = tuple[str, str, str, str]
 
@@ -40,16 +40,17 @@ class _Lane:
 
 class Queue:
     def __init__(
-        self, urgent: Executor, heavy: Executor, threads: int, is_stalled: Callable[[Path], bool]
+        self, executors: Mapping[str, Executor], threads: int, is_stalled: Callable[[Path], bool]
     ) -> None:
+        """`executors` has one for each lane."""
         self.threads = threads
-        self._lanes = {True: _Lane(urgent, {}), False: _Lane(heavy, {})}
+        self._lanes = {name: _Lane(executor, {}) for name, executor in executors.items()}
         self._running: dict[Key, Running] = {}
         self.is_stalled = is_stalled
         self._lock = threading.RLock()
 
     def _executor(self, job: AnyJob) -> Executor:
-        return self._lanes[job.urgent].executor
+        return self._lanes[lane_of(job)].executor
 
     def is_durable(self, job: AnyJob) -> bool:
         return self._executor(job).durable
@@ -58,8 +59,8 @@ class Queue:
         """Replace all of a run's waiting jobs. It keeps its place in the line."""
         jobs = list(jobs)
         with self._lock:
-            for urgent, lane in self._lanes.items():
-                if mine := [job for job in jobs if job.urgent == urgent]:
+            for name, lane in self._lanes.items():
+                if mine := [job for job in jobs if lane_of(job) == name]:
                     lane.waiting[str(run)] = watch, mine
                 else:
                     lane.waiting.pop(str(run), None)
@@ -67,9 +68,9 @@ class Queue:
     def take(self, watch: Path, must_wait: Callable[[AnyJob], bool]) -> AnyJob | None:
         """The next job that this watch should start, if a worker is free and it is this watch's turn."""
         with self._lock:
-            for urgent, lane in self._lanes.items():
+            for name, lane in self._lanes.items():
                 busy = sum(
-                    each.order.job.urgent == urgent
+                    lane_of(each.order.job) == name
                     and not self._has_ended(each)
                     # A worker that hangs on one watch's mount is no loss to the others.
                     and (each.watch == watch or not self.is_stalled(each.watch))

@@ -11,12 +11,10 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from ckptd.config.daemon import Workers
 from ckptd.config.roots import Root
 from ckptd.config.setup import Setup, matches
+from ckptd.daemon import lanes
 from ckptd.daemon.events import Events, Listener
-from ckptd.daemon.executors.local import LocalExecutor
-from ckptd.daemon.executors.protocol import Executor
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.reconciler import Shared
 from ckptd.daemon.roles import RunRole, refuse_if_all_held
@@ -68,22 +66,14 @@ class Supervisor:
         self.events = Events()
         self.watchers: dict[Path, Watcher] = {}
         workers = setup.config.workers
-        self._urgent = LocalExecutor(1, workers.timeout, self.wake)
-        self._heavy = self._executor(workers)
-        self.queue = Queue(self._urgent, self._heavy, workers.threads, self.is_stalled)
+        self._executors = lanes.executors_for(workers, self.wake)
+        self.queue = Queue(self._executors, workers.threads, self.is_stalled)
         self.shared = Shared(self.queue, self.events, dry_run, once, poll, setup.config.hooks.stalled_after)
         self._match = matches if once else _Matcher()
         self._expanded_at = 0.0
         self._retired: list[Watcher] = []
         # Signal handlers put their numbers here: unlike an Event, it is safe to call from one.
         self._signals: SimpleQueue[int] = SimpleQueue()
-
-    def _executor(self, workers: Workers) -> Executor:
-        if workers.executor == "slurm":
-            from ckptd.daemon.executors.slurm import SlurmExecutor
-
-            return SlurmExecutor(workers)
-        return LocalExecutor(workers.count, workers.timeout, self.wake)
 
     def wake(self) -> None:
         for watcher in list(self.watchers.values()):
@@ -125,8 +115,8 @@ class Supervisor:
             deadline = time.monotonic() + _STOP_WITHIN
             for watcher in watchers:
                 watcher.join(0 if self.is_stalled(watcher.path) else max(0.0, deadline - time.monotonic()))
-            self._urgent.close()
-            self._heavy.close()
+            for executor in self._executors.values():
+                executor.close()
             for monitor in monitors:
                 monitor.close()
         if not self.shared.once:
@@ -159,8 +149,8 @@ class Supervisor:
             try:
                 received = self._signals.get(timeout=0.05 if self.shared.once else _TICK)
             except Empty:
-                self._urgent.rest()
-                self._heavy.rest()
+                for executor in self._executors.values():
+                    executor.rest()
                 if not self.shared.once and time.monotonic() - self._expanded_at > _EXPAND_GLOBS_EVERY:
                     with suppress(CkptdError):
                         self._follow(self.setup.roots(self._match), changed=False)
@@ -179,17 +169,15 @@ class Supervisor:
             self.events.emit("error", "reload failed", reason=f"{error}; the running config stays in force")
             return
         before, workers = self.setup.config, setup.config.workers
-        if (workers.executor, workers.slurm, workers.queue_timeout, setup.config.prometheus) != (
-            before.workers.executor,
-            before.workers.slurm,
-            before.workers.queue_timeout,
-            before.prometheus,
+        if (
+            lanes.fixed_settings(workers) != lanes.fixed_settings(before.workers)
+            or setup.config.prometheus != before.prometheus
         ):
             reason = "the executor and [prometheus] change at the next start"
             self.events.emit("warning", "restart needed", reason=reason)
         self.setup, self.shared.stalled_after = setup, setup.config.hooks.stalled_after
-        self._heavy.capacity, self.queue.threads = workers.count, workers.threads
-        self._heavy.timeout = self._urgent.timeout = workers.timeout
+        self.queue.threads = workers.threads
+        lanes.resize(self._executors, workers)
         self._follow(roots, changed=True)
         self.events.emit("info", "reloaded", config=str(setup.file or ""))
 

@@ -53,8 +53,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
 
 class Job(Struct, frozen=True, kw_only=True, tag_field="kind", tag=str.lower):
-    # Runs on this host whatever the executor, since retention waits for it.
-    urgent: ClassVar[bool] = False
+    # The lane of the queue in which it waits for a worker. `daemon/lanes.py` lists them.
+    lane: ClassVar[str] = "averages"
     # It prepares its input's removal or slimming. So it protects nothing, and is of no use without that.
     prepares_removal: ClassVar[bool] = False
 
@@ -92,12 +92,12 @@ class Job(Struct, frozen=True, kw_only=True, tag_field="kind", tag=str.lower):
 
 
 class Verify(Job, frozen=True, kw_only=True):
-    urgent: ClassVar[bool] = True
+    lane: ClassVar[str] = "checks"
     full: bool = False
 
 
 class Capture(Job, frozen=True, kw_only=True):
-    urgent: ClassVar[bool] = True
+    lane: ClassVar[str] = "checks"
 
 
 class Snapshot(Job, frozen=True, kw_only=True):
@@ -105,6 +105,7 @@ class Snapshot(Job, frozen=True, kw_only=True):
 
 
 class Evaluate(Job, frozen=True, kw_only=True):
+    lane: ClassVar[str] = "evaluations"
     evaluator: Evaluator
 
 
@@ -154,6 +155,11 @@ class Combine(Job, frozen=True, kw_only=True, tag="average"):
 
 
 AnyJob = Verify | Capture | Snapshot | Evaluate | Slim | Archive | Combine
+
+
+def lane_of(job: Job) -> str:
+    """A search spends its time evaluating, and needs what evaluations need, such as a GPU."""
+    return Evaluate.lane if isinstance(job, Combine) and job.recipe.search else job.lane
 
 
 class Order(Stored, frozen=True, kw_only=True):

@@ -1,8 +1,9 @@
 from pathlib import Path
 
+from ckptd.daemon.lanes import LANES
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.retries import failure_of
-from ckptd.model.jobs import Order, Outcome, Slim, Verify
+from ckptd.model.jobs import Evaluate, Evaluator, Order, Outcome, Slim, Verify
 from tests.policy.histories import checkpoint
 
 WATCH = Path("/watch")
@@ -24,6 +25,10 @@ class Manual:
         return Outcome() if order.ticket in self.ended else None
 
 
+def queue_with(**executors):
+    return Queue({lane: Manual() for lane in LANES} | executors, 1, lambda watch: False)
+
+
 def job(run, name, step=1, kind=Slim):
     return kind(run=run, name=name, inputs=(checkpoint(step),))
 
@@ -36,7 +41,7 @@ def start(queue, watch=WATCH):
 def test_a_newer_job_replaces_a_waiting_one_and_waits_for_the_running_one():
     executor = Manual()
     executor.capacity = 2
-    queue = Queue(Manual(), executor, 1, lambda watch: False)
+    queue = queue_with(averages=executor)
     queue.offer(Path("/a"), WATCH, [job("/a", "x", 1)])
     first = start(queue)
     for step in (2, 3):
@@ -50,18 +55,27 @@ def test_a_newer_job_replaces_a_waiting_one_and_waits_for_the_running_one():
 def test_runs_take_turns():
     executor = Manual()
     executor.capacity = 9
-    queue = Queue(Manual(), executor, 1, lambda watch: False)
+    queue = queue_with(averages=executor)
     queue.offer(Path("/a"), WATCH, [job("/a", name) for name in "xyz"])
     queue.offer(Path("/b"), WATCH, [job("/b", "x")])
     assert [start(queue).run for _ in range(4)] == ["/a", "/b", "/a", "/a"]
 
 
 def test_a_health_check_never_waits_behind_an_average():
-    queue = Queue(Manual(), Manual(), 1, lambda watch: False)
+    queue = queue_with()
     queue.offer(Path("/a"), WATCH, [job("/a", "x"), job("/a", "y")])
     start(queue)
     queue.offer(Path("/b"), WATCH, [job("/b", "", kind=Verify)])
     assert (start(queue).kind, start(queue)) == ("verify", None)
+
+
+def test_an_evaluation_holds_up_no_other_kind_of_job():
+    queue, evaluator = queue_with(), Evaluator(("true",), None, 0)
+    evaluations = [Evaluate(run="/a", name=name, inputs=(), evaluator=evaluator) for name in "xy"]
+    queue.offer(Path("/a"), WATCH, evaluations)
+    start(queue)
+    queue.offer(Path("/b"), WATCH, [job("/b", "x")])
+    assert (start(queue).kind, start(queue)) == ("slim", None)
 
 
 def test_a_job_that_keeps_failing_backs_off_until_its_inputs_change(monkeypatch):

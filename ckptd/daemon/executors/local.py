@@ -9,6 +9,7 @@ from concurrent.futures import Future
 
 from pebble import ProcessExpired, ProcessPool
 
+from ckptd.config.daemon import Workers
 from ckptd.jobs import worker
 from ckptd.model.jobs import Order, Outcome
 from ckptd.model.text import duration_text
@@ -21,9 +22,10 @@ class LocalExecutor:
 
     durable = False
 
-    def __init__(self, capacity: int, timeout: float, on_done: Callable[[], None]) -> None:
-        self.capacity = capacity
-        self.timeout = timeout
+    def __init__(self, workers: Workers, on_done: Callable[[], None]) -> None:
+        self.capacity = workers.count
+        self.timeout = workers.timeout
+        self._table = workers.table
         self._on_done = on_done
         self._idle: list[tuple[ProcessPool, float]] = []
         self._busy: dict[str, tuple[ProcessPool, Future[Outcome]]] = {}
@@ -59,7 +61,9 @@ class LocalExecutor:
         try:
             return future.result()
         except TimeoutError:
-            return Outcome(error=f"it took over {duration_text(self.timeout)}: raise timeout in [workers]")
+            return Outcome(
+                error=f"it took over {duration_text(self.timeout)}: raise timeout in [{self._table}]"
+            )
         except ProcessExpired as death:
             return Outcome(error=f"its worker died with status {death.exitcode}", transient=True)
         except Exception as error:

@@ -38,7 +38,7 @@ _INTERRUPTED = {
     "FAILED": "died",
     "NODE_FAIL": "lost its node",
     "PREEMPTED": "was pre-empted",
-    "TIMEOUT": "ran out of time: raise timeout in [workers] if this repeats",
+    "TIMEOUT": "ran out of time: raise timeout in [{table}] if this repeats",
     _UNLISTED: "is no longer known to the cluster",
 }
 # Slurm accepts a job that is pending for one of these reasons, and then leaves it in the queue for good.
@@ -150,6 +150,7 @@ class SlurmExecutor:
         self.capacity = workers.count
         self.timeout = workers.timeout
         self._options = workers.slurm
+        self._table = workers.table
         self._queue_timeout = workers.queue_timeout
         self._controller = _Controller(workers.slurm)
         self._look_at: dict[str, float] = {}
@@ -174,7 +175,7 @@ class SlurmExecutor:
         try:
             answer = self._controller.run("sbatch", "--parsable", *flags, given=slurm_job.script(request))
         except CkptdError as error:
-            raise CkptdError(f"Slurm did not take the job: {error}; check [workers.slurm]") from None
+            raise CkptdError(f"Slurm did not take the job: {error}; check [{self._table}.slurm]") from None
         return answer.split()[-1].partition(";")[0]
 
     def poll(self, order: Order) -> Outcome | None:
@@ -208,7 +209,7 @@ class SlurmExecutor:
     def _without_result(self, order: Order, status: _Status, last_words: str) -> Outcome | None:
         job = f"Slurm job {order.ticket}"
         if status.state == "OUT_OF_MEMORY":
-            return Outcome(error=f"{job} ran out of memory: raise mem in [workers.slurm]")
+            return Outcome(error=f"{job} ran out of memory: raise mem in [{self._table}.slurm]")
         if status.state == "PENDING" and (why := self._why_give_up(status)):
             self.cancel(order)
             return Outcome(error=f"{job} {why}")
@@ -216,20 +217,22 @@ class SlurmExecutor:
         if status.state not in _INTERRUPTED or lagging:
             return None
         words = f" ({last_words})" if last_words else ""
-        return Outcome(error=f"{job} {_INTERRUPTED[status.state]}{words}", transient=True)
+        return Outcome(
+            error=f"{job} {_INTERRUPTED[status.state].format(table=self._table)}{words}", transient=True
+        )
 
     def _why_give_up(self, pending: _Status) -> str:
         if _NEVER_CLEARS.fullmatch(pending.reason):
             too_long = "TimeLimit" in pending.reason or "Wall" in pending.reason
-            fix = "lower timeout in [workers]" if too_long else "check [workers.slurm]"
+            fix = f"lower timeout in [{self._table}]" if too_long else f"check [{self._table}.slurm]"
             if pending.reason == "PartitionConfig":
                 # Slurm says this of a job that is too long as well, until its scheduler has looked at it.
-                fix += ", or lower timeout in [workers]"
+                fix += f", or lower timeout in [{self._table}]"
             return f"can never start ({pending.reason}): {fix}"
         if 0 < self._queue_timeout < time.monotonic() - pending.since:
             return (
                 f"did not start within {duration_text(self._queue_timeout)} ({pending.reason}): "
-                "check [workers.slurm], or raise queue_timeout in [workers]"
+                f"check [{self._table}.slurm], or raise queue_timeout in [{self._table}]"
             )
         return ""
 
