@@ -1,0 +1,89 @@
+"""A store that is a directory. No symlink below it is followed."""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ckptd.model.run import digest
+from ckptd.remote.protocol import Chunk, Entry
+from ckptd.store.access import finalise, guards
+from ckptd.store.directory import TEMPORARY, Directory
+
+
+def _partial(key: str) -> str:
+    """Where an object is written before it gets its name. It is fixed, so that `abort` finds it."""
+    above, slash, name = key.rpartition("/")
+    return f"{above}{slash}.{digest(name)}{TEMPORARY}"
+
+
+def _entry(status: os.stat_result) -> Entry:
+    return Entry(status.st_size, str(status.st_mtime_ns))
+
+
+class DirectoryStore:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.location = str(path)
+
+    def put(self, key: str, chunks: Iterator[Chunk], size: int, like: Sequence[Path]) -> None:
+        with (
+            Directory.open(self._path, create=True) as top,
+            top.parent_of(_partial(key), create=True) as (parent, partial),
+        ):
+            try:
+                parent.delete(partial)
+                fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent.fd)
+                with open(fd, "wb") as file:
+                    file.writelines(chunks)
+                    file.flush()
+                    sources = guards(like, parent.path.resolve())
+                    files = [each for each in sources if stat.S_ISREG(each.st_mode)]
+                    if len(files) == 1:
+                        os.utime(fd, ns=(files[0].st_atime_ns, files[0].st_mtime_ns))
+                    finalise(parent.path / partial, sources, (files or sources or [top.owner])[0].st_gid)
+                    # Out of the page cache, so that it is the stored bytes that are read back.
+                    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+                parent.move(partial, parent, key.rpartition("/")[2])
+            finally:
+                parent.delete(partial)
+
+    def read(self, key: str, start: int, end: int) -> Chunk:
+        with Directory.open(self._path) as top, open(top.open_file(key), "rb") as file:
+            file.seek(start)
+            return file.read(end - start)
+
+    def entry(self, key: str) -> Entry | None:
+        with suppress(FileNotFoundError), Directory.open(self._path) as top:
+            status = top.status(key)
+            return _entry(status) if status else None
+        return None
+
+    def entries(self, directory: str = "") -> dict[str, Entry]:
+        found: dict[str, Entry] = {}
+        pending = [f"{directory}/" if directory else ""]
+        while pending:
+            prefix = pending.pop()
+            with suppress(FileNotFoundError), os.scandir(self._path / prefix) as listing:
+                for each in listing:
+                    if each.is_dir(follow_symlinks=False):
+                        pending.append(f"{prefix}{each.name}/")
+                        continue
+                    with suppress(FileNotFoundError):
+                        found[prefix + each.name] = _entry(each.stat(follow_symlinks=False))
+        return found
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with suppress(FileNotFoundError), Directory.open(self._path) as top:
+            for key in keys:
+                with suppress(FileNotFoundError), top.parent_of(key) as (parent, name):
+                    os.unlink(name, dir_fd=parent.fd)
+            # A directory that is left empty would pass for a checkpoint.
+            above = {str(parent) for key in keys for parent in Path(key).parents[:-1]}
+            for path in sorted(above, reverse=True):
+                with suppress(OSError), top.parent_of(path) as (parent, name):
+                    os.rmdir(name, dir_fd=parent.fd)
+
+    def abort(self, sizes: dict[str, int]) -> None:
+        self.delete(list(map(_partial, sizes)))

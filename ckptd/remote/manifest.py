@@ -1,0 +1,115 @@
+"""The record that makes a copy count. Later releases must read it: only add fields, with defaults."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from ckptd.model.copies import Copy, below, copied_path
+from ckptd.model.errors import CkptdError, DamagedError, NewerStateError
+from ckptd.model.layout import STATE
+from ckptd.model.sighting import Sighting
+from ckptd.model.stored import Stored
+from ckptd.remote.protocol import Entry, Store
+from ckptd.store import records
+from ckptd.store.directory import split
+
+RECORDS = ".ckptd-copies"
+# A copy's manifest is in the first while it counts, and in the second while its objects come or go.
+MANIFESTS, UNFINISHED = f"{RECORDS}/manifests", f"{RECORDS}/unfinished"
+_MAX_BYTES = 100_000_000
+
+
+class CopiedFile(Struct, frozen=True, gc=False):
+    path: str
+    size: int
+    mtime_ns: int
+    mode: int
+    # As `xxhsum -H2` prints it.
+    xxh128: str = ""
+    # The store's version of the object when it was last read back.
+    tag: str = ""
+
+
+class Pointer(Struct, frozen=True):
+    """What a trainer's pointer file or symlink named."""
+
+    targets: tuple[str, ...]
+    # Set if it named the newest save of a series: that series' key, and the save's step.
+    series: str = ""
+    step: int = 0
+
+
+class CopyManifest(Stored, frozen=True, kw_only=True):
+    """`.ckptd-copies/manifests/<id>.json`. Its paths count from the run."""
+
+    version: int = 1
+    copy: Copy
+    # The entries that make it up, the one with the weights first.
+    members: tuple[str, ...] = ()
+    files: tuple[CopiedFile, ...] = ()
+    # The time of each directory, and the target of each symlink.
+    directories: dict[str, int] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+    pointers: dict[str, Pointer] = field(default_factory=dict)
+    sighting: Sighting | None = None
+    home_is_beside: bool = False
+
+    def key(self, path: str) -> str:
+        return f"{self.copy.place}/{path}" if self.copy.place else path
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """By the key of each object."""
+        return {self.key(file.path): file.size for file in self.files}
+
+
+def key_of(directory: str, copy_id: str) -> str:
+    return f"{directory}/{copy_id}.json"
+
+
+def stays_inside(link: str, target: str) -> bool:
+    """Whether a symlink leads to a place in the run, whatever other links it passes through."""
+    climbs = target.split("/").count("..")
+    return target == os.path.normpath(target) and not os.path.isabs(target) and climbs <= link.count("/")
+
+
+def _check(manifest: CopyManifest, key: str) -> None:
+    """Anyone who can write to the store can write a manifest, so one that leads elsewhere is refused."""
+    copy, inside = manifest.copy, [*(file.path for file in manifest.files), *manifest.directories]
+    inside += manifest.links
+    for path in (copied_path(copy.name), copy.place or "none", copy.id, *manifest.members, *inside):
+        if not {STATE, RECORDS}.isdisjoint(split(path)):
+            raise CkptdError(f"{path!r} is one of ckptd's own paths")
+    members = set(manifest.members)
+    for path in inside:
+        if path not in members and members.isdisjoint(map(str, Path(path).parents)):
+            raise CkptdError(f"{path!r} is no part of {copy.name}")
+    for link, target in manifest.links.items():
+        if not stays_inside(link, target):
+            raise CkptdError(f"the symlink {link!r} leads out of the run")
+    if key.rpartition("/")[2] != f"{copy.id}.json":
+        raise CkptdError("it describes another copy")
+
+
+def read(store: Store, key: str, entry: Entry) -> CopyManifest:
+    """Raises DamagedError or NewerStateError for one that cannot be used."""
+    where = below(store.location, key)
+    if not 0 < entry.size <= _MAX_BYTES:
+        raise DamagedError(f"{where} is damaged: it has {entry.size} bytes")
+    # Past its listed end, since it may have been rewritten since.
+    data = bytes(store.read(key, 0, entry.size + (1 << 20)))
+    try:
+        manifest = records.decode(data, CopyManifest, Path("it"))
+        _check(manifest, key)
+    except NewerStateError:
+        raise NewerStateError(f"{where} was written by a newer ckptd: upgrade this one") from None
+    except CkptdError as error:
+        raise DamagedError(f"{where} cannot be used: {str(error).partition(': repair it')[0]}") from None
+    return manifest
+
+
+def write(store: Store, directory: str, manifest: CopyManifest, like: Sequence[Path]) -> None:
+    data = records.encode(manifest, indent=1)
+    store.put(key_of(directory, manifest.copy.id), iter([data]), len(data), like)

@@ -1,0 +1,166 @@
+"""Makes and removes the copies under one run's prefix. Each step survives a kill at any point.
+
+A copy's keys are recorded as unfinished before its first object is written and until its last is deleted.
+That record lets a later process clean up, and shows another run that the keys are taken.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptd.model.copies import Copy
+from ckptd.model.errors import DamagedError, NewerStateError
+from ckptd.remote import manifest as manifests
+from ckptd.remote.manifest import MANIFESTS, UNFINISHED, CopiedFile, CopyManifest, key_of
+from ckptd.remote.protocol import Entry, Store, StoreError
+from ckptd.remote.sources import ChangedError, Source
+from ckptd.remote.transfer import Meter, for_each, is_intact, send
+
+
+class Prefix:
+    def __init__(
+        self,
+        store: Store,
+        like: Sequence[Path] = (),
+        bandwidth: int | None = None,
+        report: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """In a directory, manifests are no more readable than `like`. `report` gets each count of bytes."""
+        self.store = store
+        self._like = like
+        self._sending, self._reading = Meter(bandwidth, report), Meter(bandwidth, report)
+
+    def manifest(self, copy_id: str) -> CopyManifest | None:
+        key = key_of(MANIFESTS, copy_id)
+        entry = self.store.entry(key)
+        return manifests.read(self.store, key, entry) if entry else None
+
+    def record(self, manifest: CopyManifest) -> None:
+        manifests.write(self.store, MANIFESTS, manifest, self._like)
+
+    def unfinished(self, but: str = "") -> Iterator[CopyManifest]:
+        for key, entry in self.store.entries(UNFINISHED).items():
+            if key.endswith(".json") and key != key_of(UNFINISHED, but):
+                with suppress(FileNotFoundError, PermissionError, DamagedError, NewerStateError):
+                    yield manifests.read(self.store, key, entry)
+
+    def objects_of(self, manifest: CopyManifest) -> dict[str, Entry]:
+        """What lies at or below the copy's members now, whoever wrote it."""
+        found: dict[str, Entry] = {}
+        for member in manifest.members:
+            if member in manifest.directories:
+                found |= self.store.entries(manifest.key(member))
+            elif entry := self.store.entry(manifest.key(member)):
+                found[manifest.key(member)] = entry
+        return found
+
+    def is_free(self, manifest: CopyManifest) -> bool:
+        keys = manifest.sizes.keys()
+        # The records come first, since a run drops its record only once its objects are there.
+        if any(not keys.isdisjoint(other.sizes) for other in self.unfinished(but=manifest.copy.id)):
+            return False
+        return not self.objects_of(manifest)
+
+    def _is_object(self, key: str) -> bool:
+        return self.store.entry(key) is not None
+
+    def _claim(self, manifest: CopyManifest) -> CopyManifest:
+        """Of two runs that want the same keys at once, at least one sees the other's record and gives way."""
+        if self.is_free(manifest):
+            manifests.write(self.store, UNFINISHED, manifest, self._like)
+            if self.is_free(manifest):
+                return manifest
+        manifest = replace(manifest, copy=replace(manifest.copy, place=f"copy-{manifest.copy.id}"))
+        manifests.write(self.store, UNFINISHED, manifest, self._like)
+        return manifest
+
+    def put(self, source: Source) -> CopyManifest:
+        """Send the files, read them back, and then write the manifest. No object is overwritten."""
+        copy = source.manifest.copy
+        copy = replace(copy, id=copy.id or os.urandom(6).hex(), place="", created=time.time())
+        manifest = self._claim(replace(source.manifest, copy=copy))
+
+        def copied(file: CopiedFile) -> CopiedFile:
+            key = manifest.key(file.path)
+            with source.open(file) as reader:
+                like = source.locate(source.paths[file.path])
+                sent = send(self.store, key, file, reader, like, self._sending)
+                source.check(file, reader)
+            if not is_intact(self.store, key, sent, self._reading):
+                raise StoreError(
+                    f"{self.store.location}/{key} differs from what was sent: check that storage"
+                )
+            return sent
+
+        try:
+            files = for_each(manifest.files, copied)
+            manifest = self._commit(manifest, files)
+        except Exception:
+            # If the store is gone too, the record stays for the next attempt.
+            with suppress(StoreError, OSError):
+                self.discard(manifest)
+            raise
+        self.store.delete([key_of(UNFINISHED, copy.id)])
+        return manifest
+
+    def _commit(self, manifest: CopyManifest, files: Sequence[CopiedFile]) -> CopyManifest:
+        objects, tagged = self.objects_of(manifest), []
+        for file in files:
+            entry = objects.get(key := manifest.key(file.path))
+            if entry is None or entry.size != file.size:
+                raise StoreError(f"{self.store.location}/{key} is not as it was sent: check that storage")
+            tagged.append(replace(file, tag=entry.tag))
+        if not self._is_object(key_of(UNFINISHED, manifest.copy.id)):
+            raise ChangedError(
+                f"a run that goes on from this one has dropped the copy of {manifest.copy.name}"
+            )
+        size = sum(file.size for file in files)
+        self.record(
+            manifest := replace(manifest, files=tuple(tagged), copy=replace(manifest.copy, size=size))
+        )
+        return manifest
+
+    def discard(self, unfinished: CopyManifest) -> None:
+        """Delete what an unfinished copy or removal has left."""
+        if not self._is_object(key_of(MANIFESTS, unfinished.copy.id)):
+            self.store.abort(unfinished.sizes)
+            objects = self.objects_of(unfinished)
+            # An object that someone else has written under one of its keys stays.
+            self.store.delete(
+                [
+                    key
+                    for file in unfinished.files
+                    if (entry := objects.get(key := unfinished.key(file.path)))
+                    and entry.size == file.size
+                    and file.tag in ("", entry.tag)
+                ]
+            )
+        self.store.delete([key_of(UNFINISHED, unfinished.copy.id)])
+
+    def remove(self, copy: Copy) -> None:
+        """The manifest goes first, so that half a copy never counts."""
+        if manifest := self.manifest(copy.id):
+            manifests.write(self.store, UNFINISHED, manifest, self._like)
+            self.store.delete([key_of(MANIFESTS, copy.id)])
+            self.discard(manifest)
+
+    def damage(self, manifest: CopyManifest, objects: dict[str, Entry], *, reread: bool) -> list[str]:
+        """What is wrong with a copy. Without `reread`, only objects that were written since are read."""
+
+        def problem(file: CopiedFile) -> str:
+            key = manifest.key(file.path)
+            with suppress(FileNotFoundError):
+                if entry := objects.get(key):
+                    if entry.size != file.size:
+                        return f"{key} has {entry.size} bytes in place of {file.size}"
+                    is_trusted = entry.tag == file.tag and not reread
+                    if is_trusted or is_intact(self.store, key, file, self._reading):
+                        return ""
+                    return f"{key} does not have the hash in its manifest"
+            return f"{key} is missing"
+
+        return list(filter(None, for_each(manifest.files, problem)))

@@ -1,0 +1,50 @@
+"""What a directory and an object store have in common."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from ckptd.model.errors import CkptdError
+
+# An object up to this size takes one request, and a larger one is sent and read in pieces of this size.
+PART_BYTES = 8 << 20
+
+Chunk = bytes | memoryview
+
+
+class StoreError(CkptdError):
+    """The store could not be reached, or did not do what was asked. What it holds is unknown."""
+
+
+class RefusedError(StoreError):
+    """Trying again will not help until the credentials or the location change."""
+
+
+class Entry(NamedTuple):
+    size: int
+    # Changes whenever the object is written.
+    tag: str
+
+
+class Store(Protocol):
+    """Keys count from `location`. Any thread may call these."""
+
+    @property
+    def location(self) -> str: ...
+
+    def put(self, key: str, chunks: Iterator[Chunk], size: int, like: Sequence[Path]) -> None:
+        """The object appears whole or not at all. A file is made no more readable than those in `like`."""
+
+    def read(self, key: str, start: int, end: int) -> Chunk:
+        """Raises FileNotFoundError if there is no such object."""
+
+    def entry(self, key: str) -> Entry | None: ...
+
+    def entries(self, directory: str = "") -> dict[str, Entry]:
+        """All objects below a directory, at any depth."""
+
+    def delete(self, keys: Sequence[str]) -> None:
+        """Those that are not there are passed over."""
+
+    def abort(self, sizes: dict[str, int]) -> None:
+        """Free what an interrupted `put` of these keys, with these sizes, has left."""

@@ -1,0 +1,90 @@
+"""Describes what is to be copied: the files, directories and symlinks below some entries of a directory."""
+
+import os
+import socket
+import stat
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from msgspec.structs import replace
+
+from ckptd.model.copies import Copy, copied_path
+from ckptd.model.errors import CkptdError
+from ckptd.model.run import File
+from ckptd.remote.manifest import CopiedFile, CopyManifest, stays_inside
+from ckptd.store.directory import Directory
+
+
+class ChangedError(CkptdError):
+    """What was to be copied has changed or gone meanwhile."""
+
+
+class Source(NamedTuple):
+    """A manifest that has no hashes yet, and where to read its files."""
+
+    manifest: CopyManifest
+    directory: Directory
+    # By a file's path in the manifest: its path in `directory`.
+    paths: dict[str, str]
+    locate: Callable[[str], Path]
+
+    def open(self, file: CopiedFile) -> BinaryIO:
+        try:
+            return open(self.directory.open_file(self.paths[file.path]), "rb")
+        except FileNotFoundError:
+            raise ChangedError(f"{file.path} vanished while it was copied") from None
+
+    def check(self, file: CopiedFile, reader: BinaryIO) -> None:
+        """A log may grow while it is read. A checkpoint or an average must be the one that was described."""
+        status = os.fstat(reader.fileno())
+        is_same = (status.st_size, status.st_mtime_ns) == (file.size, file.mtime_ns)
+        if not is_same and self.manifest.copy.kind != "files":
+            raise ChangedError(f"{file.path} changed while it was copied")
+
+    def with_fields(self, **fields: object) -> "Source":
+        return self._replace(manifest=replace(self.manifest, **fields))
+
+
+def origin_of(run: Path) -> str:
+    return f"{socket.gethostname()}:{run}"
+
+
+def source_of(
+    copy: Copy,
+    directory: Directory,
+    members: Sequence[str],
+    locate: Callable[[str], Path],
+    renamed: Callable[[str], str] = copied_path,
+    expected: Iterable[File] = (),
+) -> Source:
+    """The `expected` files must be among those found, as they were."""
+    files, directories, paths = {}, {}, {}
+    links: dict[str, str] = {}
+    pending = list(members)
+    while pending:
+        if (status := directory.status(path := pending.pop())) is None:
+            continue
+        name = renamed(path)
+        if stat.S_ISDIR(status.st_mode):
+            directories[name] = status.st_mtime_ns
+            pending += (f"{path}/{each}" for each in directory.names(path))
+        elif stat.S_ISREG(status.st_mode):
+            files[path] = CopiedFile(name, status.st_size, status.st_mtime_ns, status.st_mode & 0o777)
+            paths[name] = path
+        elif stat.S_ISLNK(status.st_mode):
+            link = locate(path)
+            target = os.path.relpath(link.parent / os.readlink(link), link.parent)
+            links |= {name: target} if stays_inside(name, target) else {}
+    for file in expected:
+        found = files.get(file.path)
+        if found is None or (found.size, found.mtime_ns) != (file.size, file.mtime_ns):
+            raise ChangedError(f"{file.path} changed or vanished before it was copied")
+    manifest = CopyManifest(
+        copy=replace(copy, size=sum(file.size for file in files.values())),
+        members=tuple(map(renamed, members)),
+        files=tuple(files[path] for path in sorted(files)),
+        directories=directories,
+        links=links,
+    )
+    return Source(manifest, directory, paths, locate)
