@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ckptd.api.averages import average
     from ckptd.api.exports import export
+    from ckptd.api.keeping import pin, restore, unpin
     from ckptd.api.picks import best, latest
     from ckptd.api.plans import plan
+    from ckptd.api.ranking import Top, TopRow, top
     from ckptd.model.errors import CkptdError, UsageError
     from ckptd.model.report import AverageReport, CheckpointReport, Report, RunReport
 
@@ -21,16 +23,24 @@ __all__ = [
     "CkptdError",
     "Report",
     "RunReport",
+    "Top",
+    "TopRow",
     "UsageError",
     "average",
     "best",
     "export",
     "latest",
+    "pin",
     "plan",
+    "restore",
+    "top",
+    "unpin",
 ]
 
 _HOMES = {"average": "api.averages", "best": "api.picks", "latest": "api.picks", "plan": "api.plans"}
 _HOMES |= {"export": "api.exports"}
+_HOMES |= dict.fromkeys(("top", "Top", "TopRow"), "api.ranking")
+_HOMES |= dict.fromkeys(("pin", "unpin", "restore"), "api.keeping")
 
 
 def __getattr__(name: str) -> object:

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal, overload
+from typing import Literal, NamedTuple, overload
 
 from msgspec.structs import replace
 
-from ckptd.api.runs import EmptyRunError, PathLike, one_run
+from ckptd.api.runs import EmptyRunError, PathLike, runs_at, several_runs
 from ckptd.averaging import QUICK_BYTES
 from ckptd.jobs.verify import check
 from ckptd.model.errors import CkptdError, UsageError, explained
@@ -38,8 +38,8 @@ def metric_for(survey: Survey, by: str | None) -> Metric:
     return survey.policy.wanted_metrics[0] if by is None else Metric.parse(by)
 
 
-def metrics_found(survey: Survey) -> str:
-    names = sorted({name for each in survey.plan.run.checkpoints for name in each.metrics})
+def metrics_found(*surveys: Survey) -> str:
+    names = sorted({name for one in surveys for each in one.plan.run.checkpoints for name in each.metrics})
     return f"Metrics found: {listed(names, 40)}" if names else "No metrics were found"
 
 
@@ -141,21 +141,44 @@ def latest(
     if missing_ok and not os.path.lexists(run):
         return None
     try:
-        survey = one_run(run, config, read_logs=False, averages=average is not None)
+        surveys = _one_training(run, runs_at(run, config, read_logs=False, averages=average is not None))
     except EmptyRunError:
         if missing_ok:
             return None
         raise
+    for survey in reversed(surveys):
+        if average is not None:
+            found = _average(survey, average, series, missing_ok or survey is not surveys[0])
+        else:
+            found = _newest(survey, series)
+        if found:
+            return found
     if average is not None:
-        return _average(survey, average, series, missing_ok)
+        return None
+    raise CkptdError(f"{surveys[-1].run.path} has no complete, healthy checkpoint: `ckptd plan` says why")
+
+
+def _one_training(path: PathLike, surveys: Sequence[Survey]) -> Sequence[Survey]:
+    """The one run, or the versions in which Lightning resumed one training, in order."""
+    if len(surveys) == 1:
+        return surveys
+    # Imported here, since `ckptd latest` on one run has to start quickly.
+    from ckptd.discovery.versions import trainings
+
+    by_path = {each.run.path: each for each in surveys}
+    parts, *others = trainings(by_path)
+    if others:
+        raise several_runs(path, surveys)
+    return [by_path[each] for each in parts if each in by_path]
+
+
+def _newest(survey: Survey, series: str | None) -> Path | None:
     newest: list[Checkpoint] = []
     for each in series_of(survey, series):
         if not each.series.superseded:
             read = partial(_quick_check, survey)
             newest += read_until_chosen(survey, each.series, _to_resume, read, lambda found: found.full)[0]
-    if not newest:
-        raise CkptdError(f"{survey.run.path} has no complete, healthy checkpoint: `ckptd plan` says why")
-    return survey.run.locate(max(newest, key=lambda each: each.time).path)
+    return survey.run.locate(max(newest, key=lambda each: each.time).path) if newest else None
 
 
 def best(
@@ -166,11 +189,43 @@ def best(
     series: str | None = None,
     config: PathLike | None = None,
 ) -> Path:
-    """The checkpoint with the best score. `by` defaults to what the run's policy ranks by.
+    """The checkpoint with the best score in a run, or in all the runs below a root.
 
-    With `include_averages`, the averages that `evaluate` has scored compete too.
+    `by` defaults to what the policy ranks by. With `include_averages`, the averages that `evaluate` has
+    scored compete too.
     """
-    return best_in(one_run(run, config, by), by, include_averages, series)
+    return best_with_notes(run, by, include_averages, series, config).path
+
+
+class Pick(NamedTuple):
+    path: Path
+    warnings: list[str]
+    is_slimmed: bool
+
+
+def best_with_notes(
+    path: PathLike, by: str | None, include_averages: bool, series: str | None, config: PathLike | None
+) -> Pick:
+    surveys = runs_at(path, config, by)
+    if len(surveys) == 1:
+        found = best_in(surveys[0], by, include_averages, series)
+        notes = list(notes_on_best(surveys[0], by, include_averages, series))
+        return Pick(found, notes, is_slimmed(surveys[0], found))
+    from ckptd.api.ranking import best_of_each, wanted_by
+
+    metric = (None if by else wanted_by(surveys)) or metric_for(surveys[0], by)
+    if any(metric not in each.policy.wanted_metrics for each in surveys):
+        surveys = runs_at(path, config, str(metric))
+    models, notes = best_of_each(surveys, metric, include_averages=include_averages, series=series)
+    scored = [(survey, model) for survey, model in zip(surveys, models, strict=True) if model]
+    if not scored:
+        about = f" in a series {series}" if series else ""
+        raise CkptdError(f"no run in {path} has a score for {metric.name}{about}. {metrics_found(*surveys)}")
+    if unscored := [each.run.path for each, model in zip(surveys, models, strict=True) if not model]:
+        notes.append(f"these runs have no score for {metric.name}: {listed(unscored, 3)}")
+    survey, model = min(scored, key=lambda pair: metric.badness(pair[1].score))
+    found = survey.run.locate(model.path)
+    return Pick(found, notes, is_slimmed(survey, found))
 
 
 def is_slimmed(survey: Survey, path: Path) -> bool:

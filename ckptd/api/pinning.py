@@ -21,6 +21,7 @@ from ckptd.survey.surveyor import wants_home_beside
 
 # A joined run is this far above a file inside one of its checkpoints: version_0/checkpoints/step-10/file.
 _LEVELS = 4
+UNPINNED = "unpinned"
 
 
 def _runs_above(path: Path) -> list[Path]:
@@ -164,7 +165,7 @@ def _drop(run: Path, home: Path, paths: set[Path], restored: bool) -> list[tuple
     with RunDirectory(run, home) as directory:
         pinned = pins.read(directory)
         done = {
-            name: "unpinned"
+            name: UNPINNED
             for name in pinned.pins
             if any(each.is_relative_to(path) for each in (run, directory.locate(name)) for path in paths)
             and (pinned.is_restored(name) or not restored)
@@ -174,6 +175,6 @@ def _drop(run: Path, home: Path, paths: set[Path], restored: bool) -> list[tuple
                 # The copies first, so that a crash leaves none that no pin accounts for.
                 for copy in pin_copies.copies(directory):
                     if copy.name in done and pin_copies.release(directory, copy):
-                        done[copy.name] = "unpinned, and its copy is in the trash for a day"
+                        done[copy.name] = f"{UNPINNED}, and its copy is in the trash for a day"
                 pins.drop(directory, done)
         return [(directory.locate(name), what) for name, what in done.items()]

@@ -233,9 +233,28 @@ def one_run(
     flags: Mapping[str, Any] | None = None,
     *,
     read_logs: bool = True,
-    averages: bool = False,
 ) -> Survey:
-    """The run at a path, or the only one below it. With `averages`, one that has only those counts too."""
+    """The run at a path, or the only one below it."""
+    runs = runs_at(path, config, by, flags, read_logs=read_logs)
+    if len(runs) > 1:
+        raise several_runs(path, runs)
+    return runs[0]
+
+
+def several_runs(path: PathLike, runs: Sequence[Survey]) -> UsageError:
+    return UsageError(f"{path} holds several runs; name one of {listed(each.run.path for each in runs)}")
+
+
+def runs_at(
+    path: PathLike,
+    config: PathLike | None = None,
+    by: str | None = None,
+    flags: Mapping[str, Any] | None = None,
+    *,
+    read_logs: bool = True,
+    averages: bool = False,
+) -> list[Survey]:
+    """The run at a path, or else those below it. With `averages`, one that has only those counts too."""
     found = survey_all(Setup([path], config, flags), by=by, read_logs=read_logs, for_removal=False)
     runs = [
         each.survey
@@ -243,10 +262,8 @@ def one_run(
         if each.survey.plan.decisions or (averages and each.survey.context.outputs)
     ]
     exact = [each for each in runs if each.run.path == run_named_by(Path(os.path.realpath(path)))]
-    if len(exact or runs) == 1:
-        return (exact or runs)[0]
     if runs:
-        raise UsageError(f"{path} holds several runs; name one of {listed(each.run.path for each in runs)}")
+        return exact or runs
     notes = [*found.warnings, *(hint for each in found.runs for hint in each.survey.run.hints)]
     is_empty = not (notes or any(each.survey.run.loose or each.survey.run.doubt for each in found.runs))
     raise (EmptyRunError if is_empty else CkptdError)(

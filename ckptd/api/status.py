@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ckptd.api.gone import Gone, best_gone, removals_of
 from ckptd.api.plans import report
 from ckptd.api.runs import Found, Surveyed
 from ckptd.api.scoring import best_of, newest_of, shown_metric
@@ -29,6 +30,8 @@ class Best(Struct, frozen=True):
     step: int
     metric: str
     score: float | None
+    # A better checkpoint that the run no longer has.
+    gone: Gone | None
 
 
 class RunStatus(Struct, frozen=True, kw_only=True):
@@ -67,7 +70,9 @@ def _run_status(found: Found, planned: RunReport) -> RunStatus:
     newest, metric = newest_of(survey.plan.run), shown_metric(survey)
     best = None
     if metric and (first := best_of(survey, metric)):
-        best = Best(run.locate(first.path), first.step, metric.name, metric.score(first.metrics))
+        score = metric.score(first.metrics)
+        gone = best_gone(survey, removals_of(survey), metric, score)
+        best = Best(run.locate(first.path), first.step, metric.name, score, gone)
     return RunStatus(
         path=run.path,
         home=run.home,

@@ -28,6 +28,7 @@ _COMMANDS = {
     "history": "history",
     "average": "average",
     "export": "average",
+    "top": "top",
     "best": "picks",
     "latest": "picks",
     "pin": "pin",

@@ -36,8 +36,13 @@ _EXAMPLES = {
         ckptd average exp/run1 --best 3 --by val_loss -o avg.pt
         ckptd average exp/run1 --last 10 --weights ema --decay 0.9 -o avg.pt
     """,
+    "top": """
+        ckptd top exp --by val_loss -n 10
+        ckptd top exp/sweep1 exp/sweep2 --by bleu:max --json
+    """,
     "best": """
         ckptd best exp/run1 --by val_loss
+        ckptd best exp --by val_loss --include-averages   # of all the runs
         ckptd best exp/gan --by fid:min --series G
     """,
     "latest": """

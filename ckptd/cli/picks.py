@@ -20,15 +20,14 @@ from ckptd.cli.output import note, print_path
 @options.series
 @options.config
 def best(run: Path, by: str | None, include_averages: bool, series: str | None, config: Path | None) -> None:
-    """Print the path of the best checkpoint."""
+    """Print the path of the best checkpoint of a run, or of all the runs below a root."""
     from ckptd.api import picks
-    from ckptd.api.runs import one_run
 
-    survey = one_run(run, config, by)
-    print_path(path := picks.best_in(survey, by, include_averages, series))
-    for text in picks.notes_on_best(survey, by, include_averages, series):
+    pick = picks.best_with_notes(run, by, include_averages, series, config)
+    print_path(pick.path)
+    for text in pick.warnings:
         note(f"warning: {text}")
-    if picks.is_slimmed(survey, path):
+    if pick.is_slimmed:
         note("It has been slimmed: it has no optimizer state, so training cannot resume from it.")
 
 

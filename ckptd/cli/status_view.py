@@ -31,7 +31,9 @@ def _in_full(run: RunStatus) -> Iterator[RenderableType]:
         age = span(time.time() - newest.time)
         rows.append(("newest", f"{below(newest.path, run.path)}, step {newest.step}, saved {age} ago"))
     if best := run.best:
-        rows.append(("best", f"{below(best.path, run.path)}, {best.metric} {score_text(best.score)}"))
+        score = f"{best.metric} {score_text(best.score)}"
+        rows.append(("best", f"{below(best.path, run.path)}, {score} at step {best.step}"))
+        rows += [("", text(best.gone.words(best.metric), "yellow"))] if best.gone else []
     going = f" ({run.to_remove} to be removed)" if run.to_remove else ""
     used = size_text(run.used_bytes - run.trash_bytes)
     rows.append(("disk", f"{used}, with {counted(run.checkpoints, 'checkpoint')}{going}"))
@@ -46,13 +48,13 @@ def _in_full(run: RunStatus) -> Iterator[RenderableType]:
 
 
 def _in_brief(runs: Sequence[RunStatus], roots: Sequence[Path]) -> Iterator[RenderableType]:
-    numbers = ("step", "saved", "best", "kept", "disk")
-    rows = table("run", "watched", *numbers, "averages", right=numbers, wrap=("run",))
+    columns = ("step", "saved", "metric", "best", "at step", "kept", "disk")
+    rows = table("run", "watched", *columns, "averages", right=set(columns) - {"metric"}, wrap=("run",))
     for run in runs:
         cells = (
             run.newest.step if run.newest else "-",
             span(time.time() - run.newest.time) if run.newest else "-",
-            score_text(run.best.score if run.best else None),
+            *((run.best.metric, score_text(run.best.score), run.best.step) if run.best else "---"),
             run.checkpoints - run.to_remove,
             size_text(run.used_bytes),
         )
@@ -64,6 +66,9 @@ def _in_brief(runs: Sequence[RunStatus], roots: Sequence[Path]) -> Iterator[Rend
             Text(" ").join(text(state, STATE_STYLES[state]) for state in states),
         )
     yield rows
+    for run in runs:
+        if run.best and run.best.gone:
+            yield text(f"{run_name(run.path, roots)}: {run.best.gone.words(run.best.metric)}", "yellow")
     yield from (text(f"error: {each}", "red") for run in runs for each in run.errors)
     yield from (warning(f"{short(run.path)}: {each}") for run in runs for each in run.warnings)
     yield text("")

@@ -5,6 +5,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, BinaryIO
 
 from ckptd.metrics.json_lines import row_of_object
@@ -19,6 +20,8 @@ _WHOLE, _FIRST, _LAST = 1, 2, 4
 _HISTORY, _CONFIG, _RUN = 2, 5, 17
 _RUN_CONFIG, _RUN_NAME = 4, 8
 _ITEMS, _KEY, _NESTED_KEY, _JSON = 1, 1, 2, 16
+# A run is configured before it trains, and a long one has millions of records after that.
+_RECORDS_WITH_CONFIG = 2000
 
 
 def recognise(head: Head) -> LogReader | None:
@@ -34,11 +37,13 @@ class WandbRun(LogReader):
                     yield row
             runs = [_fields(each) for each in record.get(_RUN, ())]
             self.mentions.update(decoded(name) for run in runs for name in run.get(_RUN_NAME, ()))
-            for config in (
-                *record.get(_CONFIG, ()),
-                *(each for run in runs for each in run.get(_RUN_CONFIG, ())),
-            ):
-                self.mentions.update(_texts(_items(config), depth=4))
+            for config in _configs(record):
+                self.mentions.update(_texts(config, depth=4))
+
+    def config(self, file: BinaryIO, size: int) -> dict[str, Any]:
+        """The settings that the run was given as it began."""
+        records = map(_fields, islice(self._messages(file, size), _RECORDS_WITH_CONFIG))
+        return {key: value for each in records for config in _configs(each) for key, value in config.items()}
 
     def _row(self, items: dict[str, Any]) -> LogRow | None:
         # `_step` counts the calls of `log` unless it is given, so a step that the user logs goes before it.
@@ -86,6 +91,11 @@ def _fields(message: bytes) -> dict[int, list[bytes]]:
             if isinstance(field.data, bytes):
                 fields.setdefault(field.field_number, []).append(field.data)
     return fields
+
+
+def _configs(record: dict[int, list[bytes]]) -> Iterator[dict[str, Any]]:
+    of_runs = (each for run in record.get(_RUN, ()) for each in _fields(run).get(_RUN_CONFIG, ()))
+    return map(_items, (*record.get(_CONFIG, ()), *of_runs))
 
 
 def _items(message: bytes) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
+from ckptd.api.gone import best_gone
 from ckptd.api.scoring import best_of, newest_of, shown_metric
 from ckptd.cli.live.past import Past
 from ckptd.cli.screen import STATE_STYLES, text
@@ -23,7 +24,7 @@ Progress = Mapping[str, float | None]
 _SPARK = 8
 _LEAST_NAME = 14
 # The columns that a narrow terminal loses, first to last.
-_SPARE = ("saved", "metric", "freed", "trend", "used", "average", "kept")
+_SPARE = ("saved", "freed", "trend", "used", "metric", "best step", "average", "kept")
 _LEFT = ("metric", "trend", "average")
 _URGENCY = ("failed", "running", "due", "waiting", "current", "frozen")
 
@@ -71,12 +72,15 @@ def _cells(row: Row, progress: Progress, spark: int, ascii_only: bool) -> dict[s
     plan = row.survey.plan
     newest, metric = newest_of(plan.run), shown_metric(row.survey)
     best = best_of(row.survey, metric) if metric else None
+    score = metric.score(best.metrics) if metric and best else None
+    gone = best_gone(row.survey, row.past.removals, metric, score) if metric and best else None
     urgent = min(plan.averages, key=lambda each: _URGENCY.index(_state(each, progress)), default=None)
     return {
         "step": text(newest.step if newest else "-"),
         "saved": text("done" if plan.done else span(time.time() - newest.time) if newest else "-", "dim"),
+        "best step": text(best.step if best else "-") + text(" (better gone)" if gone else "", "yellow"),
         "metric": text(tail(metric.name, 16) if metric else "-", "dim"),
-        "best": text(score_text(metric.score(best.metrics) if metric and best else None), "bold"),
+        "best": text(score_text(score), "bold"),
         "trend": text(sparkline(_scores(row, metric), spark, ascii_only) if metric else "", "magenta"),
         "kept": text(len(plan.decisions) - (0 if row.standing_by else len(plan.removals))),
         "used": text(size_text(plan.used - plan.trash)),

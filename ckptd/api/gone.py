@@ -1,0 +1,55 @@
+"""The best checkpoint that a run once had, and no longer has."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from ckptd.api.history import Removal, removals_in
+from ckptd.model.errors import CkptdError
+from ckptd.model.metric import Metric
+from ckptd.model.text import score_text
+from ckptd.store.run_directory import RunDirectory
+from ckptd.survey.survey import Survey
+
+
+class Gone(Struct, frozen=True, kw_only=True):
+    """These fields are public."""
+
+    # Where it was. None where only the log still tells of it.
+    path: Path | None
+    step: int
+    score: float
+    # It is still in the trash.
+    restorable: bool
+
+    def words(self, metric: str) -> str:
+        where = ", but still in the trash" if self.restorable else ""
+        return f"a better one is gone{where}: {metric} {score_text(self.score)} at step {self.step}"
+
+
+def removals_of(survey: Survey) -> list[Removal]:
+    """A journal that cannot be read has a warning of the survey's already."""
+    with suppress(OSError, CkptdError), RunDirectory(survey.run.path, survey.run.home) as directory:
+        return removals_in(directory)
+    return []
+
+
+def best_gone(survey: Survey, removals: Iterable[Removal], metric: Metric, than: float | None) -> Gone | None:
+    """The best of the checkpoints that are gone, if its score is better than `than`."""
+    run, emptied_at = survey.plan.run, survey.context.facts.emptied_at or 0.0
+    present = {run.locate(each.name) for each in run.checkpoints}
+    found = [
+        Gone(path=each.path, step=each.step, score=score, restorable=each.restorable)
+        for each in removals
+        if each.step is not None
+        and not (each.slim or each.state == "restored" or each.path in present or "diverged" in each.reasons)
+        # What an earlier training left in the same directory is no part of this one.
+        and each.time > emptied_at
+        and not any(series.has_left(each.step, each.time) for series in run.series)
+        and (score := metric.score(each.metrics)) is not None
+        and metric.ranks(each.metrics)
+    ]
+    best = min(found, key=lambda each: (metric.badness(each.score), -each.step), default=None)
+    return best if best and (than is None or metric.badness(best.score) < metric.badness(than)) else None

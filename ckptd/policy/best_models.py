@@ -1,0 +1,70 @@
+"""Each run's best model, and the scale on which several runs' can be compared."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from ckptd.model.context import Output
+from ckptd.model.metric import Metric
+from ckptd.model.run import Checkpoint, Run
+from ckptd.model.stored import Facts
+from ckptd.model.sweep import BestModels, Model
+from ckptd.policy import evaluations
+from ckptd.policy.health import ranked
+
+
+def best_models(
+    run: Run, checkpoints: Iterable[Checkpoint], outputs: Mapping[Path, Output], facts: Facts, metric: Metric
+) -> BestModels:
+    """The best of these checkpoints and averages of a run."""
+
+    def scored(path: str, step: int, scores: dict[str, float], is_average: bool = False) -> list[Model]:
+        score = metric.score(scores)
+        return [Model(path, step, score, is_average)] if score is not None and metric.ranks(scores) else []
+
+    order = ranked(checkpoints, metric)
+    own = [each for each in order if not metric.ranks(each.only_evaluated)]
+    averages = [
+        model
+        for path, each in outputs.items()
+        if each.intact
+        for model in scored(str(path), last_step(each), each.manifest.metrics, True)
+    ]
+    evaluated = [model for each in order for model in scored(each.path, each.step, each.evaluated)]
+    is_complete = all(metric.score(each.evaluated) is not None for each in own[:1])
+    return BestModels(
+        by_trainer=scored(own[0].path, own[0].step, own[0].metrics)[0] if own else None,
+        by_evaluate=best_among([*evaluated, *averages], metric) if is_complete else None,
+        command=facts.evaluated_by.command if facts.evaluated_by else (),
+        needs_evaluate=bool(averages) or len(own) < len(order),
+        scales_differ=bool(evaluated) and any(evaluations.notes(run, [metric])),
+    )
+
+
+def last_step(output: Output) -> int:
+    return max(filter(None, output.manifest.steps), default=0)
+
+
+def best_among(models: Iterable[Model], metric: Metric) -> Model | None:
+    """The first of those that tie."""
+    return min(models, key=lambda each: metric.badness(each.score), default=None)
+
+
+def are_all_evaluated(runs: Sequence[BestModels]) -> bool:
+    """Whether to compare by `evaluate`: some model has no other score, and one command scored every run."""
+    scored = [each for each in runs if each.models]
+    return (
+        any(each.needs_evaluate for each in scored)
+        and all(each.by_evaluate for each in scored)
+        and len({each.command for each in scored}) == 1
+    )
+
+
+def on_one_scale(runs: Sequence[BestModels]) -> list[Model | None]:
+    """Each run's best, as far as possible on the scale that all of them have."""
+    if are_all_evaluated(runs):
+        return [each.by_evaluate for each in runs]
+    may_mix = not any(each.scales_differ for each in runs)
+    return [
+        (each.by_evaluate if may_mix and each.needs_evaluate else None) or each.by_trainer or each.by_evaluate
+        for each in runs
+    ]
