@@ -1,6 +1,7 @@
 """The streaming engine: averages, running averages, health checks and slimming, for every format.
 
-Importing it loads neither torch nor numpy. Only arithmetic loads torch, so `check` and `slim` never do.
+Importing it loads neither torch nor numpy. Only the kernel's twin and rare types need torch, so `check` and
+`slim` never load it.
 """
 
 from ckptd.averaging.health import QUICK_BYTES, check

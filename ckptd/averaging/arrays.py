@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.tensors import Tensor
+from ckptd.system.libraries import load_torch
 
 Numbers = NDArray[Any]
 _STEP = 1 << 17
+_IN_NUMPY = ("float16", "float32", "float64", "int8", "uint8")
 
 
 class ComputedTensor(Tensor, eq=False, kw_only=True):
@@ -34,8 +35,18 @@ class ComputedTensor(Tensor, eq=False, kw_only=True):
         size = ITEM_SIZE[self.dtype]
         values = np.ascontiguousarray(self.compute(start // size, len(into) // size))
         if values.dtype.kind == "f":
-            values = torch.from_numpy(values).to(getattr(torch, self.dtype)).view(torch.uint8).numpy()
+            values = _rounded(values, self.dtype)
         into[:] = values.data.cast("B")
+
+
+def _rounded(values: Numbers, dtype: str) -> Numbers:
+    if dtype in ("float32", "float64"):
+        with np.errstate(over="ignore"):
+            return values.astype(dtype)
+    load_torch()
+    import torch
+
+    return torch.from_numpy(values).to(getattr(torch, dtype)).view(torch.uint8).numpy()
 
 
 def holding(values: Numbers, like: Tensor) -> Tensor:
@@ -65,6 +76,15 @@ def bits(tensor: Tensor, start: int, count: int) -> Numbers:
 def numbers(tensor: Tensor, start: int = 0, count: int | None = None) -> Numbers:
     """Row-major real elements as float64. By default, all of them."""
     data = bits(tensor, start, size_of(tensor) if count is None else count)
+    if tensor.dtype == "bfloat16" or tensor.dtype in _IN_NUMPY:
+        # A bfloat16 is the upper half of a float32.
+        is_half = tensor.dtype == "bfloat16"
+        with np.errstate(invalid="ignore"):
+            narrow = (data.astype(np.uint32) << 16).view(np.float32) if is_half else data.view(tensor.dtype)
+            return narrow.astype(np.float64)
+    load_torch()
+    import torch
+
     return torch.from_numpy(data.view(np.uint8)).view(getattr(torch, tensor.dtype)).double().numpy()
 
 

@@ -3,17 +3,16 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, nullcontext
 
 from ckptd.averaging import pieces
+from ckptd.averaging.arithmetic import ChunkAverager, suits_kernel
 from ckptd.averaging.checksums import Checksums
 from ckptd.averaging.pieces import Chunk, OutputTensor
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.files import reserve, write_at
 from ckptd.formats.tensors import Tensor
-
-if TYPE_CHECKING:
-    from ckptd.averaging.arithmetic import ChunkAverager
+from ckptd.system.libraries import load_torch
 
 ReportBytes = Callable[[int, int], None]
 
@@ -56,22 +55,26 @@ class Engine:
         def write(run: list[Chunk]) -> None:
             for chunk in run:
                 data, size = self._compute(chunk), ITEM_SIZE[chunk.types[0]]
-                for piece in chunk.pieces:
-                    part, data = data[: piece.count * size], data[piece.count * size :]
+                for piece, part in chunk.split(data):
                     write_at(fd, piece.output.offset + piece.start * size, part)
                     if checksums:
                         written.add(piece.output, piece.start * size, part)
 
         reserve(fd, max((offset + tensor.nbytes for tensor, offset in places), default=0))
         shared = all(output.access == "random" for output in outputs)
-        self._in_threads(pieces.runs(outputs), write, self._threads if shared else 1)
+        with _prepared_for(outputs):
+            self._in_threads(pieces.runs(outputs), write, self._threads if shared else 1)
         self._reader.finish()
         crcs = written.finish()
         return [crcs.get(output, 0) for output in outputs] if checksums else []
 
     def chunks(self, tensor: Tensor) -> Iterator[memoryview]:
-        for run in pieces.runs([self._output(tensor)]):
-            yield from map(self._compute, run)
+        outputs = [self._output(tensor)]
+        for run in pieces.runs(outputs):
+            for chunk in run:
+                with _prepared_for(outputs):
+                    data = self._compute(chunk)
+                yield data
             self.report()
         self._reader.finish()
 
@@ -100,16 +103,12 @@ class Engine:
             self._done += len(data)
         return data
 
-    def _averager(self, count: int) -> "ChunkAverager":
-        from ckptd.averaging.arithmetic import ChunkAverager
-
-        if count > pieces.CHUNK:  # a whole tensor, whose buffers are not worth keeping
-            return ChunkAverager(self._reader, self._weights, self._targets_exist, self.noticed, count)
-        if not hasattr(self._local, "averager"):
-            self._local.averager = ChunkAverager(
-                self._reader, self._weights, self._targets_exist, self.noticed
-            )
-        averager: ChunkAverager = self._local.averager
+    def _averager(self, count: int) -> ChunkAverager:
+        averager: ChunkAverager = getattr(self._local, "averager", None) or ChunkAverager(
+            self._reader, self._weights, self._targets_exist, self.noticed
+        )
+        # The buffer for a whole tensor is not worth keeping.
+        self._local.averager = averager if count <= pieces.CHUNK else None
         return averager
 
     def _in_threads(
@@ -136,3 +135,14 @@ class Engine:
             work(True)
             for helper in helpers:
                 helper.result()
+
+
+def _prepared_for(outputs: Sequence[OutputTensor]) -> AbstractContextManager[None]:
+    """Sets up the twin on the caller's thread, unless the kernel takes all of these."""
+    kinds = {(output.types, output.chunk_size) for output in outputs if output.parts}
+    if all(suits_kernel(*kind) for kind in kinds):
+        return nullcontext()
+    load_torch()
+    from ckptd.averaging.twin import single_threaded
+
+    return single_threaded()

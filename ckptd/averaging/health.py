@@ -1,6 +1,7 @@
 """Reads a checkpoint, to see that its weights are finite and not all zero, and that its checksums hold."""
 
 import errno
+import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from ckptd import formats
 from ckptd.averaging.inputs import allow_open_files
-from ckptd.averaging.values import is_zero, worst_value
+from ckptd.averaging.values import examine, is_zero
 from ckptd.formats.dtypes import FLOATS
 from ckptd.formats.files import InputFile
 from ckptd.formats.joined import JoinedSource
@@ -28,6 +29,37 @@ from ckptd.model.text import printable
 QUICK_BYTES = 64 << 20
 
 
+class _Reading:
+    """One check's way of reading tensors, which can keep a checksum of all that it has read."""
+
+    def __init__(self, limit: int | None, checksum: bool) -> None:
+        self.limit = limit
+        self._keeps = checksum and limit is None
+        self._read: list[tuple[str, int]] = []
+
+    def non_finite(self, tensors: Mapping[str, Tensor]) -> dict[str, NonFinite]:
+        """The worst value in each weight that is not finite. The tensors' checksums are compared too."""
+        first_names: dict[Tensor, tuple[str, str]] = {}
+        for name, plain in plain_names(tensors).items():
+            first_names.setdefault(tensors[name], (name, plain))
+        share = None if self.limit is None else self.limit / max(1, sum(each.nbytes for each in first_names))
+        found = {}
+        for tensor, (name, plain) in first_names.items():
+            worst, crc = examine(name, tensor, share, self._keeps)
+            if self._keeps:
+                self._read.append((ascii((name, tensor.dtype, tensor.shape, tensor.order)), crc))
+            if worst and _is_weight(tensor):
+                found[plain] = worst
+        return found
+
+    def checksum(self) -> str:
+        """As `Health.checksum` has it. Stored checksums are compared with it, so it must never change."""
+        if not self._read:
+            return ""
+        halves = (" ".join(map(str, column)) for column in zip(*sorted(self._read), strict=True))
+        return "-".join(hashlib.blake2b(half.encode(), digest_size=6).hexdigest() for half in halves)
+
+
 def check(
     path: Path,
     *,
@@ -36,11 +68,13 @@ def check(
     others: Sequence[Path] = (),
     first_save: bool = True,
     limit: int | None = None,
+    checksums: bool = False,
 ) -> Health:
     """Read the weights and, with `full`, the optimizer inside the checkpoint and in the files in `others`.
 
     Weights that are all zeros are damage, unless this may be its training's `first_save`. With a `limit`,
     about that many bytes are sampled from larger weights, and only what is read whole has its CRC compared.
+    With `checksums` and no limit, the result has checksums of the tensors, for a later check to compare.
     Damage and a missing extra are results. `OSError` means unknown, as for a file that changes meanwhile.
     """
     allow_open_files()
@@ -50,13 +84,15 @@ def check(
             source = None
             try:
                 source = formats.open_source(path, weights_key, stack)
-                health = replace(_check_weights(source, first_save, limit), full=full)
+                health = replace(_check_weights(source, first_save, _Reading(limit, checksums)), full=full)
             except UnsupportedError as error:
                 health, source = replace(health, unread=printable(error)), None
             if full:
-                problem = _optimizer_problem(source, limit) if source else ""
-                problem = problem or _companions_problem([*_rank_files(path, source), *others], limit)
-                health = replace(health, optimizer_damage=printable(problem))
+                reading = _Reading(limit, checksums)
+                problem = _optimizer_problem(source, reading) if source else ""
+                problem = problem or _companions_problem([*_rank_files(path, source), *others], reading)
+                checksum = "" if problem else reading.checksum()
+                health = replace(health, optimizer_damage=printable(problem), optimizer_checksum=checksum)
     except ChangedError as error:
         raise OSError(errno.EAGAIN, str(error)) from error
     except DamagedError as error:
@@ -64,32 +100,22 @@ def check(
     return health
 
 
-def _check_weights(source: TensorSource, first_save: bool, limit: int | None) -> Health:
+def _check_weights(source: TensorSource, first_save: bool, reading: _Reading) -> Health:
     if problem := part_of_a_model(source.tensors):
         raise UnsupportedError(problem)
-    non_finite = _non_finite(source.tensors, limit)
-    if limit is None:
+    non_finite = reading.non_finite(source.tensors)
+    if reading.limit is None:
         source.verify(False)
     if not first_save and (problem := zeroed(source.tensors)):
         raise DamagedError(problem)
     count = sum(map(_is_weight, set(source.tensors.values())))
-    return Health(tensors=count, non_finite=non_finite, quick=limit is not None)
+    return Health(
+        tensors=count, non_finite=non_finite, quick=reading.limit is not None, checksum=reading.checksum()
+    )
 
 
 def _is_weight(tensor: Tensor) -> bool:
     return tensor.dtype in FLOATS and tensor.kind == "weight"
-
-
-def _non_finite(tensors: Mapping[str, Tensor], limit: int | None) -> dict[str, NonFinite]:
-    """The worst value in each weight that is not finite. It compares the tensors' checksums on the way."""
-    first_names: dict[Tensor, tuple[str, str]] = {}
-    for name, plain in plain_names(tensors).items():
-        first_names.setdefault(tensors[name], (name, plain))
-    share = None if limit is None else limit / max(1, sum(tensor.nbytes for tensor in first_names))
-    found = (
-        (plain, worst_value(name, tensor, share), tensor) for tensor, (name, plain) in first_names.items()
-    )
-    return {plain: worst for plain, worst, tensor in found if worst and _is_weight(tensor)}
 
 
 def zeroed(tensors: Mapping[str, Tensor]) -> str:
@@ -113,11 +139,11 @@ def zeroed(tensors: Mapping[str, Tensor]) -> str:
     return ""
 
 
-def _optimizer_problem(source: TensorSource, limit: int | None) -> str:
+def _optimizer_problem(source: TensorSource, reading: _Reading) -> str:
     """Why training cannot resume from this checkpoint, whose weights have been checked, if it cannot."""
     try:
-        non_finite = _non_finite(source.optimizer_tensors(), limit)
-        if limit is None:
+        non_finite = reading.non_finite(source.optimizer_tensors())
+        if reading.limit is None:
             source.verify(True)
     except ChangedError:
         raise
@@ -139,17 +165,18 @@ def _rank_files(path: Path, source: TensorSource | None) -> list[Path]:
     return [each for each in path.iterdir() if RANKS_COPY.fullmatch(each.name)]
 
 
-def _companions_problem(paths: Sequence[Path], limit: int | None) -> str:
+def _companions_problem(paths: Sequence[Path], reading: _Reading) -> str:
     known = list(_known(paths))
+    if known and reading.limit:
+        reading = _Reading(reading.limit // len(known), checksum=False)
     for path in known:
-        share = limit and limit // len(known)
         try:
             with suppress(UnsupportedError), ExitStack() as stack:
                 source = formats.open_source(path, (), stack)
-                _non_finite(source.tensors, share)
-                if limit is None:
+                reading.non_finite(source.tensors)
+                if reading.limit is None:
                     source.verify(False)
-                if problem := _optimizer_problem(source, share):
+                if problem := _optimizer_problem(source, reading):
                     return f"{path.name}: {problem}"
         except ChangedError:
             raise

@@ -1,7 +1,7 @@
 """What workers ask of the engine. Each writes a new `out`, or fails and leaves none.
 
 The caller stages, syncs and renames. `OSError`, a full disk's included, propagates. The modules that import
-torch are imported late, so that `slim` and the health checks do without it.
+numpy are imported late, so that `slim` and the health checks do without it.
 """
 
 import errno
@@ -206,8 +206,6 @@ def _write(
     progress: ReportBytes | None,
     targets_exist: bool = True,
 ) -> Noticed:
-    from ckptd.averaging.arithmetic import single_threaded
-
     engine = Engine(
         mixture.parts,
         mixture.weights,
@@ -216,8 +214,7 @@ def _write(
         progress=progress,
         targets_exist=targets_exist,
     )
-    with single_threaded():
-        write(engine)
+    write(engine)
     engine.report(finished=True)
     return engine.noticed
 

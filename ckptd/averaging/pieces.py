@@ -10,9 +10,11 @@ from ckptd.formats.dtypes import FLOATS, ITEM_SIZE
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError
 
-# A chunk holds this many numbers, and a thread takes this many chunks in a row.
+# A chunk holds at most this many numbers, and a thread takes this many times as many in a row.
 CHUNK = 1 << 18
 RUN = 8
+# A chunk of all the inputs together has about this many bytes.
+_IN_CACHE = 1 << 21
 
 
 class OutputTensor:
@@ -31,8 +33,20 @@ class OutputTensor:
         ways = {tensor.access for tensor in parts or (target,)}
         self.access = next(way for way in ("whole", "sequential", "random") if way in ways)
 
+    @property
+    def chunk_size(self) -> int:
+        """How many of its numbers to read at once."""
+        return max(self.count, 1) if self.access == "whole" else _chunk_size(self.types)
+
     def tensor(self, index: int) -> Tensor:
         return self.parts[index - 1] if index else self.target
+
+
+def _chunk_size(types: Sequence[str]) -> int:
+    if len(types) == 1:
+        return CHUNK * 4
+    fitting = _IN_CACHE // (ITEM_SIZE[types[-1]] * (len(types) - 1))
+    return min(CHUNK, 1 << max(10, fitting.bit_length() - 1))
 
 
 class Piece(Struct, gc=False):
@@ -50,13 +64,19 @@ class Chunk(Struct, gc=False):
     pieces: list[Piece]
     count: int
 
+    def split(self, data: memoryview) -> Iterator[tuple[Piece, memoryview]]:
+        """Each piece with its share of a buffer that holds the chunk."""
+        size, at = len(data) // self.count, 0
+        for piece in self.pieces:
+            yield piece, data[at : (at := at + piece.count * size)]
+
 
 def runs(outputs: Iterable[OutputTensor]) -> Iterator[list[Chunk]]:
     """Work for one thread at a time: some chunks of one large tensor, or one chunk of small ones."""
     filling: dict[tuple[str, ...], Chunk] = {}
     for output in outputs:
         types, count = output.types, output.count
-        size = CHUNK if output.parts else CHUNK * 4
+        size = _chunk_size(types)
         if count <= size // 2 and output.access != "sequential":
             if types in filling and filling[types].count + count > size:
                 yield [filling.pop(types)]
@@ -65,10 +85,10 @@ def runs(outputs: Iterable[OutputTensor]) -> Iterator[list[Chunk]]:
                 chunk.pieces.append(Piece(output, 0, count))
                 chunk.count += count
             continue
-        if output.access == "whole":
-            size = max(count, 1)
-        for first in range(0, count, size * RUN):
-            starts = range(first, min(count, first + size * RUN), size)
+        size = output.chunk_size
+        length = max(size, CHUNK * RUN)
+        for first in range(0, count, length):
+            starts = range(first, min(count, first + length), size)
             pieces = (Piece(output, start, min(size, count - start)) for start in starts)
             yield [Chunk(types, [piece], piece.count) for piece in pieces]
     yield from ([chunk] for chunk in filling.values())

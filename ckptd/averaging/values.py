@@ -1,16 +1,17 @@
 """Reads a tensor's bytes to learn simple facts about its values, without torch."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from zlib_ng import zlib_ng
 
+from ckptd.averaging import kernel
 from ckptd.formats.dtypes import FLOATS, INFINITY_BITS, ITEM_SIZE
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError
 from ckptd.model.health import NonFinite
 
-_BLOCK = 1 << 19
+_BLOCK = 1 << 18
 _FIRST_BLOCK = 1 << 12
 _PLACES_SAMPLED = 8
 # These bytes are NaN in the types that have no infinity.
@@ -28,7 +29,7 @@ def blocks_of(*tensors: Tensor) -> Iterator[tuple[bytearray, ...]]:
         yield tuple(
             _read(each, start * ITEM_SIZE[each.dtype], step * ITEM_SIZE[each.dtype]) for each in tensors
         )
-        start, step = start + step, _BLOCK // 4
+        start, step = start + step, _BLOCK // 2
 
 
 def _read(tensor: Tensor, start: int, size: int) -> bytearray:
@@ -54,22 +55,58 @@ def digest_of(tensor: Tensor) -> str:
     return total.hexdigest()
 
 
-def worst_value(name: str, tensor: Tensor, share: float | None = None) -> NonFinite | None:
-    """The worst value that is not finite. Raises `DamagedError` if all is read and the checksum fails.
+def count_zeros(data: memoryview, dtype: str) -> int:
+    """Of these real floats, how many are 0 or -0."""
+    if dtype in kernel.TYPES and (compiled := kernel.chosen()):
+        return compiled.scan(dtype, data)[1]
+    import numpy as np
 
-    With a `share`, only that much of the tensor is read, and numpy is not imported for sound values.
+    bits = np.frombuffer(data, f"<u{ITEM_SIZE[dtype]}")
+    # Doubling drops the sign.
+    return len(bits) - int(np.count_nonzero(bits + bits))
+
+
+def worst_value(name: str, tensor: Tensor, share: float | None = None) -> NonFinite | None:
+    return examine(name, tensor, share)[0]
+
+
+def examine(
+    name: str, tensor: Tensor, share: float | None = None, with_crc: bool = False
+) -> tuple[NonFinite | None, int]:
+    """The worst value that is not finite and, if asked for, the CRC-32 of the bytes that were read.
+
+    Raises `DamagedError` if all is read and the tensor's own checksum fails. With a `share`, only that much
+    of the tensor is read, and numpy is not imported for sound values.
     """
-    is_whole = share is None or share * tensor.nbytes + _FIRST_BLOCK >= tensor.nbytes
+    size, dtype = tensor.nbytes, FLOATS.get(tensor.dtype)
+    is_whole = share is None or share * size + _FIRST_BLOCK >= size
+    compiled = kernel.chosen() if dtype in kernel.TYPES else None
     crc = 0
     found = set()
-    for block in (block for (block,) in blocks_of(tensor)) if is_whole else _samples(tensor, share or 0):
-        if tensor.crc is not None:
+    for block in _all_blocks(tensor, size) if is_whole else _samples(tensor, share or 0):
+        if with_crc or tensor.crc is not None:
             crc = zlib_ng.crc32(block, crc)
-        if tensor.dtype in FLOATS and (share is None or _has_top_exponent(block, FLOATS[tensor.dtype])):
-            found.add(_worst(block, FLOATS[tensor.dtype]))
+        if dtype and compiled:
+            found.add(compiled.scan(dtype, block)[0])
+        elif dtype and (share is None or _has_top_exponent(block, dtype)):
+            found.add(_worst(block, dtype))
     if is_whole and tensor.crc not in (None, crc):
         raise DamagedError(f"the checksum of the tensor {name!r} does not match")
+    return worst_of(found), crc
+
+
+def worst_of(found: Collection[NonFinite | None]) -> NonFinite | None:
     return next((kind for kind in _WORST_FIRST if kind in found), None)
+
+
+def _all_blocks(tensor: Tensor, size: int) -> Iterator[bytearray]:
+    """Each is valid until the next."""
+    block = bytearray(size if size <= _BLOCK or tensor.access == "whole" else _BLOCK)
+    for start in range(0, size, len(block) or 1):
+        if size - start < len(block):
+            block = bytearray(size - start)
+        tensor.read(start, memoryview(block))
+        yield block
 
 
 def _samples(tensor: Tensor, share: float) -> Iterator[bytearray]:

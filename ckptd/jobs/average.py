@@ -22,7 +22,6 @@ from ckptd.store.staging import STAGED_ACCUMULATOR, STAGED_OUTPUT
 
 class AverageKind(JobKind[Combine]):
     stages = True
-    libraries = ("torch",)
 
     def perform(self, work: Work, job: Combine) -> Outcome:
         order = work.order

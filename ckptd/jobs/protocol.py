@@ -72,8 +72,6 @@ class ActingDaemon(Protocol):
 class JobKind(Generic[J]):
     # Whether it writes into the run's home. One that does not gets no staging, and can run on a full disk.
     stages = False
-    # What the worker imports before it enters staging.
-    libraries: tuple[str, ...] = ()
     if_input_changed = "the work is dropped"
 
     def perform(self, work: Work, job: J) -> Outcome:

@@ -32,6 +32,7 @@ def check(
         others=others,
         first_save=first_save,
         limit=limit,
+        checksums=True,
     )
 
 

@@ -1,6 +1,5 @@
 """The entry points of a worker process. Only here, and in what this imports when it runs, is torch loaded."""
 
-import importlib
 import multiprocessing
 import os
 import signal
@@ -17,6 +16,7 @@ from ckptd.model.run import Checkpoint
 from ckptd.model.text import listed
 from ckptd.store.homes import existing_home
 from ckptd.store.run_directory import RunDirectory
+from ckptd.system.libraries import step_out_to_load
 from ckptd.system.priority import lower_priority
 
 
@@ -58,9 +58,7 @@ def open_order(order: Order) -> RunDirectory:
 
 def perform(order: Order) -> Outcome:
     """Do one job. Nothing that it found counts if its inputs changed meanwhile."""
-    # torch ends the process if it is loaded in a working directory that was deleted, as staging may be.
-    for library in KINDS[type(order.job)].libraries:
-        importlib.import_module(library)
+    step_out_to_load()
     try:
         with open_order(order) as run:
             before = os.open(".", os.O_PATH)

@@ -22,3 +22,12 @@ class Health(Struct, frozen=True, kw_only=True, omit_defaults=True):
     quick: bool = False
     # Why only the structure was checked, if so.
     unread: str = ""
+    # Of the weights' tensors and, after a full check, of the optimizer's. Each is two hashes and a dash:
+    # of which tensors were read, and of their bytes. It is empty if nothing was read whole.
+    checksum: str = ""
+    optimizer_checksum: str = ""
+
+
+def contradicts(checksum: str, earlier: str) -> bool:
+    """Whether the same tensors had other bytes. Under another `weights_key` they are not the same tensors."""
+    return checksum != earlier and checksum.partition("-")[0] == earlier.partition("-")[0]

@@ -11,7 +11,7 @@ import torch
 from ckptd import formats
 from ckptd.averaging import average, check
 from ckptd.model.errors import CkptdError
-from ckptd.model.health import Health
+from ckptd.model.health import Health, contradicts
 from ckptd.model.run import State
 from tests.averaging.saving import SAVERS, flip_a_bit_of, load, save_all, trained
 from tests.formats.test_sharded import directory
@@ -203,3 +203,30 @@ def test_the_empty_tensors_of_zero_3_give_no_verdict_and_no_average(tmp_path, sa
     assert "ZeRO-3" in check(path).unread and "ZeRO-3" in formats.inspect(path).not_averaged
     with pytest.raises(CkptdError, match="ZeRO-3"):
         average([path, path], tmp_path / "out")
+
+
+@pytest.mark.parametrize("save", [SAVERS["legacy"], SAVERS["safetensors"]], ids=["legacy", "safetensors"])
+def test_checksums_show_a_flipped_bit_in_a_format_that_has_none(tmp_path, save):
+    weights, state = {"a.weight": torch.randn(300_000), "b.weight": torch.randn(3)}, {"v": torch.randn(9)}
+    path, other = save_all(tmp_path, [weights, state], save)
+
+    def contradictions(**options):
+        now = check(path, full=True, others=[other], checksums=True, **options)
+        return [
+            contradicts(getattr(now, field), getattr(first, field))
+            for field in ("checksum", "optimizer_checksum")
+        ]
+
+    first = check(path, full=True, others=[other], checksums=True)
+    assert check(path, checksums=True).checksum == first.checksum
+    assert contradictions() == contradictions(weights_key=["b"]) == [False, False]
+    flip_a_bit_of(state["v"], other)
+    assert contradictions() == [False, True]
+    flip_a_bit_of(weights["a.weight"][-4:], path)
+    assert (contradictions(), contradictions(limit=1000)) == ([True, True], [False, False])
+
+
+@pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+def test_a_checksum_is_the_one_that_earlier_checks_stored(tmp_path, save):
+    (path,) = save_all(tmp_path, [{"fc.weight": torch.arange(100_000.0), "seen": torch.tensor(3)}], save)
+    assert check(path, checksums=True).checksum == "cd92fd0a163c-2e9e86f3ab45"

@@ -1,4 +1,4 @@
-"""The same inputs give the same bits, whichever instructions torch and numpy may use."""
+"""The same inputs give the same bits, from the kernel and from its twin with no vector instructions."""
 
 import os
 import subprocess
@@ -34,6 +34,7 @@ def test_averages_are_the_same_with_and_without_vector_instructions(tmp_path):
         state["zeros.weight"] = torch.randn(999, dtype=torch.float64) * 0
     save_all(tmp_path, states)
     plain = {"ATEN_CPU_CAPABILITY": "default", "NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4 AVX2 FMA3"}
+    plain["CKPTD_NO_KERNEL"] = "1"
     for name, settings in (("fast", {}), ("plain", plain)):
         subprocess.run(
             [sys.executable, "-c", SCRIPT, tmp_path, tmp_path / name], env=os.environ | settings, check=True

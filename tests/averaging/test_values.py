@@ -194,7 +194,7 @@ def test_float32_is_the_float64_mean_to_the_bit_across_chunks_and_threads(tmp_pa
 
 @pytest.mark.parametrize("count", [2, 3, 16, 17])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bit_inputs_give_the_float32_mean_to_the_bit_with_or_without_the_shortcut(tmp_path, dtype, count):
+def test_16_bit_inputs_give_the_float32_mean_to_the_bit(tmp_path, dtype, count):
     torch.manual_seed(0)
     size, tiny = pieces.CHUNK + 1500, torch.finfo(dtype).tiny
     trees = [

@@ -58,7 +58,8 @@ def test_a_name_that_is_not_utf8_gives_strict_json(tmp_path):
 
 
 @pytest.mark.slow
-def test_no_worker_dies_when_its_run_is_deleted_under_it(tmp_path, watch):
+def test_no_worker_dies_when_its_run_is_deleted_under_it(tmp_path, watch, monkeypatch):
+    monkeypatch.setenv("CKPTD_NO_KERNEL", "1")
     run = make_run(tmp_path / "exp/run", [1, 2])
     daemon = watch(tmp_path / "exp", cwd=run)
     # The new worker now starts, and loads torch.

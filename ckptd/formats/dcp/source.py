@@ -18,6 +18,7 @@ from ckptd.formats.ranks import has_rank_file
 from ckptd.formats.repickle import dumps
 from ckptd.formats.tensors import Shape, Tensor
 from ckptd.model.run import Contents
+from ckptd.system.libraries import load_torch
 
 _DATA = "__0_0.distcp"
 _PACKAGE = "torch.distributed.checkpoint"
@@ -112,6 +113,7 @@ class DistributedSource:
 
 
 def _saved(tensor: Tensor, values: Values) -> memoryview:
+    load_torch()
     import torch
 
     flat = torch.frombuffer(values.whole(tensor), dtype=getattr(torch, tensor.dtype))
