@@ -106,13 +106,31 @@ class _Commands(click.Group):
             return super().invoke(ctx)
 
 
+def _show_version(ctx: click.Context, _: click.Parameter, is_given: bool) -> None:
+    if not is_given or ctx.resilient_parsing:
+        return
+    from importlib.metadata import version
+
+    from ckptd.averaging import kernel
+
+    click.echo(f"ckptd {version('ckptd')} ({kernel.described()})")
+    ctx.exit()
+
+
 @click.group(
     cls=_Commands,
     params=verbosity_options(),
     epilog=epilog(""),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(package_name="ckptd", message="ckptd %(version)s")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version and exit.",
+)
 def ckptd() -> None:
     """Keep the checkpoints that matter, remove the rest, and keep averaged models up to date."""
 

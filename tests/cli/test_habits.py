@@ -43,7 +43,7 @@ def test_help_loads_no_heavy_library():
 
 
 def test_version():
-    assert re.fullmatch(r"ckptd \d+\.\d+\S*\n", ckptd("--version").stdout)
+    assert re.fullmatch(r"ckptd \d+\.\d+\S* \((C kernel|torch), .*\)\n", ckptd("--version").stdout)
 
 
 @pytest.mark.parametrize(
