@@ -2,11 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import PurePath
 from typing import BinaryIO, Literal
 
 from ckptd.config.sources import MetricSource
+from ckptd.metrics.batch import RowBatch, Stretches, TakeBatches, picked
 from ckptd.metrics.row import LogRow
 
 HEAD_BYTES = 64 << 10
@@ -69,6 +72,8 @@ class LogReader(ABC):
         self.uncounted: set[str] = set()
         # The texts among the settings that a tracker recorded, one of which may name the run's directory.
         self.mentions: set[str] = set()
+        # The caller sets this if it can take rows in batches, which `rows` then does not yield.
+        self.take: TakeBatches | None = None
 
     @abstractmethod
     def rows(self, file: BinaryIO, size: int) -> Iterator[LogRow]:
@@ -101,6 +106,32 @@ class LineReader(LogReader):
     @abstractmethod
     def parse(self, line: str) -> LogRow | None: ...
 
+    def offer(self, lines: Sequence[str], numbers: Sequence[int]) -> int | None:
+        """Give `take` the rows of these lines, or of the first of them. See `Stretches` for the result."""
+        return None
+
+    def _give(self, batches: list[RowBatch] | None, lines: Sequence[str], numbers: Sequence[int]) -> bool:
+        if batches is None or self.take is None:
+            return False
+        for batch in batches:
+            batch.lines = array("q", picked(numbers, batch.places))
+            batch.last.line = batch.lines[-1]
+        if not self.take(batches):
+            return False
+        if batches:
+            self._previous = lines[max(batch.places[-1] for batch in batches)]
+        return True
+
+    def _rows_of(self, lines: list[str], numbers: list[int], stretches: Stretches) -> Iterator[LogRow]:
+        def offer(start: int, end: int) -> int | None:
+            return self.offer(lines[start:end], numbers[start:end]) if self.take else None
+
+        for left in stretches.left_over(len(lines), offer):
+            for index in left:
+                if row := self.parse(lines[index]):
+                    self._previous, row.line = lines[index], numbers[index]
+                    yield row
+
     def ending(self, line: str, previous: str) -> Ending:
         """Judge a last line that has no newline by the last one that gave a row."""
         if re.search(r"[-+]\Z|\d[.eE]\Z", line[-2:]) and line[-1:] != previous[-1:]:
@@ -111,29 +142,24 @@ class LineReader(LogReader):
 
     def rows(self, file: BinaryIO, size: int) -> Iterator[LogRow]:
         file.seek(self.offset)
-        rest, self.is_waiting = b"", False
+        rest, self.is_waiting, stretches = b"", False, Stretches()
         while chunk := file.read(max(0, min(MAX_LINE_BYTES - len(rest), size - self.offset - len(rest)))):
             data = rest + chunk
             end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
             text, rest = decoded(data[:end]), data[end:]
-            lines = [
-                (number, each)
-                for number, whole in enumerate(text.split("\n"), self._line)
-                for each in whole.split("\r")
-            ][:-1]
+            lines, numbers = _lines_of(text, self._line)
             self._line += text.count("\n")
             self.offset += end
             if self._overlong and lines:
                 self._overlong = False
-                del lines[0]
+                del lines[0], numbers[0]
             if len(rest) >= MAX_LINE_BYTES:
                 self.problem = f"a line of over {MAX_LINE_BYTES >> 20} MiB was skipped"
                 self.offset += len(rest)
                 self._overlong, rest = True, b""
-            for number, line in lines:
-                if line and (row := self.parse(line)):
-                    self._previous, row.line = line, number
-                    yield row
+            if not all(lines):
+                lines, numbers = list(filter(None, lines)), list(compress(numbers, lines))
+            yield from self._rows_of(lines, numbers, stretches)
         # A buffered writer stops at the end of a block, wherever in a number that is.
         if rest and not self._overlong and size <= _MAX_UNFINISHED_BYTES and size % _STDIO_BLOCK:
             line = decoded(rest)
@@ -144,6 +170,19 @@ class LineReader(LogReader):
                 if row := self.parse(line):
                     row.line = self._line
                     yield row
+
+
+def _lines_of(text: str, first: int) -> tuple[list[str], list[int]]:
+    """The lines that have an end, and their numbers. Only a newline moves on to the next number."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n")
+    lines = text.split("\n")
+    numbers = list(range(first, first + len(lines)))
+    if "\r" in text:
+        numbers = [number for number, line in enumerate(lines, first) for _ in range(line.count("\r") + 1)]
+        lines = text.replace("\r", "\n").split("\n")
+    del lines[-1], numbers[-1]
+    return lines, numbers
 
 
 def decoded(data: bytes) -> str:

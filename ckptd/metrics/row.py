@@ -22,7 +22,7 @@ _SAVE_NAME = re.compile(
 # A column with one of these words is about another checkpoint than the one that the row measures.
 _OTHER_SAVE = {"best", "last", "latest", "resume", "resumed", "init", "from", "prev", "previous", "base"}
 _OTHER_SAVE |= {"pretrained", "teacher", "parent", "restore", "restored"}
-_CLOCKS = ("time", "timestamp", "_timestamp", "wall_time", "Wall time")
+CLOCKS = ("time", "timestamp", "_timestamp", "wall_time", "Wall time")
 _YEAR_2001, _YEAR_2096 = 1e9, 4e9
 
 
@@ -60,6 +60,10 @@ def number(cell: object) -> float | None:
         return float(cell)
     except (ValueError, OverflowError):
         return None
+
+
+def is_wall_time(value: float) -> bool:
+    return _YEAR_2001 < value < _YEAR_2096
 
 
 def bare_row(name: str, text: str, mark: str) -> LogRow | None:
@@ -143,7 +147,7 @@ def row_of(
             row.tags |= {f"{words_of(name)[0]}{value:g}"}
         elif role == "part":
             row.is_part = True
-        elif name in _CLOCKS and _YEAR_2001 < value < _YEAR_2096:
+        elif name in CLOCKS and is_wall_time(value):
             row.time = value
     if texts:
         _take_texts(row, texts, may_label=not chosen)

@@ -2,8 +2,9 @@
 
 import csv
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import chain, pairwise, repeat
 
+from ckptd.metrics.columns import batches_of
 from ckptd.metrics.decimals import decimal_mark
 from ckptd.metrics.names import role_of
 from ckptd.metrics.reader import Ending, Head, LineReader
@@ -86,9 +87,44 @@ class DelimitedTable(LineReader):
         if any(cells[len(self._header) :]) or (self._delimiter == " " and len(cells) != len(self._header)):
             self.problem = f"the line {line[:60]!r} does not fit the header's {len(self._header)} columns"
             return None
+        return self._row(cells)
+
+    def _row(self, cells: Sequence[str]) -> LogRow | None:
         named = zip(self._header, cells, strict=False)
         filled = [(name, cell) for name, cell in named if cell and name not in self._twice]
         return row_of(filled, self._step_column, self._mark)
+
+    def offer(self, lines: Sequence[str], numbers: Sequence[int]) -> int | None:
+        names = [name for name in self._header if name and name not in self._twice]
+        if not names or len(set(names)) < len(names) or self._mark == ",":
+            return None
+        if not (columns := self._columns(lines)):
+            return 0
+        batches = batches_of(
+            {name: cells for name, cells in zip(self._header, columns, strict=True) if name in names},
+            range(len(lines)),
+            self._step_column,
+            lambda place: self._row(_cells(lines[place], self._delimiter)),
+        )
+        # A line that gives no row may be a header.
+        is_all = batches and sum(len(each.places) for each in batches) == len(lines)
+        return len(lines) if is_all and self._give(batches, lines, numbers) else 0
+
+    def _columns(self, lines: Sequence[str]) -> Sequence[Sequence[str]]:
+        """Empty unless each line has a cell for each name in the header, and none is a comment."""
+        delimiter, width = self._delimiter, len(self._header)
+        text = delimiter.join(lines)
+        if "#" in text and any(line.startswith("#") for line in lines):
+            return []
+        if delimiter == " " or '"' in text:
+            rows = [_cells(line, delimiter) for line in lines]
+            return list(zip(*rows, strict=True)) if set(map(len, rows)) == {width} else []
+        if set(map(str.count, lines, repeat(delimiter))) != {width - 1}:
+            return []
+        cells = text.split(delimiter)
+        if " " in text:
+            cells = list(map(str.strip, cells))
+        return [cells[index::width] for index in range(width)]
 
     def _start(self, header: list[str]) -> None:
         self._header = [name.lstrip("# ") for name in header]

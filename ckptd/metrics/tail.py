@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ckptd.config.sources import MetricSource
+from ckptd.metrics.batch import TakeBatches
 from ckptd.metrics.decimals import AMBIGUOUS
 from ckptd.metrics.reader import HEAD_BYTES, Head, LogReader
 from ckptd.metrics.registry import reader_for
@@ -44,8 +45,16 @@ class Tail:
             return False
         return self._seen == _version(status) and (self.settles_at is None or time.time() < self.settles_at)
 
-    def read(self, start: Callable[[LogReader], None], add: Callable[[LogRow], None]) -> None:
-        """Give `add` each new row. `start` is called first if the rows given so far no longer stand."""
+    def read(
+        self,
+        start: Callable[[LogReader], None],
+        add: Callable[[LogRow], None],
+        take: TakeBatches | None = None,
+    ) -> None:
+        """Give `add` each new row that `take` has not taken in a batch.
+
+        `start` is called first if the rows given so far no longer stand.
+        """
         descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
         try:
             status = os.fstat(descriptor)
@@ -63,11 +72,12 @@ class Tail:
                 # A modification time in the future comes from a wrong clock.
                 self.changed_at = min(status.st_mtime, status.st_ctime)
                 reader.is_settled = time.time() >= self.changed_at + SETTLE_SECONDS
+                reader.take = take
                 for row in reader.rows(file, status.st_size):
                     for name, text in row.ambiguous.items() if row.ambiguous else ():
                         reader.problem = f"{text!r} under {name!r} {AMBIGUOUS}"
                     add(row)
-                self._guard = _guard(file, reader.offset)
+                self._guard, reader.take = _guard(file, reader.offset), None
         finally:
             os.close(descriptor)
         self.reader, self._seen, self.mtime = reader, _version(status), status.st_mtime

@@ -1,9 +1,14 @@
 """TensorBoard event files: the scalars of torch, TensorFlow 1 and TensorFlow 2."""
 
+import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, lru_cache, partial
+from itertools import islice
 from typing import Any, BinaryIO
 
+from ckptd.metrics.batch import Stretches
+from ckptd.metrics.event_batches import MASK_DELTA, batches_of
 from ckptd.metrics.names import role_of
 from ckptd.metrics.reader import Head, LogReader
 from ckptd.metrics.row import LogRow
@@ -19,6 +24,8 @@ _KERAS_EPOCH = "epoch_"
 _MAX_FIELD_BYTES, _SUMMARY = 4096, 5
 # A time and a step, with no value, take fewer bytes than this.
 _BARE_EVENT_BYTES = 20
+_BLOCK_BYTES = 1 << 19
+_MAX_SCALAR_RECORD_BYTES = 200
 
 
 def recognise(head: Head) -> LogReader | None:
@@ -35,26 +42,54 @@ class EventFile(LogReader):
         self._is_tensorflow = head.suffix == ".v2"
 
     def rows(self, file: BinaryIO, size: int) -> Iterator[LogRow]:
-        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+        stretches = Stretches()
+        while True:
+            start = self.offset
+            file.seek(start)
+            block = _whole_records(file.read(max(0, min(_BLOCK_BYTES, size - start))))
+            # With none, the next record is large, damaged or unfinished.
+            for left in stretches.left_over(len(block) or 1, partial(self._offer, block)):
+                for record in islice(self._records(file, size), len(left)):
+                    yield from self._parse(record)[1]
+            if self.offset == start:
+                return
 
-        for record in self._records(file, size):
-            try:
-                event = Event.FromString(record)
-            except DecodeError:
+    def _offer(self, block: list[bytes], start: int, end: int) -> int | None:
+        if self.take is None:
+            return None
+        records = block[start:end]
+        batches = batches_of(records, self._parse)
+        if batches is None or not self.take(batches):
+            return 0
+        self.offset += sum(map(len, records))
+        return len(records)
+
+    def _parse(self, record: bytes) -> tuple[list[float], list[LogRow]]:
+        """The scalars in an event, and the rows that those of them give which are scores."""
+        scalars: list[float] = []
+        rows: list[LogRow] = []
+        parse, error = _event_parser()
+        try:
+            event = parse(record)
+        except error:
+            return scalars, rows
+        for value in event.summary.value:
+            tag, scalar = value.tag, _scalar(value)
+            if scalar is None:
                 continue
-            for value in event.summary.value:
-                tag, scalar = value.tag, _scalar(value)
-                if scalar is None or not isinstance(tag, str) or tag == "hp_metric":
-                    continue
-                is_tensorflow = self._is_tensorflow or bool(value.tensor.tensor_content)
-                if tag.startswith(_KERAS_EPOCH) and self._may_be_keras and is_tensorflow:
-                    name = tag.removeprefix(_KERAS_EPOCH)
-                    yield LogRow({name: scalar}, epoch=float(event.step), time=event.wall_time)
-                elif role_of(tag)[0] == "score":
-                    yield LogRow({tag: scalar}, step=float(event.step), time=event.wall_time)
+            scalars.append(scalar)
+            if not isinstance(tag, str) or tag == "hp_metric":
+                continue
+            is_tensorflow = self._is_tensorflow or bool(value.tensor.tensor_content)
+            if tag.startswith(_KERAS_EPOCH) and self._may_be_keras and is_tensorflow:
+                name = tag.removeprefix(_KERAS_EPOCH)
+                rows.append(LogRow({name: scalar}, epoch=float(event.step), time=event.wall_time))
+            elif role_of(tag)[0] == "score":
+                rows.append(LogRow({tag: scalar}, step=float(event.step), time=event.wall_time))
+        return scalars, rows
 
     def _records(self, file: BinaryIO, size: int) -> Iterator[bytes]:
+        """The events from `offset` on. A damaged one is empty."""
         file.seek(self.offset)
         while len(header := file.read(_HEADER.size)) == _HEADER.size:
             length, checksum = _HEADER.unpack(header)
@@ -75,12 +110,44 @@ class EventFile(LogReader):
             else:
                 record = file.read(length)
                 is_sound = _is_sound(file, (record,))
-            if is_sound:
-                yield record
-            else:
+            if not is_sound:
                 self.problem = f"the record at byte {self.offset} is damaged"
             file.seek(end)
             self.offset = end
+            yield record if is_sound else b""
+
+
+@cache
+def _event_parser() -> tuple[Callable[[bytes], Any], type[Exception]]:
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+
+    return Event.FromString, DecodeError
+
+
+def _whole_records(data: bytes) -> list[bytes]:
+    """The records that the data starts with, each with its header and its checksum."""
+    records: list[bytes] = []
+    at, sizes = 0, {}
+    while len(header := data[at : at + _HEADER.size]) == _HEADER.size:
+        length, checksum = _HEADER.unpack(header)
+        size = _HEADER.size + length + _FOOTER.size
+        if checksum != _masked_crc((header[:8],)) or at + size > len(data):
+            break
+        found = [data[at : at + size]]
+        if size <= _MAX_SCALAR_RECORD_BYTES:
+            sizes[header] = size
+            found = list(filter(None, _splitter(tuple(sorted(sizes.items()))).findall(data, at)))
+        records += found
+        at += sum(map(len, found))
+    return records
+
+
+@lru_cache(maxsize=256)
+def _splitter(sizes: tuple[tuple[bytes, int], ...]) -> re.Pattern[bytes]:
+    """Finds the records that have one of these headers. The first other one ends the search."""
+    kinds = (b"%b.{%d}" % (re.escape(header), size - len(header)) for header, size in sizes)
+    return re.compile(b"(%b)|.+" % b"|".join(kinds), re.DOTALL)
 
 
 def _small_fields(file: BinaryIO, end: int, descend: int | None) -> bytes:
@@ -124,7 +191,7 @@ def _masked_crc(blocks: Iterable[bytes]) -> int:
     crc = 0
     for block in blocks:
         crc = google_crc32c.extend(crc, block)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + MASK_DELTA) & 0xFFFFFFFF
 
 
 def _scalar(value: Any) -> float | None:

@@ -3,19 +3,23 @@
 A line with scores and no counter takes its counters and its phase from the lines above it.
 """
 
+import copy
 import re
+from collections.abc import Sequence
 from functools import lru_cache
+from operator import itemgetter
 
 from ckptd.metrics import espnet
+from ckptd.metrics.batch import MIN_ROWS, RowBatch, batch_like, column_of
 from ckptd.metrics.names import names_a_score, phase_of, role_of, split_phase, words_of
 from ckptd.metrics.reader import Head, LineReader
 from ckptd.metrics.row import LogRow, phased, row_of
+from ckptd.metrics.text_kinds import HELD_OUT, leading_rows
 from ckptd.metrics.text_shape import LineShape, shape_of
 
 _COLOUR = re.compile(r"\x1b\[[\d;?]{0,20}[A-Za-z]|\x08+")
 _BAR = re.compile(r"%\|[^\]]*+\]?")
 _MAX_LINE = 20_000
-_HELD_OUT = ("val", "test")
 
 
 class FreeText(LineReader):
@@ -54,13 +58,36 @@ class FreeText(LineReader):
             return None if row and row.is_carried else row
         return row
 
+    def offer(self, lines: Sequence[str], numbers: Sequence[int]) -> int | None:
+        count, places, parts = leading_rows(lines)
+        if not places:
+            return count or None
+        first, last = lines[places[0]], lines[places[-1]]
+        # Under a heading, or within an evaluation, a line's row depends on the numbers in the lines above.
+        if (
+            len(places) < MIN_ROWS // 2
+            or self._heading
+            or (shape_of(last).batch and phase_of(self._phase) in HELD_OUT)
+        ):
+            return None
+        row = copy.copy(self).parse(last)
+        batch = row and _batch(
+            row, last, places, [list(map(itemgetter(at), parts)) for at in range(len(parts[0]))]
+        )
+        if not (batch and self._give([batch], lines, numbers)):
+            return 0
+        # Counters that never go back leave the same behind after these two lines as after all of them.
+        self.parse(first)
+        self.parse(last)
+        return count
+
     def _row(self, line: str, shape: LineShape) -> LogRow | None:
         scores = [pair for pair in shape.pairs if _is_score(line[pair[1]])]
         phase, label = shape.phase, line[shape.file] if shape.file else ""
         if not (scores or phase or label or shape.counters):
             return None
         counters, batch = self._own_counters(line, shape)
-        is_held_out = phase_of(phase or self._phase) in _HELD_OUT
+        is_held_out = phase_of(phase or self._phase) in HELD_OUT
         heading = self._heading if not phase and counters.items() <= self._counters.items() else frozenset()
         cells = _cells(line, scores, shape.late_phase or ("" if counters or phase else self._phase))
         if scores or not shape.has_aside:
@@ -94,7 +121,7 @@ class FreeText(LineReader):
         """
         counters = {}
         batch = (line[shape.batch[0]], line[shape.batch[1]]) if shape.batch else None
-        if shape.batch and batch and phase_of(shape.phase) not in _HELD_OUT:
+        if shape.batch and batch and phase_of(shape.phase) not in HELD_OUT:
             self._batches = batch[1]
         elif shape.batch and batch and shape.counters:
             # Before the counter, with its number or the training's total, it is the training's progress.
@@ -103,7 +130,7 @@ class FreeText(LineReader):
                 batch = None
         for name, at, total_at in reversed(shape.counters):
             value, total = line[at].replace(",", ""), line[total_at].strip("/ ") if name != "epoch" else ""
-            if total and phase_of(shape.phase) not in _HELD_OUT:
+            if total and phase_of(shape.phase) not in HELD_OUT:
                 self._total = total
             if total and self._total not in ("", total):
                 batch = value, total
@@ -134,6 +161,24 @@ class FreeText(LineReader):
             elif self._is_of_evaluation and not split_phase(name)[0]:
                 self.uncounted.add(f"val_{name}")
         return {name: value for name, value in self._counters.items() if name in known}
+
+
+def _batch(row: LogRow, line: str, places: Sequence[int], parts: list[list[str]]) -> RowBatch | None:
+    """`parts` has a column for each counter, each pair, and each name or word with a digit."""
+    shape = shape_of(line)
+    counters, rest = parts[: len(shape.counters)], parts[len(shape.counters) :]
+    values, texts = rest[: len(shape.pairs)], rest[len(shape.pairs) :]
+    names = [name for name, _, _ in shape.counters]
+    if sorted(names) != sorted([*filter(None, row.columns), *(row.counters or ())]) or any(
+        each.count(each[0]) < len(each) for each in texts
+    ):
+        return None
+    scores = [each for each, (_, name, _) in zip(values, shape.pairs, strict=True) if _is_score(line[name])]
+    try:
+        columns = list(map(column_of, (*counters, *scores)))
+    except ValueError:
+        return None
+    return batch_like(row, places, dict(zip(names, columns, strict=False)), columns[len(names) :])
 
 
 @lru_cache(maxsize=4096)

@@ -56,8 +56,8 @@ _END = re.compile(
 _TAG = re.compile(rf"\b(?:(?:{GROUP})[ :=#]{{1,2}}\d{{1,9}}\b(?!\.\d)|[a-z]{{1,20}}+\d{{0,2}}\b)", re.I)
 _RANK = re.compile(r"\b(?:rank|gpu|batch)[ :=_]{0,2}\d")
 _DATE_WORD = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun|am|pm")
-_ZEROS = bytes.maketrans(b"123456789", b"000000000")
-_MAX_CACHED_LENGTH = 1000
+ZEROS = bytes.maketrans(b"123456789", b"000000000")
+MAX_CACHED_LENGTH = 1000
 
 
 class LineShape(Struct, frozen=True, gc=False):
@@ -83,8 +83,8 @@ class LineShape(Struct, frozen=True, gc=False):
 
 
 def shape_of(line: str) -> LineShape:
-    zeroed = line.encode().translate(_ZEROS)
-    return _cached(zeroed) if len(zeroed) <= _MAX_CACHED_LENGTH else _shape(zeroed)
+    zeroed = line.encode().translate(ZEROS)
+    return _cached(zeroed) if len(zeroed) <= MAX_CACHED_LENGTH else _shape(zeroed)
 
 
 def _shape(zeroed: bytes) -> LineShape:

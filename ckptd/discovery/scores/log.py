@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ckptd.config.sources import MetricSource
 from ckptd.discovery.scores.segment import Segment, Unclear, same
+from ckptd.metrics.batch import RowBatch, interleaved
 from ckptd.metrics.names import split_phase
 from ckptd.metrics.reader import LogReader
 from ckptd.metrics.row import LogRow
@@ -80,7 +81,7 @@ class Log:
         self._is_rereading = False
         for _ in range(4):
             self._has_learnt = False
-            self.tail.read(self._start, partial(self._add, numbers))
+            self.tail.read(self._start, partial(self._add, numbers), partial(self._take, numbers))
             self._compare_segments()
             if not self._has_learnt:
                 break
@@ -99,12 +100,41 @@ class Log:
             for key, segments in self.segments.items()
         )
 
+    def _take(self, numbers: Callable[[], Sequence[int]], batches: Sequence[RowBatch]) -> bool:
+        """Only if each row just continues its segment, so that the order of the metrics does not matter."""
+        tracks: dict[TrackKey, list[RowBatch]] = {}
+        for batch in batches:
+            row = batch.last
+            if row.label or row.ambiguous or (shape := _counters_of(row)) is _LINE:
+                return False
+            for name in row.values:
+                group = "-".join(sorted(self._group_tags.get(name, frozenset()) & row.tags))
+                tracks.setdefault(TrackKey(name, shape, group, row.is_carried), []).append(batch)
+        if not self.segments.keys() >= tracks.keys():
+            return False
+        joined = {
+            key: each[0] if len(each) == 1 else interleaved(each, key.name) for key, each in tracks.items()
+        }
+        repeated = {key for key, batch in joined.items() if not self.segments[key][-1].is_followed_by(batch)}
+        for key in repeated:
+            batch, segment = joined[key], self.segments[key][-1]
+            has_several = self._averages or batch.last.is_part or key.name in self._has_several_a_step
+            if not (has_several and len(tracks[key]) == 1 and segment.is_repeated_by(batch)):
+                return False
+        for key, batch in joined.items():
+            segment = self.segments[key][-1]
+            if key in repeated:
+                segment.repeat_many(batch.last, batch.values[key.name])
+            else:
+                segment.extend(batch, batch.values[key.name], numbers)
+            segment.tags = segment.tags.intersection(*(each.last.tags for each in tracks[key]))
+            segment.generation, segment.ended = self.generation, batch.last.time
+        self.phased.update(name for each in batches if each.last.is_phased for name in each.last.values)
+        return True
+
     def _add(self, numbers: Callable[[], Sequence[int]], row: LogRow) -> None:
         step, epoch = row.step, row.epoch
-        shape: tuple[str, ...]
-        shape = (_LINE if epoch is None else _EPOCH) if step is None else (_STEP if epoch is None else _BOTH)
-        if row.counters:
-            shape += tuple(row.counters)
+        shape = _counters_of(row)
         values = row.values | dict.fromkeys(row.ambiguous, math.nan) if row.ambiguous else row.values
         if row.is_phased:
             self.phased.update(values)
@@ -197,6 +227,12 @@ class Log:
             for one, other in pairwise(segments):
                 if one.tags - other.tags and other.tags - one.tags:
                     self._learn_groups(key.name, one.tags, other.tags)
+
+
+def _counters_of(row: LogRow) -> tuple[str, ...]:
+    if row.step is None:
+        return _LINE if row.epoch is None else _EPOCH
+    return (_STEP if row.epoch is None else _BOTH) + tuple(row.counters or ())
 
 
 def _start(segment: Segment) -> tuple[float, float]:

@@ -4,11 +4,14 @@ import copy
 import math
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import add
 from typing import Self
 
 from msgspec import Struct
 
+from ckptd.metrics.batch import Column, RowBatch
 from ckptd.metrics.names import names_a_score
 from ckptd.metrics.row import LogRow
 
@@ -80,6 +83,53 @@ class Segment:
             self.tags &= row.tags
         self.last, self._count, self._total, self._first = row, 1, value, value
         self._differs = self._is_mixed = self._is_numbered = False
+
+    def is_followed_by(self, batch: RowBatch) -> bool:
+        """Whether `append` would take each of these rows in turn, and disown no counter."""
+        firsts = {name: column[0] for name, column in batch.counters.items()} | {"step": batch.steps[0]}
+        return (
+            (batch.epochs[0], batch.steps[0]) > (self.epochs[-1], self.steps[-1])
+            and batch.advances
+            and all(
+                batch.rises[name] and first >= self.column(name)[-1]
+                for name, first in firsts.items()
+                if name in self.counters
+            )
+        )
+
+    def extend(self, batch: RowBatch, values: Column, numbers: Callable[[], Sequence[int]]) -> None:
+        """Append the rows that follow, and thin the segment at the same points as row by row."""
+        at = 0
+        while at < len(values):
+            part = slice(at, at + 2 * RECENT_ROWS + 1 - (len(self.values) - self._settled))
+            self.epochs += batch.epochs[part]
+            self.steps += batch.steps[part]
+            self.values += values[part]
+            self.lines += batch.lines[part]
+            if self.began:
+                self.times += batch.times[part]
+            for name, column in batch.counters.items():
+                self._others[name] += column[part]
+            if self.is_crowded:
+                self.thin(numbers())
+            at = part.stop
+        self.last, self._count, self._total, self._first = batch.last, 1, values[-1], values[-1]
+        self._differs = self._is_mixed = self._is_numbered = False
+
+    def is_repeated_by(self, batch: RowBatch) -> bool:
+        """Whether these rows are further batches of the last step, which is known to have many."""
+        return (
+            batch.stands_still
+            and self._count > _MAX_NUMBERED
+            and self._differs
+            and self.compare(batch.epochs[0], batch.steps[0], batch.last) == 0
+            and not self.is_other_kind(batch.last)
+        )
+
+    def repeat_many(self, last: LogRow, values: Column) -> None:
+        # `sum` rounds otherwise than `repeat` does.
+        self._count, self._total = self._count + len(values) - 1, reduce(add, values[:-1], self._total)
+        self.repeat(last, values[-1], 0)
 
     def _disown(self, counter: str) -> None:
         """This counter starts over within the segment, so it counts batches and identifies no row."""
@@ -189,13 +239,16 @@ class Segment:
         """Drop older rows, but for the first few, each epoch's last, and those at these sorted numbers."""
         start, end = max(self._settled, 3), len(self.values) - RECENT_ROWS
         epochs, finer = self.epochs, [each for each in self.counters if each != "epoch"]
-        ends = {i for i in range(start, end) if epochs[i] != epochs[i + 1] and epochs[i].is_integer()}
+        ends = set(self._ends_of_epochs(start, end))
         asked: set[int] = set()
         for counter in finer or ["epoch"]:
             column = self.column(counter)
             low, high = column[start - 1], column[end - 1]
             spared = set(numbers[bisect_left(numbers, low) : bisect_right(numbers, high)])
-            asked.update(index for index in range(start, end) if column[index] in spared)
+            for number in spared:
+                asked.update(
+                    range(bisect_left(column, number, start, end), bisect_right(column, number, start, end))
+                )
             self._spared.update(each for each in spared if each > self._dropped_to.get(counter, -math.inf))
             self._dropped_to[counter] = high
         kept = asked | ends if finer else asked & ends
@@ -206,6 +259,13 @@ class Segment:
         if self.lines:
             self.lines[start:end] = array("q", [self.lines[index] for index in sorted(kept)])
         self._settled = start + len(kept)
+
+    def _ends_of_epochs(self, start: int, end: int) -> Iterator[int]:
+        while start < end:
+            epoch = math.ceil(self.epochs[start])
+            start = bisect_right(self.epochs, epoch, start)
+            if start <= end and self.epochs[start - 1] == epoch:
+                yield start - 1
 
 
 def same(one: float, other: float) -> bool:
