@@ -96,6 +96,9 @@ _POLICY = (
         type=click.Choice(["inside", "beside"], case_sensitive=False),
         help="Where a new run's state and averages go: into it, or into NAME.ckptd next to it.",
     ),
+    click.option(
+        "--mirror", metavar="URL", help="Keep verified copies there: s3://, gs://, az:// or a directory."
+    ),
 )
 
 

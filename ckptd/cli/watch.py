@@ -46,6 +46,7 @@ def watch(
 
     setup = Setup(paths, config, policy_flags(**policy))
     warnings = setup.check(config_paths=once)
+    setup.require_extras()
     as_json = log_json or log_format == "json"
     logs.configure(
         as_json=as_json, level={1: logging.DEBUG, 0: logging.INFO, -1: logging.WARNING}[verbosity()]

@@ -14,6 +14,7 @@ from ckptd.config.values import (
     ConfigPath,
     Count,
     Duration,
+    Location,
     MetricNames,
     OneOrMore,
     OutputDirectory,
@@ -37,7 +38,7 @@ def _default_average(count: int, by: str | None) -> Average:
     return Average.model_construct(best=count, by=by) if by else Average.model_construct(last=count)
 
 
-class Keep(Table):
+class Rules(Table):
     max_save: Count | None = None
     """Keep the N best by each of `best_by`, or the N newest if there is no `best_by`."""
     best_by: MetricNames = ()
@@ -50,14 +51,17 @@ class Keep(Table):
     """Keep all this close in time to the run's newest checkpoint."""
     unscored_for: Duration = 3600.0
     """How long a checkpoint that the log has passed over waits for its score."""
+
+
+class Keep(Rules):
     trash_for: Duration = 900.0
     """How long a removal can be undone. "0s" deletes at once."""
     budget: Size | None = None
     """The most disk for each run."""
     optimizer_last: Count | None = None
     """Keep optimizer state only in the newest N, and slim older checkpoints to their weights."""
-    archive_to: ConfigPath | None = None
-    """Copy a checkpoint here, and verify the copy, before it is removed."""
+    archive_to: Location | None = None
+    """Copy a checkpoint to this directory or URL, and verify the copy, before it is removed."""
 
     @property
     def has_rule(self) -> bool:
@@ -70,6 +74,21 @@ class Keep(Table):
     @property
     def metrics(self) -> list[Metric]:
         return [Metric.parse(text) for text in self.best_by]
+
+
+class Mirror(Table):
+    to: Location
+    """Where copies go: s3://, gs:// or az:// with a bucket and a path, or a directory."""
+    keep: Rules = Rules.model_construct()
+    """Which copies stay. With no rule, nothing leaves the mirror."""
+    bandwidth: Size | None = None
+    """The most bytes a second to send, and to read back."""
+    timeout: Duration = 600.0
+    """How long `watch --once` waits for uploads."""
+
+    @property
+    def rules(self) -> Keep:
+        return Keep.model_construct(**dict(self.keep))
 
 
 class Done(Table):
@@ -90,6 +109,8 @@ class Policy(Table):
     """How to tell that a run has ended, and what stays then."""
     metrics: Annotated[tuple[MetricSource, ...], OneOrMore] = ()
     """Logs that discovery does not find or cannot align."""
+    mirror: Mirror | None = None
+    """Verified copies in an object store or another directory."""
 
     exclude: Texts = ()
     """Globs, as in .gitignore, of what to leave alone."""
@@ -219,7 +240,8 @@ class Policy(Table):
     def wanted_metrics(self) -> list[Metric]:
         """Every metric that something is ranked by, the main one first."""
         by = [each.by for each in self.average or () if each.by]
-        names = dict.fromkeys([*self.keep.best_by, *by, *self.done.keep.best_by])
+        mirrored = self.mirror.keep.best_by if self.mirror else ()
+        names = dict.fromkeys([*self.keep.best_by, *by, *self.done.keep.best_by, *mirrored])
         return [Metric.parse(name) for name in names]
 
     def also_wanting(self, metric: Metric) -> Self:

@@ -20,7 +20,7 @@ from ckptd.model.stored import Limits
 _FRESH_FOR = 1.0
 # A checkpoint that has not settled cannot be evicted, so a `ckptd.toml` may not put that off for longer.
 _LONGEST_LOCAL_SETTLING = 3600.0
-_MAIN_CONFIG_ONLY = ("evaluate", "evaluate_dir", "evaluate_timeout", "archive_to")
+_MAIN_CONFIG_ONLY = ("evaluate", "evaluate_dir", "evaluate_timeout", "archive_to", "mirror")
 
 
 class InForce(NamedTuple):
@@ -51,10 +51,12 @@ class Root:
         limits = Limits(budget=watch.budget, min_free=watch.min_free, other_users=watch.other_users)
         self._base = InForce(self._merge({}, None).under(limits))
         if any(
-            keep.archive_to and keep.archive_to.is_relative_to(self.path)
+            keep.archive_to and Path(keep.archive_to).is_relative_to(self.path)
             for keep in (watch.keep, watch.done.keep)
         ):
             raise UsageError(f"archive_to must be outside {self.path}, or the archive would be pruned too")
+        if (mirror := self.policy.mirror) and Path(mirror.to, label).is_relative_to(self.path):
+            raise UsageError(f"the mirror {mirror.to} would put its copies into {self.path}: choose another")
         self._files: dict[Path, tuple[object, InForce]] = {}
         self._recent: dict[Path, InForce] = {}
         self._recent_since = time.monotonic()

@@ -9,6 +9,7 @@ from typing import Any
 from ckptd.config.daemon import Config
 from ckptd.config.location import default_config_path
 from ckptd.config.policy import Policy, Watch
+from ckptd.config.remote import location_of, require_extra
 from ckptd.config.roots import Root
 from ckptd.config.validate import read_toml, validate
 from ckptd.model.errors import UsageError
@@ -48,10 +49,13 @@ def policy_flags(
     keep_every: int | None = None,
     average: str | Sequence[str] = (),
     home: str | None = None,
+    mirror: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """The policy flags as a table of the config."""
     keep = {"max_save": max_save, "best_by": best_by or None, "last": keep_last, "every": keep_every}
     flags: dict[str, Any] = {"home": home} if home else {}
+    if mirror is not None:
+        flags["mirror"] = {"to": location_of(mirror)}
     if given := {key: value for key, value in keep.items() if value is not None}:
         flags["keep"] = given
     texts = [average] if isinstance(average, str) else list(average)
@@ -139,6 +143,17 @@ class Setup:
             for path in self.paths
             if not any(map(path.is_relative_to, covered))
         ]
+
+    def require_extras(self) -> None:
+        """Refuse at the start, rather than at the first upload, a URL that needs what is not installed."""
+        require_extra(self.flags.get("mirror", {}).get("to"))
+        for watch in self.config.watch:
+            for location in (
+                watch.mirror and watch.mirror.to,
+                watch.keep.archive_to,
+                watch.done.keep.archive_to,
+            ):
+                require_extra(location)
 
     def missing(self) -> list[str]:
         """A message for each watch of the config file that names no directory now."""

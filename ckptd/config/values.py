@@ -22,6 +22,8 @@ from pydantic import (
 )
 
 from ckptd.config.location import local_path
+from ckptd.config.remote import location_of
+from ckptd.model.copies import is_url
 from ckptd.model.metric import Metric
 
 
@@ -107,7 +109,7 @@ def _command(value: Any) -> Any:
     return value
 
 
-def _expand(given: Any, info: ValidationInfo) -> Any:
+def _filled_in(given: Any, info: ValidationInfo) -> Any:
     """Fill in `~` and variables. A path that was stored, and so has no config file, was expanded before."""
     if not isinstance(given, str | Path):
         return given
@@ -115,8 +117,17 @@ def _expand(given: Any, info: ValidationInfo) -> Any:
         raise ValueError('is empty: write a path, or "." for this directory')
     if (info.context or {}).get("directory"):
         text = os.path.expanduser(re.sub(r"\$(?:(\w+)|\{(\w+)\})", _variable, text))
-    local_path(text)
     return text
+
+
+def _expand(given: Any, info: ValidationInfo) -> Any:
+    if isinstance(text := _filled_in(given, info), str):
+        local_path(text)
+    return text
+
+
+def _location(text: str, info: ValidationInfo) -> str:
+    return location_of(text) if is_url(text) else str(_from_config_file(local_path(text), info))
 
 
 def _variable(found: re.Match[str]) -> str:
@@ -164,5 +175,7 @@ MetricNames = Annotated[
 Texts = Annotated[tuple[str, ...], BeforeValidator(_several, json_schema_input_type=str | list[str])]
 Command = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_command)]
 ConfigPath = Annotated[Path, BeforeValidator(_expand), AfterValidator(_from_config_file)]
+# A directory, or the URL of an object store.
+Location = Annotated[str, BeforeValidator(_filled_in), AfterValidator(_location)]
 RunPath = Annotated[str, AfterValidator(_inside)]
 OutputDirectory = Annotated[str, BeforeValidator(_expand), AfterValidator(_output_directory)]

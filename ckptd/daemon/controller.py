@@ -16,6 +16,7 @@ from ckptd.daemon.retries import failure_of
 from ckptd.daemon.roles import RunRole
 from ckptd.daemon.run_log import RunLog
 from ckptd.daemon.upkeep import Upkeep
+from ckptd.daemon.uploads import Uploads
 from ckptd.discovery import References
 from ckptd.jobs.registry import KINDS
 from ckptd.model.context import FailedWrite
@@ -66,6 +67,7 @@ class RunController:
         self.next_pass = NextPass()
         self._remover = Remover(self.surveyor, self.lease, self.log, self.next_pass)
         self._upkeep = Upkeep(self.surveyor, queue, self.log)
+        self.uploads = Uploads(self.facts, queue, self.log, self.next_pass)
         self._queue = queue
         self._dry_run = dry_run
         # An earlier daemon has logged why each of the checkpoints stays.
@@ -158,6 +160,7 @@ class RunController:
         # A new daemon may have the extra, or the fix, that the last one lacked.
         health = {stamp: each for stamp, each in self.facts.current.health.items() if not each.unread}
         self.facts.update(health=health, failures={})
+        self.uploads.distrust()
         self._explained_before = bool(self.facts.current.sightings) and self.survey is None
 
     @property
@@ -213,6 +216,7 @@ class RunController:
             done_at=plan.done_at,
             first_pass_at=self.facts.current.first_pass_at if outstanding else None,
         )
+        self.uploads.make_way(survey)
         with self.surveyor.open() as directory:
             # Scores, and that the run is done, are on record before anything goes because of them.
             self.facts.save(directory)
@@ -258,6 +262,7 @@ class RunController:
 
     def finish(self, order: Order, outcome: Outcome) -> None:
         job, known = order.job, self.facts.current
+        self.uploads.ended(job, outcome)
         self.facts.update(
             health=known.health | outcome.health, evaluations=known.evaluations | outcome.evaluations
         )

@@ -17,6 +17,8 @@ LANES: dict[str, Callable[[Workers], Workers]] = {
     "checks": on_this_host,
     "averages": lambda workers: workers,
     "evaluations": Workers.for_evaluations,
+    # One at a time, so that `bandwidth` holds. A slow link may need any time, and each request has a limit.
+    "uploads": lambda workers: on_this_host(workers).model_copy(update={"timeout": 0.0}),
 }
 
 

@@ -129,6 +129,8 @@ class Reconciler:
     @property
     def failed(self) -> bool:
         failures = (each.facts.current.failures for each in self.controllers.values() if each.lease.acting)
+        if any(each.uploads.fell_short for each in self.controllers.values()):
+            return True
         return bool(self.broken) or any(not each.transient for table in failures for each in table.values())
 
     @contextmanager
@@ -237,9 +239,10 @@ class Reconciler:
                 return
             with self._isolated(controller):
                 started = time.monotonic()
-                self._shared.queue.offer(
-                    controller.path, self.root.below, controller.act(self._shared.stalled_after)
-                )
+                jobs = controller.act(self._shared.stalled_after)
+                if self._shared.once and controller.survey and controller.lease.acting:
+                    jobs = controller.uploads.within_timeout(controller.survey, jobs)
+                self._shared.queue.offer(controller.path, self.root.below, jobs)
                 self.broken.discard(controller.path)
                 controller.log.forget("pass")
                 self.schedule.passed(controller.path, took + time.monotonic() - started)
@@ -254,5 +257,7 @@ class Reconciler:
                 self._waits[path] = self._waits.get(path, 0) + bool(controller.next_pass.seconds)
                 if self._waits[path] <= _MAX_WAITS:
                     self.unfinished.add(path)
+        if controller.uploads.is_awaited:
+            self.unfinished.add(path)
         quiet_for = time.monotonic() - self._changed_at.get(path, time.monotonic())
         self.schedule.after(path, jittered(poll_interval(quiet_for) if self.polling else BEHIND_EVENTS))

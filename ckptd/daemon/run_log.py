@@ -116,6 +116,9 @@ class RunLog:
     def removed(self, decision: Decision, entry: TrashEntry) -> None:
         fields = {**self.about(decision.checkpoint), "reason": "; ".join(entry.reasons), "bytes": entry.size}
         fields |= {"archived_to": entry.archived_to} if entry.archived_to else {}
+        if decision.lacks_copy:
+            reason = "the mirror wanted it and has no copy yet, but the trainer's next saves need its room"
+            self.say("error", "removed without a copy", **self.about(decision.checkpoint), reason=reason)
         if decision.outright:
             fields["reason"] += "; deleted at once, since the disk is full"
             self.say("warning", "remove", **fields)

@@ -218,6 +218,7 @@ class _Scan:
             trainer=main[0].name if main else "",
             rotation_setting=main[0].rotation_setting if main else "",
             loose=loose,
+            pointers={each.path: tuple(sorted(each.targets)) for each in pointers},
             warnings=(*warnings, *(scored.warnings if series else ())),
             hints=(*self.no_series.values(), *hints_of(self.path, self.policy, found, loose)),
             doubt=scored.doubt,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ckptd.jobs import archive, average, capture, evaluate, slim, snapshot, verify
+from ckptd.jobs import archive, average, capture, evaluate, slim, snapshot, upload, verify
 from ckptd.jobs.protocol import JobKind
 from ckptd.model import jobs
 
@@ -14,4 +14,5 @@ KINDS: dict[type[jobs.Job], JobKind[Any]] = {
     jobs.Combine: average.AverageKind(),
     jobs.Slim: slim.SlimKind(),
     jobs.Archive: archive.ArchiveKind(),
+    jobs.Upload: upload.UploadKind(),
 }

@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ckptd.model.jobs import AnyJob
-from ckptd.model.stored import Accumulator, Facts, Manifest, TrashEntry
+from ckptd.model.stored import Accumulator, Facts, Fetched, Manifest, TrashEntry
 
 
 class Output(Struct, frozen=True):
@@ -32,6 +32,8 @@ class Pressure(Struct, frozen=True, kw_only=True):
     evict: dict[str, str] = {}
     # What must leave the trash early: the ids of entries, and the names of checkpoints on their way there.
     purge: frozenset[str] = frozenset()
+    # Checkpoints that can no longer wait for the mirror, since the next saves need their room.
+    release: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = ()
 
     def __or__(self, other: "Pressure") -> "Pressure":
@@ -39,13 +41,14 @@ class Pressure(Struct, frozen=True, kw_only=True):
             missing=self.missing | other.missing,
             evict=self.evict | other.evict,
             purge=self.purge | other.purge,
+            release=self.release | other.release,
             warnings=(*self.warnings, *other.warnings),
         )
 
     @property
     def actions(self) -> tuple[object, ...]:
         """What it changes about a plan, less the figures that change with every write to the disk."""
-        return set(self.missing), self.evict, self.purge, self.warnings
+        return set(self.missing), self.evict, self.purge, self.release, self.warnings
 
 
 class FailedWrite(Struct, frozen=True):
@@ -57,6 +60,7 @@ class FailedWrite(Struct, frozen=True):
 
 class Context(Struct, frozen=True, kw_only=True):
     facts: Facts = Facts()
+    fetched: Fetched | None = None
     pins: frozenset[str] = frozenset()
     # The copies of pins, and for each pin that is to have one, when it was set.
     pin_copies: tuple[TrashEntry, ...] = ()

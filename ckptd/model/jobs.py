@@ -4,10 +4,12 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
+from ckptd.model.copies import Copy, MirrorState
 from ckptd.model.errors import NO_ROOM, explained
 from ckptd.model.health import Health
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Contents, Export, digest
+from ckptd.model.sighting import Sighting
 from ckptd.model.stored import Accumulator, Stored, Trial
 
 # The name under which a bare number from `evaluate` is stored.
@@ -116,6 +118,52 @@ class Slim(Job, frozen=True, kw_only=True):
 class Archive(Job, frozen=True, kw_only=True):
     prepares_removal: ClassVar[bool] = True
     destination: str
+    # For the copy's manifest.
+    series_key: str = ""
+    sighting: Sighting | None = None
+
+
+class SmallFiles(Struct, frozen=True, kw_only=True):
+    """What a scan knows that helps to choose the files that resuming needs."""
+
+    logs: tuple[str, ...]
+    pointers: dict[str, tuple[str, ...]]
+    # By each member of a save: that save's name.
+    saves: dict[str, str]
+    # By the name of each series' newest save: the series' key, and the step.
+    newest: dict[str, tuple[str, int]]
+    exclude: tuple[str, ...]
+
+
+class Upload(Job, frozen=True, kw_only=True):
+    """The next changes to a run's mirror. A run has one such job at a time."""
+
+    lane: ClassVar[str] = "uploads"
+    # The mirror's own hold keeps its inputs, since that gives way when the trainer needs the room.
+    prepares_removal: ClassVar[bool] = True
+    # The mirror as the plan knew it.
+    state: MirrorState
+    bandwidth: int | None = None
+    # A record for each input, and by name the inputs' sightings.
+    uploads: tuple[Copy, ...] = ()
+    sightings: dict[str, Sighting] = {}
+    # Each with its absolute path.
+    averages: tuple[tuple[Copy, str], ...] = ()
+    # Manifests whose scores, pins or rewinds have changed, and the copies to remove, each with the reason.
+    updates: tuple[Copy, ...] = ()
+    removals: tuple[tuple[Copy, str], ...] = ()
+    small_files: SmallFiles | None = None
+    # For the new `MirrorState`.
+    inode: int = 0
+    emptied_at: float | None = None
+    # For a new lineage: the runs that were fetched from, and by identity the fingerprints of the run's saves.
+    ancestors: dict[str, float] = {}
+    fingerprints: dict[str, str] = {}
+
+    @property
+    def signature(self) -> str:
+        """A new save is no reason to try a store that is down any sooner."""
+        return digest(self.state.location)
 
 
 class Combine(Job, frozen=True, kw_only=True, tag="average"):
@@ -154,7 +202,7 @@ class Combine(Job, frozen=True, kw_only=True, tag="average"):
         return digest(self.settings, *(checkpoint.identity for checkpoint in self.inputs))
 
 
-AnyJob = Verify | Capture | Snapshot | Evaluate | Slim | Archive | Combine
+AnyJob = Verify | Capture | Snapshot | Evaluate | Slim | Archive | Upload | Combine
 
 
 def lane_of(job: Job) -> str:
@@ -197,6 +245,9 @@ class Outcome(Struct, frozen=True, kw_only=True):
     metrics: dict[str, float] = {}
     # Where an archived checkpoint's verified copy is.
     archived: str = ""
+    # The mirror after an upload, and whether its store has refused access.
+    mirror: MirrorState | None = None
+    is_refused: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Outcome":

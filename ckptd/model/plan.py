@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ckptd.model.jobs import AnyJob
+from ckptd.model.mirror import MirrorPlan
 from ckptd.model.run import Checkpoint, Run
 from ckptd.model.stored import Failure, TrashEntry
 
@@ -42,8 +43,11 @@ class Decision(Struct, frozen=True, kw_only=True):
     series: str
     remove: bool
     why: tuple[Reason, ...]
-    # What a removal still waits for: "verified" or "archived".
+    # What a removal still waits for: "verified", "mirrored" or "archived".
     waits_for: str = ""
+    # While it waits for the mirror, how much that wants it. And whether it goes though it has no copy there.
+    wanted: Worth | None = None
+    lacks_copy: bool = False
     # The checkpoints that stay in its place. They must still be there when it goes.
     instead: tuple[Checkpoint, ...] = ()
     # Set if it stays only until space runs out.
@@ -96,6 +100,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     jobs: tuple[AnyJob, ...] = ()
     purges: tuple[Purge, ...] = ()
     notes: tuple[Note, ...] = ()
+    mirror: MirrorPlan | None = None
     # By series key: its best checkpoint by the main metric, and the first step known to have diverged.
     best: dict[str, Checkpoint] = {}
     diverged_at: dict[str, int] = {}

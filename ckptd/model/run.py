@@ -144,6 +144,8 @@ class Run(Struct, frozen=True, kw_only=True):
     rotation_setting: str = ""
     # Unnumbered files of weights that may be overwritten at each save, which `capture` can name. Step 0.
     loose: tuple[Checkpoint, ...] = ()
+    # By each small file that names saves, such as `last_checkpoint`: the names of those saves.
+    pointers: dict[str, tuple[str, ...]] = {}
     # Trouble that the user should know of, and near misses with the setting that would claim them.
     warnings: tuple[str, ...] = ()
     hints: tuple[str, ...] = ()

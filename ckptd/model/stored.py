@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from ckptd.model.copies import MirrorState
 from ckptd.model.health import Health
 from ckptd.model.run import File
 from ckptd.model.sighting import History, Sighting
@@ -89,6 +90,17 @@ class Facts(Stored, frozen=True, kw_only=True):
     emptied_at: float | None = None
     # The identities of the checkpoints that have lost their optimizer state.
     slimmed: tuple[str, ...] = ()
+    mirror: MirrorState | None = None
+
+
+class Fetched(Stored, frozen=True, kw_only=True):
+    """`fetched.json`: what `ckptd fetch` has brought, so that it keeps its scores and its place in time."""
+
+    version: int = 1
+    sightings: dict[str, Sighting] = {}
+    # When the last fetch was, and the `Lineage.ancestors` of a run that goes on from it.
+    at: float = 0.0
+    ancestors: dict[str, float] = {}
 
 
 class HomeRecord(Stored, frozen=True, kw_only=True):

@@ -54,6 +54,9 @@ def describe(policy: Policy) -> str:
     parts += [*limited, "never evict a run's best or newest"] if evicts else limited
     averages = [_averaged(each) for each in policy.averages]
     parts.append(f"average {_joined(averages)}" if averages else "average nothing")
+    if mirror := policy.mirror:
+        rules = [part for rule in RULES for part in rule.describe(mirror.rules)]
+        parts.append(f"mirror {_joined(rules) if mirror.rules.has_rule else 'all'} to {mirror.to}")
     if policy.done.keep.model_fields_set:
         done = policy.keep_when_done
         parts.append(

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptd.model.context import Shortage
+from ckptd.model.copies import below
 from ckptd.model.jobs import AnyJob, Archive, Capture, Evaluate, Slim, Snapshot, Verify
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, State
@@ -39,7 +40,12 @@ def due(
     to_verify = to_verify | {checkpoint.name for each in averages for checkpoint in each.unverified}
     # Before anything older goes, the save to resume from is read in full.
     keep = situation.keep
-    may_lose = keep.has_rule or keep.optimizer_last or any(each.remove for each in decisions)
+    may_lose = (
+        keep.has_rule
+        or keep.optimizer_last
+        or situation.policy.mirror
+        or any(each.remove for each in decisions)
+    )
     resume_points = {each.name for each in protections.resume_points(situation.series if may_lose else ())}
     yield from _captures(situation)
     yield from _snapshots(situation)
@@ -155,7 +161,9 @@ def _archives(situation: Situation, decisions: Sequence[Decision]) -> Iterator[A
                 run=str(situation.run.path),
                 name=each.checkpoint.name,
                 inputs=(each.checkpoint,),
-                destination=str(archive / situation.context.relative),
+                destination=below(archive, situation.context.relative),
+                series_key=each.series,
+                sighting=situation.run.sightings.get(each.checkpoint.name),
             )
 
 

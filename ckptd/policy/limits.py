@@ -87,10 +87,30 @@ def pressures(limit: Limit) -> dict[Path, Pressure]:
         )
         found[each.plan.run.path] |= Pressure(warnings=(f"{limit.name} is not met: {remedy}",))
 
+    for run, names in _by_run(_released(limit, evicted)).items():
+        found[run] |= Pressure(release=frozenset(names), purge=frozenset(names))
+
     purged, _ = space.enough(_trash_in_order(demands), short)
     for run, names in _by_run(purged).items():
         found[run] |= Pressure(purge=frozenset(names))
     return dict(found)
+
+
+def _released(limit: Limit, evicted: Sequence[tuple[Path, str]]) -> list[tuple[Path, str]]:
+    """What waits for a mirror and must make room for the next saves, the least wanted first."""
+    reserve = limit.claimed_elsewhere + sum(each.plan.reserve for each in limit.demands)
+    if not (reserve and any(each.plan.mirror for each in limit.demands)):
+        return []
+    removals = [(one.plan.run.path, each) for one in limit.demands for each in one.plan.removals]
+    going = freed_by([file for _, each in removals if each.wanted is None for file in each.checkpoint.files])
+    needed = reserve - limit.room - going - sum(each.plan.trash for each in limit.demands)
+    waiting = sorted(
+        (each.wanted, each.checkpoint.time, run, each.checkpoint.name, freed_by(each.checkpoint.files))
+        for run, each in removals
+        if each.wanted is not None
+    )
+    released, _ = space.enough((((run, name), size) for _, _, run, name, size in waiting), needed)
+    return [*released, *evicted]
 
 
 def _share_among_jobs(limit: Limit) -> tuple[dict[Path, dict[str, Shortage]], int]:
@@ -121,7 +141,7 @@ def _trash_in_order(demands: Sequence[Demand]) -> Iterator[tuple[tuple[Path, str
         run = demand.plan.run
         for entry in () if run.doubt else demand.context.trash:
             candidates.append((purge_order(entry), run.path, entry.id, entry.frees))
-        for each in demand.plan.removals:
+        for each in (each for each in demand.plan.removals if each.wanted is None):
             order = each.first_pass, math.inf, each.checkpoint.step
             candidates.append((order, run.path, each.checkpoint.name, freed_by(each.checkpoint.files)))
     return (((run, key), size) for _, run, key, size in sorted(candidates))

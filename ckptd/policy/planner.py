@@ -1,6 +1,7 @@
 """The one function that decides: (run, context, policy, now) gives a plan."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from ckptd.policy import (
     held_back,
     jobs,
     limits,
+    mirror,
     protections,
     retention,
     saving_space,
@@ -56,21 +58,27 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     decisions, for_retention = retention.decide(situation, holding)
     decisions, for_eviction = saving_space.evict(situation, saving_space.with_worth(situation, decisions))
     decisions = takeover.keep_unarchived(situation, decisions)
+    mirroring = mirror.decide(situation)
+    decisions = mirror.hold_removals(situation, decisions, mirroring)
     decisions = jobs.await_archive(situation, decisions)
     for_slimming: set[str] = set()
     if not any(each.job or each.unverified for each in active):
-        decisions, for_slimming = saving_space.slim(situation, decisions)
+        decisions, for_slimming = saving_space.slim(situation, decisions, mirroring.uncopied)
     decisions = trash.with_trash_times(situation, decisions)
-    to_verify = for_retention | for_eviction | for_slimming
-    admission = jobs.admit(situation, jobs.due(situation, decisions, active, to_verify))
+    to_verify = for_retention | for_eviction | for_slimming | mirroring.to_verify
+    admission = jobs.admit(
+        situation, chain(jobs.due(situation, decisions, active, to_verify), mirroring.jobs)
+    )
     delays = list(held_back.delays(situation, decisions, admission))
     times = [*_wake_times(situation, active, holding, admission), *(long_at for _, long_at in delays)]
+    times += filter(None, [mirroring.wake_at])
 
     result = Plan(
         run=situation.run,
         decisions=tuple(decisions),
         averages=tuple(_shown(situation, each, each not in active, admission) for each in averages),
         jobs=tuple(admission.jobs),
+        mirror=mirroring.plan,
         failures=admission.failures,
         short_of_room=bool(admission.missing),
         hold=_to_hold(situation, active),
@@ -85,6 +93,7 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
         purges=tuple(trash.purges(situation, result.reserve)),
         notes=(
             *warnings.notes(situation, result, active, holding, admission),
+            *mirroring.notes,
             *held_back.notes(situation, delays),
         ),
     )

@@ -93,18 +93,24 @@ def ranking_metrics(keep: Keep, averages: Sequence[Planned]) -> list[Metric]:
     return list(dict.fromkeys([*keep.metrics, *by]))
 
 
+def passed_before(situation: Situation, keep: Keep) -> float | None:
+    """A checkpoint from before this time that the log has passed over no longer waits for its score."""
+    if situation.policy.evaluate:
+        return None
+    before = situation.now - keep.unscored_for
+    # Evaluations come late and in any order, so none is given up while the log is still growing.
+    return -math.inf if situation.run.logs_changed_at >= before else before
+
+
 def _protected(
     situation: Situation, all_series: Sequence[CheckedSeries], holding: Sequence[Planned]
 ) -> Reasons:
     metrics = ranking_metrics(situation.keep, holding)
-    passed_before = None if situation.policy.evaluate else situation.now - situation.keep.unscored_for
-    # Evaluations come late and in any order, so none is given up while the log is still growing.
-    if passed_before is not None and situation.run.logs_changed_at >= passed_before:
-        passed_before = -math.inf
+    before = passed_before(situation, situation.keep)
     return _gathered(
         *(protections.troubled(checked) for checked in all_series),
         *(protections.claimed(checked, situation.context) for checked in all_series),
-        *(protections.unscored(one, metric, passed_before) for one in all_series for metric in metrics),
+        *(protections.unscored(one, metric, before) for one in all_series for metric in metrics),
         (
             (
                 each,

@@ -76,7 +76,9 @@ def evict(situation: Situation, decisions: list[Decision]) -> tuple[list[Decisio
     return list(map(decided, decisions)), staying
 
 
-def slim(situation: Situation, decisions: list[Decision]) -> tuple[list[Decision], set[str]]:
+def slim(
+    situation: Situation, decisions: list[Decision], uncopied: frozenset[str]
+) -> tuple[list[Decision], set[str]]:
     """Apply `optimizer_last`. Also returns the names of the checkpoints to verify first."""
     if (count := situation.keep.optimizer_last) is None or situation.run.doubt:
         return decisions, set()
@@ -86,7 +88,8 @@ def slim(situation: Situation, decisions: list[Decision]) -> tuple[list[Decision
         for one in situation.series
     ]
     spared = {each.name for each, _ in protections.newest([checked.only_verified() for checked in kept])}
-    spared |= situation.context.evict_only
+    # The mirror is to get them whole.
+    spared |= situation.context.evict_only | uncopied
     instead: dict[str, tuple[Checkpoint, ...]] = {}
     to_verify = set()
     for checked in kept:

@@ -8,17 +8,19 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ckptd.model.copies import Copy
 from ckptd.model.errors import DamagedError, NewerStateError
+from ckptd.model.run import digest
 from ckptd.remote import manifest as manifests
 from ckptd.remote.manifest import MANIFESTS, UNFINISHED, CopiedFile, CopyManifest, key_of
 from ckptd.remote.protocol import Entry, Store, StoreError
 from ckptd.remote.sources import ChangedError, Source
-from ckptd.remote.transfer import Meter, for_each, is_intact, send
+from ckptd.remote.transfer import Meter, for_each, hash_of, is_intact, send
 
 
 class Prefix:
@@ -106,6 +108,21 @@ class Prefix:
             raise
         self.store.delete([key_of(UNFINISHED, copy.id)])
         return manifest
+
+    def put_once(self, source: Source) -> Copy:
+        """Like `put`, unless an earlier call has made a copy of the same bytes that is still sound."""
+        hashes = {}
+        for file in source.manifest.files:
+            with source.open(file) as reader:
+                hashes[file.path] = hash_of(reader)
+        copy = source.manifest.copy
+        for attempt in count():
+            copy = replace(copy, id=digest(copy.lineage.run, copy.identity, hashes, attempt)[:12])
+            if (earlier := self.manifest(copy.id)) is None:
+                break
+            if not self.damage(earlier, self.objects_of(earlier), reread=True):
+                return earlier.copy
+        return self.put(source.with_fields(copy=copy)).copy
 
     def _commit(self, manifest: CopyManifest, files: Sequence[CopiedFile]) -> CopyManifest:
         objects, tagged = self.objects_of(manifest), []

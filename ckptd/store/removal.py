@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ckptd.model.layout import STATE
+from ckptd.model.copies import copied_path, is_url
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, freed_by
 from ckptd.model.stored import Facts, TrashEntry
@@ -55,16 +55,14 @@ def remove(run: Directory, decision: Decision, entry: TrashEntry, replacement: s
     return ""
 
 
-def place_in_archive(destination: Path, relative: str) -> Path:
-    return destination / relative.removeprefix(f"{STATE}/")
-
-
 def is_archived(checkpoint: Checkpoint, copy: str) -> bool:
-    """Whether each file of a copy that was verified is still there."""
-    destination = Path(copy.removesuffix(checkpoint.path.removeprefix(f"{STATE}/")))
+    """Whether each file of a copy that was verified is still there. An object store is not asked."""
+    if is_url(copy):
+        return True
+    destination = Path(copy.removesuffix(copied_path(checkpoint.name)))
     try:
         return all(
-            place_in_archive(destination, file.path).lstat().st_size == file.size for file in checkpoint.files
+            (destination / copied_path(file.path)).lstat().st_size == file.size for file in checkpoint.files
         )
     except OSError:
         return False

@@ -22,7 +22,18 @@ from ckptd.model.layout import PINNED_COPIES, home_beside, is_state
 from ckptd.model.run import Run, State
 from ckptd.model.stored import EvaluatedBy, Facts, Pins, TrashEntry
 from ckptd.policy.averages import evaluator_of, output_directory
-from ckptd.store import accumulators, homes, journal, outputs, pin_copies, pins, removal, state, trash
+from ckptd.store import (
+    accumulators,
+    fetching,
+    homes,
+    journal,
+    outputs,
+    pin_copies,
+    pins,
+    removal,
+    state,
+    trash,
+)
 from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
 from ckptd.survey.succession import recorded_policy
@@ -153,8 +164,9 @@ class Surveyor:
             self.scanner = self._new_scanner(state.read_cache(directory))
         facts, inode = self.facts.current, state.inode(directory)
         first, self._first_scan = self._first_scan, None
+        fetched = context.fetched
         while True:
-            if first and first[0] is policy and not (facts.sightings or pinned.pins):
+            if first and first[0] is policy and not (facts.sightings or pinned.pins or fetched):
                 run = replace(first[1], home=self.home)
                 break
             restored = {
@@ -162,7 +174,7 @@ class Surveyor:
             }
             run = self.scanner.scan(
                 policy,
-                restored | facts.sightings,
+                fetching.with_sightings(restored | facts.sightings, fetched),
                 facts.histories,
                 home=self.home,
                 copied=facts.inode not in (0, inode),
@@ -250,6 +262,7 @@ class Surveyor:
             accumulator_bytes=accumulators.size(directory),
             trash=tuple(entries),
             pin_copies=tuple(pin_copies.copies(directory)),
+            fetched=fetching.read(directory),
             relative=self.relative,
         )
 

@@ -18,7 +18,8 @@ CLEAN = '[[watch]]\npath = "exp"\nverify = "full"\n[watch.keep]\nmax_save = 2\nw
 NO_SIZES = ("5 bananas", "1,5GB", "1,000 GB", "1 000 GB", "5 GB free", "1e3 GB", "2TB 500GB", "-1GB", "GB")
 NO_DURATIONS = ("1h30", "1,5h", "1 month", "5 minions", "-1h", "1:30", "h")
 UNITS = ("budget", "min_free", "keep.within")
-PATHS = ("keep.archive_to", "output_dir", "evaluate_dir", "done.marker", "[prometheus]\ntextfile")
+LOCATIONS = ("keep.archive_to", "mirror.to")
+PATHS = ("output_dir", "evaluate_dir", "done.marker", "[prometheus]\ntextfile")
 
 
 @pytest.fixture
@@ -80,6 +81,10 @@ def test_a_config_as_people_save_it_means_what_the_clean_one_does(load, text):
         ("min_free = -1", "is not a size"),
         ('keep.within = "1M"', "minutes or months"),
         *((f'{key} = "{url}"', "is a URL") for key in PATHS for url in ("s3://bucket/x", "me@host:/x")),
+        *((f'{key} = "{url}"', "is a URL") for key in LOCATIONS for url in ("ftp://host/x", "me@host:/x")),
+        ('mirror.to = "s3://key:secret@bucket/x"', "no credentials"),
+        ('mirror.to = "s3:///x"', "is not a bucket"),
+        ('mirror = { to = "s3://b", keep = { trash_for = 0 } }', "it belongs in"),
         ('keep.archive_to = ""', "is empty"),
         ('keep.archive_to = "$CKPTD_UNSET/x"', "CKPTD_UNSET is not set"),
         ('pattern = "net.t7"', "one {step}"),
@@ -181,6 +186,7 @@ def test_key_by_key_flags_beat_the_nearest_local_file_which_beats_the_config(loa
         'hooks.on_best = ["sh"]',
         'keep.archive_to = "/tmp"',
         'done.keep.archive_to = "/tmp"',
+        'mirror.to = "/tmp"',
         'output_dir = "/tmp"',
         'output_dir = "~"',
         'average = [{ last = 2, output_dir = "../x" }]',

@@ -1,0 +1,204 @@
+"""Does the next piece of a mirror's plan: it looks at the mirror, removes, uploads, and looks again."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
+from ckptd.jobs.small_files import small_files
+from ckptd.model.copies import Copy, Lineage, Listed, MirrorState, below, is_url, shared_ids
+from ckptd.model.jobs import Order, Outcome, Upload
+from ckptd.model.layout import STATE
+from ckptd.model.run import stamp_of
+from ckptd.remote import listing
+from ckptd.remote.prefix import Prefix
+from ckptd.remote.protocol import RefusedError
+from ckptd.remote.sources import ChangedError, Source, origin_of, source_of
+from ckptd.remote.stores import open_store
+from ckptd.store.run_directory import RunDirectory
+
+# The run that this one goes on from may be alive, so the objects of its unfinished copies stay for a while.
+_ABANDONED_AFTER = 86400.0
+
+
+class UploadKind(JobKind[Upload]):
+    if_input_changed = "the mirror is looked at again"
+
+    def perform(self, work: Work, job: Upload) -> Outcome:
+        try:
+            return Outcome(mirror=_Visit(work, job).carry_out())
+        except ChangedError as error:
+            return Outcome(error=str(error), transient=True)
+        except RefusedError as error:
+            return Outcome(error=str(error), is_refused=True)
+        except OSError as error:
+            # A full mirror says nothing of the room on the run's own disk.
+            return replace(Outcome.of(error), no_room=False)
+
+    def commit(
+        self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: Upload, outcome: Outcome
+    ) -> None:
+        state = outcome.mirror
+        assert state
+        daemon.facts.update(mirror=state)
+        before, after = ({each.copy.id: each.copy for each in one.listed} for one in (job.state, state))
+        sent = {each.identity for each in (*job.uploads, *(record for record, _ in job.averages))}
+        for copy in (each for each in after.values() if each.id not in before and each.identity in sent):
+            if copy.lineage.run == state.lineage.run:
+                where = below(state.location, copy.path)
+                daemon.say("info", "mirrored", to=where, step=copy.step, bytes=copy.size)
+        for copy, reason in job.removals:
+            if copy.id not in after:
+                where = below(state.location, copy.path)
+                daemon.say("info", "removed from the mirror", copy=where, step=copy.step, reason=reason)
+
+
+def _gist(listed: Iterable[Listed]) -> dict[str, tuple[Copy, str]]:
+    return {each.copy.id: (each.copy, each.damage) for each in listed if each.copy.kind != "files"}
+
+
+class _Visit:
+    def __init__(self, work: Work, job: Upload) -> None:
+        self._work, self._run, self._job = work, work.run, job
+        self._lineage, self._listed = job.state.lineage, list(job.state.listed)
+        self._problems: list[str] = []
+        location = job.state.location
+        if not is_url(location) and Path(os.path.realpath(location)).is_relative_to(work.order.root):
+            raise RefusedError(f"{location} leads into {work.order.root}: the mirror must be outside it")
+        self._prefix = Prefix(open_store(location), [self._run.locate(STATE)], job.bandwidth)
+
+    def carry_out(self) -> MirrorState:
+        job, started = self._job, time.time()
+        self._look()
+        if self._lineage.run:
+            self._tidy()
+            self._change()
+        else:
+            # Nothing is written until the daemon has stored this name, or a kill would orphan the copies.
+            self._lineage = Lineage(os.urandom(6).hex(), self._ancestors())
+        self._look()
+        return MirrorState(
+            location=job.state.location,
+            lineage=self._lineage,
+            listed=tuple(self._listed),
+            checked_at=started,
+            is_current=bool(job.state.lineage.run),
+            state_path=str(self._run.locate(STATE)),
+            inode=job.inode,
+            emptied_at=job.emptied_at,
+            problems=tuple(self._problems),
+        )
+
+    def _look(self) -> None:
+        self._listed, self._problems = listing.look(self._prefix, self._lineage, self._listed)
+
+    def _ancestors(self) -> dict[str, float]:
+        """What was fetched, and what this same directory uploaded before its state was moved or lost."""
+        job, ancestors = self._job, dict(self._job.ancestors)
+        origins = {origin_of(self._run.path)}
+        is_moved = bool(job.state.state_path) and not self._is_copy_of(job.state)
+        for copy in (each.copy for each in self._listed if each.copy.identity in job.fingerprints):
+            manifest = self._prefix.manifest(copy.id) if is_moved or copy.origin in origins else None
+            if (
+                manifest
+                and manifest.sighting
+                and manifest.sighting.fingerprint == job.fingerprints[copy.identity]
+            ):
+                for run, until in copy.lineage.up_to(copy.time).items():
+                    ancestors[run] = max(until, ancestors.get(run, 0.0))
+        return ancestors
+
+    def _is_copy_of(self, state: MirrorState) -> bool:
+        """Whether the directory that the state was made in is still there."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return os.stat(state.state_path).st_ino == state.inode
+        return False
+
+    def _tidy(self) -> None:
+        """Free what a kill has left. This run has one upload at a time, so none of its own is under way."""
+        for each in self._prefix.unfinished():
+            run = each.copy.lineage.run
+            is_old = time.time() - each.copy.created > _ABANDONED_AFTER
+            if run == self._lineage.run or (run in self._lineage.ancestors and is_old):
+                self._prefix.discard(each)
+            elif run in self._lineage.ancestors:
+                self._prefix.store.abort(each.sizes)
+
+    def _change(self) -> None:
+        job = self._job
+        # The plan counted on the other copies, so it holds only if the mirror is as it was.
+        if _gist(self._listed) == _gist(job.state.listed):
+            for copy in job.updates:
+                if manifest := self._prefix.manifest(copy.id):
+                    self._prefix.record(replace(manifest, copy=copy))
+                    self._listed = [each for each in self._listed if each.copy.id != copy.id]
+            for copy, _ in job.removals:
+                self._prefix.remove(copy)
+        # They go first, so that a checkpoint never counts without them.
+        self._send_small_files()
+        for record, checkpoint in zip(job.uploads, job.inputs, strict=True):
+            if self._lacks(record):
+                source = source_of(
+                    record, self._run, checkpoint.members, self._run.locate, expected=checkpoint.files
+                )
+                self._put(source.with_fields(sighting=job.sightings.get(checkpoint.name)))
+        for record, output in job.averages:
+            if self._lacks(record):
+                self._send_average(record, Path(output))
+
+    def _own(self, kind: str) -> list[Listed]:
+        return [each for each in self._listed if each.copy.kind == kind and self._lineage.has(each.copy)]
+
+    def _lacks(self, record: Copy) -> bool:
+        """An attempt that failed later on may have made the copy. A damaged one makes way for the new."""
+        found = [each for each in self._own(record.kind) if each.copy.identity == record.identity]
+        if any(
+            each.copy.contents == record.contents and not (each.damage or each.is_displaced) for each in found
+        ):
+            return False
+        for each in found:
+            if each.damage:
+                self._prefix.remove(each.copy)
+        return True
+
+    def _put(self, source: Source) -> Copy:
+        copy = replace(source.manifest.copy, lineage=self._lineage, origin=origin_of(self._run.path))
+        is_beside = self._run.home_path != self._run.path
+        return self._prefix.put(source.with_fields(copy=copy, home_is_beside=is_beside)).copy
+
+    def _send_average(self, record: Copy, output: Path) -> None:
+        above = record.name.rpartition("/")[0]
+        with self._run.output_directory(output.parent) as place:
+            files = list(place.files(output.name))
+            if stamp_of(files) != record.identity:
+                raise ChangedError(f"{output.name} was replaced before it was copied")
+            members = [output.name, f"{output.name}.json"]
+            self._put(
+                source_of(record, place, members, place.path.joinpath, lambda path: f"{above}/{path}", files)
+            )
+
+    def _send_small_files(self) -> None:
+        job = self._job
+        has_saved = job.uploads or any(each.copy.lineage.run == self._lineage.run for each in self._listed)
+        if job.small_files is None or not has_saved:
+            return
+        source, before = (
+            small_files(self._run, Path(self._work.order.root), job.small_files),
+            self._own("files"),
+        )
+        sound = [each.copy.contents for each in before if not each.damage]
+        if not source.manifest.members or sound[-1:] == [source.manifest.copy.contents]:
+            return
+        shared = shared_ids(self._lineage, (each.copy for each in self._listed))
+        # No object is overwritten. The new ones are put aside first, and under their own keys once free.
+        aside = self._put(source)
+        for each in before:
+            if each.copy.lineage.run == self._lineage.run or each.copy.id not in shared:
+                self._prefix.remove(each.copy)
+        if aside.place and self._prefix.is_free(source.manifest):
+            self._put(source)
+            self._prefix.remove(aside)

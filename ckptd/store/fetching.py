@@ -1,0 +1,37 @@
+"""What `ckptd fetch` leaves in a run's state."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from ckptd.model.layout import STATE
+from ckptd.model.sighting import Sighting
+from ckptd.model.stored import Fetched
+from ckptd.store import locks, records
+from ckptd.store.directory import Directory
+
+FETCHED = f"{STATE}/fetched.json"
+
+
+def read(run: Directory) -> Fetched | None:
+    return records.read(run, FETCHED, Fetched)
+
+
+def record(
+    run: Directory, sightings: Mapping[str, Sighting], ancestors: Mapping[str, float], now: float
+) -> None:
+    """Called before the checkpoints appear, so that a daemon never sees one without its record."""
+    with locks.editing(run):
+        before = read(run) or Fetched()
+        present = {name: each for name, each in before.sightings.items() if run.status(name)}
+        related = before.ancestors if before.ancestors.keys() & ancestors.keys() else {}
+        merged = {
+            name: max(related.get(name, 0.0), ancestors.get(name, 0.0)) for name in {*related, *ancestors}
+        }
+        fetched = replace(before, sightings=present | dict(sightings))
+        records.write(run, FETCHED, replace(fetched, at=now, ancestors=merged) if ancestors else fetched)
+
+
+def with_sightings(known: dict[str, Sighting], fetched: Fetched | None) -> dict[str, Sighting]:
+    """What the run's daemon has seen for itself comes first."""
+    return fetched.sightings | known if fetched else known
