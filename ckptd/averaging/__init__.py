@@ -7,5 +7,6 @@ Importing it loads neither torch nor numpy. Only the kernel's twin and rare type
 from ckptd.averaging.health import QUICK_BYTES, check
 from ckptd.averaging.inputs import AccumulatorError
 from ckptd.averaging.operations import average, export, fold, slim
+from ckptd.averaging.sharing import together
 
-__all__ = ["QUICK_BYTES", "AccumulatorError", "average", "check", "export", "fold", "slim"]
+__all__ = ["QUICK_BYTES", "AccumulatorError", "average", "check", "export", "fold", "slim", "together"]

@@ -1,26 +1,26 @@
-"""CRC-32s of tensors whose chunks pass through several threads, in any order."""
+"""The CRC-32 of a tensor whose chunks pass through several threads, in any order."""
 
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+import threading
 
+from msgspec import Struct
 from zlib_ng import zlib_ng
 
-TensorKey = TypeVar("TensorKey", bound=Hashable)
+_LOCK = threading.Lock()
 
 
-class Checksums(Generic[TensorKey]):
-    def __init__(self) -> None:
-        # This maps the end of each unbroken stretch to its start and its CRC. No two threads share an entry.
-        self._stretches: dict[tuple[TensorKey, int], tuple[int, int]] = {}
+class Checksummed(Struct, eq=False, kw_only=True):
+    keeps_crc: bool = False
+    # The CRC of the first `summed` bytes.
+    crc: int = 0
+    summed: int = 0
+    # The size and the CRC of each chunk that has come before its turn, by its start.
+    early: dict[int, tuple[int, int]] | None = None
 
-    def add(self, key: TensorKey, start: int, data: memoryview) -> None:
-        first, crc = self._stretches.pop((key, start), (start, 0))
-        self._stretches[key, start + len(data)] = first, zlib_ng.crc32(data, crc)
-
-    def finish(self) -> dict[TensorKey, int]:
-        """The CRC of all that was added for each key since the last call."""
-        crcs: dict[TensorKey, int] = {}
-        for (key, end), (start, crc) in sorted(self._stretches.items(), key=lambda item: item[1]):
-            crcs[key] = zlib_ng.crc32_combine(crcs[key], crc, end - start) if start else crc
-        self._stretches.clear()
-        return crcs
+    def add_crc(self, start: int, size: int, crc: int) -> None:
+        with _LOCK:
+            self.early = early = self.early or {}
+            early[start] = size, crc
+            while self.summed in early:
+                size, crc = early.pop(self.summed)
+                self.crc = zlib_ng.crc32_combine(self.crc, crc, size) if self.summed else crc
+                self.summed += size

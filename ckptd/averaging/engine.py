@@ -1,20 +1,29 @@
-"""Supplies a format's writer with the output's values, a chunk at a time, on several threads."""
+"""Supplies a format's writer with the output's values."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 
-from ckptd.averaging import pieces
-from ckptd.averaging.arithmetic import ChunkAverager, suits_kernel
-from ckptd.averaging.checksums import Checksums
-from ckptd.averaging.pieces import Chunk, OutputTensor
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import reserve, write_at
+from msgspec import Struct
+
+from ckptd.averaging import passes, sharing
+from ckptd.averaging.arithmetic import ChunkAverager
+from ckptd.averaging.kernel import formula_of
+from ckptd.averaging.requests import Output, OutputFile, Request, compare_checksums, reading_of
+from ckptd.formats.dtypes import FLOATS
+from ckptd.formats.files import reserve
 from ckptd.formats.tensors import Tensor
-from ckptd.system.libraries import load_torch
 
 ReportBytes = Callable[[int, int], None]
+
+
+class Noticed(Struct):
+    """The output's tensors that are worth a second look, as seen while their bytes were in the cache."""
+
+    # The mean may hold a value that is not finite.
+    non_finite: set[Tensor] = set()
+    # The mean is beyond the range of the type that the output was asked to have.
+    too_large: set[Tensor] = set()
+    # The last part may have zeros enough to be pruned.
+    sparse: set[Tensor] = set()
 
 
 class Engine:
@@ -29,54 +38,48 @@ class Engine:
         threads: int = 1,
         progress: ReportBytes | None = None,
         targets_exist: bool = True,
+        uncached: bool = False,
     ) -> None:
         """Each key of `parts` becomes the mean of its parts. Other tensors are replaced, or else copied.
 
         `targets_exist` is false where the keys only describe the output, and cannot be read.
         `progress` gets the bytes of the output that are done and due, on the caller's thread.
+        An `uncached` output goes to the disk as it is made, and does not stay in the page cache.
         """
         self._parts = parts
-        self._weights = weights
+        self._weights = tuple(weights)
         self._replacements = replacements or {}
-        self.noticed = pieces.Noticed()
+        self.noticed = Noticed()
         self._threads = threads
         self._progress = progress
         self._targets_exist = targets_exist
-        self._reader = pieces.ChunkReader()
-        self._local = threading.local()
-        self._lock = threading.Lock()
+        self._uncached = uncached
+        self._averager = ChunkAverager()
         self._done = 0
         self._due = sum(tensor.nbytes for tensor in parts)
 
     def place(self, fd: int, places: Sequence[tuple[Tensor, int]], *, checksums: bool = False) -> list[int]:
-        outputs = [self._output(tensor, offset) for tensor, offset in places]
-        written: Checksums[OutputTensor] = Checksums()
-
-        def write(run: list[Chunk]) -> None:
-            for chunk in run:
-                data, size = self._compute(chunk), ITEM_SIZE[chunk.types[0]]
-                for piece, part in chunk.split(data):
-                    write_at(fd, piece.output.offset + piece.start * size, part)
-                    if checksums:
-                        written.add(piece.output, piece.start * size, part)
-
-        reserve(fd, max((offset + tensor.nbytes for tensor, offset in places), default=0))
-        shared = all(output.access == "random" for output in outputs)
-        with _prepared_for(outputs):
-            self._in_threads(pieces.runs(outputs), write, self._threads if shared else 1)
-        self._reader.finish()
-        crcs = written.finish()
-        return [crcs.get(output, 0) for output in outputs] if checksums else []
+        file = OutputFile(fd, self._uncached)
+        sizes = [tensor.nbytes for tensor, _ in places]
+        reserve(fd, max((offset + size for (_, offset), size in zip(places, sizes, strict=True)), default=0))
+        means = sum(size for (tensor, _), size in zip(places, sizes, strict=True) if tensor in self._parts)
+        requests = sharing.served(
+            lambda: [self._request(tensor, file, offset, checksums) for tensor, offset in places],
+            self._threads,
+            lambda share: self._report(self._done + int(share * means)),
+        )
+        file.finish()
+        self._done += means
+        self._conclude(requests)
+        return [request.output.crc for request in requests if request.output and checksums]
 
     def chunks(self, tensor: Tensor) -> Iterator[memoryview]:
-        outputs = [self._output(tensor)]
-        for run in pieces.runs(outputs):
-            for chunk in run:
-                with _prepared_for(outputs):
-                    data = self._compute(chunk)
-                yield data
-            self.report()
-        self._reader.finish()
+        request = self._request(tensor)
+        for data in passes.chunks_of(request, self._averager):
+            yield data
+            self._done += len(data) * (tensor in self._parts)
+            self._report(self._done)
+        self._conclude([request])
 
     def whole(self, tensor: Tensor) -> bytearray:
         data = bytearray(tensor.nbytes)
@@ -86,63 +89,33 @@ class Engine:
             done += len(chunk)
         return data
 
-    def report(self, finished: bool = False) -> None:
+    def report_the_end(self) -> None:
+        self._report(self._due)
+
+    def _report(self, done: int) -> None:
         if self._progress:
-            self._progress(self._due if finished else min(self._done, self._due), self._due)
+            self._progress(min(done, self._due), self._due)
 
-    def _output(self, tensor: Tensor, offset: int = 0) -> OutputTensor:
-        return OutputTensor(self._replacements.get(tensor, tensor), self._parts.get(tensor, ()), offset)
+    def _request(
+        self, tensor: Tensor, file: OutputFile | None = None, offset: int = 0, checksum: bool = False
+    ) -> Request:
+        target, parts = self._replacements.get(tensor, tensor), self._parts.get(tensor)
+        output = Output(target=target, file=file, offset=offset, keeps_crc=checksum)
+        if not parts:
+            return Request([target], [reading_of(target)], output)
+        readings = list(map(reading_of, parts))
+        readings[-1].scans = True
+        types = (FLOATS[target.dtype], *[reading.dtype for reading in readings])
+        output.formula = formula_of(types, self._weights, self._targets_exist)
+        return Request(parts, readings, output)
 
-    def _compute(self, chunk: Chunk) -> memoryview:
-        if len(chunk.types) == 1:
-            data = memoryview(bytearray(chunk.count))
-            self._reader.read(chunk, 0, data)
-            return data
-        data = self._averager(chunk.count).average(chunk)
-        with self._lock:
-            self._done += len(data)
-        return data
-
-    def _averager(self, count: int) -> ChunkAverager:
-        averager: ChunkAverager = getattr(self._local, "averager", None) or ChunkAverager(
-            self._reader, self._weights, self._targets_exist, self.noticed
-        )
-        # The buffer for a whole tensor is not worth keeping.
-        self._local.averager = averager if count <= pieces.CHUNK else None
-        return averager
-
-    def _in_threads(
-        self, runs: Iterator[list[Chunk]], write: Callable[[list[Chunk]], None], threads: int
-    ) -> None:
-        """Work through the runs on the caller's thread and on helpers. A failure in one stops them all."""
-        stop = threading.Event()
-
-        def work(reports: bool) -> None:
-            try:
-                while not stop.is_set():
-                    with self._lock:
-                        run = next(runs, None)
-                    if run is None:
-                        return
-                    write(run)
-                    if reports:
-                        self.report()
-            finally:
-                stop.set()
-
-        with ThreadPoolExecutor(max(1, threads - 1)) as pool:
-            helpers = [pool.submit(work, False) for _ in range(threads - 1)]
-            work(True)
-            for helper in helpers:
-                helper.result()
-
-
-def _prepared_for(outputs: Sequence[OutputTensor]) -> AbstractContextManager[None]:
-    """Sets up the twin on the caller's thread, unless the kernel takes all of these."""
-    kinds = {(output.types, output.chunk_size) for output in outputs if output.parts}
-    if all(suits_kernel(*kind) for kind in kinds):
-        return nullcontext()
-    load_torch()
-    from ckptd.averaging.twin import single_threaded
-
-    return single_threaded()
+    def _conclude(self, requests: Sequence[Request]) -> None:
+        compare_checksums(requests)
+        for request in requests:
+            if (output := request.output) and output.formula:
+                if output.is_non_finite:
+                    self.noticed.non_finite.add(output.target)
+                if output.is_too_large:
+                    self.noticed.too_large.add(output.target)
+                if request.readings[-1].is_sparse:
+                    self.noticed.sparse.add(output.target)

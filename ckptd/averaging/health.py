@@ -11,8 +11,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd import formats
+from ckptd.averaging import sharing
 from ckptd.averaging.inputs import allow_open_files
-from ckptd.averaging.values import examine, is_zero
+from ckptd.averaging.requests import Request, reading_of
+from ckptd.averaging.values import is_zero, mismatch, worst_value
 from ckptd.formats.dtypes import FLOATS
 from ckptd.formats.files import InputFile
 from ckptd.formats.joined import JoinedSource
@@ -29,8 +31,8 @@ from ckptd.model.text import printable
 QUICK_BYTES = 64 << 20
 
 
-class _Reading:
-    """One check's way of reading tensors, which can keep a checksum of all that it has read."""
+class _Checker:
+    """Reads tensors whole or up to a limit, and can keep a checksum of all that it has read."""
 
     def __init__(self, limit: int | None, checksum: bool) -> None:
         self.limit = limit
@@ -42,15 +44,28 @@ class _Reading:
         first_names: dict[Tensor, tuple[str, str]] = {}
         for name, plain in plain_names(tensors).items():
             first_names.setdefault(tensors[name], (name, plain))
-        share = None if self.limit is None else self.limit / max(1, sum(each.nbytes for each in first_names))
-        found = {}
-        for tensor, (name, plain) in first_names.items():
-            worst, crc = examine(name, tensor, share, self._keeps)
+        if self.limit is None:
+            worsts = self._read_whole({tensor: name for tensor, (name, _) in first_names.items()})
+        else:
+            share = self.limit / max(1, sum(tensor.nbytes for tensor in first_names))
+            worsts = [worst_value(name, tensor, share) for tensor, (name, _) in first_names.items()]
+        found = zip(first_names.items(), worsts, strict=True)
+        return {plain: worst for (tensor, (_, plain)), worst in found if worst and _is_weight(tensor)}
+
+    def _read_whole(self, names: Mapping[Tensor, str]) -> list[NonFinite | None]:
+        def request(tensor: Tensor) -> Request:
+            reading = reading_of(tensor)
+            reading.scans, reading.keeps_crc = _is_weight(tensor), reading.keeps_crc or self._keeps
+            return Request([tensor], [reading])
+
+        requests = sharing.served(lambda: list(map(request, names)))
+        readings = [each.readings[0] for each in requests]
+        for (tensor, name), reading in zip(names.items(), readings, strict=True):
+            if tensor.crc not in (None, reading.crc):
+                raise mismatch(name)
             if self._keeps:
-                self._read.append((ascii((name, tensor.dtype, tensor.shape, tensor.order)), crc))
-            if worst and _is_weight(tensor):
-                found[plain] = worst
-        return found
+                self._read.append((ascii((name, tensor.dtype, tensor.shape, tensor.order)), reading.crc))
+        return [reading.worst for reading in readings]
 
     def checksum(self) -> str:
         """As `Health.checksum` has it. Stored checksums are compared with it, so it must never change."""
@@ -84,14 +99,14 @@ def check(
             source = None
             try:
                 source = formats.open_source(path, weights_key, stack)
-                health = replace(_check_weights(source, first_save, _Reading(limit, checksums)), full=full)
+                health = replace(_check_weights(source, first_save, _Checker(limit, checksums)), full=full)
             except UnsupportedError as error:
                 health, source = replace(health, unread=printable(error)), None
             if full:
-                reading = _Reading(limit, checksums)
-                problem = _optimizer_problem(source, reading) if source else ""
-                problem = problem or _companions_problem([*_rank_files(path, source), *others], reading)
-                checksum = "" if problem else reading.checksum()
+                checker = _Checker(limit, checksums)
+                problem = _optimizer_problem(source, checker) if source else ""
+                problem = problem or _companions_problem([*_rank_files(path, source), *others], checker)
+                checksum = "" if problem else checker.checksum()
                 health = replace(health, optimizer_damage=printable(problem), optimizer_checksum=checksum)
     except ChangedError as error:
         raise OSError(errno.EAGAIN, str(error)) from error
@@ -100,17 +115,17 @@ def check(
     return health
 
 
-def _check_weights(source: TensorSource, first_save: bool, reading: _Reading) -> Health:
+def _check_weights(source: TensorSource, first_save: bool, checker: _Checker) -> Health:
     if problem := part_of_a_model(source.tensors):
         raise UnsupportedError(problem)
-    non_finite = reading.non_finite(source.tensors)
-    if reading.limit is None:
+    non_finite = checker.non_finite(source.tensors)
+    if checker.limit is None:
         source.verify(False)
     if not first_save and (problem := zeroed(source.tensors)):
         raise DamagedError(problem)
     count = sum(map(_is_weight, set(source.tensors.values())))
     return Health(
-        tensors=count, non_finite=non_finite, quick=reading.limit is not None, checksum=reading.checksum()
+        tensors=count, non_finite=non_finite, quick=checker.limit is not None, checksum=checker.checksum()
     )
 
 
@@ -139,11 +154,11 @@ def zeroed(tensors: Mapping[str, Tensor]) -> str:
     return ""
 
 
-def _optimizer_problem(source: TensorSource, reading: _Reading) -> str:
+def _optimizer_problem(source: TensorSource, checker: _Checker) -> str:
     """Why training cannot resume from this checkpoint, whose weights have been checked, if it cannot."""
     try:
-        non_finite = reading.non_finite(source.optimizer_tensors())
-        if reading.limit is None:
+        non_finite = checker.non_finite(source.optimizer_tensors())
+        if checker.limit is None:
             source.verify(True)
     except ChangedError:
         raise
@@ -165,18 +180,18 @@ def _rank_files(path: Path, source: TensorSource | None) -> list[Path]:
     return [each for each in path.iterdir() if RANKS_COPY.fullmatch(each.name)]
 
 
-def _companions_problem(paths: Sequence[Path], reading: _Reading) -> str:
+def _companions_problem(paths: Sequence[Path], checker: _Checker) -> str:
     known = list(_known(paths))
-    if known and reading.limit:
-        reading = _Reading(reading.limit // len(known), checksum=False)
+    if known and checker.limit:
+        checker = _Checker(checker.limit // len(known), checksum=False)
     for path in known:
         try:
             with suppress(UnsupportedError), ExitStack() as stack:
                 source = formats.open_source(path, (), stack)
-                reading.non_finite(source.tensors)
-                if reading.limit is None:
+                checker.non_finite(source.tensors)
+                if checker.limit is None:
                     source.verify(False)
-                if problem := _optimizer_problem(source, reading):
+                if problem := _optimizer_problem(source, checker):
                     return f"{path.name}: {problem}"
         except ChangedError:
             raise

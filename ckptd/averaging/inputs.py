@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ckptd import formats
-from ckptd.averaging.pieces import ChecksumError
+from ckptd.averaging.requests import ChecksumError
 from ckptd.formats.dtypes import FLOATS, REAL_PART
 from ckptd.formats.limits import ChangedError
 from ckptd.formats.names import part_of_a_model, plain_names

@@ -5,11 +5,13 @@
  * compiler to vectorise. On x86 they are compiled three times, and the processor decides which copy runs.
  */
 
+#define _FILE_OFFSET_BITS 64
 #include <float.h>
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
+#include <unistd.h>
 
 #if FLT_EVAL_METHOD == 1 || FLT_EVAL_METHOD == 2 || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "the kernel needs little-endian numbers, each rounded to its own type"
@@ -236,6 +238,30 @@ AVX2 static void narrow_f16c(uint16_t *out, const float *in) {
 X86_FUNCTIONS(avx2, AVX2, 256)
 X86_FUNCTIONS(avx512, AVX512, 512)
 #endif
+
+typedef struct { int64_t offset; char *row; int fd, type, keeps_crc, scans, worst; uint32_t crc; size_t zeros; } Read;
+typedef struct { const Formula *formula; const char *const *rows; char *out; int worst; } Mean;
+
+/* Reads the inputs in steps so small that their bytes are still in the processor's cache for the checksum and
+ * for every mean. From Python, so many calls would cost more than they save. Returns 0 if a read falls short. */
+int stream(__typeof__(mean_plain) mean_of, __typeof__(scan_plain) scan_of, uint32_t crc(uint32_t, const char *, size_t),
+           Read *reads, Mean *means, size_t inputs, size_t outputs, size_t count, size_t step) {
+    for (size_t at = 0; at < count; at += step) {
+        const size_t n = count - at < step ? count - at : step;
+        for (Read *in = reads; in < reads + inputs; in++) {
+            const size_t size = n * SIZE[in->type];
+            if (pread(in->fd, in->row, size, in->offset + at * SIZE[in->type]) != (ssize_t)size) return 0;
+            if (in->keeps_crc) in->crc = crc(in->crc, in->row, size);
+            int found = in->scans ? scan_of(in->type, in->row, n, &in->zeros) : FINITE;
+            in->worst = found > in->worst ? found : in->worst;
+        }
+        for (Mean *each = means; each < means + outputs; each++) {
+            int found = mean_of(each->formula, each->rows, each->out + at * SIZE[each->formula->types[0]], n);
+            each->worst = found > each->worst ? found : each->worst;
+        }
+    }
+    return 1;
+}
 
 /* The sets of instructions that this processor has, the fastest first. */
 const char *instructions(void) {

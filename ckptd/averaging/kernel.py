@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 
 from msgspec import Struct
+from zlib_ng import zlib_ng
 
 from ckptd.averaging import building
 from ckptd.formats.dtypes import ITEM_SIZE
@@ -18,7 +19,7 @@ _WORST: tuple[NonFinite | None, ...] = (None, "-inf", "inf", "nan")
 _LEAST_FLOAT32, _LEAST_FLOAT64 = 2.0**-126, 2.0**-1022
 
 
-class Formula(Struct, frozen=True):
+class Formula(Struct, frozen=True, cache_hash=True):
     """A mean as the kernel and its twin both work it out: each input times its factor, summed and divided."""
 
     # The output's type, and then each input's.
@@ -27,6 +28,12 @@ class Formula(Struct, frozen=True):
     wide: str
     factors: tuple[float, ...]
     divisor: float
+    # The output takes the place of a tensor of the newest input, whose range and NaNs it keeps.
+    target_exists: bool
+
+    @property
+    def suits_kernel(self) -> bool:
+        return chosen() is not None and TYPES.keys() >= set(self.types)
 
     @property
     def is_converted(self) -> bool:
@@ -34,7 +41,7 @@ class Formula(Struct, frozen=True):
 
 
 @lru_cache(maxsize=64)
-def formula_of(types: tuple[str, ...], weights: tuple[float, ...]) -> Formula:
+def formula_of(types: tuple[str, ...], weights: tuple[float, ...], target_exists: bool = True) -> Formula:
     """Equal weights become a power of two, so that their mean is a plain sum, divided once.
 
     The factors add up to at most 1, so that no sum overflows. None is 0, which would turn infinity into NaN.
@@ -44,7 +51,9 @@ def formula_of(types: tuple[str, ...], weights: tuple[float, ...]) -> Formula:
     factors = [weight / largest * scale for weight in weights]
     wide = "float64" if "float32" in types or "float64" in types else "float32"
     least = _LEAST_FLOAT64 if wide == "float64" else _LEAST_FLOAT32
-    return Formula(types, wide, tuple(max(factor, least) for factor in factors), math.fsum(factors))
+    return Formula(
+        types, wide, tuple(max(factor, least) for factor in factors), math.fsum(factors), target_exists
+    )
 
 
 class _Formula(ctypes.Structure):
@@ -53,6 +62,40 @@ class _Formula(ctypes.Structure):
         ("types", ctypes.POINTER(ctypes.c_int)),
         ("factors", ctypes.POINTER(ctypes.c_double)),
         ("divisor", ctypes.c_double),
+    )
+
+
+class Read(Struct, gc=False):
+    """One input of `Kernel.stream`, and what is found in it."""
+
+    fd: int
+    offset: int
+    dtype: str
+    keeps_crc: bool
+    scans: bool
+    # It has room for one step.
+    row: memoryview
+    crc: int = 0
+    worst: NonFinite | None = None
+    zeros: int = 0
+
+
+class _Read(ctypes.Structure):
+    _fields_ = (
+        ("offset", ctypes.c_int64),
+        ("row", ctypes.c_void_p),
+        *((name, ctypes.c_int) for name in ("fd", "type", "keeps_crc", "scans", "worst")),
+        ("crc", ctypes.c_uint32),
+        ("zeros", ctypes.c_size_t),
+    )
+
+
+class _Mean(ctypes.Structure):
+    _fields_ = (
+        ("formula", ctypes.POINTER(_Formula)),
+        ("rows", ctypes.POINTER(ctypes.c_void_p)),
+        ("out", ctypes.c_void_p),
+        ("worst", ctypes.c_int),
     )
 
 
@@ -80,6 +123,11 @@ class Kernel:
             ctypes.c_size_t,
             ctypes.POINTER(ctypes.c_size_t),
         )
+        self._stream = library["stream"]
+        self._stream.argtypes = (ctypes.c_void_p,) * 5 + (ctypes.c_size_t,) * 4
+        # A build of zlib-ng may hide this function. Inputs with checksums are then read by Python.
+        self._crc = getattr(ctypes.CDLL(zlib_ng.__file__), "zng_crc32_z", None)
+        self.streams_crcs = self._crc is not None
 
     def mean(self, formula: Formula, rows: Sequence[memoryview], out: memoryview) -> NonFinite | None:
         """Fill `out` from as many numbers in each row, and return its worst value."""
@@ -92,6 +140,35 @@ class Kernel:
         zeros = ctypes.c_size_t()
         worst: int = self._scan(TYPES[dtype], _address(data), len(data) // ITEM_SIZE[dtype], zeros)
         return _WORST[worst], zeros.value
+
+    def stream(
+        self,
+        reads: Sequence[Read],
+        means: Sequence[tuple[Formula, Sequence[int], memoryview]],
+        count: int,
+        step: int,
+    ) -> list[NonFinite | None] | None:
+        """Read `count` numbers of each input, `step` at a time, and fill the output of each mean.
+
+        A mean names its inputs by position. Returns each one's worst value, or None if a read fell short.
+        """
+        inputs = (_Read * len(reads))(
+            *[
+                _Read(each.offset, _address(each.row), each.fd, TYPES[each.dtype], each.keeps_crc, each.scans)
+                for each in reads
+            ]
+        )
+        outputs = (_Mean * len(means))()
+        for output, (formula, used, out) in zip(outputs, means, strict=True):
+            output.formula, output.out = ctypes.pointer(_for_c(formula)), _address(out)
+            output.rows = (ctypes.c_void_p * len(used))(*[inputs[row].row for row in used])
+        if not self._stream(
+            self._mean, self._scan, self._crc, inputs, outputs, len(reads), len(means), count, step
+        ):
+            return None
+        for read, found in zip(reads, inputs, strict=True):
+            read.crc, read.worst, read.zeros = found.crc, _WORST[found.worst], found.zeros
+        return [_WORST[output.worst] for output in outputs]
 
 
 @cache

@@ -1,7 +1,8 @@
 """What workers ask of the engine. Each writes a new `out`, or fails and leaves none.
 
 The caller stages, syncs and renames. `OSError`, a full disk's included, propagates. The modules that import
-numpy are imported late, so that `slim` and the health checks do without it.
+numpy are imported late, so that `slim` and the health checks do without it. An `uncached` output goes to the
+disk as it is made, and does not stay in the page cache.
 """
 
 import errno
@@ -11,11 +12,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from ckptd.averaging.engine import Engine, ReportBytes
+from ckptd.averaging.engine import Engine, Noticed, ReportBytes
 from ckptd.averaging.inputs import Input, naming_damage, open_input, open_source, unrelated
-from ckptd.averaging.pieces import Noticed
 from ckptd.averaging.schemes import weights_for, weights_of_shares
 from ckptd.formats.joined import JoinedSource
 from ckptd.formats.protocol import TensorSource, Values
@@ -26,6 +26,14 @@ from ckptd.model.run import Contents, Export
 if TYPE_CHECKING:
     from ckptd.averaging.exporting import ExportWriter
     from ckptd.averaging.planning import Inputs, Mixture
+
+
+class _Pace(NamedTuple):
+    """The engine's settings that change no byte of the output."""
+
+    threads: int
+    progress: ReportBytes | None
+    uncached: bool
 
 
 def average(
@@ -40,6 +48,7 @@ def average(
     weights_key: Sequence[str] = (),
     threads: int = 2,
     progress: ReportBytes | None = None,
+    uncached: bool = False,
 ) -> str:
     """The weighted mean of `inputs`, oldest first, in the format and the structure of the last.
 
@@ -74,7 +83,7 @@ def average(
         else:
             matched = _matched(opened, shares)
             exporter, write = _writer(inputs[-1], source, out, contents, export, weights_key)
-        make = partial(_make, write, exporter, matched, shares, threads=threads, progress=progress)
+        make = partial(_make, write, exporter, matched, shares, pace=_Pace(threads, progress, uncached))
         sparse = make(())
         # Pruning is rare, so it costs less to write a pruned model twice than to search every model first.
         if len(opened) > 1 and (pruned := matched.pruned(sparse if shares[-1] else None)):
@@ -92,6 +101,7 @@ def fold(
     weights_key: Sequence[str] = (),
     threads: int = 2,
     progress: ReportBytes | None = None,
+    uncached: bool = False,
 ) -> None:
     """A new accumulator: for each input in turn, `acc += share * (x - acc)`, all in one pass.
 
@@ -109,7 +119,9 @@ def fold(
         stack.enter_context(naming_damage(opened))
         matched = _matched(opened, weights)
         new = accumulators.NewAccumulator(matched, running, weights)
-        noticed = _write(partial(new.write, out), new.mixture, threads, progress, targets_exist=False)
+        noticed = _write(
+            partial(new.write, out), new.mixture, _Pace(threads, progress, uncached), targets_exist=False
+        )
         matched.refuse_non_finite(_names(new.tensors, noticed.non_finite), weights)
 
 
@@ -123,6 +135,7 @@ def export(
     weights_key: Sequence[str] = (),
     threads: int = 2,
     progress: ReportBytes | None = None,
+    uncached: bool = False,
 ) -> None:
     """An accumulator's values in the format, the types and the structure of `newest`."""
     from ckptd.averaging import accumulator as accumulators
@@ -134,7 +147,14 @@ def export(
         stack.enter_context(naming_damage(opened))
         matched = _matched(opened, [1, 0])
         exporter, write = _writer(newest, source, out, contents, export, weights_key)
-        _make(write, exporter, matched, [1, 0], accumulators.pruned(matched, running), threads, progress)
+        _make(
+            write,
+            exporter,
+            matched,
+            [1, 0],
+            accumulators.pruned(matched, running),
+            _Pace(threads, progress, uncached),
+        )
 
 
 def slim(path: Path, out: Path, *, weights_key: Sequence[str] = ()) -> None:
@@ -142,7 +162,7 @@ def slim(path: Path, out: Path, *, weights_key: Sequence[str] = ()) -> None:
     with _creating(out) as stack:
         source = open_source(path, weights_key, stack)
         stack.enter_context(naming_damage([Input(path, source.tensors)]))
-        source.write(out, "model", Engine({}, []))
+        source.write(out, "model", Engine({}, [], uncached=True))
 
 
 def _matched(opened: Sequence[Input], weights: Sequence[float]) -> "Inputs":
@@ -179,14 +199,13 @@ def _make(
     matched: "Inputs",
     weights: Sequence[float],
     pruned: Collection[str],
-    threads: int,
-    progress: ReportBytes | None,
+    pace: _Pace,
 ) -> set[str]:
     """Write an average, and refuse it if it is not finite. Returns the tensors that may be pruned."""
     mixture, tensors = matched.mixture(weights, pruned), matched.stored
     if exporter:
         mixture, tensors = exporter.converted(matched, mixture), exporter.tensors
-    noticed = _write(write, mixture, threads, progress, targets_exist=exporter is None)
+    noticed = _write(write, mixture, pace, targets_exist=exporter is None)
     matched.refuse_non_finite(_names(tensors, noticed.non_finite), weights)
     for name in _names(tensors, noticed.too_large):
         raise CkptdError(
@@ -202,20 +221,20 @@ def _names(tensors: Mapping[str, Tensor], wanted: Collection[Tensor]) -> list[st
 def _write(
     write: Callable[[Values], None],
     mixture: "Mixture",
-    threads: int,
-    progress: ReportBytes | None,
+    pace: _Pace,
     targets_exist: bool = True,
 ) -> Noticed:
     engine = Engine(
         mixture.parts,
         mixture.weights,
         mixture.replacements,
-        threads=threads,
-        progress=progress,
+        threads=pace.threads,
+        progress=pace.progress,
+        uncached=pace.uncached,
         targets_exist=targets_exist,
     )
     write(engine)
-    engine.report(finished=True)
+    engine.report_the_end()
     return engine.noticed
 
 

@@ -1,68 +1,90 @@
-"""Cuts tensors into chunks that stay in the processor's cache, and packs small tensors into one chunk."""
+"""Joins the requests that read the same bytes, cuts large tensors into chunks, and packs small ones."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
-from zlib_ng import zlib_ng
 
-from ckptd.averaging.checksums import Checksums
-from ckptd.formats.dtypes import FLOATS, ITEM_SIZE
-from ckptd.formats.tensors import Tensor
-from ckptd.model.errors import DamagedError
+from ckptd.averaging import kernel
+from ckptd.averaging.kernel import Formula
+from ckptd.averaging.requests import Output, Reading, Request
+from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.files import InputFile
 
-# A chunk holds at most this many numbers, and a thread takes this many times as many in a row.
+# A chunk holds at most this many numbers of an input, and a thread takes at most this many chunks in a row.
 CHUNK = 1 << 18
 RUN = 8
-# A chunk of all the inputs together has about this many bytes.
-_IN_CACHE = 1 << 21
+# About this many bytes of all inputs together make a chunk that stays in the processor's cache, and a run.
+_CHUNK_BYTES, _RUN_BYTES = 2 << 20, 8 << 20
+_MOST_PIECES = 2048
+# Small tensors with no more than this between them, such as a zip's header, are fetched by one read.
+_GAP = 1024
 
 
-class OutputTensor:
-    """An output tensor: the weighted mean of its parts or, with none, a copy of itself."""
+class Layout(Struct, frozen=True):
+    """Tensors with the same layout can lie side by side in one chunk."""
 
-    __slots__ = ("access", "count", "offset", "parts", "target", "types")
-
-    def __init__(self, target: Tensor, parts: Sequence[Tensor], offset: int = 0) -> None:
-        self.target = target
-        self.parts = parts
-        # Where it goes in the output file.
-        self.offset = offset
-        # The real types of the target and the parts, and how many such numbers each has. A copy is of bytes.
-        self.types = tuple([FLOATS[tensor.dtype] for tensor in (target, *parts)]) if parts else ("uint8",)
-        self.count = target.nbytes // ITEM_SIZE[self.types[0]]
-        ways = {tensor.access for tensor in parts or (target,)}
-        self.access = next(way for way in ("whole", "sequential", "random") if way in ways)
+    # Each input's type.
+    types: tuple[str, ...]
+    # For each output its formula, or None for a copy, and which inputs it is made of.
+    outputs: tuple[tuple[Formula | None, tuple[int, ...]], ...]
 
     @property
-    def chunk_size(self) -> int:
-        """How many of its numbers to read at once."""
-        return max(self.count, 1) if self.access == "whole" else _chunk_size(self.types)
-
-    def tensor(self, index: int) -> Tensor:
-        return self.parts[index - 1] if index else self.target
+    def width(self) -> int:
+        """The bytes of one number of each input."""
+        return sum(ITEM_SIZE[dtype] for dtype in self.types)
 
 
-def _chunk_size(types: Sequence[str]) -> int:
-    if len(types) == 1:
-        return CHUNK * 4
-    fitting = _IN_CACHE // (ITEM_SIZE[types[-1]] * (len(types) - 1))
-    return min(CHUNK, 1 << max(10, fitting.bit_length() - 1))
+class Bundle(Struct, eq=False, gc=False):
+    """Tensors that are read together, and all that is made of them."""
+
+    readings: list[Reading]
+    outputs: list[Output]
+    layout: Layout
+    count: int
+    access: str
 
 
 class Piece(Struct, gc=False):
-    """A range of a output's numbers."""
+    """A range of a bundle's numbers."""
 
-    output: OutputTensor
+    bundle: Bundle
     start: int
     count: int
 
 
-class Chunk(Struct, gc=False):
-    """Pieces of the same types, which lie side by side in a buffer."""
+class Span(Struct, gc=False):
+    """One read, for one or more pieces of one input. With no file, the tensor does its own reading."""
 
-    types: tuple[str, ...]
-    pieces: list[Piece]
-    count: int
+    file: InputFile | None
+    start: int
+    end: int
+    first: Piece
+    # Where each piece starts and ends in the span.
+    places: list[tuple[int, int]]
+
+
+class Chunk:
+    """Pieces of one layout, which lie side by side in a buffer for each input."""
+
+    def __init__(self, pieces: list[Piece], is_streamed: bool = False) -> None:
+        self.pieces = pieces
+        # The kernel reads it from the files, in steps that stay in the processor's cache.
+        self.is_streamed = is_streamed
+        self.layout = pieces[0].bundle.layout
+        self.count = sum(piece.count for piece in pieces)
+        self.spans = [self._spans(row, ITEM_SIZE[dtype]) for row, dtype in enumerate(self.layout.types)]
+
+    def _spans(self, row: int, size: int) -> list[Span]:
+        spans: list[Span] = []
+        span = None
+        for piece in self.pieces:
+            reading = piece.bundle.readings[row]
+            start = reading.offset + piece.start * size
+            if not (span and reading.file and span.file is reading.file and 0 <= start - span.end <= _GAP):
+                spans.append(span := Span(reading.file, start, start, piece, []))
+            span.end = start + piece.count * size
+            span.places.append((start - span.start, span.end - span.start))
+        return spans
 
     def split(self, data: memoryview) -> Iterator[tuple[Piece, memoryview]]:
         """Each piece with its share of a buffer that holds the chunk."""
@@ -71,72 +93,98 @@ class Chunk(Struct, gc=False):
             yield piece, data[at : (at := at + piece.count * size)]
 
 
-def runs(outputs: Iterable[OutputTensor]) -> Iterator[list[Chunk]]:
-    """Work for one thread at a time: some chunks of one large tensor, or one chunk of small ones."""
-    filling: dict[tuple[str, ...], Chunk] = {}
-    for output in outputs:
-        types, count = output.types, output.count
-        size = _chunk_size(types)
-        if count <= size // 2 and output.access != "sequential":
-            if types in filling and filling[types].count + count > size:
-                yield [filling.pop(types)]
-            if count:
-                chunk = filling.setdefault(types, Chunk(types, [], 0))
-                chunk.pieces.append(Piece(output, 0, count))
-                chunk.count += count
+def bundles(requests: Sequence[Request], are_shared: bool) -> list[Bundle]:
+    """In the order of the requests. If they `are_shared` among callers, the same bytes are read once."""
+    found = []
+    layouts: dict[Layout, Layout] = {}
+    for group in _sharing_bytes(requests) if are_shared else ([request] for request in requests):
+        readings = list(dict.fromkeys(reading for request in group for reading in request.readings))
+        rows = {reading: row for row, reading in enumerate(readings)}
+        made = [(each.output, tuple(map(rows.__getitem__, each.readings))) for each in group if each.output]
+        layout = Layout(
+            tuple([reading.dtype for reading in readings]),
+            tuple([(output.formula, used) for output, used in made]),
+        )
+        ways = {reading.tensor.access for reading in readings if not reading.file}
+        access = "whole" if "whole" in ways else "sequential" if "sequential" in ways else "random"
+        count = readings[0].tensor.nbytes // ITEM_SIZE[readings[0].dtype]
+        outputs = [output for output, _ in made]
+        found.append(Bundle(readings, outputs, layouts.setdefault(layout, layout), count, access))
+    return found
+
+
+def _sharing_bytes(requests: Sequence[Request]) -> list[list[Request]]:
+    """Groups of requests, in each of which all readings of the same bytes have become one."""
+    groups: list[list[Request]] = []
+    known: dict[object, tuple[Reading, list[Request]]] = {}
+    # Those with the most inputs go first, since the others are likeliest to fit into them.
+    for request in sorted(requests, key=lambda request: -len(request.readings)):
+        keys = [
+            (each.file.identity, each.offset, each.tensor.nbytes, each.dtype)
+            for each in request.readings
+            if each.file
+        ]
+        if len(keys) < len(request.readings):
+            groups.append([request])
             continue
-        size = output.chunk_size
-        length = max(size, CHUNK * RUN)
-        for first in range(0, count, length):
-            starts = range(first, min(count, first + length), size)
-            pieces = (Piece(output, start, min(size, count - start)) for start in starts)
-            yield [Chunk(types, [piece], piece.count) for piece in pieces]
-    yield from ([chunk] for chunk in filling.values())
+        group = next((known[key][1] for key in keys if key in known), [])
+        if not group:
+            groups.append(group)
+        group.append(request)
+        for row, (key, own) in enumerate(zip(keys, request.readings, strict=True)):
+            first, its_group = known.setdefault(key, (own, group))
+            if its_group is group:
+                first.keeps_crc |= own.keeps_crc
+                first.scans |= own.scans
+                request.readings[row] = first
+    return groups
 
 
-class Noticed(Struct):
-    """The output's tensors that are worth a second look, as seen while their bytes were in the cache."""
-
-    # The mean may hold a value that is not finite.
-    non_finite: set[Tensor] = set()
-    # The mean is beyond the range of the type that the output was asked to have.
-    too_large: set[Tensor] = set()
-    # The last part may have zeros enough to be pruned.
-    sparse: set[Tensor] = set()
+def _power_of_two(most: int) -> int:
+    return 1 << max(10, most.bit_length() - 1)
 
 
-class ChecksumError(DamagedError):
-    """It carries the tensor, so that a caller who knows the inputs can name it and its file."""
+def _is_streamed(bundle: Bundle) -> bool:
+    compiled = kernel.chosen()
+    return (
+        compiled is not None
+        and bool(bundle.outputs)
+        and all(formula and formula.suits_kernel for formula, _ in bundle.layout.outputs)
+        and all(each.file and (compiled.streams_crcs or not each.keeps_crc) for each in bundle.readings)
+    )
 
-    def __init__(self, tensor: Tensor) -> None:
-        super().__init__("the checksum of a tensor does not match")
-        self.tensor = tensor
+
+def runs(all_bundles: Iterable[Bundle]) -> Iterator[list[Chunk]]:
+    """Work for one thread at a time: some chunks of one large tensor, or one chunk of small ones."""
+    sizes: dict[int, int] = {}
+    filling: dict[int, list[Piece]] = {}
+    filled: dict[int, int] = {}
+    for bundle in all_bundles:
+        # `bundles` gives equal layouts as one object.
+        key, count = id(bundle.layout), bundle.count
+        size = sizes.get(key) or sizes.setdefault(key, _chunk_size(bundle.layout))
+        if count > size // 2 or bundle.access == "sequential":
+            yield from _runs_of(bundle, size)
+        elif count:
+            if key in filling and (filled[key] + count > size or len(filling[key]) == _MOST_PIECES):
+                yield [Chunk(filling.pop(key))]
+                del filled[key]
+            filling.setdefault(key, []).append(Piece(bundle, 0, count))
+            filled[key] = filled.get(key, 0) + count
+    yield from ([Chunk(pieces)] for pieces in filling.values())
 
 
-class ChunkReader:
-    """Reads chunks for any number of threads, and checks their CRCs while the bytes are in the cache."""
+def _chunk_size(layout: Layout) -> int:
+    return min(CHUNK, _power_of_two(_CHUNK_BYTES // layout.width))
 
-    def __init__(self) -> None:
-        self._checksums: Checksums[tuple[OutputTensor, int]] = Checksums()
 
-    def read(self, chunk: Chunk, index: int, into: memoryview, checked: bool = True) -> None:
-        """Read a chunk of the targets (0), or of one part (from 1)."""
-        size = ITEM_SIZE[chunk.types[index]]
-        at = 0
-        for piece in chunk.pieces:
-            tensor = piece.output.tensor(index)
-            data = into[at : at + piece.count * size]
-            at += len(data)
-            tensor.read(piece.start * size, data)
-            if tensor.crc is None or not checked:
-                continue
-            if piece.count < piece.output.count:
-                self._checksums.add((piece.output, index), piece.start * size, data)
-            elif zlib_ng.crc32(data) != tensor.crc:
-                raise ChecksumError(tensor)
-
-    def finish(self) -> None:
-        """Check the tensors that took several chunks, all of which must have been read."""
-        for (output, index), crc in self._checksums.finish().items():
-            if crc != output.tensor(index).crc:
-                raise ChecksumError(output.tensor(index))
+def _runs_of(bundle: Bundle, size: int) -> Iterator[list[Chunk]]:
+    is_streamed = _is_streamed(bundle)
+    length = min(CHUNK * RUN, _power_of_two(_RUN_BYTES // bundle.layout.width))
+    if bundle.access == "whole":
+        size = length = bundle.count
+    elif is_streamed:
+        size = min(2 * CHUNK, length)
+    for first in range(0, bundle.count, length):
+        starts = range(first, min(bundle.count, first + length), size)
+        yield [Chunk([Piece(bundle, at, min(size, bundle.count - at))], is_streamed) for at in starts]

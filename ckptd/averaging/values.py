@@ -55,58 +55,45 @@ def digest_of(tensor: Tensor) -> str:
     return total.hexdigest()
 
 
-def count_zeros(data: memoryview, dtype: str) -> int:
-    """Of these real floats, how many are 0 or -0."""
+def scan(data: memoryview, dtype: str) -> tuple[NonFinite | None, int]:
+    """Of these real floats: the worst that is not finite, and how many are 0 or -0."""
     if dtype in kernel.TYPES and (compiled := kernel.chosen()):
-        return compiled.scan(dtype, data)[1]
+        return compiled.scan(dtype, data)
     import numpy as np
 
     bits = np.frombuffer(data, f"<u{ITEM_SIZE[dtype]}")
     # Doubling drops the sign.
-    return len(bits) - int(np.count_nonzero(bits + bits))
+    return _worst(data, dtype), len(bits) - int(np.count_nonzero(bits + bits))
 
 
 def worst_value(name: str, tensor: Tensor, share: float | None = None) -> NonFinite | None:
-    return examine(name, tensor, share)[0]
+    """The worst value that is not finite. Raises `DamagedError` if all is read and the checksum fails.
 
-
-def examine(
-    name: str, tensor: Tensor, share: float | None = None, with_crc: bool = False
-) -> tuple[NonFinite | None, int]:
-    """The worst value that is not finite and, if asked for, the CRC-32 of the bytes that were read.
-
-    Raises `DamagedError` if all is read and the tensor's own checksum fails. With a `share`, only that much
-    of the tensor is read, and numpy is not imported for sound values.
+    With a `share`, only that much of the tensor is read, and numpy is not imported for sound values.
     """
-    size, dtype = tensor.nbytes, FLOATS.get(tensor.dtype)
-    is_whole = share is None or share * size + _FIRST_BLOCK >= size
+    is_whole = share is None or share * tensor.nbytes + _FIRST_BLOCK >= tensor.nbytes
+    dtype = FLOATS.get(tensor.dtype)
     compiled = kernel.chosen() if dtype in kernel.TYPES else None
     crc = 0
     found = set()
-    for block in _all_blocks(tensor, size) if is_whole else _samples(tensor, share or 0):
-        if with_crc or tensor.crc is not None:
+    for block in (block for (block,) in blocks_of(tensor)) if is_whole else _samples(tensor, share or 0):
+        if tensor.crc is not None:
             crc = zlib_ng.crc32(block, crc)
         if dtype and compiled:
             found.add(compiled.scan(dtype, block)[0])
         elif dtype and (share is None or _has_top_exponent(block, dtype)):
             found.add(_worst(block, dtype))
     if is_whole and tensor.crc not in (None, crc):
-        raise DamagedError(f"the checksum of the tensor {name!r} does not match")
-    return worst_of(found), crc
+        raise mismatch(name)
+    return worst_of(found)
+
+
+def mismatch(name: str) -> DamagedError:
+    return DamagedError(f"the checksum of the tensor {name!r} does not match")
 
 
 def worst_of(found: Collection[NonFinite | None]) -> NonFinite | None:
     return next((kind for kind in _WORST_FIRST if kind in found), None)
-
-
-def _all_blocks(tensor: Tensor, size: int) -> Iterator[bytearray]:
-    """Each is valid until the next."""
-    block = bytearray(size if size <= _BLOCK or tensor.access == "whole" else _BLOCK)
-    for start in range(0, size, len(block) or 1):
-        if size - start < len(block):
-            block = bytearray(size - start)
-        tensor.read(start, memoryview(block))
-        yield block
 
 
 def _samples(tensor: Tensor, share: float) -> Iterator[bytearray]:
@@ -133,10 +120,10 @@ def _has_top_exponent(block: bytearray, dtype: str) -> bool:
     )
 
 
-def _worst(block: bytearray, dtype: str) -> NonFinite | None:
+def _worst(block: bytearray | memoryview, dtype: str) -> NonFinite | None:
     """As signed integers the positive floats are in order, and as unsigned ones the negative come last."""
     if dtype in _NANS:
-        return "nan" if any(byte in block for byte in _NANS[dtype]) else None
+        return "nan" if any(byte in bytes(block) for byte in _NANS[dtype]) else None
     import numpy as np
 
     size, infinity = ITEM_SIZE[dtype], INFINITY_BITS[dtype]

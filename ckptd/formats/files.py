@@ -13,13 +13,16 @@ from zlib_ng import zlib_ng
 from ckptd.formats.limits import ChangedError, CutShortError
 from ckptd.model.errors import DamagedError
 from ckptd.model.text import printable
+from ckptd.system import page_cache
 
 BLOCK = 1 << 20
 # Reads of this size are of tensor data, and tell whether a file is in the page cache.
 _BULK = 1 << 17
-# A file counts as uncached (cold) only if the pages this much further on are missing too.
-_SAMPLES = (3 << 20, 11 << 20, 23 << 20)
-# A cold file's pages are dropped from the cache once its readers are this far past them.
+# One answer that a page is cached stands for this many bytes.
+_WARM = 8 << 20
+# Linux reads ahead by itself, so only a page this much further on tells whether a file is uncached (cold).
+_BEYOND = 3 << 20
+# What is left of a cold file in the cache is dropped once its readers are this far past it.
 _BEHIND = 32 << 20
 
 
@@ -52,9 +55,11 @@ class InputFile:
             os.close(self.fd)
             raise DamagedError(f"{printable(path)} is not a regular file")
         self.size = status.st_size
-        # A Python built against an old C library, as conda's is, cannot ask what is cached.
-        self._probing = hasattr(os, "RWF_NOWAIT")
-        self._cold = False
+        self.identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+        self._is_owner = os.geteuid() in (0, status.st_uid)
+        self._warm = range(0)
+        # From this offset on the file was not in the page cache, and up to the next it has left it again.
+        self._cold_from: int | None = None
         self._released = 0
         self._version = None if may_change else (status.st_size, status.st_mtime_ns)
 
@@ -63,8 +68,8 @@ class InputFile:
 
     def __exit__(self, failure: object, *_: object) -> None:
         try:
-            if self._cold:
-                os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            if self._cold_from is not None:
+                page_cache.drop(self.fd, self._cold_from)
             if self._version and not failure:
                 status = os.fstat(self.fd)
                 if (status.st_size, status.st_mtime_ns) != self._version:
@@ -79,33 +84,43 @@ class InputFile:
 
     def read_into(self, offset: int, into: memoryview) -> None:
         done = 0
-        if self._probing and len(into) >= _BULK:
-            done = self._read_cached(offset, into)
-            if done < len(into) and self._probing and self._is_cold_after(offset + done):
-                self._probing, self._cold = False, True
-        elif self._cold and offset - self._released > 2 * _BEHIND:
-            self._released = offset - _BEHIND
-            os.posix_fadvise(self.fd, 0, self._released, os.POSIX_FADV_DONTNEED)
+        if len(into) >= _BULK and self._is_missing(offset, offset + len(into)):
+            self._release_behind(offset)
         while done < len(into):
             count = os.preadv(self.fd, [into[done:]], offset + done)
             if not count:
                 raise ChangedError(f"{printable(self.path)} shrank while it was read; try again")
             done += count
 
-    def _read_cached(self, offset: int, into: memoryview) -> int:
-        """Read only as far as the page cache goes."""
-        try:
-            return os.preadv(self.fd, [into], offset, os.RWF_NOWAIT)
-        except BlockingIOError:
-            return 0
-        except OSError:  # this file system cannot tell; a real fault comes again from the plain read
-            self._probing = False
-            return 0
+    def read_ahead(self, start: int, end: int) -> bool:
+        """Start fetching a range unless it is cached. If this returns True, `release` it after reading."""
+        if is_missing := self._is_missing(start, end):
+            page_cache.request(self.fd, start, end - start)
+        return is_missing
 
-    def _is_cold_after(self, offset: int) -> bool:
-        byte = memoryview(bytearray(1))
-        samples = [offset + distance for distance in _SAMPLES if offset + distance < self.size]
-        return bool(samples) and not any(self._read_cached(sample, byte) for sample in samples)
+    def release(self, start: int, end: int) -> None:
+        page_cache.drop(self.fd, start, end - start)
+        self._release_behind(start)
+
+    def _release_behind(self, offset: int) -> None:
+        if self._cold_from is not None and offset - max(self._released, self._cold_from) > 2 * _BEHIND:
+            self._released = offset - _BEHIND
+            page_cache.drop(self.fd, self._cold_from, self._released - self._cold_from)
+
+    def _is_missing(self, start: int, end: int) -> bool:
+        """Whether a range was not in the page cache before this process asked for it."""
+        if self._cold_from is not None and start >= self._cold_from:
+            return True
+        if start in self._warm:
+            return False
+        # The ends of a range share their pages with headers, which have been read already.
+        is_missing = not page_cache.is_cached(self.fd, (start + end) // 2, self._is_owner)
+        further = range(end + _BEYOND, self.size, max(_BEYOND, (self.size - end) // 4))
+        if further and not any(page_cache.is_cached(self.fd, at, self._is_owner) for at in further):
+            self._cold_from = start if is_missing else end
+        elif not is_missing:
+            self._warm = range(start, start + _WARM)
+        return is_missing
 
 
 def read_bytes(blob: Blob, offset: int, size: int) -> bytes:

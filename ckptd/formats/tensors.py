@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 
 from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import Blob
+from ckptd.formats.files import Blob, InputFile
 
 Shape = tuple[int, ...]
 
@@ -44,6 +44,10 @@ class Tensor(Struct, eq=False, kw_only=True):
         """Fill `into` with little-endian bytes, from byte `start` on. Both fall on whole elements."""
         raise NotImplementedError
 
+    def location(self) -> tuple[InputFile | None, int]:
+        """The file and the offset at which its bytes lie just as `read` gives them, if there are such."""
+        return None, 0
+
     def arranged(self, order: Shape) -> "Tensor":
         """The same values, read in another order."""
         if order == self.order:
@@ -79,6 +83,12 @@ class StoredTensor(Tensor, eq=False, kw_only=True):
         axes = self.order or range(len(self.shape))
         dimensions = [(self.shape[axis], self.strides[axis]) for axis in axes]
         Strided(self.offset, dimensions, ITEM_SIZE[self.dtype]).gather(self.blob, start, into)
+
+    def location(self) -> tuple[InputFile | None, int]:
+        # A subclass of `InputFile` reads in a way of its own.
+        return (
+            (self.blob, self.offset) if type(self.blob) is InputFile and self.strides is None else (None, 0)
+        )
 
     def arranged(self, order: Shape) -> Tensor:
         if order == self.order:
