@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
@@ -16,6 +16,7 @@ from ckptd.model.text import printable
 from ckptd.system import page_cache
 
 BLOCK = 1 << 20
+_PAGE = 1 << 12
 # Reads of this size are of tensor data, and tell whether a file is in the page cache.
 _BULK = 1 << 17
 # One answer that a page is cached stands for this many bytes.
@@ -81,6 +82,21 @@ class InputFile:
         if offset < 0 or offset + size > self.size:
             raise CutShortError(f"it is cut short: {self.size:,} bytes of at least {offset + size:,}")
         return read_bytes(self, offset, size)
+
+    def read_each(self, offsets: Sequence[int], size: int) -> list[bytes]:
+        """Many short reads, which a cold file is asked for all at once."""
+        # A subclass reads in a way of its own.
+        if type(self) is not InputFile or not offsets or max(offsets) + size > self.size:
+            return [self.read(offset, size) for offset in offsets]
+        self._is_missing(min(offsets), min(offsets) + size)
+        if self._cold_from is not None:
+            for page in sorted({offset // _PAGE for offset in offsets}):
+                page_cache.request(self.fd, page * _PAGE, _PAGE)
+        found = [os.pread(self.fd, size, offset) for offset in offsets]
+        return [
+            data if len(data) == size else self.read(at, size)
+            for at, data in zip(offsets, found, strict=True)
+        ]
 
     def read_into(self, offset: int, into: memoryview) -> None:
         done = 0

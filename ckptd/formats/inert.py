@@ -48,6 +48,15 @@ class OldString(bytes):
     """A Python 2 string that is not ASCII. Whoever loads the pickle chooses its encoding."""
 
 
+class Skipped:
+    """As a key in a dict, `SKIPPED` stands for entries of an optimizer that were not read."""
+
+
+class SkippedError(Exception):
+    """Something needs what was skipped, so the pickle must be read again in full."""
+
+
+SKIPPED = Skipped()
 ORDERED_DICT = Global("collections", "OrderedDict")
 
 

@@ -6,7 +6,16 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ckptd.formats import limits
-from ckptd.formats.inert import ORDERED_DICT, Global, InertObject, OldString, Ordered, Persistent
+from ckptd.formats.inert import (
+    ORDERED_DICT,
+    SKIPPED,
+    Global,
+    InertObject,
+    OldString,
+    Ordered,
+    Persistent,
+    SkippedError,
+)
 from ckptd.formats.limits import LimitError
 
 _MAKE = {"call": pickle.REDUCE, "new": pickle.NEWOBJ, "new_ex": pickle.NEWOBJ_EX}
@@ -98,6 +107,8 @@ class _Pickler:
             short = len(data) < 256
             self.out += b"\x8a%c" % len(data) if short else pickle.LONG4 + struct.pack("<i", len(data))
             self.out += data
+        elif value is SKIPPED:
+            raise SkippedError
         elif kind is bytearray:
             self.out += pickle.BYTEARRAY8 + struct.pack("<Q", len(value)) + value
         else:

@@ -15,7 +15,16 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptd.formats import limits
-from ckptd.formats.inert import ORDERED_DICT, Global, InertObject, OldString, Ordered, Persistent
+from ckptd.formats.inert import (
+    ORDERED_DICT,
+    SKIPPED,
+    Global,
+    InertObject,
+    OldString,
+    Ordered,
+    Persistent,
+    SkippedError,
+)
 from ckptd.formats.limits import CutShortError, LimitError
 from ckptd.model.errors import DamagedError
 
@@ -39,6 +48,17 @@ _TENSOR = re.compile(
     re.DOTALL,
 )
 
+# An optimizer's state is a dict of small dicts under whole numbers. `_ENTRIES` matches a run of them, from
+# after one's EMPTY_DICT to after another's. Its groups hold the keys of the last storages.
+_PARTS[b"key"] = rb"X(?:\x02\0\0\0\d\d|\x03\0\0\0\d{3}|\x04\0\0\0\d{4}|\x05\0\0\0\d{5}|\x06\0\0\0\d{6})"
+_PARTS[b"dims"] = rb"(?:\)|%(int)b{1,3}[\x85-\x87]r....|\(%(int)b{4,8}tr....)" % _PARTS
+_PARTS[b"value"] = (
+    rb"(?:%(get)b\(\(%(get)b%(get)b(%(key)b)r....%(get)b%(int)btr....Q%(int)b%(dims)b%(dims)b[\x88\x89]%(get)b"
+    rb"\)Rr....tr....Rr....|%(int)b|G.{8}|N)" % _PARTS
+)
+_ENTRY = re.compile(rb"r....(?:\((?:%(get)b%(value)b){2,8}u|%(get)b%(value)bs)" % _PARTS, re.DOTALL)
+_ENTRIES = re.compile(rb"(?:%b%b\}){8,1000}" % (_ENTRY.pattern, _PARTS[b"int"]), re.DOTALL)
+
 
 def loads(data: bytes) -> Any:
     """The value of the pickle at the start of `data`."""
@@ -50,17 +70,27 @@ def load_at(
     start: int,
     references: list[Persistent] | None = None,
     replace_call: ReplaceCall | None = None,
+    skipped: list[int] | None = None,
 ) -> tuple[Any, int]:
-    """The value of the pickle at `start`, and the offset of its end. `references` collects what it names."""
+    """The value of the pickle at `start`, and the offset of its end. `references` collects what it names.
+
+    Given a list as `skipped`, it passes over runs of an optimizer's entries without making an object for
+    each, and adds the number of each run's last storage. It raises `SkippedError` if the rest refers to one.
+    """
     if len(data) > limits.MAX_PICKLE_BYTES:
         raise LimitError("the size of its pickle", limits.MAX_PICKLE_BYTES)
-    machine = _Machine(data, replace_call)
+    machine = _Machine(data, replace_call, skipped)
     # Nothing that is built here is garbage yet, and looking for some would take a third of the time.
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return machine.run(start, [] if references is None else references)
+        loaded = machine.run(start, [] if references is None else references)
+        if machine.skips_outside_dicts:
+            raise SkippedError
+        return loaded
     except (LookupError, ValueError, TypeError, AttributeError, OverflowError, struct.error) as error:
+        if skipped:
+            raise SkippedError from None
         if machine.ran_out:
             raise CutShortError("its pickle is cut short") from None
         raise DamagedError(f"its pickle is damaged ({type(error).__name__})") from None
@@ -70,8 +100,11 @@ def load_at(
 
 
 class _Machine:
-    def __init__(self, data: bytes, replace_call: ReplaceCall | None = None) -> None:
-        self.data, self.replace_call = data, replace_call
+    def __init__(
+        self, data: bytes, replace_call: ReplaceCall | None = None, skipped: list[int] | None = None
+    ) -> None:
+        self.data, self.replace_call, self.skipped = data, replace_call, skipped
+        self.skips_outside_dicts = 0
         self.stream = io.BytesIO(data)
         self.stack: list[Any] = []
         self.marks: list[int] = []
@@ -148,6 +181,8 @@ class _Machine:
                     push(_F64(data, at)[0])
                     at += 8
                 elif code == 125:  # EMPTY_DICT
+                    if self.skipped is not None and stack and type(stack[-1]) is int:
+                        at = self._skip_entries(at, self.skipped)
                     push({})
                 elif code == 117:  # SETITEMS
                     self._set_items(self._marked())
@@ -192,6 +227,16 @@ class _Machine:
         self.stack[-1] = tensor
         references.append(reference)
         return True
+
+    def _skip_entries(self, at: int, skipped: list[int]) -> int:
+        """Returns where to go on. The entry there is read as usual, but loses its number."""
+        found = _ENTRIES.match(self.data, at)
+        if found is None:
+            return at
+        skipped.append(max((int(key[5:]) for key in found.groups() if key), default=0))
+        self.stack[-1] = SKIPPED
+        self.skips_outside_dicts += 1
+        return found.end()
 
     def _rare(self, opcode: pickletools.OpcodeInfo) -> None:
         stack = self.stack
@@ -320,6 +365,7 @@ class _Machine:
         for key, value in zip(pairs[::2], pairs[1::2], strict=True):
             if type(key) is not str or len(key) > limits.MAX_NAME_LENGTH:
                 self._check_key(key)
+                self.skips_outside_dicts -= key is SKIPPED
             target[key] = value
 
     def _check_key(self, key: object) -> None:

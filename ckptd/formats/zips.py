@@ -5,7 +5,7 @@ read and fill entries at once, and it needs tens of thousands of them indexed qu
 """
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from zlib_ng import zlib_ng
@@ -18,6 +18,8 @@ from ckptd.model.errors import DamagedError, UnsupportedError
 LOCAL_MAGIC = b"PK\x03\x04"
 _LOCAL = struct.Struct("<4sHHHHHIIIHH")
 _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
+# The magic number of each of these two, and the lengths of what follows it.
+_LOCAL_LENGTHS, _CENTRAL_LENGTHS = struct.Struct("<4s22xHH"), struct.Struct("<4s24xHHH12x")
 _END = struct.Struct("<4sHHHHIIH")
 _END64 = struct.Struct("<4sQHHIIQQQQ")
 _LOCATOR = struct.Struct("<4sIQI")
@@ -29,6 +31,7 @@ _STORED, _DEFLATED = 0, 8
 _UTF8_NAMES = 0x800
 _FIRST_DATE = 0x21
 _ALIGNMENT = 64
+_DAMAGED_DIRECTORY = "its zip directory is damaged"
 
 
 class ZipEntry(Struct, frozen=True, gc=False):
@@ -53,14 +56,22 @@ class ZipReader:
     def __init__(self, file: InputFile) -> None:
         self.file = file
         try:
-            self.entries = _read_directory(file)
+            self.entries: Mapping[str, ZipEntry] = _read_directory(file)
         except struct.error:
-            raise DamagedError("its zip directory is damaged") from None
+            raise DamagedError(_DAMAGED_DIRECTORY) from None
         self._inflater = _Inflater(file)
 
     def locate(self, entry: ZipEntry) -> tuple[Blob, int]:
         """Where an entry's plain bytes start."""
-        magic, *_, name_length, extra_length = _LOCAL.unpack(self.file.read(entry.header, _LOCAL.size))
+        return self._after(self.file.read(entry.header, _LOCAL.size), entry)
+
+    def locate_all(self, entries: Sequence[ZipEntry]) -> list[tuple[Blob, int]]:
+        return list(
+            map(self._after, self.file.read_each([each.header for each in entries], _LOCAL.size), entries)
+        )
+
+    def _after(self, header: bytes, entry: ZipEntry) -> tuple[Blob, int]:
+        magic, name_length, extra_length = _LOCAL_LENGTHS.unpack(header)
         start = entry.header + _LOCAL.size + name_length + extra_length
         if magic != LOCAL_MAGIC or start + entry.packed_size > self.file.size:
             raise DamagedError(f"the zip entry at byte {entry.header:,} is damaged")
@@ -89,7 +100,7 @@ def _compare(name: str, entry: ZipEntry, crc: int) -> None:
         raise DamagedError(f"the checksum of {name!r} does not match")
 
 
-def _read_directory(file: InputFile) -> dict[str, ZipEntry]:
+def _read_directory(file: InputFile) -> "_Directory":
     for length in (128, 128 + 0xFFFF):  # the second allows for a comment
         tail = file.read(max(0, file.size - length), min(file.size, length))
         end = tail.rfind(_END_MAGIC, 0, len(tail) - _END.size + len(_END_MAGIC))
@@ -102,23 +113,53 @@ def _read_directory(file: InputFile) -> dict[str, ZipEntry]:
         at = _LOCATOR.unpack_from(tail, end - _LOCATOR.size)[2]
         *_, size, start = _END64.unpack(file.read(at, _END64.size))
     limits.enforce(size, limits.MAX_HEADER_BYTES, "the size of its zip directory")
-    data = file.read(start, size)
-    entries = {}
-    at = 0
-    while at < size:
-        magic, _, _, _, method, _, _, crc, packed, plain, name, extra, comment, _, _, _, header = (
-            _CENTRAL.unpack_from(data, at)
+    return _Directory(file.read(start, size), start)
+
+
+class _Directory(Mapping[str, ZipEntry]):
+    """An entry is decoded when it is first asked for. An average never asks for those of the optimizer."""
+
+    def __init__(self, data: bytes, start: int) -> None:
+        self._data, self._start = data, start
+        self._entries: dict[str, int | ZipEntry] = {}
+        entries, lengths, fixed = self._entries, _CENTRAL_LENGTHS.unpack_from, _CENTRAL.size
+        at, size = 0, len(data)
+        while at < size:
+            magic, name, extra, comment = lengths(data, at)
+            if magic != _CENTRAL_MAGIC:
+                raise DamagedError(_DAMAGED_DIRECTORY)
+            end = at + fixed + name
+            entries[data[at + fixed : end].decode("utf-8", "surrogateescape")] = at
+            at = end + extra + comment
+
+    def __getitem__(self, name: str) -> ZipEntry:
+        entry = self._entries[name]
+        if isinstance(entry, int):
+            entry = self._entries[name] = self._decoded(entry)
+        return entry
+
+    def _decoded(self, at: int) -> ZipEntry:
+        _, _, _, _, method, _, _, crc, packed, plain, name, extra, _, _, _, _, header = _CENTRAL.unpack_from(
+            self._data, at
         )
-        at += _CENTRAL.size + name
         if _WIDE in (plain, packed, header):
-            plain, packed, header = _widen((plain, packed, header), data[at : at + extra])
-        if magic != _CENTRAL_MAGIC or (method == _STORED and plain != packed) or header + packed > start:
-            raise DamagedError("its zip directory is damaged")
-        entries[data[at - name : at].decode(errors="surrogateescape")] = ZipEntry(
-            header, plain, packed, method, crc
-        )
-        at += extra + comment
-    return entries
+            at += _CENTRAL.size + name
+            try:
+                plain, packed, header = _widen((plain, packed, header), self._data[at : at + extra])
+            except struct.error:
+                raise DamagedError(_DAMAGED_DIRECTORY) from None
+        if (method == _STORED and plain != packed) or header + packed > self._start:
+            raise DamagedError(_DAMAGED_DIRECTORY)
+        return ZipEntry(header, plain, packed, method, crc)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
 
 def _widen(values: tuple[int, ...], extra: bytes) -> list[int]:

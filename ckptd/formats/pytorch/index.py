@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ckptd.formats import limits
 from ckptd.formats.dtypes import FLOATS
-from ckptd.formats.inert import InertObject, Ordered, mapping_of
+from ckptd.formats.inert import SKIPPED, InertObject, Ordered, SkippedError, mapping_of
 from ckptd.formats.limits import LimitError
 from ckptd.formats.names import OPTIMIZER_KEY, is_under, names_a_model, names_a_score
 from ckptd.formats.pytorch import training
@@ -232,6 +232,8 @@ def join(path: str, key: str) -> str:
 def children(value: Any) -> Iterator[tuple[str, Any]]:
     """What a container holds, with each key as short text."""
     if isinstance(value, dict):
+        if SKIPPED in value:
+            raise SkippedError
         for position, (key, inner) in enumerate(value.items()):
             if type(key) is str:
                 yield key[: limits.MAX_NAME_LENGTH], inner

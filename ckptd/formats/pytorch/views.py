@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from ckptd.formats import limits
 from ckptd.formats.dtypes import FLOATS, ITEM_SIZE, PACKED
-from ckptd.formats.inert import Global, InertObject, Persistent, mapping_of
+from ckptd.formats.inert import SKIPPED, Global, InertObject, Persistent, SkippedError, mapping_of
 from ckptd.formats.names import ONE_RANK
 from ckptd.formats.tensors import Shape, dense_strides
 from ckptd.model.errors import DamagedError, UnsupportedError
@@ -159,6 +159,8 @@ def _wrapped(kind: str, state: Any, depth: int) -> dict[str, TensorView]:
         elif type(value) in (list, tuple):
             pending += value[:_MAX_WRAPPED]
         elif mapping := mapping_of(value):
+            if SKIPPED in mapping:
+                raise SkippedError
             pending += islice(mapping.values(), _MAX_WRAPPED)
         elif type(value) is InertObject:
             pending += value.args[:_MAX_WRAPPED]
