@@ -68,7 +68,7 @@ def _pin_reports(survey: Survey) -> list[PinReport]:
             )
             for copy in context.pin_copies
         ]
-    present = {each.name for each in (*run.checkpoints, *run.loose)}
+    present = {each.name for each in (*run.checkpoints, *run.loose, *context.made)}
     return reports + [
         PinReport(
             path=run.locate(name), copy=None, restored=name not in context.pinned_at, in_run=name in present
@@ -132,4 +132,6 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
         used_bytes=plan.used,
         freed_bytes=plan.freeable,
         peak_bytes=plan.peak,
+        sweep=context.verdict.words if context.verdict else None,
+        removed_averages=[run.locate(each.checkpoint.path) for each in plan.leftovers],
     )

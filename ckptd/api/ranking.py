@@ -21,6 +21,7 @@ from ckptd.model.text import listed, short
 from ckptd.policy.best_models import best_models, on_one_scale
 from ckptd.policy.health import checked_series
 from ckptd.policy.shown_metric import likely_metric
+from ckptd.policy.standing import swept_record
 from ckptd.survey.survey import Survey
 
 
@@ -174,7 +175,14 @@ def _entry(survey: Survey, model: Model | None, removals: Sequence[Removal], met
     # The journal has the trainer's scores, so a removed checkpoint has to beat the best on that scale too.
     left = [*_best_models(survey, metric, False, None).models[:1], *filter(None, [model])]
     than = min((each.score for each in left), key=metric.badness, default=None)
-    return _Entry(survey, model, best_gone(survey, removals, metric, than))
+    gone = best_gone(survey, removals, metric, than)
+    swept = swept_record(survey.run, survey.context.facts)
+    if model is None and swept and swept.metric == str(metric) and (was := on_one_scale([swept.best])[0]):
+        # The journal lacks the scores of averages.
+        path = survey.run.locate(was.path)
+        restorable = any(each.path == path and each.restorable for each in removals)
+        gone = Gone(path=path, step=was.step, score=was.score, restorable=restorable)
+    return _Entry(survey, model, gone)
 
 
 def _rows(entries: dict[Path, _Entry], metric: Metric, warnings: list[str]) -> list[TopRow]:
@@ -189,8 +197,11 @@ def _rows(entries: dict[Path, _Entry], metric: Metric, warnings: list[str]) -> l
     ]
     tables = []
     for parts in groups:
-        table, problems = params_of(parts[-1].survey.plan.run)
-        tables.append(table)
+        last = parts[-1].survey
+        table, problems = params_of(last.plan.run)
+        # Some trainers keep their settings only inside the checkpoints, which a sweep may have taken.
+        swept = swept_record(last.run, last.context.facts)
+        tables.append(swept.params | table if swept else table)
         warnings += problems
     keys, rows = differing(tables), []
     for parts, table in zip(groups, tables, strict=True):

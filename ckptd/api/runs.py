@@ -147,6 +147,22 @@ class _Look:
         return Found(survey, owner, watched, bool(recorded), directory.owner.st_uid, budget, contested)
 
 
+def _compare(root: Root, runs: Sequence[Found]) -> None:
+    """Give each run its sweep's verdict."""
+    if compared := [each for each in runs if each.survey.plan.standing]:
+        from ckptd.survey.sweeps import verdicts_of
+
+        tops = {
+            each.survey: each.owner.root_of(each.survey.run.path)
+            if each.owner and each.recorded
+            else root.path
+            for each in compared
+        }
+        verdicts = verdicts_of(root, tops)
+        for survey in tops:
+            survey.judge(verdicts.get(survey.run.path))
+
+
 def survey_all(
     setup: Setup,
     *,
@@ -204,6 +220,8 @@ def survey_all(
             for path, each in sorted(found.items())
             if os.path.lexists(path) or each.survey.run.home not in in_use
         ]
+    for root, of_root in by_root.items() if for_removal and deep else ():
+        _compare(root, of_root)
     runs, passed_over = [], []
     claims = claims_of(each.survey for of_root in by_root.values() for each in of_root)
     for root, of_root in by_root.items():

@@ -56,6 +56,8 @@ class RunStatus(Struct, frozen=True, kw_only=True):
     averages: list[AverageReport]
     warnings: list[str]
     errors: list[str]
+    # Where it stands in its sweep, if it is in one.
+    sweep: str | None
 
 
 class Status(Struct, frozen=True):
@@ -91,6 +93,7 @@ def _run_status(found: Found, planned: RunReport) -> RunStatus:
         trash_bytes=survey.plan.trash,
         averages=planned.averages,
         warnings=planned.warnings,
+        sweep=planned.sweep,
         errors=[found.conflict] if found.conflict else [],
     )
 

@@ -16,6 +16,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.report import AverageReport, CheckpointReport, Report, RunReport
 from ckptd.model.text import counted, score_text, short, size_text, steps_text
 from ckptd.policy.shown_metric import likely_metric
+from ckptd.policy.trash import SWEEP
 
 # A series with more rows than this is folded. Each stretch of like rows keeps its first and last few.
 _FOLD_ABOVE = 20
@@ -46,6 +47,8 @@ def _action(checkpoint: CheckpointReport) -> Text:
 
 def _why(checkpoint: CheckpointReport) -> str:
     reasons = checkpoint.reasons[: len(checkpoint.reason_kinds)]
+    # A sweep has one reason for the whole run, which stands above the table.
+    reasons = ["outside the sweep's best runs"] if checkpoint.reason_kinds == [SWEEP] else reasons
     reasons += ["its optimizer state goes"] * checkpoint.slim
     reasons += ["slimmed"] * checkpoint.slimmed
     reasons += [f"#{checkpoint.evict_order} to be evicted"] * bool(checkpoint.evict_order)
@@ -154,12 +157,15 @@ def _run(run: RunReport, own_policy: bool, unfold: bool) -> Iterator[RenderableT
     yield text(short(run.path), "bold cyan") + text(f"  {', '.join(filter(None, facts))}")
     if own_policy:
         yield _policy(run)
+    if run.sweep:
+        yield prose(text("Sweep: ", "bold") + text(run.sweep))
     for checkpoints in series.values():
         first, last = (below(each.path, run.path) for each in (checkpoints[0], checkpoints[-1]))
         yield text(first if first == last else f"{first} to {last}", "italic")
         yield _checkpoints(checkpoints, shown_metrics(run), unfold)
     if run.averages:
         yield _averages(run)
+    yield from (text(f"{below(each, run.path)}  ") + text("remove", "red") for each in run.removed_averages)
     for pin in run.pins:
         if pin.copy:
             fate = "" if pin.in_run else ", and has since been deleted or overwritten"

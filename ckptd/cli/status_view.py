@@ -34,6 +34,7 @@ def _in_full(run: RunStatus) -> Iterator[RenderableType]:
         score = f"{best.metric} {score_text(best.score)}"
         rows.append(("best", f"{below(best.path, run.path)}, {score} at step {best.step}"))
         rows += [("", text(best.gone.words(best.metric), "yellow"))] if best.gone else []
+    rows += [("sweep", run.sweep)] if run.sweep else []
     going = f" ({run.to_remove} to be removed)" if run.to_remove else ""
     used = size_text(run.used_bytes - run.trash_bytes)
     rows.append(("disk", f"{used}, with {counted(run.checkpoints, 'checkpoint')}{going}"))

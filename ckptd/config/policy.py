@@ -15,6 +15,7 @@ from ckptd.config.values import (
     Count,
     Duration,
     Location,
+    MetricName,
     MetricNames,
     OneOrMore,
     OutputDirectory,
@@ -100,6 +101,13 @@ class Done(Table):
     """Keys that override those of `keep` once the run is done."""
 
 
+class Sweep(Table):
+    keep_runs: Count
+    """A run that has ended, and is outside the N best that have, gives up its checkpoints and averages."""
+    by: MetricName | None = None
+    """The metric that runs are compared by. By default the first of `best_by`."""
+
+
 class Policy(Table):
     keep: Keep = Keep.model_construct()
     """Which checkpoints stay."""
@@ -107,6 +115,8 @@ class Policy(Table):
     """The averages to keep up to date. Left out, one follows `keep`. An empty list means none."""
     done: Done = Done.model_construct()
     """How to tell that a run has ended, and what stays then."""
+    sweep: Sweep | None = None
+    """Keep the models of only the best runs."""
     metrics: Annotated[tuple[MetricSource, ...], OneOrMore] = ()
     """Logs that discovery does not find or cannot align."""
     mirror: Mirror | None = None
@@ -189,6 +199,9 @@ class Policy(Table):
 
     def completed(self) -> Self:
         """Check what can be judged only once all layers are merged, and give each average its metric."""
+        if self.sweep and self.sweep_metric is None:
+            needs = "the sweep needs a metric to compare runs by"
+            raise SettingsError(f"{needs}: set by, or best_by", f"{needs}: set by in it, or add --best-by")
         averages = []
         for average in self.average or ():
             if average.by is None and self.keep.best_by:
@@ -237,11 +250,17 @@ class Policy(Table):
         return {self.output_dir, *(each.output_dir for each in self.average or () if each.output_dir)}
 
     @property
+    def sweep_metric(self) -> Metric | None:
+        name = self.sweep and (self.sweep.by or next(iter(self.keep.best_by), None))
+        return Metric.parse(name) if name else None
+
+    @property
     def wanted_metrics(self) -> list[Metric]:
         """Every metric that something is ranked by, the main one first."""
         by = [each.by for each in self.average or () if each.by]
         mirrored = self.mirror.keep.best_by if self.mirror else ()
-        names = dict.fromkeys([*self.keep.best_by, *by, *self.done.keep.best_by, *mirrored])
+        for_sweep = [self.sweep.by] if self.sweep and self.sweep.by else []
+        names = dict.fromkeys([*self.keep.best_by, *by, *self.done.keep.best_by, *mirrored, *for_sweep])
         return [Metric.parse(name) for name in names]
 
     def also_wanting(self, metric: Metric) -> Self:

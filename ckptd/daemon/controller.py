@@ -33,6 +33,7 @@ from ckptd.store import (
 )
 from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
+from ckptd.survey import sweeps
 from ckptd.survey.succession import Succession
 from ckptd.survey.survey import Survey
 from ckptd.survey.surveyor import Surveyor, foreign
@@ -217,6 +218,8 @@ class RunController:
             first_pass_at=self.facts.current.first_pass_at if outstanding else None,
         )
         self.uploads.make_way(survey)
+        if plan.standing:
+            self.facts.update(swept=sweeps.record_of(survey))
         with self.surveyor.open() as directory:
             # Scores, and that the run is done, are on record before anything goes because of them.
             self.facts.save(directory)

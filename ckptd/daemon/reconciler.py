@@ -21,6 +21,7 @@ from ckptd.model.jobs import AnyJob
 from ckptd.store.homes import HomeFinder
 from ckptd.survey.room import claims_of, pressures_of
 from ckptd.survey.survey import Survey
+from ckptd.survey.sweeps import verdicts_of
 
 # `--once` waits this many times for a run to settle, and then leaves it to the trainer that is still saving.
 _MAX_WAITS = 12
@@ -160,6 +161,7 @@ class Reconciler:
             self._shared.writes[self.root.below] += bool(order.job.bytes)
         looked = self._look(self.schedule.take_due())
         if looked or self._others != self._shared.beside(self.root.below):
+            self._compare_runs(looked)
             self._share_room(looked)
             self._act(looked)
         while job := queue.take(self.root.below, self._must_wait):
@@ -212,6 +214,25 @@ class Reconciler:
                         # The server's clock is trusted only for a first guess.
                         self._changed_at[path] = started - (0 if before else max(0, time.time() - newest))
         return looked
+
+    def _compare_runs(self, looked: Collection[RunController]) -> None:
+        """Tell each new plan what its sweep has decided. Another run becomes due if that has changed."""
+        if not any(each.survey and each.survey.plan.standing for each in looked):
+            return
+        # What another daemon acts on, or what could not be looked at, may lose its models at any time.
+        known = {
+            each.survey: self.root.path
+            for each in self.controllers.values()
+            if each.survey
+            and (each.lease.acting or self._shared.dry_run)
+            and (each in looked or each.path not in self.broken)
+        }
+        verdicts = verdicts_of(self.root, known)
+        for path, controller in self.controllers.items():
+            if controller.survey and controller in looked:
+                controller.survey.judge(verdicts.get(path))
+            elif controller.survey in known and controller.survey.context.verdict != verdicts.get(path):
+                self.schedule.after(path, 0)
 
     def _share_room(self, looked: Collection[RunController]) -> None:
         """Tell each new plan what the limits ask of it. Another run becomes due if that has changed."""

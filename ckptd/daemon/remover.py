@@ -67,14 +67,16 @@ class Remover:
 
     def _remove_all(self, directory: Directory, survey: Survey) -> set[str]:
         plan, first_pass_at = survey.plan, survey.context.facts.first_pass_at
-        if any(each.remove or each.slim for each in plan.decisions) and self._surveyor.has_new_references():
+        # The averages go first, since a run's checkpoints are the evidence for its sweep's verdict.
+        decisions = (*plan.leftovers, *plan.decisions)
+        if any(each.remove or each.slim for each in decisions) and self._surveyor.has_new_references():
             self._next_pass.within(0.0, unfinished=True)
             return set()
         if first_pass_at != self._first_pass_announced_at and any(each.first_pass for each in plan.removals):
             self._first_pass_announced_at = first_pass_at
             self._log.first_pass(plan)
         gone = set()
-        for decision in plan.decisions:
+        for decision in decisions:
             if (decision.remove and not decision.waits_for) or (
                 decision.slim and decision.checkpoint.optimizer_members
             ):

@@ -69,6 +69,14 @@ class RunLog:
             # The other kinds have events of their own.
             elif dry_run or note.kind == "general":
                 notes[note.topic or note.text] = "warning", "warning", {"reason": note.text}
+        if verdict := survey.context.verdict:
+            notes[f"sweep {verdict.is_out}"] = "info", "sweep", {"reason": verdict.words}
+        for each in plan.leftovers if dry_run else ():
+            notes[each.checkpoint.name] = (
+                "info",
+                "would remove",
+                {**self.about(each.checkpoint), "reason": each.reasons[0]},
+            )
         for text in plan.run.hints:
             notes[text] = "info", "hint", {"reason": text}
         for average in plan.averages:

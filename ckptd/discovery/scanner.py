@@ -208,7 +208,7 @@ class _Scan:
         is_empty = not (found.series or loose or found.pending or self.timeline.before or self.policy.capture)
         files = places[0].listing.files
         self.is_data = is_empty and len(files) > MANY_FILES and not places[0].listing.directories
-        return Run(
+        run = Run(
             path=self.path,
             home=self.home,
             # A home beside the copies would be a new entry in the run that they came from.
@@ -231,6 +231,12 @@ class _Scan:
             histories=self.timeline.histories_to_keep(found.series),
             marker_time=marker_time(self.path, places, self.policy.done.marker),
         )
+        if self.policy.sweep and series and (references := self.scanner.references):
+            from ckptd.discovery.ending import ending_of
+
+            paths = [each.path for each in pointers]
+            return replace(run, ending=ending_of(run, views, places, paths, references))
+        return run
 
     def _score(self, series: Sequence[Series], views: list[tuple[Trainer, RunView]]) -> ScoredRun:
         clues = {name: built.clues for name, built in self.built.items()}

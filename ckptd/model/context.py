@@ -5,7 +5,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from ckptd.model.jobs import AnyJob
+from ckptd.model.run import Checkpoint, File
 from ckptd.model.stored import Accumulator, Facts, Fetched, Manifest, TrashEntry
+from ckptd.model.sweep import Verdict
 
 
 class Output(Struct, frozen=True):
@@ -15,6 +17,8 @@ class Output(Struct, frozen=True):
     # The file is the one that the manifest describes.
     intact: bool
     size: int
+    # Only under a sweep. Their paths are absolute.
+    files: tuple[File, ...] = ()
 
 
 class Shortage(Struct, frozen=True):
@@ -73,6 +77,9 @@ class Context(Struct, frozen=True, kw_only=True):
     trash: tuple[TrashEntry, ...] = ()
     in_flight: tuple[AnyJob, ...] = ()
     pressure: Pressure = Pressure()
+    # Under a sweep: what it has decided, and the averages and accumulators that it may take.
+    verdict: Verdict | None = None
+    made: tuple[Checkpoint, ...] = ()
     failed_write: FailedWrite | None = None
     # The checkpoints that `Limits.evict_only` matches.
     evict_only: frozenset[str] = frozenset()

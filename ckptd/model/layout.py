@@ -17,6 +17,8 @@ HELD = f"{STATE}/held"
 CAPTURED = f"{STATE}/captured"
 # Copies of what a user has pinned, each in a directory of its own.
 PINNED_COPIES = f"{STATE}/pinned"
+# No directory: below this name, a path stands for one in the home itself, as an average's in the trash does.
+IN_HOME = f"{STATE}/home"
 
 
 def home_beside(run: Path) -> Path:
@@ -38,7 +40,7 @@ def is_state(relative: str) -> bool:
 
 
 def locate(run: Path, home: Path, relative: str) -> Path:
-    return (home if is_state(relative) else run) / relative
+    return (home if is_state(relative) else run) / relative.removeprefix(f"{IN_HOME}/")
 
 
 def may_serve(home: os.stat_result, run: os.stat_result) -> bool:

@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from ckptd.model.jobs import AnyJob
 from ckptd.model.mirror import MirrorPlan
-from ckptd.model.run import Checkpoint, Run
+from ckptd.model.run import Checkpoint, File, Run
 from ckptd.model.stored import Failure, TrashEntry
+from ckptd.model.sweep import Standing
 
 Worth = tuple[int, float]
 
@@ -50,6 +51,8 @@ class Decision(Struct, frozen=True, kw_only=True):
     lacks_copy: bool = False
     # The checkpoints that stay in its place. They must still be there when it goes.
     instead: tuple[Checkpoint, ...] = ()
+    # The same for the files of other runs' models, by absolute path.
+    relies_on: tuple[File, ...] = ()
     # Set if it stays only until space runs out.
     worth: Worth | None = None
     # Set if it stays, and its optimizer state goes.
@@ -99,6 +102,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     averages: tuple[AveragePlan, ...] = ()
     jobs: tuple[AnyJob, ...] = ()
     purges: tuple[Purge, ...] = ()
+    # Under a sweep: what the run is compared by, and if it is out, the removals of its averages.
+    standing: Standing | None = None
+    leftovers: tuple[Decision, ...] = ()
     notes: tuple[Note, ...] = ()
     mirror: MirrorPlan | None = None
     # By series key: its best checkpoint by the main metric, and the first step known to have diverged.

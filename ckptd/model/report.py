@@ -80,6 +80,9 @@ class RunReport(Struct, frozen=True, kw_only=True):
     freed_bytes: int
     # The most disk that the policy will need. None if that grows with the run.
     peak_bytes: int | None
+    # Under a sweep: where the run stands in it and why, and the averages that go because of that.
+    sweep: str | None = None
+    removed_averages: list[Path] = []
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -132,6 +132,21 @@ class Series(Struct, frozen=True, kw_only=True):
         return any(rewind.leaves(step, time) for rewind in self.rewinds)
 
 
+class Ending(Struct, frozen=True, kw_only=True):
+    """What shows whether a run has ended, and what it no longer needs then. Only a sweep looks for it."""
+
+    # The trainer's own record says that the newest save is the last.
+    is_recorded: bool = False
+    # When one of its logs was last written.
+    logged_at: float = 0.0
+    # The reasons in `Checkpoint.needed` that come from the run's trainer, such as its pointer to the best.
+    own_needs: frozenset[str] = frozenset()
+    # Why something else needs the run as a whole.
+    run_needs: tuple[str, ...] = ()
+    # By a checkpoint's name: the links and files, such as `last.ckpt`, that are the same save.
+    aliases: dict[str, tuple[Checkpoint, ...]] = {}
+
+
 class Run(Struct, frozen=True, kw_only=True):
     path: Path
     # The directory that holds its `.ckptd/` and `averaged/`.
@@ -166,6 +181,7 @@ class Run(Struct, frozen=True, kw_only=True):
     histories: dict[str, History] = {}
     # When the done marker was last modified, if it exists.
     marker_time: float | None = None
+    ending: Ending = Ending()
 
     @property
     def checkpoints(self) -> list[Checkpoint]:

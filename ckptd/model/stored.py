@@ -9,6 +9,7 @@ from ckptd.model.copies import MirrorState
 from ckptd.model.health import Health
 from ckptd.model.run import File
 from ckptd.model.sighting import History, Sighting
+from ckptd.model.sweep import Swept
 
 
 class Stored(Struct, frozen=True, kw_only=True):
@@ -90,6 +91,9 @@ class Facts(Stored, frozen=True, kw_only=True):
     emptied_at: float | None = None
     # The identities of the checkpoints that have lost their optimizer state.
     slimmed: tuple[str, ...] = ()
+    # When the run was found to be a copy. A marker that came with it does not end it for a sweep.
+    copied_at: float = 0.0
+    swept: Swept | None = None
     mirror: MirrorState | None = None
 
 

@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+from ckptd.model.metric import Metric
+from ckptd.model.run import File
+
 Param = bool | int | float | str | None
 Params = dict[str, Param]
 
@@ -32,3 +35,54 @@ class BestModels(Struct, frozen=True, kw_only=True):
     @property
     def models(self) -> list[Model]:
         return list(filter(None, (self.by_trainer, self.by_evaluate)))
+
+
+class Swept(Struct, frozen=True, kw_only=True):
+    """What a run was when its sweep took its models, which took this evidence too. Only add fields."""
+
+    # The time of its newest save. A later one makes this record void.
+    newest: float
+    # Its trainer had recorded the end.
+    is_recorded: bool = False
+    metric: str = ""
+    best: BestModels = BestModels()
+    params: Params = {}
+    # The identities of the checkpoints that were to go.
+    going: tuple[str, ...] = ()
+
+
+class Standing(Struct, frozen=True, kw_only=True):
+    """All that a sweep needs to know of one run. It does not depend on the other runs."""
+
+    metric: Metric
+    keep_runs: int
+    # The time of its newest save, when it ended, and otherwise why it counts as going on.
+    newest: float = 0.0
+    ended_at: float | None = None
+    not_ended: str = ""
+    # Why what is known of it may be wrong or incomplete.
+    doubt: str = ""
+    # Why it gives up nothing, wherever it ranks.
+    spared: str = ""
+    # Among the models that its own rules keep.
+    best: BestModels = BestModels()
+    # By `Model.path`: the files of those models, with absolute paths, and which no worker has read yet.
+    files: dict[str, tuple[File, ...]] = {}
+    unverified: frozenset[str] = frozenset()
+    # What its rules keep still depends on a verification.
+    is_provisional: bool = False
+    was_swept: bool = False
+    # When the passing of time alone will change this.
+    wake_at: float | None = None
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    """What a sweep has decided about one run."""
+
+    # Where it stands and why, for a person.
+    words: str
+    # It gives up its models.
+    is_out: bool = False
+    waits_for: str = ""
+    # The files of the better runs' models, with absolute paths. They must still be there when anything goes.
+    relies_on: tuple[File, ...] = ()

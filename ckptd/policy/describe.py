@@ -2,7 +2,7 @@
 
 from ckptd.config.average import Average
 from ckptd.config.policy import Keep, Policy
-from ckptd.model.text import duration_text, size_text
+from ckptd.model.text import counted, duration_text, size_text
 from ckptd.policy.rules import RULES
 
 
@@ -49,6 +49,10 @@ def describe(policy: Policy) -> str:
     limited = _limited(policy)
     evicts = policy.evict and bool(limited)
     parts = [_kept(policy.keep, evicts)]
+    if policy.sweep and (metric := policy.sweep_metric):
+        parts[0] = parts[0] if policy.keep.has_rule or evicts else "keep all of a run's checkpoints"
+        best = f"the {counted(policy.sweep.keep_runs, 'best run')} by {metric.name}"
+        parts.append(f"remove all the models of a run that has ended outside {best}")
     if policy.keep.optimizer_last:
         parts.append(f"keep optimizer state in the newest {policy.keep.optimizer_last}")
     parts += [*limited, "never evict a run's best or newest"] if evicts else limited

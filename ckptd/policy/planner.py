@@ -20,6 +20,7 @@ from ckptd.policy import (
     retention,
     saving_space,
     space,
+    swept,
     takeover,
     trash,
     warnings,
@@ -27,6 +28,7 @@ from ckptd.policy import (
 from ckptd.policy.averages import Planned, plan_average
 from ckptd.policy.health import ranked
 from ckptd.policy.situation import Situation, situation_of
+from ckptd.policy.standing import standing_of
 
 
 def plan(run: Run, context: Context, policy: Policy, now: float) -> Plan:
@@ -56,6 +58,10 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     holding = [] if policy.average is None else active
 
     decisions, for_retention = retention.decide(situation, holding)
+    standing = standing_of(situation, decisions, active)
+    decisions = swept.decide(situation, standing, decisions)
+    if swept.is_out(situation):
+        averages, active, holding = [], [], []
     decisions, for_eviction = saving_space.evict(situation, saving_space.with_worth(situation, decisions))
     decisions = takeover.keep_unarchived(situation, decisions)
     mirroring = mirror.decide(situation)
@@ -66,12 +72,15 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
         decisions, for_slimming = saving_space.slim(situation, decisions, mirroring.uncopied)
     decisions = trash.with_trash_times(situation, decisions)
     to_verify = for_retention | for_eviction | for_slimming | mirroring.to_verify
+    if standing and standing.unverified:
+        to_verify |= {each.name for each in run.checkpoints if each.path in standing.unverified}
     admission = jobs.admit(
         situation, chain(jobs.due(situation, decisions, active, to_verify), mirroring.jobs)
     )
     delays = list(held_back.delays(situation, decisions, admission))
     times = [*_wake_times(situation, active, holding, admission), *(long_at for _, long_at in delays)]
     times += filter(None, [mirroring.wake_at])
+    times += [standing.wake_at] if standing and standing.wake_at else []
 
     result = Plan(
         run=situation.run,
@@ -79,6 +88,8 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
         averages=tuple(_shown(situation, each, each not in active, admission) for each in averages),
         jobs=tuple(admission.jobs),
         mirror=mirroring.plan,
+        standing=standing,
+        leftovers=swept.leftovers(situation, decisions, mirroring.plan),
         failures=admission.failures,
         short_of_room=bool(admission.missing),
         hold=_to_hold(situation, active),
@@ -175,7 +186,9 @@ def _with_sizes(situation: Situation, result: Plan) -> Plan:
         used=bytes_of(space.files_of(run)) + space.own_bytes(context) + in_trash,
         trash=in_trash,
         next_saves=0 if situation.done else space.next_saves(run),
-        freeable=freed_by([file for each in result.removals for file in each.checkpoint.files]),
+        freeable=freed_by(
+            [file for each in (*result.removals, *result.leftovers) for file in each.checkpoint.files]
+        ),
     )
 
 

@@ -11,6 +11,18 @@ from ckptd.policy.situation import Situation
 
 # A policy that meets a run for the first time may be a mistake, so its removals can be undone for longer.
 FIRST_PASS_TRASH_FOR = 24 * 3600.0
+# The kind of reason that a sweep gives. It may take all that is left of a run.
+SWEEP = "sweep"
+SWEEP_TRASH_FOR = 24 * 3600.0
+
+
+def is_swept(decision: Decision) -> bool:
+    return decision.remove and decision.why[0].kind == SWEEP
+
+
+def for_a_day(decision: Decision, trash_for: float) -> Decision:
+    """Like what a first pass removes, it is the last to leave the trash when room is short."""
+    return replace(decision, first_pass=True, trash_for=max(trash_for, SWEEP_TRASH_FOR))
 
 
 def with_trash_times(situation: Situation, decisions: Sequence[Decision]) -> list[Decision]:
@@ -28,6 +40,8 @@ def with_trash_times(situation: Situation, decisions: Sequence[Decision]) -> lis
         )
 
     result = [timed(each) if each.remove or each.slim else each for each in decisions]
+    if context.verdict:
+        result = [for_a_day(each, keep.trash_for) if is_swept(each) else each for each in result]
     due = [position for position, each in enumerate(result) if each.remove and not each.waits_for]
     if due and _has_no_byte_left(situation) and not any(entry.frees for entry in context.trash):
         result[due[0]] = replace(result[due[0]], outright=True, purged_early=True)

@@ -68,7 +68,7 @@ def generation_of(place: Directory, name: str) -> Path | None:
     return target if target.parent.parent.match(GENERATIONS) else None
 
 
-def read(run: RunDirectory, directories: Iterable[Path]) -> dict[Path, Output]:
+def read(run: RunDirectory, directories: Iterable[Path], *, with_files: bool = False) -> dict[Path, Output]:
     outputs: dict[Path, Output] = {}
     for directory in directories:
         # A symlink in its place holds no averages. Publishing says why it cannot be used.
@@ -76,7 +76,13 @@ def read(run: RunDirectory, directories: Iterable[Path]) -> dict[Path, Output]:
             for name in (each.removesuffix(".json") for each in place.names() if each.endswith(".json")):
                 if (manifest := manifest_of(place, name)) and (files := _files(place, name)):
                     size = sum(file.size for file in files)
-                    outputs[directory / name] = Output(manifest, stamp_of(files) == manifest.output, size)
+                    located = (replace(file, path=str(directory / file.path)) for file in files)
+                    outputs[directory / name] = Output(
+                        manifest,
+                        stamp_of(files) == manifest.output,
+                        size,
+                        tuple(located) if with_files else (),
+                    )
     return outputs
 
 

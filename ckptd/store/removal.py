@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ckptd.model.copies import copied_path, is_url
 from ckptd.model.plan import Decision
-from ckptd.model.run import Checkpoint, freed_by
+from ckptd.model.run import Checkpoint, File, freed_by
 from ckptd.model.stored import Facts, TrashEntry
 from ckptd.store import locks, pins, trash
 from ckptd.store.directory import Directory, unless_full
@@ -83,10 +83,20 @@ def _obstacle(run: Directory, decision: Decision) -> str:
     for other in decision.instead:
         if not all(map(run.has, other.files)):
             return f"{other.name}, which stays in its place, has changed or is gone"
+    for file in decision.relies_on:
+        if not _is_there(file):
+            return f"{file.path}, which is better and stays, has changed or is gone"
     # A reader keeps an open file through a rename, but would not find the next one.
     if len(checkpoint.files) > 1 and _is_open(run, checkpoint):
         return "another process is reading it"
     return ""
+
+
+def _is_there(file: File) -> bool:
+    with suppress(OSError):
+        status = os.lstat(file.path)
+        return (status.st_size, status.st_mtime_ns) == (file.size, file.mtime_ns)
+    return False
 
 
 def _is_unchanged(run: Directory, checkpoint: Checkpoint) -> bool:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptd.model.errors import CkptdError
-from ckptd.model.layout import STATE, is_state, locate, may_serve
+from ckptd.model.layout import IN_HOME, STATE, is_state, locate, may_serve
 from ckptd.store.directory import Directory
 
 
@@ -74,7 +74,7 @@ class RunDirectory(Directory):
 
     def child(self, relative: str, *, create: bool = False) -> Directory:
         if is_state(relative):
-            return self.home(create=create).child(relative, create=create)
+            return self.home(create=create).child(relative.removeprefix(f"{IN_HOME}/"), create=create)
         self._require_run()
         return super().child(relative, create=create)
 

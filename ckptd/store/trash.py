@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Literal
 
 from ckptd.model.errors import CkptdError, NewerStateError, explained
-from ckptd.model.layout import CAPTURED, HELD, STATE
+from ckptd.model.layout import CAPTURED, HELD, IN_HOME, STATE
 from ckptd.model.run import stamp_of
 from ckptd.model.stored import JournalEntry, TrashEntry
 from ckptd.store import journal, pins, records
+from ckptd.store.accumulators import RUNNING
 from ckptd.store.directory import Directory, split, unless_full
 
 TRASH = f"{STATE}/trash"
@@ -86,7 +87,8 @@ def warning_about(run: Path, home: Path, directory: str, entry: TrashEntry) -> s
 
 
 def _is_member(path: str) -> bool:
-    return split(path)[0] != STATE or path.startswith((f"{HELD}/", f"{CAPTURED}/"))
+    places = (f"{HELD}/", f"{CAPTURED}/", f"{IN_HOME}/", f"{RUNNING}/")
+    return split(path)[0] != STATE or (f"{path}/".startswith(places) and STATE not in split(path)[1:])
 
 
 def journal_line(entry: TrashEntry) -> JournalEntry:

@@ -9,6 +9,7 @@ from ckptd.model.context import Context, Pressure
 from ckptd.model.jobs import AnyJob
 from ckptd.model.plan import Plan
 from ckptd.model.run import Run
+from ckptd.model.sweep import Verdict
 from ckptd.policy.limits import Demand
 from ckptd.policy.planner import plan
 from ckptd.system.room import Room
@@ -31,7 +32,9 @@ class Survey:
         self._basis: tuple[Run, Context] = run, context
         if last and self._is_at_rest_since(last):
             # The old plan refers to the old records, so the equal new ones are dropped to save memory.
-            self.run, self.context = self._basis = last._basis
+            self._basis = last._basis
+            # That plan was made under its sweep's last verdict, which `judge` may now replace.
+            self.run, self.context = last.run, replace(last._basis[1], verdict=last.context.verdict)
             self.plan: Plan = last.demand.plan
         else:
             self.plan = self._plan()
@@ -43,7 +46,7 @@ class Survey:
         was = last.demand.plan
         return (
             last.policy is self.policy
-            and not (was.jobs or was.purges or last.demand.context.in_flight)
+            and not (was.jobs or was.purges or was.leftovers or last.demand.context.in_flight)
             and (was.wake_at is None or time.time() < was.wake_at)
             and last._basis == self._basis
             and not any(each.remove or each.slim for each in was.decisions)
@@ -51,6 +54,13 @@ class Survey:
 
     def _plan(self) -> Plan:
         return plan(self.run, self.context, self.policy, time.time())
+
+    def judge(self, verdict: Verdict | None) -> None:
+        """Call it before `press`, since what a sweep removes need not be evicted elsewhere."""
+        if verdict != self.context.verdict:
+            self.context = replace(self.context, verdict=verdict)
+            self.plan = self._plan()
+            self.demand = Demand(self.plan, self.context, self.policy.evict)
 
     def press(self, pressure: Pressure) -> None:
         if pressure != self.context.pressure:

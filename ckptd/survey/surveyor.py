@@ -78,6 +78,8 @@ class Surveyor:
         """`references_of` gives what the runs of a root share. Only a plan of removals needs it."""
         self._references_of = references_of
         self._references_seen: object = None
+        # The directory below which references matter to the plan.
+        self._referred = path
         self.path = path
         self.root = root
         self.relative = relative
@@ -109,7 +111,7 @@ class Surveyor:
         if references is None:
             return False
         references.refresh()
-        return references.into(self.path) != self._references_seen
+        return references.into(self._referred) != self._references_seen
 
     def find_home(self, policy: Policy, finder: homes.HomeFinder, renamed: Collection[Path] = ()) -> None:
         """Set `home` to the one that the run has, or else to the one that it would be given."""
@@ -186,10 +188,18 @@ class Surveyor:
             if unreadable or (latest := pins.read(directory)) == pinned:
                 break
             pinned = latest
-        if run.series and self.scanner.references:
-            self._references_seen = self.scanner.references.into(self.path)
+        if (run.series or policy.sweep) and self.scanner.references:
+            # A sweep also asks what refers to the run as a whole, and to a home beside it.
+            self._referred = self.path.parent.parent if policy.sweep else self.path
+            self._references_seen = self.scanner.references.into(self._referred)
+        if policy.sweep and not unreadable:
+            from ckptd.survey.sweeps import made_in
+
+            context = replace(context, made=tuple(made_in(directory, context, self.scanner.references)))
         if not (run.doubt or unreadable or directory.is_gone):
             self.facts.current = replace(_updated(facts, run, context.trash), inode=inode)
+            if facts.inode not in (0, inode) and _has_no_new_save(facts, run):
+                self.facts.update(copied_at=time.time())
             if (evaluated_by := _evaluated_by(directory, policy, facts)) != facts.evaluated_by:
                 self.facts.update(evaluated_by=evaluated_by)
             if (stricter and facts.sightings) or _has_new_series(facts, run):
@@ -257,7 +267,7 @@ class Surveyor:
         self._trash = {entry.id: entry for entry in entries if not entry.problem}
         places = [output_directory(self.home, self.relative, name) for name in policy.output_dirs]
         return Context(
-            outputs=outputs.read(directory, places),
+            outputs=outputs.read(directory, places, with_files=policy.sweep is not None),
             accumulators=accumulators.read(directory),
             accumulator_bytes=accumulators.size(directory),
             trash=tuple(entries),
@@ -275,6 +285,11 @@ def _evaluated_by(directory: Directory, policy: Policy, facts: Facts) -> Evaluat
                 policy = recorded_policy(owner, directory.path)
     evaluator = evaluator_of(policy)
     return EvaluatedBy(evaluator.command, evaluator.metric) if evaluator else facts.evaluated_by
+
+
+def _has_no_new_save(facts: Facts, run: Run) -> bool:
+    known = {each.identity for each in facts.sightings.values()}
+    return all(each.identity in known for each in run.checkpoints)
 
 
 def _has_new_series(facts: Facts, run: Run) -> bool:

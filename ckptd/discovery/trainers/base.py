@@ -190,6 +190,10 @@ class Trainer:
     def logs(self, view: RunView) -> Logs:
         return Logs()
 
+    def has_ended(self, view: RunView) -> bool:
+        """Whether its own record shows that it trained to the end. A job that only stopped may resume."""
+        return False
+
     def needed(self, view: RunView) -> Iterable[Need]:
         """The saves that the trainer will open later. The checkpoints have their scores by now."""
         return ()

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
 
 from ckptd.discovery.disk import read_record
 from ckptd.discovery.trainers.base import InspectedSave, Need, Notes, RunView, Trainer
@@ -49,5 +51,34 @@ class Transformers(Trainer):
     def unfinished(self, view: RunView) -> dict[str, str]:
         return {name: _UNFINISHED for name, (_, _, notes) in view.saves.items() if not notes.has_last_file}
 
+    def has_ended(self, view: RunView) -> bool:
+        # `should_training_stop` is no evidence, since a callback sets it when a job's time is up.
+        ends = [each.checkpoints[-1] for each in view.series if not each.superseded]
+        if not ends:
+            return False
+        newest = max(ends, key=lambda each: each.time)
+        inner = view.records.read(f"{newest.path}/{_STATE}", _final_step)
+        # `save_state` writes one more after the training, whose last step need not have been saved.
+        outer = view.records.read(_STATE, _final_step)
+        is_current = outer is not None and outer[1] / 1e9 >= newest.time
+        return bool(inner and inner[0]) or bool(outer and is_current and (outer[0] or -1) >= newest.step)
+
     def needed(self, view: RunView) -> Iterable[Need]:
         return view.recorded_best("Transformers' best_model_checkpoint")
+
+
+def _final_step(path: Path) -> int:
+    """The step of a state at which the training was complete or stopped early for good, or else 0."""
+    with suppress(ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+        state = json.loads(read_record(path))
+        step = int(state["global_step"])
+        if 0 < state["max_steps"] <= step:
+            return step
+        stopping = state["stateful_callbacks"]["EarlyStoppingCallback"]
+        if (
+            0
+            < stopping["args"]["early_stopping_patience"]
+            <= stopping["attributes"]["early_stopping_patience_counter"]
+        ):
+            return step
+    return 0

@@ -1,0 +1,127 @@
+"""The one function that compares the runs of a sweep: their standings give a verdict for each."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ckptd.model.metric import Metric
+from ckptd.model.sweep import BestModels, Model, Standing, Verdict
+from ckptd.model.text import counted, listed, score_text
+
+
+class Training(Struct, frozen=True, eq=False):
+    """What takes one place: a run, or the versions in which Lightning resumed one training, in order."""
+
+    name: str
+    parts: dict[Path, Standing]
+    # Set if it has a further part of which there is no standing.
+    doubt: str = ""
+
+    @property
+    def scored(self) -> list[BestModels]:
+        return [each.best for each in self.parts.values() if each.best.models]
+
+
+class _Place(NamedTuple):
+    training: Training
+    model: Model
+    standing: Standing
+
+
+def verdicts(trainings: Sequence[Training], metric: Metric, keep_runs: int) -> dict[Path, Verdict]:
+    """A run is out only if `keep_runs` others, which all stay, each hold a strictly better model.
+
+    The trainer's scores and those of each `evaluate` command are scales of their own. Where a model has only
+    the score of `evaluate`, all the runs that this command has scored are compared by it.
+    """
+    found = {each: Verdict(words=f"not compared: {why}") for each in trainings if (why := _left_out(each))}
+    ranking = [each for each in trainings if each not in found]
+    by_command = defaultdict(list)
+    for each in ranking:
+        if all(one.by_evaluate for one in each.scored) and len({one.command for one in each.scored}) == 1:
+            by_command[each.scored[0].command].append(each)
+    orders = []
+    for group in by_command.values():
+        if any(one.needs_evaluate for each in group for one in each.scored):
+            orders.append(order := _order(group, metric, lambda best: best.by_evaluate))
+            found |= _judged(order, metric, keep_runs)
+    staying = [each for each in ranking if not (each in found and found[each].is_out)]
+    orders.append(order := _order(staying, metric, lambda best: best.by_trainer))
+    by_trainer = _judged(order, metric, keep_runs)
+    winners = next((each[:keep_runs] for each in orders if len(each) >= keep_runs), None)
+    for each in (one for one in ranking if one not in found):
+        if any(one.needs_evaluate for one in each.scored):
+            words = "not compared: evaluate has scored some of its models, but not its best checkpoint"
+            found[each] = Verdict(words=words)
+        elif each.scored:
+            found[each] = by_trainer[each]
+        else:
+            # A sweep has taken its models, and it may still hold the rest of what was to go.
+            found[each] = (
+                _out(each, None, winners, metric) if winners else Verdict(words="it has no model left")
+            )
+    return {path: _unless_spared(each, found[each]) for each in trainings for path in each.parts}
+
+
+def _left_out(training: Training) -> str:
+    """Why a training is neither touched nor a reason to touch another."""
+    *earlier, last = parts = list(training.parts.values())
+    if last.ended_at is None:
+        return last.not_ended or "it has not ended"
+    if any(each.newest > last.ended_at for each in earlier):
+        return "an earlier version of it has saved since it ended"
+    if doubt := training.doubt or next((each.doubt for each in parts if each.doubt), ""):
+        return doubt
+    is_known = training.scored or any(each.was_swept for each in parts)
+    return "" if is_known else f"it has no model with a finite {last.metric.name}"
+
+
+def _order(
+    trainings: Sequence[Training], metric: Metric, model_of: Callable[[BestModels], Model | None]
+) -> list[_Place]:
+    def key(place: _Place) -> tuple[object, ...]:
+        return metric.badness(place.model.score), place.training.name
+
+    places = (
+        [_Place(each, model, one) for one in each.parts.values() if (model := model_of(one.best))]
+        for each in trainings
+    )
+    return sorted((min(each, key=key) for each in places if each), key=key)
+
+
+def _judged(order: Sequence[_Place], metric: Metric, keep_runs: int) -> dict[Training, Verdict]:
+    found, winners, rank = {}, order[:keep_runs], 0
+    for index, (training, model, _) in enumerate(order):
+        rank = rank if index and model.score == order[index - 1].model.score else index + 1
+        words = f"#{rank} by {metric.name}, with {score_text(model.score)}, so it stays"
+        found[training] = (
+            Verdict(words=words) if rank <= keep_runs else _out(training, model, winners, metric)
+        )
+    return found
+
+
+def _out(training: Training, own: Model | None, winners: Sequence[_Place], metric: Metric) -> Verdict:
+    better = listed((f"{each.training.name} has {score_text(each.model.score)}" for each in winners), 3)
+    its = f"its best is {score_text(own.score)}, while " if own else ""
+    is_sure = not (
+        any(each.model.path in each.standing.unverified for each in winners)
+        or any(each.is_provisional for each in training.parts.values())
+    )
+    return Verdict(
+        words=f"outside the sweep's {counted(len(winners), 'best run')} by {metric.name}: {its}{better}",
+        is_out=True,
+        waits_for="" if is_sure else "verified",
+        relies_on=tuple(file for each in winners for file in each.standing.files[each.model.path]),
+    )
+
+
+def _unless_spared(training: Training, verdict: Verdict) -> Verdict:
+    spared = next((each.spared for each in training.parts.values() if each.spared), "")
+    return (
+        Verdict(words=f"{verdict.words}; but it stays, since {spared}")
+        if verdict.is_out and spared
+        else verdict
+    )
