@@ -81,6 +81,9 @@ class InputFile:
     def read(self, offset: int, size: int) -> bytes:
         if offset < 0 or offset + size > self.size:
             raise CutShortError(f"it is cut short: {self.size:,} bytes of at least {offset + size:,}")
+        # A subclass reads in a way of its own.
+        if size < _BULK and type(self) is InputFile and len(data := os.pread(self.fd, size, offset)) == size:
+            return data
         return read_bytes(self, offset, size)
 
     def read_each(self, offsets: Sequence[int], size: int) -> list[bytes]:

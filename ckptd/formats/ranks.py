@@ -37,7 +37,9 @@ MEGATRON_FILES = frozenset({"common.pt", "metadata.json"})
 
 def has_rank_file(names: Collection[str], *libraries: str) -> bool:
     """Whether one of the names is that of a rank's file, of these libraries or else of any."""
-    return any(any(map(_RANK_FILES[library].fullmatch, names)) for library in libraries or _RANK_FILES)
+    return bool(names) and any(
+        any(map(_RANK_FILES[library].fullmatch, names)) for library in libraries or _RANK_FILES
+    )
 
 
 def distributed_files(directory: Path) -> tuple[str, ...]:

@@ -10,9 +10,12 @@ import struct
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
+from itertools import repeat
+from operator import lt
 from pathlib import Path
 
 from ckptd import formats
+from ckptd.formats import pytorch
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.names import plain_names
 from ckptd.formats.tensors import Tensor
@@ -39,6 +42,8 @@ def sample(path: Path, weights_key: Sequence[str] = ()) -> WeightSample:
     """It is empty if the weights cannot be read. Raises only `OSError`."""
     try:
         with ExitStack() as stack:
+            if formats.format_of(path) is pytorch:
+                return sample_of(pytorch.read_weights(path, weights_key, stack))
             return sample_of(formats.open_source(path, weights_key, stack).tensors)
     except CkptdError:
         return {}
@@ -92,7 +97,7 @@ def _correlation(first: Sequence[float], second: Sequence[float]) -> tuple[float
     """The transformed correlation and the number of values behind it, if the two say anything."""
     count = min(len(first), len(second))
     first, second = first[:count], second[:count]
-    if first == second or not all(abs(value) < 1e30 for value in (*first, *second)):
+    if first == second or not all(map(lt, map(abs, (*first, *second)), repeat(1e30))):
         return None
     if len(set(first)) < 3 or len(set(second)) < 3:
         return None

@@ -1,23 +1,27 @@
 """Files that `torch.save` writes, read and written without torch."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ckptd.formats import zips
 from ckptd.formats.files import InputFile, read_bytes
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.protocol import Inspection, Probe
+from ckptd.formats.pytorch import repeats
 from ckptd.formats.pytorch.containers import Container, is_legacy, open_container, pickle_folder
 from ckptd.formats.pytorch.fields import Fields
 from ckptd.formats.pytorch.index import TensorIndex
 from ckptd.formats.pytorch.source import TorchSource, weights_bytes
 from ckptd.formats.pytorch.views import TensorView
+from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError
 from ckptd.model.run import State
 
-__all__ = ["NAME", "claims", "inspect", "inspect_container", "open_container", "open_source"]
+__all__ = ["NAME", "claims", "inspect", "inspect_container", "open_container", "open_source", "read_weights"]
 from ckptd.formats.names import digests, part_of_a_model, suggest_roles
 
 NAME = "torch"
@@ -48,19 +52,40 @@ def claims(probe: Probe) -> bool:
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     with InputFile(path, may_change=True) as file:
-        return inspect_container(open_container(file), weights_key)
+        return inspect_container(open_container(file, repeats.load), weights_key)
 
 
 def inspect_container(
     container: Container, weights_key: Sequence[str], *, has_values: bool = True
 ) -> Inspection:
     """Without `has_values`, no storage is read, and so a score that is a tensor is left out."""
-    index = TensorIndex(container.tree, weights_key)
-    fields = Fields(container.tree, index, lambda view: _read_small(container, view) if has_values else None)
-    return Inspection(
-        format=container.name,
+    (index, found, needs_storages), numbers = repeats.derived(
+        container.tree, tuple(weights_key), lambda: _from_pickle(container, weights_key)
+    )
+    if needs_storages and has_values:
+        found = _with_fields(found, Fields(container.tree, index, lambda view: _read_small(container, view)))
+    return replace(
+        found,
         state=State.INCOMPLETE if container.missing else State.COMPLETE,
         problem=container.missing,
+        fields={key: numbers.get(value, value) for key, value in found.fields.items()},
+        histories={key: tuple(map(numbers.get, each, each)) for key, each in found.histories.items()},
+    )
+
+
+def _with_fields(found: Inspection, fields: Fields) -> Inspection:
+    return replace(
+        found, fields=fields.numbers, histories=fields.histories, texts=fields.texts, keys=fields.keys
+    )
+
+
+def _from_pickle(container: Container, weights_key: Sequence[str]) -> tuple[TensorIndex, Inspection, bool]:
+    """What the pickle alone tells, and whether the storages hold further fields."""
+    index = TensorIndex(container.tree, weights_key)
+    unread: list[TensorView] = []
+    fields = Fields(container.tree, index, unread.append)
+    found = Inspection(
+        format=container.name,
         has_weights=index.has_weights,
         has_tensors=bool(container.storages),
         has_optimizer=index.has_optimizer,
@@ -68,15 +93,20 @@ def inspect_container(
         digests=digests({found.name: found.shape for found in index.weights}),
         not_averaged=part_of_a_model({found.name: found.views[""] for found in index.weights}),
         has_roles=suggest_roles(found.key for found in index.weights),
-        fields=fields.numbers,
-        histories=fields.histories,
-        texts=fields.texts,
-        keys=fields.keys,
     )
+    return index, _with_fields(found, fields), bool(unread)
 
 
 def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> TorchSource:
-    container = open_container(stack.enter_context(InputFile(path)))
+    return _source(open_container(stack.enter_context(InputFile(path))), weights_key)
+
+
+def read_weights(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Mapping[str, Tensor]:
+    """The tensors of `open_source`, for a scan, which has usually just inspected such a file."""
+    return _source(open_container(stack.enter_context(InputFile(path)), repeats.load), weights_key).tensors
+
+
+def _source(container: Container, weights_key: Sequence[str]) -> TorchSource:
     if container.missing:
         raise CutShortError(container.missing)
     return TorchSource(container, weights_key)

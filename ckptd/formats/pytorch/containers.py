@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from zlib_ng import zlib_ng
 
@@ -40,10 +40,24 @@ def pickle_folder(names: Collection[str]) -> str | None:
     return next((name[:-8] for name in names if name.endswith("/data.pkl") and name.count("/") == 1), None)
 
 
+class Unpickled(NamedTuple):
+    tree: Any
+    storages: dict[str, Storage]
+
+
+def unpickle(data: bytes) -> Unpickled:
+    references: list[Persistent] = []
+    try:
+        tree, _ = load_at(data, 0, references)
+    except CutShortError:
+        raise DamagedError("its pickle is damaged (it has no end)") from None
+    return Unpickled(tree, storages_of(references))
+
+
 class Zipped:
     name = "torch"
 
-    def __init__(self, file: InputFile, head: bytes) -> None:
+    def __init__(self, file: InputFile, head: bytes, load: Callable[[bytes], Unpickled] = unpickle) -> None:
         references: list[Persistent] = []
         try:
             self._archive = zips.ZipReader(file)
@@ -65,12 +79,8 @@ class Zipped:
         ):
             raise UnsupportedError(_BIG_ENDIAN)
         data = self._archive.read(f"{folder}data.pkl", limits.MAX_PICKLE_BYTES)
-        try:
-            self.tree, _ = load_at(data, 0, references)
-        except CutShortError:
-            raise DamagedError("its pickle is damaged (it has no end)") from None
+        self.tree, self.storages = load(data)
         self.protocol = _protocol(data)
-        self.storages = storages_of(references)
         self.missing = self._find_missing()
 
     def _find_missing(self) -> str:
@@ -181,10 +191,10 @@ class Container(Protocol):
     def verify(self, keys: Collection[str]) -> None: ...
 
 
-def open_container(file: InputFile) -> Container:
+def open_container(file: InputFile, load: Callable[[bytes], Unpickled] = unpickle) -> Container:
     head = file.read(0, min(file.size, 512))
     if head.startswith(zips.LOCAL_MAGIC):
-        return Zipped(file, head)
+        return Zipped(file, head, load)
     if is_legacy(head):
         return Legacy(file)
     raise DamagedError("it is not a torch file")
