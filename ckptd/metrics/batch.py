@@ -138,7 +138,7 @@ class _AllBut(list[int]):
 def picked(items: Sequence[T], indexes: Sequence[int]) -> Sequence[T]:
     """`indexes` holds none twice."""
     if isinstance(indexes, range):
-        return items[indexes.start : indexes.stop]
+        return items[indexes.start : indexes.stop : indexes.step]
     if isinstance(indexes, _AllBut):
         rest = list(items)
         for index in reversed(indexes.left_out):
@@ -156,6 +156,9 @@ def grouped(keys: Sequence[Hashable]) -> list[Sequence[int]]:
         rare = list(compress(range(count), map(ne, keys, repeat(middle))))
         parts = [picked(rare, each) for each in grouped(picked(keys, rare))]
         return parts and [_AllBut(count, rare), *parts]
+    # A trainer often writes one row of each kind in turn.
+    if (period := len(set(keys[:MIN_ROWS]))) < MIN_ROWS and keys[period:] == keys[:-period]:
+        return [range(start, count, period) for start in range(period)]
     groups = defaultdict(list)
     for index, key in enumerate(keys):
         groups[key].append(index)

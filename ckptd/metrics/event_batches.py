@@ -36,22 +36,31 @@ def batches_of(records: Sequence[bytes], parse: Parse) -> list[RowBatch] | None:
         return None
     for places in lengths:
         alike = picked(records, places)
-        if not _are_sound(alike):
+        if (found := _of_one_length(alike, places, parse)) is None:
             return None
-        if (layout := _layout(alike[0], parse)) is None:
-            # Histograms and the like give no rows.
-            if any(parse(_EVENT_OF(each))[1] for each in alike):
-                return None
-            continue
-        if not (tags := grouped(list(map(itemgetter(slice(*layout)), alike)))):
+        batches += found
+    return batches
+
+
+def _of_one_length(records: Sequence[bytes], places: Sequence[int], parse: Parse) -> list[RowBatch] | None:
+    table, width = b"".join(records), len(records[0])
+    if (layout := _layout(records[0], parse)) is None:
+        # Histograms and the like give no rows.
+        has_rows = any(parse(_EVENT_OF(each))[1] for each in records)
+        return [] if _are_sound(table, width) and not has_rows else None
+    if _share_layout(table, width, layout):
+        rows = parse(_EVENT_OF(records[-1]))[1]
+        return (
+            [_batch(row, places, table, width, layout) for row in rows] if _are_sound(table, width) else None
+        )
+    tags = grouped(list(map(itemgetter(slice(*layout)), records)))
+    if len(tags) < 2:
+        return None
+    batches: list[RowBatch] = []
+    for part in tags:
+        if (found := _of_one_length(picked(records, part), picked(places, part), parse)) is None:
             return None
-        for part in tags:
-            same = picked(alike, part)
-            if not _share_layout(same, layout) or _layout(same[0], parse) != layout:
-                return None
-            batches += (
-                _batch(row, picked(places, part), same, layout) for row in parse(_EVENT_OF(same[-1]))[1]
-            )
+        batches += found
     return batches
 
 
@@ -72,12 +81,12 @@ def _layout(record: bytes, parse: Parse) -> tuple[int, int] | None:
     return (step_end, at) if parse(_EVENT_OF(probe))[0] == [_PROBE] else None
 
 
-def _share_layout(records: Sequence[bytes], layout: tuple[int, int]) -> bool:
-    (step_end, value), table, first = layout, b"".join(records), records[0]
-    width, count = len(first), len(records)
-    fixed = (_EVENT, _STEP - 1, *range(value + _FLOAT.size, width - _CHECKSUM_BYTES))
-    return all(table[at::width].count(first[at]) == count for at in fixed) and all(
-        table[at::width].translate(_TOP_BIT).count(first[at] >> 7) == count for at in range(_STEP, step_end)
+def _share_layout(table: bytes, width: int, layout: tuple[int, int]) -> bool:
+    """Whether all records are like the first but for the time, the step, the value and the checksum."""
+    (step_end, value), count = layout, len(table) // width
+    fixed = (*range(step_end, value), _EVENT, _STEP - 1, *range(value + _FLOAT.size, width - _CHECKSUM_BYTES))
+    return all(table[at::width] == table[at : at + 1] * count for at in fixed) and all(
+        table[at::width].translate(_TOP_BIT).count(table[at] >> 7) == count for at in range(_STEP, step_end)
     )
 
 
@@ -89,31 +98,45 @@ def _field(table: bytes, width: int, start: int, size: int, room: int) -> bytear
     return field
 
 
-def _are_sound(records: Sequence[bytes]) -> bool:
-    """The checksums are masked all at once, as 64-bit parts of one long integer."""
+def _are_sound(table: bytes, width: int) -> bool:
+    """Checks all the records with one checksum.
+
+    Bytes that are followed by their own CRC change a running CRC alike, whatever they are. So with its
+    checksums unmasked, a sound table has the same CRC as one that repeats a single sound record.
+    """
     import google_crc32c
 
-    def in_each(value: int) -> int:
-        return int.from_bytes(value.to_bytes(8, "little") * len(records), "little")
+    count, start = len(table) // width, width - _CHECKSUM_BYTES
 
-    width, low = len(records[0]), in_each(0xFFFFFFFF)
-    crcs = int.from_bytes(array("Q", list(map(google_crc32c.value, map(_EVENT_OF, records)))), "little")
-    stored = _field(b"".join(records), width, width - _CHECKSUM_BYTES, _CHECKSUM_BYTES, 8)
-    return (((crcs >> 15 | crcs << 17) & low) + in_each(MASK_DELTA)) & low == int.from_bytes(stored, "little")
+    def in_each(value: int) -> int:
+        return int.from_bytes(value.to_bytes(8, "little") * count, "little")
+
+    # They are unmasked all at once, as 64-bit parts of one long integer.
+    low, masked = (
+        in_each(0xFFFFFFFF),
+        int.from_bytes(_field(table, width, start, _CHECKSUM_BYTES, 8), "little"),
+    )
+    rotated = (masked + in_each((1 << 32) - MASK_DELTA)) & low
+    crcs = ((rotated >> 17 | rotated << 15) & low).to_bytes(8 * count, "little")
+    plain = bytearray(table)
+    for at in range(_CHECKSUM_BYTES):
+        plain[start + at :: width] = crcs[at::8]
+    sound = table[:start] + google_crc32c.value(table[_EVENT:start]).to_bytes(_CHECKSUM_BYTES, "little")
+    return bool(google_crc32c.value(bytes(plain)) == google_crc32c.value(sound * count))
 
 
 def _batch(
-    last: LogRow, places: Sequence[int], records: Sequence[bytes], layout: tuple[int, int]
+    last: LogRow, places: Sequence[int], table: bytes, width: int, layout: tuple[int, int]
 ) -> RowBatch:
-    (step_end, value), table, width = layout, b"".join(records), len(records[0])
+    step_end, value = layout
     # Each byte of a step holds seven of its bits.
     packed = sum(
         int.from_bytes(_field(table, width, at, 1, 8).translate(_LOW_BITS), "little") << 7 * (at - _STEP)
         for at in range(_STEP, step_end)
     )
-    steps = array("d", array("Q", packed.to_bytes(8 * len(records), "little")).tolist())
+    steps = array("d", array("Q", packed.to_bytes(8 * len(places), "little")).tolist())
     values = array("d", array("f", _field(table, width, value, 4, 4)).tolist())
-    zeros = array("d", [0]) * len(records)
+    zeros = array("d", [0]) * len(places)
     return RowBatch(
         last,
         places,
