@@ -3,7 +3,6 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 from zlib_ng import zlib_ng
@@ -114,7 +113,14 @@ def perform(
             stop.set()
 
     helpers = threads - 1 if all(bundle.access == "random" for bundle in bundles) else 0
-    with prepared_for(bundles), ThreadPoolExecutor(max(1, helpers)) as pool:
+    if helpers < 1:
+        with prepared_for(bundles):
+            work(True)
+        return
+    # Imported here, since `ckptd latest` needs no helpers and has to start quickly.
+    from concurrent.futures import ThreadPoolExecutor
+
+    with prepared_for(bundles), ThreadPoolExecutor(helpers) as pool:
         started = [pool.submit(work, False) for _ in range(helpers)]
         work(True)
         for helper in started:

@@ -6,14 +6,16 @@ waits until all the others are too, or have ended. Then one pass serves them all
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
 from ckptd.averaging import passes
 from ckptd.averaging.requests import Request
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 _current = threading.local()
@@ -70,8 +72,10 @@ def _perform_for(waiting: Sequence[_Waiting]) -> None:
         each.succeeded = True
 
 
-def together(operations: Sequence[Callable[[], T]]) -> list[Future[T]]:
+def together(operations: Sequence[Callable[[], T]]) -> "list[Future[T]]":
     """Run them all to their ends. Each has the result, or the error, that it would have had alone."""
+    from concurrent.futures import ThreadPoolExecutor
+
     group = _Group(len(operations))
     with ThreadPoolExecutor(len(operations)) as pool:
         return [pool.submit(group.run, operation) for operation in operations]

@@ -1,5 +1,6 @@
 """`ckptd best` and `ckptd latest`."""
 
+import os
 from pathlib import Path
 
 import click
@@ -39,6 +40,8 @@ def best(run: Path, by: str | None, include_averages: bool, series: str | None, 
 @options.config
 def latest(run: Path, average: str | None, missing_ok: bool, series: str | None, config: Path | None) -> None:
     """Print the path of the newest complete, healthy checkpoint."""
+    # pydantic would read the metadata of every installed package, to look for plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     from ckptd.api import picks
 
     if path := picks.latest(run, series=series, config=config, average=average, missing_ok=missing_ok):

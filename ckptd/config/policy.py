@@ -243,6 +243,9 @@ class Policy(Table):
 
     def as_table(self) -> dict[str, Any]:
         """The keys that were set, as plain values that validate to the same policy."""
+        # The first dump builds the schema, which takes a tenth of a short command's time.
+        if self.model_fields_set.isdisjoint(Policy.model_fields):
+            return {}
         return self.model_dump(mode="json", exclude_unset=True, include=set(Policy.model_fields))
 
     @property

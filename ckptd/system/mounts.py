@@ -1,5 +1,6 @@
 """Whether a directory is on a file system that other hosts write to, and how far its locks reach."""
 
+import os
 import re
 import time
 from functools import lru_cache
@@ -21,10 +22,13 @@ class Mounts:
         import psutil
 
         table = psutil.disk_partitions(all=True)
-        self._table = {Path(each.mountpoint): (each.fstype, each.opts.split(",")) for each in table}
+        self._table = {each.mountpoint: (each.fstype, each.opts.split(",")) for each in table}
 
     def _mount(self, path: Path) -> tuple[str, list[str]]:
-        return next((self._table[above] for above in (path, *path.parents) if above in self._table), ("", []))
+        above = str(path)
+        while above not in self._table and (parent := os.path.dirname(above)) != above:
+            above = parent
+        return self._table.get(above, ("", []))
 
     def remote_type(self, path: Path) -> str:
         """The type of the path's file system if it is a remote one, else nothing."""
@@ -33,7 +37,7 @@ class Mounts:
 
     def remote_within(self, path: Path) -> str:
         """The same for the path and every mount below it."""
-        below = (point for point in self._table if point.is_relative_to(path))
+        below = (point for point in map(Path, self._table) if point.is_relative_to(path))
         return next(filter(None, map(self.remote_type, (path, *below))), "")
 
     def lock_scope(self, path: Path) -> LockScope:
