@@ -18,6 +18,7 @@ from ckptd.survey.succession import Succession, conflict, recorded_policy, succe
 
 # Two daemons that agreed see an edit of a `ckptd.toml` at different times, which is no conflict yet.
 _AGREE_WITHIN = 60.0
+_NO_POLICY = Policy.model_construct()
 
 
 class RunLease:
@@ -27,7 +28,7 @@ class RunLease:
         self.refusals = 0
         # What to tell the user while another daemon acts under another policy.
         self.conflict = ""
-        self.recorded = Policy.model_construct()
+        self.recorded = _NO_POLICY
         # The disk had no room for the lock, so the daemon acts without holding it.
         self.is_nominal = False
         self._log = log
@@ -75,9 +76,22 @@ class RunLease:
         self.acting, self.refusals, self.conflict, self._agreed_at = True, 0, "", None
         return True
 
+    def resume(self, run: Directory, policy: Policy, root: Root) -> bool:
+        """Start acting on the run only if it is free, and the daemon before had the same settings."""
+        try:
+            self.acting = self._lease.acquire(run) and state.renew_owner(
+                run, self._own_record(run, policy, root)
+            )
+        finally:
+            if not self.acting:
+                self.release()
+        if self.acting:
+            self.recorded = policy
+        return self.acting
+
     def _read_record(self, run: Directory, root: Root) -> None:
         owner = state.read_owner(run)
-        self.recorded = recorded_policy(owner, run.path) if owner else Policy.model_construct()
+        self.recorded = recorded_policy(owner, run.path) if owner else _NO_POLICY
         self._takes_over = owner is not None and (self.standing_by or owner.config != root.config)
         self._owed_archive = owner.owed_archive if owner else ""
 
@@ -116,7 +130,7 @@ class RunLease:
         return succession(policy, self.recorded, self._owed_archive, takeover=self._takes_over)
 
     def _own_record(self, run: Directory, policy: Policy, root: Root, owed_archive: str = "") -> Owner:
-        below = run.path.relative_to(root.path)
+        below = run.path.parts[len(root.path.parts) :]
         return Owner(
             host=socket.gethostname(),
             pid=os.getpid(),
@@ -125,14 +139,14 @@ class RunLease:
             limits=policy.limits,
             config=root.config,
             owed_archive=owed_archive,
-            depth=len(below.parts),
-            relative=str(root.label / below),
+            depth=len(below),
+            relative=str(root.label.joinpath(*below)),
         )
 
     def record(self, run: Directory, policy: Policy, root: Root, owed_archive: str) -> None:
         if policy is not self.recorded:
             with unless_full():
-                records.write(run, state.OWNER, self._own_record(run, policy, root, owed_archive))
+                state.write_owner(run, self._own_record(run, policy, root, owed_archive))
                 self.recorded, self._takes_over, self._owed_archive = policy, False, owed_archive
 
     def release(self) -> None:

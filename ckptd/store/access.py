@@ -22,14 +22,14 @@ def tree(path: Path) -> Iterator[Path]:
         yield from path.rglob("*")
 
 
-def guards(sources: Iterable[Path], destination: Path) -> list[os.stat_result]:
+def guards(sources: Iterable[Path | str], destination: Path) -> list[os.stat_result]:
     """The sources, and the directories above them that are not above `destination` too. Paths are real."""
-    paths: set[Path] = set()
-    shared = {destination, *destination.parents}
-    for path in sources:
-        while path not in paths and path not in shared and path != path.parent:
+    paths: set[str] = set()
+    shared = os.path.join(destination, "")
+    for path in map(str, sources):
+        while path not in paths and path not in ("", ".") and not shared.startswith(f"{path.rstrip('/')}/"):
             paths.add(path)
-            path = path.parent
+            path = os.path.dirname(path)
     statuses = []
     for path in paths:
         with suppress(FileNotFoundError):
@@ -94,7 +94,7 @@ def close(directory: Directory, relative: str, bits: int) -> bool:
     return False
 
 
-def restrict(run: RunDirectory, sources: Iterable[Path], manifests: Iterable[Path]) -> None:
+def restrict(run: RunDirectory, sources: Iterable[Path | str], manifests: Iterable[Path]) -> None:
     """Close the state to those who cannot read all `sources`, and the home to those shut out of the run.
 
     Nothing is ever opened again, since a score outlives the private log that it came from.

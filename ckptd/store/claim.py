@@ -83,6 +83,8 @@ class Claim:
                 with run.child(_CLAIM) as claim:
                     os.utime(old, dir_fd=claim.fd, follow_symlinks=False)
                     claim.move(old, claim, new, durable=False)
+            elif self.scope == "local":
+                _make_in_place(run, new)
             else:
                 _make(run, new)
         except OSError as error:
@@ -90,8 +92,8 @@ class Claim:
                 raise
             new = ""
         self._name, self._renewed_at = new, started
-        with run.child(STATE) as state:
-            self._directory = state.path.parent / _CLAIM
+        with run.child(_CLAIM if new else STATE) as place:
+            self._directory = place.path
         return bool(new)
 
     def give_up(self) -> None:
@@ -99,6 +101,17 @@ class Claim:
             with suppress(OSError):
                 os.unlink(self._directory / self._name)
         self._name = ""
+
+
+def _make_in_place(run: Directory, name: str) -> None:
+    """The `flock` keeps this host's daemons out. Another host's `_make` fails once the file is there.
+
+    If that came first, this directory either holds its claim or has been replaced, and takes no new file.
+    """
+    with run.child(_CLAIM, create=True) as claim:
+        if claim.names():
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+        os.close(claim.open_file(name, os.O_WRONLY | os.O_CREAT))
 
 
 def _make(run: Directory, name: str) -> None:

@@ -19,6 +19,7 @@ from ckptd.system.files import copy_contents, give
 TEMPORARY = ".tmp"
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC
+_NO_NAMES = frozenset(("", ".", ".."))
 
 
 @contextmanager
@@ -38,18 +39,25 @@ def temporary_name() -> str:
 def split(relative: str) -> list[str]:
     """The names in a path. Stored records can be edited, so one that leads outside is refused here."""
     names = relative.split("/")
-    if any(name in ("", ".", "..") or "\0" in name for name in names):
+    if "\0" in relative or not _NO_NAMES.isdisjoint(names):
         raise CkptdError(f"{relative!r} is not a path inside the run")
     return names
 
 
 class Directory:
-    def __init__(self, fd: int, path: Path, above: "Directory | None" = None) -> None:
+    def __init__(self, fd: int, path: Path | str, above: "Directory | None" = None) -> None:
         self.fd = fd
-        self.path = path
+        # Few directories are ever asked for their path, and making one takes longer than opening them.
+        self._path = path
         # New entries take the owner, group and mode of the run, so that the run's owner can use them.
         self.owner: os.stat_result = above.owner if above else os.fstat(fd)
         self.mode: int = above.mode if above else stat.S_IMODE(self.owner.st_mode)
+
+    @property
+    def path(self) -> Path:
+        if isinstance(self._path, str):
+            self._path = Path(self._path)
+        return self._path
 
     @classmethod
     def open(cls, path: Path, *, root: Path | None = None, create: bool = False) -> "Directory":
@@ -61,7 +69,9 @@ class Directory:
         if path == root:
             return top
         with top:
-            below = top.child(str(path.relative_to(root)), create=create)
+            whole, start = str(path), f"{root}/"
+            relative = whole[len(start) :] if whole.startswith(start) else str(path.relative_to(root))
+            below = top.child(relative, create=create)
         return cls(below.fd, path)
 
     def __enter__(self) -> Self:
@@ -85,7 +95,7 @@ class Directory:
                     f"{self.path / name} is a symlink or a file, and ckptd follows neither: move it away"
                 ) from None
             raise
-        child = Directory(fd, self.path / name, self)
+        child = Directory(fd, f"{str(self._path).removesuffix('/')}/{name}", self)
         if made:
             self.adopt(fd, self.mode | 0o700)
         elif name == STATE:
@@ -160,13 +170,16 @@ class Directory:
             fd = self.open_file(relative)
         except FileNotFoundError:
             return None
-        with open(fd, "rb") as file:
+        with open(fd, "rb", buffering=0) as file:
             if os.fstat(fd).st_size > limit:
                 raise CkptdError(f"{self.path / relative} is larger than the limit of {limit} bytes")
             return file.read()
 
-    def write(self, relative: str, data: bytes, *, durable: bool = True) -> None:
-        """Replace a file in one step."""
+    def write(self, relative: str, data: bytes, *, durable: bool = True, sync_name: bool = True) -> None:
+        """Replace a file in one step.
+
+        Without `sync_name`, a power cut may bring back what was there before, until the directory is synced.
+        """
         with self.parent_of(relative, create=True) as (parent, name):
             temporary = temporary_name()
             try:
@@ -175,7 +188,7 @@ class Directory:
                     file.flush()
                     if durable:
                         os.fsync(file.fileno())
-                parent.move(temporary, parent, name, durable=durable)
+                parent.move(temporary, parent, name, durable=durable and sync_name)
             except BaseException:
                 parent.delete(temporary)
                 raise

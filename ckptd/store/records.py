@@ -26,7 +26,7 @@ def version_of(kind: type[Stored]) -> int:
     return int(next(each.default for each in msgspec.structs.fields(kind) if each.name == "version"))
 
 
-def decode(data: bytes, kind: type[Record], origin: Path) -> Record:
+def decode(data: bytes, kind: type[Record], origin: Path | str) -> Record:
     try:
         table = json.loads(data)
         if table["version"] > version_of(kind):
@@ -38,7 +38,7 @@ def decode(data: bytes, kind: type[Record], origin: Path) -> Record:
 
 def read(directory: Directory, relative: str, kind: type[Record]) -> Record | None:
     data = directory.read(relative, MAX_RECORD_BYTES)
-    return None if data is None else decode(data, kind, directory.path / relative)
+    return None if data is None else decode(data, kind, f"{directory.path}/{relative}")
 
 
 def write(directory: Directory, relative: str, record: Stored) -> None:
