@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import struct
 import subprocess
 import sys
 import time
@@ -13,12 +14,15 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 
+import google_crc32c
 import psutil
 import torch
+from tensorboard.compat.proto.event_pb2 import Event
 
 CKPTD = str(Path(sys.executable).with_name("ckptd"))
 STRIDE = 100
 PATIENCE = 900
+EVENTS = "tfevents"
 # By suffix: the header, the row of each training step, and the row of a validation.
 LOGS = {
     "jsonl": (
@@ -50,16 +54,39 @@ def small_checkpoint():
     return buffer.getvalue()
 
 
+@cache
+def _training():
+    model = torch.nn.Linear(8, 8)
+    return model, torch.optim.Adam(model.parameters())
+
+
+@cache
+def trained_checkpoint(step):
+    """As small, but each step's has its own weights, step and loss, as a trainer's has."""
+    model, optimizer = _training()
+    optimizer.zero_grad()
+    (loss := model(torch.ones(8)).square().sum()).backward()
+    optimizer.step()
+    state = {
+        "model": model.state_dict(),
+        "optimizer": optimizer.state_dict(),
+        "step": step,
+        "loss": loss.item(),
+    }
+    torch.save(state, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
 class Run:
     """A training run whose every save scores better than the last. Its first saves are a day old."""
 
-    def __init__(self, path, saves, scored=True, stride=STRIDE):
+    def __init__(self, path, saves, scored=True, stride=STRIDE, contents=lambda step: small_checkpoint()):
         self.path, self.scored, self.stride = path, scored, stride
         self.step = saves * stride
         path.mkdir(parents=True)
         steps = range(stride, self.step + 1, stride)
         for at, step in enumerate(steps, int(time.time()) - 86_400):
-            self.checkpoint(step).write_bytes(small_checkpoint())
+            self.checkpoint(step).write_bytes(contents(step))
             os.utime(self.checkpoint(step), (at, at))
         if scored:
             (path / "log.csv").write_text("step,val_loss\n" + "".join(f"{n},{1 / n}\n" for n in steps))
@@ -84,16 +111,37 @@ class Run:
         return finished
 
 
-def run_with_long_log(path, suffix, size):
-    """A log of at least `size` bytes with a row at each step, and a save at each of its rare validations."""
+def _record(step, tag, value):
+    """A scalar as TensorBoard's writers store it."""
+
+    def checked(data):
+        crc = google_crc32c.value(data)
+        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+    event = Event(wall_time=time.time() - 90_000, step=step)
+    event.summary.value.add(tag=tag, simple_value=value)
+    return checked(struct.pack("<Q", event.ByteSize())) + checked(event.SerializeToString())
+
+
+def _epoch_of_log(suffix, epoch, steps):
+    rows, last = [(n, 2 + n % 997 / 997, n % 89 / 89) for n in steps], steps[-1]
+    if suffix == EVENTS:
+        tags = ("loss", "grad_norm", "lr")
+        records = [
+            _record(n, *each) for n, *values in rows for each in zip(tags, (*values, 3e-5), strict=True)
+        ]
+        return b"".join([*records, _record(last, "val_loss", 1 / last)])
     header, training, validation = LOGS[suffix]
-    stride, log = 10_000, path.with_name(f"train.{suffix}")
-    with log.open("w") as file:
-        file.write(header)
+    lines = [training.format(n, loss, epoch, norm) for n, loss, norm in rows]
+    return "".join([header * (not epoch), *lines, validation.format(last, 1 / last, epoch)]).encode()
+
+
+def run_with_long_log(path, suffix, size, stride=10_000):
+    """A log of at least `size` bytes with a row at each step, and a save at each of its rare validations."""
+    log = path.with_name(f"train.{suffix}")
+    with log.open("wb") as file:
         for epoch in count():
-            steps = range(epoch * stride + 1, (epoch + 1) * stride + 1)
-            file.write("".join([training.format(n, 2 + n % 997 / 997, epoch, n % 89 / 89) for n in steps]))
-            file.write(validation.format(steps[-1], 1 / steps[-1], epoch))
+            file.write(_epoch_of_log(suffix, epoch, range(epoch * stride + 1, (epoch + 1) * stride + 1)))
             if file.tell() >= size:
                 break
     run = Run(path, epoch + 1, scored=False, stride=stride)
@@ -104,11 +152,11 @@ def run_with_long_log(path, suffix, size):
 class Daemon:
     """`ckptd watch` in a process of its own. Its log goes to a file, so that nothing holds it up."""
 
-    def __init__(self, root, *flags):
+    def __init__(self, root, *flags, command=(CKPTD,)):
         log = root.with_name("events.jsonl")
         self.started = time.time()
         with log.open("w") as file:
-            command = [CKPTD, "watch", root, "-v", "--log-format", "json", *map(str, flags)]
+            command = [*command, "watch", root, "-v", "--log-format", "json", *map(str, flags)]
             self.process = psutil.Popen(command, stderr=file, stdin=subprocess.DEVNULL)
         self._log, self._rest, self._lines = log.open(), "", deque()
 
