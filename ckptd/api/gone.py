@@ -1,6 +1,6 @@
 """The best checkpoint that a run once had, and no longer has."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,7 +25,7 @@ class Gone(Struct, frozen=True, kw_only=True):
     restorable: bool
 
     def words(self, metric: str) -> str:
-        where = ", but still in the trash" if self.restorable else ""
+        where = ", but still in the trash" if self.restorable else "" if self.path else ", or was never saved"
         return f"a better one is gone{where}: {metric} {score_text(self.score)} at step {self.step}"
 
 
@@ -36,7 +36,7 @@ def removals_of(survey: Survey) -> list[Removal]:
     return []
 
 
-def best_gone(survey: Survey, removals: Iterable[Removal], metric: Metric, than: float | None) -> Gone | None:
+def best_gone(survey: Survey, removals: Sequence[Removal], metric: Metric, than: float | None) -> Gone | None:
     """The best of the checkpoints that are gone, if its score is better than `than`."""
     run, emptied_at = survey.plan.run, survey.context.facts.emptied_at or 0.0
     present = {run.locate(each.name) for each in run.checkpoints}
@@ -51,5 +51,12 @@ def best_gone(survey: Survey, removals: Iterable[Removal], metric: Metric, than:
         and (score := metric.score(each.metrics)) is not None
         and metric.ranks(each.metrics)
     ]
+    recorded = {each.step for each in removals}
+    logged = filter(None, (series.logged_best.get(str(metric)) for series in run.series))
+    found += (
+        Gone(path=None, step=step, score=score, restorable=False)
+        for step, score in logged
+        if step not in recorded
+    )
     best = min(found, key=lambda each: (metric.badness(each.score), -each.step), default=None)
     return best if best and (than is None or metric.badness(best.score) < metric.badness(than)) else None

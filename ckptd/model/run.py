@@ -126,6 +126,8 @@ class Series(Struct, frozen=True, kw_only=True):
     unbroken_from: int | None = None
     # Its latest rewinds, also those that left behind only saves that are gone.
     rewinds: tuple[Rewind, ...] = ()
+    # By metric, with its direction: the step and the score of the best logged save that is not there.
+    logged_best: dict[str, tuple[int, float]] = {}
 
     def has_left(self, step: int, time: float) -> bool:
         """Whether a rewind has left behind the save with this step and time."""

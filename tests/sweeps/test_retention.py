@@ -399,3 +399,19 @@ def test_a_marker_does_not_end_a_training_that_went_on_in_a_later_version(exp, s
     version(exp, 2, [0.75], 2, keep=saved, lr=1)
     reconcile(exp, sweep())
     assert versions_left(exp)[:2] == [0, 1]
+
+
+def test_nothing_goes_before_the_mirror_has_what_it_wants(exp, pair, tmp_path):
+    reconcile(exp, "average = { last = 2 }")
+    config = sweep(
+        more=f"average = {{ last = 2 }}\nmirror = {{ to = '{tmp_path}/disk/mirror', timeout = 600 }}"
+    )
+    (tmp_path / "disk").touch()
+    reconcile(exp, config.replace("timeout = 600", "timeout = 0.2"), may_fail=True)
+    assert (steps_in(pair[1]), (pair[1] / "averaged/last2.pt").exists()) == (ALL, True)
+    (tmp_path / "disk").unlink()
+    (tmp_path / "disk").mkdir()
+    reconcile(exp, config)
+    assert list(pair[1].glob("*.pt")) + list(pair[1].glob("averaged/*")) == []
+    copies = {each.name for each in (tmp_path / "disk").rglob("*.pt") if "bad" in each.parts}
+    assert copies == {"ckpt_1.pt", "ckpt_2.pt", "ckpt_3.pt", "last2.pt"}

@@ -101,6 +101,18 @@ def test_top_status_and_the_live_view_say_when_a_better_one_is_gone(exp):
     assert ckptd.top(exp)[0].gone is None
 
 
+def test_the_log_tells_of_a_better_one_that_the_trainer_has_deleted(exp):
+    version(exp, 0, [0.75, 0.25, 0.5], keep=[2])
+    (row,) = ckptd.top(exp)
+    assert (row.score, row.gone.score, row.gone.path) == (0.5, 0.25, None)
+    assert "val_loss 0.25 at step 20" in printed("status", exp)
+
+
+def test_a_better_validation_between_two_saves_is_no_checkpoint_that_is_gone(exp):
+    version(exp, 0, [0.75, 0.5, 0.25, 0.5], keep=[1, 3])
+    assert ckptd.top(exp)[0].gone is None
+
+
 def test_pin_unpin_and_restore_from_python(exp):
     run = make_run(exp / "a", [1, 2, 3, 4])
     assert ckptd.pin(run / "ckpt_1.pt") == run / "ckpt_1.pt"

@@ -8,6 +8,7 @@ from ckptd.discovery.scores import advice
 from ckptd.discovery.scores.direction import why_backwards
 from ckptd.discovery.scores.gathering import Gathering
 from ckptd.discovery.scores.log import LABEL
+from ckptd.discovery.scores.logged_best import logged_bests
 from ckptd.discovery.scores.matching import Match
 from ckptd.discovery.scores.offsets import agree
 from ckptd.discovery.scores.outdated import disproved
@@ -48,6 +49,7 @@ class Choice:
         self._claimed |= {name.casefold() for name in self.alignments}
         self.is_matched = any(self._counts_the_saves(name, taken.get(name)) for name in self.alignments)
         self.metrics = self._with_own_scores()
+        self.logged_best = logged_bests(saves, taken, wanted)
         # A direction that the user set against the name is beyond doubt, and goes before the usual one.
         by_name = {
             each.name.casefold(): each

@@ -23,6 +23,8 @@ class Match(Struct, kw_only=True):
     alignment: Alignment
     # The counters that the rows have.
     counters: tuple[str, ...]
+    # The rows since the log's last restart.
+    segment: Segment | None = None
     ends_with_the_saves: bool = False
     values: dict[int, float] = {}
     # The counter's name in the log, and for each value the file, the line or 0, and that counter's number.
@@ -57,7 +59,7 @@ def match_track(saves: Saves, source: ScoreSource, track: Track, alignment: Alig
     counter, numbers = alignment.counter, saves.numberings[alignment.number].numbers
     rows = [None if each is None else alignment.row(each) for each in numbers]
     order = SegmentOrder(track.parts, counter, saves, rows)
-    match = Match(source=source, alignment=alignment, counters=track.key.counters)
+    match = Match(source=source, alignment=alignment, counters=track.key.counters, segment=track.segments[-1])
     match.column = "value" if counter == "line" else track.column_name(counter) or counter
     numbering = saves.numberings[alignment.number]
     match.ends_with_the_saves = 0 <= order.highs[-1] - alignment.row(numbering.top) <= 1

@@ -124,6 +124,7 @@ class Scorer:
         warnings = list(self._log_set.warnings)
         suppliers: set[str] = set()
         origins: set[str] = set()
+        logged: dict[str, dict[str, tuple[int, float]]] = {}
         logs, matched = self._log_set.logs, set()
         uncounted = {name for log in logs.values() if log.tail.reader for name in log.tail.reader.uncounted}
         for key, group in groups.items():
@@ -141,6 +142,7 @@ class Scorer:
                 saves, Gathering(saves, sources, self._wanted, uncounted), configured, policy.wanted_metrics
             )
             warnings += choice.warnings
+            logged[key] = choice.logged_best
             if choice.is_matched:
                 matched.add(key)
             origins |= {one.log for one in choice.alignments.values()}
@@ -171,7 +173,11 @@ class Scorer:
         settling = [files.settles_at] + [log.tail.settles_at for log in logs.values() if self._wanted]
         return ScoredRun(
             series=tuple(
-                replace(each, checkpoints=tuple(scored[one.name] for one in each.checkpoints))
+                replace(
+                    each,
+                    checkpoints=tuple(scored[one.name] for one in each.checkpoints),
+                    logged_best={} if each.superseded else logged.get(each.key, {}),
+                )
                 for each in series
             ),
             sightings=updated,
