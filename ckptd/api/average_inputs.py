@@ -19,10 +19,10 @@ from ckptd.policy.selection import select
 from ckptd.survey.survey import Survey
 
 
-def _candidate(run: Run, checkpoint: Checkpoint) -> Candidate:
+def candidate_of(run: Run, checkpoint: Checkpoint) -> Candidate:
     source = run.locate(checkpoint.source)
     origins = (*run.log_files, run.home / STATE) if checkpoint.metrics else ()
-    return Candidate(source, str(source), checkpoint.step, checkpoint.metrics, origins)
+    return Candidate(source, checkpoint.identity, checkpoint.step, checkpoint.metrics, origins, run=run.path)
 
 
 def is_run(path: Path, run_expected: bool) -> bool:
@@ -57,7 +57,7 @@ def from_files(paths: Sequence[Path], average: Average) -> list[Candidate]:
     """Those of one series are put in step order, since a shell sorts 10 before 9. Others stay as given."""
     known = _known(paths)
     candidates = [
-        _candidate(found[1], found[2]) if found else Candidate(path, str(path), position, {})
+        candidate_of(found[1], found[2]) if found else Candidate(path, str(path), position, {})
         for position, (path, found) in enumerate(zip(paths, known, strict=True), 1)
     ]
     # A final or best model beside a run's saves, or in the directory that holds them, belongs to that run.
@@ -114,7 +114,12 @@ def from_run(
             else "is whole, healthy and in range"
         )
         raise CkptdError(f"no checkpoint in {run.path} {why}")
-    return [_candidate(run, each) for each in inputs], survey
+    return [candidate_of(run, each) for each in inputs], survey
+
+
+def all_of_series(survey: Survey, series: str | None) -> list[Candidate]:
+    current = (checked for checked in series_of(survey, series) if not checked.series.superseded)
+    return [candidate_of(survey.plan.run, each) for checked in current for each in checked.usable]
 
 
 def resolved(path: PathLike) -> Path:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,15 +15,17 @@ from ckptd.api import average_inputs
 from ckptd.api.pinning import checkpoint_at
 from ckptd.api.runs import PathLike, as_paths
 from ckptd.api.scratch import files_of, occupant_at, scratch_beside
+from ckptd.api.search_scores import compared_with, scorer_for
 from ckptd.config.average import Average, Scheme
 from ckptd.config.location import local_path
 from ckptd.config.policy import Policy
 from ckptd.config.validate import validate
 from ckptd.jobs.average_maker import AverageMaker, Candidate, Progress
+from ckptd.jobs.scorer import Scorer
 from ckptd.model.errors import CkptdError, CkptdWarning, UsageError
 from ckptd.model.jobs import Outcome, Recipe
 from ckptd.model.run import Contents, Export, ExportType
-from ckptd.model.stored import Manifest
+from ckptd.model.stored import Compared, Manifest
 from ckptd.policy.averages import evaluator_of, recipe_of
 from ckptd.store import access, records
 from ckptd.store.directory import Directory
@@ -31,6 +33,13 @@ from ckptd.store.outputs import Occupant
 from ckptd.store.publishing import publish
 
 _THREADS = 2
+
+
+class _Rivals(NamedTuple):
+    """The checkpoints that a search is compared with, and a cap that the user has set on all evaluations."""
+
+    checkpoints: Sequence[Candidate]
+    most_calls: int | None
 
 
 def average(
@@ -59,12 +68,14 @@ def average(
     dtype: ExportType | None = None,
     max_shard_size: int | str | None = None,
     like: PathLike | None = None,
+    compare: bool = False,
 ) -> Path:
     """Average checkpoints into `out`, and write a manifest beside it as `<out>.json`. Returns `out`.
 
     `paths` are checkpoints, oldest first, or runs, from each of which `last`, `best`, `running` or `soup`
     chooses. The keywords are the keys of `[[watch.average]]`. `progress` gets the work done and the total.
-    Without `force`, only an earlier average that is unchanged and not pinned is replaced.
+    Without `force`, only an earlier average that is unchanged and not pinned is replaced. With `compare`, a
+    search also scores the last and the best checkpoint, for `compared` in the manifest.
     """
     sources = list(map(average_inputs.resolved, as_paths(paths)))
     counted = best or last not in (None, "auto")
@@ -104,12 +115,20 @@ def average(
     settings = policy.averages[0]
 
     candidates = [] if runs else average_inputs.from_files(sources, settings)
+    checkpoints = list(candidates)
     for run in runs:
         chosen, survey = average_inputs.from_run(run, settings, series, config, policy.weights_key)
         candidates += [each._replace(origin=str(run)) for each in chosen] if len(runs) > 1 else chosen
+        checkpoints += average_inputs.all_of_series(survey, series) if compare and settings.searches else []
         policy = policy.model_copy(update={"weights_key": survey.policy.weights_key})
     if not candidates:
         raise UsageError("no checkpoint lies between --from-step and --to-step")
+    if len({each.run for each in candidates}) > 1:
+        # An identity tells saves apart only within one run.
+        candidates, checkpoints = (
+            [each._replace(identity=str(each.source)) for each in group]
+            for group in (candidates, checkpoints)
+        )
     target = Path(os.path.realpath(local_path(out)))
     if any(each.source.is_relative_to(target) for each in candidates):
         raise UsageError(f"{target} is, or holds, one of the inputs: write the average somewhere else")
@@ -117,7 +136,8 @@ def average(
     # Publishing asks again. This spares the work where the answer is known already.
     may_replace(occupant_at(target))
     recipe = recipe_of(settings, _export(settings, target, candidates[-1].source, like))
-    _write(candidates, target, recipe, policy, progress, may_replace)
+    rivals = _Rivals(checkpoints, max_evaluations) if compare and settings.searches else None
+    _write(candidates, target, recipe, policy, progress, may_replace, rivals)
     return Path(out)
 
 
@@ -167,16 +187,26 @@ def _write(
     policy: Policy,
     progress: Progress | None,
     may_replace: Callable[[Occupant], bool],
+    rivals: _Rivals | None = None,
 ) -> None:
     files = [file for each in candidates for file in files_of(each.source)]
     before = [_version(file) for file in files]
-    with scratch_beside(out) as scratch:
+    with scratch_beside(out) as scratch, scorer_for(candidates, evaluator_of(policy)) as scorer:
+        if scorer:
+            scorer.is_unchanged = lambda: list(map(_version, files)) == before
         staged = scratch / "new" / out.name
         staged.parent.mkdir()
-        outcome = _make(candidates, staged, recipe, policy, progress)
+        outcome = _make(candidates, staged, recipe, policy.weights_key, scorer, progress)
         for file, version in zip(files, before, strict=True):
             if _version(file) != version:
                 raise CkptdError(f"{file} changed while it was read, so nothing was written: try again")
+        compared: tuple[Compared, ...] = ()
+        if scorer and rivals:
+            (scratch / "alone").mkdir()
+            alone = scratch / "alone" / out.name
+            compared = compared_with(
+                rivals.checkpoints, candidates, recipe, scorer, policy.weights_key, alone, rivals.most_calls
+            )
         os.utime(staged)
         access.finalise(staged, access.guards(files, out.parent), staged.stat().st_gid)
         used = [candidates[position] for position in outcome.used]
@@ -188,6 +218,7 @@ def _write(
             output="",
             created=time.time(),
             tried=outcome.tried,
+            compared=compared,
             metrics=outcome.metrics,
             knows_roles=True,
         )
@@ -211,11 +242,15 @@ def _version(file: Path) -> tuple[int, int] | None:
 
 
 def _make(
-    candidates: Sequence[Candidate], out: Path, recipe: Recipe, policy: Policy, progress: Progress | None
+    candidates: Sequence[Candidate],
+    out: Path,
+    recipe: Recipe,
+    keys: Sequence[str],
+    scorer: Scorer | None,
+    progress: Progress | None,
 ) -> Outcome:
-    evaluator, keys = evaluator_of(policy), policy.weights_key
     maker = AverageMaker(
-        candidates, out, recipe, evaluator, {}, weights_key=keys, threads=_THREADS, progress=progress
+        candidates, out, recipe, scorer, weights_key=keys, threads=_THREADS, progress=progress
     )
     # Inputs that a user brought together are compared with each other, so they are not folded one by one.
     if not recipe.running or candidates[0].origin is not None:

@@ -6,9 +6,19 @@ from typing import Literal
 
 from ckptd.api.explanations import explanations
 from ckptd.api.runs import Found, PathLike, Surveyed, as_paths, survey_all
+from ckptd.api.scoring import published_scores
 from ckptd.config.setup import Setup, policy_flags
 from ckptd.model.explanation import Explanation
-from ckptd.model.report import AverageReport, CheckpointReport, PinReport, PurgeReport, Report, RunReport
+from ckptd.model.report import (
+    AverageReport,
+    CheckpointReport,
+    EvaluationReport,
+    PinReport,
+    PurgeReport,
+    Report,
+    RunReport,
+)
+from ckptd.policy import curves
 from ckptd.policy.describe import describe
 from ckptd.policy.space import eviction_order
 from ckptd.store import pin_copies
@@ -110,9 +120,13 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
             note=each.note,
             series=each.series,
             missing_bytes=each.missing_bytes,
+            metrics=published_scores(found.survey, each.output),
         )
         for each in plan.averages
     ]
+    points = curves.points_of(run, context, policy)
+    metric = curves.metric_of(points, context, policy)
+    verdict = curves.verdict(run, points, metric)
     return RunReport(
         path=run.path,
         home=run.home,
@@ -132,6 +146,16 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
         used_bytes=plan.used,
         freed_bytes=plan.freeable,
         peak_bytes=plan.peak,
+        evaluations=[
+            EvaluationReport(
+                model=each.subject.model, curve=name, step=each.subject.step, metrics=each.metrics
+            )
+            for name, curve in curves.by_name(run, points).items()
+            for each in curve
+        ],
+        evaluated_by=str(metric) if metric else None,
+        averaging_helps=verdict.helps if verdict else None,
+        verdict=verdict.text if verdict else None,
         sweep=context.verdict.words if context.verdict else None,
         removed_averages=[run.locate(each.checkpoint.path) for each in plan.leftovers],
     )

@@ -19,6 +19,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.sweep import BestModels, Model, Params
 from ckptd.model.text import listed, short
 from ckptd.policy.best_models import best_models, on_one_scale
+from ckptd.policy.commands import Commands
 from ckptd.policy.health import checked_series
 from ckptd.policy.shown_metric import likely_metric
 from ckptd.policy.standing import swept_record
@@ -168,7 +169,8 @@ def _best_models(survey: Survey, metric: Metric, include_averages: bool, series:
         for path, each in survey.context.outputs.items()
         if include_averages and (series is None or path.name.startswith(f"{series}."))
     }
-    return best_models(run, usable, outputs, facts, metric)
+    command = Commands(run, survey.context, survey.policy).source_of(metric)
+    return best_models(run, usable, outputs, command, metric)
 
 
 def _entry(survey: Survey, model: Model | None, removals: Sequence[Removal], metric: Metric) -> _Entry:

@@ -1,7 +1,10 @@
 """What sums a run up: the metric to show or suggest, its best checkpoint, and its newest."""
 
+from pathlib import Path
+
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Run
+from ckptd.policy import curves
 from ckptd.policy.health import checked_series, ranked
 from ckptd.policy.shown_metric import likely_metric
 from ckptd.survey.survey import Survey
@@ -19,6 +22,18 @@ def best_of(survey: Survey, metric: Metric) -> Checkpoint | None:
     run = survey.plan.run
     all_series = (checked_series(run, series, survey.context.facts, "structure") for series in run.series)
     return next(iter(ranked((each for checked in all_series for each in checked.usable), metric)), None)
+
+
+def published_scores(survey: Survey, output: Path) -> dict[str, float]:
+    published = survey.context.outputs.get(output)
+    return published.manifest.metrics if published and published.intact else {}
+
+
+def verdict_on(survey: Survey) -> curves.Verdict | None:
+    """Whether averaging helps the run."""
+    run, context, policy = survey.plan.run, survey.context, survey.policy
+    points = curves.points_of(run, context, policy)
+    return curves.verdict(run, points, curves.metric_of(points, context, policy))
 
 
 def newest_of(run: Run) -> Checkpoint | None:

@@ -28,6 +28,7 @@ _COMMANDS = {
     "history": "history",
     "average": "average",
     "export": "average",
+    "eval": "evaluate",
     "top": "top",
     "best": "picks",
     "latest": "picks",
@@ -43,6 +44,7 @@ _COMMANDS = {
 # What people try in place of a command.
 _MEANT = {"restore": "trash restore", "undo": "trash restore", "help": "--help", "version": "--version"}
 _MEANT |= {"avg": "average", "prune": "watch --once", "run": "watch", "start": "watch", "log": "history"}
+_MEANT |= {"evaluate": "eval", "score": "eval"}
 
 
 def _dressed(command: click.Command, name: str) -> click.Command:

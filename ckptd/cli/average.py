@@ -5,12 +5,15 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ckptd.cli import options
 from ckptd.cli.output import complain, note, print_path, showing_warnings, verbosity
+
+if TYPE_CHECKING:
+    from ckptd.model.stored import Manifest
 
 
 def _weights(text: str) -> str | list[float]:
@@ -43,9 +46,10 @@ def _progress_bar(label: str = "Averaging") -> Iterator[Callable[[int, int], Non
 
 def _report(out: Path, runs: int, settings: dict[str, Any]) -> None:
     from ckptd.api.averages import manifest_of
-    from ckptd.model.text import counted, listed, short
+    from ckptd.model.text import counted, listed, score_text, short
 
-    inputs = [Path(each) for each in manifest_of(out).inputs]
+    manifest = manifest_of(out)
+    inputs = [Path(each) for each in manifest.inputs]
     parents = {each.parent for each in inputs}
     most = len(inputs) if verbosity() > 0 else 10
     if len(parents) == 1:
@@ -58,6 +62,21 @@ def _report(out: Path, runs: int, settings: dict[str, Any]) -> None:
     if isinstance(settings[flag], int) and not settings["soup"] and len(inputs) < settings[flag] * runs:
         each = f" from each of {runs} runs" * (runs > 1)
         complain(f"warning: --{flag} asked for {settings[flag]}{each}, but only {len(inputs)} could be used")
+    if manifest.tried:
+        _report_search(manifest, settings["by"])
+    elif manifest.metrics:
+        note(f"Its scores: {listed(f'{name} {score_text(each)}' for name, each in manifest.metrics.items())}")
+
+
+def _report_search(manifest: "Manifest", by: str) -> None:
+    from ckptd.cli.screen import show
+    from ckptd.cli.search_view import search_view, shortfall
+    from ckptd.model.metric import Metric
+
+    if verbosity() >= 0:
+        show(search_view(manifest, Metric.parse(by)), stderr=True)
+    if worse := shortfall(manifest, Metric.parse(by)):
+        complain(f"warning: {worse}")
 
 
 def _export_options(command: options.Command) -> options.Command:
@@ -139,7 +158,7 @@ def average(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:
     from ckptd.api import averages
 
     with showing_warnings(), _progress_bar() as progress:
-        written = averages.average(paths, out, progress=progress, **settings)
+        written = averages.average(paths, out, progress=progress, compare=True, **settings)
     _report(out, len(paths), settings)
     print_path(written)
 

@@ -40,6 +40,10 @@ _EXAMPLES = {
         ckptd top exp --by val_loss -n 10
         ckptd top exp/sweep1 exp/sweep2 --by bleu:max --json
     """,
+    "eval": """
+        ckptd eval exp/run1 -- python eval.py {checkpoint}
+        ckptd eval exp --by bleu --average last:5 -- ./bleu.sh {checkpoint}
+    """,
     "best": """
         ckptd best exp/run1 --by val_loss
         ckptd best exp --by val_loss --include-averages   # of all the runs

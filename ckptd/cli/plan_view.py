@@ -115,10 +115,14 @@ def average_state(average: AverageReport) -> Text:
 
 def _averages(run: RunReport) -> Table:
     steps = {each.path: each.step for each in run.checkpoints}
-    rows = table("average", "state", "inputs", wrap=("average", "state", "inputs"))
+    is_scored = any(each.metrics for each in run.averages)
+    metrics = [Metric.parse(run.evaluated_by)] if run.evaluated_by and is_scored else []
+    names = [metric.name for metric in metrics]
+    rows = table("average", *names, "state", "inputs", right=names, wrap=("average", "state", "inputs"))
     for each in run.averages:
         inputs = steps_text([steps.get(path) for path in each.inputs]) or "none yet"
-        rows.add_row(text(below(each.output, run.path)), average_state(each), text(inputs))
+        scores = (text(score_text(metric.score(each.metrics))) for metric in metrics)
+        rows.add_row(text(below(each.output, run.path)), *scores, average_state(each), text(inputs))
     return rows
 
 
@@ -165,6 +169,8 @@ def _run(run: RunReport, own_policy: bool, unfold: bool) -> Iterator[RenderableT
         yield _checkpoints(checkpoints, shown_metrics(run), unfold)
     if run.averages:
         yield _averages(run)
+    if run.verdict:
+        yield prose(text(run.verdict))
     yield from (text(f"{below(each, run.path)}  ") + text("remove", "red") for each in run.removed_averages)
     for pin in run.pins:
         if pin.copy:

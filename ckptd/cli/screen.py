@@ -69,9 +69,9 @@ class _Console(Console):
         raise BrokenPipeError
 
 
-def show(parts: Iterable[RenderableType]) -> None:
-    """On standard output."""
-    console = _Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+def show(parts: Iterable[RenderableType], *, stderr: bool = False) -> None:
+    stream = sys.stderr if stderr else sys.stdout
+    console = _Console(stderr=stderr, width=None if stream.isatty() else _PIPE_WIDTH)
     for part in parts:
         if isinstance(part, Text):
             # The terminal wraps it, so a path or a command is copied in one piece.

@@ -15,6 +15,7 @@ from ckptd.daemon.remover import Remover
 from ckptd.daemon.retries import failure_of
 from ckptd.daemon.roles import RunRole
 from ckptd.daemon.run_log import RunLog
+from ckptd.daemon.score_writer import ScoreWriter
 from ckptd.daemon.upkeep import Upkeep
 from ckptd.daemon.uploads import Uploads
 from ckptd.discovery import References
@@ -69,6 +70,7 @@ class RunController:
         self._remover = Remover(self.surveyor, self.lease, self.log, self.next_pass)
         self._upkeep = Upkeep(self.surveyor, queue, self.log)
         self.uploads = Uploads(self.facts, queue, self.log, self.next_pass)
+        self._score_writer = ScoreWriter(self.log)
         self._queue = queue
         self._dry_run = dry_run
         # An earlier daemon has logged why each of the checkpoints stays.
@@ -224,6 +226,7 @@ class RunController:
             # Scores, and that the run is done, are on record before anything goes because of them.
             self.facts.save(directory)
             gone = self._remover.carry_out(directory, survey)
+            self._score_writer.write(directory, survey)
             if self._cached_at is None or time.monotonic() - self._cached_at > _CACHE_EVERY:
                 self._save_cache(directory)
         return [job for job in plan.jobs if gone.isdisjoint(each.name for each in job.reads)]

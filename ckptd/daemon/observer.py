@@ -15,6 +15,7 @@ from watchdog import events
 from watchdog.observers import Observer
 
 from ckptd.model.layout import LOCAL_CONFIG, STATE
+from ckptd.store.evaluations import EVALUATIONS
 from ckptd.store.pins import PINS
 
 # Open and close events are left out, because ckptd's own reads would raise them.
@@ -113,8 +114,8 @@ class RootObserver(events.FileSystemEventHandler, logging.Filter):
         path = self._root + _HOME_ENDING.sub("", path[len(self._root) :])
         run, in_state, _ = path[len(self._root) :].partition(f"/{STATE}/")
         if in_state:
-            # Pins are the one part of the state that others change and that calls for a new plan.
-            if path.endswith(PINS):
+            # These are the parts of the state that others change and that call for a new plan.
+            if path.endswith((PINS, EVALUATIONS)):
                 changes.altered.add(self._root + run)
             return
         directory, name = os.path.split(path)

@@ -7,12 +7,13 @@ from ckptd.config.policy import Policy
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.run_log import RunLog
 from ckptd.model.errors import CkptdError
-from ckptd.model.layout import AVERAGED
+from ckptd.model.layout import AVERAGED, OWN_TABLE
 from ckptd.model.run import State
 from ckptd.policy.averages import output_directory
 from ckptd.store import access, homes, locks, pin_copies, publishing, staging, state, upgrade
 from ckptd.store.directory import unless_full
 from ckptd.store.run_directory import RunDirectory
+from ckptd.store.score_files import TENSORBOARD
 from ckptd.survey.survey import Survey
 from ckptd.survey.surveyor import Surveyor, wants_home_beside
 
@@ -35,7 +36,10 @@ class Upkeep:
         new = [each for each in complete if each.stamp not in self._restricted_for or each.stamp in newest]
         files = (run.locate(file.path) for each in new for file in each.files)
         manifests = (Path(f"{output}.json") for output in survey.context.outputs)
-        access.restrict(directory, (*run.log_files, *files), manifests)
+        scores = output_directory(run.home, survey.context.relative, survey.policy.output_dir)
+        access.restrict(
+            directory, (*run.log_files, *files), (*manifests, scores / OWN_TABLE, scores / TENSORBOARD)
+        )
         self._restricted_for = {each.stamp for each in complete}
 
     def upgraded(self, directory: RunDirectory, survey: Survey, recorded: Policy) -> bool:

@@ -7,8 +7,11 @@ from msgspec.structs import replace
 
 from ckptd.averaging import AccumulatorError
 from ckptd.jobs.average_maker import AverageMaker, Candidate
+from ckptd.jobs.evaluate import scorer_for
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
+from ckptd.jobs.scorer import Scorer
 from ckptd.model.errors import CkptdError, explained
+from ckptd.model.evaluation import Subject
 from ckptd.model.jobs import Combine, Order, Outcome
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint
@@ -27,7 +30,10 @@ class AverageKind(JobKind[Combine]):
         order = work.order
         staging = Path(order.output_dir, order.staging) if order.output_dir else Path()
         out = staging / STAGED_OUTPUT / Path(job.output).name
-        work.evaluations |= job.evaluations
+        # Any other average is scored by a job of its own, once it is published.
+        scorer = (
+            scorer_for(work, job.evaluator, job.evaluations) if job.evaluator and job.recipe.search else None
+        )
         maker = AverageMaker(
             [
                 Candidate(work.source(each), each.identity, each.step, _on_one_scale(job, each))
@@ -35,8 +41,7 @@ class AverageKind(JobKind[Combine]):
             ],
             out,
             job.recipe,
-            job.evaluator,
-            work.evaluations,
+            scorer,
             weights_key=job.weights_key,
             threads=order.threads,
             progress=work.progress,
@@ -66,11 +71,11 @@ class AverageKind(JobKind[Combine]):
             work.finalise(accumulator, *stored)
         if job.publish and accumulator:
             try:
-                outcome = replace(outcome, metrics=maker.export(accumulator, work.source(job.newest)))
+                maker.export(accumulator, work.source(job.newest))
             except AccumulatorError:
                 raise
             except CkptdError as error:
-                # The fold counts all the same, or a failing evaluation would hold its inputs for ever.
+                # The fold counts all the same, or a failing export would hold its inputs for ever.
                 return replace(outcome, error=explained(error))
             work.finalise(out, *stored)
         return outcome
@@ -120,10 +125,18 @@ class AverageKind(JobKind[Combine]):
             ordinal=job.ordinal,
             knows_roles=True,
             newest=max(each.time for each in job.reads),
+            evaluated="",
+            weights_key=job.weights_key,
+            dtype=job.recipe.dtype,
         )
+        scored: dict[str, object] = {"evaluating": True} if job.evaluator else {}
+        if job.evaluator and outcome.metrics:
+            key = job.evaluator.key_of_published(manifest)
+            scorer = Scorer(job.evaluator, dict(outcome.evaluations), run)
+            scorer.place(key, Subject.of_average(job.series, job.name, manifest))
+            manifest, scored = replace(manifest, evaluated=key), {"metrics": outcome.metrics}
         _publish(daemon, run, order, job, manifest)
-        metrics = {"metrics": outcome.metrics} if outcome.metrics else {}
-        daemon.say("info", "average", output=job.output, steps=list(manifest.steps), **metrics)
+        daemon.say("info", "average", output=job.output, steps=list(manifest.steps), **scored)
 
 
 def _keep_earlier(daemon: ActingDaemon, run: RunDirectory, output: Path) -> None:

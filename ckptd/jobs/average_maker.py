@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from ckptd import averaging
 from ckptd.averaging.schemes import running_weights, weights_for
-from ckptd.jobs.evaluate import evaluate
+from ckptd.jobs.scorer import Scorer
 from ckptd.model.errors import CkptdError
-from ckptd.model.jobs import Evaluator, Outcome, Recipe
+from ckptd.model.jobs import Outcome, Recipe
 from ckptd.model.metric import Metric
 from ckptd.model.stored import Trial
 from ckptd.model.text import listed
@@ -31,6 +31,8 @@ class Candidate(NamedTuple):
     score_sources: tuple[Path, ...] = ()
     # What tells its series from those of the other candidates, where a user brought them together.
     origin: str | None = None
+    # Set by a command, for a checkpoint that belongs to a run.
+    run: Path | None = None
 
 
 class AverageMaker:
@@ -41,8 +43,7 @@ class AverageMaker:
         candidates: Sequence[Candidate],
         out: Path,
         recipe: Recipe,
-        evaluator: Evaluator | None,
-        known: dict[str, dict[str, float]],
+        scorer: Scorer | None,
         *,
         weights_key: Sequence[str],
         threads: int,
@@ -51,9 +52,7 @@ class AverageMaker:
         self._candidates = candidates
         self._out, self._unfinished = out, out.with_name(".unfinished")
         self._recipe = recipe
-        self._evaluator = evaluator
-        # New results are added as they come, so that a failure later on loses none.
-        self._known = known
+        self._scorer = scorer
         self._weights_key, self._threads, self._progress = weights_key, threads, progress
         self._written: Choice | None = None
         self._tried: list[Trial] = []
@@ -65,7 +64,7 @@ class AverageMaker:
         chosen = tuple(range(len(self._candidates)))
         if metric := self._recipe.metric:
             chosen = self._greedy(metric) if self._recipe.search == "greedy" else self._window(metric)
-        metrics = self._scores(chosen) if self._evaluator else {}
+        metrics = self._scores(chosen) if self._scorer else {}
         self._write(chosen)
         return Outcome(
             used=chosen, weights=tuple(self._weights(chosen)), tried=tuple(self._tried), metrics=metrics
@@ -103,19 +102,42 @@ class AverageMaker:
             threads=self._threads,
         )
         self._name_output(newest)
-        return self._evaluator.named(evaluate(self._evaluator, self._out)) if self._evaluator else {}
+        return (
+            self._scorer.evaluator.named(self._scorer.result(self.key(), lambda: self._out))
+            if self._scorer
+            else {}
+        )
+
+    def key(self, chosen: Choice | None = None) -> str:
+        """Where the scores of the average of these candidates, or of all of them, are stored."""
+        assert self._scorer is not None
+        chosen = chosen or tuple(range(len(self._candidates)))
+        identities = [self._candidates[position].identity for position in chosen]
+        return self._scorer.evaluator.key_of_average(
+            identities, self._weights(chosen), self._weights_key, self._recipe.dtype
+        )
+
+    def write(self) -> Path:
+        """Leaves the average of all the candidates at `out`, and returns that."""
+        return self._write(tuple(range(len(self._candidates))))
+
+    def discard(self) -> None:
+        """Delete the average, and what a failure has left of one."""
+        self._written = None
+        for path in (self._out, self._unfinished):
+            if path.is_dir():
+                shutil.rmtree(path)
+            path.unlink(missing_ok=True)
 
     def _weights(self, chosen: Choice) -> list[float]:
         if self._recipe.running:
             return running_weights(len(chosen), self._recipe.decay)
         return weights_for(self._recipe.weights, len(chosen), self._recipe.decay)
 
-    def _write(self, chosen: Choice) -> None:
+    def _write(self, chosen: Choice) -> Path:
         if self._written == chosen:
-            return
-        if self._out.is_dir():
-            shutil.rmtree(self._out)
-        self._out.unlink(missing_ok=True)
+            return self._out
+        self.discard()
         origins = {self._candidates[position].origin for position in chosen}
         self.warning = averaging.average(
             [self._candidates[position].source for position in chosen],
@@ -131,6 +153,7 @@ class AverageMaker:
         )
         self._name_output(self._candidates[chosen[0]].source)
         self._written = chosen
+        return self._out
 
     def _name_output(self, source: Path) -> None:
         """A script that resumes from the newest `*.pt` below the run must not find it there meanwhile."""
@@ -140,17 +163,9 @@ class AverageMaker:
         self._unfinished.rename(self._out)
 
     def _scores(self, chosen: Choice) -> dict[str, float]:
-        assert self._evaluator is not None
-        members = [self._candidates[position] for position in chosen]
-        # The average of one checkpoint is that checkpoint, whose score may be known.
-        settings = [str(self._weights(chosen)), *self._weights_key] if len(chosen) > 1 else []
-        if self._recipe.export and self._recipe.export.dtype:
-            settings.append(self._recipe.export.dtype)
-        key = self._evaluator.key(*(each.identity for each in members), *settings)
-        if key not in self._known:
-            self._write(chosen)
-            self._known[key] = evaluate(self._evaluator, self._out)
-        return self._evaluator.named(self._known[key], self._recipe.metric)
+        assert self._scorer is not None
+        result = self._scorer.result(self.key(chosen), lambda: self._write(chosen))
+        return self._scorer.evaluator.named(result, self._recipe.metric)
 
     def _score(self, chosen: Choice, metric: Metric) -> float:
         scores = self._scores(chosen)
@@ -164,8 +179,18 @@ class AverageMaker:
         """The score of this choice, unless it is worse."""
         score = self._score(chosen, metric)
         accepted = to_match is None or metric.badness(score) <= metric.badness(to_match)
-        steps = tuple(self._candidates[position].step for position in chosen)
-        self._tried.append(Trial(steps, score if abs(score) < float("inf") else None, accepted))
+        members = [self._candidates[position] for position in chosen]
+        # The daemon's candidates are all of one series, so their steps say enough.
+        named = [each for each in members if each.run or each.origin]
+        self._tried.append(
+            Trial(
+                tuple(each.step for each in members),
+                score if abs(score) < float("inf") else None,
+                accepted,
+                tuple(str(each.source) for each in named),
+                tuple(str(each.run or "") for each in named),
+            )
+        )
         return score if accepted else None
 
     def _greedy(self, metric: Metric) -> Choice:

@@ -1,26 +1,35 @@
-"""Scores a checkpoint or an average with the user's `evaluate` command."""
+"""Scores a checkpoint or a published average with the user's `evaluate` command."""
 
-import json
-import os
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
-from ckptd.model.errors import CkptdError
-from ckptd.model.jobs import (
-    BARE_SCORE,
-    Evaluate,
-    Evaluator,
-    Order,
-    Outcome,
-)
+from ckptd.jobs.scorer import Scorer
+from ckptd.model.evaluation import Subject
+from ckptd.model.jobs import Evaluate, EvaluateAverage, Evaluator, Order, Outcome
+from ckptd.model.run import stamp_of
+from ckptd.store import outputs
+from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
-from ckptd.system.command import run_command
+from ckptd.store.staging import STAGED_OUTPUT
+
+
+def scorer_for(work: Work, evaluator: Evaluator, known: dict[str, dict[str, float]]) -> Scorer:
+    work.evaluations |= known
+    scorer, files = Scorer(evaluator, work.evaluations, work.run), work.order.job.reads
+    scorer.is_unchanged = lambda: all(work.run.has(file) for each in files for file in each.files)
+    return scorer
 
 
 class EvaluateKind(JobKind[Evaluate]):
     def perform(self, work: Work, job: Evaluate) -> Outcome:
-        result = evaluate(job.evaluator, work.run.locate(job.inputs[0].path))
-        work.evaluations[job.evaluator.key(job.inputs[0].identity)] = result
+        checkpoint = job.inputs[0]
+        result = scorer_for(work, job.evaluator, {}).result(
+            job.evaluator.key(checkpoint.identity),
+            lambda: work.run.locate(checkpoint.path),
+            Subject.of_checkpoint(job.of_series, checkpoint),
+        )
         return Outcome(metrics=job.evaluator.named(result))
 
     def commit(
@@ -36,21 +45,58 @@ class EvaluateKind(JobKind[Evaluate]):
         )
 
 
-def evaluate(evaluator: Evaluator, model: Path) -> dict[str, float]:
-    # Absolute, so that a file's name can never read as an option.
-    arguments = [each.replace("{checkpoint}", os.path.abspath(model)) for each in evaluator.command]
-    line = run_command(arguments, evaluator.directory, evaluator.timeout)
-    try:
-        if not line.startswith("{"):
-            return {BARE_SCORE: float(line)}
-        scores = {
-            name: float(value) for name, value in json.loads(line).items() if type(value) in (int, float)
-        }
-    except (ValueError, OverflowError, RecursionError):
-        scores = {}
-    if not scores:
-        raise CkptdError(
-            f"the last line that evaluate printed is {line[:200]!r}: "
-            'print a number, or a JSON object such as {"val_loss": 0.41}'
+class EvaluateAverageKind(JobKind[EvaluateAverage]):
+    stages = True
+
+    def perform(self, work: Work, job: EvaluateAverage) -> Outcome:
+        """It scores the version that is in place when it starts, which may be hours after it was planned."""
+        output, order = Path(job.output), work.order
+        replaced = Outcome(error=f"{output.name} was replaced while it was read", transient=True)
+        with work.run.output_directory(output.parent) as place:
+            if (manifest := outputs.manifest_of(place, output.name)) is None:
+                return replaced
+            with (place if order.output_dir else work.run).child(
+                f"{order.staging}/{STAGED_OUTPUT}"
+            ) as staging:
+                source = staging if _link(place, output.name, staging) else place
+                scorer = scorer_for(work, job.evaluator, job.evaluations)
+                scorer.is_unchanged = lambda: stamp_of(source.files(output.name)) == manifest.output
+                if not scorer.is_unchanged():
+                    return replaced
+                result = scorer.result(
+                    job.evaluator.key_of_published(manifest),
+                    lambda: source.path / output.name,
+                    Subject.of_average(job.series, job.name, manifest),
+                )
+        return Outcome(metrics=job.evaluator.named(result), steps=manifest.steps)
+
+    def commit(
+        self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: EvaluateAverage, outcome: Outcome
+    ) -> None:
+        output = Path(job.output)
+        daemon.say(
+            "info", "average evaluated", output=job.output, steps=list(outcome.steps), metrics=outcome.metrics
         )
-    return scores
+        with run.output_directory(output.parent) as place:
+            manifest, files = outputs.manifest_of(place, output.name), list(place.files(output.name))
+            if manifest is None or stamp_of(files) != manifest.output:
+                return
+            # A newer average may have taken its place meanwhile, and must not get these scores.
+            key, scores = job.evaluator.key_of_published(manifest), {}
+            if key in outcome.evaluations:
+                manifest = replace(
+                    manifest, metrics=job.evaluator.named(outcome.evaluations[key]), evaluated=key
+                )
+                file, scores = f"{output.name}.json", {"metrics": manifest.metrics}
+                outputs.write_manifest(place, file, manifest, files, outputs.closed_like(place, file))
+        daemon.say("debug", "average ready", output=job.output, steps=list(manifest.steps), **scores)
+
+
+def _link(place: Directory, name: str, staging: Directory) -> bool:
+    """Hard links keep this version whole while newer ones are published. False if none can be made."""
+    try:
+        for file in list(place.files(name)):
+            place.link(file.path, staging, file.path)
+    except OSError:
+        return False
+    return True

@@ -11,6 +11,7 @@ KINDS: dict[type[jobs.Job], JobKind[Any]] = {
     jobs.Capture: capture.CaptureKind(),
     jobs.Snapshot: snapshot.SnapshotKind(),
     jobs.Evaluate: evaluate.EvaluateKind(),
+    jobs.EvaluateAverage: evaluate.EvaluateAverageKind(),
     jobs.Combine: average.AverageKind(),
     jobs.Slim: slim.SlimKind(),
     jobs.Archive: archive.ArchiveKind(),

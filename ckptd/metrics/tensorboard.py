@@ -93,7 +93,7 @@ class EventFile(LogReader):
         file.seek(self.offset)
         while len(header := file.read(_HEADER.size)) == _HEADER.size:
             length, checksum = _HEADER.unpack(header)
-            if checksum != _masked_crc((header[:8],)):
+            if checksum != masked_crc((header[:8],)):
                 self.problem = f"it is damaged at byte {self.offset}, and the rest cannot be read"
                 return
             end = self.offset + _HEADER.size + length + _FOOTER.size
@@ -132,7 +132,7 @@ def _whole_records(data: bytes) -> list[bytes]:
     while len(header := data[at : at + _HEADER.size]) == _HEADER.size:
         length, checksum = _HEADER.unpack(header)
         size = _HEADER.size + length + _FOOTER.size
-        if checksum != _masked_crc((header[:8],)) or at + size > len(data):
+        if checksum != masked_crc((header[:8],)) or at + size > len(data):
             break
         found = [data[at : at + size]]
         if size <= _MAX_SCALAR_RECORD_BYTES:
@@ -182,10 +182,10 @@ def _varint(file: BinaryIO) -> tuple[int, bytes]:
 
 
 def _is_sound(file: BinaryIO, blocks: Iterable[bytes]) -> bool:
-    return _FOOTER.pack(_masked_crc(blocks)) == file.read(_FOOTER.size)
+    return _FOOTER.pack(masked_crc(blocks)) == file.read(_FOOTER.size)
 
 
-def _masked_crc(blocks: Iterable[bytes]) -> int:
+def masked_crc(blocks: Iterable[bytes]) -> int:
     import google_crc32c
 
     crc = 0

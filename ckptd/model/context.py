@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ckptd.model.evaluation import Evaluation
 from ckptd.model.jobs import AnyJob
 from ckptd.model.run import Checkpoint, File
 from ckptd.model.stored import Accumulator, Facts, Fetched, Manifest, TrashEntry
@@ -64,6 +65,8 @@ class FailedWrite(Struct, frozen=True):
 
 class Context(Struct, frozen=True, kw_only=True):
     facts: Facts = Facts()
+    # The run's records of evaluations, oldest first. Their results are in `facts.evaluations` too.
+    evaluations: tuple[Evaluation, ...] = ()
     fetched: Fetched | None = None
     pins: frozenset[str] = frozenset()
     # The copies of pins, and for each pin that is to have one, when it was set.

@@ -1,5 +1,6 @@
 """The work that a plan asks of the workers, and what comes back. All of it can be serialised."""
 
+from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 from msgspec import Struct, field
@@ -10,7 +11,7 @@ from ckptd.model.health import Health
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Contents, Export, digest
 from ckptd.model.sighting import Sighting
-from ckptd.model.stored import Accumulator, Stored, Trial
+from ckptd.model.stored import Accumulator, Manifest, Stored, Trial
 
 # The name under which a bare number from `evaluate` is stored.
 BARE_SCORE = "score"
@@ -32,6 +33,22 @@ class Evaluator(Struct, frozen=True):
         """Where the result for a checkpoint's identity, or a trial's inputs and settings, is stored."""
         return digest(self.command, *subject)
 
+    def key_of_average(
+        self,
+        identities: Sequence[str],
+        weights: Sequence[float],
+        weights_key: Sequence[str],
+        dtype: str | None,
+    ) -> str:
+        """The average of one checkpoint is that checkpoint, whose score may be known."""
+        settings = [str(list(weights)), *weights_key] if len(identities) > 1 else []
+        return self.key(*identities, *settings, *filter(None, [dtype]))
+
+    def key_of_published(self, manifest: Manifest) -> str:
+        return self.key_of_average(
+            manifest.identities, manifest.weights, manifest.weights_key, manifest.dtype
+        )
+
     def named(self, result: dict[str, float], metric: Metric | None = None) -> dict[str, float]:
         return (
             {metric.name if metric else self.metric: result[BARE_SCORE]}
@@ -52,6 +69,10 @@ class Recipe(Struct, frozen=True, kw_only=True):
     metric: Metric | None = None
     max_evaluations: int = 10
     min_count: int = 1
+
+    @property
+    def dtype(self) -> str | None:
+        return self.export.dtype if self.export else None
 
 
 class Job(Struct, frozen=True, kw_only=True, tag_field="kind", tag=str.lower):
@@ -109,6 +130,26 @@ class Snapshot(Job, frozen=True, kw_only=True):
 class Evaluate(Job, frozen=True, kw_only=True):
     lane: ClassVar[str] = "evaluations"
     evaluator: Evaluator
+    # The key of the checkpoint's series.
+    of_series: str = ""
+
+
+class EvaluateAverage(Job, frozen=True, kw_only=True, tag="evaluate average"):
+    """Score the average that is published at `output`."""
+
+    lane: ClassVar[str] = Evaluate.lane
+    evaluator: Evaluator
+    # The stamp of the version that it was planned for, and that version's result if one is stored.
+    stamp: str
+    evaluations: dict[str, dict[str, float]] = {}
+
+    @property
+    def kind(self) -> str:
+        return "evaluate"
+
+    @property
+    def signature(self) -> str:
+        return self.stamp
 
 
 class Slim(Job, frozen=True, kw_only=True):
@@ -202,7 +243,7 @@ class Combine(Job, frozen=True, kw_only=True, tag="average"):
         return digest(self.settings, *(checkpoint.identity for checkpoint in self.inputs))
 
 
-AnyJob = Verify | Capture | Snapshot | Evaluate | Slim | Archive | Upload | Combine
+AnyJob = Verify | Capture | Snapshot | Evaluate | EvaluateAverage | Slim | Archive | Upload | Combine
 
 
 def lane_of(job: Job) -> str:
@@ -242,6 +283,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
     # Why the accumulator cannot be continued, if the job found that out.
     accumulator_damage: str = ""
     tried: tuple[Trial, ...] = ()
+    # Of a published average that was scored: the steps of its inputs.
+    steps: tuple[int | None, ...] = ()
     metrics: dict[str, float] = {}
     # Where an archived checkpoint's verified copy is.
     archived: str = ""

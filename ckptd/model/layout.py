@@ -4,12 +4,16 @@ A run's home holds its `.ckptd/` and `averaged/`. It is the run itself, or the s
 """
 
 import os
+import re
 import stat
 from pathlib import Path
 
 STATE = ".ckptd"
 AVERAGED = "averaged"
 LOCAL_CONFIG = "ckptd.toml"
+# The files beside the averages that hold the evaluations. Wherever they lie, they are never read as logs.
+OWN_TABLE = f"scores{STATE}.csv"
+OWN_EVENTS = re.compile(rf"events\.out\.tfevents\.([0-9]+){re.escape(STATE)}")
 
 # Hard links that outlive a trainer's rotation, under the paths that the originals had in the run.
 HELD = f"{STATE}/held"
@@ -27,6 +31,10 @@ def home_beside(run: Path) -> Path:
 
 def is_home_name(name: str) -> bool:
     return name.endswith(STATE) and bool(name.removesuffix(STATE).strip("."))
+
+
+def is_own_log(name: str) -> bool:
+    return name == OWN_TABLE or OWN_EVENTS.fullmatch(name) is not None
 
 
 def run_named_by(path: Path) -> Path:

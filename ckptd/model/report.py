@@ -42,6 +42,18 @@ class AverageReport(Struct, frozen=True, kw_only=True):
     note: str
     series: str
     missing_bytes: int
+    # What `evaluate` or `ckptd eval` said of the file that is there now.
+    metrics: dict[str, float] = {}
+
+
+class EvaluationReport(Struct, frozen=True, kw_only=True):
+    """A model that `evaluate` or `ckptd eval` has scored. It may be gone by now."""
+
+    # "checkpoint" or the average's name, and the same with the series in front where the run has several.
+    model: str
+    curve: str
+    step: int
+    metrics: dict[str, float]
 
 
 class PurgeReport(Struct, frozen=True, kw_only=True):
@@ -80,6 +92,12 @@ class RunReport(Struct, frozen=True, kw_only=True):
     freed_bytes: int
     # The most disk that the policy will need. None if that grows with the run.
     peak_bytes: int | None
+    # Its scored models, and the metric that they are compared by, with its direction.
+    evaluations: list[EvaluationReport] = []
+    evaluated_by: str | None = None
+    # Whether the best average beats the best checkpoint, and the same in a sentence.
+    averaging_helps: bool | None = None
+    verdict: str | None = None
     # Under a sweep: where the run stands in it and why, and the averages that go because of that.
     sweep: str | None = None
     removed_averages: list[Path] = []

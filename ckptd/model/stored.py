@@ -63,7 +63,7 @@ class Facts(Stored, frozen=True, kw_only=True):
     baselines: dict[str, tuple[str, ...]] = {}
     # By series key: the step at which it diverged, while it has not recovered.
     diverged_at: dict[str, int] = {}
-    # By `Evaluator.key`.
+    # By `Evaluator.key`: what the daemon's own jobs found. A survey adds the results in `evaluations.jsonl`.
     evaluations: dict[str, dict[str, float]] = {}
     # The command that was set last. It is never run from here, and only finds its results.
     evaluated_by: EvaluatedBy | None = None
@@ -163,12 +163,28 @@ class Owner(Stored, frozen=True, kw_only=True):
         return [run, *run.parents][: self.depth + 1][-1]
 
 
-class Trial(Struct, frozen=True):
+class Trial(Struct, frozen=True, omit_defaults=True):
     """One average that a search evaluated."""
 
     steps: tuple[int, ...]
     score: float | None
     accepted: bool
+    # Of `ckptd average`: each input's path, and its run if it has one.
+    inputs: tuple[str, ...] = ()
+    runs: tuple[str, ...] = ()
+
+
+class Compared(Struct, frozen=True, kw_only=True):
+    """A checkpoint that the result of a search is shown beside."""
+
+    # "last", "best", or "best scored" where the cap on evaluations left others without a score.
+    role: str
+    path: str
+    run: str
+    step: int
+    # By the search's command, and as it was known before.
+    score: float | None
+    logged: float | None
 
 
 class Manifest(Stored, frozen=True, kw_only=True):
@@ -188,6 +204,7 @@ class Manifest(Stored, frozen=True, kw_only=True):
     # The identities of the checkpoints that the inputs were chosen from, where a search chose them.
     candidates: tuple[str, ...] = ()
     tried: tuple[Trial, ...] = ()
+    compared: tuple[Compared, ...] = ()
     # What `evaluate` said of the average itself.
     metrics: dict[str, float] = {}
     # The ordinal and the time of the series' newest checkpoint when the average was planned.
@@ -197,6 +214,12 @@ class Manifest(Stored, frozen=True, kw_only=True):
     mtime: int = 0
     # Averages without this took the mean of every float, masks and scales included.
     knows_roles: bool = False
+    # The `Evaluator.key` that `metrics` are the result of. It is empty until the average has been scored,
+    # and None where the key cannot be worked out, as for the averages of earlier releases.
+    evaluated: str | None = None
+    # What decides the model, beside the inputs and their weights.
+    weights_key: tuple[str, ...] = ()
+    dtype: str | None = None
 
 
 class Folded(Struct, frozen=True):

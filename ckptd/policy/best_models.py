@@ -6,16 +6,19 @@ from pathlib import Path
 from ckptd.model.context import Output
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Run
-from ckptd.model.stored import Facts
 from ckptd.model.sweep import BestModels, Model
 from ckptd.policy import evaluations
 from ckptd.policy.health import ranked
 
 
 def best_models(
-    run: Run, checkpoints: Iterable[Checkpoint], outputs: Mapping[Path, Output], facts: Facts, metric: Metric
+    run: Run,
+    checkpoints: Iterable[Checkpoint],
+    outputs: Mapping[Path, Output],
+    command: tuple[str, ...],
+    metric: Metric,
 ) -> BestModels:
-    """The best of these checkpoints and averages of a run."""
+    """The best of these checkpoints and averages of a run. `command` is what evaluates the metric."""
 
     def scored(path: str, step: int, scores: dict[str, float], is_average: bool = False) -> list[Model]:
         score = metric.score(scores)
@@ -34,7 +37,7 @@ def best_models(
     return BestModels(
         by_trainer=scored(own[0].path, own[0].step, own[0].metrics)[0] if own else None,
         by_evaluate=best_among([*evaluated, *averages], metric) if is_complete else None,
-        command=facts.evaluated_by.command if facts.evaluated_by else (),
+        command=command,
         needs_evaluate=bool(averages) or len(own) < len(order),
         scales_differ=bool(evaluated) and any(evaluations.notes(run, [metric])),
     )

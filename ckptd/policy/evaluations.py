@@ -1,18 +1,19 @@
 """The scores of `evaluate`. The trainer's may be on another scale, so the two are never compared."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
 from ckptd.model.context import Context
-from ckptd.model.jobs import Evaluator
+from ckptd.model.jobs import EvaluateAverage
 from ckptd.model.metric import Metric
 from ckptd.model.plan import Note
 from ckptd.model.run import Checkpoint, Run
 from ckptd.model.text import score_text
-from ckptd.policy.averages import evaluator_of
+from ckptd.policy.averages import Planned, evaluator_of
+from ckptd.policy.commands import Commands
 from ckptd.policy.health import CheckedSeries, ranked
 from ckptd.policy.situation import Situation
 
@@ -21,22 +22,25 @@ _SAME_SCALE = 0.01
 
 
 def with_evaluations(run: Run, context: Context, policy: Policy) -> Run:
-    """Add what `evaluate` said of each checkpoint. Without a command, the last one's scores stand."""
-    evaluator, last = evaluator_of(policy), context.facts.evaluated_by
-    if evaluator is None and last:
-        evaluator = Evaluator(last.command, None, 0, last.metric)
-    if evaluator is None or not context.facts.evaluations:
+    """Add what `evaluate` and `ckptd eval` said of each checkpoint."""
+    if not context.facts.evaluations:
         return run
+    commands = Commands(run, context, policy)
 
-    def scored(checkpoint: Checkpoint) -> Checkpoint:
-        if not (result := context.facts.evaluations.get(evaluator.key(checkpoint.identity))):
-            return checkpoint
-        named, known = evaluator.named(result), {name.casefold() for name in checkpoint.metrics}
-        gaps = {name: score for name, score in named.items() if name.casefold() not in known}
-        return replace(checkpoint, metrics=checkpoint.metrics | gaps, evaluated=named, only_evaluated=gaps)
+    def looked_up(checkpoint: Checkpoint) -> Checkpoint:
+        return scored(checkpoint, commands.scores(lambda evaluator: evaluator.key(checkpoint.identity)))
 
-    series = (replace(each, checkpoints=tuple(map(scored, each.checkpoints))) for each in run.series)
+    series = (replace(each, checkpoints=tuple(map(looked_up, each.checkpoints))) for each in run.series)
     return replace(run, series=tuple(series))
+
+
+def scored(checkpoint: Checkpoint, evaluated: dict[str, float]) -> Checkpoint:
+    """These scores fill only the gaps in the trainer's."""
+    if not evaluated:
+        return checkpoint
+    known = {name.casefold() for name in checkpoint.metrics.keys() - checkpoint.only_evaluated.keys()}
+    gaps = {name: score for name, score in evaluated.items() if name.casefold() not in known}
+    return replace(checkpoint, metrics=checkpoint.metrics | gaps, evaluated=evaluated, only_evaluated=gaps)
 
 
 def _trainers_best(situation: Situation, checked: CheckedSeries, metric: Metric) -> list[Checkpoint]:
@@ -45,23 +49,20 @@ def _trainers_best(situation: Situation, checked: CheckedSeries, metric: Metric)
     count = max(
         [policy.keep.max_save or 1, *(each.count or 0 for each in policy.average or () if each.ranked)]
     )
-    scored = (each for each in checked.usable if metric.score(each.only_evaluated) is None)
-    return list(checked.first(count, ranked(scored, metric)))
+    by_trainer = (each for each in checked.usable if metric.score(each.only_evaluated) is None)
+    return list(checked.first(count, ranked(by_trainer, metric)))
 
 
 def not_yet_comparable(situation: Situation, checked: CheckedSeries, metric: Metric) -> list[Checkpoint]:
     """Those that only `evaluate` scored, while it has not scored the ones that they compete with."""
     waiting = [each for each in checked.usable if metric.score(each.only_evaluated) is not None]
-    return (
-        waiting
-        if waiting and not all(each.evaluated for each in _trainers_best(situation, checked, metric))
-        else []
-    )
+    rivals = _trainers_best(situation, checked, metric) if waiting else []
+    return waiting if any(metric.score(each.evaluated) is None for each in rivals) else []
 
 
 def unevaluated(situation: Situation, checked: CheckedSeries) -> list[Checkpoint]:
     """The checkpoints that nothing has scored, and those to be compared with what only `evaluate` scored."""
-    if situation.policy.evaluate is None:
+    if (evaluator := evaluator_of(situation.policy)) is None:
         return []
     metrics, outputs = situation.policy.wanted_metrics, situation.context.outputs.values()
     rivals: set[str] = set()
@@ -73,13 +74,35 @@ def unevaluated(situation: Situation, checked: CheckedSeries) -> list[Checkpoint
     return [
         each
         for each in checked.usable
-        if not each.evaluated
+        if evaluator.key(each.identity) not in situation.context.facts.evaluations
         and (
             not metrics
             or each.name in rivals
             or any(metric.score(each.metrics) is None for metric in metrics)
         )
     ]
+
+
+def of_averages(situation: Situation, averages: Sequence[Planned]) -> Iterator[EvaluateAverage]:
+    """The jobs that score published averages. An average never waits for its score."""
+    if (evaluator := evaluator_of(situation.policy)) is None:
+        return
+    results = situation.context.facts.evaluations
+    for plan in (each.plan for each in averages):
+        published = situation.context.outputs.get(plan.output)
+        if published is None or not published.intact or published.manifest.evaluated is None:
+            continue
+        if (key := evaluator.key_of_published(published.manifest)) != published.manifest.evaluated:
+            yield EvaluateAverage(
+                run=str(situation.run.path),
+                series=plan.series,
+                name=plan.name,
+                inputs=(),
+                output=str(plan.output),
+                stamp=published.manifest.output,
+                evaluator=evaluator,
+                evaluations={key: results[key]} if key in results else {},
+            )
 
 
 def notes(run: Run, metrics: list[Metric]) -> Iterator[Note]:

@@ -114,7 +114,11 @@ def _evaluations(
             if each.name not in checked.unverified:
                 # A job each, so that one that cannot be scored does not block the rest.
                 yield Evaluate(
-                    run=str(situation.run.path), name=each.name, inputs=(each,), evaluator=evaluator
+                    run=str(situation.run.path),
+                    name=each.name,
+                    inputs=(each,),
+                    evaluator=evaluator,
+                    of_series=checked.series.key,
                 )
 
 

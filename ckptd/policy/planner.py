@@ -74,8 +74,9 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     to_verify = for_retention | for_eviction | for_slimming | mirroring.to_verify
     if standing and standing.unverified:
         to_verify |= {each.name for each in run.checkpoints if each.path in standing.unverified}
+    scoring = evaluations.of_averages(situation, averages)
     admission = jobs.admit(
-        situation, chain(jobs.due(situation, decisions, active, to_verify), mirroring.jobs)
+        situation, chain(jobs.due(situation, decisions, active, to_verify), mirroring.jobs, scoring)
     )
     delays = list(held_back.delays(situation, decisions, admission))
     times = [*_wake_times(situation, active, holding, admission), *(long_at for _, long_at in delays)]

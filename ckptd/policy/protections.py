@@ -72,8 +72,12 @@ def claimed(checked: CheckedSeries, context: Context) -> Explained:
 
 
 def passed_over(checked: CheckedSeries, metric: Metric) -> list[Checkpoint]:
-    """Those with no score, though there are scores on both sides of their step."""
-    scored = [each.step for each in checked.series.checkpoints if metric.score(each.metrics) is not None]
+    """Those with no score, though the trainer has scores on both sides of their step."""
+    scored = [
+        each.step
+        for each in checked.series.checkpoints
+        if metric.score(each.metrics) is not None and metric.score(each.only_evaluated) is None
+    ]
     return [
         each
         for each in checked.usable

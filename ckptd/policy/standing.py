@@ -14,6 +14,7 @@ from ckptd.model.sweep import Standing, Swept
 from ckptd.policy import evaluations, protections, space
 from ckptd.policy.averages import Planned
 from ckptd.policy.best_models import best_models
+from ckptd.policy.commands import Commands
 from ckptd.policy.situation import Situation
 
 # For this long after its last save, a trainer may still load its best checkpoint, test it and log that.
@@ -44,7 +45,8 @@ def standing_of(
     ended_at, not_ended, live_until = _ending(situation, swept)
     staying = {each.checkpoint.name for each in decisions if not each.remove}
     usable = [each for one in situation.series for each in one.usable if each.name in staying]
-    best = best_models(run, usable, context.outputs, context.facts, metric)
+    command = Commands(run, context, situation.policy).source_of(metric)
+    best = best_models(run, usable, context.outputs, command, metric)
     paths = {each.path for each in best.models}
     chosen = [each for each in usable if each.path in paths]
     unverified = {name for one in situation.series for name in one.unverified}

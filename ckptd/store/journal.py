@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptd.model.errors import CkptdError, NewerStateError
 from ckptd.model.layout import STATE
-from ckptd.model.stored import JournalEntry
+from ckptd.model.stored import JournalEntry, Stored
 from ckptd.store import records
 from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
@@ -16,11 +16,16 @@ _LINE_START = b'{"version": 1, "time": '
 
 
 def append(run: Directory, *lines: JournalEntry) -> None:
-    status = run.status(JOURNAL)
+    append_to(run, JOURNAL, *lines)
+
+
+def append_to(run: Directory, name: str, *lines: Stored) -> None:
+    """Add to any file that holds one record a line."""
+    status = run.status(name)
     # Appending through a hard link would write to a file outside the run.
     if status and status.st_nlink > 1:
-        run.write(JOURNAL, run.read(JOURNAL, records.MAX_RECORD_BYTES) or b"")
-    fd = run.open_file(JOURNAL, os.O_RDWR | os.O_APPEND | os.O_CREAT)
+        run.write(name, run.read(name, records.MAX_RECORD_BYTES) or b"")
+    fd = run.open_file(name, os.O_RDWR | os.O_APPEND | os.O_CREAT)
     with open(fd, "ab") as file:
         size = os.fstat(fd).st_size
         # A crash or a full disk may have cut the last line short.

@@ -22,6 +22,7 @@ from ckptd.model.layout import PINNED_COPIES, home_beside, is_state
 from ckptd.model.run import Run, State
 from ckptd.model.stored import EvaluatedBy, Facts, Pins, TrashEntry
 from ckptd.policy.averages import evaluator_of, output_directory
+from ckptd.policy.commands import with_records
 from ckptd.store import (
     accumulators,
     fetching,
@@ -35,6 +36,7 @@ from ckptd.store import (
     trash,
 )
 from ckptd.store.directory import Directory
+from ckptd.store.evaluations import EvaluationReader
 from ckptd.store.run_directory import RunDirectory
 from ckptd.survey.succession import recorded_policy
 from ckptd.survey.survey import Survey
@@ -95,6 +97,7 @@ class Surveyor:
         self._first_scan: tuple[Policy, Run] | None = None
         self.facts = state.StoredFacts()
         self._journal = journal.JournalChecker()
+        self._evaluations = EvaluationReader()
         self._trash: dict[str, TrashEntry] = {}
         self._last: Survey | None = None
 
@@ -216,6 +219,7 @@ class Surveyor:
             evict_only=self._evict_only(run, policy),
             owed_archive=owed_archive,
         )
+        context = with_records(run, context, policy, context.evaluations)
         if owed_archive:
             warnings.append(
                 "nothing is removed, since the policy that this one took over from copied checkpoints to "
@@ -270,6 +274,7 @@ class Surveyor:
             outputs=outputs.read(directory, places, with_files=policy.sweep is not None),
             accumulators=accumulators.read(directory),
             accumulator_bytes=accumulators.size(directory),
+            evaluations=self._evaluations.read(directory),
             trash=tuple(entries),
             pin_copies=tuple(pin_copies.copies(directory)),
             fetched=fetching.read(directory),

@@ -328,13 +328,13 @@ def test_a_checkpoint_that_cannot_be_evaluated_is_kept(run, evaluator):
         ('["tail", "-f", "{checkpoint}"]\nevaluate_timeout = 0.2', "time limit"),
     ],
 )
-def test_a_broken_evaluate_says_why_and_the_previous_average_stays(run, command, cause):
+def test_a_broken_evaluate_says_why_and_holds_up_no_average(run, command, cause):
     reconcile(make_run(run, [1, 3], [0.1, 0.2]), max_save=5, best_by="val_loss")
     make_run(run, [1, 3, 8], [0.1, 0.2, 0.3])
     passes = reconcile(run, f"evaluate = {command}", max_save=5, best_by="val_loss", may_fail=True)
     assert passes.failed
     assert passes.said(cause)
-    assert weight_of(home_of(run) / "averaged/best5.val_loss.pt") == 2
+    assert weight_of(home_of(run) / "averaged/best5.val_loss.pt") == 4
 
 
 def test_a_greedy_soup_keeps_what_does_not_hurt_and_records_each_trial(run, evaluator):

@@ -65,13 +65,13 @@ def config_for(tmp_path, options="", more="", workers=""):
     return write_config(tmp_path, watch_table(more=more), table)
 
 
-def tickets(daemon):
-    return [each["ticket"] for each in daemon.seen("job started") if each["job"].startswith("average")]
+def tickets(daemon, kind="average"):
+    return [each["ticket"] for each in daemon.seen("job started") if each["job"].startswith(kind)]
 
 
-def ticket(daemon, number):
-    daemon.wait_for(lambda: len(tickets(daemon)) >= number)
-    return tickets(daemon)[number - 1]
+def ticket(daemon, number, kind="average"):
+    daemon.wait_for(lambda: len(tickets(daemon, kind)) >= number)
+    return tickets(daemon, kind)[number - 1]
 
 
 def steps_averaged(run):
@@ -134,24 +134,42 @@ def test_a_job_that_ends_while_no_daemon_runs_is_published_by_the_next(tmp_path,
 @on_cluster
 def test_a_cancelled_or_pre_empted_job_is_retried(tmp_path, cluster, watch):
     make_run(tmp_path / "exp", [1, 2], losses=[0.2, 0.1])
-    # The job evaluates its average, which lasts until the gate opens.
+    # The evaluation of the average lasts until the gate opens.
     gate = "touch started; until [ -e open ]; do sleep 0.1; done; echo 1"
     more = f'keep.best_by = "val_loss"\nevaluate = ["sh", "-c", "{gate}", "{{checkpoint}}"]'
-    config = config_for(tmp_path, "hold = true", more=more)
-    daemon = watch("-c", config)
-    call("scancel", ticket(daemon, 1))
+    daemon = watch("-c", config_for(tmp_path, more=more, workers="evaluate.slurm.hold = true"))
+    call("scancel", ticket(daemon, 1, "evaluate"))
     assert "was cancelled" in daemon.wait_for_event("job interrupted")["reason"]
 
-    call("scontrol", "release", ticket(daemon, 2))
+    call("scontrol", "release", ticket(daemon, 2, "evaluate"))
     daemon.wait_for((tmp_path / "started").exists)
     call("sbatch", "--partition=urgent", "--cpus-per-task=4", "--output=/dev/null", "--wrap=true")
-    third = ticket(daemon, 3)
+    third = ticket(daemon, 3, "evaluate")
     assert "was pre-empted" in daemon.seen("job interrupted")[-1]["reason"]
 
     (tmp_path / "open").touch()
     call("scontrol", "release", third)
+    assert daemon.wait_for_event("average evaluated")["metrics"] == {"val_loss": 1}
     assert weight_of(daemon.wait_for_event("average")["output"]) == 1.5
     assert not daemon.seen("job failed")
+
+
+@on_cluster
+def test_evaluations_alone_can_go_to_the_cluster_with_options_of_their_own(tmp_path, cluster):
+    make_run(tmp_path / "exp", [1, 2], losses=[0.2, 0.1])
+    more = 'keep.best_by = "val_loss"\nevaluate = ["sh", "-c", "echo $SLURM_JOB_ID", "{checkpoint}"]'
+    workers = """
+        [workers]
+        slurm = { mem = "1G", comment = "shared", hold = true }
+        [workers.evaluate]
+        executor = "slurm"
+        timeout = "2h"
+        slurm = { partition = "urgent", mem = "2G", hold = false }
+    """
+    events = once("-c", write_config(tmp_path, watch_table(more=more), workers))
+    [job] = [round(each["metrics"]["val_loss"]) for each in events if each["event"] == "average evaluated"]
+    shown = call("squeue", "--noheader", "--states=all", "--format=%j|%P|%l|%m|%k", f"--jobs={job}")
+    assert shown == "ckptd-evaluate|urgent|2:00:00|2G|shared"
 
 
 @on_cluster

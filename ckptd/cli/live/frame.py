@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from ckptd.cli.live.rows import Progress, Row, run_lines
+from ckptd.cli.live.rows import Progress, Row, roomy_height, run_lines
 from ckptd.cli.screen import text
 from ckptd.cli.words import command, telling
 from ckptd.config.policy import Policy
@@ -123,7 +123,7 @@ def _runs(scene: Scene, console: Console, room: int) -> list[Text]:
         return [text("Looking for checkpoints...")]
     if not surveys:
         return [text("No checkpoints yet. A run appears here at its first save.")]
-    roomy = 1 + sum(1 + len(each.plan.averages) for each in surveys) <= room
+    roomy = 1 + sum(map(roomy_height, surveys)) <= room
     shown = surveys if len(surveys) < room else surveys[: max(1, room - 2)]
     rows = list(map(scene.row_of, shown))
     lines = list(

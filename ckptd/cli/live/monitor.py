@@ -18,6 +18,7 @@ from ckptd.cli.words import command, run_name
 from ckptd.daemon.events import Level
 from ckptd.daemon.supervisor import Supervisor
 from ckptd.model.errors import explained
+from ckptd.model.jobs import Combine
 from ckptd.survey.survey import Survey
 
 _EVENTS_KEPT = 200
@@ -88,7 +89,7 @@ class LiveView:
         progress = {
             each.order.job.output: each.progress
             for each in supervisor.queue.running()
-            if each.order.job.output
+            if isinstance(each.order.job, Combine)
         }
         scanned = all(each.scanned for each in watchers)
         console = self._terminal.measure()

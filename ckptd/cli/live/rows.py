@@ -9,13 +9,14 @@ from typing import NamedTuple
 from rich.text import Text
 
 from ckptd.api.gone import best_gone
-from ckptd.api.scoring import best_of, newest_of, shown_metric
+from ckptd.api.scoring import best_of, newest_of, published_scores, shown_metric, verdict_on
 from ckptd.cli.live.past import Past
 from ckptd.cli.screen import STATE_STYLES, text
 from ckptd.cli.words import span, tail
 from ckptd.model.metric import Metric
 from ckptd.model.plan import AveragePlan, AverageState
 from ckptd.model.text import printable, score_text, size_text, steps_text
+from ckptd.policy.curves import Verdict
 from ckptd.survey.survey import Survey
 
 # How far each running average has come, by its output.
@@ -24,8 +25,9 @@ Progress = Mapping[str, float | None]
 _SPARK = 8
 _LEAST_NAME = 14
 # The columns that a narrow terminal loses, first to last.
-_SPARE = ("saved", "freed", "trend", "used", "metric", "best step", "average", "kept")
-_LEFT = ("metric", "trend", "average")
+_SPARE = ("saved", "freed", "trend", "used", "metric", "best step", "average", "kept", "averaging")
+_LEFT = ("metric", "trend", "average", "averaging")
+_VERDICT_STYLES = {True: "green", False: "yellow", None: "dim"}
 _URGENCY = ("failed", "running", "due", "waiting", "current", "frozen")
 
 
@@ -89,11 +91,28 @@ def _cells(row: Row, progress: Progress, spark: int, ascii_only: bool) -> dict[s
     }
 
 
-def _average_line(average: AveragePlan, progress: Progress, ascii_only: bool) -> Text:
+def _average_line(survey: Survey, average: AveragePlan, progress: Progress, ascii_only: bool) -> Text:
     note = "" if str(average.output) in progress else average.note
     detail = ", ".join(filter(None, (note, steps_text([each.step for each in average.inputs]))))
     state = _state_or_bar(average, progress, 16, ascii_only)
-    return text(f"  {average.output.name}  ") + state + text(f"  {detail}", "dim")
+    scores = published_scores(survey, average.output)
+    metric = shown_metric(survey)
+    if metric and (score := metric.score(scores)) is not None:
+        scores = {metric.name: score}
+    scored = "".join(f"  {tail(name, 16)} {score_text(each)}" for name, each in list(scores.items())[:2])
+    return text(f"  {average.output.name}  ") + state + text(scored, "bold") + text(f"  {detail}", "dim")
+
+
+def _verdict_cell(verdict: Verdict | None) -> Text:
+    if verdict is None or verdict.helps is None:
+        return text("-")
+    words = "helps" if verdict.helps else "no help"
+    return text(f"{words} {score_text(verdict.score)}", _VERDICT_STYLES[verdict.helps])
+
+
+def roomy_height(survey: Survey) -> int:
+    """The most lines that a run takes where each average has its own."""
+    return 1 + len(survey.plan.averages) + bool(survey.context.facts.evaluations)
 
 
 def run_lines(
@@ -101,6 +120,12 @@ def run_lines(
 ) -> Iterator[Text]:
     """A header, and a line for each run. If `roomy`, each average gets a line of its own too."""
     cells = [_cells(row, progress, _SPARK * (2 if width >= 120 else 1), ascii_only) for row in rows]
+    verdicts = [verdict_on(row.survey) for row in rows]
+    if any(verdicts) and not roomy:
+        cells = [
+            each | {"averaging": _verdict_cell(verdict)}
+            for each, verdict in zip(cells, verdicts, strict=True)
+        ]
     gap = 2 if width >= 100 else 1
     widths = {key: max(len(key), *(each[key].cell_len for each in cells)) + gap for key in cells[0]}
     if roomy:
@@ -121,9 +146,11 @@ def run_lines(
         return name
 
     yield line(text("run", "dim"), {key: text(key, "dim") for key in widths})
-    for row, values in zip(rows, cells, strict=True):
+    for row, values, verdict in zip(rows, cells, verdicts, strict=True):
         plan = row.survey.plan
         style = "bold red" if plan.diverged_at else "bold yellow" if plan.warnings else "bold cyan"
         yield line(text(tail(printable(row.name), name_width), style), values)
         if roomy:
-            yield from (_average_line(each, progress, ascii_only) for each in plan.averages)
+            yield from (_average_line(row.survey, each, progress, ascii_only) for each in plan.averages)
+            if verdict:
+                yield text(f"  {verdict.brief}", _VERDICT_STYLES[verdict.helps])

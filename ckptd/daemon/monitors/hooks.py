@@ -35,6 +35,11 @@ class HookRunner:
         threading.Thread(target=self._serve, name="hooks", daemon=True).start()
 
     def event(self, level: Level, name: str, fields: Mapping[str, Any]) -> None:
+        # The hook of an average that is still to be scored waits for that, so that it gets the scores.
+        if name == "average" and fields.get("evaluating"):
+            return
+        if name == "average ready":
+            level, name = "info", "average"
         hook = f"on_{name}" if name in _OWN_HOOK else "on_error" if level == "error" else ""
         config = self._supervisor.setup.config.hooks
         if not hook or getattr(config, hook) is None:

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from ckptd.metrics.names import SPLIT, names_a_score, words_of
 from ckptd.metrics.tensorboard import EVENT_FILE
-from ckptd.model.layout import AVERAGED, STATE, home_beside, is_home_name
+from ckptd.model.layout import AVERAGED, STATE, home_beside, is_home_name, is_own_log
 
 MAX_LOGS = 256
 MAX_DIRECTORIES = 256
@@ -52,6 +52,8 @@ def _is_log_like(name: str) -> bool:
 
 
 def _may_be_log(name: str) -> bool:
+    if is_own_log(name):
+        return False
     if EVENT_FILE in name:
         return not name.endswith(".profile-empty")
     if name.startswith(".") or _NEVER.fullmatch(name):

@@ -12,6 +12,7 @@ from ckptd.discovery.scores.finding import DATABASE, MAX_LOGS, LogFinder
 from ckptd.discovery.scores.log import Log
 from ckptd.discovery.scores.shared_logs import SharedLogs
 from ckptd.model.explanation import LogVerdict
+from ckptd.model.layout import is_own_log
 
 # While nothing is ranked by a score, a larger log is not worth the time that its first read takes.
 MAX_UNASKED_BYTES = 4 << 20
@@ -111,6 +112,7 @@ class LogSet:
         names = [source.file]
         if glob.has_magic(source.file) and not os.path.lexists(self._run / source.file):
             names = sorted(glob.glob(source.file, root_dir=self._run, recursive=True))
+            names = [name for name in names if not is_own_log(os.path.basename(name))]
         return [Path(os.path.normpath(self._run / name)) for name in names]
 
     def _current(
