@@ -22,7 +22,10 @@ from ckptd.survey.survey import Survey
 def candidate_of(run: Run, checkpoint: Checkpoint) -> Candidate:
     source = run.locate(checkpoint.source)
     origins = (*run.log_files, run.home / STATE) if checkpoint.metrics else ()
-    return Candidate(source, checkpoint.identity, checkpoint.step, checkpoint.metrics, origins, run=run.path)
+    output = next((series.output for series in run.series if checkpoint in series.checkpoints), "native")
+    return Candidate(
+        source, checkpoint.identity, checkpoint.step, checkpoint.metrics, origins, run=run.path, output=output
+    )
 
 
 def is_run(path: Path, run_expected: bool) -> bool:
@@ -33,11 +36,14 @@ def is_run(path: Path, run_expected: bool) -> bool:
     return path.is_dir() and (run_expected or formats.inspect(path) is None) and _known([path])[0] is None
 
 
-def _known(paths: Sequence[Path]) -> list[tuple[str, Run, Checkpoint] | None]:
+def _known(
+    paths: Sequence[Path], weights_key: Sequence[str] = ()
+) -> list[tuple[str, Run, Checkpoint] | None]:
     """For each path that is a checkpoint of a run: its series, the run, and its record."""
     parents = {path.parent for path in paths}
     known = {}
-    for found in survey_all(Setup(sorted(parents)), deep=False).runs:
+    flags = {"weights_key": list(weights_key)} if weights_key else {}
+    for found in survey_all(Setup(sorted(parents), None, flags), deep=False).runs:
         run = found.survey.plan.run
         for series in run.series:
             for each in series.checkpoints:
@@ -53,13 +59,15 @@ def _require_whole(directory: Path, run: Run, checkpoint: Checkpoint) -> None:
             raise CkptdError(f"{directory}: {series.not_averaged}")
 
 
-def from_files(paths: Sequence[Path], average: Average) -> list[Candidate]:
+def from_files(paths: Sequence[Path], average: Average, weights_key: Sequence[str]) -> list[Candidate]:
     """Those of one series are put in step order, since a shell sorts 10 before 9. Others stay as given."""
-    known = _known(paths)
+    known = _known(paths, weights_key)
     candidates = [
         candidate_of(found[1], found[2]) if found else Candidate(path, str(path), position, {})
         for position, (path, found) in enumerate(zip(paths, known, strict=True), 1)
     ]
+    if known[-1] is None and paths[-1].is_dir() and (inspection := formats.inspect(paths[-1])):
+        candidates[-1] = candidates[-1]._replace(output=inspection.output)
     # A final or best model beside a run's saves, or in the directory that holds them, belongs to that run.
     nearby = {path.parent: found[0] for path, found in zip(paths, known, strict=True) if found}
     for position, (path, found) in enumerate(zip(paths, known, strict=True)):

@@ -114,7 +114,7 @@ def average(
     policy = validate(Policy, given | {"evaluate": evaluate, "weights_key": weights_key}, None).completed()
     settings = policy.averages[0]
 
-    candidates = [] if runs else average_inputs.from_files(sources, settings)
+    candidates = [] if runs else average_inputs.from_files(sources, settings, policy.weights_key)
     checkpoints = list(candidates)
     for run in runs:
         chosen, survey = average_inputs.from_run(run, settings, series, config, policy.weights_key)
@@ -135,15 +135,17 @@ def average(
     may_replace = partial(_may_replace, target, config=config, force=force)
     # Publishing asks again. This spares the work where the answer is known already.
     may_replace(occupant_at(target))
-    recipe = recipe_of(settings, _export(settings, target, candidates[-1].source, like))
+    recipe = recipe_of(settings, _export(settings, target, candidates[-1], like))
     rivals = _Rivals(checkpoints, max_evaluations) if compare and settings.searches else None
     _write(candidates, target, recipe, policy, progress, may_replace, rivals)
     return Path(out)
 
 
-def _export(settings: Average, out: Path, newest: Path, like: PathLike | None) -> Export | None:
-    known = formats.format_of(newest)
-    export = settings.export(out.name, known is not None and known.NAME == "safetensors")
+def _export(settings: Average, out: Path, newest: Candidate, like: PathLike | None) -> Export | None:
+    if refusal := settings.refusal(newest.output):
+        raise UsageError(f"{newest.source}: {refusal}")
+    known = formats.format_of(newest.source)
+    export = settings.export(out.name, known is not None and known.NAME == "safetensors", newest.output)
     if export and (settings.contents == "full" or (settings.format == "native")):
         raise UsageError(
             f"{out.name} would hold only exported weights: for the inputs' format, use another name"

@@ -105,7 +105,7 @@ def check(
             if full:
                 checker = _Checker(limit, checksums)
                 problem = _optimizer_problem(source, checker) if source else ""
-                problem = problem or _companions_problem([*_rank_files(path, source), *others], checker)
+                problem = problem or _companions_problem(_unread(path, source, others), checker)
                 checksum = "" if problem else checker.checksum()
                 health = replace(health, optimizer_damage=printable(problem), optimizer_checksum=checksum)
     except ChangedError as error:
@@ -171,17 +171,16 @@ def _optimizer_problem(source: TensorSource, checker: _Checker) -> str:
     return f"the optimizer's tensor {name[:200]!r} holds NaN" if name else ""
 
 
-def _rank_files(path: Path, source: TensorSource | None) -> list[Path]:
-    """A trainer resumes from these, and no format reads the optimizer's state in them."""
-    if not path.is_dir():
-        return []
-    if source is None or isinstance(source, JoinedSource):
-        return sorted(path.iterdir())
-    return [each for each in path.iterdir() if RANKS_COPY.fullmatch(each.name)]
+def _unread(path: Path, source: TensorSource | None, others: Sequence[Path]) -> list[Path]:
+    """The files that a trainer resumes from, less those that checking the source has read."""
+    inside = sorted(path.iterdir()) if path.is_dir() else []
+    if source and not isinstance(source, JoinedSource):
+        inside = [each for each in inside if RANKS_COPY.fullmatch(each.name)]
+    read = source.paths if isinstance(source, JoinedSource) else set()
+    return [each for each in dict.fromkeys(_known([*inside, *others])) if each not in read]
 
 
-def _companions_problem(paths: Sequence[Path], checker: _Checker) -> str:
-    known = list(_known(paths))
+def _companions_problem(known: Sequence[Path], checker: _Checker) -> str:
     if known and checker.limit:
         checker = _Checker(checker.limit // len(known), checksum=False)
     for path in known:

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from ckptd.config.values import AnyCase, Count, Duration, MetricName, OutputDirectory, Size, Table
 from ckptd.model.errors import SettingsError
 from ckptd.model.metric import Metric
-from ckptd.model.run import Contents, Export, ExportType
+from ckptd.model.run import Contents, Export, ExportType, Output
 
 Scheme = Literal["uniform", "linear", "ema", "one_minus_sqrt"]
 _WEIGHTS = "must be finite and not negative, and one must be above zero"
@@ -113,12 +113,24 @@ class Average(Table):
             raise ValueError(f"min_count = {self.min_count} is never reached with {self.count} inputs")
         return self
 
-    def export(self, output: str, is_safetensors: bool) -> Export | None:
-        """How to write an output of this name, given whether the newest input is one safetensors file."""
-        one_file = output.lower().endswith(".safetensors")
-        if self.format == "safetensors" or self.dtype or (one_file and not is_safetensors):
+    def export(self, name: str, is_safetensors: bool, output: Output) -> Export | None:
+        """How to write an average of this name, given what the newest input is, if not in its format."""
+        one_file = name.lower().endswith(".safetensors")
+        is_usual = output != "native" and not self._wants_native
+        if self.format == "safetensors" or self.dtype or (one_file and not is_safetensors) or is_usual:
             return Export(one_file=one_file, dtype=self.dtype, max_shard_size=self.max_shard_size)
         return None
+
+    def refusal(self, output: Output) -> str:
+        """Why inputs of this kind cannot give what it asks for, if they cannot."""
+        if output != "export" or not self._wants_native:
+            return ""
+        setting = 'format "native"' if self.format == "native" else 'contents "full"'
+        return f"ckptd does not write this layout, and can only export its weights: leave out the {setting}"
+
+    @property
+    def _wants_native(self) -> bool:
+        return self.format == "native" or self.contents == "full"
 
     def covers(self, step: int) -> bool:
         return (self.from_step is None or step >= self.from_step) and (

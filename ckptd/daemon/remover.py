@@ -2,13 +2,15 @@
 
 import time
 
+from msgspec.structs import replace
+
 from ckptd.daemon.lease import RunLease
 from ckptd.daemon.next_pass import RETRY_AFTER, NextPass
 from ckptd.daemon.run_log import RunLog
 from ckptd.model.context import FailedWrite
 from ckptd.model.errors import NO_ROOM, explained
 from ckptd.model.plan import Decision, Plan
-from ckptd.model.run import Run
+from ckptd.model.run import Run, stamp_of
 from ckptd.model.stored import Obstacle, TrashEntry
 from ckptd.store import held, locks, removal, trash
 from ckptd.store.directory import Directory
@@ -110,6 +112,8 @@ class Remover:
         if not self._lease.still_holds(directory):
             self._next_pass.within(0.0, unfinished=True)
             return False
+        if decision.slim and not replacement:
+            self._remember_what_stays(directory, entry)
         if obstacle := removal.remove(directory, decision, entry, replacement):
             self._log.say_once(
                 topic, "info", "removal waits", **self._log.about(decision.checkpoint), reason=obstacle
@@ -124,3 +128,13 @@ class Remover:
         if decision.slim:
             removal.mark_newest(directory, max(run.checkpoints, key=lambda each: each.time))
         return True
+
+    def _remember_what_stays(self, directory: Directory, entry: TrashEntry) -> None:
+        """A directory that loses files is on record first, so that it is never taken for a new save."""
+        going = {file.path for member in entry.members for file in directory.files(member)}
+        stamp = stamp_of(file for file in directory.files(entry.path) if file.path not in going)
+        sightings = self._facts.current.sightings
+        if (sighting := sightings.get(entry.name)) and stamp not in sighting.stamps:
+            sighting = replace(sighting, stamps=(*sighting.stamps, stamp))
+            self._facts.update(sightings=sightings | {entry.name: sighting})
+            self._facts.save(directory)

@@ -1,24 +1,14 @@
 """Makes the record of one checkpoint from a save and its sighting."""
 
-import re
-from collections import Counter
-from collections.abc import Sequence
-
 from msgspec import Struct
 
 from ckptd.discovery.assembly import Save
 from ckptd.discovery.entries import Kind
-from ckptd.discovery.names import without_numbers
 from ckptd.discovery.reader import Item
 from ckptd.discovery.scores.clues import Clues
-from ckptd.discovery.words import TENSOR_SUFFIXES, is_output, names_training_state
-from ckptd.model.run import Checkpoint, File, State
+from ckptd.discovery.words import is_output
+from ckptd.model.run import Checkpoint, File
 from ckptd.model.sighting import Sighting
-
-# A part is usual if half of this many recent saves have it.
-RECENT_SAVES = 4
-_OPTIMIZER = "optimizer"
-_FINISHED = re.compile(r"(?:.*[._])?(?:done|success|completed?|finished)(?:\.txt)?", re.IGNORECASE)
 
 
 def files_of(save: Save) -> tuple[File, ...]:
@@ -45,51 +35,10 @@ def _members(item: Item) -> tuple[tuple[str, ...], tuple[File, ...]]:
     return entry.members or (entry.path,), item.files
 
 
-def _optimizer_entries(item: Item) -> tuple[str, ...]:
-    """A directory's own optimizer files. Those of a rank may hold the only full copy of the weights."""
-    inspection = item.reading.inspection
-    names = () if inspection.not_averaged else inspection.optimizer_files
-    return tuple(f"{item.entry.path}/{name}" for name in names if "/" not in name)
-
-
 def _optimizer_members(save: Save) -> tuple[str, ...]:
+    own = (f"{save.item.entry.path}/{name}" for name in save.item.reading.inspection.optimizer_files)
     companions = (save.companions or {}).values()
-    paths = (item.entry.path for item in companions if item.reading.inspection.has_optimizer)
-    return (*_optimizer_entries(save.item), *paths)
-
-
-def _parts(save: Save) -> set[str]:
-    """What a resume would miss: companions, tensors, training state, and a marker of a finished save."""
-    item = save.item
-    parts = set(save.companions or ())
-    if item.entry.kind is not Kind.FILE:
-        names = (_inside(item, file) for file in item.files if not is_output(file.path))
-        # A number in a name may be the step or count shards, so only how many files are alike is compared.
-        alike = Counter(
-            without_numbers(name)
-            for name in names
-            if name.endswith((*TENSOR_SUFFIXES, "meta"))
-            or names_training_state(name)
-            or _FINISHED.fullmatch(name)
-        )
-        parts |= {f"{name} {index}" for name, count in alike.items() for index in range(count)}
-    if item.reading.inspection.has_optimizer or _optimizer_members(save):
-        parts.add(_OPTIMIZER)
-    return parts
-
-
-def not_resumable(saves: Sequence[Save]) -> set[str]:
-    """The names of the saves that lack a usual part."""
-    if all(save.item.entry.kind is Kind.FILE and not save.companions for save in saves):
-        lacking = {save.item.entry.name for save in saves if not save.item.reading.inspection.has_optimizer}
-        return lacking if len(lacking) < len(saves) else set()
-    parts = {save.item.entry.name: _parts(save) for save in saves}
-    recent = [parts[save.item.entry.name] for save in saves if save.state is State.COMPLETE][-RECENT_SAVES:]
-    counts = Counter(part for each in recent for part in each)
-    usual = {part for part, count in counts.items() if 2 * count >= len(recent)}
-    # A trainer may save its optimizer only now and then.
-    usual |= {_OPTIMIZER for each in parts.values() if _OPTIMIZER in each}
-    return {name for name, each in parts.items() if not usual <= each}
+    return (*own, *(item.entry.path for item in companions if item.reading.inspection.has_optimizer))
 
 
 def checkpoint_of(save: Save, sighting: Sighting, *, resumable: bool = True) -> Checkpoint:
@@ -116,7 +65,9 @@ def checkpoint_of(save: Save, sighting: Sighting, *, resumable: bool = True) -> 
         scores_final=reading.notes.scores_final,
         weights_bytes=inspection.weights_bytes,
         optimizer_members=_optimizer_members(save) if save.companions or entry.listing else (),
-        optimizer_inside=inspection.has_optimizer and item.is_one_file and not inspection.not_averaged,
+        optimizer_inside=inspection.optimizer_inside
+        or (inspection.has_optimizer and item.is_one_file and not inspection.not_averaged),
+        other_sources=tuple(f"{entry.path}/{name}" for name in reading.other_models) if entry.listing else (),
     )
 
 

@@ -40,6 +40,9 @@ class Timeline:
                 # Slimming changes the bytes, and a later copy has to be recognised by the new ones.
                 is_outdated = before.fingerprint and reading.fingerprint not in ("", before.fingerprint)
                 return replace(before, fingerprint=reading.fingerprint) if is_outdated else before
+            if reading.stamp_of_all in before.stamps:
+                # It has been slimmed, and the stamp of what was to be left went on record beforehand.
+                return replace(before, stamps=(*before.stamps, reading.stamp))
             is_redated = self._copied or is_ahead(reading.mtime_ns / 1e9)
             if is_redated and reading.fingerprint and reading.fingerprint == before.fingerprint:
                 return replace(before, stamps=(*before.stamps, reading.stamp))

@@ -19,7 +19,7 @@ from ckptd.model.layout import is_state
 from ckptd.model.run import File, State
 
 # Raise it whenever a format or a trainer would read an unchanged file differently.
-CACHE_VERSION = 9
+CACHE_VERSION = 10
 
 Signature = tuple[tuple[str, int, int], ...]
 
@@ -150,6 +150,9 @@ class Reader:
 
 def _is_inside(reading: Reading, entry: Entry, files: tuple[File, ...]) -> bool:
     """A cache is a file that anyone in the run's group can edit, so a path from it must be one of these."""
-    return not reading.inner or any(
-        f"{file.path}/".startswith(f"{entry.path}/{reading.inner}/") for file in files
-    )
+    named = {reading.inner, *reading.other_models, *reading.inspection.optimizer_files} - {""}
+    if not named:
+        return True
+    start = len(entry.path) + 1
+    present = {file.path[start:] for file in files}
+    return all(name in present or any(each.startswith(f"{name}/") for each in present) for name in named)

@@ -40,6 +40,10 @@ class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     mtime_ns: int
     # Where the weights are below a directory. Empty for the entry itself.
     inner: str = ""
+    # Further directories of weights below it.
+    other_models: tuple[str, ...] = ()
+    # `stamp` is of the files of weights. This is of all of a directory's files.
+    stamp_of_all: str = ""
     fingerprint: str = ""
     trainer: str = ""
     notes: Notes = Notes()
@@ -59,11 +63,12 @@ def _bare(inspection: Inspection, files: Sequence[File]) -> Reading:
 
 def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequence[str]) -> Reading:
     """Raises only `OSError`. A format of `UNKNOWN` that is complete means that no format claimed it."""
-    path, inner, weights = run / entry.path, "", list(files)
+    path, weights = run / entry.path, list(files)
+    models: list[str] = []
     names: set[str] = set()
     if entry.listing is not None:
         names = {*entry.listing.files, *entry.listing.directories}
-        inspection, inner, weights = _inspect_directory(run, entry, files, weights_key)
+        inspection, models, weights = _inspect_directory(run, entry, files, weights_key)
     elif entry.kind is Kind.BUNDLE:
         weights = [file for file in files if not file.path.endswith(".meta")]
         if index := [file for file in files if file.path.endswith(".index")]:
@@ -81,9 +86,10 @@ def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequ
             notes = trainer.notes(inspected)
         except DamagedError as error:
             inspection = replace(inspection, state=State.INCOMPLETE, problem=str(error))
-        if trainer.not_averaged:
-            has_weights = inspection.has_weights or inspection.has_tensors
-            inspection = replace(inspection, has_weights=has_weights, not_averaged=trainer.not_averaged)
+        if trainer.not_averaged and not inspection.has_weights:
+            inspection = replace(
+                inspection, has_weights=inspection.has_tensors, not_averaged=trainer.not_averaged
+            )
 
     stored = field_counters(Clues(fields=inspection.fields)) if inspection.has_weights else {}
     # Thousands of readings are held at once, so each drops what nothing will ask for again.
@@ -93,7 +99,9 @@ def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequ
     weights = weights or list(files)
     return replace(
         _bare(inspection, weights),
-        inner=inner,
+        inner=models[0] if models else "",
+        other_models=tuple(models[1:]),
+        stamp_of_all=stamp_of(files) if entry.listing else "",
         fingerprint=_fingerprint(run, weights) if inspection.state is State.COMPLETE else "",
         trainer=trainer.name if trainer else "",
         notes=notes,
@@ -119,20 +127,20 @@ def _largest(files: Sequence[File]) -> list[File]:
 
 def _inspect_directory(
     run: Path, entry: Entry, files: Sequence[File], weights_key: Sequence[str]
-) -> tuple[Inspection, str, list[File]]:
-    """The verdict on all of it, the path of its weights inside it, and the files that hold them."""
+) -> tuple[Inspection, list[str], list[File]]:
+    """The verdict on all of it, where its model and further directories of weights are, and their files."""
 
     def inside(file: File) -> str:
         return file.path[len(entry.path) + 1 :]
 
     if whole := formats.inspect(run / entry.path, weights_key):
         holders = set(whole.weight_files)
-        return whole, "", [file for file in files if inside(file) in holders]
+        return whole, [], [file for file in files if inside(file) in holders]
     # Each part is a file, or a directory of ranks' files, none of which can be read alone.
     shared = {
         inside(file).rpartition("/")[0]
         for file in files
-        if has_rank_file([inside(file).rpartition("/")[2]], "dcp", "verl")
+        if has_rank_file([inside(file).rpartition("/")[2]], "dcp", "verl", "zero-3")
     }
     # Orbax's directories are one part each, with all that lies below them.
     trees = sorted(
@@ -155,25 +163,35 @@ def _inspect_directory(
         if name not in shared
         or f"{name}/" in trees
         or file.path.rpartition("/")[2] in found[name].weight_files
+        or has_rank_file([file.path.rpartition("/")[2]], "zero-3")
     ]
     for name, inspection in found.items():
         is_marker = inspection.format == UNKNOWN and not name.endswith(TENSOR_SUFFIXES) and name not in shared
         if inspection.state is not State.COMPLETE and not is_marker:
             return (
                 replace(inspection, problem=f"{name}: {inspection.problem}", has_weights=bool(models)),
-                "",
+                [],
                 weights,
             )
     if not models:
         tensors = [file for name in found if found[name].has_tensors for file in parts[name]]
-        return Inspection(format=UNKNOWN, has_tensors=bool(tensors)), "", tensors
-    optimizers = sorted(
-        name for name in found.keys() - shared if found[name].has_optimizer and name not in models
-    )
-    inspection = replace(found[models[0]], optimizer_files=tuple(optimizers))
+        return Inspection(format=UNKNOWN, has_tensors=bool(tensors)), [], tensors
+    optimizers = [name for name in found if found[name].has_optimizer and name not in models]
+    optimizers += (f"{name}/{inner}" for name in models for inner in found[name].optimizer_files)
+    # Beside weights that cannot be read, an optimizer's files may hold the only whole copy of them.
+    if any(found[name].not_averaged for name in models):
+        optimizers = []
+    models = [name for name in models if name in weights_key] or models
+    inspection = replace(found[models[0]], optimizer_files=tuple(sorted(optimizers)))
+    # No trainer would resume from an average of one part, so a model that can be served is of more use.
+    if models[0] in shared and inspection.output == "native":
+        inspection = replace(inspection, output="either")
     if len(models) > 1:
         names = sorted(models)
-        problem = f"its weights are in several files ({listed(names, 3)}): average each with `ckptd average`"
+        problem = (
+            f"its weights are in several files ({listed(names, 3)}): average each with `ckptd average`, "
+            "or name one in weights_key"
+        )
         # Which file is the largest may change from save to save, so its tensors' names tell nothing.
         inspection = replace(inspection, not_averaged=inspection.not_averaged or problem, digests=(0, 0))
         top = [name for name in names if "/" not in name]
@@ -183,7 +201,7 @@ def _inspect_directory(
         if numbered and not are_shards and not has_rank_file([inside(file) for file in files]):
             problem = f"{listed(top, 3)} may be several saves or parts of one"
             inspection = replace(inspection, state=State.UNREADABLE, problem=problem)
-    return inspection, models[0], weights
+    return inspection, [models[0], *(name for name in models[1:] if name in shared)], weights
 
 
 def _fingerprint(run: Path, files: Sequence[File]) -> str:

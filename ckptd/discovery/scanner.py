@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
 from ckptd.discovery.assembly import Group, Save, SeriesFinder
-from ckptd.discovery.checkpoints import BuiltCheckpoint, build, checkpoint_of, files_of, not_resumable
+from ckptd.discovery.checkpoints import BuiltCheckpoint, build, checkpoint_of, files_of
 from ckptd.discovery.clocks import likely_time
 from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, describe
 from ckptd.discovery.entries import Entry, Place, list_places
@@ -20,6 +20,7 @@ from ckptd.discovery.history import Timeline
 from ckptd.discovery.home_rule import takes_no_entries
 from ckptd.discovery.layout import Exclusions
 from ckptd.discovery.needs import nearby_links, needed_by
+from ckptd.discovery.parts import not_resumable
 from ckptd.discovery.pointers import Pointer, find_pointers
 from ckptd.discovery.reader import Reader
 from ckptd.discovery.references import References

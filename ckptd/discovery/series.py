@@ -10,7 +10,7 @@ from ckptd.discovery.assembly import Group
 from ckptd.discovery.reading import UNKNOWN
 from ckptd.discovery.words import suffix_of
 from ckptd.model.layout import CAPTURED
-from ckptd.model.run import Checkpoint, Series, State, digest
+from ckptd.model.run import Checkpoint, Output, Series, State, digest
 from ckptd.model.sighting import History, Sighting
 
 MAX_LABEL_LENGTH = 60
@@ -28,8 +28,8 @@ def labels_of(keys: Sequence[str]) -> dict[str, str]:
     return {key: text if counts[text] == 1 else f"{text}-{digest(key)[:6]}" for key, text in labels.items()}
 
 
-def _output_of(group: Group) -> tuple[str, str]:
-    """How an average's name ends, and why there can be none."""
+def _output_of(group: Group) -> tuple[str, str, Output]:
+    """How an average's name ends, why there can be none, and how it is written."""
     save = next((each for each in reversed(group.saves) if each.state is State.COMPLETE), group.saves[-1])
     entry, reading = save.item.entry, save.item.reading
     inspection = reading.inspection
@@ -37,10 +37,10 @@ def _output_of(group: Group) -> tuple[str, str]:
     if save.state is State.COMPLETE and inspection.format == UNKNOWN:
         not_averaged = not_averaged or "its files are in no format that ckptd knows"
     if not save.item.is_one_file:
-        return "", not_averaged
+        return "", not_averaged, inspection.output
     suffix = suffix_of(reading.inner or entry.name)
     is_usable = suffix and (reading.inner or group.key.endswith((suffix, "*")))
-    return suffix if is_usable else inspection.suffix, not_averaged
+    return suffix if is_usable else inspection.suffix, not_averaged, inspection.output
 
 
 def split_series(
@@ -54,7 +54,7 @@ def split_series(
     parts = defaultdict(list)
     for checkpoint in checkpoints:
         parts[sightings[checkpoint.name].superseded_at].append(checkpoint)
-    suffix, not_averaged = _output_of(group)
+    suffix, not_averaged, output = _output_of(group)
     return [
         Series(
             key=group.key,
@@ -63,6 +63,7 @@ def split_series(
             suffix=suffix,
             superseded=bool(when),
             not_averaged=not_averaged,
+            output=output,
             has_roles=group.saves[-1].item.reading.inspection.has_roles,
             rewinds=history.rewinds,
         )

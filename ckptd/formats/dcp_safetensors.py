@@ -3,10 +3,12 @@
 They record where each part starts, but neither the tensor's full shape nor the number of ranks.
 """
 
+import glob
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import msgspec
@@ -18,8 +20,11 @@ from ckptd.formats.logical import Tile, tiled
 from ckptd.formats.names import digests
 from ckptd.formats.protocol import Inspection, Probe
 from ckptd.formats.ranks import has_rank_file
+from ckptd.formats.reopened import open_rank_file
 from ckptd.formats.safetensors import SafetensorsFile
+from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
+from ckptd.model.text import printable
 
 NAME = "dcp-safetensors"
 
@@ -46,7 +51,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         for name in _files(path):
             with InputFile(path / name) as file:
                 _add_tiles(file, tiles)
-        tensors, problem = _joined(tiles).tensors, ""
+        tensors, problem = _joined(tiles), ""
     except UnsupportedError as error:
         tensors, problem = {}, str(error)
     return Inspection(
@@ -56,15 +61,36 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         weights_bytes=sum(tensor.nbytes for tensor in tensors.values()),
         digests=digests({name: tensor.shape for name, tensor in tensors.items()}),
         not_averaged=problem,
+        output="export",
         weight_files=tuple(_files(path)),
     )
 
 
 def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> JoinedSource:
     tiles: dict[str, list[Tile]] = defaultdict(list)
-    for name in _files(path):
-        _add_tiles(stack.enter_context(InputFile(path / name)), tiles)
-    return _joined(tiles)
+    names = _files(path)
+    _require_last_ranks(path, names)
+    for name in names:
+        _add_tiles(open_rank_file(path / name, stack), tiles)
+    source = JoinedSource(_joined(tiles), stack)
+    source.paths.update(path / name for name in names)
+    return source
+
+
+def _require_last_ranks(path: Path, names: Sequence[str]) -> None:
+    """Fewer ranks would have larger shares, so a save with the same shares and more of them shows a loss."""
+    sizes = {name: (path / name).stat().st_size for name in names}
+    following = f"shard-{int(names[-1].split('-')[1]) + 1:05}-*.safetensors"
+    # The other saves differ from this one in the numbers of its name or, if it has none, of its parent's.
+    depth = 1 if re.search(r"\d", path.name) else 2
+    pattern = re.sub(r"\d+", "[0-9]*", glob.escape("/".join(path.parts[-depth:])))
+    for more in Path(*path.parts[:-depth]).glob(f"{pattern}/{following}"):
+        with suppress(OSError):
+            if all(more.with_name(name).stat().st_size == size for name, size in sizes.items()):
+                rank = int(more.name.split("-")[1]) - 1
+                raise CutShortError(
+                    f"the files of rank {rank} are missing, which {printable(more.parent)} has"
+                )
 
 
 def _add_tiles(file: InputFile, tiles: dict[str, list[Tile]]) -> None:
@@ -78,7 +104,7 @@ def _add_tiles(file: InputFile, tiles: dict[str, list[Tile]]) -> None:
             tiles[name].append((places[name].saved_offsets, tensor))
 
 
-def _joined(tiles: dict[str, list[Tile]]) -> JoinedSource:
+def _joined(tiles: dict[str, list[Tile]]) -> dict[str, Tensor]:
     tensors = {}
     with known_layout():
         for name, pieces in tiles.items():
@@ -86,4 +112,4 @@ def _joined(tiles: dict[str, list[Tile]]) -> JoinedSource:
                 [at + size for at, size in zip(offsets, part.shape, strict=True)] for offsets, part in pieces
             )
             tensors[name] = tiled(name, tuple(max(axis) for axis in zip(*ends, strict=True)), pieces)
-    return JoinedSource(tensors)
+    return tensors

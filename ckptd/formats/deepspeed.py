@@ -3,18 +3,20 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ckptd.formats import zips
+from msgspec.structs import replace
+
 from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import InputFile
 from ckptd.formats.inert import InertObject
-from ckptd.formats.joined import JoinedSource, RankFile, known_layout, not_averaged
+from ckptd.formats.joined import JoinedSource, RankFile, known_layout, not_averaged, require_whole
+from ckptd.formats.limits import CutShortError
 from ckptd.formats.logical import chained
-from ckptd.formats.protocol import Inspection, Probe
+from ckptd.formats.names import digests
+from ckptd.formats.protocol import Inspection, Probe, SlimFile
 from ckptd.formats.pytorch.views import is_tensor
 from ckptd.formats.ranks import has_rank_file
 from ckptd.formats.tensors import Shape, Tensor
@@ -28,18 +30,15 @@ _DATA_PARALLEL = re.compile(
 
 
 def _directory(path: Path, entries: frozenset[str]) -> Path | None:
-    """Where the ranks' files are. Transformers and Lightning keep them one level down."""
+    """Where the ranks' files are. Transformers, Accelerate and Lightning keep them one level down."""
     if has_rank_file(entries, "deepspeed"):
         return path
-    tags = [name for name in entries if re.fullmatch(r"global_step\d+", name)]
-    if "trainer_state.json" not in entries:
-        tags = ["checkpoint"] * (path.suffix == ".ckpt")
-    if (
-        len(tags) == 1
-        and (path / tags[0]).is_dir()
-        and has_rank_file(os.listdir(path / tags[0]), "deepspeed")
-    ):
-        return path / tags[0]
+    if "trainer_state.json" in entries:
+        tags = [name for name in entries if re.fullmatch(r"global_step\d+", name)]
+    else:
+        tags = ["checkpoint" if path.suffix == ".ckpt" else "pytorch_model"]
+    if len(tags) == 1 and tags[0] in entries and (inner := path / tags[0]).is_dir():
+        return inner if has_rank_file(os.listdir(inner), "deepspeed") else None
     return None
 
 
@@ -52,34 +51,87 @@ def _rank_files(path: Path) -> list[Path]:
     return [directory / name for name in sorted(os.listdir(directory)) if has_rank_file([name], "deepspeed")]
 
 
+def optimizer_files(path: Path) -> list[Path]:
+    return [file for file in _rank_files(path) if file.name.endswith("optim_states.pt")]
+
+
+class _Save:
+    """One save's files by rank, and what the first rank's say. Raises `CutShortError` if one is missing."""
+
+    def __init__(self, files: Sequence[Path], stack: ExitStack) -> None:
+        models, optimizers = _by_rank(files, "model"), _by_rank(files, "optim")
+        self.first = RankFile(_all_ranks(models, "model", 1)[0], stack)
+        self.shapes = _trained_shapes(self.first.tree)
+        self.is_stage_3 = models[0].name.startswith("zero_pp")
+        self.optimizers: list[Path] = []
+        if optimizers:
+            with ExitStack() as own:
+                counts = RankFile(optimizers[min(optimizers)], own).tree["optimizer_state_dict"][
+                    "partition_count"
+                ]
+            self.optimizers = _all_ranks(optimizers, "optim", max(counts) if type(counts) is list else counts)
+        elif self.is_stage_3:
+            raise CutShortError("it has no optim_states files, which under ZeRO-3 hold the weights")
+        self.models = _all_ranks(models, "model", len(self.optimizers) if self.is_stage_3 else 1)
+        self.module = {
+            name: each for name, each in (self.first.tree["module"] or {}).items() if is_tensor(each)
+        }
+        self.frozen = {
+            name: _shape(size) for name, size in (self.first.tree.get("frozen_param_shapes") or {}).items()
+        }
+
+    def weights_bytes(self) -> int:
+        masters = {name: shape for group in self.shapes for name, shape in group.items() if self.optimizers}
+        shared = self.first.tree.get("shared_params") or {}
+        size = 4 * sum(map(math.prod, masters.values()))
+        for name in self.module.keys() - masters.keys() - shared.keys():
+            tensor = self.first.tensor(self.module[name])
+            size += math.prod(self.frozen.get(name, tensor.shape)) * ITEM_SIZE[tensor.dtype]
+        return size
+
+
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
-    """Only the first rank's pickle is read, since there may be thousands."""
-    files = _rank_files(path)
-    for each in files:
-        with InputFile(each) as file:
-            if file.read(0, len(zips.LOCAL_MAGIC)) == zips.LOCAL_MAGIC:
-                zips.ZipReader(file)
-    size, problem = 0, ""
-    try:
-        with ExitStack() as stack, known_layout():
-            first = RankFile(_by_rank(files, "model")[0], stack)
-            shapes = _trained_shapes(first.tree)
-            size = 4 * sum(math.prod(shape) for group in shapes for shape in group.values())
-    except UnsupportedError as error:
-        problem = str(error)
-    models = [file for file in files if file.parent != path and file.name.endswith("model_states.pt")]
-    return Inspection(
+    """Only the first rank's pickles are read, since there may be thousands."""
+    files, optimizers = _rank_files(path), optimizer_files(path)
+    require_whole(files)
+    # Stored stamps are of all the files, unless these lie in another trainer's save.
+    models = [file for file in files if file.parent != path and file not in optimizers]
+    found = Inspection(
         format=NAME,
         has_weights=True,
         has_tensors=True,
-        has_optimizer=any(file.name.endswith("optim_states.pt") for file in files),
-        weights_bytes=size,
-        not_averaged=problem,
+        has_optimizer=bool(optimizers),
+        output="export",
         weight_files=tuple(str(file.relative_to(path)) for file in models),
     )
+    try:
+        with ExitStack() as stack, known_layout():
+            save = _Save(files, stack)
+            is_inside = bool(save.first.tree.get("optimizer"))
+            return replace(
+                found,
+                has_optimizer=found.has_optimizer or is_inside,
+                weights_bytes=save.weights_bytes(),
+                # Under ZeRO-3 the module's tensors do not have their shapes.
+                digests=(digests(dict.fromkeys(save.module, ()))[0], 0),
+                optimizer_files=tuple(
+                    str(file.relative_to(path)) for file in optimizers if not save.is_stage_3
+                ),
+                optimizer_inside=is_inside and not save.is_stage_3,
+            )
+    except UnsupportedError as error:
+        return replace(found, not_averaged=str(error))
 
 
-def _by_rank(files: Sequence[Path], kind: str) -> list[Path]:
+def slim(path: Path, out: Path, weights_key: Sequence[str], slim_file: SlimFile) -> list[Path]:
+    """Without ZeRO the optimizer's state is in the model's file."""
+    file = _by_rank(_rank_files(path), "model")[0]
+    (target := out / file.relative_to(path)).parent.mkdir(exist_ok=True)
+    slim_file(file, target)
+    return [file]
+
+
+def _by_rank(files: Sequence[Path], kind: str) -> dict[int, Path]:
     ranks = {}
     for file in files:
         if not (match := _DATA_PARALLEL.fullmatch(file.name)):
@@ -88,9 +140,15 @@ def _by_rank(files: Sequence[Path], kind: str) -> list[Path]:
             )
         if match["kind"] == kind:
             ranks[int(match["rank"] or 0)] = file
-    if missing := set(range(len(ranks) or int(kind == "model"))) - ranks.keys():
-        raise not_averaged(f"the {kind}_states file of rank {min(missing)} is missing")
-    return [ranks[rank] for rank in range(len(ranks))]
+    return ranks
+
+
+def _all_ranks(found: Mapping[int, Path], kind: str, ranks: int) -> list[Path]:
+    """The files of the first so many ranks. Those of an earlier save by more ranks may lie beside them."""
+    if (missing := next((rank for rank in range(ranks) if rank not in found), None)) is not None:
+        count = f": it has those of {len(found)} ranks, and was saved by {ranks}" * (ranks > 1)
+        raise CutShortError(f"the {kind}_states file of rank {missing} is missing{count}")
+    return [found[rank] for rank in range(ranks)]
 
 
 def _shape(size: Any) -> Shape:
@@ -105,37 +163,29 @@ def _trained_shapes(model: Any) -> list[dict[str, Shape]]:
 
 
 def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> JoinedSource:
-    files = _rank_files(path)
     with known_layout():
-        models = [RankFile(_by_rank(files, "model")[0], stack)]
-        optimizers = [RankFile(file, stack) for file in _by_rank(files, "optim")]
-        first = models[0].tree
-        shapes = _trained_shapes(first)
-        is_stage_3 = _by_rank(files, "model")[0].name.startswith("zero_pp")
-        joined = _masters(shapes, optimizers, is_stage_3) if optimizers or is_stage_3 else {}
-        frozen = first.get("frozen_param_shapes") or {}
-        if is_stage_3 and frozen:
-            models += [RankFile(file, stack) for file in _by_rank(files, "model")[1:]]
-        for name, size in frozen.items():
+        save = _Save(_rank_files(path), stack)
+        optimizers = [RankFile(file, stack) for file in save.optimizers]
+        joined = _masters(save.shapes, optimizers, save.is_stage_3) if optimizers else {}
+        models = [save.first, *(RankFile(file, stack) for file in save.models[1:] if save.frozen)]
+        for name, shape in save.frozen.items():
             parts = [model.tensor(model.tree["frozen_param_fragments"][name]) for model in models]
-            joined[name] = _cut(name, parts, _shape(size), 0)
-        shared = first.get("shared_params") or {}
+            joined[name] = _cut(name, parts, shape, 0)
+        shared, buffers = save.first.tree.get("shared_params") or {}, set(save.first.tree["buffer_names"])
         joined |= {name: joined[original] for name, original in shared.items() if original in joined}
         # The module's own tensors give the order, the buffers, and without ZeRO the weights.
-        own = {name: record for name, record in (first["module"] or {}).items() if is_tensor(record)}
-        tensors = {name: joined.get(name) or models[0].tensor(record) for name, record in own.items()}
+        tensors = {name: joined.get(name) or save.first.tensor(each) for name, each in save.module.items()}
+        for name in (name for name in tensors if save.is_stage_3 and name not in joined):
+            if name not in buffers and tensors[name].shape == (0,):
+                raise not_averaged(f"no rank saved {name!r}, which is neither frozen nor in the optimizer")
         tensors |= {name: tensors[original] for name, original in shared.items() if original in tensors}
-    return JoinedSource(tensors | joined, [*models, *optimizers])
+    return JoinedSource(tensors | joined, stack, [*models, *optimizers])
 
 
 def _masters(
     shapes: Sequence[dict[str, Shape]], files: Sequence[RankFile], is_stage_3: bool
 ) -> dict[str, Tensor]:
-    states = [file.tree["optimizer_state_dict"] for file in files]
-    counts = states[0]["partition_count"] if states else 1
-    ranks = max(counts) if type(counts) is list else counts
-    if len(files) != ranks:
-        raise not_averaged(f"it has the optim_states files of {len(files)} ranks, and was saved by {ranks}")
+    states, ranks = [file.tree["optimizer_state_dict"] for file in files], len(files)
     key = "fp32_flat_groups" if is_stage_3 else "single_partition_of_fp32_groups"
     flat = [list(map(file.tensor, state[key])) for file, state in zip(files, states, strict=True)]
     masters = {}

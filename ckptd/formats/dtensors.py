@@ -3,24 +3,23 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
-from ckptd.formats import pytorch
-from ckptd.formats.detection import inspect_among
+from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.inert import Global, InertObject
-from ckptd.formats.joined import JoinedSource, RankFile, known_layout, not_averaged
+from ckptd.formats.joined import JoinedSource, RankFile, known_layout, not_averaged, require_whole
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.logical import Tile, tiled
+from ckptd.formats.names import digests, suggest_roles
 from ckptd.formats.protocol import Inspection, Probe
+from ckptd.formats.pytorch.index import TensorIndex
 from ckptd.formats.pytorch.views import is_tensor
 from ckptd.formats.ranks import has_rank_file
 from ckptd.formats.tensors import Shape, Tensor
-from ckptd.model.run import State
+from ckptd.model.errors import UnsupportedError
 
 NAME = "dtensors"
 
@@ -29,35 +28,47 @@ def claims(probe: Probe) -> bool:
     return has_rank_file(probe.entries or (), "verl")
 
 
-def _by_rank(path: Path) -> list[str]:
-    names = [name for name in os.listdir(path) if has_rank_file([name], "verl")]
-    world = max(int(re.findall(r"\d+", name)[0]) for name in names)
-    for rank in range(world):
-        if f"model_world_size_{world}_rank_{rank}.pt" not in names:
-            raise CutShortError(f"the model's file of rank {rank} of {world} is missing")
-    return [f"model_world_size_{world}_rank_{rank}.pt" for rank in range(world)]
+def _by_rank(path: Path, kind: str) -> list[str]:
+    """The files of the "model" or of the "optim". A save may have none of the second kind."""
+    names = set(os.listdir(path))
+    world = max(int(re.findall(r"\d+", name)[0]) for name in names if has_rank_file([name], "verl"))
+    wanted = [f"{kind}_world_size_{world}_rank_{rank}.pt" for rank in range(world)]
+    if kind == "optim" and names.isdisjoint(wanted):
+        return []
+    for rank, name in enumerate(wanted):
+        if name not in names:
+            owner = "model" if kind == "model" else "optimizer"
+            raise CutShortError(f"the {owner}'s file of rank {rank} of {world} is missing")
+    return wanted
 
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
-    names = _by_rank(path)
-    optimizers = sorted(file.name for file in path.glob("optim_world_size_*.pt"))
-    found = []
-    for name in (*names, *optimizers):
-        inspection = inspect_among(path / name, [pytorch])
-        if inspection is None:
-            raise CutShortError(f"{name} is not a torch file yet")
-        if inspection.state is not State.COMPLETE:
-            return replace(inspection, format=NAME, problem=f"{name}: {inspection.problem}")
-        found.append(inspection)
+    """Only the first rank's pickle is read, since there may be thousands."""
+    names, optimizers = _by_rank(path, "model"), _by_rank(path, "optim")
+    require_whole(path / name for name in (*names, *optimizers))
+    shapes: dict[str, Shape] = {}
+    size, problem = 0, ""
+    try:
+        with ExitStack() as stack, known_layout():
+            first = RankFile(path / names[0], stack)
+            for name, record in _tensor_records(first):
+                split, part = _split_of(name, record), first.tensor(record)
+                shapes[name] = split.shape if split else part.shape
+                size += math.prod(shapes[name]) * ITEM_SIZE[part.dtype]
+    except UnsupportedError as error:
+        problem = str(error)
     return Inspection(
         format=NAME,
         has_weights=True,
         has_tensors=True,
         has_optimizer=bool(optimizers),
-        weights_bytes=sum(each.weights_bytes for each in found[: len(names)]),
-        # The shapes in one rank's file depend on the number of ranks.
-        digests=(found[0].digests[0], 0),
+        weights_bytes=size,
+        digests=digests(shapes),
+        has_roles=suggest_roles(shapes),
+        not_averaged=problem,
+        output="export",
         weight_files=tuple(names),
+        optimizer_files=tuple(optimizers),
     )
 
 
@@ -66,16 +77,24 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Joi
     saves: dict[str, list[tuple[Tensor, _Split | None]]] = {}
     first_names: dict[str, str] = {}
     with known_layout():
-        for name in _by_rank(path):
+        for name in _by_rank(path, "model"):
             files.append(file := RankFile(path / name, stack))
-            records = {key: record for key, record in file.tree.items() if is_tensor(record)}
             by_id: dict[int, str] = {}
-            for key, record in records.items():
+            for key, record in _tensor_records(file):
                 first_names[key] = by_id.setdefault(id(record), key)
                 saves.setdefault(key, []).append((file.tensor(record), _split_of(key, record)))
-            file.tree = None
+            file.forget_tree()
         tensors = {name: _joined(name, parts, len(files)) for name, parts in saves.items()}
-    return JoinedSource({name: tensors[first_names[name]] for name in tensors}, files)
+    return JoinedSource({name: tensors[first_names[name]] for name in tensors}, stack, files)
+
+
+def _tensor_records(file: RankFile) -> Iterator[tuple[str, InertObject]]:
+    """Whatever else holds tensors is refused, since the model would be exported without them."""
+    for name, record in file.tree.items():
+        if is_tensor(record):
+            yield name, record
+        elif not name.endswith("_extra_state") and TensorIndex({name: record}).weights:
+            raise not_averaged(f"{name!r} holds tensors in another form than a DTensor's")
 
 
 class _Split:
@@ -101,7 +120,7 @@ def _joined(name: str, saves: Sequence[tuple[Tensor, _Split | None]], ranks: int
         raise not_averaged(f"only {len(saves)} of its {ranks} ranks have {name!r}")
     splits = [split for _, split in saves if split]
     if not splits:
-        if name.endswith("weight") and any(tensor.shape != saves[0][0].shape for tensor, _ in saves):
+        if name.endswith("_flat_param") or any(tensor.shape != saves[0][0].shape for tensor, _ in saves):
             raise not_averaged(f"the parts of {name!r} do not say where they belong")
         return saves[0][0]
     mesh = [max(column) + 1 for column in zip(*(split.coordinate for split in splits), strict=True)]

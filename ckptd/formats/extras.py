@@ -5,7 +5,11 @@ from importlib.util import find_spec
 from ckptd.model.errors import UnsupportedError
 from ckptd.model.text import install_hint
 
-_NEEDS = {"tensorflow": ("tensorflow", "TensorFlow checkpoints"), "keras": ("h5py", "Keras files")}
+_NEEDS = {
+    "tensorflow": ("tensorflow", "TensorFlow checkpoints"),
+    "keras": ("h5py", "Keras files"),
+    "orbax": ("tensorstore", "Orbax checkpoints"),
+}
 
 
 def missing(extra: str) -> str:

@@ -1,17 +1,21 @@
 """What the formats share whose model is joined from one file a rank. They are read, and never written."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ckptd.formats.files import InputFile
+from ckptd.formats import zips
+from ckptd.formats.checked import CheckedStorage, compare_on_closing
+from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.files import Blob, InputFile
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.protocol import Values
 from ckptd.formats.pytorch import open_container
 from ckptd.formats.pytorch.views import views_of
+from ckptd.formats.reopened import open_rank_file
 from ckptd.formats.tensors import StoredTensor, Tensor
-from ckptd.model.errors import UnsupportedError
+from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import Contents
 from ckptd.model.text import printable
 
@@ -20,46 +24,89 @@ class RankFile:
     """One rank's torch file, from which tensors are taken one by one."""
 
     def __init__(self, path: Path, stack: ExitStack) -> None:
-        self._container = open_container(stack.enter_context(InputFile(path)))
+        self.path = path
+        self._container = open_container(open_rank_file(path, stack))
         if self._container.missing:
             raise CutShortError(f"{printable(path.name)}: {self._container.missing}")
         self.tree = self._container.tree
-        self._taken: set[str] = set()
+        # Where the bytes of each storage are from which a tensor was taken.
+        self._taken: dict[str, tuple[Blob, int]] = {}
+        self.checked: list[CheckedStorage] = []
 
     def tensor(self, record: Any) -> Tensor:
         """The row-major data of a tensor in `tree`, which for a DTensor is this rank's part."""
         (view,) = views_of(record).values()
         if view.fixed or "conj" in view.encoding or "neg" in view.encoding:
             raise ValueError("a tensor is quantized or lazy")
-        self._taken.add(view.key)
-        blob, offset, _ = self._container.locate(view.key)
+        if view.key not in self._taken:
+            blob, offset, crc = self._container.locate(view.key)
+            if crc is not None:
+                size = self._container.storages[view.key].nbytes
+                self.checked.append(CheckedStorage(self.path, blob, offset, size, crc))
+                blob, offset = self.checked[-1], 0
+            self._taken[view.key] = blob, offset
+        blob, offset = self._taken[view.key]
         strides = None if view.order == () else view.strides
         return StoredTensor(
             dtype=view.dtype, shape=view.shape, blob=blob, offset=offset + view.start, strides=strides
         )
 
-    def verify(self) -> None:
-        self._container.verify(self._taken)
+    def forget_tree(self) -> None:
+        """A pickle's tree is large, and the trees of all ranks together may be too large."""
+        self.tree = self._container.tree = None
+
+    def rest(self) -> Iterator[tuple[str, Tensor]]:
+        """The storages from which no tensor was taken, each as a flat tensor."""
+        for key, storage in self._container.storages.items():
+            if key not in self._taken:
+                blob, offset, crc = self._container.locate(key)
+                shape = (storage.nbytes // ITEM_SIZE[storage.dtype],)
+                tensor = StoredTensor(dtype=storage.dtype, shape=shape, crc=crc, blob=blob, offset=offset)
+                yield f"{self.path.name}/{key}", tensor
 
 
 class JoinedSource:
-    """Its average is always an export. A full check reads the optimizer from the ranks' files one by one."""
+    """Its average is always an export."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], files: Sequence[RankFile] = ()) -> None:
-        self.tensors, self._files = tensors, files
+    def __init__(
+        self, tensors: Mapping[str, Tensor], stack: ExitStack, files: Sequence[RankFile] = ()
+    ) -> None:
+        self.tensors, self._stack, self._files = tensors, stack, files
+        # A check of this source covers these files, and not the others that lie beside them.
+        self.paths = {file.path for file in files}
         for file in files:
-            # The tensors are all that is needed from now on, and a pickle's tree is large.
-            file.tree = None
+            file.forget_tree()
 
     def write(self, out: Path, contents: Contents, values: Values) -> NoReturn:
         raise UnsupportedError("ckptd does not write a file for each rank")
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
-        return {}
+        return {name: tensor for file in self._files for name, tensor in file.rest()}
 
     def verify(self, rest: bool) -> None:
-        for file in () if rest else self._files:
-            file.verify()
+        if not rest:
+            compare_on_closing([each for file in self._files for each in file.checked], self._stack)
+
+
+def require_whole(paths: Iterable[Path]) -> None:
+    """Raise unless each torch file has its end, without reading its pickle.
+
+    torch writes the version last, and a save that fails midway can leave a valid zip without it.
+    """
+    for path in paths:
+        try:
+            with InputFile(path, may_change=True) as file:
+                if file.read(0, len(zips.LOCAL_MAGIC)) != zips.LOCAL_MAGIC:
+                    missing = open_container(file).missing
+                elif any(name.endswith("/version") for name in zips.ZipReader(file).entries):
+                    missing = ""
+                else:
+                    missing = "the save was interrupted"
+            if missing:
+                raise CutShortError(missing)
+        except DamagedError as error:
+            error.args = (f"{printable(path.name)}: {error}",)
+            raise
 
 
 def not_averaged(why: str) -> UnsupportedError:

@@ -2,12 +2,12 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, combinations, pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, combinations
 from typing import Literal
 
 from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.tensors import Shape, Tensor
+from ckptd.formats.tensors import Shape, Tensor, dense_strides
 from ckptd.model.errors import DamagedError
 
 # A row-major tensor, and the index in the whole at which it starts.
@@ -25,6 +25,7 @@ class _Composed(Tensor, eq=False, kw_only=True):
 class _Chained(_Composed, eq=False, kw_only=True):
     """Its bytes are those of its parts in turn, from byte `skipped` on."""
 
+    # Where each part starts, and where the last one ends.
     starts: Sequence[int]
     skipped: int = 0
 
@@ -32,22 +33,20 @@ class _Chained(_Composed, eq=False, kw_only=True):
         start += self.skipped
         at = bisect_right(self.starts, start) - 1
         while into:
-            inside = start - self.starts[at]
-            size = min(len(into), self.parts[at].nbytes - inside)
-            self.parts[at].read(inside, into[:size])
+            size = min(len(into), self.starts[at + 1] - start)
+            self.parts[at].read(start - self.starts[at], into[:size])
             into, start, at = into[size:], start + size, at + 1
 
 
 def chained(parts: Sequence[Tensor], shape: Shape, skipped: int = 0) -> Tensor:
     """A tensor cut from the elements of `parts`, laid end to end. The caller knows that there are enough."""
     dtype = parts[0].dtype
-    parts = [part for part in parts if part.nbytes]
     starts = list(accumulate((part.nbytes for part in parts), initial=0))
     return _Chained(dtype=dtype, shape=shape, parts=parts, starts=starts, skipped=skipped * ITEM_SIZE[dtype])
 
 
 class _Tiled(_Composed, eq=False, kw_only=True):
-    """Split along other axes than the first."""
+    """Its parts lie side by side, so that each row of the whole runs through several."""
 
     offsets: Sequence[Shape]
 
@@ -55,53 +54,86 @@ class _Tiled(_Composed, eq=False, kw_only=True):
         import numpy as np
 
         size = ITEM_SIZE[self.dtype]
-        whole, first = np.frombuffer(into, f"V{size}"), start // size
-        for offsets, part in zip(self.offsets, self.parts, strict=True):
-            # The elements of a part that fall in a range of the whole are themselves a range of the part.
-            low, high = (self._count_before(at, offsets, part.shape) for at in (first, first + len(whole)))
-            if high > low:
-                data = bytearray((high - low) * size)
-                part.read(low * size, memoryview(data))
-                inside = np.unravel_index(np.arange(low, high), part.shape)
-                index = [each + offset for each, offset in zip(inside, offsets, strict=True)]
-                whole[np.ravel_multi_index(index, self.shape) - first] = np.frombuffer(data, whole.dtype)
+        flat = np.frombuffer(into, f"u{size}" if size <= 8 else f"V{size}")
+        for corner, sizes in _boxes(self.shape, start // size, len(flat)):
+            box, flat = flat[: math.prod(sizes)].reshape(sizes), flat[math.prod(sizes) :]
+            for offsets, part in zip(self.offsets, self.parts, strict=True):
+                # What a part shares with an unbroken range of the whole is an unbroken range of the part.
+                slices, first = [], 0
+                for at, length, offset, own in zip(corner, sizes, offsets, part.shape, strict=True):
+                    low, high = max(at, offset), min(at + length, offset + own)
+                    slices.append(slice(low - at, max(low, high) - at))
+                    first = first * own + low - offset
+                if (target := box[tuple(slices)]).size:
+                    data = np.empty(target.nbytes, "u1")
+                    part.read(first * size, data.data)
+                    target[...] = data.view(flat.dtype).reshape(target.shape)
 
-    def _count_before(self, position: int, offsets: Shape, sizes: Shape) -> int:
-        """How many of a part's elements come before this position in the whole."""
-        count = 0
-        for axis, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
-            index, position = divmod(position, math.prod(self.shape[axis + 1 :]))
-            count += min(max(index - offset, 0), size) * math.prod(sizes[axis + 1 :])
-            if not offset <= index < offset + size:
-                break
-        return count
+
+def _boxes(shape: Shape, position: int, count: int) -> Iterator[tuple[Shape, Shape]]:
+    """Cut a range of elements into rectangular boxes, each with its corner and its sizes."""
+    strides = dense_strides(shape)
+    while count:
+        corner = tuple(position // stride % length for stride, length in zip(strides, shape, strict=True))
+        axis = next(at for at, stride in enumerate(strides) if position % stride == 0 and stride <= count)
+        rows = min(shape[axis] - corner[axis], count // strides[axis])
+        yield corner, (*(1,) * axis, rows, *shape[axis + 1 :])
+        position, count = position + rows * strides[axis], count - rows * strides[axis]
 
 
 def tiled(name: str, shape: Shape, pieces: Iterable[Tile]) -> Tensor:
     """Raises unless the pieces cover each element exactly once. Of replicas, the first is read."""
     pieces = list(pieces)
-    unique = {(offsets, part.shape): part for offsets, part in reversed(pieces) if part.nbytes}
-    boxes = sorted(unique)
-    parts, dtype = [unique[box] for box in boxes], pieces[0][1].dtype
-    is_by_rows = all(sizes[1:] == shape[1:] for _, sizes in boxes)
+    unique = {(offsets, part.shape): part for offsets, part in reversed(pieces) if 0 not in part.shape}
+    tiles, dtype = [(box[0], unique[box]) for box in sorted(unique)], pieces[0][1].dtype
     fits = all(
-        len(offsets) == len(sizes) == len(shape)
-        and all(0 <= at <= length - size for at, size, length in zip(offsets, sizes, shape, strict=True))
-        for offsets, sizes in boxes
+        part.dtype == dtype
+        and len(offsets) == len(part.shape) == len(shape)
+        and all(0 <= at <= length - size for at, size, length in zip(offsets, part.shape, shape, strict=True))
+        for offsets, part in tiles
     )
-    if (
-        not fits
-        or any(part.dtype != dtype for part in parts)
-        or sum(math.prod(sizes) for _, sizes in boxes) != math.prod(shape)
-        or any(_overlap(*pair) for pair in (pairwise(boxes) if is_by_rows else combinations(boxes, 2)))
-    ):
-        raise DamagedError(f"the ranks' pieces of {name!r} do not add up to its shape {list(shape)}")
-    if len(parts) == 1:
-        return parts[0]
-    if is_by_rows:
-        return chained(parts or [pieces[0][1]], shape)
-    return _Tiled(dtype=dtype, shape=shape, parts=parts, offsets=[offsets for offsets, _ in boxes])
+    if fits and sum(math.prod(part.shape) for _, part in tiles) == math.prod(shape):
+        if not tiles:
+            return chained([pieces[0][1]], shape)
+        if whole := _joined(tiles, (0,) * len(shape), shape):
+            return whole
+    raise DamagedError(f"the ranks' pieces of {name!r} do not add up to its shape {list(shape)}")
 
 
-def _overlap(first: tuple[Shape, Shape], second: tuple[Shape, Shape]) -> bool:
-    return all(a < b + n and b < a + m for a, m, b, n in zip(*first, *second, strict=True))
+def _joined(tiles: Sequence[Tile], corner: Shape, shape: Shape) -> Tensor | None:
+    """A box from the sorted tiles inside it, or None if any overlap. The caller has counted the elements.
+
+    The box is cut across its outermost axis wherever no tile is in the way. The bands then simply follow each
+    other, and a read visits only the tiles of the bands that it touches.
+    """
+    if len(tiles) == 1:
+        return tiles[0][1]
+    axis = next((at for at, length in enumerate(shape) if length > 1), 0)
+    bands: list[list[Tile]] = []
+    ends = [corner[axis]]
+    for offsets, part in tiles:
+        if offsets[axis] >= ends[-1]:
+            bands.append([])
+            ends.append(0)
+        bands[-1].append((offsets, part))
+        ends[-1] = max(ends[-1], offsets[axis] + part.shape[axis])
+    if len(bands) == 1:
+        if any(_overlap(*pair) for pair in combinations(tiles, 2)):
+            return None
+        inside = [tuple(at - low for at, low in zip(offsets, corner, strict=True)) for offsets, _ in tiles]
+        return _Tiled(dtype=tiles[0][1].dtype, shape=shape, parts=[part for _, part in tiles], offsets=inside)
+    parts = []
+    for band, start, end in zip(bands, ends, ends[1:], strict=False):
+        if not (whole := _joined(band, _with(corner, axis, start), _with(shape, axis, end - start))):
+            return None
+        parts.append(whole)
+    return chained(parts, shape)
+
+
+def _with(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def _overlap(first: Tile, second: Tile) -> bool:
+    sides = zip(first[0], first[1].shape, second[0], second[1].shape, strict=True)
+    return all(a < b + n and b < a + m for a, m, b, n in sides)

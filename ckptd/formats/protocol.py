@@ -8,7 +8,7 @@ Errors, in both halves: `CutShortError` for a file that ends early or lacks a pa
 garbage, `LimitError` past a limit, `UnsupportedError` for a missing extra. `OSError` is left to propagate.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -16,7 +16,7 @@ from typing import Protocol, runtime_checkable
 from msgspec import Struct
 
 from ckptd.formats.tensors import Tensor
-from ckptd.model.run import Contents, State
+from ckptd.model.run import Contents, Output, State
 
 
 class Inspection(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -44,6 +44,7 @@ class Inspection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     keys: tuple[str, ...] = ()
     # Why it cannot be averaged, if so.
     not_averaged: str = ""
+    output: Output = "native"
     # Installing an extra would change this inspection, so it must not be cached on disk.
     lacks_extra: bool = False
     # How a file of this format is usually named.
@@ -52,7 +53,10 @@ class Inspection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     array_count: int = 0
     # Paths below a directory. Stored stamps are made from the first, or from all files if it is empty.
     weight_files: tuple[str, ...] = ()
+    # These can be removed. Files that hold the only copy of the weights are not among them.
     optimizer_files: tuple[str, ...] = ()
+    # A directory has optimizer state in the same files as its weights. Its format is a `SlimmedDirectory`.
+    optimizer_inside: bool = False
 
 
 class Probe(Struct, frozen=True):
@@ -104,7 +108,8 @@ class TensorSource(Protocol):
     def verify(self, rest: bool) -> None:
         """Raise `DamagedError` if a checksum over the weights fails or, with `rest`, one over the rest.
 
-        It may leave out a weight or an optimizer's tensor that has a `crc`, which its reader compares.
+        It may leave out a weight or an optimizer's tensor that has a `crc`, which its reader compares. It may
+        put off comparing the weights' checksums until the stack closes, so as to read them only once.
         """
 
 
@@ -114,6 +119,18 @@ class NestedSource(Protocol):
 
     def split_name(self, name: str) -> tuple[str, str]:
         """Where the tensor's model is, and the model's own name for the tensor."""
+
+
+# Writes one file anew, without its optimizer's state, at a second path.
+SlimFile = Callable[[Path, Path], None]
+
+
+@runtime_checkable
+class SlimmedDirectory(Protocol):
+    """A format whose directories can be written anew without their optimizer's state."""
+
+    def slim(self, path: Path, out: Path, weights_key: Sequence[str], slim_file: SlimFile) -> list[Path]:
+        """Write what changes into the empty directory `out`. Returns the entries that this replaces."""
 
 
 class Format(Protocol):

@@ -1,6 +1,6 @@
 """The files that each rank of a distributed job writes for itself.
 
-As a format, this is Megatron's directories, which are recognised only to be declined.
+As a format, this is Megatron's older layouts, which are recognised only to be declined.
 """
 
 import os
@@ -16,13 +16,15 @@ from ckptd.model.errors import UnsupportedError
 NAME = "ranks"
 
 NOT_AVERAGED = (
-    "Megatron's rank files are not averaged; merge each checkpoint into one model first, "
-    "with Megatron's converter, and average those"
+    "Megatron's legacy and zarr layouts are not averaged; convert each checkpoint with --ckpt-convert-format "
+    "torch_dist, and average those"
 )
 
 # The name of a rank's file or directory, by the library that writes it.
 _RANK_FILES = {
     "deepspeed": re.compile(r".*(?:mp_rank_\d+|layer_\d+(?:-model_\d+)?)[_-]\w+_states\.pt"),
+    # These hold no weights, so unlike the model's file of the other stages they cannot be read alone.
+    "zero-3": re.compile(r"zero_pp_rank_\d+_mp_rank_\d+_model_states\.pt"),
     "megatron": re.compile(r"mp_rank_\d+(?:_\d+)*"),
     "dcp": re.compile(r".*\.distcp"),
     "dcp-safetensors": re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors"),
@@ -31,7 +33,7 @@ _RANK_FILES = {
 }
 # Where Transformers and Accelerate keep DeepSpeed's or FSDP's own copy of the weights and the optimizer.
 RANKS_COPY = re.compile(r"global_step\d+|pytorch_model_fsdp.*|optimizer_\d+")
-# These mark Megatron's own kind of torch distributed checkpoint, which only Megatron loads.
+# Megatron adds these to a distributed checkpoint.
 MEGATRON_FILES = frozenset({"common.pt", "metadata.json"})
 
 
@@ -50,7 +52,8 @@ def distributed_files(directory: Path) -> tuple[str, ...]:
 
 def claims(probe: Probe) -> bool:
     entries = probe.entries or frozenset()
-    return entries >= MEGATRON_FILES or has_rank_file(entries, "megatron")
+    is_zarr = entries >= MEGATRON_FILES and ".metadata" not in entries and not has_rank_file(entries, "dcp")
+    return is_zarr or has_rank_file(entries, "megatron")
 
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:

@@ -32,7 +32,6 @@ FORMATS: tuple[Format, ...] = (
     deepspeed,
     dtensors,
     dcp_safetensors,
-    # Megatron has its own kind of distributed checkpoint.
     ranks,
     dcp,
 )

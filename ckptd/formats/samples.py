@@ -15,7 +15,7 @@ from operator import lt
 from pathlib import Path
 
 from ckptd import formats
-from ckptd.formats import pytorch
+from ckptd.formats import orbax, pytorch
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.names import plain_names
 from ckptd.formats.tensors import Tensor
@@ -41,8 +41,11 @@ class Relation(Enum):
 def sample(path: Path, weights_key: Sequence[str] = ()) -> WeightSample:
     """It is empty if the weights cannot be read. Raises only `OSError`."""
     try:
+        # Orbax's arrays are compressed whole, and their library is too large for the watching process.
+        if (known := formats.format_of(path)) is orbax:
+            return {}
         with ExitStack() as stack:
-            if formats.format_of(path) is pytorch:
+            if known is pytorch:
                 return sample_of(pytorch.read_weights(path, weights_key, stack))
             return sample_of(formats.open_source(path, weights_key, stack).tensors)
     except CkptdError:

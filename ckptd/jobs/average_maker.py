@@ -12,6 +12,7 @@ from ckptd.jobs.scorer import Scorer
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Outcome, Recipe
 from ckptd.model.metric import Metric
+from ckptd.model.run import Output
 from ckptd.model.stored import Trial
 from ckptd.model.text import listed
 from ckptd.policy.averages import MAX_FOLDS
@@ -33,6 +34,7 @@ class Candidate(NamedTuple):
     origin: str | None = None
     # Set by a command, for a checkpoint that belongs to a run.
     run: Path | None = None
+    output: Output = "native"
 
 
 class AverageMaker:

@@ -1,13 +1,17 @@
 """Reads checkpoints, to learn whether they are healthy."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ckptd import averaging
 from ckptd.jobs.protocol import JobKind, Work
 from ckptd.model.health import Health
 from ckptd.model.jobs import Outcome, Verify
 from ckptd.model.run import Checkpoint
+from ckptd.model.text import printable
 
 
 def check(
@@ -18,22 +22,20 @@ def check(
     full: bool = False,
     limit: int | None = None,
 ) -> Health:
-    inside = tuple(f"{member}/" for member in checkpoint.optimizer_members)
-    others = [
-        locate(file.path)
-        for file in checkpoint.files
-        if file.path in checkpoint.optimizer_members or file.path.startswith(inside)
-    ]
     first_save = checkpoint.step == 0 or checkpoint.ordinal <= 1
-    return averaging.check(
-        locate(checkpoint.source),
-        full=full,
-        weights_key=weights_key,
-        others=others,
-        first_save=first_save,
-        limit=limit,
-        checksums=True,
-    )
+    check_one = partial(averaging.check, weights_key=weights_key, first_save=first_save, limit=limit)
+    others = [locate(member) for member in checkpoint.optimizer_members]
+    health = check_one(locate(checkpoint.source), full=full, others=others, checksums=True)
+    for source in checkpoint.other_sources:
+        found, name = check_one(locate(source)), printable(source.removeprefix(f"{checkpoint.path}/"))
+        non_finite = {f"{name}/{tensor}": worst for tensor, worst in found.non_finite.items()}
+        health = replace(
+            health,
+            damage=health.damage or (found.damage and f"{name}: {found.damage}"),
+            tensors=health.tensors + found.tensors,
+            non_finite=health.non_finite | non_finite,
+        )
+    return health
 
 
 class VerifyKind(JobKind[Verify]):

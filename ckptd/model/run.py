@@ -14,6 +14,8 @@ from ckptd.model.sighting import History, Rewind, Sighting
 
 # How much of its newest input an average holds.
 Contents = Literal["model", "weights", "full"]
+# How a format's averages are written: in that format, as exports unless it is asked for, or only as exports.
+Output = Literal["native", "either", "export"]
 ExportType = Literal["float32", "bfloat16", "float16"]
 
 
@@ -90,8 +92,10 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     weights_bytes: int = 0
     # Members, or entries inside a directory member, that hold only optimizer state.
     optimizer_members: tuple[str, ...] = ()
-    # `source` is one file that holds optimizer state beside the weights.
+    # `source` holds optimizer state in the same files as the weights, and can be written anew without it.
     optimizer_inside: bool = False
+    # Further models in directories of their own, such as a critic. A check reads them too.
+    other_sources: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -120,6 +124,7 @@ class Series(Struct, frozen=True, kw_only=True):
     superseded: bool = False
     # Why it cannot be averaged, if so: a missing extra with its install command, or rank files.
     not_averaged: str = ""
+    output: Output = "native"
     # Its tensors' names suggest masks, scales or other tensors that are not plain weights.
     has_roles: bool = False
     # The step of the first save after the latest break in its weights, which may itself be gone by now.

@@ -71,7 +71,7 @@ def _output(run: Run, series: Series, average: Average, policy: Policy, context:
 
 
 def _export(series: Series, average: Average) -> Export | None:
-    return average.export(average.title, series.suffix == ".safetensors")
+    return average.export(average.title, series.suffix == ".safetensors", series.output)
 
 
 def _settings(average: Average, policy: Policy) -> tuple[str, str]:
@@ -108,10 +108,8 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
             plan=plan, average=average, selection=selection, accumulator=accumulator, settled=settled
         )
 
-    if series.not_averaged:
-        return replace(
-            planned(AverageState.WAITING, series.not_averaged, True, "support"), selection=Selection(())
-        )
+    if refusal := series.not_averaged or average.refusal(series.output):
+        return replace(planned(AverageState.WAITING, refusal, True, "support"), selection=Selection(()))
 
     if policy.average is None and sum(each.weights_bytes for each in inputs) > MAX_UNASKED_BYTES:
         note = f"it would read over {MAX_UNASKED_BYTES // 10**9} GB each time: ask for it with --average"

@@ -7,6 +7,7 @@ name has an ending that tells `recover` what to do. Callers hold `locks.editing`
 import errno
 import math
 import os
+import stat
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -128,7 +129,7 @@ def _keeping_time_above(run: Directory, member: str) -> Iterator[None]:
 
 
 def remove(run: Directory, entry: TrashEntry, replacement: str = "") -> None:
-    """Move the members to the trash. With a `replacement`, that file takes the one member's place."""
+    """Move the members to the trash. With a `replacement`, that entry takes the one member's place."""
     arriving = f"{TRASH}/{entry.id}{_ARRIVING}"
     try:
         records.write(run, f"{arriving}/entry.json", entry)
@@ -136,18 +137,21 @@ def remove(run: Directory, entry: TrashEntry, replacement: str = "") -> None:
         journal.append(run, journal_line(entry))
         for member in entry.members:
             with _keeping_time_above(run, member):
+                # A file is linked and then replaced, so at no instant is it missing. A directory cannot be.
+                put_aside = run.link if replacement and not _is_directory(run, member) else run.move
+                put_aside(member, run, f"{arriving}/files/{member}")
                 if replacement:
-                    # A link and then a rename: at no instant is the checkpoint missing.
-                    run.link(member, run, f"{arriving}/files/{member}")
                     run.move(replacement, run, member)
-                else:
-                    run.move(member, run, f"{arriving}/files/{member}")
         run.move(arriving, run, f"{TRASH}/{entry.id}")
     except OSError:
         # What cannot be taken back now is taken back by a later pass.
         with suppress(OSError):
             recover(run)
         raise
+
+
+def _is_directory(run: Directory, path: str) -> bool:
+    return (status := run.status(path)) is not None and stat.S_ISDIR(status.st_mode)
 
 
 def delete_outright(run: Directory, entry: TrashEntry) -> None:
@@ -203,6 +207,8 @@ def _move_back(run: Directory, name: str, entry: TrashEntry, event: Literal["und
             continue
         if outside is None or _is_slim_of(run, member, entry):
             with _keeping_time_above(run, member):
+                if _is_directory(run, member):
+                    run.move(member, run, f"{here}/slim")
                 run.move(f"{here}/files/{member}", run, member)
         else:
             blocked = True

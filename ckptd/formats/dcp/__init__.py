@@ -1,4 +1,7 @@
-"""torch's distributed checkpoints: a `.metadata` pickle, and a `.distcp` file of chunks from each rank."""
+"""torch's distributed checkpoints: a `.metadata` pickle, and a `.distcp` file of chunks from each rank.
+
+Megatron's `torch_dist`, `torch_dcp` and `fsdp_dtensor` saves are of this format too.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -7,13 +10,13 @@ from pathlib import Path
 
 from ckptd.formats import limits
 from ckptd.formats.dcp.chunks import ChunkFile
-from ckptd.formats.dcp.metadata import METADATA, Metadata
+from ckptd.formats.dcp.metadata import METADATA, Metadata, is_own_file
 from ckptd.formats.dcp.source import DistributedSource
 from ckptd.formats.files import InputFile
-from ckptd.formats.names import digests, names_a_model
-from ckptd.formats.protocol import Inspection, Probe
+from ckptd.formats.names import digests, names_a_model, suggest_roles
+from ckptd.formats.protocol import Inspection, Probe, SlimFile
 from ckptd.formats.pytorch import open_container
-from ckptd.formats.ranks import distributed_files, has_rank_file
+from ckptd.formats.ranks import MEGATRON_FILES, distributed_files, has_rank_file
 from ckptd.model.errors import UnsupportedError
 
 NAME = "dcp"
@@ -24,7 +27,8 @@ _MAX_NUMBER_BYTES = 4096
 
 
 def claims(probe: Probe) -> bool:
-    return probe.entries == frozenset([METADATA]) or has_rank_file(probe.entries or (), "dcp")
+    entries = probe.entries or frozenset()
+    return entries - MEGATRON_FILES == {METADATA} or has_rank_file(entries, "dcp")
 
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
@@ -40,9 +44,18 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         digests=digests({name: item.shape for name, item in weights.items()}),
         fields={} if metadata.transformed else _numbers(path, metadata),
         not_averaged=_TRANSFORMED if metadata.transformed else "",
+        has_roles=suggest_roles(weights),
+        output="native" if (path / METADATA).exists() and not (path / "common.pt").exists() else "either",
         weight_files=distributed_files(path),
         optimizer_files=tuple(file.name for file in path.glob("optim*.pt")),
+        optimizer_inside=bool(weights and metadata.optimizer - weights.keys()),
     )
+
+
+def slim(path: Path, out: Path, weights_key: Sequence[str], slim_file: SlimFile) -> list[Path]:
+    with ExitStack() as stack:
+        open_source(path, weights_key, stack).write_slim(out)
+    return [file for file in path.iterdir() if is_own_file(file.name)]
 
 
 def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> DistributedSource:

@@ -23,7 +23,10 @@ MAX_CHUNKS = 1_000_000
 _OPTIMIZER_PART = re.compile(r"\b(?:state|param_groups)(?:\.|$)")
 _TRAINER_STATE = frozenset(
     {"scheduler", "lr_scheduler", "lr_schedulers", "dataloader", "rng", "rng_state", "rng_states", "scaler"}
+    | {"rerun_state_machine_state"}
 )
+# Megatron numbers its optimizers if it has several, as it does for a mixture of experts.
+_CHAINED = re.compile(r"^(?:chained_\d+\.)+")
 
 
 class SavedChunk(Struct, frozen=True, gc=False):
@@ -69,7 +72,9 @@ class Metadata:
                 raise CutShortError(f"a rank's part of {name[:200]!r} is missing")
         self.optimizer = _optimizer_state(self.items)
         self.trainer_state = self.optimizer | {
-            name for name in self.items if not _TRAINER_STATE.isdisjoint(name.split(".")[:2])
+            name
+            for name in self.items
+            if not _TRAINER_STATE.isdisjoint(name.replace("/", ".").split(".")[:2])
         }
 
     def chosen(self, weights_key: Sequence[str]) -> dict[str, SavedItem]:
@@ -98,6 +103,11 @@ class Metadata:
             if not is_file_name(name):
                 raise DamagedError(f"its {METADATA} names {name[:200]!r}, which is not a file beside it")
             require_size(root / name, end)
+
+
+def is_own_file(name: str) -> bool:
+    """Whether a file in the directory is one that torch wrote, as opposed to the trainer."""
+    return name.endswith((METADATA, ".distcp"))
 
 
 def _metadata_files(root: Path) -> list[Path]:
@@ -182,6 +192,6 @@ def _optimizer_state(names: Collection[str]) -> set[str]:
     return {
         name
         for name in names
-        if names_optimizer_state(name)
+        if names_optimizer_state(_CHAINED.sub("", name))
         or any(name[: match.start()] in roots for match in _OPTIMIZER_PART.finditer(name))
     }

@@ -1,24 +1,25 @@
 """A distributed checkpoint, open for averaging. The output is one file, for any number of ranks to load."""
 
-import io
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from msgspec import structs
 
-from ckptd.formats.dcp.chunks import ChunkFile, assemble, open_chunk
-from ckptd.formats.dcp.metadata import METADATA, Metadata, SavedChunk, SavedItem
-from ckptd.formats.files import InputFile, blocks
+from ckptd.formats.checked import CheckedStorage, compare_on_closing
+from ckptd.formats.dcp.chunks import ChunkFile, ChunkReader, open_chunk
+from ckptd.formats.dcp.metadata import METADATA, Metadata, SavedChunk, SavedItem, is_own_file
+from ckptd.formats.dcp.writing import write_chunk
+from ckptd.formats.files import blocks
 from ckptd.formats.inert import Global, InertObject
 from ckptd.formats.protocol import Values
-from ckptd.formats.ranks import has_rank_file
+from ckptd.formats.reopened import open_rank_file
 from ckptd.formats.repickle import dumps
 from ckptd.formats.tensors import Shape, Tensor
 from ckptd.model.run import Contents
-from ckptd.system.libraries import load_torch
 
 _DATA = "__0_0.distcp"
 _PACKAGE = "torch.distributed.checkpoint"
@@ -26,11 +27,15 @@ _PACKAGE = "torch.distributed.checkpoint"
 
 class DistributedSource:
     def __init__(self, root: Path, metadata: Metadata, weights_key: Sequence[str], stack: ExitStack) -> None:
-        self._root, self._metadata = root, metadata
+        self._root, self._metadata, self._stack = root, metadata, stack
         names = {chunk.file for item in metadata.items.values() for chunk in item.chunks}
-        self._files = {name: stack.enter_context(InputFile(root / name)) for name in sorted(names)}
+        self._files = {name: open_rank_file(root / name, stack) for name in sorted(names)}
+        self._reader = ChunkReader(self._files)
+        self._checked: list[CheckedStorage] = []
+        self._optimizer_checked: list[CheckedStorage] = []
+        self._optimizer: dict[str, Tensor] = {}
         self.tensors = {
-            name: assemble(name, item, self._files)
+            name: self._reader.assemble(name, item, self._checked)
             for name, item in metadata.weights(weights_key).items()
             if item.chunks
         }
@@ -42,19 +47,39 @@ class DistributedSource:
             for name, item in self._metadata.items.items():
                 if name in self.tensors:
                     start = data.tell()
-                    length = data.write(_saved(self.tensors[name], values))
-                    written[name] = [SavedChunk(_DATA, start, length, (0,) * len(item.shape), item.shape)]
+                    write_chunk(data, self.tensors[name], values)
+                    corner = (0,) * len(item.shape)
+                    written[name] = [SavedChunk(_DATA, start, data.tell() - start, corner, item.shape)]
                 elif self._keeps(name, item, contents):
-                    written[name] = []
-                    for chunk in item.chunks:
-                        written[name].append(structs.replace(chunk, file=_DATA, start=data.tell()))
-                        data.writelines(blocks(self._files[chunk.file], chunk.start, chunk.length))
+                    written[name] = [self._copy(chunk, data, _DATA) for chunk in item.chunks]
         (out / METADATA).write_bytes(dumps(self._described(written), protocol=4))
         if contents != "weights":
             # Other files, such as Lightning's `meta.pt` or a config, are copied.
             for path in self._root.iterdir():
-                if path.is_file() and not has_rank_file([path.name], "dcp") and METADATA not in path.name:
+                if path.is_file() and not is_own_file(path.name):
                     shutil.copyfile(path, out / path.name)
+
+    def write_slim(self, out: Path) -> None:
+        """Copy all chunks but the trainer's state. Each stays in its rank's file, and keeps its checksum."""
+        kept = {
+            name: item.chunks
+            for name, item in self._metadata.items.items()
+            if name in self.tensors or self._keeps(name, item, "model")
+        }
+        by_file: dict[str, list[SavedChunk]] = {name: [] for name in self._files}
+        for chunk in chain(*kept.values()):
+            by_file[chunk.file].append(chunk)
+        copies: dict[SavedChunk, SavedChunk] = {}
+        for name, chunks in by_file.items():
+            with open(out / name, "xb") as data:
+                copies |= {chunk: self._copy(chunk, data, name) for chunk in chunks}
+        written = {name: [copies[chunk] for chunk in chunks] for name, chunks in kept.items()}
+        (out / METADATA).write_bytes(dumps(self._described(written), protocol=4))
+
+    def _copy(self, chunk: SavedChunk, data: BinaryIO, name: str) -> SavedChunk:
+        copy = structs.replace(chunk, file=name, start=data.tell())
+        data.writelines(blocks(self._files[chunk.file], chunk.start, chunk.length))
+        return copy
 
     def split_name(self, name: str) -> tuple[str, str]:
         """The metadata records the keys that were joined into each name."""
@@ -65,26 +90,29 @@ class DistributedSource:
         return "", name
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
-        items = self._metadata.items.items()
-        return {
-            name: assemble(name, item, self._files)
-            for name, item in items
-            if name in self._metadata.optimizer and item.dtype and item.chunks
+        self._optimizer = {
+            name: self._reader.assemble(name, item, self._optimizer_checked)
+            for name, item in self._metadata.items.items()
+            if name in self._metadata.optimizer and item.dtype and item.chunks and name not in self.tensors
         }
+        return self._optimizer
 
     def verify(self, rest: bool) -> None:
+        if not rest:
+            compare_on_closing(self._checked, self._stack)
+            return
+        for storage in self._optimizer_checked:
+            storage.compare()
         for name, item in self._metadata.items.items():
-            tensor = self.tensors.get(name)
-            if (tensor.crc is None and not rest) if tensor else rest:
-                for chunk in item.chunks:
-                    container = open_chunk(ChunkFile(self._files[chunk.file], chunk))
-                    container.verify(container.storages)
+            for chunk in () if name in self.tensors or name in self._optimizer else item.chunks:
+                container = open_chunk(ChunkFile(self._files[chunk.file], chunk))
+                container.verify(container.storages)
 
     def _keeps(self, name: str, item: SavedItem, contents: Contents) -> bool:
         if name in self._metadata.trainer_state:
             return contents == "full"
         # A module's extra state and its empty tensors are part of its state dict.
-        return contents != "weights" or name.endswith("._extra_state") or not item.chunks
+        return contents != "weights" or "._extra_state" in name or not item.chunks
 
     def _described(self, written: dict[str, list[SavedChunk]]) -> InertObject:
         """The input's metadata, for these chunks. It reuses the records, so it suits the same torch."""
@@ -102,25 +130,20 @@ class DistributedSource:
             for chunk in chunks:
                 offset = _size(chunk.offsets) if is_tensor else None
                 stored[_new("metadata", "MetadataIndex", fqn=name, offset=offset, index=None)] = _new(
-                    "filesystem", "_StorageInfo", relative_path=_DATA, offset=chunk.start, length=chunk.length
+                    "filesystem",
+                    "_StorageInfo",
+                    relative_path=chunk.file,
+                    offset=chunk.start,
+                    length=chunk.length,
                 )
         state = {**old, "state_dict_metadata": described, "storage_data": stored}
+        # While these plans match its own, Megatron would reuse this metadata for its next save.
+        state.pop("all_local_plans", None)
         if isinstance(paths := old.get("planner_data"), dict):
             left_out = self._metadata.items.keys() - written.keys()
             state["planner_data"] = {name: path for name, path in paths.items() if name not in left_out}
         tree: InertObject = structs.replace(self._metadata.tree, state=state)
         return tree
-
-
-def _saved(tensor: Tensor, values: Values) -> memoryview:
-    load_torch()
-    import torch
-
-    flat = torch.frombuffer(values.whole(tensor), dtype=getattr(torch, tensor.dtype))
-    # It is saved to memory, since torch would turn a full disk's error into one of its own.
-    buffer = io.BytesIO()
-    torch.save(flat.reshape(tensor.shape), buffer)
-    return buffer.getbuffer()
 
 
 def _new(module: str, name: str, /, **state: Any) -> InertObject:

@@ -1,46 +1,20 @@
-"""Orbax's directories: one tree of arrays, or several items of which some are trees."""
+"""Orbax's directories: one tree of arrays, or several items of which some are trees.
 
-import os
-import re
+Only reading the arrays needs tensorstore. Nothing needs JAX.
+"""
+
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
 
-import msgspec
-from msgspec import Struct
-
-from ckptd.formats import limits
-from ckptd.formats.files import InputFile, is_file_name, require_size
-from ckptd.formats.limits import CutShortError
+from ckptd.formats import extras
 from ckptd.formats.names import digests
-from ckptd.formats.protocol import Inspection, Probe
-from ckptd.model.errors import UnsupportedError
-from ckptd.model.text import printable
+from ckptd.formats.orbax.layout import ORBAX_RECORD, ORBAX_TREE, OrbaxSave
+from ckptd.formats.protocol import Inspection, Probe, SlimFile, TensorSource
+
+__all__ = ["NAME", "ORBAX_RECORD", "ORBAX_TREE", "claims", "inspect", "open_source", "slim"]
 
 NAME = "orbax"
-NOT_AVERAGED = "ckptd does not read Orbax's arrays"
-
-# The record of one save, and the description of one tree of arrays in it.
-ORBAX_RECORD, ORBAX_TREE = "_CHECKPOINT_METADATA", "_METADATA"
-
-T = TypeVar("T")
-
-_MANIFEST = "manifest.ocdbt"
-_COMMITTED = "commit_success.txt"
-_TREE_HANDLER = re.compile(r"PyTree|Standard")
-_OPTIMIZER = re.compile(r"'opt(?:imizer)?(?:_?state)?'")
-
-
-class _Record(Struct):
-    # By item, or the one handler of a directory that is itself a tree.
-    item_handlers: dict[str, str] | str | None = None
-    commit_timestamp_nsecs: int | None = None
-
-
-class _Tree(Struct):
-    tree_metadata: dict[str, Any]
-    use_ocdbt: bool = False
 
 
 def claims(probe: Probe) -> bool:
@@ -48,64 +22,37 @@ def claims(probe: Probe) -> bool:
 
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
-    record = _read(path / ORBAX_RECORD, _Record)
-    if record.commit_timestamp_nsecs is None and not (path / _COMMITTED).exists():
-        raise CutShortError("Orbax has not committed it")
-    trees = _trees(path, record)
-    names = [f"'{item}' {name}" for item, tree in trees.items() for name in _names_in(tree)]
-    weights = [name for name in names if not _OPTIMIZER.search(name)]
+    save, missing = OrbaxSave(path), extras.missing("orbax")
+    weights, optimizer = save.weights(weights_key), save.optimizer(weights_key)
+    with_state = {leaf.item for leaf in optimizer if leaf.is_array}
+    with_more = {leaf.item for leaf in set(save.leaves) - set(optimizer)}
+    # Shapes are recorded only inside the stores. Adam's two moments are each as large as their weight.
+    stored = sum(file.stat().st_size for item in save.trees for file in (path / item).rglob("*"))
+    share = len(weights) / max(1, sum(leaf.is_array for leaf in save.leaves))
     return Inspection(
         format=NAME,
         has_weights=bool(weights),
-        has_tensors=bool(names),
-        has_optimizer=len(weights) < len(names),
-        digests=(digests(dict.fromkeys(weights, ()))[0], 0),
-        not_averaged=NOT_AVERAGED,
+        has_tensors=bool(save.leaves),
+        has_optimizer=bool(with_state),
+        weights_bytes=int(stored * share),
+        digests=(digests({leaf.name: () for leaf in weights})[0], 0),
+        not_averaged=missing,
+        lacks_extra=bool(missing),
+        output="export",
+        optimizer_files=tuple(sorted(with_state - with_more - {""})) if weights else (),
+        optimizer_inside=not missing and bool(with_state & with_more),
     )
 
 
-def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> NoReturn:
-    raise UnsupportedError(NOT_AVERAGED)
+def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> TensorSource:
+    extras.require("orbax")
+    from ckptd.formats.orbax.source import OrbaxSource
+
+    return OrbaxSource(OrbaxSave(path), weights_key, stack)
 
 
-def _read(path: Path, kind: type[T]) -> T:
-    require_size(path, 1)
-    with InputFile(path, may_change=True) as file:
-        limits.enforce(file.size, limits.MAX_HEADER_BYTES, f"the size of its {path.name}")
-        data = file.read(0, file.size)
-    try:
-        return msgspec.json.decode(data, type=kind)
-    except msgspec.DecodeError:
-        raise CutShortError(f"its {path.name} is cut short or damaged") from None
+def slim(path: Path, out: Path, weights_key: Sequence[str], slim_file: SlimFile) -> list[Path]:
+    extras.require("orbax")
+    from ckptd.formats.orbax.slimming import write_slim
 
-
-def _trees(path: Path, record: _Record) -> dict[str, Path]:
-    """The directories that hold arrays, by their item's name."""
-    if (path / ORBAX_TREE).exists() or isinstance(record.item_handlers, str):
-        return {"": path}
-    handlers = record.item_handlers or {}
-    for item, handler in handlers.items():
-        if _TREE_HANDLER.search(handler) and not (is_file_name(item) and (path / item).is_dir()):
-            raise CutShortError(f"its item {printable(item)} is missing")
-    return {
-        item: path / item
-        for item in os.listdir(path)
-        if _TREE_HANDLER.search(handlers.get(item, "")) or (path / item / ORBAX_TREE).exists()
-    }
-
-
-def _names_in(directory: Path) -> list[str]:
-    """The leaves of one tree, once its stores are seen to be there."""
-    tree = _read(directory / ORBAX_TREE, _Tree)
-    if tree.use_ocdbt:
-        for store in (directory, *directory.glob("ocdbt.process_*")):
-            require_size(store / _MANIFEST, 12)
-            with InputFile(store / _MANIFEST, may_change=True) as file:
-                # A manifest gives its own length after four bytes of magic.
-                require_size(file.path, int.from_bytes(file.read(4, 8), "little"))
-        data = list(directory.glob("**/d/*"))
-        if tree.tree_metadata and not data:
-            raise CutShortError("the data of its arrays is missing")
-        for path in data:
-            require_size(path, 1)
-    return list(tree.tree_metadata)
+    return write_slim(OrbaxSave(path), out, weights_key)

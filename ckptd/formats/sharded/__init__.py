@@ -6,7 +6,9 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path, PurePath
 
-from ckptd.formats import deepspeed, pytorch, safetensors
+from msgspec.structs import replace
+
+from ckptd.formats import dcp, deepspeed, pytorch, safetensors
 from ckptd.formats.detection import detect, inspect_among
 from ckptd.formats.files import require_size
 from ckptd.formats.limits import CutShortError
@@ -117,20 +119,37 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         if (found := inspect_among(path / file, FILE_FORMATS)) and found.state is State.INCOMPLETE:
             raise CutShortError(f"{printable(file)}: {found.problem}")
     not_averaged = next((each.not_averaged for each in shards if each.not_averaged), "")
-    if not_averaged and detect(path, [deepspeed]):
-        not_averaged = deepspeed.inspect(path, weights_key).not_averaged
-    return Inspection(
+    optimizers = [] if not_averaged else [*layout.optimizers, *_rank_optimizers(layout)]
+    whole = Inspection(
         format=NAME,
         has_weights=not layout.holds_checkpoints,
         has_tensors=True,
-        has_optimizer=bool(layout.optimizers or layout.rank_state),
+        has_optimizer=bool(optimizers or layout.optimizers),
         weights_bytes=sum(each.weights_bytes for each in shards),
         digests=(sum(each.digests[0] for each in shards), sum(each.digests[1] for each in shards)),
         not_averaged=not_averaged,
         has_roles=any(each.has_roles for each in shards),
         weight_files=tuple(map(str, {*files, *layout.stamped})),
-        optimizer_files=tuple(map(str, layout.optimizers)),
+        optimizer_files=tuple(map(str, optimizers)),
     )
+    if not_averaged and detect(path, [deepspeed]):
+        ranks = deepspeed.inspect(path, weights_key)
+        return replace(ranks, has_weights=whole.has_weights, weight_files=whole.weight_files)
+    return whole
+
+
+def _rank_optimizers(layout: ModelFiles) -> Iterator[PurePath]:
+    """The ranks' optimizer state beside a consolidated model. Raises `CutShortError` for a missing rank."""
+    for name in layout.rank_state:
+        path = layout.root / name
+        known = detect(path, [deepspeed, dcp]) if path.is_dir() else None
+        # The weights are in the model's file too, so even ZeRO-3's files may go, and may have gone.
+        files = deepspeed.optimizer_files(path) if known is deepspeed else []
+        if known is dcp or files:
+            found = inspect_among(path, [deepspeed, dcp])
+            if found and found.state is State.INCOMPLETE:
+                raise CutShortError(f"{printable(name)}: {found.problem}")
+        yield from [name] if name.name.startswith("optimizer") else (name / file.name for file in files)
 
 
 def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> TensorSource:
