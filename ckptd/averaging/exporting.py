@@ -155,14 +155,21 @@ def _untied(
     names: Mapping[str, str], tensors: Mapping[str, Tensor], config: Mapping[str, Any]
 ) -> dict[str, str]:
     """Transformers stores a tied weight once, under its first name, and ties it again on loading."""
+    head = next((name for name, own in names.items() if own == "lm_head.weight"), None)
+    # A config that is silent about it comes from a release in which tying was the default.
+    is_tied = config.get("tie_word_embeddings", "model_type" in config or None)
     first_names: dict[Tensor, str] = {}
-    for name in sorted(names, key=lambda name: names[name] == "lm_head.weight"):
+    for name in sorted(names, key=lambda name: name == head):
         first_names.setdefault(tensors[name], name)
-    kept = {name: own for name, own in names.items() if first_names[tensors[name]] == name}
+    # Against its config, a head would not be tied again, and would be loaded with random values.
+    kept = {
+        name: own
+        for name, own in names.items()
+        if first_names[tensors[name]] == name or (name == head and is_tied is False)
+    }
     # Sharded checkpoints store a tied weight twice.
-    head = next((name for name, own in kept.items() if own == "lm_head.weight"), None)
-    is_tied = head and config.get("tie_word_embeddings")
-    if head and is_tied and any(name != head and are_equal(tensors[name], tensors[head]) for name in kept):
+    others = (tensors[name] for name in kept if name != head)
+    if is_tied and head and head in kept and any(are_equal(other, tensors[head]) for other in others):
         del kept[head]
     return kept
 

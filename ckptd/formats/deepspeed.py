@@ -80,14 +80,15 @@ class _Save:
             name: _shape(size) for name, size in (self.first.tree.get("frozen_param_shapes") or {}).items()
         }
 
-    def weights_bytes(self) -> int:
-        masters = {name: shape for group in self.shapes for name, shape in group.items() if self.optimizers}
+    def weights(self) -> dict[str, Tensor]:
+        """The type and the shape of each. Under ZeRO-3 the module's own tensors are empty."""
+        trained = {name: shape for group in self.shapes for name, shape in group.items() if self.optimizers}
+        described = {name: Tensor(dtype="float32", shape=shape) for name, shape in trained.items()}
         shared = self.first.tree.get("shared_params") or {}
-        size = 4 * sum(map(math.prod, masters.values()))
-        for name in self.module.keys() - masters.keys() - shared.keys():
-            tensor = self.first.tensor(self.module[name])
-            size += math.prod(self.frozen.get(name, tensor.shape)) * ITEM_SIZE[tensor.dtype]
-        return size
+        for name in self.module.keys() - trained.keys() - shared.keys():
+            own = self.first.tensor(self.module[name])
+            described[name] = Tensor(dtype=own.dtype, shape=self.frozen.get(name, own.shape))
+        return described
 
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
@@ -107,13 +108,12 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     try:
         with ExitStack() as stack, known_layout():
             save = _Save(files, stack)
-            is_inside = bool(save.first.tree.get("optimizer"))
+            weights, is_inside = save.weights(), bool(save.first.tree.get("optimizer"))
             return replace(
                 found,
                 has_optimizer=found.has_optimizer or is_inside,
-                weights_bytes=save.weights_bytes(),
-                # Under ZeRO-3 the module's tensors do not have their shapes.
-                digests=(digests(dict.fromkeys(save.module, ()))[0], 0),
+                weights_bytes=sum(tensor.nbytes for tensor in weights.values()),
+                digests=digests({name: tensor.shape for name, tensor in weights.items()}),
                 optimizer_files=tuple(
                     str(file.relative_to(path)) for file in optimizers if not save.is_stage_3
                 ),

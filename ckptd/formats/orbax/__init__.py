@@ -26,7 +26,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     weights, optimizer = save.weights(weights_key), save.optimizer(weights_key)
     with_state = {leaf.item for leaf in optimizer if leaf.is_array}
     with_more = {leaf.item for leaf in set(save.leaves) - set(optimizer)}
-    # Shapes are recorded only inside the stores. Adam's two moments are each as large as their weight.
+    # Shapes are recorded only inside the stores, so the size is a guess. A moment is as large as its weight.
     stored = sum(file.stat().st_size for item in save.trees for file in (path / item).rglob("*"))
     share = len(weights) / max(1, sum(leaf.is_array for leaf in save.leaves))
     return Inspection(
@@ -35,7 +35,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         has_tensors=bool(save.leaves),
         has_optimizer=bool(with_state),
         weights_bytes=int(stored * share),
-        digests=(digests({leaf.name: () for leaf in weights})[0], 0),
+        digests=digests({leaf.name: () for leaf in weights}),
         not_averaged=missing,
         lacks_extra=bool(missing),
         output="export",
