@@ -33,7 +33,7 @@ def is_run(path: Path, run_expected: bool) -> bool:
 
     A finished Transformers run is both: its final model lies beside its checkpoints.
     """
-    return path.is_dir() and (run_expected or formats.inspect(path) is None) and _known([path])[0] is None
+    return path.is_dir() and (run_expected or formats.format_of(path) is None) and _known([path])[0] is None
 
 
 def _known(

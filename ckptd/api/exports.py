@@ -1,13 +1,20 @@
 """`ckptd.export`: one checkpoint as plain safetensors."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ckptd import formats
 from ckptd.api import average_inputs, picks
 from ckptd.api.averages import average
 from ckptd.api.runs import PathLike
+from ckptd.discovery.layout import numbered_directory
+from ckptd.formats.ranks import has_rank_file
 from ckptd.model.errors import UsageError
 from ckptd.model.run import ExportType
+
+# A directory with more sharded directories than this is a run.
+_MAX_PARTS = 4
 
 
 def export(
@@ -31,7 +38,7 @@ def export(
     """
     path = picks.best(checkpoint, best, series=series, config=config) if best else Path(checkpoint)
     if average_inputs.is_run(average_inputs.resolved(path), run_expected=False):
-        raise UsageError(f"{path} is not a checkpoint. If it is a run, add --best METRIC")
+        path = _only_model_in(path)
     return average(
         [path],
         out,
@@ -44,3 +51,13 @@ def export(
         progress=progress,
         force=force,
     )
+
+
+def _only_model_in(directory: Path) -> Path:
+    """A save that belongs to no series, such as one `save_state` of Accelerate's, keeps its shards one down."""
+    inner = [path for path in directory.iterdir() if path.is_dir() and has_rank_file(os.listdir(path))]
+    models = [path for path in inner[:_MAX_PARTS] if (found := formats.inspect(path)) and found.has_weights]
+    families = [numbered_directory(path.name, ()) for path in inner]
+    if len(models) != 1 or len(inner) > _MAX_PARTS or any(each and each.says_progress for each in families):
+        raise UsageError(f"{directory} is not a checkpoint. If it is a run, add --best METRIC")
+    return models[0]

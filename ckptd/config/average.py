@@ -118,7 +118,9 @@ class Average(Table):
         one_file = name.lower().endswith(".safetensors")
         is_usual = output != "native" and not self._wants_native
         if self.format == "safetensors" or self.dtype or (one_file and not is_safetensors) or is_usual:
-            return Export(one_file=one_file, dtype=self.dtype, max_shard_size=self.max_shard_size)
+            # The default average is built without validation, so its size is still text.
+            sizes = {key: getattr(self, key) for key in {"max_shard_size"} & self.model_fields_set}
+            return Export(one_file=one_file, dtype=self.dtype, **sizes)
         return None
 
     def refusal(self, output: Output) -> str:

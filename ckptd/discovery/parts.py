@@ -18,6 +18,8 @@ from ckptd.model.run import State
 # A part is usual if half of this many recent saves have it.
 RECENT_SAVES = 4
 _FINISHED = re.compile(r"(?:.*[._])?(?:done|success|completed?|finished)(?:\.txt)?", re.IGNORECASE)
+# A store such as Orbax's names its files at random, and has no fixed number of them.
+_HASHED = re.compile(r"/[0-9a-f]{32,}$")
 
 # The size of each file by its name, for each kind. A number in a name may be the step or count shards, so the
 # names that differ only in numbers are of one kind.
@@ -30,7 +32,7 @@ def _kind_of(name: str) -> str:
     is_part = (
         name.endswith((*TENSOR_SUFFIXES, "meta")) or names_training_state(name) or _FINISHED.fullmatch(name)
     )
-    return without_numbers(name) if is_part and not is_output(name) else ""
+    return without_numbers(name) if is_part and not (is_output(name) or _HASHED.search(name)) else ""
 
 
 @lru_cache(maxsize=4096)

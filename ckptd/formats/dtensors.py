@@ -1,14 +1,16 @@
-"""A directory with one file of DTensors for each rank, as verl saves a model under FSDP2."""
+"""A directory with one file of DTensors for each rank, as verl and other loops save a model under FSDP2."""
 
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.files import InputFile
 from ckptd.formats.inert import Global, InertObject
 from ckptd.formats.joined import JoinedSource, RankFile, known_layout, not_averaged, require_whole
 from ckptd.formats.limits import CutShortError
@@ -23,28 +25,78 @@ from ckptd.model.errors import UnsupportedError
 
 NAME = "dtensors"
 
+_RANK_FILE = re.compile(r"(.*rank[-_]?)(\d{1,6})((?:\D.*)?\.(?:pt|pth|bin))", re.DOTALL)
+_WORLD_SIZE = re.compile(r"world_size_(\d{1,6})_")
+# A pickle names the class with its first DTensor.
+_HEAD_BYTES = 1 << 16
+
+# The names of the files that differ only in the rank, by rank.
+_Family = dict[int, str]
+
+
+def _families(entries: Iterable[str]) -> list[_Family]:
+    families: dict[tuple[str, str], _Family] = {}
+    for match in filter(None, map(_RANK_FILE.fullmatch, sorted(entries))):
+        families.setdefault((match[1], match[3]), {})[int(match[2])] = match[0]
+    return list(families.values())
+
+
+def _is_optimizer(family: _Family) -> bool:
+    return "optim" in family[min(family)] and "model" not in family[min(family)]
+
+
+def _model_family(path: Path, entries: Collection[str]) -> _Family | None:
+    """verl's by their name, and others by what they hold. Several such families are several saves."""
+    if verl := _families(name for name in entries if has_rank_file([name], "verl")):
+        return max(verl, key=_stated_ranks)
+    others = (family for family in _families(entries) if not _is_optimizer(family))
+    found = list(islice((each for each in others if _holds_dtensors(path / each[min(each)])), 2))
+    return found[0] if len(found) == 1 else None
+
+
+def _holds_dtensors(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with InputFile(path, may_change=True) as file:
+        return b"\nDTensor\n" in file.read(0, min(file.size, _HEAD_BYTES))
+
+
+def _stated_ranks(family: _Family) -> int:
+    stated = _WORLD_SIZE.search(family[min(family)])
+    return int(stated[1]) if stated else 0
+
 
 def claims(probe: Probe) -> bool:
-    return has_rank_file(probe.entries or (), "verl")
+    return probe.entries is not None and _model_family(probe.path, probe.entries) is not None
 
 
-def _by_rank(path: Path, kind: str) -> list[str]:
-    """The files of the "model" or of the "optim". A save may have none of the second kind."""
-    names = set(os.listdir(path))
-    world = max(int(re.findall(r"\d+", name)[0]) for name in names if has_rank_file([name], "verl"))
-    wanted = [f"{kind}_world_size_{world}_rank_{rank}.pt" for rank in range(world)]
-    if kind == "optim" and names.isdisjoint(wanted):
-        return []
-    for rank, name in enumerate(wanted):
-        if name not in names:
-            owner = "model" if kind == "model" else "optimizer"
-            raise CutShortError(f"the {owner}'s file of rank {rank} of {world} is missing")
-    return wanted
+def _by_rank(path: Path) -> tuple[list[str], list[str]]:
+    """The files of the model, and those of its optimizers, of which there may be none."""
+    entries = os.listdir(path)
+    model = _model_family(path, entries) or {0: ""}
+    ranks = _stated_ranks(model) or max(max(model) + 1, _ranks_in_mesh(path / model[min(model)]))
+    optimizers = [
+        each for each in _families(entries) if _is_optimizer(each) and _stated_ranks(each) in (0, ranks)
+    ]
+    for family in (model, *optimizers):
+        if (rank := next((rank for rank in range(ranks) if rank not in family), None)) is not None:
+            owner = "model" if family is model else "optimizer"
+            raise CutShortError(f"the {owner}'s file of rank {rank} of {ranks} is missing")
+    return [model[rank] for rank in range(ranks)], [
+        each[rank] for each in optimizers for rank in range(ranks)
+    ]
+
+
+def _ranks_in_mesh(path: Path) -> int:
+    with ExitStack() as stack, suppress(UnsupportedError), known_layout():
+        records = _tensor_records(RankFile(path, stack))
+        return max(split.ranks for name, record in records if (split := _split_of(name, record)))
+    return 0
 
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     """Only the first rank's pickle is read, since there may be thousands."""
-    names, optimizers = _by_rank(path, "model"), _by_rank(path, "optim")
+    names, optimizers = _by_rank(path)
     require_whole(path / name for name in (*names, *optimizers))
     shapes: dict[str, Shape] = {}
     size, problem = 0, ""
@@ -77,7 +129,7 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Joi
     saves: dict[str, list[tuple[Tensor, _Split | None]]] = {}
     first_names: dict[str, str] = {}
     with known_layout():
-        for name in _by_rank(path, "model"):
+        for name in _by_rank(path)[0]:
             files.append(file := RankFile(path / name, stack))
             by_id: dict[int, str] = {}
             for key, record in _tensor_records(file):
@@ -90,11 +142,24 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Joi
 
 def _tensor_records(file: RankFile) -> Iterator[tuple[str, InertObject]]:
     """Whatever else holds tensors is refused, since the model would be exported without them."""
-    for name, record in file.tree.items():
+    model = file.tree
+    if not any(map(is_tensor, model.values())):
+        # The state dict is under a key, beside the optimizer's and the step.
+        inner = [
+            each for each in model.values() if isinstance(each, dict) and any(map(_is_dtensor, each.values()))
+        ]
+        if len(inner) > 1:
+            raise not_averaged("they hold several models")
+        model = inner[0] if inner else model
+    for name, record in model.items():
         if is_tensor(record):
             yield name, record
         elif not name.endswith("_extra_state") and TensorIndex({name: record}).weights:
             raise not_averaged(f"{name!r} holds tensors in another form than a DTensor's")
+
+
+def _is_dtensor(value: Any) -> bool:
+    return is_tensor(value) and _split_of("", value) is not None
 
 
 class _Split:
@@ -103,6 +168,8 @@ class _Split:
     def __init__(self, shape: Shape, spec: dict[str, Any]) -> None:
         self.shape = tuple(map(int, shape))
         self.coordinate = tuple(map(int, spec["mesh"].state["_coordinate_on_dim"]))
+        mesh = spec["mesh"].state
+        self.ranks = len(mesh.get("_flatten_rank_map") or mesh.get("_flatten_mesh_list") or ())
         self.placements = [(each.name, each.state) for each in spec["placements"]]
 
 

@@ -59,6 +59,12 @@ _PARTS[b"value"] = (
 _ENTRY = re.compile(rb"r....(?:\((?:%(get)b%(value)b){2,8}u|%(get)b%(value)bs)" % _PARTS, re.DOTALL)
 _ENTRIES = re.compile(rb"(?:%b%b\}){8,1000}" % (_ENTRY.pattern, _PARTS[b"int"]), re.DOTALL)
 
+# A distributed checkpoint's metadata has three small dataclasses for each chunk. `_RECORD` matches one, from
+# after its NEWOBJ to its BUILD. A field holds a `torch.Size`, an earlier value or a constant.
+_PARTS[b"size"] = rb"%(get)b(?:%(int)b{1,3}[\x85-\x87]|\(%(int)b{4,8}t)\x94\x85\x94R\x94" % _PARTS
+_FIELD = re.compile(rb"(%(get)b)(?:(%(size)b)|(%(get)b)|(%(int)b|\x8a\x05.{5}|N))" % _PARTS, re.DOTALL)
+_RECORD = re.compile(rb"\x94\}\x94\(((?>%b){2,8})ub" % _FIELD.pattern, re.DOTALL)
+
 
 def loads(data: bytes) -> Any:
     """The value of the pickle at the start of `data`."""
@@ -186,6 +192,11 @@ class _Machine:
                     push({})
                 elif code == 117:  # SETITEMS
                     self._set_items(self._marked())
+                elif code == 129:  # NEWOBJ
+                    args = _arguments(pop())
+                    stack[-1] = InertObject("new", stack[-1], args)
+                    if (found := _RECORD.match(data, at)) and self._record(found[1]):
+                        at = found.end()
                 elif code == 46:  # STOP
                     return pop(), at
                 else:
@@ -228,6 +239,43 @@ class _Machine:
         references.append(reference)
         return True
 
+    def _record(self, fields: bytes) -> bool:
+        """Do in one step what the opcodes of `_RECORD` do. False if they must be taken one by one."""
+        memo, record = self.memo, self.stack[-1]
+        state: dict[str, Any] = {}
+        made = [record, state]
+        try:
+            for name, size, earlier, constant in _FIELD.findall(fields):
+                if size:
+                    made += self.constants.get((size,)) or self._size(size)
+                    value = made[-1]
+                elif earlier:
+                    value = memo[int.from_bytes(earlier[1:], "little")]
+                elif constant == b"N":
+                    value = None
+                else:
+                    digits = constant[2:] if constant[0] == 0x8A else constant[1:]
+                    value = int.from_bytes(digits, "little", signed=len(digits) > 2)
+                key = memo[int.from_bytes(name[1:], "little")]
+                if type(key) is not str or len(key) > limits.MAX_NAME_LENGTH or value is _UNSET:
+                    return False
+                state[key] = value
+        except LookupError:  # it refers to a part of itself
+            return False
+        record.state = state
+        memo += made
+        if len(memo) > 4 * limits.MAX_PICKLE_OPCODES:
+            raise LimitError("the number of values in its pickle", 4 * limits.MAX_PICKLE_OPCODES)
+        return True
+
+    def _size(self, opcodes: bytes) -> tuple[Any, ...]:
+        """The three values that the opcodes of a size put in the memo. Equal sizes share them."""
+        machine = _Machine(opcodes[:-5] + b"\x86.")
+        machine.memo = self.memo
+        maker, numbers = machine.run(0, [])[0]
+        self.constants[opcodes,] = made = (numbers, (numbers,), self._call(maker, (numbers,)))
+        return made
+
     def _skip_entries(self, at: int, skipped: list[int]) -> int:
         """Returns where to go on. The entry there is read as usual, but loses its number."""
         found = _ENTRIES.match(self.data, at)
@@ -250,8 +298,6 @@ class _Machine:
                 stack.append(self._global(stack.pop(-2), stack.pop()))
             case "BUILD":
                 self._build(stack.pop(), stack[-1])
-            case "NEWOBJ":
-                stack.append(InertObject("new", stack.pop(-2), _arguments(stack.pop())))
             case "NEWOBJ_EX":
                 stack.append(InertObject("new_ex", stack.pop(-3), (stack.pop(-2), stack.pop())))
             case "TUPLE3":

@@ -45,6 +45,8 @@ def main(rank, directory):
         state["parallel.weight"] = layer.state_dict()["weight"]
         (actor := directory / f"verl/global_step_{seed}/actor").mkdir(parents=True, exist_ok=True)
         torch.save(state, actor / f"model_world_size_{RANKS}_rank_{rank}.pt")
+        (own := directory / f"own/step_{seed}").mkdir(parents=True, exist_ok=True)
+        torch.save({"step": seed, "model": state}, own / f"state_rank{rank:02}.pt")
         dcp.save({"model": state}, checkpoint_id=directory / f"dcp/step_{seed}")
         dcp.save({"model": state}, checkpoint_id=directory / f"apart/step_{seed}", use_collectives=False)
         writer = dcp.HuggingFaceStorageWriter(str(directory / f"hf/step_{seed}"), save_distributed=True)

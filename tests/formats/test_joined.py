@@ -21,7 +21,13 @@ from tests.averaging.saving import flip_a_bit_of
 from tests.formats import saving_ranks
 from tests.inprocess import reconcile
 
-SAVES = {"verl": "global_step_{}/actor", "dcp": "step_{}", "apart": "step_{}", "hf": "step_{}"}
+SAVES = {
+    "verl": "global_step_{}/actor",
+    "dcp": "step_{}",
+    "apart": "step_{}",
+    "hf": "step_{}",
+    "own": "step_{}",
+}
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +62,7 @@ def test_uneven_shards_replicas_and_meshes_export_whole(saved, tmp_path, layout)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["verl", "hf"])
+@pytest.mark.parametrize("layout", ["verl", "hf", "own", "apart"])
 def test_the_daemon_averages_them_into_safetensors(saved, tmp_path, layout):
     run = shutil.copytree(saved / layout, tmp_path / "run")
     reconcile(run, "")
@@ -76,9 +82,16 @@ def test_a_missing_rank_is_named(saved, tmp_path, layout, file):
 
 
 @pytest.mark.slow
+def test_the_mesh_shows_that_the_last_rank_is_missing(saved, tmp_path):
+    path = shutil.copytree(saved / "own/step_1", tmp_path / "save")
+    (path / "state_rank03.pt").unlink()
+    assert formats.inspect(path).problem == "the model's file of rank 3 of 4 is missing"
+
+
+@pytest.mark.slow
 def test_a_save_without_collectives_is_whole_once_every_rank_has_written(saved, tmp_path):
     path = shutil.copytree(saved / "apart/step_1", tmp_path / "save")
-    out = ckptd.average([path, saved / "dcp/step_1", path], tmp_path / "out")
+    out = ckptd.average([path, saved / "dcp/step_1", path], tmp_path / "out", format="native")
     assert_same(load_file(ckptd.export(out, tmp_path / "out.safetensors")), saving_ranks.whole(1))
     for name in ("__3.metadata", "__3_0.distcp"):
         (path / name).unlink()

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from ckptd.formats import limits, unpickle
 from ckptd.formats.dtypes import ITEM_SIZE
@@ -142,16 +142,24 @@ def _merge(state: Any, other: Any) -> None:
 def _items(described: Any, stored: Any) -> dict[str, SavedItem]:
     limits.enforce(len(described), limits.MAX_TENSORS, "the number of its tensors")
     places = {}
+    # Most chunks share the record of a size with others.
+    known: dict[int, Shape] = {}
+
+    def size_of(record: Any) -> Shape:
+        if id(record) not in known:
+            known[id(record)] = _size(record)
+        return known[id(record)]
+
     for index, info in stored.items():
         offset = index.state.get("offset")
         start, length = _numbers((info.state["offset"], info.state["length"]))
-        key = _text(index.state["fqn"]), None if offset is None else _size(offset)
-        places[key] = SavedChunk(_text(info.state["relative_path"]), start, length)
+        key = _text(index.state["fqn"]), None if offset is None else size_of(offset)
+        places[key] = _text(info.state["relative_path"]), start, length
     items = {}
     left = MAX_CHUNKS
     for name, entry in described.items():
         if entry.name == "BytesStorageMetadata":
-            items[_text(name)] = SavedItem(None, (), (places[name, None],))
+            items[_text(name)] = SavedItem(None, (), (SavedChunk(*places[name, None]),))
             continue
         properties = entry.state["properties"].state
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
@@ -161,10 +169,10 @@ def _items(described: Any, stored: Any) -> dict[str, SavedItem]:
             raise LimitError("the number of its chunks", MAX_CHUNKS)
         chunks = {}
         for chunk in entry.state["chunks"]:
-            offsets, sizes = _size(chunk.state["offsets"]), _size(chunk.state["sizes"])
+            offsets, sizes = size_of(chunk.state["offsets"]), size_of(chunk.state["sizes"])
             # A rank that got no part of a tensor saves an empty chunk, at the place of another.
-            if math.prod(sizes):
-                chunks[offsets] = structs.replace(places[_text(name), offsets], offsets=offsets, sizes=sizes)
+            if 0 not in sizes:
+                chunks[offsets] = SavedChunk(*places[_text(name), offsets], offsets, sizes)
         shape = _size(entry.state["size"])
         items[_text(name)] = SavedItem(_text(dtype.name), shape, tuple(chunks[at] for at in sorted(chunks)))
     return items
