@@ -54,7 +54,7 @@ def export(
 
 
 def _only_model_in(directory: Path) -> Path:
-    """A save that belongs to no series, such as one `save_state` of Accelerate's, keeps its shards one down."""
+    """The shards inside a save that belongs to no series, such as one `save_state` of Accelerate's."""
     inner = [path for path in directory.iterdir() if path.is_dir() and has_rank_file(os.listdir(path))]
     models = [path for path in inner[:_MAX_PARTS] if (found := formats.inspect(path)) and found.has_weights]
     families = [numbered_directory(path.name, ()) for path in inner]
