@@ -181,6 +181,7 @@ def _inspect_directory(
     # Beside weights that cannot be read, an optimizer's files may hold the only whole copy of them.
     if any(found[name].not_averaged for name in models):
         optimizers = []
+    directories = [name for name in models if name in shared]
     models = [name for name in models if name in weights_key] or models
     inspection = replace(found[models[0]], optimizer_files=tuple(sorted(optimizers)))
     # No trainer would resume from an average of one part, so a model that can be served is of more use.
@@ -201,7 +202,7 @@ def _inspect_directory(
         if numbered and not are_shards and not has_rank_file([inside(file) for file in files]):
             problem = f"{listed(top, 3)} may be several saves or parts of one"
             inspection = replace(inspection, state=State.UNREADABLE, problem=problem)
-    return inspection, [models[0], *(name for name in models[1:] if name in shared)], weights
+    return inspection, [models[0], *(name for name in directories if name != models[0])], weights
 
 
 def _fingerprint(run: Path, files: Sequence[File]) -> str:

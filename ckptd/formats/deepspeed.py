@@ -85,8 +85,9 @@ class _Save:
         trained = {name: shape for group in self.shapes for name, shape in group.items() if self.optimizers}
         described = {name: Tensor(dtype="float32", shape=shape) for name, shape in trained.items()}
         shared = self.first.tree.get("shared_params") or {}
-        for name in self.module.keys() - trained.keys() - shared.keys():
-            own = self.first.tensor(self.module[name])
+        # Without ZeRO, only their common storage shows that two names are shared.
+        rest = (name for name in reversed(self.module) if name not in trained and name not in shared)
+        for own, name in {self.first.tensor(self.module[name]): name for name in rest}.items():
             described[name] = Tensor(dtype=own.dtype, shape=self.frozen.get(name, own.shape))
         return described
 

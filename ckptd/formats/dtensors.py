@@ -131,10 +131,12 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Joi
     with known_layout():
         for name in _by_rank(path)[0]:
             files.append(file := RankFile(path / name, stack))
-            by_id: dict[int, str] = {}
+            by_part: dict[Tensor, str] = {}
             for key, record in _tensor_records(file):
-                first_names[key] = by_id.setdefault(id(record), key)
-                saves.setdefault(key, []).append((file.tensor(record), _split_of(key, record)))
+                part = file.tensor(record)
+                # The first rank shows which names are tied, since a later one's parts may be empty.
+                first_names.setdefault(key, by_part.setdefault(part, key))
+                saves.setdefault(key, []).append((part, _split_of(key, record)))
             file.forget_tree()
         tensors = {name: _joined(name, parts, len(files)) for name, parts in saves.items()}
     return JoinedSource({name: tensors[first_names[name]] for name in tensors}, stack, files)

@@ -12,7 +12,7 @@ from ckptd.formats.files import Blob, InputFile
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.protocol import Values
 from ckptd.formats.pytorch import open_container
-from ckptd.formats.pytorch.views import views_of
+from ckptd.formats.pytorch.views import TensorView, views_of
 from ckptd.formats.reopened import open_rank_file
 from ckptd.formats.tensors import StoredTensor, Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
@@ -31,6 +31,8 @@ class RankFile:
         self.tree = self._container.tree
         # Where the bytes of each storage are from which a tensor was taken.
         self._taken: dict[str, tuple[Blob, int]] = {}
+        # Tied names share one tensor.
+        self._by_view: dict[TensorView, Tensor] = {}
         self.checked: list[CheckedStorage] = []
 
     def tensor(self, record: Any) -> Tensor:
@@ -47,13 +49,15 @@ class RankFile:
             self._taken[view.key] = blob, offset
         blob, offset = self._taken[view.key]
         strides = None if view.order == () else view.strides
-        return StoredTensor(
+        tensor = StoredTensor(
             dtype=view.dtype, shape=view.shape, blob=blob, offset=offset + view.start, strides=strides
         )
+        return self._by_view.setdefault(view, tensor) if view.count else tensor
 
     def forget_tree(self) -> None:
         """A pickle's tree is large, and the trees of all ranks together may be too large."""
         self.tree = self._container.tree = None
+        self._by_view.clear()
 
     def rest(self) -> Iterator[tuple[str, Tensor]]:
         """The storages from which no tensor was taken, each as a flat tensor."""
