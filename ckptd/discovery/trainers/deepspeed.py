@@ -11,6 +11,8 @@ class DeepSpeed(RankTrainer):
     # Its format says for itself which saves can be averaged.
     not_averaged = ""
     pointer = "latest"
+    # It copies these scripts into each run, and their help names `global_step1` as an example.
+    indexes = ("zero_to_fp32.py", "zero_to_torch.py")
 
     def marks(self, name: str, entries: Collection[str]) -> bool:
         # Under Lightning each save is a whole DeepSpeed directory, with the one tag "checkpoint".

@@ -22,7 +22,7 @@ def write_slim(save: OrbaxSave, out: Path, weights_key: Sequence[str]) -> list[P
             _copy_without({leaf.stored_name for leaf in dropped}, old, new, tree)
             replaced += [old / "d", old / "manifest.ocdbt", *old.glob("ocdbt.process_*")]
         else:
-            replaced += [old / leaf.stored_name for leaf in dropped]
+            replaced += [old / leaf.stored_name for leaf in dropped if leaf.is_array]
     return replaced
 
 
