@@ -133,7 +133,7 @@ def _pending(situation: Situation, metric: Metric, averages: Sequence[Planned], 
         for each in evaluations.unevaluated(situation, checked):
             return f"evaluate has not scored {each.name} yet"
     for planned in averages:
-        output = situation.context.outputs.get(planned.plan.output)
-        if planned.job or planned.unverified or planned.wake_at or (output and not output.manifest.metrics):
+        is_unscored = any(evaluations.of_averages(situation, [planned]))
+        if planned.job or planned.unverified or planned.wake_at or is_unscored:
             return f"its average {planned.plan.name} has not been made and scored yet"
     return ""
