@@ -25,7 +25,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.text import counted, listed, short, size_text
 from ckptd.policy import curves, evaluations
-from ckptd.policy.averages import output_directory, recipe_of
+from ckptd.policy.averages import export_of, output_directory, recipe_of
 from ckptd.policy.commands import with_records
 from ckptd.policy.health import checked_series
 from ckptd.policy.selection import select
@@ -226,10 +226,11 @@ class RunEvaluation:
     def _average_result(
         self, series: Series, average: Average, inputs: Sequence[Checkpoint], subject: Subject
     ) -> dict[str, float]:
+        export = export_of(series, average)
         maker = AverageMaker(
             [Candidate(self._run.locate(each.source), each.identity, each.step, {}) for each in inputs],
-            self._scratch / f"{average.title}{series.suffix}",
-            recipe_of(average, None),
+            self._scratch / (average.title if export else average.title + series.suffix),
+            recipe_of(average, export),
             self._scorer,
             weights_key=self._survey.policy.weights_key,
             threads=_THREADS,

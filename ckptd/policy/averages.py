@@ -66,11 +66,11 @@ def _output(run: Run, series: Series, average: Average, policy: Policy, context:
     several = sum(not each.superseded for each in run.series) > 1
     name = f"{series.label}.{average.title}" if several else average.title
     directory = output_directory(run.home, context.relative, average.output_dir or policy.output_dir)
-    is_named = name.endswith(series.suffix) or _export(series, average)
+    is_named = name.endswith(series.suffix) or export_of(series, average)
     return directory / (name if is_named else name + series.suffix)
 
 
-def _export(series: Series, average: Average) -> Export | None:
+def export_of(series: Series, average: Average) -> Export | None:
     return average.export(average.title, series.suffix == ".safetensors", series.output)
 
 
@@ -88,7 +88,7 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
     output = _output(run, series, average, policy, context)
     published = context.outputs.get(output)
     folding, settings = _settings(average, policy)
-    if export := _export(series, average):
+    if export := export_of(series, average):
         settings = digest(settings, export.dtype, export.max_shard_size)
     accumulator = _accumulator(run, checked, average, context, folding) if average.running else None
     selection = select(checked, average, accumulator)

@@ -10,6 +10,9 @@ losses 0.9, 0.1, 0.8, 0.2 and 0.7. The 3rd was pinned, and the log deleted after
 deleted.
 
 `accumulator-2.tar.gz` has folded the files 1 to 3 under RUNNING_MEAN, and only the 3rd is left.
+
+`evaluations-1.tar.gz` has the files 1 to 3. `ckptd eval` scored them and their `last:2` with NEXT_LOSS,
+which gave 5, 4, 1, 3 and 2 in turn.
 """
 
 import os
@@ -21,6 +24,7 @@ from safetensors.torch import load_file
 
 import ckptd
 from ckptd.api import trashes
+from ckptd.api.evaluation import evaluate
 from ckptd.model.jobs import Combine
 from ckptd.store import journal
 from ckptd.store.run_directory import RunDirectory
@@ -35,6 +39,7 @@ average = [{ best = 2 }, { running = "mean" }]
 
 KEEP_TWO = 'keep = { max_save = 2, trash_for = "5000 weeks" }'
 RUNNING_MEAN = 'keep = { max_save = 1, trash_for = 0 }\naverage = [{ running = "mean" }]'
+NEXT_LOSS = ["sh", "-c", "head -1 losses; sed -i 1d losses", "{checkpoint}"]
 
 
 def unpack(name, tmp_path):
@@ -135,3 +140,10 @@ def test_an_accumulator_in_version_2_goes_on(tmp_path):
     save(run / "ckpt_9.pt", 9)
     reconcile(run, RUNNING_MEAN)
     assert (steps_in(run), weight_of(home_of(run) / "averaged/running.mean.pt")) == ([9], 3.75)
+
+
+def test_stored_evaluations_are_found_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = evaluate([unpack("evaluations-1", tmp_path)], NEXT_LOSS, average=["last:2"])
+    assert [each.metrics["val_loss"] for each in result.rows] == [5, 4, 3, 1, 2]
+    assert result.runs[0].evaluations == 0

@@ -7,7 +7,7 @@ import pytest
 from ckptd.model.jobs import EvaluateAverage
 from tests.evaluation.scoring import table_of
 from tests.inprocess import configured, reconcile
-from tests.support import home_of, make_run, manifest_of, save
+from tests.support import home_of, make_run, manifest_of, save, save_directory
 
 
 @pytest.mark.slow
@@ -65,3 +65,13 @@ def test_an_average_whose_score_is_not_finite_is_scored_once(run):
     jobs = reconcile(make_run(run, [1, 2]), config).jobs
     assert sum(isinstance(job, EvaluateAverage) for job in jobs) == 1
     assert manifest_of(home_of(run) / "averaged/last5.pt")["metrics"] == {}
+
+
+def test_an_average_that_is_a_directory_is_scored_whole_and_stays_ordinary_files(run):
+    for step in (1, 2):
+        save_directory(run, step)
+    count = ["sh", "-c", 'ls "$0"/model.safetensors "$0"/config.json | wc -l', "{checkpoint}"]
+    reconcile(run, f"evaluate = {json.dumps(count)}")
+    output = home_of(run) / "averaged/last5"
+    assert manifest_of(output)["metrics"] == {"score": 2}
+    assert {each.stat().st_nlink for each in output.iterdir()} == {1}
