@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ckptd.api.averages import average
     from ckptd.api.exports import export
+    from ckptd.api.fetching import fetch
     from ckptd.api.keeping import pin, restore, unpin
     from ckptd.api.picks import best, latest
     from ckptd.api.plans import plan
@@ -29,6 +30,7 @@ __all__ = [
     "average",
     "best",
     "export",
+    "fetch",
     "latest",
     "pin",
     "plan",
@@ -38,7 +40,7 @@ __all__ = [
 ]
 
 _HOMES = {"average": "api.averages", "best": "api.picks", "latest": "api.picks", "plan": "api.plans"}
-_HOMES |= {"export": "api.exports"}
+_HOMES |= {"export": "api.exports", "fetch": "api.fetching"}
 _HOMES |= dict.fromkeys(("top", "Top", "TopRow"), "api.ranking")
 _HOMES |= dict.fromkeys(("pin", "unpin", "restore"), "api.keeping")
 

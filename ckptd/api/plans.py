@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from ckptd.api.explanations import explanations
+from ckptd.api.mirrors import mirror_report
 from ckptd.api.runs import Found, PathLike, Surveyed, as_paths, survey_all
 from ckptd.api.scoring import published_scores
 from ckptd.config.setup import Setup, policy_flags
@@ -36,6 +37,7 @@ def plan(
     keep_every: int | None = None,
     average: str | Sequence[str] = (),
     home: Literal["inside", "beside"] | None = None,
+    mirror: PathLike | None = None,
     explain: bool = False,
 ) -> Report:
     """What `ckptd watch` would do now with the runs below `paths`. Nothing is written.
@@ -43,7 +45,7 @@ def plan(
     The keywords are the policy flags. With none and no config, each run shows the policy that its daemon
     recorded. `explain` adds how each directory was understood.
     """
-    flags = policy_flags(max_save, best_by, keep_last, keep_every, average, home)
+    flags = policy_flags(max_save, best_by, keep_last, keep_every, average, home, mirror)
     setup = Setup(as_paths(paths), config, flags)
     surveyed = survey_all(setup)
     return report(surveyed, explanations(setup, surveyed) if explain else ())
@@ -146,6 +148,7 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
         used_bytes=plan.used,
         freed_bytes=plan.freeable,
         peak_bytes=plan.peak,
+        mirror=mirror_report(plan),
         evaluations=[
             EvaluationReport(
                 model=each.subject.model, curve=name, step=each.subject.step, metrics=each.metrics

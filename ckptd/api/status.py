@@ -9,7 +9,7 @@ from ckptd.api.plans import report
 from ckptd.api.runs import Found, Surveyed
 from ckptd.api.scoring import best_of, newest_of, shown_metric
 from ckptd.api.totals import BudgetTotal, OwnerTotal, by_budget, by_owner
-from ckptd.model.report import AverageReport, RunReport
+from ckptd.model.report import AverageReport, MirrorReport, RunReport
 from ckptd.survey.surveyor import user_name
 
 
@@ -54,6 +54,7 @@ class RunStatus(Struct, frozen=True, kw_only=True):
     used_bytes: int
     trash_bytes: int
     averages: list[AverageReport]
+    mirror: MirrorReport | None
     warnings: list[str]
     errors: list[str]
     # Where it stands in its sweep, if it is in one.
@@ -92,6 +93,7 @@ def _run_status(found: Found, planned: RunReport) -> RunStatus:
         used_bytes=planned.used_bytes,
         trash_bytes=survey.plan.trash,
         averages=planned.averages,
+        mirror=planned.mirror,
         warnings=planned.warnings,
         sweep=planned.sweep,
         errors=[found.conflict] if found.conflict else [],

@@ -58,12 +58,38 @@ def find(where: PathLike, *, recover: bool = False) -> list[Trashed]:
 
 def restore(where: PathLike) -> Iterator[tuple[Trashed, str]]:
     """Yields each entry, with what went wrong if it is not back. One that fails stops no other."""
-    for (run, home), found in groupby(find(where, recover=True), lambda each: (each.run, each.home)):
+    try:
+        trashed = find(where, recover=True)
+    except CkptdError:
+        if not (results := _from_copies(where)):
+            raise
+        yield from results
+        return
+    yield from () if trashed else _from_copies(where)
+    for (run, home), found in groupby(trashed, lambda each: (each.run, each.home)):
         # A run that is gone comes back no more readable than its home is.
         run.mkdir(home.stat().st_mode & 0o7777, exist_ok=True)
         with RunDirectory(run, home) as directory, locks.editing(directory):
-            results = list(trash.restore(directory, [each.entry for each in found]))
-        yield from ((Trashed(run, home, entry), problem) for entry, problem in results)
+            restored = list(trash.restore(directory, [each.entry for each in found]))
+        yield from ((Trashed(run, home, entry), problem) for entry, problem in restored)
+
+
+def _from_copies(where: PathLike) -> list[tuple[Trashed, str]]:
+    """Restore a checkpoint, or what was removed from one run, from the mirror or the archive."""
+    from ckptd.api import restoring
+
+    path = run_or_checkpoint(where)
+    results: list[tuple[Trashed, str]] = []
+    for run, home in homes_around(path).items():
+        with RunDirectory(run, home) as directory:
+            wanted = restoring.with_copies(directory, path)
+        if wanted:
+            run.mkdir(home.stat().st_mode & 0o7777, exist_ok=True)
+            with RunDirectory(run, home) as directory:
+                results += (
+                    (Trashed(run, home, entry), why) for entry, why in restoring.restore(directory, wanted)
+                )
+    return results
 
 
 def empty(where: PathLike) -> list[Trashed]:

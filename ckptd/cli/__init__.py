@@ -32,6 +32,7 @@ _COMMANDS = {
     "top": "top",
     "best": "picks",
     "latest": "picks",
+    "fetch": "fetch",
     "pin": "pin",
     "unpin": "pin",
     "trash": "trash",

@@ -53,6 +53,11 @@ _EXAMPLES = {
         python train.py --resume "$(ckptd latest exp/run1)"
         python test.py "$(ckptd latest exp/run1 --average last5)"
     """,
+    "fetch": """
+        ckptd fetch s3://bucket/lab/exp/run1 exp/run1 --missing-ok   # to resume
+        ckptd fetch s3://bucket/lab/exp/run1 models --best val_loss
+        ckptd fetch s3://bucket/lab --list
+    """,
     "pin": """
         ckptd pin exp/run1/epoch_7.pt
         ckptd pin exp/run1/last.ckpt           # a snapshot of it as it is now

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ckptd.cli.explain_view import explain_view
+from ckptd.cli.mirror_view import plan_rows
 from ckptd.cli.screen import STATE_STYLES, prose, table, text, warning
 from ckptd.cli.words import below
 from ckptd.model.metric import Metric
@@ -172,6 +173,8 @@ def _run(run: RunReport, own_policy: bool, unfold: bool) -> Iterator[RenderableT
     if run.verdict:
         yield prose(text(run.verdict))
     yield from (text(f"{below(each, run.path)}  ") + text("remove", "red") for each in run.removed_averages)
+    if run.mirror:
+        yield from plan_rows(run.mirror, unfold)
     for pin in run.pins:
         if pin.copy:
             fate = "" if pin.in_run else ", and has since been deleted or overwritten"

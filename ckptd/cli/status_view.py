@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ckptd.api.status import RunStatus, Status
+from ckptd.cli.mirror_view import lag_words
 from ckptd.cli.plan_view import average_state, nothing_found
 from ckptd.cli.screen import STATE_STYLES, facts, table, text, warning
 from ckptd.cli.words import below, moment, run_name, span
@@ -43,6 +44,8 @@ def _in_full(run: RunStatus) -> Iterator[RenderableType]:
     rows += (
         ("average", text(f"{below(each.output, run.path)}: ") + average_state(each)) for each in run.averages
     )
+    if run.mirror:
+        rows.append(("mirror", text(f"{run.mirror.url}: ") + lag_words(run.mirror)))
     rows += (("error", text(each, "red")) for each in run.errors)
     yield facts(*rows, *(("warning", text(each, "yellow")) for each in run.warnings))
     yield text("")
@@ -70,6 +73,9 @@ def _in_brief(runs: Sequence[RunStatus], roots: Sequence[Path]) -> Iterator[Rend
     for run in runs:
         if run.best and run.best.gone:
             yield text(f"{run_name(run.path, roots)}: {run.best.gone.words(run.best.metric)}", "yellow")
+    for run in runs:
+        if run.mirror and run.mirror.waiting:
+            yield text(f"{run_name(run.path, roots)}: its mirror is ") + lag_words(run.mirror)
     yield from (text(f"error: {each}", "red") for run in runs for each in run.errors)
     yield from (warning(f"{short(run.path)}: {each}") for run in runs for each in run.warnings)
     yield text("")

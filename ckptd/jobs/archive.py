@@ -1,27 +1,27 @@
 """Copies a checkpoint to the archive, and reads the copy back, before the checkpoint is removed."""
 
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
-from ckptd.model.copies import Copy, Lineage, below, contents_of
+from ckptd.model.copies import ARCHIVE_RUN, Copy, Lineage, below, contents_of
 from ckptd.model.jobs import Archive, Order, Outcome
-from ckptd.model.layout import STATE
 from ckptd.model.run import digest
 from ckptd.model.scores import packed
 from ckptd.remote.prefix import Prefix
 from ckptd.remote.sources import origin_of, source_of
 from ckptd.remote.stores import open_store
 from ckptd.store.run_directory import RunDirectory
+from ckptd.store.state import FACTS
 
 
 class ArchiveKind(JobKind[Archive]):
     def perform(self, work: Work, job: Archive) -> Outcome:
         run, [checkpoint], origin = work.run, job.inputs, origin_of(work.run.path)
-        prefix = Prefix(open_store(job.destination), [run.locate(STATE)])
+        prefix = Prefix(open_store(job.destination), [run.locate(FACTS)])
         record = Copy(
             kind="checkpoint",
             name=checkpoint.name,
             time=checkpoint.time,
             # No mirror's run has this name, so none prunes the copy, even if the two share a prefix.
-            lineage=Lineage(f"archive-{digest(str(run.path))[:8]}"),
+            lineage=Lineage(f"{ARCHIVE_RUN}{digest(str(run.path))[:8]}"),
             origin=origin,
             identity=checkpoint.identity,
             contents=contents_of(checkpoint),

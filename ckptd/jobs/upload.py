@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.jobs.small_files import small_files
-from ckptd.model.copies import Copy, Lineage, Listed, MirrorState, below, is_url, shared_ids
+from ckptd.model.copies import ARCHIVE_RUN, Copy, Lineage, Listed, MirrorState, below, is_url, shared_ids
 from ckptd.model.jobs import Order, Outcome, Upload
 from ckptd.model.layout import STATE
 from ckptd.model.run import stamp_of
@@ -20,6 +20,7 @@ from ckptd.remote.protocol import RefusedError
 from ckptd.remote.sources import ChangedError, Source, origin_of, source_of
 from ckptd.remote.stores import open_store
 from ckptd.store.run_directory import RunDirectory
+from ckptd.store.state import FACTS
 
 # The run that this one goes on from may be alive, so the objects of its unfinished copies stay for a while.
 _ABANDONED_AFTER = 86400.0
@@ -69,7 +70,7 @@ class _Visit:
         location = job.state.location
         if not is_url(location) and Path(os.path.realpath(location)).is_relative_to(work.order.root):
             raise RefusedError(f"{location} leads into {work.order.root}: the mirror must be outside it")
-        self._prefix = Prefix(open_store(location), [self._run.locate(STATE)], job.bandwidth)
+        self._prefix = Prefix(open_store(location), [self._run.locate(FACTS)], job.bandwidth)
 
     def carry_out(self) -> MirrorState:
         job, started = self._job, time.time()
@@ -121,11 +122,13 @@ class _Visit:
     def _tidy(self) -> None:
         """Free what a kill has left. This run has one upload at a time, so none of its own is under way."""
         for each in self._prefix.unfinished():
-            run = each.copy.lineage.run
-            is_old = time.time() - each.copy.created > _ABANDONED_AFTER
-            if run == self._lineage.run or (run in self._lineage.ancestors and is_old):
+            copy, run = each.copy, each.copy.lineage.run
+            is_from_here = copy.origin == origin_of(self._run.path) and not run.startswith(ARCHIVE_RUN)
+            is_abandoned = is_from_here or time.time() - copy.created > _ABANDONED_AFTER
+            if run == self._lineage.run or (run in self._lineage.ancestors and is_abandoned):
                 self._prefix.discard(each)
-            elif run in self._lineage.ancestors:
+            elif (run in self._lineage.ancestors or is_from_here) and not self._job.state.is_current:
+                # If that run is alive after all, it sends the file again. So this is done only at a start.
                 self._prefix.store.abort(each.sizes)
 
     def _change(self) -> None:

@@ -10,6 +10,9 @@ from ckptd.model.layout import HELD, STATE
 from ckptd.model.run import Checkpoint, digest
 from ckptd.model.scores import Packed
 
+# How the ID of a run begins in an archive.
+ARCHIVE_RUN = "archive-"
+
 
 def is_url(location: object) -> bool:
     return re.match(r"[^/]+://", str(location)) is not None
@@ -94,7 +97,7 @@ class Listed(Struct, frozen=True, omit_defaults=True):
     # The store's version of its manifest, and a hash of the versions of its objects.
     manifest_tag: str = ""
     objects_tag: str = ""
-    # The keys of its objects, where it has several. They all begin with one of these.
+    # Each of its objects has one of these keys, or lies below one.
     members: tuple[str, ...] = ()
     # Why it no longer counts, if so.
     damage: str = ""

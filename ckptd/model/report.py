@@ -21,7 +21,7 @@ class CheckpointReport(Struct, frozen=True, kw_only=True):
     members: list[Path]
     size: int
     time: float
-    # What a removal still waits for: "verified" or "archived".
+    # What a removal still waits for: "verified", "mirrored" or "archived".
     waits_for: str | None
     # It stays, and its optimizer state goes.
     slim: bool
@@ -73,6 +73,34 @@ class PinReport(Struct, frozen=True, kw_only=True):
     in_run: bool
 
 
+class CopyReport(Struct, frozen=True, kw_only=True):
+    # The checkpoint's or the average's path in the run. The copy has a `url` once it is in the mirror.
+    name: str
+    url: str | None
+    kind: str
+    step: int
+    size: int
+    metrics: dict[str, float]
+    action: Literal["keep", "upload", "remove"]
+    reasons: list[str]
+
+
+class MirrorReport(Struct, frozen=True, kw_only=True):
+    """A run's mirror, as its daemon last saw it."""
+
+    url: str
+    copies: list[CopyReport]
+    # The uploads that are still to come, and how long the run has had a save newer than all its copies.
+    waiting: int
+    waiting_bytes: int
+    behind_seconds: float
+    # The step that training can resume from.
+    newest_step: int | None
+    checked_at: float | None
+    # Why the last attempt failed.
+    error: str | None
+
+
 class RunReport(Struct, frozen=True, kw_only=True):
     path: Path
     warnings: list[str]
@@ -92,6 +120,7 @@ class RunReport(Struct, frozen=True, kw_only=True):
     freed_bytes: int
     # The most disk that the policy will need. None if that grows with the run.
     peak_bytes: int | None
+    mirror: MirrorReport | None = None
     # Its scored models, and the metric that they are compared by, with its direction.
     evaluations: list[EvaluationReport] = []
     evaluated_by: str | None = None

@@ -114,7 +114,13 @@ class BucketStore:
 
     def read(self, key: str, start: int, end: int) -> Chunk:
         with self._errors(key):
-            return memoryview(obstore.get_range(self._client, self._key(key), start=start, end=end))
+            try:
+                return memoryview(obstore.get_range(self._client, self._key(key), start=start, end=end))
+            except BaseError as error:
+                # As a file does, an object that ends before the range gives nothing.
+                if "InvalidRange" not in str(error):
+                    raise
+                return b""
 
     def entry(self, key: str) -> Entry | None:
         with suppress(FileNotFoundError), self._errors(key):

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ckptd.model.copies import below
-from ckptd.model.errors import DamagedError, NewerStateError, explained
+from ckptd.model.errors import CkptdError, DamagedError, NewerStateError, explained
+from ckptd.model.text import listed
 from ckptd.remote import manifest as manifests
 from ckptd.remote.manifest import MANIFESTS, CopyManifest
 from ckptd.remote.prefix import Prefix
@@ -66,6 +70,14 @@ def runs_below(store: Store) -> list[str]:
     return sorted({below(store.location, run.removeprefix("/")) for run, found, _ in parts if found})
 
 
+def _mark(prefix: Prefix, manifest: CopyManifest, damage: str) -> None:
+    """So that the run's daemon makes the copy again, and `fetch` passes it over. A reader may not write."""
+    if damage != manifest.damage:
+        with suppress(CkptdError, OSError):
+            if current := prefix.manifest(manifest.copy.id):
+                prefix.record(replace(current, damage=damage))
+
+
 def verify(location: str, report: Callable[[int], None] = lambda _: None) -> Iterator[Checked]:
     """Read every copy at or below a location again. `report` gets each count of bytes that were read.
 
@@ -86,4 +98,5 @@ def verify(location: str, report: Callable[[int], None] = lambda _: None) -> Ite
                 damage = prefix.damage(manifest, prefix.objects_of(manifest), reread=True)
                 # A daemon may have removed it meanwhile, which is no damage.
                 if not damage or prefix.manifest(manifest.copy.id):
+                    _mark(prefix, manifest, listed(damage, 3))
                     yield Checked(where, manifest, damage)

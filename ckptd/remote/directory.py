@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptd.model.run import digest
+from ckptd.remote.manifest import RECORDS
 from ckptd.remote.protocol import Chunk, Entry
 from ckptd.store.access import finalise, guards
 from ckptd.store.directory import TEMPORARY, Directory
@@ -20,6 +21,19 @@ def _partial(key: str) -> str:
 
 def _entry(status: os.stat_result) -> Entry:
     return Entry(status.st_size, str(status.st_mtime_ns))
+
+
+def _take_after(like: Sequence[Path], target: Path, fd: int, partial: Path) -> None:
+    """Sync a file, and give it the owner and the mode of its sources, or else of the file it replaces."""
+    sources = guards(like or [target], target.parent.resolve())
+    files = [each for each in sources if stat.S_ISREG(each.st_mode)]
+    if not files:
+        # Nothing shows who may read it, so it stays its owner's alone.
+        os.fsync(fd)
+        return
+    if RECORDS not in target.parts:
+        os.utime(fd, ns=(files[0].st_atime_ns, files[0].st_mtime_ns))
+    finalise(partial, sources, files[0].st_gid)
 
 
 class DirectoryStore:
@@ -38,11 +52,7 @@ class DirectoryStore:
                 with open(fd, "wb") as file:
                     file.writelines(chunks)
                     file.flush()
-                    sources = guards(like, parent.path.resolve())
-                    files = [each for each in sources if stat.S_ISREG(each.st_mode)]
-                    if len(files) == 1:
-                        os.utime(fd, ns=(files[0].st_atime_ns, files[0].st_mtime_ns))
-                    finalise(parent.path / partial, sources, (files or sources or [top.owner])[0].st_gid)
+                    _take_after(like, top.path / key, fd, parent.path / partial)
                     # Out of the page cache, so that it is the stored bytes that are read back.
                     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
                 parent.move(partial, parent, key.rpartition("/")[2])
@@ -50,9 +60,12 @@ class DirectoryStore:
                 parent.delete(partial)
 
     def read(self, key: str, start: int, end: int) -> Chunk:
-        with Directory.open(self._path) as top, open(top.open_file(key), "rb") as file:
-            file.seek(start)
-            return file.read(end - start)
+        try:
+            with Directory.open(self._path) as top, open(top.open_file(key), "rb") as file:
+                file.seek(start)
+                return file.read(end - start)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(error.errno, error.strerror, str(self._path / key)) from None
 
     def entry(self, key: str) -> Entry | None:
         with suppress(FileNotFoundError), Directory.open(self._path) as top:

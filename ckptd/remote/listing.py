@@ -47,12 +47,12 @@ def look(prefix: Prefix, lineage: Lineage, before: Sequence[Listed]) -> tuple[li
 
 
 def _damage(prefix: Prefix, manifest: CopyManifest, objects: dict[str, Entry]) -> str:
-    if damage := prefix.damage(manifest, objects, reread=False):
+    if damage := prefix.damage(manifest, objects, reread=bool(manifest.damage)):
         return listed(damage, 3)
     files = tuple(replace(file, tag=objects[manifest.key(file.path)].tag) for file in manifest.files)
-    if files != manifest.files:
+    if files != manifest.files or manifest.damage:
         # The same bytes were written again, as when a bucket is moved. They need not be read each time.
-        prefix.record(replace(manifest, files=files))
+        prefix.record(replace(manifest, files=files, damage=""))
     return ""
 
 

@@ -55,6 +55,8 @@ class CopyManifest(Stored, frozen=True, kw_only=True):
     pointers: dict[str, Pointer] = field(default_factory=dict)
     sighting: Sighting | None = None
     home_is_beside: bool = False
+    # What `ckptd verify` has found wrong with its objects.
+    damage: str = ""
 
     def key(self, path: str) -> str:
         return f"{self.copy.place}/{path}" if self.copy.place else path

@@ -36,7 +36,7 @@ class Store(Protocol):
         """The object appears whole or not at all. A file is made no more readable than those in `like`."""
 
     def read(self, key: str, start: int, end: int) -> Chunk:
-        """Raises FileNotFoundError if there is no such object."""
+        """Less where the object ends sooner. Raises FileNotFoundError if there is no such object."""
 
     def entry(self, key: str) -> Entry | None: ...
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-from msgspec.structs import replace
-
 from ckptd.model.layout import STATE
 from ckptd.model.sighting import Sighting
 from ckptd.model.stored import Fetched
@@ -28,10 +26,15 @@ def record(
         merged = {
             name: max(related.get(name, 0.0), ancestors.get(name, 0.0)) for name in {*related, *ancestors}
         }
-        fetched = replace(before, sightings=present | dict(sightings))
-        records.write(run, FETCHED, replace(fetched, at=now, ancestors=merged) if ancestors else fetched)
+        records.write(run, FETCHED, Fetched(sightings=present | dict(sightings), at=now, ancestors=merged))
 
 
 def with_sightings(known: dict[str, Sighting], fetched: Fetched | None) -> dict[str, Sighting]:
-    """What the run's daemon has seen for itself comes first."""
-    return fetched.sightings | known if fetched else known
+    """What the run's daemon has seen comes first, unless that save had the name before the fetch."""
+    if fetched is None:
+        return known
+    return known | {
+        name: sighting
+        for name, sighting in fetched.sightings.items()
+        if name not in known or (known[name].identity != sighting.identity and known[name].time < fetched.at)
+    }

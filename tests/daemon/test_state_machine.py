@@ -13,7 +13,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+import ckptd
 from ckptd.api import pinning, trashes
+from ckptd.api.copies import list_copies
 from tests.inprocess import reconcile
 from tests.support import backdate, home_of, manifest_of, save, weight_of
 
@@ -150,5 +152,104 @@ class Training(RuleBasedStateMachine):
             assert weight_of(output) == pytest.approx(sum(each.value for each in inputs) / len(inputs))
 
 
+MIRROR_RULES = st.fixed_dictionaries(
+    {"max_save": st.integers(1, 2)}, optional={"best_by": st.just("val_loss")}
+)
+
+
+class MirroredTraining(RuleBasedStateMachine):
+    """A run that keeps one checkpoint on disk, with a mirror that fails and nodes that are lost."""
+
+    def __init__(self):
+        super().__init__()
+        self.top = Path(tempfile.mkdtemp())
+        self.mirror, self.nodes, self.step = self.top / "mirror", 0, 0
+        self.run = self.top / "node0/run"
+        self.is_down = False
+        # The healthy saves that have not been lost with a node.
+        self.saves = []
+        self.clock = time.time() - 3000
+
+    def teardown(self):
+        shutil.rmtree(self.top)
+
+    @initialize(rules=MIRROR_RULES, loss=LOSSES)
+    def begin(self, rules, loss):
+        self.rules = rules
+        (self.mirror / "run").mkdir(parents=True)
+        (self.mirror / "run/notes.txt").write_text("a user's")
+        self.save("healthy", loss)
+
+    @rule(kind=st.sampled_from(["healthy"] * 5 + ["diverged", "partial"]), loss=LOSSES)
+    def save(self, kind, loss):
+        self.step += 10
+        self.clock += 5
+        entry = Save(self.step, float(self.step), self.run / f"ckpt_{self.step}.pt", kind, loss)
+        save(entry.path, nan if kind == "diverged" else entry.value)
+        if kind == "partial":
+            os.truncate(entry.path, 700)
+        backdate(entry.path, self.clock)
+        with (self.run / "log.csv").open("a") as log:
+            log.write("step,val_loss\n" * (log.tell() == 0) + f"{entry.step},{loss}\n")
+        self.saves += [entry] if kind == "healthy" else []
+
+    @rule()
+    def outage_begins_or_ends(self):
+        if self.is_down:
+            self.mirror.unlink()
+            (self.top / "away").rename(self.mirror)
+        else:
+            self.mirror.rename(self.top / "away")
+            self.mirror.write_text("")
+        self.is_down = not self.is_down
+
+    @precondition(lambda self: not self.is_down)
+    @rule()
+    def lose_the_node_and_resume(self):
+        shutil.rmtree(self.run.parent)
+        self.nodes += 1
+        self.run = self.top / f"node{self.nodes}/run"
+        assert weight_of(ckptd.fetch(self.mirror / "run", self.run)) == self.saves[-1].value
+
+    @rule()
+    def pin_the_newest(self):
+        self.saves[-1].pinned = True
+        pinning.pin(self.run / self.saves[-1].path.name)
+
+    @precondition(lambda self: not self.is_down)
+    @rule()
+    def lose_the_newest_copy(self):
+        [run] = list_copies(str(self.mirror)).runs
+        os.unlink(run.checkpoints[-1].url)
+
+    def wanted(self):
+        count = self.rules["max_save"]
+        best = sorted(self.saves, key=lambda each: (each.loss, -each.step))
+        placed = [*best[:count], self.saves[-1]] if "best_by" in self.rules else self.saves[-count:]
+        return {each.step for each in (*placed, *(each for each in self.saves if each.pinned))}
+
+    @invariant()
+    def what_the_mirror_wants_is_in_it_or_still_on_disk(self):
+        rules = ", ".join(f"{key} = {value!r}" for key, value in self.rules.items())
+        timeout = 0 if self.is_down else 600
+        config = (
+            'average = []\nkeep = { max_save = 1, trash_for = "0s" }\n'
+            f'mirror = {{ to = "{self.mirror}", keep = {{ {rules} }}, timeout = {timeout} }}'
+        )
+        reconcile(self.run, config, may_fail=self.is_down)
+        place = self.top / "away" if self.is_down else self.mirror
+        [run] = list_copies(str(place)).runs
+        assert all(weight_of(each.url) == each.step for each in run.checkpoints)
+        copied = {each.step for each in run.checkpoints}
+        on_disk = {each.step for each in self.saves if (self.run / each.path.name).exists()}
+        assert self.wanted() <= copied | on_disk
+        if not self.is_down:
+            assert copied == self.wanted()
+            assert on_disk <= {each.step for each in self.saves if each.pinned or each is self.saves[-1]}
+        assert (place / "run/notes.txt").read_text() == "a user's"
+
+
+TestMirroredTraining = MirroredTraining.TestCase
+TestMirroredTraining.settings = settings(max_examples=6, stateful_step_count=14)
 TestTraining = Training.TestCase
 TestTraining.settings = settings(max_examples=25, stateful_step_count=18)

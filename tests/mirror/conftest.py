@@ -11,7 +11,7 @@ class Bucket:
         self.url = f"s3://{self.name}/lab"
         self.client.create_bucket(Bucket=self.name)
 
-    def keys(self):
+    def objects(self):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
         return sorted(each["Key"] for page in pages for each in page.get("Contents", ()))
 
@@ -53,6 +53,11 @@ def bucket(minio, monkeypatch):
 def to(request, tmp_path):
     """A mirror of each kind."""
     return request.getfixturevalue("bucket").url if request.param == "s3" else str(tmp_path / "mirror")
+
+
+@pytest.fixture
+def disk(tmp_path):
+    return str(tmp_path / "mirror")
 
 
 @pytest.fixture

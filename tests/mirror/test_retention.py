@@ -21,11 +21,6 @@ NEWEST = "keep.max_save = 1"
 AT_ONCE = 'timeout = "2s"'
 
 
-@pytest.fixture
-def disk(tmp_path):
-    return str(tmp_path / "mirror")
-
-
 def test_healthy_checkpoints_averages_and_small_files_become_plain_objects(run, to):
     train(run, {1: 0.3, 2: 0.2, 3: 0.1})
     save(run / "ckpt_4.pt", math.nan)

@@ -14,6 +14,7 @@ from ckptd.cli.live.past import Past
 from ckptd.cli.screen import STATE_STYLES, text
 from ckptd.cli.words import span, tail
 from ckptd.model.metric import Metric
+from ckptd.model.mirror import MirrorPlan
 from ckptd.model.plan import AveragePlan, AverageState
 from ckptd.model.text import printable, score_text, size_text, steps_text
 from ckptd.policy.curves import Verdict
@@ -25,8 +26,8 @@ Progress = Mapping[str, float | None]
 _SPARK = 8
 _LEAST_NAME = 14
 # The columns that a narrow terminal loses, first to last.
-_SPARE = ("saved", "freed", "trend", "used", "metric", "best step", "average", "kept", "averaging")
-_LEFT = ("metric", "trend", "average", "averaging")
+_SPARE = ("saved", "freed", "trend", "used", "metric", "best step", "average", "kept", "averaging", "mirror")
+_LEFT = ("metric", "trend", "average", "averaging", "mirror")
 _VERDICT_STYLES = {True: "green", False: "yellow", None: "dim"}
 _URGENCY = ("failed", "running", "due", "waiting", "current", "frozen")
 
@@ -70,6 +71,13 @@ def _state_or_bar(average: AveragePlan, progress: Progress, width: int, ascii_on
     return text(full * done, "cyan") + text(empty * (width - done), "dim") + text(f"{share:4.0%}")
 
 
+def _lag(mirror: MirrorPlan | None) -> Text:
+    if mirror is None:
+        return text("-")
+    words = f"{len(mirror.waiting)} behind" if mirror.waiting else "down" if mirror.error else "current"
+    return text(words, "bold red" if mirror.error else "yellow" if mirror.waiting else "green")
+
+
 def _cells(row: Row, progress: Progress, spark: int, ascii_only: bool) -> dict[str, Text]:
     plan = row.survey.plan
     newest, metric = newest_of(plan.run), shown_metric(row.survey)
@@ -88,6 +96,7 @@ def _cells(row: Row, progress: Progress, spark: int, ascii_only: bool) -> dict[s
         "used": text(size_text(plan.used - plan.trash)),
         "freed": text(size_text(freed) if (freed := row.past.freed(plan.run)) else "-"),
         "average": _state_or_bar(urgent, progress, 4, ascii_only) if urgent else text("-"),
+        "mirror": _lag(plan.mirror),
     }
 
 
@@ -130,6 +139,8 @@ def run_lines(
     widths = {key: max(len(key), *(each[key].cell_len for each in cells)) + gap for key in cells[0]}
     if roomy:
         del widths["average"]
+    if not any(row.survey.plan.mirror for row in rows):
+        del widths["mirror"]
     longest = max(len("run"), *(text(row.name).cell_len for row in rows))
     for spare in _SPARE:
         if sum(widths.values()) + min(longest, _LEAST_NAME) > width:

@@ -18,6 +18,7 @@ from ckptd.config.daemon import Prometheus
 from ckptd.daemon.events import Level
 from ckptd.daemon.supervisor import Supervisor
 from ckptd.model.errors import UsageError, explained
+from ckptd.model.mirror import MirrorPlan
 from ckptd.model.text import printable
 
 LOOPBACK = "127.0.0.1"
@@ -140,6 +141,27 @@ class PrometheusMonitor:
             family.add_metric([self._user, printable(key)], value)
         return family
 
+    def _mirrors(self, mirrors: Mapping[str, MirrorPlan]) -> Iterator[Metric]:
+        gauges: dict[str, tuple[str, Callable[[MirrorPlan], float]]] = {
+            "waiting_uploads": (
+                "Checkpoints and averages that have no copy yet.",
+                lambda one: len(one.waiting),
+            ),
+            "waiting_bytes": ("Their size.", lambda one: sum(each.size for each in one.waiting)),
+            "behind_seconds": (
+                "How long a save has been newer than all copies.",
+                lambda one: one.behind_for(time.time()),
+            ),
+            "failing": (
+                "1 while the last attempt to reach the mirror has failed.",
+                lambda one: bool(one.error),
+            ),
+        }
+        for name, (text, value) in gauges.items() if mirrors else ():
+            yield self._family(
+                f"mirror_{name}", text, "run", ((run, value(one)) for run, one in mirrors.items())
+            )
+
     def collect(self, named: Callable[[Path], str] = str) -> Iterator[Metric]:
         supervisor, family, now = self._supervisor, self._family, time.time()
         plans = {named(survey.run.path): survey.plan for survey in supervisor.surveys()}
@@ -157,6 +179,7 @@ class PrometheusMonitor:
         ages = ((run, now - at) for run, at in saved.items())
         yield family("newest_checkpoint_age_seconds", "Time since the last save.", "run", ages)
         yield family("run_done", "1 once the run is done.", "run", ((run, plans[run].done) for run in plans))
+        yield from self._mirrors({run: plan.mirror for run, plan in plans.items() if plan.mirror})
         stalled = (
             (named(path), watcher.is_alive() and supervisor.is_stalled(path))
             for path, watcher in list(supervisor.watchers.items())

@@ -1,0 +1,108 @@
+"""Which of the copies under a prefix `ckptd fetch` brings."""
+
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from ckptd.model.copies import Copy, Lineage
+from ckptd.model.errors import CkptdError, UsageError
+from ckptd.model.metric import Metric
+from ckptd.model.scores import unpacked
+from ckptd.model.text import listed
+
+
+def runs_of(copies: Sequence[Copy]) -> list[Lineage]:
+    """The runs that no other has taken over in full, the one that saved last first."""
+    # A run's latest copy knows the most of its ancestors.
+    lineages = {each.lineage.run: each.lineage for each in sorted(copies, key=lambda each: each.created)}
+    saves = [each for each in copies if each.kind == "checkpoint"] or list(copies)
+    saving = {each.lineage.run for each in saves}
+    last_save: dict[str, float] = {}
+    for copy in saves:
+        run = copy.lineage.run
+        if not any(lineages[other].has(copy) for other in saving - {run}):
+            last_save[run] = max(copy.time, last_save.get(run, 0.0))
+    # Two runs that have each gone on from the other may leave no save that is only one's.
+    last_save = last_save or {
+        each.lineage.run: each.time for each in sorted(saves, key=lambda each: each.time)
+    }
+    return [lineages[run] for run in sorted(last_save, key=lambda run: (-last_save[run], run))]
+
+
+def _in_series(copies: Sequence[Copy], series: str | None) -> list[Copy]:
+    saves = [each for each in copies if each.kind == "checkpoint"]
+    chosen = [each for each in saves if series in (None, each.label, each.series)]
+    if saves and not chosen:
+        raise UsageError(
+            f"there is no series {series}; there is {listed(sorted({each.label for each in saves}))}"
+        )
+    return chosen
+
+
+def with_partners(copy: Copy, copies: Sequence[Copy]) -> list[Copy]:
+    """The copy, and those that other series saved at the same step."""
+    same = (
+        each
+        for each in copies
+        if each.step == copy.step and bool(each.superseded_at) == bool(copy.superseded_at)
+    )
+    closest = sorted(same, key=lambda each: -abs(each.time - copy.time))
+    return [copy, *{each.series: each for each in closest if each.series in copy.partners}.values()]
+
+
+def newest_resumable(copies: Sequence[Copy], series: str | None) -> Copy | None:
+    def is_whole(copy: Copy) -> bool:
+        together = with_partners(copy, copies)
+        return len(together) > len(copy.partners) and all(each.resumable for each in together)
+
+    saves = _in_series(copies, series)
+    # A generator may have been saved once more than its discriminator, and so have no partner at all.
+    paired = {each.series for each in saves if each.partners}
+    whole = [each for each in saves if (each.partners or each.series not in paired) and is_whole(each)]
+    candidates = [each for each in whole if not each.superseded_at] or whole
+    # Steps can be compared only within one series.
+    ends = {
+        (each.series, each.superseded_at): each
+        for each in sorted(candidates, key=lambda each: (each.step, each.time))
+    }
+    return max(ends.values(), key=lambda each: each.time, default=None)
+
+
+def at_step(copies: Sequence[Copy], step: int, series: str | None) -> Copy | None:
+    found = (each for each in _in_series(copies, series) if each.step == step)
+    return max(found, key=lambda each: (not each.superseded_at, each.time, each.created), default=None)
+
+
+def best_by(copies: Sequence[Copy], metric: Metric, series: str | None) -> Copy | None:
+    saves = _in_series(copies, series)
+    scores = {
+        each.id: score
+        for each in saves
+        if metric.ranks(values := unpacked(each.scores))
+        if (score := metric.score(values)) is not None
+    }
+    if saves and not scores:
+        names = sorted({name for each in saves for name in each.scores})
+        found = f"Metrics found: {listed(names, 40)}" if names else "No metrics were found"
+        raise CkptdError(f"no copy has a score for {metric.name}. {found}")
+    scored = (each for each in saves if each.id in scores)
+    return min(
+        scored, key=lambda each: (metric.badness(scores[each.id]), -each.step, -each.time), default=None
+    )
+
+
+def average_named(copies: Sequence[Copy], name: str, series: str | None) -> Copy | None:
+    """`name` is the average's name, or its file's."""
+
+    def names(copy: Copy) -> set[str]:
+        path = PurePosixPath(copy.name)
+        stems = {path.name, path.stem, path.name.removesuffix("".join(path.suffixes[-2:]))}
+        if series is not None:
+            return {each.removeprefix(f"{series}.") for each in stems if each.startswith(f"{series}.")}
+        return stems | {each.removeprefix(f"{label}.") for each in stems for label in labels}
+
+    labels = {each.label for each in copies if each.label}
+    averages = sorted((each for each in copies if each.kind == "average"), key=lambda each: each.created)
+    found = {each.name: each for each in averages if name in names(each)}
+    if len(found) > 1:
+        raise UsageError(f"several averages are named {name} ({listed(found)}): add --series")
+    return next(iter(found.values()), None)

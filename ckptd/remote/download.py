@@ -1,0 +1,120 @@
+"""Brings a copy into a directory. It is staged and checked first, and nothing that is there is replaced."""
+
+import fcntl
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ckptd.model.errors import CkptdError
+from ckptd.model.text import size_text
+from ckptd.remote.manifest import CopiedFile, CopyManifest
+from ckptd.remote.protocol import Store
+from ckptd.remote.transfer import Meter, for_each, hash_of, receive
+from ckptd.store.directory import Directory
+from ckptd.system.room import room_of
+
+LOCK = "lock"
+
+
+def _locked(directory: Directory, relative: str) -> int:
+    while True:
+        # The process that had the lock deletes it, and the directory that it is in.
+        with suppress(FileNotFoundError):
+            with directory.child(relative, create=True) as staging:
+                fd = staging.open_file(LOCK, os.O_RDWR | os.O_CREAT)
+            # Some cluster file systems have no locks.
+            with suppress(OSError):
+                fcntl.flock(fd, fcntl.LOCK_EX)
+            if (status := directory.status(f"{relative}/{LOCK}")) and os.path.samestat(status, os.fstat(fd)):
+                return fd
+            os.close(fd)
+        os.stat(directory.path)
+
+
+@contextmanager
+def staging_in(directory: Directory, relative: str) -> Iterator[Directory]:
+    """One process at a time has it, as each rank of a job may fetch. It outlives only a failure."""
+    with open(_locked(directory, relative), "rb"), directory.child(relative) as staging:
+        yield staging
+        for name in sorted(staging.names(), key=lambda name: name == LOCK):
+            staging.delete(name)
+    with suppress(OSError), directory.parent_of(relative) as (parent, name):
+        os.rmdir(name, dir_fd=parent.fd)
+
+
+def is_there(target: Directory, file: CopiedFile) -> bool | None:
+    """Whether the target has the same bytes under the file's path. None if it has nothing there."""
+    if (status := target.status(file.path)) is None:
+        return None
+    with suppress(CkptdError), open(target.open_file(file.path), "rb") as reader:
+        return status.st_size == file.size and hash_of(reader) == file.xxh128
+    return False
+
+
+def missing_from(target: Directory, manifest: CopyManifest) -> list[CopiedFile]:
+    """Raises if the target has something else under one of the copy's paths."""
+    present = {member for member in manifest.members if target.status(member)}
+    found = {file: is_there(target, file) if present else None for file in manifest.files}
+    if other := next((file for file, is_same in found.items() if is_same is False), None):
+        raise CkptdError(f"{target.path / other.path} exists, and differs from the copy: move it away")
+    return [file for file, is_same in found.items() if is_same is None]
+
+
+def stage(
+    store: Store,
+    manifest: CopyManifest,
+    files: Sequence[CopiedFile],
+    staged: Directory,
+    report: Callable[[int], None],
+) -> None:
+    """Download files under their own paths, going on from what an earlier attempt has left."""
+    needed = sum(file.size for file in files) - sum(
+        each.size for name in staged.names() for each in staged.files(name)
+    )
+    if (room := room_of(staged.fd, staged.owner)) and room.free < needed:
+        raise CkptdError(
+            f"{manifest.copy.name} needs {size_text(needed)}, and only {size_text(room.free)} are free"
+        )
+    meter = Meter(report=report)
+
+    def staged_file(file: CopiedFile) -> None:
+        with staged.parent_of(file.path, create=True) as (parent, name):
+            fd = parent.open_file(name, os.O_RDWR | os.O_CREAT)
+        with open(fd, "r+b") as partial:
+            staged.adopt(fd, file.mode & staged.mode & 0o777 | 0o600)
+            receive(store, manifest.key(file.path), file, partial, meter)
+            partial.flush()
+            os.utime(fd, ns=(file.mtime_ns, file.mtime_ns))
+            os.fsync(fd)
+
+    for_each(files, staged_file)
+
+
+def link(directory: Directory, path: str, target: str) -> None:
+    with directory.parent_of(path, create=True) as (parent, name), suppress(FileExistsError):
+        os.symlink(target, name, dir_fd=parent.fd)
+
+
+def move_in(staged: Directory, target: Directory, path: str) -> None:
+    """A directory that the target has already gets the entries that it lacks."""
+    if staged.status(path) is None:
+        return
+    if target.status(path) is None:
+        staged.move(path, target, path)
+    elif os.path.isdir(staged.path / path) and not os.path.islink(staged.path / path):
+        for name in staged.names(path):
+            move_in(staged, target, f"{path}/{name}")
+
+
+def publish(manifest: CopyManifest, staged: Directory, target: Directory) -> None:
+    """The weights come last, so that the checkpoint is whole when it appears."""
+    for path in manifest.directories:
+        with staged.child(path, create=True):
+            pass
+    # Trainers resume by the times of their saves' directories.
+    for path, mtime_ns in manifest.directories.items():
+        staged.set_time(path, mtime_ns)
+        with staged.child(path) as directory:
+            os.fsync(directory.fd)
+    for member in reversed(manifest.members):
+        move_in(staged, target, member)
