@@ -17,6 +17,7 @@ from ckptd.model.evaluation import CHECKPOINT
 from ckptd.model.metric import Metric
 from ckptd.model.report import CheckpointReport, EvaluationReport, Report, RunReport
 from ckptd.model.text import install_hint, printable, short
+from ckptd.policy.shown_metric import likely_metric
 from ckptd.store.run_directory import RunDirectory
 
 if TYPE_CHECKING:
@@ -84,8 +85,8 @@ def _checkpoints(axes: "Axes", run: RunReport, removed: Sequence[Removal], metri
     all_series, gone = by_series(run), _spots(removed, metric)
     points = _scored(run.checkpoints, metric)
     # The journal does not say which series a removed checkpoint was of.
-    joined = gone if len(all_series) == 1 else []
-    for series in all_series.values():
+    joined = gone if len(all_series) <= 1 else []
+    for series in list(all_series.values()) or [[]]:
         _line(axes, [*_scored(series, metric).values(), *joined], color="0.7", linewidth=1, zorder=1)
     if gone:
         axes.scatter([step for step, _ in gone], [score for _, score in gone], label="removed", **_REMOVED)
@@ -160,7 +161,11 @@ def _panel(axes: "Axes", run: RunReport, removed: Sequence[Removal], metric: Met
 def _metrics(run: RunReport, removed: Sequence[Removal]) -> list[Metric]:
     """The plan's, and the one that the averages are compared by."""
     compared_by = [Metric.parse(run.evaluated_by)] if run.evaluated_by else []
-    metrics = {each.name: each for each in (*shown_metrics(run), *compared_by)}
+    # A sweep may have removed all of a run's checkpoints.
+    shown = shown_metrics(run) or filter(
+        None, [likely_metric(name for each in removed for name in each.metrics)]
+    )
+    metrics = {each.name: each for each in (*shown, *compared_by)}
     return [each for each in metrics.values() if _spots((*run.checkpoints, *removed, *run.evaluations), each)]
 
 
@@ -169,7 +174,7 @@ def draw(report: Report, file: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    runs = [(run, _removed(run)) for run in report.runs if run.checkpoints]
+    runs = [(run, _removed(run)) for run in report.runs]
     panels = [(run, removed, metric) for run, removed in runs for metric in _metrics(run, removed)]
     if not panels:
         raise CkptdError("no checkpoint has a score, so nothing was plotted: name a metric with --best-by")
