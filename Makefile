@@ -34,6 +34,7 @@ demo: $(VENV)/.dev  ## Train a small network under the daemon
 
 bench: $(VENV)/.trainers
 	$(BIN)/python benchmarks/averaging.py
+	$(BIN)/python benchmarks/sharded.py
 	$(BIN)/python benchmarks/watching.py
 
 $(VENV)/.dev: pyproject.toml
@@ -43,7 +44,8 @@ $(VENV)/.dev: pyproject.toml
 	touch $@
 
 $(VENV)/.trainers: $(VENV)/.dev
-	$(INSTALL) -e ".[keras,plot,trainers]"
+	$(INSTALL) -e ".[keras,orbax,plot,trainers]"
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(VENV)/apart -r tests/formats/apart.txt
 	touch $@
 
 clean:

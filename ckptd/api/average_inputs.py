@@ -22,7 +22,7 @@ from ckptd.survey.survey import Survey
 def candidate_of(run: Run, checkpoint: Checkpoint) -> Candidate:
     source = run.locate(checkpoint.source)
     origins = (*run.log_files, run.home / STATE) if checkpoint.metrics else ()
-    output = next((series.output for series in run.series if checkpoint in series.checkpoints), "native")
+    output = next(series.output for series in run.series if checkpoint in series.checkpoints)
     return Candidate(
         source, checkpoint.identity, checkpoint.step, checkpoint.metrics, origins, run=run.path, output=output
     )
