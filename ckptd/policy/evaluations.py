@@ -88,9 +88,12 @@ def of_averages(situation: Situation, averages: Sequence[Planned]) -> Iterator[E
     if (evaluator := evaluator_of(situation.policy)) is None:
         return
     results = situation.context.facts.evaluations
-    for plan in (each.plan for each in averages):
-        published = situation.context.outputs.get(plan.output)
+    for each in averages:
+        plan, published = each.plan, situation.context.outputs.get(each.plan.output)
         if published is None or not published.intact or published.manifest.evaluated is None:
+            continue
+        # It is about to be made anew under other settings, unless the run's end has frozen it.
+        if each.job and each.job.settings != published.manifest.settings and not situation.done:
             continue
         if (key := evaluator.key_of_published(published.manifest)) != published.manifest.evaluated:
             yield EvaluateAverage(
