@@ -47,7 +47,7 @@ def plan(
     """
     flags = policy_flags(max_save, best_by, keep_last, keep_every, average, home, mirror)
     setup = Setup(as_paths(paths), config, flags)
-    surveyed = survey_all(setup)
+    surveyed = survey_all(setup, explains=explain)
     return report(surveyed, explanations(setup, surveyed) if explain else ())
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ckptd.config.policy import Policy
 from ckptd.config.roots import Root
 from ckptd.config.setup import Setup
-from ckptd.discovery import References, find_runs
+from ckptd.discovery import References, Scanner, find_runs
 from ckptd.model.context import Pressure
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.layout import STATE, is_home_name, run_named_by
@@ -55,6 +55,8 @@ class Found(NamedTuple):
     budget: WatchBudget | None
     # Set while a second daemon wants the run under another policy.
     conflict: str
+    # What made the survey, if the command asked for explanations.
+    scanner: Scanner | None = None
 
 
 class Surveyed(NamedTuple):
@@ -106,11 +108,18 @@ class _Look:
         references_of: Callable[[Path], References] | None,
         by: str | None,
         read_logs: bool,
+        explains: bool,
     ) -> None:
-        self._by = by
+        self._by, self._explains = by, explains
         self._root = root
         self._surveyor = Surveyor(
-            path, root.path, root.label / path.relative_to(root.path), remote, references_of, read_logs
+            path,
+            root.path,
+            root.label / path.relative_to(root.path),
+            remote,
+            references_of,
+            read_logs,
+            explains,
         )
 
     def __call__(self, finder: homes.HomeFinder) -> Found:
@@ -144,7 +153,10 @@ class _Look:
                 directory, policy, stricter=stricter, owed_archive=owed, in_flight=queued, doubt=doubt
             )
         budget = _budget_of(root, surveyor.path, owner)
-        return Found(survey, owner, watched, bool(recorded), directory.owner.st_uid, budget, contested)
+        scanner = surveyor.scanner if self._explains else None
+        return Found(
+            survey, owner, watched, bool(recorded), directory.owner.st_uid, budget, contested, scanner
+        )
 
 
 def _compare(root: Root, runs: Sequence[Found]) -> None:
@@ -171,6 +183,7 @@ def survey_all(
     deep: bool = True,
     read_logs: bool = True,
     for_removal: bool = True,
+    explains: bool = False,
 ) -> Surveyed:
     """With `wait`, a checkpoint that was saved a moment ago is given its time to settle.
 
@@ -190,7 +203,7 @@ def survey_all(
             on_trouble=unread.__setitem__,
         )
         looks = {
-            path: _Look(root, path, bool(mounts.remote_type(path)), references_of, by, read_logs)
+            path: _Look(root, path, bool(mounts.remote_type(path)), references_of, by, read_logs, explains)
             for path in (paths if deep else [root.below])
             if root.owns(path)
         }

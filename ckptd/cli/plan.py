@@ -42,7 +42,7 @@ def plan(
 
         check_target(plot)
     setup = Setup(paths, config, policy_flags(**policy))
-    surveyed = survey_all(setup)
+    surveyed = survey_all(setup, explains=explain)
     result = report(surveyed, explanations(setup, surveyed) if explain else ())
     if as_json:
         print_json(result)

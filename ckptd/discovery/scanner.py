@@ -29,6 +29,7 @@ from ckptd.discovery.scores.own import field_counters
 from ckptd.discovery.series import labels_of, rewind_warnings, split_series, with_needs
 from ckptd.discovery.set_aside import SetAside
 from ckptd.discovery.settling import Settling
+from ckptd.discovery.stamps import with_own_stamps
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.trainers.base import Need, ParsedFiles, RunView, Trainer
 from ckptd.discovery.trainings import Trainings, counts_progress
@@ -55,9 +56,21 @@ class Scanner:
     """Scans one run. It writes nothing, and between scans it holds only what saves time."""
 
     def __init__(
-        self, run: Path, root: Path, cache: object = None, references: References | None = None
+        self,
+        run: Path,
+        root: Path,
+        cache: object = None,
+        references: References | None = None,
+        *,
+        explains: bool = False,
     ) -> None:
-        """The runs of a root share its `references`. Without them, only the run itself is searched."""
+        """The runs of a root share its `references`. Without them, only the run itself is searched.
+
+        If it `explains`, each scan leaves an `explanation`.
+        """
+        self._explains = explains
+        # What each entry was taken for, and where each score came from.
+        self.explanation = Explanation(path=run, entries=())
         self.run, self.root = run, root
         self.references = references
         self.set_aside = SetAside(run, root)
@@ -95,8 +108,13 @@ class Scanner:
             is_quiet = time.time_ns() - changed > CLOCK_TICK_NS
             if self._data and self._data[0] == (changed, policy):
                 return self._data[1]
-            run = scan.run(read_logs)
+            places, found = scan.assemble()
+            run = scan.run(places, found, read_logs)
+            if self._explains:
+                self.explanation = self._explained(run, scan.verdicts(run, places, found))
         except OSError as error:
+            verdict = EntryVerdict(path=".", is_checkpoint=False, why=f"it cannot be read: {describe(error)}")
+            self.explanation = Explanation(path=self.run, entries=(verdict,))
             is_gone = isinstance(error, GONE) and error.filename == str(self.run)
             doubt = "" if is_gone else f"{error.filename or self.run} cannot be read: {describe(error)}"
             return Run(
@@ -116,18 +134,7 @@ class Scanner:
                 self.scorer.rest()
         return run
 
-    def explain(
-        self, policy: Policy, sightings: Mapping[str, Sighting], histories: Mapping[str, History], home: Path
-    ) -> Explanation:
-        """Scan, and say what each entry was taken for, and where each score came from."""
-        self.reader.begin(policy.weights_key, home)
-        self.settling.begin(policy.settle_for, remote=False)
-        scan = _Scan(self, home, policy, Timeline(sightings, histories, False), set())
-        try:
-            run, entries = scan.verdicts()
-        except OSError as error:
-            why = f"it cannot be read: {describe(error)}"
-            return Explanation(path=self.run, entries=(EntryVerdict(path=".", is_checkpoint=False, why=why),))
+    def _explained(self, run: Run, entries: tuple[EntryVerdict, ...]) -> Explanation:
         scores = tuple(
             ScoreOrigin(checkpoint=each.name, metric=name, score=each.metrics[name], origin=origin)
             for each in run.checkpoints
@@ -158,17 +165,15 @@ class _Scan:
         # By a family's key, why its files are not one training's saves.
         self.no_series: dict[str, str] = {}
 
-    def run(self, read_logs: bool) -> Run:
+    def assemble(self) -> tuple[list[Place], SeriesFinder]:
         places = list_places(str(self.path), str(self.home), self.exclusions, self.policy)
-        return self._run(places, self._assemble(places), read_logs)
+        return places, self._assemble(places)
 
-    def verdicts(self) -> tuple[Run, tuple[EntryVerdict, ...]]:
-        places = list_places(str(self.path), str(self.home), self.exclusions, self.policy)
-        found = self._assemble(places)
-        run, averages = self._run(places, found, True), own_averages(self.scanner.records, places)
-        return run, Verdicts(run, found, self.exclusions, self.no_series, averages).of(places)
+    def verdicts(self, run: Run, places: list[Place], found: SeriesFinder) -> tuple[EntryVerdict, ...]:
+        averages = own_averages(self.scanner.records, places)
+        return Verdicts(run, found, self.exclusions, self.no_series, averages).of(places)
 
-    def _run(self, places: list[Place], found: SeriesFinder, read_logs: bool) -> Run:
+    def run(self, places: list[Place], found: SeriesFinder, read_logs: bool) -> Run:
         saves = {save.item.entry.name: save for group in found.series for save in group.saves}
         views = self._views(found.series, places)
         unfinished = (each for trainer, view in views for each in trainer.unfinished(view).items())
@@ -215,7 +220,7 @@ class _Scan:
             # A home beside the copies would be a new entry in the run that they came from.
             takes_no_entries=not self.scanner.set_aside.is_inside_origin
             and takes_no_entries(places, saves.values(), loose, aliases, self.policy.output_dirs),
-            series=with_needs(series, needs),
+            series=with_own_stamps(with_needs(series, needs)),
             trainer=main[0].name if main else "",
             rotation_setting=main[0].rotation_setting if main else "",
             loose=loose,

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from ckptd.config.policy import Policy, Watch
 from ckptd.discovery import References, Scanner
 from ckptd.discovery.layout import Exclusions
+from ckptd.discovery.stamps import shared_stamps
 from ckptd.model.context import Context, FailedWrite
 from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.jobs import AnyJob
@@ -76,6 +77,7 @@ class Surveyor:
         remote: bool,
         references_of: Callable[[Path], References] | None,
         read_logs: bool = True,
+        explains: bool = False,
     ) -> None:
         """`references_of` gives what the runs of a root share. Only a plan of removals needs it."""
         self._references_of = references_of
@@ -86,7 +88,7 @@ class Surveyor:
         self.root = root
         self.relative = relative
         self.remote = remote
-        self._read_logs = read_logs
+        self._read_logs, self._explains = read_logs, explains
         self.scanner: Scanner | None = None
         # Until it `has_home`, `home` is where one would be made, or the one that it had under another name.
         self.home, self.has_home = path, False
@@ -106,7 +108,7 @@ class Surveyor:
 
     def _new_scanner(self, cache: object) -> Scanner:
         references = self._references_of(self.root) if self._references_of else None
-        return Scanner(self.path, self.root, cache, references)
+        return Scanner(self.path, self.root, cache, references, explains=self._explains)
 
     def has_new_references(self) -> bool:
         """Whether a symlink or an adapter has come to refer to the run since the last look."""
@@ -315,6 +317,7 @@ def _updated(facts: Facts, run: Run, entries: Sequence[TrashEntry]) -> Facts:
     checkpoints = run.checkpoints
     stamps = {stamp for sighting in run.sightings.values() for stamp in sighting.stamps}
     stamps |= {checkpoint.stamp for checkpoint in checkpoints}
+    stamps -= shared_stamps(facts.sightings, run.sightings)
     vanished = facts.sightings.keys() - run.sightings.keys() - {entry.name for entry in entries}
     is_emptied = bool(vanished) and facts.sightings.keys().isdisjoint(run.sightings)
     # A trainer that rotates replaces all its saves whenever ckptd looks away for long enough.

@@ -183,3 +183,31 @@ def test_so_is_a_reader_that_never_lets_go(run, monkeypatch):
         assert reconcile(run, max_save=1).said("long been held back: another process is reading it")
     finally:
         reader.communicate()
+
+
+def diverged_with_the_same_size_and_time(run, step, like):
+    from safetensors.torch import save_file
+
+    directory = save_directory(run, step)
+    save_file({"fc.weight": torch.full((2, 2), nan)}, directory / "model.safetensors")
+    backdate(directory, SETTLED + like)
+
+
+@pytest.mark.parametrize("seen_before", [False, True])
+def test_saves_whose_files_have_one_name_size_and_time_do_not_share_their_health(run, seen_before):
+    save_directory(run, 1)
+    if seen_before:
+        reconcile(run, max_save=1)
+    diverged_with_the_same_size_and_time(run, 2, like=1)
+    reconcile(run, max_save=1)
+    assert ckptd.latest(run).name == "checkpoint-1"
+
+
+def test_a_save_does_not_inherit_the_health_of_one_that_the_trainer_replaced(run):
+    for step in (1, 2):
+        save_directory(run, step)
+    reconcile(run, max_save=2)
+    shutil.rmtree(run / "checkpoint-2")
+    diverged_with_the_same_size_and_time(run, 3, like=2)
+    reconcile(run, max_save=1)
+    assert ckptd.latest(run).name == "checkpoint-1"
