@@ -12,6 +12,7 @@ from ckptd.daemon.lease import RunLease
 from ckptd.daemon.next_pass import RETRY_AFTER, NextPass
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.remover import Remover
+from ckptd.daemon.rest import Rest
 from ckptd.daemon.retries import failure_of
 from ckptd.daemon.roles import RunRole
 from ckptd.daemon.run_log import RunLog
@@ -22,7 +23,7 @@ from ckptd.discovery import References
 from ckptd.jobs.registry import KINDS
 from ckptd.model.context import FailedWrite
 from ckptd.model.errors import CkptdError
-from ckptd.model.jobs import AnyJob, Order, Outcome
+from ckptd.model.jobs import AnyJob, Order, Outcome, Verify
 from ckptd.model.plan import Decision, Plan
 from ckptd.model.run import State
 from ckptd.model.stored import TrashEntry
@@ -36,7 +37,7 @@ from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
 from ckptd.survey import sweeps
 from ckptd.survey.succession import Succession
-from ckptd.survey.survey import Survey
+from ckptd.survey.survey import Survey, takes_away
 from ckptd.survey.surveyor import Surveyor, foreign
 from ckptd.system.room import room_of
 
@@ -71,27 +72,37 @@ class RunController:
         self._upkeep = Upkeep(self.surveyor, queue, self.log)
         self.uploads = Uploads(self.facts, queue, self.log, self.next_pass)
         self._score_writer = ScoreWriter(self.log)
+        self._rest = Rest(self.surveyor, self.lease, references)
         self._queue = queue
         self._dry_run = dry_run
         # An earlier daemon has logged why each of the checkpoints stays.
         self._explained_before = False
+        self._has_acted = False
         self._cached_at: float | None = None
+
+    def resume(self, stalled_after: float | None) -> bool:
+        """Take up a run that the last daemon left with nothing to do. Returns False if it needs a look."""
+        if not self._dry_run and (survey := self._rest.resume(self.root, stalled_after, self.next_pass)):
+            self.survey = survey
+            self.log.plan(survey, dry_run=False, explained_before=True)
+        return self.survey is not None
 
     def look(self, finder: homes.HomeFinder, renamed: Collection[Path] = ()) -> None:
         """Take the lease if it is free, and survey the run. A run that has no home yet is given one."""
         self.next_pass.clear()
+        self._rest.forget()
         self._explained_before = False
         # Making or moving a home changes what there is to survey, and may bring another `ckptd.toml`.
         for _ in range(_MAX_HOME_CHANGES):
             if self._look(finder, renamed):
                 break
-            self.root.forget()
+            if homes.existing_home(self.path) != self.path:
+                self.root.forget()
         else:
             raise CkptdError(f"the home of {self.path} keeps changing")
         self._remover.failed_write = None
         if self.survey:
             self.next_pass.within(self.survey.run.settles_in, unfinished=True)
-            self.next_pass.within(self.lease.renew_within)
             self.next_pass.within(RETRY_AFTER if self.survey.run.doubt or self.lease.refusals else None)
             self.next_pass.within(_SECOND_TRY_AFTER if self.lease.refusals == 1 else None, unfinished=True)
 
@@ -118,10 +129,10 @@ class RunController:
                     if homes.existing_home(self.path):
                         return False
                 # On a disk too full for a home, the daemon acts all the same, in order to free room.
-                if (surveyor.has_home or (surveyor.holds_saves and not problem)) and lease.take(
-                    directory, policy, self.root
-                ):
-                    self._begin_acting(directory, policy)
+                if surveyor.has_home or (surveyor.holds_saves and not problem):
+                    lease.take(directory, policy, self.root)
+            if lease.acting and not self.facts.owned:
+                self._begin_acting(directory, policy)
             if lease.acting and trash.needs_recovery(directory):
                 self._remover.recover(directory)
             # Under a broken `ckptd.toml` the policy is only a stand-in, which must not count as a change.
@@ -224,12 +235,22 @@ class RunController:
             self.facts.update(swept=sweeps.record_of(survey))
         with self.surveyor.open() as directory:
             # Scores, and that the run is done, are on record before anything goes because of them.
-            self.facts.save(directory)
+            if not self._may_save_later(plan) or takes_away(plan):
+                self.facts.save(directory, sync=takes_away(plan))
             gone = self._remover.carry_out(directory, survey)
             self._score_writer.write(directory, survey)
             if self._cached_at is None or time.monotonic() - self._cached_at > _CACHE_EVERY:
                 self._save_cache(directory)
+            self._rest.end_pass(directory, survey, self.root, stalled_after, self.next_pass)
         return [job for job in plan.jobs if gone.isdisjoint(each.name for each in job.reads)]
+
+    def _may_save_later(self, plan: Plan) -> bool:
+        """A run's very first facts wait for the verdicts on its health, which would rewrite them at once.
+
+        They hold nothing that another scan would not find. A home beside the run needs them to be found by.
+        """
+        is_first, self._has_acted = not (self._has_acted or self.facts.has_stored_sightings), True
+        return is_first and plan.run.home == self.path and any(isinstance(job, Verify) for job in plan.jobs)
 
     def remove(self, run: Directory, decision: Decision, entry: TrashEntry, replacement: str = "") -> bool:
         """For a job's commit. Returns False if a last look shows that it must wait."""
@@ -276,6 +297,9 @@ class RunController:
             with self.surveyor.open() as directory:
                 try:
                     if (outcome.used or not outcome.error) and self.lease.still_holds(directory):
+                        # A verdict on health changes no file, so only other work waits for the disk.
+                        if not isinstance(job, Verify):
+                            self.facts.sync(directory)
                         KINDS[type(job)].commit(self, directory, order, job, outcome)
                 finally:
                     staging.discard(directory, order)
@@ -300,8 +324,9 @@ class RunController:
             if self.lease.acting and self.lease.still_holds(directory):
                 for order in self._queue.abandon(self.path):
                     staging.discard(directory, order)
-                self.facts.save(directory)
+                self.facts.save(directory, sync=False)
                 self._save_cache(directory)
+                self._rest.store(directory)
         self._stop_acting()
 
     def _stop_acting(self) -> None:
@@ -312,5 +337,6 @@ class RunController:
 
     def _release(self) -> None:
         self.facts.owned = False
+        self._rest.forget()
         self._upkeep.forget()
         self.lease.release()

@@ -71,6 +71,8 @@ class Reconciler:
         self.unfinished: set[Path] = set()
         # The controllers' paths in order, so that those below a directory are side by side.
         self._paths: list[Path] = []
+        # The runs that have had no pass yet.
+        self._new: set[Path] = set()
         self._shared = shared
         self._beat = beat
         self._progress_at = 0.0
@@ -90,6 +92,9 @@ class Reconciler:
                 path, self.root, remote, self.references, shared.queue, shared.events, shared.dry_run
             )
             insort(self._paths, path)
+            # `--once` has no later pass that would make up for a change that it missed.
+            if not shared.once:
+                self._new.add(path)
             self.schedule.after(path, 0)
 
     def drop(self, path: Path) -> None:
@@ -97,8 +102,8 @@ class Reconciler:
         del self._paths[bisect_left(self._paths, path)]
         self.controllers.pop(path).close()
         self.schedule.forget(path)
-        self.broken.discard(path)
-        self.unfinished.discard(path)
+        for paths in (self.broken, self.unfinished, self._new):
+            paths.discard(path)
         for table in (self.renamed, self._waits, self._changed_at):
             table.pop(path, None)
         for directory in survey.run.log_directories if survey else ():
@@ -159,8 +164,10 @@ class Reconciler:
             with self._isolated(controller):
                 controller.finish(order, outcome)
             self._shared.writes[self.root.below] += bool(order.job.bytes)
-        looked = self._look(self.schedule.take_due())
-        if looked or self._others != self._shared.beside(self.root.below):
+        due = self.schedule.take_due()
+        changed = [path for path in due if not self._resume(path)]
+        looked = self._look(changed)
+        if looked or len(changed) < len(due) or self._others != self._shared.beside(self.root.below):
             self._compare_runs(looked)
             self._share_room(looked)
             self._act(looked)
@@ -190,6 +197,31 @@ class Reconciler:
             self._shared.claims[self.root.below] = claims_of(self.surveys())
             self._shared.writes[self.root.below] += 1
 
+    def _resume(self, path: Path) -> bool:
+        """Returns whether the run is new to this daemon, and is as the last one left it."""
+        if path not in self._new:
+            return False
+        self._new.remove(path)
+        controller = self.controllers[path]
+        with self._isolated(controller):
+            if self._beat() and controller.resume(self._shared.stalled_after):
+                self._take_note(controller, None, time.monotonic())
+                self._reschedule(controller)
+                return True
+        return False
+
+    def _take_note(self, controller: RunController, before: Survey | None, started: float) -> None:
+        """Of where a new survey's logs are, and of when its run last changed."""
+        path, survey = controller.path, controller.survey
+        if survey is None:
+            return
+        for directory in survey.run.log_directories:
+            self._readers.setdefault(directory, set()).add(path)
+        if self.polling and (not before or before.run.series != survey.run.series):
+            newest = max((each.time for each in survey.run.checkpoints), default=time.time())
+            # The server's clock is trusted only for a first guess.
+            self._changed_at[path] = started - (0 if before else max(0, time.time() - newest))
+
     def _look(self, due: Sequence[Path]) -> dict[RunController, float]:
         """Returns the controllers that could look, and how long each took."""
         looked, finder = {}, HomeFinder(lambda: self._paths)
@@ -201,18 +233,7 @@ class Reconciler:
                 with self._isolated(controller):
                     controller.look(finder, self.renamed.pop(path, ()))
                     looked[controller] = time.monotonic() - started
-                    for directory in controller.survey.run.log_directories if controller.survey else ():
-                        self._readers.setdefault(directory, set()).add(path)
-                    if (
-                        self.polling
-                        and controller.survey
-                        and (not before or before.run.series != controller.survey.run.series)
-                    ):
-                        newest = max(
-                            (each.time for each in controller.survey.run.checkpoints), default=time.time()
-                        )
-                        # The server's clock is trusted only for a first guess.
-                        self._changed_at[path] = started - (0 if before else max(0, time.time() - newest))
+                    self._take_note(controller, before, started)
         return looked
 
     def _compare_runs(self, looked: Collection[RunController]) -> None:
@@ -280,5 +301,7 @@ class Reconciler:
                     self.unfinished.add(path)
         if controller.uploads.is_awaited:
             self.unfinished.add(path)
+        if renew_within := controller.lease.renew_within:
+            self.schedule.after(path, renew_within)
         quiet_for = time.monotonic() - self._changed_at.get(path, time.monotonic())
         self.schedule.after(path, jittered(poll_interval(quiet_for) if self.polling else BEHIND_EVENTS))

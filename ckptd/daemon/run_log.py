@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptd.daemon.events import Events, Level
-from ckptd.model.layout import locate
+from ckptd.model.layout import locate_text
 from ckptd.model.plan import AverageState, Decision, Plan
 from ckptd.model.run import Checkpoint, State
 from ckptd.model.stored import TrashEntry
@@ -41,7 +41,7 @@ class RunLog:
         self._once.pop(topic, None)
 
     def about(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        return {"checkpoint": str(locate(self._run, self.home, checkpoint.path)), "step": checkpoint.step}
+        return {"checkpoint": locate_text(self._run, self.home, checkpoint.path), "step": checkpoint.step}
 
     def plan(self, survey: Survey, *, dry_run: bool, explained_before: bool) -> None:
         """`explained_before`: an earlier daemon has said why each of these checkpoints stays."""

@@ -1,5 +1,6 @@
 """The daemon's main thread: signals, reloads, the watches' threads, the workers and the monitors."""
 
+import gc
 import os
 import resource
 import signal
@@ -27,6 +28,7 @@ _EXPAND_GLOBS_EVERY = 10.0
 # After this long with no sign of life, a watch is taken to hang on its file system.
 STALLED_AFTER = 4 * TICK
 _STOP_WITHIN = 10.0
+_COLLECT_AFTER_OBJECTS = 20_000
 
 
 class Monitor(Listener, Protocol):
@@ -100,6 +102,9 @@ class Supervisor:
         # Each run's lease is an open file.
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        # A scan makes many objects and next to no cycles. By default, looking for those takes a tenth of it.
+        gc.freeze()
+        gc.set_threshold(_COLLECT_AFTER_OBJECTS)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda received, _: self._signals.put(received))
         self.events.listeners = monitors

@@ -7,7 +7,7 @@ from ckptd.config.policy import Policy
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.run_log import RunLog
 from ckptd.model.errors import CkptdError
-from ckptd.model.layout import AVERAGED, OWN_TABLE
+from ckptd.model.layout import AVERAGED, OWN_TABLE, locate_text
 from ckptd.model.run import State
 from ckptd.policy.averages import output_directory
 from ckptd.store import access, homes, locks, pin_copies, publishing, staging, state, upgrade
@@ -34,7 +34,7 @@ class Upkeep:
         # A change of mode is looked for only in the newest, which saves a look at every file in each pass.
         newest = {series.checkpoints[-1].stamp for series in run.series if series.checkpoints}
         new = [each for each in complete if each.stamp not in self._restricted_for or each.stamp in newest]
-        files = (run.locate(file.path) for each in new for file in each.files)
+        files = (locate_text(run.path, run.home, file.path) for each in new for file in each.files)
         manifests = (Path(f"{output}.json") for output in survey.context.outputs)
         scores = output_directory(run.home, survey.context.relative, survey.policy.output_dir)
         access.restrict(

@@ -38,6 +38,7 @@ MAX_NAMED = 20
 _WORD = re.compile(r"""[^\s"'`,;:()\[\]{}<>|]+""")
 _QUOTED = re.compile(r""""([^"\n]+)"|'([^'\n]+)'""")
 _KEYED_NUMBER = re.compile(r"""([A-Za-z][\w./-]{0,40})["']?[ \t]{0,4}[:= ][\s"']{0,4}(-?\d[\d.e+-]{0,24})""")
+_DIGIT, _LETTER = re.compile("[0-9]"), re.compile("[A-Za-z/]")
 _WHOLE_NUMBER = re.compile(rf"[0-9]{{1,{MAX_STEP_DIGITS}}}")
 
 
@@ -137,7 +138,7 @@ def _read_mentions(path: Path) -> _Mentions:
     paths = {*words, *(each for each in phrases if not _WORD.fullmatch(os.path.basename(each)))}
     paths |= {word.partition("=")[2] for word in words} | {word.rstrip(".") for word in words}
     return _Mentions(
-        paths=tuple(path for path in paths if re.search(r"[0-9]", path) and re.search(r"[A-Za-z/]", path)),
+        paths=tuple(path for path in filter(_LETTER.search, paths) if _DIGIT.search(path)),
         counters=_counters(text, is_alias(path.name)),
         is_one_word=len(words) == 1,
     )

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -66,6 +66,10 @@ def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequ
     path, weights = run / entry.path, list(files)
     models: list[str] = []
     names: set[str] = set()
+
+    def locate(relative: str) -> Path:
+        return path if relative == entry.path else run / relative
+
     if entry.listing is not None:
         names = {*entry.listing.files, *entry.listing.directories}
         inspection, models, weights = _inspect_directory(run, entry, files, weights_key)
@@ -102,7 +106,7 @@ def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequ
         inner=models[0] if models else "",
         other_models=tuple(models[1:]),
         stamp_of_all=stamp_of(files) if entry.listing else "",
-        fingerprint=_fingerprint(run, weights) if inspection.state is State.COMPLETE else "",
+        fingerprint=_fingerprint(locate, weights) if inspection.state is State.COMPLETE else "",
         trainer=trainer.name if trainer else "",
         notes=notes,
         counters={unit: number for unit, number in stored.items() if ":" not in unit and number >= 0},
@@ -205,11 +209,11 @@ def _inspect_directory(
     return inspection, [models[0], *(name for name in directories if name != models[0])], weights
 
 
-def _fingerprint(run: Path, files: Sequence[File]) -> str:
+def _fingerprint(locate: Callable[[str], Path], files: Sequence[File]) -> str:
     total = hashlib.blake2b(ascii(sorted(file.size for file in files)).encode(), digest_size=10)
     for file in _largest(files):
         stride = max(SAMPLE_BYTES, (file.size - SAMPLE_BYTES) // (SAMPLES - 1))
-        with InputFile(run / file.path) as opened:
+        with InputFile(locate(file.path)) as opened:
             for offset in range(0, file.size, stride):
                 total.update(os.pread(opened.fd, SAMPLE_BYTES, offset))
     return total.hexdigest()

@@ -137,7 +137,9 @@ def _whole_records(data: bytes) -> list[bytes]:
         found = [data[at : at + size]]
         if size <= _MAX_SCALAR_RECORD_BYTES:
             sizes[header] = size
-            found = list(filter(None, _splitter(tuple(sorted(sizes.items()))).findall(data, at)))
+            found = _splitter(tuple(sorted(sizes.items()))).findall(data, at)
+            if not found[-1]:
+                found.pop()
         records += found
         at += sum(map(len, found))
     return records

@@ -113,6 +113,6 @@ def restrict(run: RunDirectory, sources: Iterable[Path | str], manifests: Iterab
         with suppress(FileNotFoundError, CkptdError), run.output_directory(manifest.parent) as directory:
             close(directory, manifest.name, bits)
     for file in run.files(STATE):
-        if file.path.endswith((".json", ".jsonl")) and "/files/" not in file.path:
+        if file.path.endswith((".json", ".jsonl", ".cache")) and "/files/" not in file.path:
             close(run, file.path, bits)
     close(run, STATE, bits)

@@ -15,6 +15,15 @@ from ckptd.policy.planner import plan
 from ckptd.system.room import Room
 
 
+def takes_away(plan: Plan) -> bool:
+    """Whether the plan has anything leave the run or the trash."""
+    return bool(plan.purges or plan.leftovers) or any(each.remove or each.slim for each in plan.decisions)
+
+
+def calls_for_nothing(plan: Plan) -> bool:
+    return not (plan.jobs or takes_away(plan))
+
+
 class Survey:
     def __init__(
         self,
@@ -23,21 +32,24 @@ class Survey:
         policy: Policy,
         room: Room | None,
         last: "Survey | None" = None,
+        planned: Plan | None = None,
     ) -> None:
+        """`planned` is a plan that an earlier daemon made of the same run and context."""
         self.run = run
         self.context = context
         self.policy = policy
         self.room = room
         self.taken_at = time.monotonic()
         self._basis: tuple[Run, Context] = run, context
-        if last and self._is_at_rest_since(last):
+        self.is_unchanged = last is not None and self._is_at_rest_since(last)
+        if last and self.is_unchanged:
             # The old plan refers to the old records, so the equal new ones are dropped to save memory.
             self._basis = last._basis
             # That plan was made under its sweep's last verdict, which `judge` may now replace.
             self.run, self.context = last.run, replace(last._basis[1], verdict=last.context.verdict)
             self.plan: Plan = last.demand.plan
         else:
-            self.plan = self._plan()
+            self.plan = planned or self._plan()
         # The limits that runs share are divided by the plans that ignore them.
         self.demand: Demand = Demand(self.plan, self.context, policy.evict)
 
@@ -46,10 +58,10 @@ class Survey:
         was = last.demand.plan
         return (
             last.policy is self.policy
-            and not (was.jobs or was.purges or was.leftovers or last.demand.context.in_flight)
+            and calls_for_nothing(was)
+            and not last.demand.context.in_flight
             and (was.wake_at is None or time.time() < was.wake_at)
             and last._basis == self._basis
-            and not any(each.remove or each.slim for each in was.decisions)
         )
 
     def _plan(self) -> Plan:
