@@ -11,6 +11,7 @@ from ckptd.averaging import pieces
 from ckptd.averaging.arithmetic import ChunkAverager, prepared_for
 from ckptd.averaging.pieces import Bundle, Chunk, Span
 from ckptd.averaging.requests import Request
+from ckptd.system.libraries import never_step_out
 
 # This much of the inputs is asked of the disk before it is needed. It is all that they take of the cache.
 READ_AHEAD = 24 << 20
@@ -120,7 +121,7 @@ def perform(
     # Imported here, since `ckptd latest` needs no helpers and has to start quickly.
     from concurrent.futures import ThreadPoolExecutor
 
-    with prepared_for(bundles), ThreadPoolExecutor(helpers) as pool:
+    with prepared_for(bundles), ThreadPoolExecutor(helpers, initializer=never_step_out) as pool:
         started = [pool.submit(work, False) for _ in range(helpers)]
         work(True)
         for helper in started:

@@ -30,30 +30,46 @@ class _Waiting(Struct):
 
 
 class _Group:
-    def __init__(self, members: int) -> None:
-        self._members = members
-        self._waiting: list[_Waiting] = []
-        self._turn = threading.Condition()
+    """Only the member that holds `turn` runs."""
 
-    def run(self, operation: Callable[[], T]) -> T:
-        with self._turn:
-            _current.group = self
-            try:
-                return operation()
-            finally:
-                _current.group = None
-                self._members -= 1
-                self._turn.notify_all()
+    def __init__(self) -> None:
+        self._members = 1
+        self._waiting: list[_Waiting] = []
+        self.turn = threading.Condition()
+
+    def run(self, operations: Sequence[Callable[[], T]]) -> "list[Future[T]]":
+        """The calling member gives its place to these until they have all ended."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        left = len(operations)
+
+        def member(operation: Callable[[], T]) -> T:
+            nonlocal left
+            with self.turn:
+                _current.group = self
+                try:
+                    return operation()
+                finally:
+                    _current.group = None
+                    left -= 1
+                    self._members -= bool(left)
+                    self.turn.notify_all()
+
+        self._members += left - 1
+        with ThreadPoolExecutor(left) as pool:
+            futures = [pool.submit(member, operation) for operation in operations]
+            self.turn.wait_for(lambda: not left)
+        return futures
 
     def join(self, own: _Waiting) -> bool:
         """Whether a shared pass has served these requests."""
         self._waiting.append(own)
-        self._turn.wait_for(lambda: own.succeeded is not None or len(self._waiting) == self._members)
+        self.turn.wait_for(lambda: own.succeeded is not None or len(self._waiting) == self._members)
         if own.succeeded is None:
             waiting, self._waiting = self._waiting, []
             for each in waiting:
                 each.succeeded = False
-            self._turn.notify_all()
+            self.turn.notify_all()
             # A fault belongs to only some of them. Each finds its own when it tries again alone.
             with suppress(Exception):
                 if len(waiting) > 1:
@@ -74,11 +90,12 @@ def _perform_for(waiting: Sequence[_Waiting]) -> None:
 
 def together(operations: Sequence[Callable[[], T]]) -> "list[Future[T]]":
     """Run them all to their ends. Each has the result, or the error, that it would have had alone."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    group = _Group(len(operations))
-    with ThreadPoolExecutor(len(operations)) as pool:
-        return [pool.submit(group.run, operation) for operation in operations]
+    group: _Group | None = getattr(_current, "group", None)
+    if group:
+        return group.run(operations)
+    group = _Group()
+    with group.turn:
+        return group.run(operations)
 
 
 def served(

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ckptd.config.policy import Policy
 from ckptd.config.roots import Root
 from ckptd.daemon.events import Events
@@ -44,6 +46,15 @@ from ckptd.system.room import room_of
 _SECOND_TRY_AFTER = 0.1
 _CACHE_EVERY = 60.0
 _MAX_HOME_CHANGES = 4
+
+
+def _prepared(directory: RunDirectory, along: list[Order]) -> list[Order]:
+    """One that gets no staging is left for the next plan, and then fails on its own."""
+    prepared = []
+    for order in along:
+        with suppress(OSError, CkptdError):
+            prepared.append(staging.prepare(directory, order))
+    return prepared
 
 
 class RunController:
@@ -264,22 +275,26 @@ class RunController:
 
     def start(self, job: AnyJob) -> bool:
         """Returns False if it failed at once."""
-        order = Order(job=job, root=str(self.root.path), threads=self._queue.threads)
+        jobs = [job, *self._queue.take_along(job)]
+        orders = [Order(job=each, root=str(self.root.path), threads=self._queue.threads) for each in jobs]
         durable = self._queue.is_durable(job)
         try:
             with self.surveyor.open() as directory:
                 if durable or KINDS[type(job)].stages:
-                    order = staging.prepare(directory, order)
-                order = self._queue.submit(order, self.root.below)
+                    orders[0] = staging.prepare(directory, orders[0])
+                orders[1:] = _prepared(directory, orders[1:])
+                order = self._queue.submit(replace(orders[0], along=tuple(orders[1:])), self.root.below)
                 if durable:
                     staging.record(directory, order)
         except (OSError, CkptdError) as error:
             self._queue.cancel(job)
-            self.finish(order, Outcome.of(error))
+            for each in filter(lambda each: each is orders[0] or each.staging, orders):
+                self.finish(each, Outcome.of(error))
             return False
-        if self.survey:
-            self.survey.started(job)
-        self.say("debug", "job started", job=job.label, ticket=order.ticket)
+        for each in orders:
+            if self.survey:
+                self.survey.started(each.job)
+            self.say("debug", "job started", job=each.job.label, ticket=order.ticket)
         return True
 
     def progress(self, order: Order) -> float | None:

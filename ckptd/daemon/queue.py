@@ -14,12 +14,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.daemon.executors.protocol import Executor
-from ckptd.model.jobs import AnyJob, Order, Outcome, lane_of
+from ckptd.model.jobs import AnyJob, Order, Outcome, lane_of, share_inputs
 
 Key = tuple[str, str, str, str]
 
 # A free worker waits this long for the watch whose turn it is, which may be in a long scan.
 _TURN_LASTS = 0.5
+# Each average in one worker holds the structure of its own inputs.
+_MOST_ALONG = 7
 
 
 @dataclass
@@ -68,6 +70,7 @@ class Queue:
     def take(self, watch: Path, must_wait: Callable[[AnyJob], bool]) -> AnyJob | None:
         """The next job that this watch should start, if a worker is free and it is this watch's turn."""
         with self._lock:
+            taken = self._taken()
             for name, lane in self._lanes.items():
                 busy = sum(
                     lane_of(each.order.job) == name
@@ -81,7 +84,7 @@ class Queue:
                     continue
                 lane.free_since = lane.free_since or time.monotonic()
                 for run, (owner, jobs) in lane.waiting.items():
-                    free = (job for job in jobs if job.key not in self._running)
+                    free = (job for job in jobs if job.key not in taken)
                     job = next((job for job in free if owner != watch or not must_wait(job)), None)
                     if job is None:
                         continue
@@ -94,6 +97,24 @@ class Queue:
                     if time.monotonic() - lane.free_since < _TURN_LASTS:
                         break
         return None
+
+    def _taken(self) -> set[Key]:
+        return {order.job.key for each in self._running.values() for order in each.order.with_along}
+
+    def take_along(self, job: AnyJob) -> list[AnyJob]:
+        """The waiting jobs that can share a read with one that was just taken, and so its worker."""
+        with self._lock:
+            lane, taken = self._lanes[lane_of(job)], self._taken()
+            # A cluster's job is taken up again from its own record, which names no other.
+            if lane.executor.durable or job.run not in lane.waiting:
+                return []
+            _, jobs = lane.waiting[job.run]
+            along = [each for each in jobs if each.key not in taken and share_inputs(job, each)][:_MOST_ALONG]
+            for each in along:
+                jobs.remove(each)
+            if not jobs:
+                del lane.waiting[job.run]
+            return along
 
     def _has_ended(self, running: Running) -> bool:
         executor = self._executor(running.order.job)
@@ -120,7 +141,8 @@ class Queue:
             return [each for each in self._running.values() if watch in (None, each.watch)]
 
     def in_flight(self, run: Path) -> list[AnyJob]:
-        return [each.order.job for each in self.running() if each.order.job.run == str(run)]
+        mine = (each.order for each in self.running() if each.order.job.run == str(run))
+        return [order.job for first in mine for order in first.with_along]
 
     def collect(self, watch: Path) -> list[tuple[Order, Outcome]]:
         ended = []
@@ -131,6 +153,9 @@ class Queue:
                 if self._has_ended(each) and each.outcome:
                     del self._running[each.order.job.key]
                     ended.append((each.order, each.outcome))
+                    # A worker that dies or runs out of time has one outcome for all of its orders.
+                    along = each.outcome.along or [each.outcome] * len(each.order.along)
+                    ended += zip(each.order.along, along, strict=True)
         return ended
 
     def cancel(self, job: AnyJob) -> None:
@@ -149,7 +174,7 @@ class Queue:
                     del self._running[order.job.key]
             else:
                 self.cancel(order.job)
-        return [order for order in mine if not self.is_durable(order.job)]
+        return [each for order in mine if not self.is_durable(order.job) for each in order.with_along]
 
     def waiting(self, watch: Path | None = None) -> int:
         with self._lock:

@@ -1,15 +1,19 @@
 """Makes an average in staging, and publishes it. A running average also gets its new accumulator."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
-from ckptd.averaging import AccumulatorError
+from ckptd.averaging import AccumulatorError, together
 from ckptd.jobs.average_maker import AverageMaker, Candidate
 from ckptd.jobs.evaluate import scorer_for
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.jobs.scorer import Scorer
+from ckptd.jobs.verify import check
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.evaluation import Subject
 from ckptd.model.jobs import Combine, Order, Outcome
@@ -27,8 +31,21 @@ class AverageKind(JobKind[Combine]):
     stages = True
 
     def perform(self, work: Work, job: Combine) -> Outcome:
+        if not job.unverified:
+            return self._make(work, job)
+
+        def verify(checkpoint: Checkpoint) -> bool:
+            found = work.health[checkpoint.stamp] = check(work.run.locate, checkpoint, job.weights_key)
+            return not (found.damage or found.non_finite)
+
+        operations: list[Callable[[], Any]] = [partial(verify, each) for each in job.unverified]
+        *checks, made = together([*operations, partial(self._make, work, job)])
+        # Otherwise the next plan knows more, and may choose other inputs.
+        return made.result() if all(each.result() for each in checks) else Outcome()
+
+    def _make(self, work: Work, job: Combine) -> Outcome:
         order = work.order
-        staging = Path(order.output_dir, order.staging) if order.output_dir else Path()
+        staging = Path(order.output_dir, order.staging) if order.output_dir else work.staging
         out = staging / STAGED_OUTPUT / Path(job.output).name
         # Any other average is scored by a job of its own, once it is published.
         scorer = (
@@ -65,9 +82,9 @@ class AverageKind(JobKind[Combine]):
             )
         accumulator = work.run.locate(stored[0]) if stored else None
         count = len(job.accumulator.folded) if job.accumulator else 0
-        outcome = maker.fold(accumulator, count, Path(STAGED_ACCUMULATOR))
+        outcome = maker.fold(accumulator, count, work.staging / STAGED_ACCUMULATOR)
         if job.inputs:
-            accumulator = Path(STAGED_ACCUMULATOR)
+            accumulator = work.staging / STAGED_ACCUMULATOR
             work.finalise(accumulator, *stored)
         if job.publish and accumulator:
             try:
@@ -83,6 +100,8 @@ class AverageKind(JobKind[Combine]):
     def commit(
         self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: Combine, outcome: Outcome
     ) -> None:
+        if job.unverified and not (outcome.used or outcome.accumulator_damage):
+            return
         if outcome.accumulator_damage:
             # With no accumulator, the next plan starts a new one from the checkpoints that are left.
             _keep_earlier(daemon, run, Path(job.output))

@@ -27,6 +27,8 @@ class Work:
 
     run: RunDirectory
     order: Order
+    # The staging directory. It is another than the working directory only for averages that share a worker.
+    staging: Path = field(default_factory=Path)
     # What is found on the way counts even if the job fails.
     health: dict[str, Health] = field(default_factory=dict)
     evaluations: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -39,7 +41,7 @@ class Work:
         if total and time.monotonic() - self._reported > _PROGRESS_EVERY:
             self._reported = time.monotonic()
             with suppress(OSError):
-                Path(PROGRESS).write_text(f"{done / total:.3f}")
+                (self.staging / PROGRESS).write_text(f"{done / total:.3f}")
 
     def finalise(self, staged: Path, *also: str) -> None:
         """Sync what was staged, and make it no more readable than the job's inputs and `also`."""

@@ -4,10 +4,12 @@ import multiprocessing
 import os
 import signal
 import threading
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from ckptd.averaging import together
 from ckptd.jobs.protocol import Work
 from ckptd.jobs.registry import KINDS
 from ckptd.model.errors import CkptdError
@@ -67,7 +69,7 @@ def perform(order: Order) -> Outcome:
                     # Relative paths now lead into it, whatever is renamed or planted above.
                     with run.child(order.staging) as staging:
                         os.fchdir(staging.fd)
-                return _guarded(run, order)
+                return _together(run, order) if order.along else _guarded(run, order, Path())
             finally:
                 os.fchdir(before)
                 os.close(before)
@@ -75,9 +77,22 @@ def perform(order: Order) -> Outcome:
         return Outcome.of(error)
 
 
-def _guarded(run: RunDirectory, order: Order) -> Outcome:
+def _together(run: RunDirectory, order: Order) -> Outcome:
+    def alone(order: Order) -> Outcome:
+        try:
+            # Only one staging directory can be the working directory. This path is as safe from renames.
+            with run.child(order.staging) as staging:
+                return _guarded(run, order, Path(f"/proc/self/fd/{staging.fd}"))
+        except (OSError, CkptdError) as error:
+            return Outcome.of(error)
+
+    first, *along = (each.result() for each in together([partial(alone, each) for each in order.with_along]))
+    return replace(first, along=tuple(along))
+
+
+def _guarded(run: RunDirectory, order: Order, staging: Path) -> Outcome:
     job = order.job
-    kind, work = KINDS[type(job)], Work(run, order)
+    kind, work = KINDS[type(job)], Work(run, order, staging)
     before = [_version(run, checkpoint) for checkpoint in job.reads]
     outcome = Outcome()
     if None not in before:

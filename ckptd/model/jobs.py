@@ -225,6 +225,8 @@ class Combine(Job, frozen=True, kw_only=True, tag="average"):
     publish: bool = True
     # The average in its place is of an earlier training, and could not be made again.
     keeps_earlier: bool = False
+    # Inputs whose health is checked from the same read. The average counts only if all of them are sound.
+    unverified: tuple[Checkpoint, ...] = ()
 
     @property
     def kind(self) -> str:
@@ -242,8 +244,22 @@ class Combine(Job, frozen=True, kw_only=True, tag="average"):
     def signature(self) -> str:
         return digest(self.settings, *(checkpoint.identity for checkpoint in self.inputs))
 
+    @property
+    def can_share_its_read(self) -> bool:
+        """An evaluation may take any time, and whatever shared the job's worker would wait for it."""
+        return self.evaluator is None and bool(self.inputs)
+
 
 AnyJob = Verify | Capture | Snapshot | Evaluate | EvaluateAverage | Slim | Archive | Upload | Combine
+
+
+def share_inputs(first: Job, second: Job) -> bool:
+    """Whether one read can serve both."""
+    return (
+        all(isinstance(job, Combine) and job.can_share_its_read for job in (first, second))
+        and first.run == second.run
+        and not {each.identity for each in first.inputs}.isdisjoint(each.identity for each in second.inputs)
+    )
 
 
 def lane_of(job: Job) -> str:
@@ -265,6 +281,12 @@ class Order(Stored, frozen=True, kw_only=True):
     threads: int = 1
     # The executor's name for the job, once it is submitted.
     ticket: str = ""
+    # Other averages of the run, which the same worker makes from the same read.
+    along: tuple["Order", ...] = ()
+
+    @property
+    def with_along(self) -> tuple["Order", ...]:
+        return (self, *self.along)
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
@@ -291,6 +313,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
     # The mirror after an upload, and whether its store has refused access.
     mirror: MirrorState | None = None
     is_refused: bool = False
+    # One for each order that went along.
+    along: tuple["Outcome", ...] = ()
 
     @classmethod
     def of(cls, error: BaseException) -> "Outcome":

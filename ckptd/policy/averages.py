@@ -33,6 +33,8 @@ class Planned(Struct, frozen=True, kw_only=True):
     settled: bool = False
     # Inputs to verify before the job can start.
     unverified: tuple[Checkpoint, ...] = ()
+    # A job that can start all the same, and verifies them from its own read.
+    verifying_job: Combine | None = None
     wake_at: float | None = None
 
 
@@ -166,9 +168,7 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
     batch = inputs[:MAX_FOLDS] if average.running else inputs
     if unverified := tuple(each for each in batch if each.name in checked.unverified):
         verified = inputs[: batch.index(unverified[0])]
-        if not (average.running and verified):
-            return replace(planned(AverageState.DUE, "once its inputs are verified"), unverified=unverified)
-        batch = verified
+        batch = verified if average.running and verified else batch
     # An average whose window has ended takes its structure from the last checkpoint in the window.
     newest = batch[-1] if batch else (window_of(checked, average) or checked.usable)[-1]
     job = Combine(
@@ -194,6 +194,15 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
     state = (
         AverageState.RUNNING if any(each.key == job.key for each in context.in_flight) else AverageState.DUE
     )
+    if unverified and unverified[0] in batch:
+        # One that has been read and is still unverified needs more than the same read again.
+        is_unread = all(each.stamp not in context.facts.health for each in unverified)
+        can_verify = is_unread and job.can_share_its_read and policy.verify != "full"
+        return replace(
+            planned(state, "once its inputs are verified" * (state is AverageState.DUE)),
+            unverified=unverified,
+            verifying_job=replace(job, unverified=unverified) if can_verify else None,
+        )
     note = "" if manifest is None or comparable else "its settings or its file changed"
     return replace(planned(state, note), job=job, wake_at=wake_at, unverified=unverified)
 

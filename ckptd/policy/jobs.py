@@ -37,7 +37,6 @@ class Admission(Struct, frozen=True):
 def due(
     situation: Situation, decisions: Sequence[Decision], averages: Sequence[Planned], to_verify: set[str]
 ) -> Iterator[AnyJob]:
-    to_verify = to_verify | {checkpoint.name for each in averages for checkpoint in each.unverified}
     # Before anything older goes, the save to resume from is read in full.
     keep = situation.keep
     may_lose = (
@@ -47,6 +46,11 @@ def due(
         or any(each.remove for each in decisions)
     )
     resume_points = {each.name for each in protections.resume_points(situation.series if may_lose else ())}
+    # An average verifies its own inputs, after those that something else waits for.
+    verifying = [job for each in averages if (job := each.verifying_job) and not _is_stuck(situation, job)]
+    awaited = to_verify | resume_points
+    left_to_averages = {each.name for job in verifying for each in job.unverified} - awaited
+    to_verify = to_verify | {each.name for one in averages for each in one.unverified} - left_to_averages
     yield from _captures(situation)
     yield from _snapshots(situation)
     for checked in situation.series:
@@ -56,8 +60,14 @@ def due(
         )
         yield from _evaluations(situation, checked, unscored)
     yield from (each.job for each in averages if each.job)
+    yield from (job for job in verifying if awaited.isdisjoint(each.name for each in job.unverified))
     yield from _archives(situation, decisions)
     yield from _slimmings(situation, decisions)
+
+
+def _is_stuck(situation: Situation, job: AnyJob) -> bool:
+    """Then its inputs get a health check of their own, which needs no room and names what it cannot read."""
+    return bool(situation.context.facts.failures) or job.label in situation.context.pressure.missing
 
 
 def admit(situation: Situation, jobs: Iterator[AnyJob]) -> Admission:
