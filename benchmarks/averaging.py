@@ -1,10 +1,10 @@
 """Times ckptd's averaging beside the usual loops, the floor and mergekit, and prints Markdown tables.
 
-    python benchmarks/averaging.py [CASE...] [--repeats N] [--directory DIR] [--mergekit VENV]
+    python benchmarks/averaging.py [CASE...] [--quick] [--repeats N] [--directory DIR] [--mergekit VENV]
 
 Each method has its own process, with torch already imported, and runs once before it is timed. The methods
-take turns, so that a noisy moment hits all alike. Only `ckptd.average()` waits for an fsync. The data is
-deleted at the end.
+take turns, so that a noisy moment hits all alike. All have two threads unless their name says otherwise. Only
+`ckptd.average()` waits for an fsync. The data is deleted at the end. `--quick` leaves out the slow methods.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import sysconfig
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -27,10 +27,13 @@ import psutil
 import safetensors.torch
 import torch
 
+from ckptd.averaging import kernel
+
 INPUTS = 8
 MERGEKIT = "mergekit==0.1.5"
-LOOPS = ("ckptd", "load each", "load each, mmap", "floor")
-ALL = tuple(method for method in methods.METHODS if method != "mergekit")
+QUICK = ("ckptd", "load each, mmap", "floor")
+DEEP_FLOORS = tuple(f"floor, {depth} threads" for depth in methods.DEPTHS if depth != methods.THREADS)
+ALL = tuple(method for method in methods.METHODS if method not in ("mergekit", *DEEP_FLOORS))
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Data:
     dtype: torch.dtype = torch.float32
     model: str = "60 M"
     adam: bool = True
+    # Whether torch records CRCs, which an average then compares.
+    checksums: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,13 +56,15 @@ class Case:
 
 CASES = {
     "float32": Case(Data()),
-    "cold": Case(Data(), LOOPS, cold=True, most_repeats=3),
+    "cold": Case(Data(), (*QUICK, *DEEP_FLOORS, "load each"), cold=True, most_repeats=3),
+    "float32-no-checksums": Case(Data(checksums=False)),
     "bfloat16": Case(Data(dtype=torch.bfloat16)),
+    "bfloat16-no-checksums": Case(Data(dtype=torch.bfloat16, checksums=False)),
     "safetensors": Case(Data("safetensors", adam=False)),
     "safetensors-bfloat16": Case(Data("safetensors", torch.bfloat16, adam=False)),
-    "small-tensors": Case(Data(model="20,000 small"), ("ckptd", "load each, mmap", "floor"), most_repeats=1),
+    "small-tensors": Case(Data(model="20,000 small"), ("ckptd", "load each, mmap"), most_repeats=1),
     # With no optimizer and in 16 bits, so that the inputs still fit in the page cache.
-    "ten-times": Case(Data("torch", torch.bfloat16, "600 M", False), ("ckptd", *LOOPS[2:]), most_repeats=3),
+    "ten-times": Case(Data("torch", torch.bfloat16, "600 M", False), QUICK, most_repeats=3),
     "mergekit": Case(Data("Transformers", adam=False), ("ckptd", "mergekit"), most_repeats=3),
 }
 
@@ -65,6 +72,8 @@ CASES = {
 def shapes_of(model):
     if model == "20,000 small":
         return {f"experts.{n}.weight": (16, 16) for n in range(20_000)}
+    if model == "40 M":
+        return {f"layers.{n}.weight": (1024, 1024) for n in range(40)}
     width, words = {"60 M": (512, 43_000), "600 M": (1792, 77_000)}[model]
     shapes = {"embedding.weight": (words, width), "norm.weight": (width,), "norm.bias": (width,)}
     layers = {"qkv": (3, 1), "out": (1, 1), "up": (4, 1), "down": (1, 4), "norm1": (1,), "norm2": (1,)}
@@ -78,6 +87,7 @@ def shapes_of(model):
 def write_inputs(data, directory):
     """The inputs, and how many parameters and tensors each has."""
     torch.manual_seed(0)
+    torch.serialization.set_crc32_options(data.checksums)
     if data.container == "Transformers":
         from transformers import LlamaConfig, LlamaForCausalLM, logging
 
@@ -179,9 +189,13 @@ def print_table(results):
             f"| {method} | {wall:.3f} | {min(walls):.3f} to {max(walls):.3f} | {wall / ours:.2f} "
             f"| {statistics.median(processors):.2f} | {max(peaks):,.0f} | {max(peaks) - base:,.0f} |"
         )
-    if "floor" in results:
-        floor = statistics.median(wall for wall, _, _ in results["floor"][0])
-        print(f"\nckptd takes {ours / floor:.2f} times the floor's time.")
+    medians = {
+        method: statistics.median(each[0] for each in measured) for method, (measured, _) in results.items()
+    }
+    if floors := [medians[name] for name in ("floor", *DEEP_FLOORS) if name in medians]:
+        print(f"\nckptd takes {ours / min(floors):.2f} times the floor's time.")
+    if "floor, 1 thread" in medians:
+        print(f"On one thread each: {medians['ckptd, 1 thread'] / medians['floor, 1 thread']:.2f} times.")
     sys.stdout.flush()
 
 
@@ -194,7 +208,8 @@ def describe_machine(directory):
     processor = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "unknown")
     return (
         f"{len(os.sched_getaffinity(0))} cores ({processor}), {psutil.virtual_memory().total / 1e9:.0f} GB, "
-        f"{file_system}, torch {torch.__version__}, load {os.getloadavg()[0]:.1f} at the start."
+        f"{file_system}, torch {torch.__version__}, {kernel.described()}, "
+        f"load {os.getloadavg()[0]:.1f} at the start."
     )
 
 
@@ -213,12 +228,19 @@ def parse_arguments(description, cases, disk, more=lambda parser: None):
     return options, [name for name in cases if name in options.cases or not options.cases]
 
 
-def add_mergekit(parser):
+def add_options(parser):
+    parser.add_argument("--quick", action="store_true", help="only ckptd, the floor and the mmap loop")
     parser.add_argument("--mergekit", type=Path, metavar="VENV", help="keep mergekit here between runs")
 
 
+def quick(case):
+    """With small tensors the loop alone takes minutes."""
+    wanted = ("ckptd",) if case.data.model == "20,000 small" else (*QUICK, *DEEP_FLOORS, "mergekit")
+    return replace(case, methods=tuple(method for method in case.methods if method in wanted))
+
+
 def main():
-    options, names = parse_arguments(__doc__, CASES, "11 GB", add_mergekit)
+    options, names = parse_arguments(__doc__, CASES, "11 GB", add_options)
     with tempfile.TemporaryDirectory(prefix="ckptd-bench-", dir=options.directory) as temporary:
         root = Path(temporary).resolve()
         print(f"{describe_machine(root)} Imports are not counted, nor fsync unless stated.")
@@ -226,7 +248,7 @@ def main():
             with tempfile.TemporaryDirectory(dir=root) as directory:
                 inputs, parameters, tensors = write_inputs(data, Path(directory))
                 for name in group:
-                    case = CASES[name]
+                    case = quick(CASES[name]) if options.quick else CASES[name]
                     repeats = min(options.repeats, case.most_repeats)
                     print(
                         f"\n### {name}\n\n{INPUTS} {data.container} checkpoints of {parameters / 1e6:.0f} M "

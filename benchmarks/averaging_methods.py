@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,19 +17,25 @@ from ckptd import formats
 from ckptd.formats.files import reserve
 
 BLOCK = 1 << 19
+# The floor's threads take this much of one input at a time.
+SHARE = 4 << 20
+THREADS = 2
+# On a cold cache the floor is the fastest of these, each with so many reads in flight.
+DEPTHS = (2, 8, 32)
 
 
 def peak_mb():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
-def engine(inputs, out, threads=2):
+def engine(inputs, out, threads=THREADS):
     """What a worker of the daemon calls."""
     ckptd.averaging.average(inputs, out, threads=threads)
 
 
 def loop(inputs, out, mmap=False):
     """The usual script. It adds in the weights' own type, which is quicker than ckptd's wider sum."""
+    torch.set_num_threads(THREADS)
     total = None
     for path in inputs:
         if path.suffix != ".safetensors":
@@ -52,38 +59,50 @@ def loop(inputs, out, mmap=False):
 
 
 @cache
-def ranges_of(path):
-    """Where the weights lie. The warm-up finds out, so the floor pays for no parsing."""
+def shares_of(path):
+    """Where the weights lie, and where each part goes. The warm-up finds out, so the floor parses nothing."""
+    shares, position = [[]], 0
     with ExitStack() as stack:
-        tensors = formats.open_source(path, (), stack).tensors.values()
-        return [(tensor.offset, tensor.nbytes) for tensor in tensors]
+        for tensor in formats.open_source(path, (), stack).tensors.values():
+            for done in range(0, tensor.nbytes, BLOCK):
+                size = min(BLOCK, tensor.nbytes - done)
+                if position >= len(shares) * SHARE:
+                    shares.append([])
+                shares[-1].append((tensor.offset + done, size, position))
+                position += size
+    return shares, position
 
 
-def floor(inputs, out, threads=1):
-    """Read the weights' bytes into one reused buffer, and write as many as one input has."""
+def floor(inputs, out, threads=THREADS):
+    """Read the weights' bytes into one reused buffer a thread, and write as many as one input has."""
+    lock = threading.Lock()
 
-    def share(first):
+    def work(_):
         buffer = memoryview(bytearray(BLOCK))
-        for path in inputs:
-            with path.open("rb", buffering=0) as file:
-                position = 0
-                for index, (offset, size) in enumerate(ranges_of(path)):
-                    for done in range(0, size if index % threads == first else 0, BLOCK):
-                        block = buffer[: size - done]
-                        os.preadv(file.fileno(), [block], offset + done)
-                        if path == inputs[-1]:
-                            os.pwrite(output.fileno(), block, position + done)
-                    position += size
+        while True:
+            with lock:
+                file, share = next(shares, (None, ()))
+            if file is None:
+                return
+            for offset, size, position in share:
+                os.preadv(file.fileno(), [buffer[:size]], offset)
+                if file is files[-1]:
+                    os.pwrite(output.fileno(), buffer[:size], position)
 
-    with out.open("wb") as output, ThreadPoolExecutor(threads) as pool:
-        reserve(output.fileno(), sum(size for _, size in ranges_of(inputs[-1])))
-        list(pool.map(share, range(threads)))
+    with ExitStack() as stack, out.open("wb") as output, ThreadPoolExecutor(threads) as pool:
+        files = [stack.enter_context(path.open("rb", buffering=0)) for path in inputs]
+        reserve(output.fileno(), shares_of(inputs[-1])[1])
+        # The inputs take turns, so that the threads seldom write at the same time.
+        turns = zip(*(shares_of(path)[0] for path in inputs), strict=True)
+        shares = (pair for turn in turns for pair in zip(files, turn, strict=True))
+        list(pool.map(work, range(threads)))
 
 
 def mergekit(inputs, out):
     from mergekit.config import MergeConfiguration
     from mergekit.merge import MergeOptions, run_merge
 
+    torch.set_num_threads(THREADS)
     models = [{"model": str(path), "parameters": {"weight": 1.0}} for path in inputs]
     config = MergeConfiguration.model_validate({"merge_method": "linear", "models": models})
     run_merge(config, str(out), MergeOptions(copy_tokenizer=False, write_model_card=False, quiet=True))
@@ -96,7 +115,8 @@ METHODS = {
     "load each": loop,
     "load each, mmap": partial(loop, mmap=True),
     "floor": floor,
-    "floor, 2 threads": partial(floor, threads=2),
+    "floor, 1 thread": partial(floor, threads=1),
+    **{f"floor, {depth} threads": partial(floor, threads=depth) for depth in DEPTHS if depth != THREADS},
     "mergekit": mergekit,
 }
 

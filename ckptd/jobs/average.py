@@ -39,7 +39,8 @@ class AverageKind(JobKind[Combine]):
             return not (found.damage or found.non_finite)
 
         operations: list[Callable[[], Any]] = [partial(verify, each) for each in job.unverified]
-        *checks, made = together([*operations, partial(self._make, work, job)])
+        operations.append(partial(self._make, work, job))
+        *checks, made = together(operations)
         # Otherwise the next plan knows more, and may choose other inputs.
         return made.result() if all(each.result() for each in checks) else Outcome()
 
