@@ -189,9 +189,7 @@ def print_table(results):
             f"| {method} | {wall:.3f} | {min(walls):.3f} to {max(walls):.3f} | {wall / ours:.2f} "
             f"| {statistics.median(processors):.2f} | {max(peaks):,.0f} | {max(peaks) - base:,.0f} |"
         )
-    medians = {
-        method: statistics.median(each[0] for each in measured) for method, (measured, _) in results.items()
-    }
+    medians = {name: statistics.median(each[0] for each in runs) for name, (runs, _) in results.items()}
     if floors := [medians[name] for name in ("floor", *DEEP_FLOORS) if name in medians]:
         print(f"\nckptd takes {ours / min(floors):.2f} times the floor's time.")
     if "floor, 1 thread" in medians:

@@ -13,8 +13,8 @@ from ckptd.averaging.pieces import Bundle, Chunk, Span
 from ckptd.averaging.requests import Request
 from ckptd.system.libraries import never_step_out
 
-# This much of the inputs is asked of the disk before it is needed. It is all that they take of the cache.
-READ_AHEAD = 24 << 20
+# This much of the inputs is asked of the disk before it is needed.
+READ_AHEAD = 16 << 20
 # Asking ahead for less than this costs more than it saves.
 _LEAST_SPAN = 16 << 10
 # Python does most of the work on a chunk of this many tensors, and two threads at it only fight for the GIL.

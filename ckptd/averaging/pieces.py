@@ -14,7 +14,7 @@ from ckptd.formats.files import InputFile
 CHUNK = 1 << 18
 RUN = 8
 # About this many bytes of all inputs together make a chunk that stays in the processor's cache, and a run.
-_CHUNK_BYTES, _RUN_BYTES = 2 << 20, 8 << 20
+_CHUNK_BYTES, _RUN_BYTES = 2 << 20, 16 << 20
 _MOST_PIECES = 2048
 # Small tensors with no more than this between them, such as a zip's header, are fetched by one read.
 _GAP = 1024
@@ -184,7 +184,7 @@ def _runs_of(bundle: Bundle, size: int) -> Iterator[list[Chunk]]:
     if bundle.access == "whole":
         size = length = bundle.count
     elif is_streamed:
-        size = min(2 * CHUNK, length)
+        size = min(_CHUNK_BYTES // ITEM_SIZE[bundle.layout.types[0]], length)
     for first in range(0, bundle.count, length):
         starts = range(first, min(bundle.count, first + length), size)
         yield [Chunk([Piece(bundle, at, min(size, bundle.count - at))], is_streamed) for at in starts]
