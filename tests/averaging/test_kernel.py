@@ -3,8 +3,10 @@
 import math
 import os
 import shutil
+import struct
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -151,3 +153,46 @@ def test_a_build_that_fails_says_so_and_leaves_nothing(tmp_path, monkeypatch, ca
     monkeypatch.setenv("CC", compiler)
     assert building.build(tmp_path) is None
     assert "torch will do its work" in capsys.readouterr().err and not os.listdir(tmp_path)
+
+
+DRIVER = """
+#include "%s"
+#include <stdio.h>
+int main(void) {
+    static double rows[3][1000], out[1000], factors[3], divisor;
+    int types[4];
+    while (fread(types, 4, 4, stdin) && fread(factors, 8, 3, stdin) && fread(&divisor, 8, 1, stdin)) {
+        for (int row = 0; row < 3; row++) fread(rows[row], SIZE[types[row + 1]], 1000, stdin);
+        const char *inputs[] = {(char *)rows[0], (char *)rows[1], (char *)rows[2]};
+        mean_plain(&(Formula){3, types, factors, divisor}, inputs, (char *)out, 1000);
+        fwrite(out, SIZE[types[0]], 1000, stdout);
+    }
+}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not all(map(shutil.which, ("aarch64-linux-gnu-gcc", "qemu-aarch64"))),
+    reason="it needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user",
+)
+def test_the_kernel_gives_the_bits_of_its_twin_on_aarch64(tmp_path):
+    (tmp_path / "driver.c").write_text(DRIVER % building.SOURCE)
+    *flags, _ = building.command("aarch64-linux-gnu-gcc", tmp_path / "driver")
+    flags[flags.index("-shared")] = "-static"
+    subprocess.run([*flags, tmp_path / "driver.c"], check=True)
+    random, given, wanted = torch.Generator().manual_seed(0), b"", b""
+    cases = product(
+        kernel.TYPES, kernel.TYPES, [(1.0, 1.0, 1.0), (0.3, 1.0, 7.0)], ["ordinary", "tiny", "huge"]
+    )
+    for target, dtype, weights, kind in cases:
+        formula = kernel.formula_of((target, dtype, dtype, dtype), weights)
+        rows = [as_bytes(numbers_of(kind, dtype, 1000, random)) for _ in weights]
+        given += struct.pack(
+            "<4i4d", *map(kernel.TYPES.get, formula.types), *formula.factors, formula.divisor
+        )
+        given += b"".join(rows)
+        twin.Mean(formula, rows).round_into(out := memoryview(bytearray(1000 * ITEM_SIZE[target])))
+        wanted += out
+    is_same = subprocess.check_output(["qemu-aarch64", tmp_path / "driver"], input=given) == wanted
+    assert is_same

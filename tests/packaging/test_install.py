@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from ckptd.averaging import building
 from tests.support import make_run, steps_in, weight_of
 
 pytestmark = pytest.mark.slow
@@ -57,6 +58,26 @@ def test_both_archives_hold_the_units_the_example_config_and_the_typing_marker(d
             assert wanted <= {os.path.basename(name) for name in names}
 
 
+def libraries_in(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return [name for name in archive.namelist() if name.endswith(".so")]
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+def test_the_wheel_holds_the_kernel_and_is_for_this_platform_and_any_python(dist):
+    assert libraries_in(dist[1]) == [f"ckptd/averaging/{building.library_name()}"]
+    assert dist[1].name.endswith(f"-py3-none-linux_{os.uname().machine}.whl")
+    with tarfile.open(dist[0]) as source:
+        assert not any(name.endswith(".so") for name in source.getnames())
+
+
+def test_with_no_compiler_the_wheel_is_pure_python(repository, tmp_path):
+    environment = os.environ | {"CC": "no-such-compiler"}
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, cwd=repository, env=environment)
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    assert libraries_in(wheel) == []
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_install_runs_the_main_job(repository, dist, tmp_path, origin):
     run(sys.executable, "-m", "venv", tmp_path / "env")
@@ -76,6 +97,7 @@ def test_an_install_runs_the_main_job(repository, dist, tmp_path, origin):
         cwd=tmp_path,
     )
 
+    assert ("(C kernel" in run(scripts / "ckptd", "--version", cwd=tmp_path)) == bool(shutil.which("cc"))
     exp = make_run(tmp_path / "exp", [1, 2, 3, 4], [0.1, 0.5, 0.2, 0.9])
     run(scripts / "ckptd", "watch", "--once", exp, "--max-save", 2, "--best-by", "val_loss", cwd=tmp_path)
     assert (steps_in(exp), weight_of(exp / "averaged/best2.val_loss.pt")) == ([1, 3, 4], 2)
