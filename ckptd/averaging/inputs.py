@@ -40,11 +40,13 @@ class Input(Struct, frozen=True):
         return printable(self.path)
 
 
-def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> TensorSource:
+def open_source(
+    path: Path, weights_key: Sequence[str], stack: ExitStack, like: TensorSource | None = None
+) -> TensorSource:
     """Open a checkpoint that must hold tensors. Errors name it."""
     allow_open_files()
     try:
-        source = formats.open_source(path, weights_key, stack)
+        source = formats.open_source(path, weights_key, stack, like)
         if not source.tensors:
             raise UnsupportedError("it holds no model's tensors")
         if problem := part_of_a_model(source.tensors):
@@ -59,9 +61,13 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Ten
     return source
 
 
-def open_input(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Input:
-    """Only the tensors: the rest of an older input's structure is not needed, and is let go."""
-    return Input(path, open_source(path, weights_key, stack).tensors)
+def open_inputs(
+    paths: Sequence[Path], weights_key: Sequence[str], stack: ExitStack
+) -> tuple[list[Input], TensorSource]:
+    """The inputs, and the source of the last. The rest of an older input's structure is let go."""
+    newest = open_source(paths[-1], weights_key, stack)
+    older = [Input(path, open_source(path, weights_key, stack, newest).tensors) for path in paths[:-1]]
+    return [*older, Input(paths[-1], newest.tensors)], newest
 
 
 @contextmanager

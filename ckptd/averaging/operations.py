@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptd.averaging.engine import Engine, Noticed, ReportBytes
-from ckptd.averaging.inputs import Input, naming_damage, open_input, open_source, unrelated
+from ckptd.averaging.inputs import Input, naming_damage, open_inputs, open_source, unrelated
 from ckptd.averaging.schemes import weights_for, weights_of_shares
 from ckptd.formats.joined import JoinedSource
 from ckptd.formats.protocol import TensorSource, Values
@@ -61,14 +61,9 @@ def average(
 
     shares = weights_for("uniform" if weights is None else weights, len(inputs))
     with _creating(out) as stack:
-        opened = [
-            open_input(path, weights_key, stack)
-            for path, share in zip(inputs[:-1], shares, strict=False)
-            if share
-        ]
+        used = [path for path, share in zip(inputs[:-1], shares, strict=False) if share]
         shares = [*filter(None, shares[:-1]), shares[-1]]
-        source = open_source(inputs[-1], weights_key, stack)
-        opened.append(Input(inputs[-1], source.tensors))
+        opened, source = open_inputs([*used, inputs[-1]], weights_key, stack)
         stack.enter_context(naming_damage(opened))
         warning = (
             unrelated([each for each, share in zip(opened, shares, strict=True) if share]) if named else ""
@@ -115,7 +110,7 @@ def fold(
     with _creating(out) as stack:
         running = accumulators.open_accumulator(accumulator, stack) if accumulator else None
         opened = [running.means] if running else []
-        opened += [open_input(path, weights_key, stack) for path in inputs]
+        opened += open_inputs(inputs, weights_key, stack)[0]
         stack.enter_context(naming_damage(opened))
         matched = _matched(opened, weights)
         new = accumulators.NewAccumulator(matched, running, weights)

@@ -28,11 +28,20 @@ def inspect(path: Path, weights_key: Sequence[str] = ()) -> Inspection | None:
     return inspect_among(path, _formats(), weights_key)
 
 
-def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> TensorSource:
-    """Open a checkpoint's tensors. Its files stay open until `stack` closes."""
+def open_source(
+    path: Path, weights_key: Sequence[str], stack: ExitStack, like: TensorSource | None = None
+) -> TensorSource:
+    """Open a checkpoint's tensors. Its files stay open until `stack` closes.
+
+    `like` is another save, opened with the same key. What the two have in common need not be read again.
+    """
+    from ckptd.formats import pytorch
+
     known = format_of(path)
     if known is None:
         raise UnsupportedError("it is not a checkpoint in any format that ckptd knows")
+    if known.NAME == pytorch.NAME and isinstance(like, pytorch.source.TorchSource):
+        return pytorch.open_source(path, weights_key, stack, like)
     return known.open_source(path, weights_key, stack)
 
 

@@ -49,11 +49,11 @@ _TENSOR = re.compile(
 )
 
 # An optimizer's state is a dict of small dicts under whole numbers. `_ENTRIES` matches a run of them, from
-# after one's EMPTY_DICT to after another's. Its groups hold the keys of the last storages.
+# after one's EMPTY_DICT to after another's.
 _PARTS[b"key"] = rb"X(?:\x02\0\0\0\d\d|\x03\0\0\0\d{3}|\x04\0\0\0\d{4}|\x05\0\0\0\d{5}|\x06\0\0\0\d{6})"
 _PARTS[b"dims"] = rb"(?:\)|%(int)b{1,3}[\x85-\x87]r....|\(%(int)b{4,8}tr....)" % _PARTS
 _PARTS[b"value"] = (
-    rb"(?:%(get)b\(\(%(get)b%(get)b(%(key)b)r....%(get)b%(int)btr....Q%(int)b%(dims)b%(dims)b[\x88\x89]%(get)b"
+    rb"(?:%(get)b\(\(%(get)b%(get)b%(key)br....%(get)b%(int)btr....Q%(int)b%(dims)b%(dims)b[\x88\x89]%(get)b"
     rb"\)Rr....tr....Rr....|%(int)b|G.{8}|N)" % _PARTS
 )
 _ENTRY = re.compile(rb"r....(?:\((?:%(get)b%(value)b){2,8}u|%(get)b%(value)bs)" % _PARTS, re.DOTALL)
@@ -81,7 +81,7 @@ def load_at(
     """The value of the pickle at `start`, and the offset of its end. `references` collects what it names.
 
     Given a list as `skipped`, it passes over runs of an optimizer's entries without making an object for
-    each, and adds the number of each run's last storage. It raises `SkippedError` if the rest refers to one.
+    each, and adds where each run starts. It raises `SkippedError` if the rest refers to one.
     """
     if len(data) > limits.MAX_PICKLE_BYTES:
         raise LimitError("the size of its pickle", limits.MAX_PICKLE_BYTES)
@@ -281,7 +281,7 @@ class _Machine:
         found = _ENTRIES.match(self.data, at)
         if found is None:
             return at
-        skipped.append(max((int(key[5:]) for key in found.groups() if key), default=0))
+        skipped.append(at)
         self.stack[-1] = SKIPPED
         self.skips_outside_dicts += 1
         return found.end()

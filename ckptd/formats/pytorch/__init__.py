@@ -1,7 +1,7 @@
 """Files that `torch.save` writes, read and written without torch."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,10 +9,18 @@ from msgspec.structs import replace
 
 from ckptd.formats import zips
 from ckptd.formats.files import InputFile, read_bytes
+from ckptd.formats.inert import SkippedError
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.protocol import Inspection, Probe
 from ckptd.formats.pytorch import repeats
-from ckptd.formats.pytorch.containers import Container, is_legacy, open_container, pickle_folder
+from ckptd.formats.pytorch.containers import (
+    Container,
+    Unpickled,
+    is_legacy,
+    open_container,
+    pickle_folder,
+    unpickle,
+)
 from ckptd.formats.pytorch.fields import Fields
 from ckptd.formats.pytorch.index import TensorIndex
 from ckptd.formats.pytorch.source import TorchSource, weights_bytes
@@ -97,19 +105,32 @@ def _from_pickle(container: Container, weights_key: Sequence[str]) -> tuple[Tens
     return index, _with_fields(found, fields), bool(unread)
 
 
-def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> TorchSource:
-    return _source(open_container(stack.enter_context(InputFile(path))), weights_key)
+def open_source(
+    path: Path, weights_key: Sequence[str], stack: ExitStack, like: TorchSource | None = None
+) -> TorchSource:
+    """A source that is opened `like` another may have that one's pickle, until it needs more than tensors."""
+    file = stack.enter_context(InputFile(path))
+
+    def opened(load: Callable[[bytes], Unpickled] = unpickle) -> Container:
+        return _complete(open_container(file, load))
+
+    loader = (like and like.loader) or repeats.FirstOfSeveral()
+    try:
+        return TorchSource(opened(loader.load), weights_key, loader, opened, like)
+    except SkippedError:
+        return TorchSource(opened(), weights_key)
 
 
 def read_weights(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Mapping[str, Tensor]:
     """The tensors of `open_source`, for a scan, which has usually just inspected such a file."""
-    return _source(open_container(stack.enter_context(InputFile(path)), repeats.load), weights_key).tensors
+    container = _complete(open_container(stack.enter_context(InputFile(path)), repeats.load))
+    return TorchSource(container, weights_key).tensors
 
 
-def _source(container: Container, weights_key: Sequence[str]) -> TorchSource:
+def _complete(container: Container) -> Container:
     if container.missing:
         raise CutShortError(container.missing)
-    return TorchSource(container, weights_key)
+    return container
 
 
 def _read_small(container: Container, view: TensorView) -> bytes | None:

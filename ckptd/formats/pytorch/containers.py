@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +11,7 @@ from zlib_ng import zlib_ng
 from ckptd.formats import limits, zips
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.files import BLOCK, Blob, InputFile, created, read_through, write_at
-from ckptd.formats.inert import Persistent
+from ckptd.formats.inert import Persistent, SkippedError
 from ckptd.formats.limits import CutShortError, LimitError
 from ckptd.formats.pytorch.views import Storage, storages_of
 from ckptd.formats.repickle import dumps
@@ -43,15 +44,22 @@ def pickle_folder(names: Collection[str]) -> str | None:
 class Unpickled(NamedTuple):
     tree: Any
     storages: dict[str, Storage]
+    # If an optimizer's entries were skipped: how many storages there are with theirs.
+    all_storages: int = 0
 
 
-def unpickle(data: bytes) -> Unpickled:
+def unpickle(data: bytes, skips_optimizer: bool = False) -> Unpickled:
+    """If it `skips_optimizer`, this and whatever walks the tree may raise `SkippedError`."""
     references: list[Persistent] = []
+    skipped: list[int] = []
     try:
-        tree, _ = load_at(data, 0, references)
+        tree, _ = load_at(data, 0, references, skipped=skipped if skips_optimizer else None)
     except CutShortError:
         raise DamagedError("its pickle is damaged (it has no end)") from None
-    return Unpickled(tree, storages_of(references))
+    storages = storages_of(references)
+    # torch numbers the storages in turn, and the entry that follows a skipped run is read.
+    numbers = (int(key) for key in storages if key.isdecimal()) if skipped else ()
+    return Unpickled(tree, storages, max(numbers, default=0) + 1 if skipped else 0)
 
 
 class Zipped:
@@ -79,7 +87,9 @@ class Zipped:
         ):
             raise UnsupportedError(_BIG_ENDIAN)
         data = self._archive.read(f"{folder}data.pkl", limits.MAX_PICKLE_BYTES)
-        self.tree, self.storages = load(data)
+        self.tree, self.storages, count = load(data)
+        if count and count > sum(map(methodcaller("startswith", f"{folder}data/"), self._archive.entries)):
+            raise SkippedError
         self.protocol = _protocol(data)
         self.missing = self._find_missing()
 
@@ -97,6 +107,11 @@ class Zipped:
         """Where a storage's bytes start, and their CRC-32 if it was recorded."""
         entry = self._archive.entries[f"{self._folder}data/{key}"]
         return *self._archive.locate(entry), entry.crc or None
+
+    def locate_all(self, keys: Collection[str]) -> list[tuple[Blob, int, int | None]]:
+        entries = [self._archive.entries[f"{self._folder}data/{key}"] for key in keys]
+        places = zip(self._archive.locate_all(entries), entries, strict=True)
+        return [(blob, offset, entry.crc or None) for (blob, offset), entry in places]
 
     def write(self, out: Path, pickle: bytes, keys: Collection[str], fill: Fill) -> None:
         records = {"archive/data.pkl": pickle}

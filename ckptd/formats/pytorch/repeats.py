@@ -9,6 +9,7 @@ import re
 import struct
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from ckptd.formats.inert import InertObject
@@ -44,21 +45,25 @@ class _Pattern:
         for (container, key), number in zip(self._slots, numbers, strict=True):
             container[key] = number
 
-    def fill(self, data: bytes) -> bool:
-        """Make the tree that of this pickle, if it fits."""
+    def numbers_in(self, data: bytes) -> list[float] | None:
+        """What this pickle has in the gaps, if it fits."""
         at, numbers = 0, []
         for piece in self.pieces[:-1]:
             if not (data.startswith(piece, at) and (found := _NUMBER.match(data, at + len(piece)))):
-                return False
+                return None
             at = found.end()
             numbers.append(found[0])
-        if data[at:] != self.pieces[-1]:
+        return list(map(_value_of, numbers)) if data[at:] == self.pieces[-1] else None
+
+    def fill(self, data: bytes) -> bool:
+        """Make the tree that of this pickle, if it fits."""
+        if (numbers := self.numbers_in(data)) is None:
             return False
-        self.numbers = list(map(_value_of, numbers))
-        self.put(self.numbers)
+        self.numbers = numbers
+        self.put(numbers)
         return True
 
-    def widened(self, data: bytes) -> "_Pattern | None":
+    def widened(self, data: bytes, load: Callable[[bytes], Unpickled] = unpickle) -> "_Pattern | None":
         """The pattern with further gaps that this pickle fits too, if there is one."""
         pieces: list[bytes] = []
         at = 0
@@ -74,7 +79,7 @@ class _Pattern:
                 piece, at = piece[gap[0].end() :], gap[1].end()
             pieces.append(piece)
             at += len(piece)
-        return _probed(pieces) if at == len(data) else None
+        return _probed(pieces, load) if at == len(data) else None
 
 
 def _value_of(number: bytes) -> float:
@@ -98,12 +103,12 @@ def _first_gap(piece: bytes, data: bytes, at: int) -> tuple[re.Match[bytes], re.
     return None
 
 
-def _probed(pieces: list[bytes]) -> _Pattern | None:
+def _probed(pieces: list[bytes], load: Callable[[bytes], Unpickled]) -> _Pattern | None:
     probes = [b"G" + _PROBE + index.to_bytes(2) for index in range(len(pieces) - 1)]
     if any(_PROBE in piece for piece in pieces):
         return None
     try:
-        unpickled = unpickle(b"".join(map(bytes.__add__, pieces, [*probes, b""])))
+        unpickled = load(b"".join(map(bytes.__add__, pieces, [*probes, b""])))
     except CkptdError:
         return None
     found: dict[float, list[tuple[Any, Any]]] = {_value_of(probe): [] for probe in probes}
@@ -130,6 +135,28 @@ def _slots_in(tree: Any) -> Iterator[tuple[Any, Any]]:
                     pending.append(inner)
         elif type(value) is InertObject and not is_tensor(value):
             pending += (value.state, value.entries, value.items)
+
+
+class FirstOfSeveral:
+    """Loads the pickles of an average's inputs, newest first, without their optimizers' entries.
+
+    One that differs from the first only in numbers gets the first one's tree, with the first one's numbers.
+    """
+
+    def __init__(self) -> None:
+        self._pattern: _Pattern | None = None
+        self.is_partial = False
+
+    def load(self, data: bytes) -> Unpickled:
+        load = partial(unpickle, skips_optimizer=True)
+        if self._pattern is None:
+            self._pattern = _Pattern([data], load(data), [])
+            self.is_partial = bool(self._pattern.unpickled.all_storages)
+        elif self._pattern.numbers_in(data) is None:
+            if not (wider := self._pattern.widened(data, load)):
+                return load(data)
+            self._pattern = _Pattern(wider.pieces, self._pattern.unpickled, [])
+        return self._pattern.unpickled
 
 
 class _Recent(threading.local):

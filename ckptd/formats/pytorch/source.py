@@ -1,7 +1,8 @@
 """A torch file, open for averaging. The output keeps each storage's layout, so ties and views survive."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,19 @@ from zlib_ng import zlib_ng
 from ckptd.formats import limits
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.files import BLOCK, Blob
-from ckptd.formats.inert import Persistent
+from ckptd.formats.inert import Persistent, SkippedError
 from ckptd.formats.limits import LimitError
 from ckptd.formats.protocol import Values
-from ckptd.formats.pytorch.containers import Container
+from ckptd.formats.pytorch.containers import Container, Zipped
 from ckptd.formats.pytorch.index import TensorIndex
+from ckptd.formats.pytorch.repeats import FirstOfSeveral
 from ckptd.formats.pytorch.views import TensorView, storage_of
 from ckptd.formats.repickle import dumps
 from ckptd.formats.tensors import StoredTensor, Tensor, TensorKind
 from ckptd.model.run import Contents
+
+# Where a storage's bytes start, and their CRC-32 if it was recorded.
+_Place = tuple[Blob, int, int | None]
 
 
 def weights_bytes(container: Container, index: TensorIndex) -> int:
@@ -36,56 +41,112 @@ def _limit_repeats(container: Container, views: Collection[TensorView]) -> int:
     return size
 
 
-class TorchSource:
+class _Weights:
+    """All that the pickle alone says of the weights, which saves of one training share."""
+
     def __init__(self, container: Container, weights_key: Sequence[str]) -> None:
-        self._container = container
-        self._index = index = TensorIndex(container.tree, weights_key)
+        self.tree = container.tree
+        self.index = index = TensorIndex(container.tree, weights_key)
         weights_bytes(container, index)
-        self._places: dict[str, tuple[Blob, int, int | None]] = {}
-        # The tensors in each storage.
-        self._views: dict[str, dict[TensorView, StoredTensor]] = {}
-        # These storages are each one tensor, whose reader compares the checksum.
-        self._checked: set[str] = set()
-        self.tensors: dict[str, Tensor] = {}
+        positions: dict[TensorView, int] = {}
+        # Each tensor once, with its kind and whether it is all of its storage.
+        self.views: list[tuple[TensorView, TensorKind, bool]] = []
+        # Each name's position in that list.
+        self.names: dict[str, int] = {}
         for group in (index.weights, index.extras):
+            kind: TensorKind = "weight" if group is index.weights else "extra"
             for found in group:
                 for suffix, view in found.views.items():
                     name = found.name + suffix
-                    if name in self.tensors:  # as with the keys 1 and "1"
-                        name += f" #{len(self.tensors)}"
-                    self.tensors[name] = self._tensor(view, "weight" if group is index.weights else "extra")
+                    if name in self.names:  # as with the keys 1 and "1"
+                        name += f" #{len(self.names)}"
+                    self.names[name] = position = positions.setdefault(view, len(positions))
+                    if position == len(self.views):
+                        self.views.append((view, kind, _covers(container, view)))
+        self.keys = dict.fromkeys(view.key for view in positions)
+        self.covered = {view.key for view, _, covers in self.views if covers}
 
-    def _tensor(self, view: TensorView, kind: TensorKind) -> StoredTensor:
-        views = self._views.setdefault(view.key, {})
-        if view not in views:
-            views[view] = self._stored(view, kind)
-        return views[view]
 
-    def _stored(self, view: TensorView, kind: TensorKind) -> StoredTensor:
-        blob, offset, crc = self._locate(view.key)
-        if crc is not None and self._covers(view):
-            self._checked.add(view.key)
-        return StoredTensor(
-            dtype=view.dtype,
-            shape=view.shape,
-            kind="fixed" if view.fixed else kind,
-            crc=crc if self._covers(view) else None,
-            order=view.order or (),
-            encoding=view.encoding,
-            blob=blob,
-            offset=offset + view.start,
-            strides=view.strides if view.order is None else None,
-        )
+def _covers(container: Container, view: TensorView) -> bool:
+    return view.order is not None and view.end - view.start == container.storages[view.key].nbytes
 
-    def _locate(self, key: str) -> tuple[Blob, int, int | None]:
+
+def _stored(view: TensorView, kind: TensorKind, covers: bool, place: _Place) -> StoredTensor:
+    blob, offset, crc = place
+    return StoredTensor(
+        dtype=view.dtype,
+        shape=view.shape,
+        kind="fixed" if view.fixed else kind,
+        crc=crc if covers else None,
+        order=view.order or (),
+        encoding=view.encoding,
+        blob=blob,
+        offset=offset + view.start,
+        strides=view.strides if view.order is None else None,
+    )
+
+
+class TorchSource:
+    def __init__(
+        self,
+        container: Container,
+        weights_key: Sequence[str],
+        loader: FirstOfSeveral | None = None,
+        reopen: Callable[[], Container] | None = None,
+        like: "TorchSource | None" = None,
+    ) -> None:
+        """If a `loader` has read the pickle, `reopen` gives the container with nothing skipped."""
+        self._container, self._weights_key, self.loader = container, weights_key, loader
+        self._reopen = reopen if like or (loader and loader.is_partial) else None
+        self._is_like_another = is_alike = like is not None and like._weights.tree is container.tree
+        self._weights: _Weights = like._weights if like and is_alike else _Weights(container, weights_key)
+        self._index = self._weights.index
+        self._places: dict[str, _Place] = {}
+        self._locate_all(self._weights.keys)
+        # These storages are each one tensor, whose reader compares the checksum.
+        self._checked = {key for key in self._weights.covered if self._places[key][2]}
+        self._unique = [
+            _stored(view, kind, covers, self._places[view.key]) for view, kind, covers in self._weights.views
+        ]
+        self.tensors: dict[str, Tensor] = {name: self._unique[at] for name, at in self._weights.names.items()}
+
+    @cached_property
+    def _views(self) -> dict[str, dict[TensorView, StoredTensor]]:
+        """The tensors in each storage."""
+        views: dict[str, dict[TensorView, StoredTensor]] = {key: {} for key in self._weights.keys}
+        for (view, _, _), tensor in zip(self._weights.views, self._unique, strict=True):
+            views[view.key][view] = tensor
+        return views
+
+    def _read_what_was_skipped(self) -> None:
+        if self._reopen:
+            self._container, self._reopen = self._reopen(), None
+            self._index = TensorIndex(self._container.tree, self._weights_key)
+
+    def _locate_all(self, keys: Collection[str]) -> None:
+        container = self._container
+        places = container.locate_all(keys) if isinstance(container, Zipped) else map(container.locate, keys)
+        self._places.update(zip(keys, places, strict=True))
+
+    def _locate(self, key: str) -> _Place:
         if key not in self._places:
             self._places[key] = self._container.locate(key)
         return self._places[key]
 
-    def _covers(self, view: TensorView) -> bool:
-        return view.order is not None and view.end - view.start == self._container.storages[view.key].nbytes
-
     def write(self, out: Path, contents: Contents, values: Values) -> None:
+        if self._is_like_another:
+            self._read_what_was_skipped()
+        try:
+            pickle, keys = self._pickled(contents)
+        except SkippedError:
+            self._read_what_was_skipped()
+            pickle, keys = self._pickled(contents)
+        self._container.write(
+            out, pickle, keys, lambda fd, offsets, crcs: self._fill(fd, offsets, crcs, values)
+        )
+
+    def _pickled(self, contents: Contents) -> tuple[bytes, Collection[str]]:
+        """The output's pickle, and the keys of its storages."""
         keys: dict[str, None] = {}
 
         def refer(reference: Persistent) -> Any:
@@ -97,10 +158,7 @@ class TorchSource:
 
         tree = self._index.bare() if contents == "weights" else self._container.tree
         omit = self._index.training if contents == "model" else ()
-        pickle = dumps(tree, self._container.protocol, omit, refer)
-        self._container.write(
-            out, pickle, keys, lambda fd, offsets, crcs: self._fill(fd, offsets, crcs, values)
-        )
+        return dumps(tree, self._container.protocol, omit, refer), keys
 
     def _fill(self, fd: int, offsets: Mapping[str, int], checksums: bool, values: Values) -> dict[str, int]:
         whole: dict[str, Tensor] = {}
@@ -108,7 +166,7 @@ class TorchSource:
             views = self._views.get(key)
             if not views:
                 whole[key] = self._raw(key)
-            elif self._covers(view := next(iter(views))):
+            elif _covers(self._container, view := next(iter(views))):
                 whole[key] = views[view]
         places = [(tensor, offsets[key]) for key, tensor in whole.items()]
         crcs = dict(zip(whole, values.place(fd, places, checksums=checksums), strict=checksums))
@@ -153,18 +211,24 @@ class TorchSource:
         return model, own
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
+        self._read_what_was_skipped()
         views = self._index.optimizer_views()
         _limit_repeats(self._container, views.values())
-        return {name: self._stored(view, "weight") for name, view in views.items()}
+        self._locate_all({view.key for view in views.values()} - self._places.keys())
+        tensors: dict[str, Tensor] = {}
+        for name, view in views.items():
+            tensors[name] = _stored(view, "weight", _covers(self._container, view), self._places[view.key])
+            if tensors[name].crc is not None:
+                self._checked.add(view.key)
+        return tensors
 
     def verify(self, rest: bool) -> None:
         if rest:
-            keys = [
-                key for key in self._container.storages if key not in self._views and key not in self._checked
-            ]
+            self._read_what_was_skipped()
+            keys = [key for key in self._container.storages if key not in self._weights.keys]
         else:
-            keys = [key for key in self._views if self._places[key][2] and key not in self._checked]
-        self._container.verify(keys)
+            keys = [key for key in self._weights.keys if self._places[key][2]]
+        self._container.verify([key for key in keys if key not in self._checked])
 
 
 def _crc_of_written(fd: int, offset: int, size: int) -> int:
