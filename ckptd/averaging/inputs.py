@@ -18,6 +18,7 @@ from ckptd.formats.samples import Relation, compare, sample_of
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError
 from ckptd.model.text import printable
+from ckptd.system.collector import collector_paused
 
 
 class AccumulatorError(DamagedError):
@@ -61,6 +62,7 @@ def open_source(
     return source
 
 
+@collector_paused()
 def open_inputs(
     paths: Sequence[Path], weights_key: Sequence[str], stack: ExitStack
 ) -> tuple[list[Input], TensorSource]:

@@ -22,6 +22,7 @@ from ckptd.formats.protocol import TensorSource, Values
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.run import Contents, Export
+from ckptd.system.collector import collector_paused
 
 if TYPE_CHECKING:
     from ckptd.averaging.exporting import ExportWriter
@@ -160,6 +161,7 @@ def slim(path: Path, out: Path, *, weights_key: Sequence[str] = ()) -> None:
         source.write(out, "model", Engine({}, [], uncached=True))
 
 
+@collector_paused()
 def _matched(opened: Sequence[Input], weights: Sequence[float]) -> "Inputs":
     from ckptd.averaging.planning import Inputs
 

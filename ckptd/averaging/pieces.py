@@ -9,6 +9,7 @@ from ckptd.averaging.kernel import Formula
 from ckptd.averaging.requests import Output, Reading, Request
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.files import InputFile
+from ckptd.system.collector import collector_paused
 
 # A chunk holds at most this many numbers of an input, and a thread takes at most this many chunks in a row.
 CHUNK = 1 << 18
@@ -93,17 +94,23 @@ class Chunk:
             yield piece, data[at : (at := at + piece.count * size)]
 
 
+@collector_paused()
 def bundles(requests: Sequence[Request], are_shared: bool) -> list[Bundle]:
     """In the order of the requests. If they `are_shared` among callers, the same bytes are read once."""
     found = []
     layouts: dict[Layout, Layout] = {}
     for group in _sharing_bytes(requests) if are_shared else ([request] for request in requests):
-        readings = list(dict.fromkeys(reading for request in group for reading in request.readings))
-        rows = {reading: row for row, reading in enumerate(readings)}
-        made = [(each.output, tuple(map(rows.__getitem__, each.readings))) for each in group if each.output]
+        if are_shared:
+            readings = list(dict.fromkeys(reading for request in group for reading in request.readings))
+            rows = {reading: row for row, reading in enumerate(readings)}
+            used = [tuple(map(rows.__getitem__, request.readings)) for request in group]
+        else:
+            readings = group[0].readings
+            used = [tuple(range(len(readings)))]
+        made = [(each.output, its) for each, its in zip(group, used, strict=True) if each.output]
         layout = Layout(
             tuple([reading.dtype for reading in readings]),
-            tuple([(output.formula, used) for output, used in made]),
+            tuple([(output.formula, its) for output, its in made]),
         )
         ways = {reading.tensor.access for reading in readings if not reading.file}
         access = "whole" if "whole" in ways else "sequential" if "sequential" in ways else "random"

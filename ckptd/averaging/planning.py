@@ -15,6 +15,7 @@ from ckptd.formats.names import plain_names
 from ckptd.formats.samples import sample_of
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, DamagedError
+from ckptd.system.collector import collector_paused
 
 _PARAMETER = re.compile(r"(?:weight|bias|kernel)(?:_orig)?$")
 
@@ -77,6 +78,7 @@ class Inputs:
         names = (name for name in self.may_be_pruned() if sparse is None or name in sparse)
         return {name for name in names if pruning.is_pruned(self.histories[name])}
 
+    @collector_paused()
     def mixture(self, weights: Sequence[float], pruned: Collection[str] = ()) -> Mixture:
         """The output in the newest input's tensors. Those that are `pruned` keep its zeros."""
         parts = {}
@@ -107,8 +109,9 @@ class Inputs:
         return Mixture(means, weights, replacements)
 
     def arranged(self, name: str, parts: Sequence[Tensor], order: tuple[int, ...]) -> list[Tensor]:
-        if any(part.order != order for part in parts):
-            self._compare_checksums(name)
+        if {part.order for part in parts} <= {order}:
+            return list(parts)
+        self._compare_checksums(name)
         return [part.arranged(order) for part in parts]
 
     def _compare_checksums(self, name: str) -> None:

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from ckptd.averaging import passes
 from ckptd.averaging.requests import Request
+from ckptd.system.collector import collector_paused
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -102,6 +103,7 @@ def served(
     make: Callable[[], list[Request]], threads: int = 1, report: Callable[[float], None] = lambda _: None
 ) -> list[Request]:
     """The requests that `make` gives, after a pass: a shared one inside `together`, or else their own."""
+    make = collector_paused()(make)
     group: _Group | None = getattr(_current, "group", None)
     if group and group.join(_Waiting(requests := make(), threads, report)):
         return requests

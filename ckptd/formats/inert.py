@@ -16,6 +16,8 @@ class Persistent(Struct, eq=False):
     """A reference to something outside the pickle. torch's storages are these."""
 
     id: Any
+    # What it turns out to refer to, kept for those who ask again.
+    storage: Any = None
 
 
 class InertObject(Struct, eq=False):

@@ -46,6 +46,11 @@ def dumps(
     return pickle.PROTO + bytes([protocol]) + writer.out + pickle.STOP
 
 
+def _is_small(value: Any) -> bool:
+    """Whether it is written in full each time."""
+    return (type(value) in (int, bool) and abs(value) < 1 << 31) or (type(value) is tuple and not value)
+
+
 class _Pickler:
     def __init__(self, protocol: int, omit: Collection[int], refer: Callable[[Persistent], Any]) -> None:
         self.protocol = protocol
@@ -55,6 +60,8 @@ class _Pickler:
         self.memo: dict[int, int] = {}
         # An id is unique only while its object lives.
         self.alive: list[Any] = []
+        # By the ids of a tensor's parts: the opcodes before its storage's key, and after it.
+        self.around_key: dict[tuple[int, ...], tuple[bytes, bytes]] = {}
 
     def save(self, value: Any) -> None:
         kind = type(value)
@@ -71,7 +78,8 @@ class _Pickler:
         elif kind is tuple:
             self._tuple(value)
         elif kind is InertObject:
-            self._record(value)
+            if not self._tensor(value):
+                self._record(value)
         elif kind is Persistent:
             self.save(self.refer(value))
             self.out += pickle.BINPERSID
@@ -125,6 +133,43 @@ class _Pickler:
             self.save(item)
         self.out += _SHORT_TUPLES.get(len(value), pickle.TUPLE)
         self._remember(value)
+
+    def _tensor(self, record: InertObject) -> bool:
+        """Write a plain tensor like an earlier one of its type and shape. False if it is anything else."""
+        args = record.args
+        if not (
+            record.kind == "call"
+            and len(args) == 6
+            and type(args[0]) is Persistent
+            and type(args[5]) is Ordered
+            and not (args[5] or args[5].state is not None or record.items or record.entries)
+            and record.state is None
+        ):
+            return False
+        storage = self.refer(args[0])
+        if type(storage) is not tuple or len(storage) != 5 or type(storage[2]) is not str:
+            return False
+        parts = (record.maker, *storage[:2], *storage[3:], *args[1:5], ORDERED_DICT)
+        ids = tuple(map(id, parts))
+        if ids not in self.around_key:
+            # Only opcodes that remember nothing can be repeated.
+            if not all(id(part) in self.memo or _is_small(part) for part in parts):
+                return False
+            maker, tag, kind, *rest, hooks = map(self._opcodes, parts)
+            self.around_key[ids] = b"%b((%b%b" % (maker, tag, kind), b"%b%btQ%b%b%b%b%b)RtR" % (*rest, hooks)
+        before, after = self.around_key[ids]
+        self.out += before
+        self._atom(storage[2])
+        self.out += after
+        self._remember(record)
+        return True
+
+    def _opcodes(self, value: Any) -> bytes:
+        start = len(self.out)
+        self.save(value)
+        opcodes = bytes(self.out[start:])
+        del self.out[start:]
+        return opcodes
 
     def _record(self, record: InertObject) -> None:
         if record.kind == "set":

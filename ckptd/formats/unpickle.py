@@ -5,7 +5,6 @@ gigabytes, and a key of nested tuples makes it hash for years or overflow its st
 nothing, calls nothing, and does a bounded amount of work for each opcode.
 """
 
-import gc
 import io
 import pickletools
 import re
@@ -27,6 +26,7 @@ from ckptd.formats.inert import (
 )
 from ckptd.formats.limits import CutShortError, LimitError
 from ckptd.model.errors import DamagedError
+from ckptd.system.collector import collector_paused
 
 _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from
@@ -71,6 +71,7 @@ def loads(data: bytes) -> Any:
     return load_at(data, 0)[0]
 
 
+@collector_paused()
 def load_at(
     data: bytes,
     start: int,
@@ -86,9 +87,6 @@ def load_at(
     if len(data) > limits.MAX_PICKLE_BYTES:
         raise LimitError("the size of its pickle", limits.MAX_PICKLE_BYTES)
     machine = _Machine(data, replace_call, skipped)
-    # Nothing that is built here is garbage yet, and looking for some would take a third of the time.
-    collecting = gc.isenabled()
-    gc.disable()
     try:
         loaded = machine.run(start, [] if references is None else references)
         if machine.skips_outside_dicts:
@@ -100,9 +98,6 @@ def load_at(
         if machine.ran_out:
             raise CutShortError("its pickle is cut short") from None
         raise DamagedError(f"its pickle is damaged ({type(error).__name__})") from None
-    finally:
-        if collecting:
-            gc.enable()
 
 
 class _Machine:

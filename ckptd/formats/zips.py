@@ -5,7 +5,7 @@ read and fill entries at once, and it needs tens of thousands of them indexed qu
 """
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from zlib_ng import zlib_ng
@@ -20,6 +20,7 @@ _LOCAL = struct.Struct("<4sHHHHHIIIHH")
 _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
 # The magic number of each of these two, and the lengths of what follows it.
 _LOCAL_LENGTHS, _CENTRAL_LENGTHS = struct.Struct("<4s22xHH"), struct.Struct("<4s24xHHH12x")
+_CENTRAL_PLACE = struct.Struct("<10xH4xIIIHH10xI")
 _END = struct.Struct("<4sHHHHIIH")
 _END64 = struct.Struct("<4sQHHIIQQQQ")
 _LOCATOR = struct.Struct("<4sIQI")
@@ -56,7 +57,7 @@ class ZipReader:
     def __init__(self, file: InputFile) -> None:
         self.file = file
         try:
-            self.entries: Mapping[str, ZipEntry] = _read_directory(file)
+            self.entries = _read_directory(file)
         except struct.error:
             raise DamagedError(_DAMAGED_DIRECTORY) from None
         self._inflater = _Inflater(file)
@@ -117,11 +118,12 @@ def _read_directory(file: InputFile) -> "_Directory":
 
 
 class _Directory(Mapping[str, ZipEntry]):
-    """An entry is decoded when it is first asked for. An average never asks for those of the optimizer."""
+    """An entry is decoded only when it is asked for. An average never asks for those of the optimizer."""
 
     def __init__(self, data: bytes, start: int) -> None:
         self._data, self._start = data, start
-        self._entries: dict[str, int | ZipEntry] = {}
+        # Where each one's record starts.
+        self._entries: dict[str, int] = {}
         entries, lengths, fixed = self._entries, _CENTRAL_LENGTHS.unpack_from, _CENTRAL.size
         at, size = 0, len(data)
         while at < size:
@@ -133,15 +135,13 @@ class _Directory(Mapping[str, ZipEntry]):
             at = end + extra + comment
 
     def __getitem__(self, name: str) -> ZipEntry:
-        entry = self._entries[name]
-        if isinstance(entry, int):
-            entry = self._entries[name] = self._decoded(entry)
-        return entry
+        return self._decoded(self._entries[name])
+
+    def each(self, names: Iterable[str]) -> list[ZipEntry | None]:
+        return [None if at is None else self._decoded(at) for at in map(self._entries.get, names)]
 
     def _decoded(self, at: int) -> ZipEntry:
-        _, _, _, _, method, _, _, crc, packed, plain, name, extra, _, _, _, _, header = _CENTRAL.unpack_from(
-            self._data, at
-        )
+        method, crc, packed, plain, name, extra, header = _CENTRAL_PLACE.unpack_from(self._data, at)
         if _WIDE in (plain, packed, header):
             at += _CENTRAL.size + name
             try:

@@ -95,8 +95,9 @@ class Zipped:
 
     def _find_missing(self) -> str:
         entries = self._archive.entries
-        for key, storage in self.storages.items():
-            entry = entries.get(f"{self._folder}data/{key}")
+        found = entries.each([f"{self._folder}data/{key}" for key in self.storages])
+        self._entries = dict(zip(self.storages, found, strict=True))
+        for (key, storage), entry in zip(self.storages.items(), found, strict=True):
             if entry is None or entry.size != storage.nbytes:
                 return f"the save was interrupted: storage {key!r} is missing or has the wrong size"
         if f"{self._folder}version" not in entries and f"{self._folder}.data/version" not in entries:
@@ -109,7 +110,8 @@ class Zipped:
         return *self._archive.locate(entry), entry.crc or None
 
     def locate_all(self, keys: Collection[str]) -> list[tuple[Blob, int, int | None]]:
-        entries = [self._archive.entries[f"{self._folder}data/{key}"] for key in keys]
+        """Of a complete file."""
+        entries = list(filter(None, map(self._entries.__getitem__, keys)))
         places = zip(self._archive.locate_all(entries), entries, strict=True)
         return [(blob, offset, entry.crc or None) for (blob, offset), entry in places]
 

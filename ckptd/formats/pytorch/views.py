@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from msgspec import Struct, structs
 
@@ -76,6 +76,8 @@ class TensorView(Struct, frozen=True, gc=False):
 
 def storage_of(reference: Persistent) -> Storage | None:
     """None for the source of a class, which old files refer to in the same way."""
+    if known := reference.storage:
+        return cast(Storage, known)
     parts = reference.id if type(reference.id) is tuple and len(reference.id) >= 4 else (None,)
     if parts[0] == "module":
         return None
@@ -90,7 +92,8 @@ def storage_of(reference: Persistent) -> Storage | None:
             dtype = _STORAGE_TYPES.get(kind.name)
             if dtype is None:
                 raise UnsupportedError(f"it holds a storage of the unknown type {kind.name!r}")
-            return Storage(key, dtype, count * ITEM_SIZE[dtype])
+            reference.storage = storage = Storage(key, dtype, count * ITEM_SIZE[dtype])
+            return storage
     raise DamagedError("its pickle refers to something that is no storage")
 
 
@@ -100,7 +103,7 @@ def storages_of(references: Iterable[Persistent]) -> dict[str, Storage]:
         storage = storage_of(reference)
         if storage and storages.setdefault(storage.key, storage).nbytes != storage.nbytes:
             raise DamagedError(f"its pickle gives two sizes for storage {storage.key!r}")
-        limits.enforce(len(storages), limits.MAX_TENSORS, "the number of its tensors")
+    limits.enforce(len(storages), limits.MAX_TENSORS, "the number of its tensors")
     return storages
 
 
