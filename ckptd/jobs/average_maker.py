@@ -87,6 +87,7 @@ class AverageMaker:
                 folded,
                 weights_key=self._weights_key,
                 threads=self._threads,
+                uncached=self._scorer is None,
                 progress=self._progress,
             )
             folded.replace(accumulator)
@@ -102,6 +103,7 @@ class AverageMaker:
             export=self._recipe.export,
             weights_key=self._weights_key,
             threads=self._threads,
+            uncached=self._scorer is None,
         )
         self._name_output(newest)
         return (
@@ -151,6 +153,7 @@ class AverageMaker:
             export=self._recipe.export,
             weights_key=self._weights_key,
             threads=self._threads,
+            uncached=self._scorer is None,
             progress=self._progress,
         )
         self._name_output(self._candidates[chosen[0]].source)

@@ -246,8 +246,8 @@ class Combine(Job, frozen=True, kw_only=True, tag="average"):
 
     @property
     def can_share_its_read(self) -> bool:
-        """An evaluation may take any time, and whatever shared the job's worker would wait for it."""
-        return self.evaluator is None and bool(self.inputs)
+        """A search may take any time, and whatever shared the job's worker would wait for it."""
+        return self.recipe.search is None and bool(self.inputs)
 
 
 AnyJob = Verify | Capture | Snapshot | Evaluate | EvaluateAverage | Slim | Archive | Upload | Combine

@@ -197,7 +197,7 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
     if unverified and unverified[0] in batch:
         # One that has been read and is still unverified needs more than the same read again.
         is_unread = all(each.stamp not in context.facts.health for each in unverified)
-        can_verify = is_unread and job.can_share_its_read and policy.verify != "full"
+        can_verify = is_unread and job.can_share_its_read and policy.verify != "full" and not policy.evaluate
         return replace(
             planned(state, "once its inputs are verified" * (state is AverageState.DUE)),
             unverified=unverified,
