@@ -63,7 +63,7 @@ class _Pattern:
         self.put(numbers)
         return True
 
-    def widened(self, data: bytes, load: Callable[[bytes], Unpickled] = unpickle) -> "_Pattern | None":
+    def widened(self, data: bytes, load: Callable[[bytes], Unpickled]) -> "_Pattern | None":
         """The pattern with further gaps that this pickle fits too, if there is one."""
         pieces: list[bytes] = []
         at = 0
@@ -175,7 +175,7 @@ def load(data: bytes) -> Unpickled:
     kept = _recent.patterns
     pattern = replaced = next((each for each in kept if each.fill(data)), None)
     for each in () if pattern else kept:
-        if (wider := each.widened(data)) and wider.fill(data):
+        if (wider := each.widened(data, unpickle)) and wider.fill(data):
             pattern, replaced = wider, each
             break
     pattern = pattern or _Pattern([data], unpickle(data), [])
