@@ -30,6 +30,16 @@ _NAMED_STEP = re.compile(r"step=(\d{1,15}).*\.ckpt")
 Point = tuple[float, float | None]
 
 
+class _Start(NamedTuple):
+    version: Path
+    step: float
+    epoch: float | None
+    # The step is from its log, and not from the name of a save.
+    is_logged: bool
+    # When a save last came or went, which ends what is cached about it.
+    changed_at: int
+
+
 class _Link(NamedTuple):
     earlier: Path
     has_same_params: bool
@@ -67,16 +77,17 @@ def _chains(parent: Path) -> dict[Path, list[Path]]:
         return {}
     versions = [parent / name for name in sorted(names, key=lambda name: (len(name), name))]
     links: dict[Path, _Link] = {}
-    for index, version in enumerate(versions[1:], 1):
-        points = _points(version, _FIRST_STEPS)
-        if _begins_late(points or _saved_points(version)):
-            taken = frozenset(each.earlier for each in links.values())
-            start = (points or _saved_points(version))[0]
-            earlier = tuple((each, _changed_at(each / "checkpoints")) for each in versions[:index])
-            if link := _link(
-                version, _changed_at(version / "checkpoints"), start, bool(points), earlier, taken
+    starts: list[_Start] = []
+    for version in versions if len(versions) > 1 else ():
+        logged = _points(version, _FIRST_STEPS)
+        if points := logged or _saved_points(version):
+            start = _Start(version, *points[0], bool(logged), _changed_at(version / "checkpoints"))
+            earlier = tuple(each for each in starts if each.step < start.step) if _begins_late(points) else ()
+            if earlier and (
+                link := _link(start, earlier, frozenset(each.earlier for each in links.values()))
             ):
                 links[version] = link
+            starts.append(start)
     followers = defaultdict(list)
     for version, link in links.items():
         followers[link.earlier].append(version)
@@ -99,25 +110,17 @@ def _changed_at(directory: Path) -> int:
 def _begins_late(points: tuple[Point, ...]) -> bool:
     """A new training's first row is no further from the start than its rows are from each other."""
     gaps = (later[0] - earlier[0] for earlier, later in pairwise(points))
-    return bool(points) and points[0][0] > max(gaps, default=0)
+    return points[0][0] > max(gaps, default=0)
 
 
 @lru_cache(maxsize=1024)
-def _link(
-    version: Path,
-    _saved_at: int,
-    start: Point,
-    is_logged: bool,
-    earlier: tuple[tuple[Path, int], ...],
-    taken: frozenset[Path],
-) -> _Link | None:
-    """The version that this one most likely resumed. The times only make a new save ask again."""
-    (step, epoch), params, best = start, params_in(version), None
-    for index, (other, _) in enumerate(earlier):
-        first = _points(other, _FIRST_STEPS) or _saved_points(other)
-        if not first or first[0][0] >= step:
+def _link(start: _Start, earlier: tuple[_Start, ...], taken: frozenset[Path]) -> _Link | None:
+    """The version that this one most likely resumed. Others have resumed those that are `taken`."""
+    (version, step, epoch, is_logged, _), params, best = start, params_in(start.version), None
+    for index, (other, *_) in enumerate(earlier):
+        points, is_same = _points(other, None) or _saved_points(other), params_in(other) == params
+        if not points:
             continue
-        points, is_same = _points(other, None) or first, params_in(other) == params
         # With another batch size, the same step falls into another epoch.
         if epoch is not None and any(at <= step and (its or 0) > epoch for at, its in points):
             continue

@@ -66,8 +66,9 @@ class Standing(Struct, frozen=True, kw_only=True):
     spared: str = ""
     # Among the models that its own rules keep.
     best: BestModels = BestModels()
-    # By `Model.path`: the files of those models, with absolute paths, and which no worker has read yet.
+    # By `Model.path`: the files of those models, with absolute paths.
     files: dict[str, tuple[File, ...]] = {}
+    # The paths of the checkpoints that this depends on, and that no worker has read yet.
     unverified: frozenset[str] = frozenset()
     # What its rules keep still depends on a verification.
     is_provisional: bool = False

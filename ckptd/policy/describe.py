@@ -2,8 +2,9 @@
 
 from ckptd.config.average import Average
 from ckptd.config.policy import Keep, Policy
-from ckptd.model.text import counted, duration_text, size_text
+from ckptd.model.text import duration_text, size_text
 from ckptd.policy.rules import RULES
+from ckptd.policy.sweep import best_runs
 
 
 def _joined(parts: list[str]) -> str:
@@ -51,7 +52,7 @@ def describe(policy: Policy) -> str:
     parts = [_kept(policy.keep, evicts)]
     if policy.sweep and (metric := policy.sweep_metric):
         parts[0] = parts[0] if policy.keep.has_rule or evicts else "keep all of a run's checkpoints"
-        best = f"the {counted(policy.sweep.keep_runs, 'best run')} by {metric.name}"
+        best = f"the {best_runs(policy.sweep.keep_runs)} by {metric.name}"
         parts.append(f"remove all the models of a run that has ended outside {best}")
     if policy.keep.optimizer_last:
         parts.append(f"keep optimizer state in the newest {policy.keep.optimizer_last}")

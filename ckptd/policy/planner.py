@@ -58,7 +58,7 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     holding = [] if policy.average is None else active
 
     decisions, for_retention = retention.decide(situation, holding)
-    standing = standing_of(situation, decisions, active)
+    standing = standing_of(situation, decisions, averages, active)
     decisions = swept.decide(situation, standing, decisions)
     if swept.is_out(situation):
         averages, active, holding = [], [], []

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ckptd.model.metric import Metric
 from ckptd.model.sweep import BestModels, Model, Standing, Verdict
-from ckptd.model.text import counted, listed, score_text
+from ckptd.model.text import listed, score_text
 
 
 class Training(Struct, frozen=True, eq=False):
@@ -111,11 +111,15 @@ def _out(training: Training, own: Model | None, winners: Sequence[_Place], metri
         or any(each.is_provisional for each in training.parts.values())
     )
     return Verdict(
-        words=f"outside the sweep's {counted(len(winners), 'best run')} by {metric.name}: {its}{better}",
+        words=f"outside the sweep's {best_runs(len(winners))} by {metric.name}: {its}{better}",
         is_out=True,
         waits_for="" if is_sure else "verified",
         relies_on=tuple(file for each in winners for file in each.standing.files[each.model.path]),
     )
+
+
+def best_runs(count: int) -> str:
+    return "best run" if count == 1 else f"{count} best runs"
 
 
 def _unless_spared(training: Training, verdict: Verdict) -> Verdict:

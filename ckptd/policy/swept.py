@@ -10,7 +10,7 @@ from ckptd.model.run import Checkpoint
 from ckptd.model.sweep import Standing, Verdict
 from ckptd.policy import protections
 from ckptd.policy.situation import Situation
-from ckptd.policy.standing import FINISHING, is_marked, swept_record, unscored
+from ckptd.policy.standing import finishing_until, swept_record, unscored
 from ckptd.policy.trash import SWEEP, for_a_day
 
 
@@ -26,8 +26,11 @@ def decide(situation: Situation, standing: Standing | None, decisions: list[Deci
         return decisions
     if not (verdict and is_out(situation)):
         # Other runs may go because of these models, so no budget may evict them.
+        best = Reason("best", "best {subject} #{number}", standing.metric.name, 1)
         return [
-            replace(each, worth=None) if each.checkpoint.path in standing.files else each
+            replace(each, why=(*each.why, best), worth=None)
+            if situation.policy.evict and not each.remove and each.checkpoint.path in standing.files
+            else each
             for each in decisions
         ]
     kept = _kept(situation, standing)
@@ -41,15 +44,15 @@ def decide(situation: Situation, standing: Standing | None, decisions: list[Deci
 
 def _kept(situation: Situation, standing: Standing) -> dict[str, list[Reason]]:
     run, context = situation.run, situation.context
-    is_finishing = not is_marked(run) and situation.now < standing.newest + FINISHING
-    released = () if is_finishing else run.ending.own_needs
+    released = () if situation.now < finishing_until(run) else run.ending.own_needs
     kept: dict[str, list[Reason]] = {}
     for checked in situation.series:
         for each, reason in protections.claimed(checked, context):
             if reason.kind != "needed" or reason.subject not in released:
                 kept.setdefault(each.name, []).append(reason)
     # Once its scored neighbours have gone, a checkpoint that the log passed over would look unscored again.
-    going = set(swept.going if (swept := swept_record(run, context.facts)) else ())
+    swept = swept_record(run, context.facts)
+    going = set(swept.going if swept and standing.was_swept else ())
     reason = Reason("unscored", "it has no {subject}, so it may be the best", standing.metric.name)
     for each in unscored(situation, standing.metric):
         if each.identity not in going:

@@ -93,13 +93,13 @@ def record_of(survey: Survey) -> Swept | None:
     plan, standing = survey.plan, survey.plan.standing
     known = swept_record(plan.run, survey.context.facts)
     going = [each for each in (*plan.decisions, *plan.leftovers) if is_swept(each)]
-    if known or standing is None or all(each.waits_for for each in going):
+    if standing is None or standing.was_swept or all(each.waits_for for each in going):
         return known
     return Swept(
-        newest=newest_save(plan.run),
-        is_recorded=plan.run.ending.is_recorded,
+        newest=known.newest if known else newest_save(plan.run),
+        is_recorded=plan.run.ending.is_recorded or bool(known and known.is_recorded),
         metric=str(standing.metric),
         best=standing.best,
-        params=params_of(plan.run)[0],
+        params=(known.params if known else {}) | params_of(plan.run)[0],
         going=tuple(each.checkpoint.identity for each in going),
     )

@@ -168,6 +168,28 @@ def test_a_run_counts_only_for_the_healthy_models_that_it_keeps(exp, fate):
     assert (steps_in(was_best), steps_in(other)[-1]) == ([], 3)
 
 
+def test_a_model_that_goes_once_its_run_is_done_pushes_nothing_out(exp):
+    ended(exp / "a", 0, [0.9, 0.125, 0.8]), ended(exp / "b", 0, [0.9, 0.8, 0.5])
+    reconcile(exp, sweep(more="average = { last = 3 }").replace('"DONE"', '"DONE", keep = { last = 1 }'))
+    assert left(exp) == {"a": [], "b": [3]}
+
+
+def test_no_budget_evicts_the_model_that_others_went_for(exp):
+    for name, best in (("good", 0.25), ("bad", 0.5)):
+        rows = f"step,val_loss,acc\n1,0.9,0.9\n2,{best},0.1\n3,0.9,0.2\n"
+        (ended(exp / name, best) / "log.csv").write_text(rows)
+    reconcile(exp, sweep(more="average = []\nevict = true\nbudget = 1"), best_by="acc")
+    assert left(exp) == {"bad": [], "good": ALL}
+
+
+def test_what_comes_back_to_a_swept_run_is_unscored_under_another_metric(exp, pair):
+    reconcile(exp, sweep())
+    ckptd.restore(pair[1])
+    ckptd.unpin(pair[1])
+    (pair[0] / "log.csv").write_text("step,val_loss,acc\n1,0.75,0.5\n2,0.25,0.5\n3,0.5,0.5\n")
+    check_nothing_goes(exp, pair[1], "no model with a finite acc", sweep().replace("val_loss", "acc"))
+
+
 def test_a_better_model_that_fails_its_checksum_pushes_nothing_out(exp, pair):
     best = pair[0] / "ckpt_2.pt"
     weights = torch.full((16,), 2.0).numpy().tobytes()
@@ -319,7 +341,7 @@ def test_plan_without_a_config_applies_the_sweep_that_the_daemon_recorded(exp, p
     (pair[1] / "DONE").touch()
     bad, good = ckptd.plan(exp).runs
     assert {each.action for each in bad.checkpoints} == {"remove"}
-    assert "outside the 1 best run by val_loss" in good.policy
+    assert "outside the best run by val_loss" in good.policy
 
 
 @pytest.mark.parametrize(
@@ -365,11 +387,14 @@ def test_transformers_has_ended_at_max_steps_or_when_it_stopped_early_but_not_wh
 
 def test_the_best_that_a_trainer_may_still_load_at_its_end_goes_later(exp, monkeypatch):
     transformers_run(exp / "good", [0.25, 0.5])
-    bad = transformers_run(exp / "bad", [0.5, 0.75], at=SETTLED)
-    assert reconcile(exp, BY_EVAL_LOSS).plans[bad].wake_at < time.time() + 600
+    bad = transformers_run(exp / "bad", [0.5, 0.75])
+    saved_at = (bad / "checkpoint-2/trainer_state.json").stat().st_mtime
+    monkeypatch.setattr(time, "time", lambda: saved_at + 10)
+    wake_at = reconcile(exp, BY_EVAL_LOSS + "\nsettle_for = 0").plans[bad].wake_at
+    assert wake_at < saved_at + 60
     assert saves_in(bad) == ["checkpoint-1"]
-    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 600)
-    reconcile(exp, BY_EVAL_LOSS)
+    monkeypatch.setattr(time, "time", lambda: wake_at + 1)
+    reconcile(exp, BY_EVAL_LOSS + "\nsettle_for = 0")
     assert saves_in(bad) == []
 
 
