@@ -2,6 +2,7 @@
 
 python benchmarks/mirror.py [--gigabytes 2] [--files 500] [--repeats 3] [--scratch DIR]
 
+A size or a count of 0 leaves that case out.
 It needs `minio` and `rclone` on PATH, and three times the large file's size in the scratch directory.
 """
 
@@ -122,7 +123,7 @@ def main():
         try:
             server.client.create_bucket(Bucket="bench")
             print("| Checkpoint | | Tool | Seconds | CPU seconds | Peak MB |\n|---|---|---|---|---|---|")
-            for case, shape in cases.items():
+            for case, shape in ((case, shape) for case, shape in cases.items() if all(shape)):
                 checkpoint = make_checkpoint(top / "run", *shape)
                 rounds = [one_round(top, checkpoint, env) for _ in range(options.repeats)]
                 for key in sorted(rounds[0], key=lambda key: key[0] == "fetch"):

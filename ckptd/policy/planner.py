@@ -93,7 +93,7 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
         leftovers=swept.leftovers(situation, decisions, mirroring.plan),
         failures=admission.failures,
         short_of_room=bool(admission.missing),
-        hold=_to_hold(situation, active),
+        hold=_to_hold(situation, active, mirroring.uncopied),
         done=situation.done,
         done_at=situation.newest if frozen else None,
         wake_at=min((at for at in times if at >= now), default=None),
@@ -132,11 +132,13 @@ def _is_frozen(situation: Situation, averages: Sequence[Planned]) -> bool:
     )
 
 
-def _to_hold(situation: Situation, averages: Sequence[Planned]) -> tuple[Checkpoint, ...]:
+def _to_hold(
+    situation: Situation, averages: Sequence[Planned], uncopied: frozenset[str]
+) -> tuple[Checkpoint, ...]:
     if not situation.policy.hold:
         return ()
     names = {each.name for one in averages for each in (*one.selection.inputs, *one.selection.upcoming)}
-    names |= set(situation.context.pins)
+    names |= situation.context.pins | uncopied
     return tuple(
         each for each in situation.run.checkpoints if each.state is State.COMPLETE and each.name in names
     )
