@@ -7,9 +7,15 @@ import time
 
 import pytest
 
+import ckptd
 from ckptd.api import pinning
+from ckptd.api.runs import survey_all
+from ckptd.cli.live.past import Past
+from ckptd.cli.live.rows import Row, run_lines
+from ckptd.config.setup import Setup, policy_flags
 from ckptd.model.jobs import Upload
 from ckptd.remote.catalogue import verify
+from ckptd.remote.prefix import Prefix
 from ckptd.remote.stores import open_store
 from tests.inprocess import reconcile
 from tests.mirror.support import copies, mirrored, overwrite, steps, stored, train
@@ -243,3 +249,54 @@ def test_a_copy_in_a_directory_is_no_more_readable_than_its_source(run, disk):
     reconcile(run, mirrored(disk))
     files = [f"{disk}/run/{key}" for key in open_store(f"{disk}/run").entries() if key != "log.csv"]
     assert len(files) == 3 and not any(os.stat(each).st_mode & 0o077 for each in files)
+
+
+def test_with_hold_what_the_trainer_rotates_during_an_outage_still_arrives(run, tmp_path, disk):
+    (tmp_path / "mirror").write_text("a file")
+    original = (train(run, {1: 0.1}) / "ckpt_1.pt").read_bytes()
+    reconcile(run, mirrored(disk, local="hold = true", mirror="timeout = 0"), may_fail=True)
+    (train(run, {2: 0.1}) / "ckpt_1.pt").unlink()
+    (tmp_path / "mirror").unlink()
+    reconcile(run, mirrored(disk, local="hold = true"))
+    assert (steps(disk), stored(disk, "ckpt_1.pt")) == ([1, 2], original)
+    assert not list((run / ".ckptd/held").glob("*"))
+
+
+@pytest.mark.slow
+def test_an_upload_under_way_is_stopped_when_the_trainer_needs_its_room(small_disk, tmp_path, disk, watch):
+    run = train(small_disk("3600k") / "run", {1: 0.1}, size=21000, at=time.time() - 100)
+    local = f'verify = "structure"\n{NEWEST}'
+    config = tmp_path / "config.toml"
+    config.write_text(
+        f'[[watch]]\npath = "{run}"\n' + mirrored(disk, local=local, mirror='bandwidth = "2kB"')
+    )
+    daemon = watch("-c", config)
+    daemon.wait_for(
+        lambda: any(each.copy.step == 1 for each in Prefix(open_store(f"{disk}/run")).unfinished())
+    )
+    train(run, {2: 0.1}, size=21000, at=time.time() - 100)
+    daemon.wait_for_event("removed without a copy", step=1)
+    daemon.wait_for(lambda: shutil.disk_usage(run).free > 2 * (run / "ckpt_2.pt").stat().st_size)
+    assert copies(disk) == []
+
+
+def test_a_mirror_that_would_lie_in_the_watched_directory_is_refused(run, tmp_path):
+    train(run, {1: 0.1})
+    for place in (run / "copies", run.parent):
+        with pytest.raises(ckptd.UsageError, match="would put its copies into"):
+            ckptd.plan(run, mirror=place)
+    (tmp_path / "link").symlink_to(run.parent)
+    assert reconcile(run, mirror=tmp_path / "link", may_fail=True).said("the mirror must be outside it")
+
+
+def test_the_live_view_says_how_far_behind_the_mirror_is(run, disk):
+    def line():
+        [found] = survey_all(Setup([run], flags=policy_flags(mirror=disk, average="none"))).runs
+        header, row = run_lines([Row("run", found.survey, Past())], {}, 120, roomy=False, ascii_only=True)
+        assert header.plain.split()[-1] == "mirror"
+        return row.plain.rstrip()
+
+    train(run, {1: 0.1, 2: 0.1})
+    assert line().endswith("2 behind")
+    reconcile(run, mirror=disk, average="none")
+    assert line().endswith("current")

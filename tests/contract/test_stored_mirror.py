@@ -1,0 +1,22 @@
+"""A mirror as a release wrote it opens whole. The archive is written once, and never again.
+
+`mirror-1.tar.gz` has the copies of the files 1 to 3, which hold their step as every weight, with the losses
+0.3, 0.1 and 0.2. It has their `last2` too, and a pointer `latest.txt`. `run` is a fetch of the 3rd.
+"""
+
+import ckptd
+from ckptd.remote.catalogue import verify
+from tests.contract.test_stored_formats import unpack
+from tests.inprocess import reconcile
+from tests.mirror.support import mirrored, steps, train
+from tests.support import weight_of
+
+
+def test_a_mirror_in_format_1_is_verified_fetched_and_taken_over(tmp_path):
+    run, to = unpack("mirror-1", tmp_path), tmp_path / "mirror"
+    assert [each.damage for each in verify(str(to))] == [[]] * 5
+    assert weight_of(ckptd.fetch(to / "run", tmp_path / "best", best="val_loss")) == 2
+    assert (tmp_path / "best/latest.txt").read_text() == "ckpt_2.pt"
+    assert weight_of(ckptd.fetch(to / "run", tmp_path / "best", average="last2")) == 2.5
+    reconcile(train(run, {4: 0.4}), mirrored(to, 'max_save = 1, best_by = "val_loss"'))
+    assert steps(to) == [2, 4]
