@@ -7,6 +7,7 @@ It needs `minio` and `rclone` on PATH, and three times the large file's size in 
 """
 
 import argparse
+import itertools
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -53,19 +55,29 @@ def make_checkpoint(run, size, files):
     return checkpoint
 
 
+def sample_memory(pid, ended, samples):
+    family = []
+    for tick in itertools.count():
+        if ended.wait(0.1):
+            return
+        with suppress(psutil.Error):
+            # Finding the children takes a look at every process, which would slow what is timed.
+            family = family if tick % 5 else [parent := psutil.Process(pid), *parent.children()]
+            samples.append(sum(each.memory_info().rss for each in family))
+
+
 def measure(commands, env):
     """Seconds, CPU seconds, and the most memory that a command and its children had at once."""
-    started, cpu_before, peak = time.perf_counter(), sum(os.times()[2:4]), 0
+    started, cpu_before, samples = time.perf_counter(), sum(os.times()[2:4]), [0]
     for command in commands:
-        process = psutil.Popen(list(map(str, command)), env=env, stdout=subprocess.DEVNULL)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children())))
-            with suppress(psutil.TimeoutExpired):
-                process.wait(0.05)
-        if process.returncode:
-            sys.exit(f"{command} failed")
-    return time.perf_counter() - started, sum(os.times()[2:4]) - cpu_before, peak
+        process, ended = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL), threading.Event()
+        threading.Thread(target=sample_memory, args=(process.pid, ended, samples)).start()
+        try:
+            if process.wait():
+                sys.exit(f"{command} failed")
+        finally:
+            ended.set()
+    return time.perf_counter() - started, sum(os.times()[2:4]) - cpu_before, max(samples)
 
 
 def one_round(top, checkpoint, env):

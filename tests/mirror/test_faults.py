@@ -110,8 +110,9 @@ class Link:
 def test_a_connection_that_is_cut_leaves_no_half_copy_on_either_side(run, bucket, monkeypatch, tmp_path):
     saved, link, new = contents(two_saves(run)), Link(bucket.server.port, 1 << 20), tmp_path / "new"
     monkeypatch.setenv("AWS_ENDPOINT_URL", link.endpoint)
-    passes = reconcile(run, mirrored(bucket.url, local=LOCAL, mirror='timeout = "3s"'), may_fail=True)
-    assert passes.failed and link.cuts and (copies(bucket.url), steps_in(run)) == ([], [1, 2])
+    hasty = mirrored(bucket.url, local=LOCAL, mirror='timeout = "2s"')
+    support.wait_for(lambda: reconcile(run, hasty, may_fail=True).failed and link.cuts)
+    assert (copies(bucket.url), steps_in(run)) == ([], [1, 2])
 
     link.limit = float("inf")
     reconcile(run, mirrored(bucket.url, local=LOCAL))
