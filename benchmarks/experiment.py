@@ -1,115 +1,116 @@
-"""Is an average better than the last or the best checkpoint, and what does it cost in disk?
+"""Does an average of a run at a constant learning rate match a run that really lowers its rate?
 
-Trains the network of examples/ on scikit-learn's digits once for each seed. Each method then gets its own
-copy of every run, and `ckptd watch --once` applies the method's policy. All choices go by the loss on the
-validation split. The table reports the test split.
+Trains the model of `language_model.py` once for each seed, has ckptd average its checkpoints, and prints a
+table. Every choice goes by the loss on the validation split, and the table reports the test split.
 """
 
 import argparse
-import json
-import os
-import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+
+import language_model as lm
+import torch
 
 import ckptd
 
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
-sys.path.insert(0, str(EXAMPLES))
-
-import digits  # noqa: E402
-from train_digits import train  # noqa: E402
-
-EPOCHS = 40
-EVALUATE = json.dumps([sys.executable, str(EXAMPLES / "evaluate.py"), "{checkpoint}"])
-NEWEST = "keep.max_save = 1"
-BEST = f'{NEWEST}\nkeep.best_by = "val_loss"'
-# Each policy keeps only what its method needs.
-METHODS = {
-    "last": NEWEST,
-    "best": BEST,
-    "last:5": f"{NEWEST}\naverage = [{{ last = 5 }}]",
-    "best:5": f"{BEST}\naverage = [{{ best = 5 }}]",
-    "running mean": f'{NEWEST}\naverage = [{{ running = "mean", from_step = {EPOCHS // 2 + 1} }}]',
-    "greedy soup": f'{BEST}\naverage = [{{ soup = "greedy", best = 5 }}]\nevaluate = {EVALUATE}',
+# Debian's python3.11-doc puts the sources of Python's documentation here.
+TEXT = Path("/usr/share/doc/python3.11/html/_sources")
+AVERAGES = {f"last:{count}": {"last": count} for count in (2, 4, 8, 16, 32)} | {
+    "last:16, linear weights": {"last": 16, "weights": "linear"},
+    "best:8": {"best": 8, "by": "val_loss"},
 }
+LAST, BEST, DECAYED = "The last checkpoint", "The best checkpoint", "A real decay"
+CHOSEN = "The average that validation chose"
+PLOTTED = (LAST, "last:2", "last:8", "last:32")
+PLOT_EVERY = 400
+
+# By method and step.
+Losses = dict[tuple[str, int], float]
 
 
-class Result(NamedTuple):
-    loss: float
-    accuracy: float
-    inputs: int
-    # In units of one checkpoint.
-    disk: float
+def model_of(directory: Path, method: str, step: int) -> lm.Model:
+    """What a method would have given had training stopped at this step."""
+    if method in (LAST, DECAYED):
+        return lm.load(directory / ("constant" if method == LAST else "decayed") / f"step_{step}.pt")
+    settings = {"best": 1, "by": "val_loss"} if method == BEST else AVERAGES[method]
+    with tempfile.TemporaryDirectory() as scratch:
+        return lm.load(ckptd.average(directory / "constant", f"{scratch}/out.pt", to_step=step, **settings))
 
 
-def apply_policies(scratch: Path) -> None:
-    config = "[workers]\ncount = 2\nthreads = 1\n"
-    for method, policy in METHODS.items():
-        shutil.copytree(scratch / "trained", scratch / method)
-        config += f'[[watch]]\npath = "{method}"\nkeep.trash_for = "0s"\n{policy}\n'
-    (scratch / "config.toml").write_text(config)
-    command = [sys.executable, "-m", "ckptd", "watch", "--once", "--quiet", "-c", scratch / "config.toml"]
-    done = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
+def measure(text_directory: Path, runs: Path, seed: int) -> tuple[Losses, Losses]:
+    """The losses on the validation split and on the test split. A seed that has been trained is reused."""
+    torch.set_num_threads(1)
+    text, directory = lm.read_text(text_directory), runs / f"seed_{seed}"
+    if not (directory / "constant" / f"step_{lm.STEPS}.pt").exists():
+        print(f"training with seed {seed}", file=sys.stderr)
+        lm.train(directory, text, seed)
+    reported = {(method, end) for method in (LAST, BEST, DECAYED, *AVERAGES) for end in lm.DECAY_ENDS}
+    plotted = {
+        (method, step)
+        for method in PLOTTED
+        for step in range(2 * PLOT_EVERY, lm.STEPS + 1, PLOT_EVERY)
+        if AVERAGES.get(method, {}).get("last", 1) * lm.SAVE_EVERY <= step
+    }
+    validation, test = {}, {}
+    for key in sorted(reported | plotted):
+        model = model_of(directory, *key)
+        validation[key] = lm.score(model, text.validation)
+        if key in reported:
+            test[key] = lm.score(model, text.test)
+    for end in lm.DECAY_ENDS:
+        chosen = min(AVERAGES, key=lambda method: validation[method, end])
+        print(f"seed {seed}, step {end}: validation chose {chosen}", file=sys.stderr)
+        test[CHOSEN, end] = test[chosen, end]
+    return validation, test
 
 
-def measure(run: Path, test: digits.Split) -> Result:
-    (plan,) = ckptd.plan(run).runs
-    newest, inputs = ckptd.latest(run), 1
-    if plan.averages:
-        model = plan.averages[0].output
-        inputs = len(json.loads(Path(f"{model}.json").read_text())["inputs"])
-    else:
-        model = ckptd.best(run) if plan.ranked_by else newest
-    used = sum(path.stat().st_size for path in run.rglob("*") if path.is_file())
-    return Result(*digits.score(digits.load(model), test), inputs, used / newest.stat().st_size)
+def print_table(seeds: list[Losses]) -> None:
+    print(f"| Model | {' | '.join(f'At step {end:,}' for end in lm.DECAY_ENDS)} |")
+    print(f"|---|{'--:|' * len(lm.DECAY_ENDS)}")
+    for method in (LAST, BEST, *AVERAGES, CHOSEN, DECAYED):
+        columns = ([losses[method, end] for losses in seeds] for end in lm.DECAY_ENDS)
+        cells = (f"{statistics.mean(each):.3f} ± {statistics.stdev(each):.3f}" for each in columns)
+        print(f"| {method} | {' | '.join(cells)} |")
+    print(f"\nTest loss in nats a byte: mean ± standard deviation over {len(seeds)} seeds.")
+    for rival in (LAST, DECAYED):
+        gaps = [losses[CHOSEN, end] - losses[rival, end] for losses in seeds for end in lm.DECAY_ENDS]
+        print(f"The chosen average less {rival.lower()}: {min(gaps):+.3f} to {max(gaps):+.3f}.")
 
 
-def spread(values: list[float], form: str) -> str:
-    return f"{statistics.mean(values):{form}} ± {statistics.stdev(values):{form}}"
+def plot(seeds: list[Losses], file: Path) -> None:
+    from matplotlib.figure import Figure
 
-
-def print_table(results: dict[str, list[Result]]) -> None:
-    print("| Method | Test loss | Test accuracy, % | Loss below last | Loss below best | Inputs | Disk |")
-    print("|---|---|---|---|---|---|---|")
-    for method, own in results.items():
-        losses, accuracies, inputs, disk = map(list, zip(*own, strict=True))
-        cells = [method, spread(losses, ".4f"), spread([100 * each for each in accuracies], ".2f")]
-        for rival in ("last", "best"):
-            wins = sum(mine < theirs.loss for mine, theirs in zip(losses, results[rival], strict=True))
-            cells.append("" if rival == method else f"{wins} of {len(own)}")
-        cells += [f"{statistics.mean(inputs):.1f}", f"{statistics.mean(disk):.1f}"]
-        print(f"| {' | '.join(cells)} |")
+    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for method in (*PLOTTED, DECAYED):
+        steps = sorted(step for each, step in seeds[0] if each == method)
+        means = [statistics.mean(losses[method, step] for losses in seeds) for step in steps]
+        axes.plot(steps, means, "k*" if method == DECAYED else ".-", label=method)
+    axes.set(xlabel=f"Step, with a save every {lm.SAVE_EVERY}", ylabel="Validation loss, nats a byte")
+    axes.legend()
+    figure.savefig(file, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=8)
-    seeds = range(parser.parse_args().seeds)
-    if len(seeds) < 2:
+    parser.add_argument("runs", type=Path, help="where to train; it takes 100 MB a seed")
+    parser.add_argument("--text", type=Path, default=TEXT, help="a directory of .txt files")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--plot", type=Path, metavar="FILE")
+    arguments = parser.parse_args()
+    if arguments.seeds < 2:
         parser.error("a spread needs at least two seeds")
-    test = digits.split("test")
-    with tempfile.TemporaryDirectory(prefix="ckptd-experiment-") as name:
-        scratch = Path(name)
-        for seed in seeds:
-            print(f"training with seed {seed}", file=sys.stderr)
-            train(scratch / "trained" / f"seed_{seed}", EPOCHS, seed)
-        print("applying the policies", file=sys.stderr)
-        apply_policies(scratch)
-        print_table(
-            {
-                method: [measure(scratch / method / f"seed_{seed}", test) for seed in seeds]
-                for method in METHODS
-            }
-        )
-    print(f"\nMean ± standard deviation over {len(seeds)} seeds, on {len(test[1])} test images.")
-    print(f"Disk is all that a run holds at its end, in checkpoints. Training wrote {EPOCHS}.")
+    if not arguments.text.is_dir():
+        parser.error(f"{arguments.text} is no directory: install python3.11-doc, or give --text")
+    with ProcessPoolExecutor(arguments.seeds) as pool:
+        measured = list(pool.map(partial(measure, arguments.text, arguments.runs), range(arguments.seeds)))
+    print_table([test for _, test in measured])
+    if arguments.plot:
+        plot([validation for validation, _ in measured], arguments.plot)
 
 
 if __name__ == "__main__":
