@@ -37,7 +37,7 @@ bench: $(VENV)/.trainers
 	$(BIN)/python benchmarks/sharded.py
 	$(BIN)/python benchmarks/watching.py
 
-$(VENV)/.dev: pyproject.toml
+$(VENV)/.dev: pyproject.toml ckptd/averaging/kernel.c
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL)
 	$(INSTALL) -e ".[dev,plot]"

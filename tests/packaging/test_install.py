@@ -30,7 +30,10 @@ def repository(tmp_path_factory):
     """A git repository of the working tree as it is now."""
     copy = tmp_path_factory.mktemp("source") / "ckptd"
     shutil.copytree(
-        CHECKOUT, copy, symlinks=True, ignore=shutil.ignore_patterns(".git", ".venv*", "*_cache", "dist")
+        CHECKOUT,
+        copy,
+        symlinks=True,
+        ignore=shutil.ignore_patterns(".git", ".venv*", "*_cache", "__pycache__", "build", "dist"),
     )
     run("git", "init", cwd=copy)
     run("git", "add", ".", cwd=copy)
