@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from ckptd import formats
 from ckptd.api import average_inputs
-from ckptd.api.pinning import checkpoint_at
 from ckptd.api.runs import PathLike, as_paths
+from ckptd.api.saves import numbered_at
 from ckptd.api.scratch import files_of, occupant_at, scratch_beside
 from ckptd.api.search_scores import compared_with, scorer_for
 from ckptd.config.average import Average, Scheme
@@ -169,8 +169,8 @@ def _may_replace(out: Path, found: Occupant, config: PathLike | None, force: boo
         raise UsageError(f"{out} is a directory that ckptd did not write: name a new file or directory")
     if out.exists() and not (out.is_dir() or out.is_file()):
         raise UsageError(f"{out} is not a regular file: name a new file or directory")
-    if out.exists() and (checkpoint := checkpoint_at(out, config)):
-        raise UsageError(f"{out} belongs to the checkpoint of step {checkpoint.step}: name a new file")
+    if out.exists() and (save := numbered_at(out, config)):
+        raise UsageError(f"{out} belongs to the checkpoint of step {save[1].step}: name a new file")
     has_record = os.path.lexists(f"{out}.json")
     if force or (out.is_dir() and not any(out.iterdir()) and not has_record):
         return True

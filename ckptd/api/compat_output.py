@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ckptd import formats
-from ckptd.api.pinning import checkpoint_at
+from ckptd.api.saves import numbered_at
 from ckptd.api.scratch import files_of, scratch_beside
 from ckptd.averaging import average
 from ckptd.discovery.words import is_alias, is_average
@@ -40,7 +40,7 @@ def is_earlier_average(out: Path, inputs: Sequence[Path], found: Occupant) -> bo
         return True
     if found is Occupant.PINNED:
         raise UsageError(f"{out} is a pinned average: name another output")
-    if any(map(real.samefile, inputs)) or checkpoint_at(real, None):
+    if any(map(real.samefile, inputs)) or numbered_at(real, None):
         raise UsageError(f"{out} is a checkpoint, and is never replaced: name another output")
     if is_average(out.name) or not real.stat().st_size:
         return True

@@ -4,79 +4,19 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ckptd import formats
 from ckptd.api import trashes
-from ckptd.api.runs import PathLike, homes_around, located, run_or_checkpoint, survey_all
-from ckptd.config.setup import Setup
-from ckptd.discovery.siblings import paired_directories
+from ckptd.api.runs import PathLike, homes_around, located, run_or_checkpoint
+from ckptd.api.saves import numbered_at, save_at, with_home
 from ckptd.model.errors import NO_ROOM, CkptdError, UsageError
-from ckptd.model.layout import PINNED_COPIES, STATE, home_beside, run_named_by
+from ckptd.model.layout import PINNED_COPIES
 from ckptd.model.run import Checkpoint, State
 from ckptd.model.text import size_text
-from ckptd.store import homes, locks, outputs, pin_copies, pins, trash
+from ckptd.store import locks, outputs, pin_copies, pins, trash
 from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
-from ckptd.survey.surveyor import wants_home_beside
 
-# A joined run is this far above a file inside one of its checkpoints: version_0/checkpoints/step-10/file.
-_LEVELS = 4
 UNPINNED = "unpinned"
-
-
-def _runs_above(path: Path) -> list[Path]:
-    """The directories that may be the path's run. Those that have a home come first."""
-    above = [
-        run_named_by(each) for each in path.parents[:_LEVELS] if STATE not in each.parts and each.is_dir()
-    ]
-    paired = [each.parent for each in above[:2] if each.name in paired_directories(each.parent)]
-    return list(dict.fromkeys([*filter(homes.existing_home, above), *paired, *above[:2]]))
-
-
-def _surveys_above(path: Path, config: PathLike | None, wait: bool = False) -> list[Survey]:
-    setups = (Setup([run], config) for run in _runs_above(path))
-    return [each.survey for setup in setups for each in survey_all(setup, wait=wait, deep=False).runs]
-
-
-def _checkpoint_in(surveys: list[Survey], path: Path) -> tuple[Survey, Checkpoint] | None:
-    for survey in surveys:
-        for each in survey.run.checkpoints:
-            if any(
-                path.is_relative_to(survey.run.locate(name)) for name in (each.name, each.path, *each.members)
-            ):
-                return survey, each
-    return None
-
-
-def checkpoint_at(path: Path, config: PathLike | None) -> Checkpoint | None:
-    """The checkpoint of a series that a path is, or is part of."""
-    found = _checkpoint_in(_surveys_above(path, config), path)
-    return found and found[1]
-
-
-def _unnumbered_in(surveys: list[Survey], path: Path) -> tuple[Survey, Checkpoint] | None:
-    """Weights that belong to no series, such as last.ckpt."""
-    survey = next((each for each in surveys if path.is_relative_to(each.run.path)), None)
-    inspection = formats.inspect(path) if survey and (path.is_file() or path.is_dir()) else None
-    if survey is None or inspection is None or homes.existing_home(path):
-        return None
-    if inspection.state is not State.COMPLETE:
-        raise CkptdError(f"{path} is {inspection.state} ({inspection.problem}): try again once it is saved")
-    name = str(path.relative_to(survey.run.path))
-    with Directory.open(survey.run.path) as directory:
-        files = tuple(directory.files(name))
-    saved = max(file.mtime_ns for file in files) / 1e9
-    return survey, Checkpoint(
-        name=name,
-        path=name,
-        source=name,
-        members=(name,),
-        files=files,
-        step=0,
-        time=saved,
-        identity="",
-        stamp="",
-    )
 
 
 def pin(checkpoint: PathLike, config: PathLike | None = None) -> tuple[Path, str, Path]:
@@ -86,19 +26,16 @@ def pin(checkpoint: PathLike, config: PathLike | None = None) -> tuple[Path, str
         if outputs.manifest_of(place, path.name) and place.status(path.name):
             saved = outputs.save_copy(place, path.name)
             return saved, "saved a copy of the average, which no later one replaces", saved
-    real = Path(os.path.realpath(path))
-    surveys = _surveys_above(real, config, wait=True)
-    found = _checkpoint_in(surveys, real) or _unnumbered_in(surveys, real)
+    found = save_at(Path(os.path.realpath(path)), config)
     if found is None:
         if not path.exists() and _is_in_trash(path):
             raise UsageError(f"{checkpoint} is in the trash: `ckptd trash restore` brings it back, pinned")
         problem = "is no checkpoint that ckptd would remove" if path.exists() else "does not exist"
         raise UsageError(f"{checkpoint} {problem}: `ckptd plan` lists the checkpoints")
     survey, record = found
-    run, home = survey.run.path, survey.run.home
-    if home == run and wants_home_beside(survey.run, survey.policy):
-        home = home_beside(run)
-    with RunDirectory(run, homes.make(run, home)) as directory:
+    if not record.identity and record.state is not State.COMPLETE:
+        raise CkptdError(f"{path} is {record.state} ({record.problem}): try again once it is saved")
+    with with_home(survey) as directory:
         with locks.editing(directory):
             if directory.status(record.members[0]) is None:
                 raise CkptdError(
@@ -147,7 +84,7 @@ def unpin(
     With `restored`, only the pins that `ckptd trash restore` has set are dropped.
     """
     path, real = run_or_checkpoint(where), Path(os.path.realpath(where))
-    found = _checkpoint_in(_surveys_above(real, config), real)
+    found = numbered_at(real, config)
     if found:
         path = found[0].run.locate(found[1].name)
     around = homes_around(path)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ckptd.api.picks import series_of
 from ckptd.api.runs import Found
+from ckptd.api.saves import with_home
 from ckptd.config.average import Average
 from ckptd.jobs.average_maker import AverageMaker, Candidate
 from ckptd.jobs.scorer import Scorer
@@ -20,7 +21,7 @@ from ckptd.jobs.verify import check
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.evaluation import CHECKPOINT, Point, Subject
 from ckptd.model.jobs import Evaluator
-from ckptd.model.layout import AVERAGED, OWN_TABLE, home_beside
+from ckptd.model.layout import AVERAGED, OWN_TABLE
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.text import counted, listed, short, size_text
@@ -29,11 +30,10 @@ from ckptd.policy.averages import export_of, output_directory, recipe_of
 from ckptd.policy.commands import with_records
 from ckptd.policy.health import checked_series
 from ckptd.policy.selection import select
-from ckptd.store import access, homes, score_files
+from ckptd.store import score_files
 from ckptd.store.evaluations import EvaluationReader
 from ckptd.store.run_directory import RunDirectory
 from ckptd.store.scratch import scratch
-from ckptd.survey.surveyor import wants_home_beside
 from ckptd.system.room import room_of
 
 _THREADS = 2
@@ -140,13 +140,8 @@ class RunEvaluation:
 
     def _open_store(self, stack: ExitStack) -> RunDirectory | None:
         """The run with a home, which is made if need be. None if this user cannot write there."""
-        run, home = self._run.path, self._run.home
-        if home == run and wants_home_beside(self._run, self._survey.policy):
-            home = home_beside(run)
         try:
-            store = stack.enter_context(RunDirectory(run, homes.make(run, home)))
-            files = (self._run.locate(file.path) for each in self._run.checkpoints for file in each.files)
-            access.restrict(store, files, ())
+            store = stack.enter_context(with_home(self._survey))
             self._scratch = stack.enter_context(scratch(store))
         except (OSError, CkptdError) as error:
             self._warn(f"the scores are not stored, so the next call evaluates again ({explained(error)})")

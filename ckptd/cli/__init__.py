@@ -36,6 +36,7 @@ _COMMANDS = {
     "pin": "pin",
     "unpin": "pin",
     "trash": "trash",
+    "verify": "verify",
     "init": "init",
     "check": "check",
     "service": "service",

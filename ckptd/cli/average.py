@@ -1,16 +1,13 @@
 """`ckptd average` and `ckptd export`."""
 
 import shlex
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ckptd.cli import options
-from ckptd.cli.output import complain, note, print_path, showing_warnings, verbosity
+from ckptd.cli.output import complain, note, print_path, progress_bar, showing_warnings, verbosity
 
 if TYPE_CHECKING:
     from ckptd.model.stored import Manifest
@@ -29,19 +26,6 @@ def _last(text: str) -> str | int:
 
 def _command(text: str) -> list[str]:
     return shlex.split(text)
-
-
-@contextmanager
-def _progress_bar(label: str = "Averaging") -> Iterator[Callable[[int, int], None] | None]:
-    if not sys.stderr.isatty() or verbosity() < 0:
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _report(out: Path, runs: int, settings: dict[str, Any]) -> None:
@@ -157,7 +141,7 @@ def average(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:
     """
     from ckptd.api import averages
 
-    with showing_warnings(), _progress_bar() as progress:
+    with showing_warnings(), progress_bar("Averaging") as progress:
         written = averages.average(paths, out, progress=progress, compare=True, **settings)
     _report(out, len(paths), settings)
     print_path(written)
@@ -184,6 +168,6 @@ def export(checkpoint: Path, out: Path, **settings: Any) -> None:
     """
     from ckptd.api import exports
 
-    with showing_warnings(), _progress_bar("Exporting") as progress:
+    with showing_warnings(), progress_bar("Exporting") as progress:
         written = exports.export(checkpoint, out, progress=progress, **settings)
     print_path(written)

@@ -26,6 +26,11 @@ _EXAMPLES = {
         ckptd history exp/run1
         ckptd history exp/run1/epoch_7.pt
     """,
+    "verify": """
+        ckptd verify exp                    # every checkpoint below exp
+        ckptd verify exp/run1/epoch_7.pt
+        ckptd verify s3://bucket/lab/exp    # the mirror's copies
+    """,
     "export": """
         ckptd export exp/run1/epoch_7.pt -o model.safetensors
         ckptd export exp/run1 --best val_loss --dtype bfloat16 -o model

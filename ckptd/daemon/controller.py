@@ -25,6 +25,7 @@ from ckptd.discovery import References
 from ckptd.jobs.registry import KINDS
 from ckptd.model.context import FailedWrite
 from ckptd.model.errors import CkptdError
+from ckptd.model.health import after
 from ckptd.model.jobs import AnyJob, Order, Outcome, Verify
 from ckptd.model.plan import Decision, Plan
 from ckptd.model.run import State
@@ -305,9 +306,8 @@ class RunController:
     def finish(self, order: Order, outcome: Outcome) -> None:
         job, known = order.job, self.facts.current
         self.uploads.ended(job, outcome)
-        self.facts.update(
-            health=known.health | outcome.health, evaluations=known.evaluations | outcome.evaluations
-        )
+        health = {stamp: after(known.health.get(stamp), each) for stamp, each in outcome.health.items()}
+        self.facts.update(health=known.health | health, evaluations=known.evaluations | outcome.evaluations)
         try:
             with self.surveyor.open() as directory:
                 try:

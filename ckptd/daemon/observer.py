@@ -17,6 +17,7 @@ from watchdog.observers import Observer
 from ckptd.model.layout import LOCAL_CONFIG, STATE
 from ckptd.store.evaluations import EVALUATIONS
 from ckptd.store.pins import PINS
+from ckptd.store.verified import VERIFIED
 
 # Open and close events are left out, because ckptd's own reads would raise them.
 _WANTED: list[type[events.FileSystemEvent]] = [
@@ -115,7 +116,7 @@ class RootObserver(events.FileSystemEventHandler, logging.Filter):
         run, in_state, _ = path[len(self._root) :].partition(f"/{STATE}/")
         if in_state:
             # These are the parts of the state that others change and that call for a new plan.
-            if path.endswith((PINS, EVALUATIONS)):
+            if path.endswith((PINS, EVALUATIONS, VERIFIED)):
                 changes.altered.add(self._root + run)
             return
         directory, name = os.path.split(path)

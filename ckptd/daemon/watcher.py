@@ -21,6 +21,7 @@ from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, STATE, home_beside
 from ckptd.policy.describe import describe
 from ckptd.store.evaluations import EVALUATIONS
 from ckptd.store.pins import PINS
+from ckptd.store.verified import VERIFIED
 from ckptd.survey.survey import Survey
 from ckptd.system.mounts import Mounts
 
@@ -194,7 +195,7 @@ class Watcher(threading.Thread):
     def _look_at_home(self) -> None:
         """The home of a root that is itself a run lies outside it, where no event comes from."""
         times = []
-        for name in (PINS, EVALUATIONS, LOCAL_CONFIG, AVERAGED):
+        for name in (PINS, EVALUATIONS, VERIFIED, LOCAL_CONFIG, AVERAGED):
             with suppress(OSError):
                 times.append(os.stat(home_beside(self.path) / name).st_ctime_ns)
         if times != self._home_times:

@@ -5,6 +5,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ckptd.model.evaluation import Evaluation
+from ckptd.model.health import Health
 from ckptd.model.jobs import AnyJob
 from ckptd.model.run import Checkpoint, File
 from ckptd.model.stored import Accumulator, Facts, Fetched, Manifest, TrashEntry
@@ -68,6 +69,8 @@ class Context(Struct, frozen=True, kw_only=True):
     # The run's records of evaluations, oldest first. Their results are in `facts.evaluations` too.
     evaluations: tuple[Evaluation, ...] = ()
     fetched: Fetched | None = None
+    # What `ckptd verify` found. `facts.health` includes it.
+    verified: dict[str, Health] = {}
     pins: frozenset[str] = frozenset()
     # The copies of pins, and for each pin that is to have one, when it was set.
     pin_copies: tuple[TrashEntry, ...] = ()

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 NonFinite = Literal["nan", "inf", "-inf"]
 
@@ -31,3 +32,20 @@ class Health(Struct, frozen=True, kw_only=True, omit_defaults=True):
 def contradicts(checksum: str, earlier: str) -> bool:
     """Whether the same tensors had other bytes. Under another `weights_key` they are not the same tensors."""
     return checksum != earlier and checksum.partition("-")[0] == earlier.partition("-")[0]
+
+
+def after(earlier: Health | None, health: Health) -> Health:
+    """A later check of the same files. Where it is damaged, the earlier checksums stay for the next one."""
+    if earlier is None:
+        return health
+    if contradicts(health.checksum, earlier.checksum):
+        health = replace(health, damage="its weights have changed since they were first read")
+    if contradicts(health.optimizer_checksum, earlier.optimizer_checksum):
+        health = replace(health, optimizer_damage="its optimizer state has changed since it was first read")
+    if health.damage or health.optimizer_damage:
+        return replace(
+            health,
+            checksum=earlier.checksum or health.checksum * (not health.damage),
+            optimizer_checksum=earlier.optimizer_checksum,
+        )
+    return health

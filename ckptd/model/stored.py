@@ -107,6 +107,13 @@ class Fetched(Stored, frozen=True, kw_only=True):
     ancestors: dict[str, float] = {}
 
 
+class Verified(Stored, frozen=True, kw_only=True):
+    """`verified.json`: what `ckptd verify` found, by stamp and name. It outranks `Facts.health`."""
+
+    version: int = 1
+    health: dict[str, Health] = {}
+
+
 class HomeRecord(Stored, frozen=True, kw_only=True):
     """`home.json`. It shows that the home has been chosen, which the first release did not do."""
 

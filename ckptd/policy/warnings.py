@@ -9,6 +9,7 @@ from ckptd.model.run import State
 from ckptd.model.text import counted, listed, size_text
 from ckptd.policy import evaluations
 from ckptd.policy.averages import Planned
+from ckptd.policy.good_copies import good_copy
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.jobs import Admission
 from ckptd.policy.retention import ranking_metrics
@@ -49,8 +50,11 @@ def _about_series(situation: Situation, checked: CheckedSeries, metrics: Sequenc
         if checkpoint.state in (State.INCOMPLETE, State.UNREADABLE):
             detail = f" ({checkpoint.problem})" if checkpoint.problem else ""
             yield f"{checkpoint.name} is {checkpoint.state}{detail}: it stays, and counts for nothing"
-    for name, damage in checked.damaged.items():
-        yield f"{name} is damaged ({damage}): it stays, and counts for nothing"
+        elif damage := checked.damaged.get(checkpoint.name):
+            copy = good_copy(situation.run, context, checkpoint)
+            yield f"{checkpoint.name} is damaged ({damage}): it stays, and counts for nothing" + (
+                f". Its good copy is {copy}: put that in its place, and run `ckptd verify`" if copy else ""
+            )
     for name, problem in checked.cannot_resume.items():
         yield f"training cannot resume from {name} ({problem}), so an earlier save stays for that"
     if checked.diverged and not checked.usable:

@@ -35,6 +35,7 @@ from ckptd.store import (
     removal,
     state,
     trash,
+    verified,
 )
 from ckptd.store.directory import Directory
 from ckptd.store.evaluations import EvaluationReader
@@ -209,9 +210,10 @@ class Surveyor:
                 self.facts.update(evaluated_by=evaluated_by)
             if (stricter and facts.sightings) or _has_new_series(facts, run):
                 self.facts.update(first_pass_at=time.time())
+        reread = verified.by_stamp(context.verified, (*run.checkpoints, *run.loose))
         context = replace(
             context,
-            facts=self.facts.current,
+            facts=replace(self.facts.current, health=self.facts.current.health | reread),
             pins=frozenset(pinned.pins),
             pinned_at={
                 name: pinned.pinned_at.get(name, 0.0) for name in pinned.pins if not pinned.is_restored(name)
@@ -280,6 +282,7 @@ class Surveyor:
             trash=tuple(entries),
             pin_copies=tuple(pin_copies.copies(directory)),
             fetched=fetching.read(directory),
+            verified=verified.read(directory),
             relative=self.relative,
         )
 

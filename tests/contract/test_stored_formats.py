@@ -13,6 +13,9 @@ deleted.
 
 `evaluations-1.tar.gz` has the files 1 to 3. `ckptd eval` scored them and their `last:2` with NEXT_LOSS,
 which gave 5, 4, 1, 3 and 2 in turn.
+
+`verified-1.tar.gz` has the directories 1 and 2. `ckptd verify` read them before and after a bit flipped
+in the 2nd.
 """
 
 import os
@@ -23,7 +26,7 @@ import pytest
 from safetensors.torch import load_file
 
 import ckptd
-from ckptd.api import trashes
+from ckptd.api import trashes, verification
 from ckptd.api.evaluation import evaluate
 from ckptd.model.jobs import Combine
 from ckptd.store import journal
@@ -147,3 +150,10 @@ def test_stored_evaluations_are_found_again(tmp_path, monkeypatch):
     result = evaluate([unpack("evaluations-1", tmp_path)], NEXT_LOSS, average=["last:2"])
     assert [each.metrics["val_loss"] for each in result.rows] == [5, 4, 3, 1, 2]
     assert result.runs[0].evaluations == 0
+
+
+def test_what_verify_found_in_version_1_still_counts_and_its_checksums_still_compare(tmp_path):
+    run = unpack("verified-1", tmp_path)
+    assert ckptd.latest(run).name == "checkpoint-1"
+    checked = verification.verify([str(run)], None, None).checked
+    assert [(each.compared, bool(each.damage)) for each in checked] == [(True, False), (True, True)]

@@ -1,0 +1,113 @@
+"""Finds the save that a path names, with its run, for the commands that act on single saves."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ckptd import formats
+from ckptd.api.runs import PathLike, survey_all
+from ckptd.config.setup import Setup
+from ckptd.discovery.siblings import paired_directories
+from ckptd.formats import Inspection
+from ckptd.model.layout import AVERAGED, STATE, home_beside, run_named_by
+from ckptd.model.run import Checkpoint, Run, State, stamp_of
+from ckptd.store import access, homes
+from ckptd.store.directory import Directory
+from ckptd.store.run_directory import RunDirectory
+from ckptd.survey.survey import Survey
+from ckptd.survey.surveyor import wants_home_beside
+
+# A joined run is this far above a file inside one of its checkpoints: version_0/checkpoints/step-10/file.
+_LEVELS = 4
+
+
+def _runs_above(path: Path) -> list[Path]:
+    """The directories that may be the path's run. Those that have a home come first."""
+    above = [
+        run_named_by(each) for each in path.parents[:_LEVELS] if STATE not in each.parts and each.is_dir()
+    ]
+    paired = [each.parent for each in above[:2] if each.name in paired_directories(each.parent)]
+    return list(dict.fromkeys([*filter(homes.existing_home, above), *paired, *above[:2]]))
+
+
+def _surveys_above(path: Path, config: PathLike | None, wait: bool = False) -> list[Survey]:
+    setups = (Setup([run], config) for run in _runs_above(path))
+    return [each.survey for setup in setups for each in survey_all(setup, wait=wait, deep=False).runs]
+
+
+def _checkpoint_in(surveys: list[Survey], path: Path) -> tuple[Survey, Checkpoint] | None:
+    for survey in surveys:
+        for each in survey.run.checkpoints:
+            if any(
+                path.is_relative_to(survey.run.locate(name)) for name in (each.name, each.path, *each.members)
+            ):
+                return survey, each
+    return None
+
+
+def numbered_at(path: Path, config: PathLike | None) -> tuple[Survey, Checkpoint] | None:
+    """The checkpoint of a series that a real path is, or is part of, with its run."""
+    return _checkpoint_in(_surveys_above(path, config), path)
+
+
+def _inspect_unnumbered(path: Path) -> Inspection | None:
+    return (
+        formats.inspect(path) if (path.is_file() or path.is_dir()) and not homes.existing_home(path) else None
+    )
+
+
+def _unnumbered(run: Run, name: str, inspection: Inspection) -> Checkpoint:
+    with Directory.open(run.path) as directory:
+        files = tuple(directory.files(name))
+    return Checkpoint(
+        name=name,
+        path=name,
+        source=name,
+        members=(name,),
+        files=files,
+        step=0,
+        time=max((file.mtime_ns for file in files), default=0) / 1e9,
+        identity="",
+        stamp=stamp_of(files),
+        state=inspection.state,
+        problem=inspection.problem,
+    )
+
+
+def _unnumbered_in(surveys: list[Survey], path: Path) -> tuple[Survey, Checkpoint] | None:
+    """Weights that belong to no series, such as last.ckpt."""
+    survey = next((each for each in surveys if path.is_relative_to(each.run.path)), None)
+    if survey and (inspection := _inspect_unnumbered(path)):
+        return survey, _unnumbered(survey.run, str(path.relative_to(survey.run.path)), inspection)
+    return None
+
+
+def saves_of(run: Run) -> list[Checkpoint]:
+    """Its checkpoints, and the weights beside them that belong to no series, such as best.pt."""
+    saves = [*run.checkpoints, *run.loose]
+    known = {AVERAGED, *(member.partition("/")[0] for each in saves for member in each.members)}
+    for name in sorted(set(os.listdir(run.path)) - known) if run.path.is_dir() else ():
+        is_hidden_or_link = name.startswith(".") or (run.path / name).is_symlink()
+        inspection = None if is_hidden_or_link else _inspect_unnumbered(run.path / name)
+        if inspection and (inspection.has_weights or inspection.state is State.INCOMPLETE):
+            saves.append(_unnumbered(run, name, inspection))
+    return saves
+
+
+def save_at(path: Path, config: PathLike | None) -> tuple[Survey, Checkpoint] | None:
+    """The checkpoint or the unnumbered weights that a real path is, or is part of, with its run."""
+    surveys = _surveys_above(path, config, wait=True)
+    return _checkpoint_in(surveys, path) or _unnumbered_in(surveys, path)
+
+
+@contextmanager
+def with_home(survey: Survey) -> Iterator[RunDirectory]:
+    """Open a run in order to change its state. It gets a home, closed to those who cannot read its saves."""
+    run, home = survey.run.path, survey.run.home
+    if home == run and wants_home_beside(survey.run, survey.policy):
+        home = home_beside(run)
+    with RunDirectory(run, homes.make(run, home)) as directory:
+        files = (survey.run.locate(file.path) for each in survey.run.checkpoints for file in each.files)
+        access.restrict(directory, files, ())
+        yield directory
