@@ -20,7 +20,7 @@ from ckptd.system.libraries import load_torch
 # The kernel takes all inputs at once. Only a tensor that a library gives whole can exceed this.
 _MOST_AT_ONCE = 16 << 20
 # The kernel's own reads are of this many bytes from all inputs together, and of at least so many numbers.
-_STEP_BYTES, _LEAST_STEP = 1 << 18, 1 << 13
+_STEP_BYTES, _LEAST_STEP = 1 << 19, 1 << 13
 # Rows lie this far apart, so that the same numbers of all inputs do not compete for one set of the cache.
 _GAP = 5 * 64
 _NOTING = threading.Lock()
@@ -67,7 +67,7 @@ class ChunkAverager:
             # Unlike a bytearray, this starts on a line of the cache.
             buffer = memoryview(mmap.mmap(-1, sum(strides), mmap.MAP_PRIVATE))
             # The buffer for a whole tensor is not worth keeping.
-            self._buffer = buffer if len(buffer) <= _MOST_AT_ONCE else self._buffer
+            self._buffer = buffer if len(buffer) <= 2 * _MOST_AT_ONCE else self._buffer
         rows, at = [], 0
         for size, stride in zip(sizes, strides, strict=True):
             rows.append(buffer[at : at + size])
@@ -76,7 +76,8 @@ class ChunkAverager:
 
     def outputs(self, chunk: Chunk) -> list[memoryview]:
         """The chunk's bytes in each output. They are valid until the next call."""
-        if chunk.is_streamed and (streamed := self._streamed(chunk)):
+        is_streamed = chunk.is_streamed and not any(span.fetched for (span,) in chunk.spans)
+        if is_streamed and (streamed := self._streamed(chunk)):
             return streamed
         layout = chunk.layout
         sizes = [chunk.count * ITEM_SIZE[dtype] for dtype in layout.types]
@@ -141,13 +142,19 @@ def _note(reading: Reading, count: int, worst: NonFinite | None, zeros: int) -> 
 
 
 def _read(chunk: Chunk, row: int, into: memoryview) -> memoryview:
-    """Read one input's part of a chunk, and look at it while it is in the processor's cache."""
+    """Read one input's part of a chunk, and look at it while it is in the processor's cache.
+
+    Returns `into`, or the buffer to which all of it was fetched ahead.
+    """
     dtype = chunk.layout.types[row]
     size, at = ITEM_SIZE[dtype], 0
     for span in chunk.spans[row]:
-        if span.file and len(span.places) > 1:
-            whole = memoryview(bytearray(span.end - span.start))
-            span.file.read_into(span.start, whole)
+        whole = span.fetched.result() if span.fetched else None
+        if span.file and not whole and len(span.places) > 1:
+            span.file.read_into(span.start, whole := memoryview(bytearray(span.end - span.start)))
+        if whole and len(chunk.pieces) == 1 and not span.start % size:
+            into = whole
+        elif whole:
             joined = b"".join([whole[start:end] for start, end in span.places])
             into[at : (at := at + len(joined))] = joined
         else:

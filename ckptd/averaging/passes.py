@@ -1,7 +1,6 @@
 """One pass over the inputs, on several threads, with reads in flight ahead of them."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 
@@ -9,58 +8,25 @@ from zlib_ng import zlib_ng
 
 from ckptd.averaging import pieces
 from ckptd.averaging.arithmetic import ChunkAverager, prepared_for
-from ckptd.averaging.pieces import Bundle, Chunk, Span
+from ckptd.averaging.pieces import Chunk
+from ckptd.averaging.read_ahead import ReadAhead
 from ckptd.averaging.requests import Request
 from ckptd.system.libraries import never_step_out
 
-# This much of the inputs is asked of the disk before it is needed.
-READ_AHEAD = 16 << 20
-# Asking ahead for less than this costs more than it saves.
-_LEAST_SPAN = 16 << 10
 # Python does most of the work on a chunk of this many tensors, and two threads at it only fight for the GIL.
 _MANY_PIECES = 32
-
-# Some chunks, and their spans that were not in the page cache.
-Run = tuple[list[Chunk], list[Span]]
-
-
-def _read_ahead(bundles: Sequence[Bundle]) -> Iterator[Run]:
-    waiting: deque[tuple[Run, int]] = deque()
-    ahead = 0
-    for chunks in pieces.runs(bundles):
-        spans = (span for chunk in chunks for row in chunk.spans for span in row)
-        cold = [
-            span
-            for span in spans
-            if span.file
-            and span.end - span.start >= _LEAST_SPAN
-            and span.file.read_ahead(span.start, span.end)
-        ]
-        size = sum(chunk.count for chunk in chunks) * chunks[0].layout.width
-        waiting.append(((chunks, cold), size))
-        ahead += size
-        while waiting and ahead - waiting[0][1] >= READ_AHEAD:
-            run, size = waiting.popleft()
-            ahead -= size
-            yield run
-    yield from (run for run, _ in waiting)
-
-
-def _release(spans: Sequence[Span]) -> None:
-    for span in spans:
-        if span.file:
-            span.file.release(span.start, span.end)
 
 
 def chunks_of(request: Request, averager: ChunkAverager) -> Iterator[memoryview]:
     """One request's output from start to end, on the caller's thread."""
     bundles = pieces.bundles([request], are_shared=False)
-    for chunks, cold in _read_ahead(bundles):
-        for chunk in chunks:
-            with prepared_for(bundles):
-                (data,) = averager.outputs(chunk)
-            yield data
-        _release(cold)
+    with ReadAhead(pieces.runs(bundles)) as runs:
+        for run in runs:
+            for chunk in run.chunks:
+                with prepared_for(bundles):
+                    (data,) = averager.outputs(chunk)
+                yield data
+            runs.done(run)
 
 
 def _write(chunk: Chunk, index: int, data: memoryview) -> None:
@@ -89,7 +55,7 @@ def perform(
     A failure in one thread stops them all.
     """
     bundles = pieces.bundles(requests, are_shared)
-    runs = _read_ahead(bundles)
+    runs = ReadAhead(pieces.runs(bundles))
     due, taken = sum(bundle.count for bundle in bundles), 0
     taking, one_at_a_time, stop = threading.Lock(), threading.Lock(), threading.Event()
 
@@ -99,15 +65,15 @@ def perform(
         try:
             while not stop.is_set():
                 with taking:
-                    chunks, cold = next(runs, ([], []))
+                    if (run := next(runs, None)) is None:
+                        return
+                    chunks = run.chunks
                     taken += sum(chunk.count for chunk in chunks)
-                if not chunks:
-                    return
                 with one_at_a_time if len(chunks[0].pieces) > _MANY_PIECES else nullcontext():
                     for chunk in chunks:
                         for index, data in enumerate(averager.outputs(chunk)):
                             _write(chunk, index, data)
-                _release(cold)
+                runs.done(run)
                 if reports:
                     report(taken / due)
         finally:
@@ -115,13 +81,13 @@ def perform(
 
     helpers = threads - 1 if all(bundle.access == "random" for bundle in bundles) else 0
     if helpers < 1:
-        with prepared_for(bundles):
+        with runs, prepared_for(bundles):
             work(True)
         return
     # Imported here, since `ckptd latest` needs no helpers and has to start quickly.
     from concurrent.futures import ThreadPoolExecutor
 
-    with prepared_for(bundles), ThreadPoolExecutor(helpers, initializer=never_step_out) as pool:
+    with runs, prepared_for(bundles), ThreadPoolExecutor(helpers, initializer=never_step_out) as pool:
         started = [pool.submit(work, False) for _ in range(helpers)]
         work(True)
         for helper in started:

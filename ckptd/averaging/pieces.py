@@ -1,6 +1,7 @@
 """Joins the requests that read the same bytes, cuts large tensors into chunks, and packs small ones."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -10,6 +11,9 @@ from ckptd.averaging.requests import Output, Reading, Request
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.files import InputFile
 from ckptd.system.collector import collector_paused
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 # A chunk holds at most this many numbers of an input, and a thread takes at most this many chunks in a row.
 CHUNK = 1 << 18
@@ -62,6 +66,8 @@ class Span(Struct, gc=False):
     first: Piece
     # Where each piece starts and ends in the span.
     places: list[tuple[int, int]]
+    # Its bytes, if they are fetched ahead. None as a result means that the usual read must be tried.
+    fetched: "Future[memoryview | None] | None" = None
 
 
 class Chunk:

@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
 from pathlib import Path
 from typing import Protocol, Self
@@ -16,7 +16,8 @@ from ckptd.model.text import printable
 from ckptd.system import page_cache
 
 BLOCK = 1 << 20
-_PAGE = 1 << 12
+# A read that passes by the page cache starts and ends on a multiple of this.
+PAGE = 1 << 12
 # Reads of this size are of tensor data, and tell whether a file is in the page cache.
 _BULK = 1 << 17
 # One answer that a page is cached stands for this many bytes.
@@ -91,10 +92,10 @@ class InputFile:
         # A subclass reads in a way of its own.
         if type(self) is not InputFile or not offsets or max(offsets) + size > self.size:
             return [self.read(offset, size) for offset in offsets]
-        self._is_missing(min(offsets), min(offsets) + size)
+        self.is_missing(min(offsets), min(offsets) + size)
         if self._cold_from is not None:
-            for page in sorted({offset // _PAGE for offset in offsets}):
-                page_cache.request(self.fd, page * _PAGE, _PAGE)
+            for page in sorted({offset // PAGE for offset in offsets}):
+                page_cache.request(self.fd, page * PAGE, PAGE)
         found = [os.pread(self.fd, size, offset) for offset in offsets]
         return [
             data if len(data) == size else self.read(at, size)
@@ -103,7 +104,7 @@ class InputFile:
 
     def read_into(self, offset: int, into: memoryview) -> None:
         done = 0
-        if len(into) >= _BULK and self._is_missing(offset, offset + len(into)):
+        if len(into) >= _BULK and self.is_missing(offset, offset + len(into)):
             self._release_behind(offset)
         while done < len(into):
             count = os.preadv(self.fd, [into[done:]], offset + done)
@@ -111,22 +112,34 @@ class InputFile:
                 raise ChangedError(f"{printable(self.path)} shrank while it was read; try again")
             done += count
 
-    def read_ahead(self, start: int, end: int) -> bool:
-        """Start fetching a range unless it is cached. If this returns True, `release` it after reading."""
-        if is_missing := self._is_missing(start, end):
-            page_cache.request(self.fd, start, end - start)
-        return is_missing
+    def read_uncached(self, start: int, end: int, buffer: memoryview) -> memoryview | None:
+        """Read a range and leave none of it in the page cache. None if that fails, as `read_into` then will.
 
-    def release(self, start: int, end: int) -> None:
-        page_cache.drop(self.fd, start, end - start)
-        self._release_behind(start)
+        The buffer starts on a page, and has room for all the pages that the range touches.
+        """
+        before = start % PAGE
+        pages = buffer[: end + -end % PAGE - start + before]
+        done = 0
+        # Not every file system can pass by the cache.
+        with suppress(OSError):
+            direct = os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_DIRECT)
+            try:
+                done = os.preadv(direct, [pages], start - before)
+            finally:
+                os.close(direct)
+        if done < before + end - start:
+            with suppress(OSError):
+                done = os.preadv(self.fd, [pages], start - before)
+            page_cache.drop(self.fd, start, end - start)
+            self._release_behind(start)
+        return pages[before : before + end - start] if done >= before + end - start else None
 
     def _release_behind(self, offset: int) -> None:
         if self._cold_from is not None and offset - max(self._released, self._cold_from) > 2 * _BEHIND:
             self._released = offset - _BEHIND
             page_cache.drop(self.fd, self._cold_from, self._released - self._cold_from)
 
-    def _is_missing(self, start: int, end: int) -> bool:
+    def is_missing(self, start: int, end: int) -> bool:
         """Whether a range was not in the page cache before this process asked for it."""
         if self._cold_from is not None and start >= self._cold_from:
             return True

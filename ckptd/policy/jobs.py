@@ -47,9 +47,10 @@ def due(
     )
     resume_points = {each.name for each in protections.resume_points(situation.series if may_lose else ())}
     # An average verifies its own inputs, after those that something else waits for.
-    verifying = [job for each in averages if (job := each.verifying_job) and not _is_stuck(situation, job)]
+    verifying = [each.verifying_job for each in averages if each.verifying_job]
     awaited = to_verify | resume_points
-    left_to_averages = {each.name for job in verifying for each in job.unverified} - awaited
+    moving = (job for job in verifying if not _is_stuck(situation, job))
+    left_to_averages = {each.name for job in moving for each in job.unverified} - awaited
     to_verify = to_verify | {each.name for one in averages for each in one.unverified} - left_to_averages
     yield from _captures(situation)
     yield from _snapshots(situation)
@@ -67,7 +68,7 @@ def due(
 
 def _is_stuck(situation: Situation, job: AnyJob) -> bool:
     """Then its inputs get a health check of their own, which needs no room and names what it cannot read."""
-    return bool(situation.context.facts.failures) or job.label in situation.context.pressure.missing
+    return job.label in situation.context.facts.failures or job.label in situation.context.pressure.missing
 
 
 def admit(situation: Situation, jobs: Iterator[AnyJob]) -> Admission:

@@ -6,9 +6,6 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-# Linux cuts a longer request short, at a length that depends on the device.
-_REQUEST = 1 << 18
-
 
 @cache
 def _libc() -> Any:
@@ -44,10 +41,9 @@ def is_cached(fd: int, offset: int, is_owner: bool) -> bool:
 
 
 def request(fd: int, offset: int, size: int) -> None:
-    """Start reading a range, without waiting for it."""
+    """Start reading a short range, without waiting for it."""
     with suppress(OSError):
-        for start in range(offset, offset + size, _REQUEST):
-            os.posix_fadvise(fd, start, min(_REQUEST, offset + size - start), os.POSIX_FADV_WILLNEED)
+        os.posix_fadvise(fd, offset, size, os.POSIX_FADV_WILLNEED)
 
 
 def drop(fd: int, offset: int = 0, size: int = 0) -> None:

@@ -106,7 +106,8 @@ def test_a_misspelt_metric_is_reported_once_and_not_at_every_save(root, watch):
     assert len(daemon.seen("warning")) == 1
 
 
-def test_a_dead_worker_is_replaced_and_its_job_done(root, watch):
+def test_a_dead_worker_is_replaced_and_its_job_done(root, watch, monkeypatch):
+    monkeypatch.setenv("CKPTD_NO_KERNEL", "1")
     make_run(root, [1, 3])
     daemon = watch(root)
     daemon.wait_for(lambda: any(each["job"].startswith("average") for each in daemon.seen("job started")))

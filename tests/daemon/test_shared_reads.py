@@ -2,6 +2,7 @@
 
 import math
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -118,3 +119,18 @@ def test_an_average_that_fails_does_not_fail_those_that_share_its_worker(tmp_pat
 
     passes = reconcile(run, config, before_job=remove_the_second_staging, may_fail=True)
     assert (len(passes.seen("average")), len(passes.seen("job failed"))) == (1, 1)
+
+
+def test_an_average_that_fails_while_it_verifies_is_not_tried_again_at_once(tmp_path):
+    run = make_run(tmp_path / "run", [1, 2, 3])
+
+    def remove_the_staging(job):
+        for each in (home_of(run) / ".ckptd/staging").glob("*"):
+            shutil.rmtree(each)
+
+    passes = reconcile(run, before_job=remove_the_staging, may_fail=True)
+    assert [(job.kind, len(job.inputs)) for job in passes.jobs] == [
+        ("verify", 1),
+        ("average", 3),
+        ("verify", 2),
+    ]
