@@ -17,6 +17,7 @@ from ckptd.discovery.references import Reference, References
 from ckptd.discovery.scores.clues import Clues
 from ckptd.discovery.scores.own import field_counters
 from ckptd.discovery.trainers.base import RunView, Trainer
+from ckptd.discovery.versions import version_of
 from ckptd.discovery.words import is_alias, words_of
 from ckptd.formats.samples import sample
 from ckptd.model.run import Checkpoint, Ending, Run, State
@@ -42,7 +43,8 @@ def ending_of(
         for target, why in needed_by([link], run.path, run.checkpoints):
             own_needs.add(why)
             aliases[target].append(stand_in(name))
-    if is_recorded or run.marker_time is not None:
+    # One of Lightning's versions ends with the last version of its training.
+    if is_recorded or run.marker_time is not None or version_of(run.path):
         needed = {name for name, _ in needed_by(outside, run.path, run.loose)}
         for copy, original in _copies(run):
             aliases[original.name] += [copy] * (copy.name not in needed)

@@ -8,6 +8,7 @@ from ckptd.model.plan import Decision, Note
 from ckptd.model.text import counted
 from ckptd.policy.jobs import Admission
 from ckptd.policy.situation import Situation
+from ckptd.policy.trash import is_swept
 
 LONG = 3600.0
 # The kinds of reason that are meant to pass.
@@ -26,6 +27,9 @@ def delays(
         if obstacle := context.facts.obstacles.get(each.checkpoint.name):
             yield obstacle.reason, obstacle.since + LONG
         if is_busy or each.series != following.series:
+            continue
+        # The verification that a sweep waits for may be another run's, which reports its own failures.
+        if is_swept(each) and each.waits_for == "verified":
             continue
         # It could have gone once the next save was there.
         since = following.checkpoint.time

@@ -218,6 +218,13 @@ def test_a_checkpoint_that_never_got_a_score_stays_when_the_rest_goes(exp, pair)
     assert left(exp) == {"bad": [4], "good": ALL}
 
 
+def test_waiting_for_a_better_runs_verification_is_no_error(exp, pair):
+    age(exp, DAY)
+    reconcile(pair[1], keep_last=3, average="none")
+    bad = planned(exp, sweep())["bad"]
+    assert (bad.checkpoints[0].waits_for, bad.warnings) == ("verified", [])
+
+
 def test_what_something_else_needs_stays_and_the_runs_own_pointers_hold_nothing(exp):
     ended(exp / "good", 0.25)
     bad = ended(exp / "bad", 0, [0.5] * 6)

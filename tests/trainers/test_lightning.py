@@ -1,6 +1,7 @@
 import pytest
 
 import ckptd
+from tests.inprocess import reconcile
 from tests.support import beside
 from tests.trainers.live import names_in
 
@@ -67,3 +68,29 @@ def test_join_makes_one_run_of_a_requeued_job(live):
     assert left == [saves(1), saves(7, 8)]
     run.check_average([2, 14])
     assert run.daemon.seen("warning") == []
+
+
+def test_the_versions_of_a_resumed_training_are_one_run_in_top_latest_and_a_sweep(script, tmp_path):
+    root, saving = tmp_path / "exp", {"save_top_k": -1, "save_last": True}
+
+    def train(scores, **options):
+        script.call("train", root, scores, on_save=lambda *_: None, saving=saving, csv=True, **options)
+
+    train([0.9, 0.5, 0.7])
+    train([0.9, 0.5, 0.7, 0.8, 0.6], resume=ckptd.latest(root))
+    first, second, third = (root / f"lightning_logs/version_{number}" for number in range(3))
+    assert ckptd.latest(root) == second / "checkpoints" / saves(5)[0]
+    train([0.4, 0.3])
+    assert [(row.step, len(row.parts), row.params) for row in ckptd.top(root)] == [
+        (4, 1, {"scores": "[0.4, 0.3]"}),
+        (4, 2, {"scores": "[0.9, 0.5, 0.7, 0.8, 0.6]"}),
+    ]
+
+    for each in (second, third):
+        (each / "DONE").touch()
+    reconcile(root, 'done = { marker = "DONE" }\nsweep = { keep_runs = 1, by = "val_loss" }')
+    assert [names_in(each / "checkpoints") for each in (first, second, third)] == [
+        [],
+        [],
+        [*saves(1, 2), "last.ckpt"],
+    ]

@@ -1,5 +1,7 @@
 import pytest
 
+import ckptd
+from tests.inprocess import reconcile
 from tests.support import beside
 from tests.trainers.live import names_in
 
@@ -66,3 +68,15 @@ def test_the_average_of_a_fine_tuned_distilgpt2_generates_what_it_was_taught(liv
     generated = script.call("generate", run.plan().averages[0].output, "The night watchman", 24)
     print(f"The average says: {generated!r}")
     assert generated.startswith(text)
+
+
+def test_a_sweep_knows_from_the_trainer_that_a_run_has_ended_and_top_keeps_its_arguments(script, tmp_path):
+    root = tmp_path / "exp"
+    for name, scores, decay in (("a", [0.5, 0.25], 0.1), ("b", [0.5, 0.75], 0.2)):
+        script.call("train", str(root / name), scores, on_save=lambda *_: None, weight_decay=decay)
+    reconcile(root, 'sweep = { keep_runs = 1 }\nkeep = { best_by = "eval_wer" }')
+    assert (names_in(root / "a"), names_in(root / "b")) == (saves(1, 2), [])
+    assert [(row.score, row.params) for row in ckptd.top(root)] == [
+        (0.25, {"weight_decay": 0.1}),
+        (0.5, {"weight_decay": 0.2}),
+    ]
