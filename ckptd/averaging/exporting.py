@@ -21,10 +21,14 @@ from ckptd.model.text import listed, printable
 
 _CONFIGS = ("config.json", "adapter_config.json")
 _COMPANION = re.compile(
-    r"(?:(?:adapter|generation|\w*processor)_)?config\.json|tokenizer\w*\.\w+|\w+_tokens(?:_map)?\.json"
-    r"|vocab\.\w+|merges\.txt|chat_template\.\w+|(?:spiece|spm|sentencepiece)[\w.]*\.model|\w+\.tiktoken"
-    r"|(?:modeling|configuration|tokenization)_\w+\.py"
+    r"(?:(?:adapter|generation|\w*processor)_)?config\.json|(?:modeling|configuration)_\w+\.py"
 )
+_TOKENIZER = re.compile(
+    r"tokenizer\w*\.\w+|\w+_tokens(?:_map)?\.json|vocab\.\w+|merges\.txt|chat_template\.\w+"
+    r"|(?:spiece|spm|sentencepiece)[\w.]*\.model|\w+\.tiktoken|tokenization_\w+\.py"
+)
+# A directory of this name is a save, or holds a run's saves, so the run is further up.
+_BELOW_A_RUN = re.compile(r"checkpoint.*|.*(?:step|iter|iteration|epoch|ckpt)[-_=]?\d+")
 _MORE_WRAPPERS = re.compile(r"(?<![^.])_(?:checkpoint|fsdp)_wrapped_module\.")
 _METADATA = {"format": "pt"}
 
@@ -36,7 +40,8 @@ class ExportWriter:
         self, path: Path, source: TensorSource, settings: Export, weights_key: Sequence[str]
     ) -> None:
         self._settings = settings
-        self._config_dir = None if settings.one_file else _config_directory(path, settings.like)
+        self._places = [] if settings.one_file else _places(path, settings.like)
+        self._config_dir = next(filter(_has_config, self._places), None)
         self._config = _read_config(self._config_dir)
         # This maps the source's name of each tensor that is written to its name in the output.
         self._names = _untied(_own_names(path, source, weights_key), source.tensors, self._config)
@@ -91,9 +96,13 @@ class ExportWriter:
             (out / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
     def _copy_companions(self, out: Path) -> None:
-        for path in self._config_dir.iterdir() if self._config_dir else ():
-            if _COMPANION.fullmatch(path.name) and path.is_file():
-                shutil.copyfile(path, out / path.name)
+        if self._config_dir is None:
+            return
+        # A save may have its config, while only its run has the tokenizer. Two tokenizers are never mixed.
+        places = self._places[self._places.index(self._config_dir) :]
+        tokenizer = next(filter(None, (_files_in(place, _TOKENIZER) for place in places)), [])
+        for path in (*_files_in(self._config_dir, _COMPANION), *tokenizer):
+            shutil.copyfile(path, out / path.name)
         if self._settings.dtype and "model_type" in self._config:
             # Transformers loads in the type that the config states. Its key was `torch_dtype` before 4.56.
             keys = [key for key in ("dtype", "torch_dtype") if key in self._config] or ["dtype"]
@@ -101,17 +110,26 @@ class ExportWriter:
             (out / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def _config_directory(path: Path, like: str | None) -> Path | None:
-    """Where the model's config and tokenizer are: in the checkpoint, or else in its run."""
+def _places(path: Path, like: str | None) -> list[Path]:
+    """Where the model's config and tokenizer may be, nearest first: in the checkpoint, and up to its run."""
     if like is not None:
-        places = [Path(like)]
-    else:
-        places = [path, path / "huggingface", path.parent]
-        places += [path.parent.parent] * path.parent.name.startswith("checkpoint")
-    found = next((place for place in places if any((place / name).is_file() for name in _CONFIGS)), None)
-    if like is not None and found is None:
-        raise CkptdError(f"{printable(like)} holds no config.json: --like names a saved model's directory")
-    return found
+        if not _has_config(Path(like)):
+            raise CkptdError(
+                f"{printable(like)} holds no config.json: --like names a saved model's directory"
+            )
+        return [Path(like)]
+    places = [path, path / "huggingface", path.parent]
+    while _BELOW_A_RUN.fullmatch(places[-1].name):
+        places.append(places[-1].parent)
+    return places
+
+
+def _has_config(directory: Path) -> bool:
+    return any((directory / name).is_file() for name in _CONFIGS)
+
+
+def _files_in(directory: Path, names: re.Pattern[str]) -> list[Path]:
+    return [path for path in directory.glob("*") if names.fullmatch(path.name) and path.is_file()]
 
 
 def _read_config(directory: Path | None) -> dict[str, Any]:

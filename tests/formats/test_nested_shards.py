@@ -187,3 +187,14 @@ def test_a_head_is_left_out_only_if_its_config_ties_it_again(tmp_path, save, con
     save(dict.fromkeys(["lm_head.weight", "wte.weight"], torch.randn(3, 2)), tmp_path / "save")
     names = load_file(ckptd.export(tmp_path / "save", tmp_path / "out") / "model.safetensors").keys()
     assert names == {"wte.weight", *["lm_head.weight"] * has_head}
+
+
+@pytest.mark.parametrize("config_in", ["run", "run/checkpoints/step_5"])
+def test_the_config_and_the_tokenizer_each_come_from_the_nearest_place(tmp_path, config_in):
+    under_fsdp(save := tmp_path / "run/checkpoints/step_5", model(1))
+    (tmp_path / config_in / "config.json").write_text("{}")
+    (tmp_path / "run/tokenizer.json").write_text("{}")
+    (tmp_path / "vocab.txt").write_text("another model's")
+    support.backdate(save, support.SETTLED)
+    names = {path.name for path in ckptd.export(save, tmp_path / "out").iterdir()}
+    assert names == {"config.json", "tokenizer.json", "model.safetensors"}
