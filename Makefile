@@ -34,8 +34,10 @@ demo: $(VENV)/.dev  ## Train a small network under the daemon
 
 bench: $(VENV)/.trainers
 	$(BIN)/python benchmarks/averaging.py
+	$(BIN)/python benchmarks/averaging_cost.py
 	$(BIN)/python benchmarks/sharded.py
 	$(BIN)/python benchmarks/watching.py
+	$(BIN)/python benchmarks/watching_speed.py
 
 $(VENV)/.dev: pyproject.toml ckptd/averaging/kernel.c
 	$(PYTHON) -m venv $(VENV)
