@@ -31,7 +31,7 @@ def _take_after(like: Sequence[Path], target: Path, fd: int, partial: Path) -> N
         # Nothing shows who may read it, so it stays its owner's alone.
         os.fsync(fd)
         return
-    if RECORDS not in target.parts:
+    if like and RECORDS not in target.parts:
         os.utime(fd, ns=(files[0].st_atime_ns, files[0].st_mtime_ns))
     finalise(partial, sources, files[0].st_gid)
 

@@ -169,19 +169,23 @@ def test_a_damaged_index(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "files",
+    ("files", "error", "why"),
     [
-        ["mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_optim_states.pt"],
-        ["layer_01-model_00-model_states.pt"],
-        ["mp_rank_00_000/model_optim_rng.pt"],
-        ["common.pt", "metadata.json", "__0_0.distcp"],
+        (
+            ["mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_optim_states.pt"],
+            UnsupportedError,
+            "rank files are not averaged",
+        ),
+        (["layer_01-model_00-model_states.pt"], UnsupportedError, "rank files are not averaged"),
+        (["mp_rank_00_000/model_optim_rng.pt"], UnsupportedError, "Megatron's legacy and zarr layouts"),
+        (["common.pt", "metadata.json", "__0_0.distcp"], DamagedError, "it has no .metadata"),
     ],
 )
-def test_rank_files_are_declined(tmp_path, files):
+def test_rank_files_that_cannot_be_read_exactly_are_declined(tmp_path, files, error, why):
     for name in files:
         (path := tmp_path / "step" / name).parent.mkdir(exist_ok=True, parents=True)
         torch.save(weights(1.0), path)
-    with pytest.raises(UnsupportedError, match="rank files are not averaged"):
+    with pytest.raises(error, match=why):
         average([tmp_path / "step"] * 2, tmp_path / "out")
 
 
