@@ -32,7 +32,10 @@ rpc.nfsd 4
 """
 MOUNTS = {
     **{f"/mnt/3/{name}": "127.0.0.1:/disk/export -o vers=3" for name in "ab"},
-    **{f"/mnt/4.2/{name}": "127.0.0.1:/ -o vers=4.2" for name in "ab"},
+    "/mnt/4.2/a": "127.0.0.1:/ -o vers=4.2",
+    # Mounts of one minor version are one client to the server, which then tells neither of the other's
+    # changes to a delegated file. So the second host is played by 4.1.
+    "/mnt/4.2/b": "127.0.0.1:/ -o vers=4.1",
     # Here each mount keeps its locks to itself, as GPFS does. Version 4 has no such option.
     **{f"/mnt/nolock/{name}": "127.0.0.1:/disk/export -o vers=3,nolock" for name in "ab"},
 }
