@@ -53,7 +53,8 @@ def locate(run: Path, home: Path, relative: str) -> Path:
 
 def locate_text(run: Path, home: Path, relative: str) -> str:
     """The same as `locate` gives, in a tenth of the time."""
-    return f"{str(home if is_state(relative) else run).removesuffix('/')}/{relative}"
+    base = str(home if is_state(relative) else run).removesuffix("/")
+    return f"{base}/{relative.removeprefix(f'{IN_HOME}/')}"
 
 
 def may_serve(home: os.stat_result, run: os.stat_result) -> bool:

@@ -12,7 +12,7 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from ckptd.config.sources import MetricSource
 from ckptd.discovery.scores import segment
 from ckptd.discovery.scores.log import Log
-from ckptd.metrics.tensorboard import _masked_crc
+from ckptd.metrics.tensorboard import masked_crc
 
 ODD_CELLS = ["nan", "inf", "", "N/A", "1,234", "95%", " 7 ", "-0", "1e999", "ckpt_5.pt", "val", "(3)", "1_0"]
 ODD_VALUES = [*ODD_CELLS, None, True, [1], {"loss": 1}, float("nan"), 10**400, 3]
@@ -115,8 +115,8 @@ def events(rng, rows, oddness):
             step = row.get("step", row.get("epoch")) * 41
             event = Event(wall_time=1.7e9 + at, step=step, summary=Summary(value=values)).SerializeToString()
             length, damage = struct.pack("<Q", len(event)), rng.random() < oddness
-            data += length + struct.pack("<I", _masked_crc([length])) + event
-            data += struct.pack("<I", _masked_crc([event]) ^ damage)
+            data += length + struct.pack("<I", masked_crc([length])) + event
+            data += struct.pack("<I", masked_crc([event]) ^ damage)
     return bytes(data[: len(data) - rng.randrange(3)])
 
 

@@ -197,7 +197,7 @@ def test_a_user_unit_runs_under_the_users_own_manager(machine):
     manager = f"User=alice\nType=notify\nDelegate=yes\nRuntimeDirectory=alice\nEnvironment={' '.join(own)}"
     machine.write(
         "/run/units/manager.service",
-        f"[Service]\n{manager}\nExecStart=/lib/systemd/systemd --user --unit=basic.target\n",
+        f"[Service]\n{manager}\nNice=0\nExecStart=/lib/systemd/systemd --user --unit=basic.target\n",
     )
     as_alice = ["setpriv", "--reuid=alice", "--regid=alice", "--clear-groups", "--reset-env", "env", *own]
     unit = machine.call(*as_alice, *CKPTD, "service", "install", "--user", "-c", "/srv/config.toml")

@@ -157,8 +157,9 @@ def _inside_the_checkpoint(run, lr):
 
 def _mlflow(run, lr):
     store = run / "mlruns/1" / ("ab" * 16)
+    saved_at = {n: (run / f"ckpt_{n}.pt").stat().st_mtime_ns // 10**6 for n in (1, 2, 3)}
     for name, text in (
-        ("metrics/val_loss", "".join(f"1798000000000 {lr} {n}\n" for n in (1, 2, 3))),
+        ("metrics/val_loss", "".join(f"{at} {lr} {n}\n" for n, at in saved_at.items())),
         ("params/lr", str(lr)),
     ):
         (store / name).parent.mkdir(parents=True)
