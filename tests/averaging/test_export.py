@@ -33,6 +33,7 @@ def test_an_export_has_the_models_own_names_and_bits(tmp_path, save):
 
 
 @pytest.mark.parametrize("options", [{}, {"running": "mean"}], ids=["plain", "running"])
+@pytest.mark.slow
 def test_an_output_named_safetensors_is_safetensors_and_its_roles_hold(tmp_path, options):
     states = gradual_pruning()
     result = load_file(

@@ -154,6 +154,7 @@ print(ckptd.averaging.check(path, full=True).tensors, "torch" in sys.modules)
     assert run_python(code, *save_all(tmp_path, [tree])) == "{'loss': 0.5} False\n8 False\n"
 
 
+@pytest.mark.slow
 def test_memory_is_within_100_mb_of_torch_and_the_same_for_4_inputs_and_40(tmp_path):
     """Each input has 1,000 tensors, one of which is larger than all the memory allowed."""
     tree = {f"{n}.weight": torch.ones(8) for n in range(999)} | {"large.weight": torch.ones(30_000_000)}

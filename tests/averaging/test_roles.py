@@ -50,6 +50,7 @@ SPECTRAL = pytest.mark.parametrize(
 
 
 @SPECTRAL
+@pytest.mark.slow
 def test_each_layer_under_spectral_norm_has_a_norm_of_one(mean, norm):
     model = network(norm, depth=6)
     states = training(0, 5, lambda: network(norm, depth=6))
@@ -84,6 +85,7 @@ def test_a_frozen_layer_keeps_its_vectors(mean):
 @pytest.mark.parametrize(
     "wrap", [parametrizations.weight_norm, parametrizations.orthogonal], ids=["norm", "orthogonal"]
 )
+@pytest.mark.slow
 def test_other_parametrizations_average_within_a_run(mean, wrap):
     states = training(0, 3, lambda: network(wrap))
     assert accuracy(network(wrap), mean(states)) >= min(accuracy(network(wrap), state) for state in states)
@@ -297,6 +299,7 @@ def test_a_tensor_that_wraps_its_codes_must_be_frozen(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_training_for_quantization_keeps_each_scale_with_its_zero_point(mean):
     from torch.ao import quantization
 

@@ -17,6 +17,7 @@ def row(pattern):
     return lambda screen: re.search(pattern, screen, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_view_follows_a_run_through_a_resize_and_gives_the_terminal_back(pane):
     run = make_run("exp/a", [1, 2, 3, 4, 5], [0.9, 0.2, 0.3, 0.6, 0.7])
     freed = size_text(sum((run / f"ckpt_{step}.pt").stat().st_size for step in (1, 4)))

@@ -106,6 +106,7 @@ def test_directories_in_format_1_open_whole_and_their_average_becomes_ordinary_f
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.slow
 def test_a_crash_while_the_home_moves_loses_nothing(tmp_path):
     run = unpack("format-1-directories", tmp_path)
     for _ in after_each_crash(run, lambda: reconcile(run, KEEP_TWO)):

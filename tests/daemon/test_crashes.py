@@ -137,6 +137,7 @@ def test_a_purge_leaves_a_whole_entry_or_none(run_with_companions, run):
         assert leftovers(run) == []
 
 
+@pytest.mark.slow
 def test_publishing_always_leaves_a_whole_average(run):
     reconcile(make_run(run, [1, 3]))
     save(run / "ckpt_8.pt", 8)
@@ -157,6 +158,7 @@ def test_publishing_always_leaves_a_whole_average(run):
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])
+@pytest.mark.slow
 def test_publishing_a_directory_always_leaves_a_whole_average(run, monkeypatch, can_exchange):
     if not can_exchange:
         # As on NFS.
@@ -178,6 +180,7 @@ def test_publishing_a_directory_always_leaves_a_whole_average(run, monkeypatch, 
         assert sorted(os.listdir(home_of(run) / "averaged")) == ["last5", "last5.json"]
 
 
+@pytest.mark.slow
 def test_each_checkpoint_is_folded_in_exactly_once(run):
     config = 'keep.max_save = 1\naverage = [{ running = "mean" }]'
     reconcile(make_run(run, [1, 2]), config)
@@ -189,6 +192,7 @@ def test_each_checkpoint_is_folded_in_exactly_once(run):
         assert len(list(home_of(run).glob(".ckptd/running/*.acc"))) == 1
 
 
+@pytest.mark.slow
 def test_slimming_never_leaves_a_checkpoint_missing_or_unscored(run):
     config = 'average = []\nkeep = { max_save = 2, best_by = "val_loss", optimizer_last = 1 }'
     reconcile(make_run(run, [1, 2], [0.1, 0.2]), average="none")

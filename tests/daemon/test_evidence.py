@@ -69,6 +69,7 @@ def test_a_link_that_no_event_tells_of_is_seen_before_the_removal(root, monkeypa
 
 
 @pytest.mark.parametrize("flags", [(), ("--poll",)])
+@pytest.mark.slow
 def test_a_running_daemon_follows_a_link_that_comes_and_goes(root, watch, flags):
     run = make_run(root / "a", [1])
     daemon = watch("-c", configured(root, 'verify = "structure"\naverage = []\nkeep.max_save = 1'), *flags)

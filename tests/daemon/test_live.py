@@ -32,6 +32,7 @@ def root(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [(), ("--poll",)])
+@pytest.mark.slow
 def test_a_new_run_is_found_and_a_late_score_decides(root, watch, flags):
     daemon = watch(root, "--max-save", 2, "--best-by", "val_loss", *flags)
     daemon.wait_for_event("no checkpoints yet")
@@ -162,6 +163,7 @@ def test_a_run_that_becomes_excluded_is_let_go(root, watch):
 
 
 @pytest.mark.parametrize("fate", ["deleted", "renamed"])
+@pytest.mark.slow
 def test_a_root_that_goes_and_comes_back_is_watched_again(root, watch, tmp_path, fate):
     make_run(root / "a", [1])
     daemon = watch("-c", configured(root, QUICK), "--max-save", 1)
@@ -201,6 +203,7 @@ def test_lost_events_lead_to_a_rescan(root, watch):
 
 
 @pytest.mark.parametrize("directories_at_first", [0, 20])
+@pytest.mark.slow
 def test_at_the_inotify_limit_it_polls_and_names_the_sysctl(root, watch, directories_at_first):
     # A user namespace has a limit of its own.
     limited = ["unshare", "-Ur", "sh", "-c", 'echo 8 >/proc/sys/user/max_inotify_watches && exec "$@"', "sh"]
@@ -217,6 +220,7 @@ def test_at_the_inotify_limit_it_polls_and_names_the_sysctl(root, watch, directo
     daemon.wait_for(lambda: steps_in(root / "19") == [2])
 
 
+@pytest.mark.slow
 def test_a_new_match_of_a_glob_is_watched(root, watch):
     (root / "ann").mkdir()
     daemon = watch("-c", configured(root.with_name("*"), QUICK), "--max-save", 1)

@@ -494,6 +494,7 @@ def test_a_last_line_with_no_newline_waits_until_the_log_has_settled(tmp_path, m
     assert (trial.scan()[3], trial.scored.logs_settle_at) == (0.1, None)
 
 
+@pytest.mark.slow
 def test_scalars_beside_an_image_and_under_names_like_those_of_keras(tmp_path):
     from tensorboard.compat.proto.summary_pb2 import Summary
     from torch.utils.tensorboard import SummaryWriter

@@ -168,6 +168,7 @@ def test_named_lines_follow_an_overwrite(tmp_path):
 
 @pytest.mark.parametrize("row_first", [True, False])
 @pytest.mark.parametrize("truncates", [True, False])
+@pytest.mark.slow
 def test_under_random_restarts_every_score_is_the_checkpoints_own(tmp_path, row_first, truncates):
     for seed in range(25):
         rng, trial = random.Random(seed), Trial(tmp_path / str(seed))

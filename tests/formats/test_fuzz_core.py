@@ -71,6 +71,7 @@ def assert_handled(path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", SAVERS)
+@pytest.mark.slow
 def test_damaged_files(tmp_path, kind):
     path = tmp_path / "file"
     flat = {"a.weight": torch.ones(2, 3), "b": torch.ones(2, dtype=torch.int8)}
@@ -85,6 +86,7 @@ def test_damaged_files(tmp_path, kind):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.slow
 def test_damaged_pickles_with_good_checksums(tmp_path, protocol):
     path = tmp_path / "file"
     torch.save(sample(), path, pickle_protocol=protocol)

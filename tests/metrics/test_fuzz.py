@@ -69,6 +69,7 @@ def damaged(data, rng):
 
 @pytest.mark.filterwarnings("ignore:Reading `.npy`")
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.slow
 def test_damage_raises_nothing(tmp_path, name):
     sample = SAMPLES[name] or write_events(tmp_path, [("val_loss", *pair) for pair in PAIRS]).read_bytes()
     sources = [{"file": name, "regex": r"(?P<step>\S+) -> (?P<val_loss>\S+)"}] if "pattern" in name else []

@@ -81,6 +81,7 @@ def test_a_conflict_over_some_runs_is_an_error_and_the_takeover_can_be_undone_fo
 
 
 @pytest.mark.parametrize("remedy", ["archive", "do without"])
+@pytest.mark.slow
 def test_a_takeover_removes_nothing_that_the_recorded_policy_would_have_archived(tmp_path, run, remedy):
     archiving = f'keep.archive_to = "archive"\n{LIGHT}'
     once("-c", write_config(tmp_path, watch_table(max_save=4, more=archiving)))
