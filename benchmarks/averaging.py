@@ -1,6 +1,6 @@
 """Times ckptd's averaging beside the usual loops, the floor and mergekit, and prints Markdown tables.
 
-    python benchmarks/averaging.py [CASE...] [--quick] [--repeats N] [--directory DIR] [--mergekit VENV]
+    python benchmarks/averaging.py [CASE...] [--quick] [--even] [--repeats N] [--directory DIR]
 
 Each method has its own process, with torch already imported, and runs once before it is timed. The methods
 take turns, so that a noisy moment hits all alike. All have two threads unless their name says otherwise. Only
@@ -228,6 +228,7 @@ def parse_arguments(description, cases, disk, more=lambda parser: None):
 
 def add_options(parser):
     parser.add_argument("--quick", action="store_true", help="only ckptd, the floor and the mmap loop")
+    parser.add_argument("--even", action="store_true", help="40 equal tensors in place of the 60 M model")
     parser.add_argument("--mergekit", type=Path, metavar="VENV", help="keep mergekit here between runs")
 
 
@@ -243,6 +244,8 @@ def main():
         root = Path(temporary).resolve()
         print(f"{describe_machine(root)} Imports are not counted, nor fsync unless stated.")
         for data, group in groupby(names, key=lambda name: CASES[name].data):
+            if options.even and data.model == "60 M":
+                data = replace(data, model="40 M")
             with tempfile.TemporaryDirectory(dir=root) as directory:
                 inputs, parameters, tensors = write_inputs(data, Path(directory))
                 for name in group:

@@ -20,7 +20,7 @@ from ckptd.system.libraries import load_torch
 # The kernel takes all inputs at once. Only a tensor that a library gives whole can exceed this.
 _MOST_AT_ONCE = 16 << 20
 # The kernel's own reads are of this many bytes from all inputs together, and of at least so many numbers.
-_STEP_BYTES, _LEAST_STEP = 1 << 19, 1 << 13
+_STEP_BYTES, _LEAST_STEP = 1 << 20, 1 << 13
 # Rows lie this far apart, so that the same numbers of all inputs do not compete for one set of the cache.
 _GAP = 5 * 64
 _NOTING = threading.Lock()

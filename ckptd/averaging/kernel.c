@@ -47,8 +47,16 @@ INLINE uint16_t to_half(float x) {
     return (magnitude > 255 << 23 ? 0x7E00 : rounded > 0x7C00 ? 0x7C00 : rounded) | (bits_of(x) >> 16 & 0x8000);
 }
 
-INLINE uint16_t to_bfloat(float x) {
-    return x != x ? 0x7FC0 : (bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1)) >> 16;
+/* The result is in the upper half. */
+INLINE uint32_t to_bfloat(float x) {
+    return x != x ? 0x7FC00000 : bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1);
+}
+
+/* From the even places' numbers and then the odd places'. Unlike numbers in order, these need no shuffling. */
+INLINE void join_bfloats(void *out, const float *in) {
+    typedef uint32_t Pair __attribute__((aligned(1), may_alias));
+    for (size_t i = 0; i < BLOCK / 2; i++)
+        ((Pair *)out)[i] = to_bfloat(in[i]) >> 16 | (to_bfloat(in[BLOCK / 2 + i]) & 0xFFFF0000);
 }
 
 /* A float64 as a float32 whose last bit says that more was cut off. Rounding that again is as good as once. */
@@ -107,7 +115,8 @@ typedef struct {
 
 typedef union { float singles[BLOCK]; double doubles[BLOCK]; } Sums;
 typedef void Narrow(uint16_t *out, const float *in);
-/* Sums a block of inputs that share a type, each times its factor if there are `factors`. */
+/* Sums a block of inputs that share a type, each times its factor if there are `factors`, or else the sum times
+ * the one factor that they share. Of bfloat16 it gives the even places' sums first, and then the odd places'. */
 typedef void Sum(const Formula *, const double *factors, const char *const *rows, size_t at, Sums *);
 
 /* The general way: any types, an input at a time. Sums start from -0, since 0 would turn a -0 into +0. */
@@ -145,32 +154,32 @@ INLINE int mean(const Formula *formula, const char *const *rows, char *out, size
     }
     /* The sum is one size wider than the inputs. float64 has no wider type, and is held between them instead. */
     const int is_double = widest >= FLOAT32 || target >= FLOAT32, bounded = widest == FLOAT64;
-    const int is_quick = sum && alike && !bounded && is_double == (widest == FLOAT32);
+    const int is_quick = sum && alike && !bounded && (widest == FLOAT32 || target == widest);
     /* Equal factors are a power of two, so applying one at the end gives the same bits, short of overflow. */
     int is_scaled = !(is_quick && equal);
     _Alignas(64) Sums sums;
     _Alignas(64) double low[BLOCK], high[BLOCK], last[BLOCK];
-    _Alignas(64) float floats[BLOCK];
 
     for (size_t at = 0; at < count;) {
         const int is_short = count - at < BLOCK;
         is_scaled |= is_short;
         if (is_quick && !is_short) sum(formula, is_scaled ? formula->factors : NULL, rows, at, &sums);
         else sum_each(formula, rows, at, count, is_double, &sums, bounded ? low : NULL, high);
-        const double scale = is_scaled ? 1 : formula->factors[0], divisor = formula->divisor;
-        if (is_double && divisor == 1) EACH sums.doubles[i] *= scale;
-        else if (is_double) EACH sums.doubles[i] = sums.doubles[i] * scale / divisor;
-        else if (divisor == 1) EACH floats[i] = sums.singles[i] * (float)scale;
-        else EACH floats[i] = sums.singles[i] * (float)scale / (float)divisor;
+        const double divisor = formula->divisor;
+        if (divisor != 1 && is_double) EACH sums.doubles[i] /= divisor;
+        else if (divisor != 1) EACH sums.singles[i] /= (float)divisor;
         if (bounded) EACH sums.doubles[i] = sums.doubles[i] < low[i] ? low[i] : sums.doubles[i];
         if (bounded) EACH sums.doubles[i] = sums.doubles[i] > high[i] ? high[i] : sums.doubles[i];
 
+        _Alignas(64) float rounded[BLOCK];
+        const float *floats = is_double ? rounded : sums.singles;
         void *block = is_short ? (void *)last : out + at * SIZE[target];
         if (target == FLOAT64) memcpy(block, sums.doubles, sizeof sums.doubles);
         else if (target == FLOAT32) EACH ((float *)block)[i] = sums.doubles[i];
-        else if (is_double) EACH floats[i] = rounded_to_odd(sums.doubles[i]);
+        else if (is_double) EACH rounded[i] = rounded_to_odd(sums.doubles[i]);
         if (target == FLOAT16) narrow(block, floats);
-        if (target == BFLOAT16) EACH ((uint16_t *)block)[i] = to_bfloat(floats[i]);
+        else if (target == BFLOAT16 && is_quick && !is_short && !is_double) join_bfloats(block, floats);
+        else if (target == BFLOAT16) EACH ((uint16_t *)block)[i] = to_bfloat(floats[i]) >> 16;
 
         if (is_short) memcpy(out + at * SIZE[target], last, (count - at) * SIZE[target]);
         size_t zeros = 0;
@@ -201,36 +210,44 @@ FUNCTIONS(plain, , NULL, narrow_plain)
 #define AVX512 __attribute__((target("avx2,f16c,avx512f,avx512bw,avx512vl")))
 
 /* The quick way: the sums stay in eight registers while every input is added to them. */
-#define SUM(VECTOR, FIELD, IN, LOAD) { \
-    const size_t lanes = sizeof(VECTOR) / sizeof *sums->FIELD; \
+#define SUM(VECTOR, FIELD, IN, LOAD, PLACE) { \
+    typedef __typeof__(*sums->FIELD) Wide; \
+    const size_t lanes = sizeof(VECTOR) / sizeof(Wide); \
+    const Wide shared = factors ? 1 : formula->factors[0]; \
     for (size_t i = 0; i < BLOCK; i += 8 * lanes) { \
         VECTOR total[8]; \
         EIGHT total[k] = -(VECTOR){0}; \
         for (size_t row = 0; row < formula->inputs; row++) { \
             const IN *in = (const IN *)rows[row] + at + i; \
             EIGHT if (k * lanes * sizeof(IN) % 64 == 0) __builtin_prefetch((const char *)(in + k * lanes) + 512); \
-            if (factors) EIGHT total[k] += LOAD(in + k * lanes) * (__typeof__(*sums->FIELD))factors[row]; \
-            else EIGHT total[k] += LOAD(in + k * lanes); \
+            if (factors) EIGHT total[k] += LOAD(in, k) * (Wide)factors[row]; \
+            else EIGHT total[k] += LOAD(in, k); \
         } \
-        EIGHT *(VECTOR *)(sums->FIELD + i + k * lanes) = total[k]; \
+        EIGHT *(VECTOR *)(sums->FIELD + (PLACE)) = total[k] * shared; \
     } \
 }
+#define IN_ORDER i + k * lanes
+#define EVEN_FIRST k % 2 * BLOCK / 2 + i / 2 + k / 2 * lanes
 #define EIGHT _Pragma("GCC unroll 8") for (size_t k = 0; k < 8; k++)
 #define X86_FUNCTIONS(NAME, TARGET, BITS) \
     TARGET static void sum_##NAME(const Formula *formula, const double *factors, const char *const *rows, \
                                   size_t at, Sums *sums) { \
-        if (formula->types[1] == FLOAT16) SUM(__m##BITS, singles, uint16_t, HALVES_##BITS) \
-        else if (formula->types[1] == BFLOAT16) SUM(__m##BITS, singles, uint16_t, BFLOATS_##BITS) \
-        else SUM(__m##BITS##d, doubles, float, FLOATS_##BITS) \
+        if (formula->types[1] == FLOAT16) SUM(__m##BITS, singles, uint16_t, HALVES_##BITS, IN_ORDER) \
+        else if (formula->types[1] == BFLOAT16) SUM(__m##BITS, singles, uint16_t, BFLOATS_##BITS, EVEN_FIRST) \
+        else SUM(__m##BITS##d, doubles, float, FLOATS_##BITS, IN_ORDER) \
     } \
     FUNCTIONS(NAME, TARGET, sum_##NAME, narrow_f16c)
 
-#define HALVES_256(in) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(in)))
-#define BFLOATS_256(in) (__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)(in))), 16)
-#define FLOATS_256(in) _mm256_cvtps_pd(_mm_loadu_ps(in))
-#define HALVES_512(in) _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(in)))
-#define BFLOATS_512(in) (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)(in))), 16)
-#define FLOATS_512(in) _mm512_cvtps_pd(_mm256_loadu_ps(in))
+/* Each widens the numbers for the register `k`. Two registers share the even and the odd bfloat16s of one load. */
+#define HALVES_256(in, k) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(in + k * 8)))
+#define BFLOATS_256(in, k) HALF_OF(__m256, ((const Pairs256 *)in)[k / 2], k)
+#define FLOATS_256(in, k) _mm256_cvtps_pd(_mm_loadu_ps(in + k * 4))
+#define HALVES_512(in, k) _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(in + k * 16)))
+#define BFLOATS_512(in, k) HALF_OF(__m512, ((const Pairs512 *)in)[k / 2], k)
+#define FLOATS_512(in, k) _mm512_cvtps_pd(_mm256_loadu_ps(in + k * 8))
+#define HALF_OF(VECTOR, pairs, k) (k % 2 ? (VECTOR)(pairs & 0xFFFF0000) : (VECTOR)(pairs << 16))
+typedef uint32_t Pairs256 __attribute__((vector_size(32), aligned(1), may_alias));
+typedef uint32_t Pairs512 __attribute__((vector_size(64), aligned(1), may_alias));
 
 AVX2 static void narrow_f16c(uint16_t *out, const float *in) {
     for (size_t i = 0; i < BLOCK; i += 8) _mm_storeu_si128((void *)(out + i), _mm256_cvtps_ph(_mm256_loadu_ps(in + i), 0));

@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
+from deflate import _deflate
 from msgspec import Struct
-from zlib_ng import zlib_ng
 
 from ckptd.averaging import building
 from ckptd.formats.dtypes import ITEM_SIZE
@@ -125,8 +125,9 @@ class Kernel:
         )
         self._stream = library["stream"]
         self._stream.argtypes = (ctypes.c_void_p,) * 5 + (ctypes.c_size_t,) * 4
-        # A build of zlib-ng may hide this function. Inputs with checksums are then read by Python.
-        self._crc = getattr(ctypes.CDLL(zlib_ng.__file__), "zng_crc32_z", None)
+        # Where there is AVX2 but no AVX-512, libdeflate's CRC is half as fast again as zlib-ng's.
+        # A build may hide the function. Inputs with checksums are then read by Python.
+        self._crc = getattr(ctypes.CDLL(_deflate.__file__), "libdeflate_crc32", None)
         self.streams_crcs = self._crc is not None
 
     def mean(self, formula: Formula, rows: Sequence[memoryview], out: memoryview) -> NonFinite | None:

@@ -26,6 +26,8 @@ _WARM = 8 << 20
 _BEYOND = 3 << 20
 # What is left of a cold file in the cache is dropped once its readers are this far past it.
 _BEHIND = 32 << 20
+# The type that `fstatfs` gives for tmpfs.
+_TMPFS = 0x01021994
 
 
 class Blob(Protocol):
@@ -201,8 +203,11 @@ def reserve(fd: int, size: int) -> None:
     """Allocate a file's blocks ahead, which makes writing faster. Where that fails, the writes will tell."""
     import ctypes
 
-    # Not `os.posix_fallocate`: on a file system that cannot do this, that one writes to every block instead.
-    ctypes.CDLL(None).fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+    libc, description = ctypes.CDLL(None), (ctypes.c_long * 32)()
+    # tmpfs would make all the pages now and on one thread, which takes longer than it saves.
+    if libc.fstatfs(fd, description) == 0 and description[0] != _TMPFS:
+        # Not `os.posix_fallocate`: on a file system that cannot do this, that one writes to every block.
+        libc.fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def write_at(fd: int, offset: int, data: bytes | memoryview) -> None:
