@@ -56,7 +56,7 @@ class Case:
 
 CASES = {
     "float32": Case(Data()),
-    "cold": Case(Data(), (*QUICK, *DEEP_FLOORS, "load each"), cold=True, most_repeats=3),
+    "cold": Case(Data(), (*QUICK, *DEEP_FLOORS, "load each"), cold=True),
     "float32-no-checksums": Case(Data(checksums=False)),
     "bfloat16": Case(Data(dtype=torch.bfloat16)),
     "bfloat16-no-checksums": Case(Data(dtype=torch.bfloat16, checksums=False)),
