@@ -7,6 +7,7 @@ It needs `minio` and `rclone` on PATH, and three times the large file's size in 
 """
 
 import argparse
+import compileall
 import itertools
 import json
 import os
@@ -114,6 +115,8 @@ def main():
     options = parser.parse_args()
     if not (minio_program() and shutil.which("rclone")):
         sys.exit(MISSING if not minio_program() else "rclone is not on PATH")
+    # As an install does. An editable one may have no bytecode.
+    compileall.compile_dir(Path(__file__).parents[1] / "ckptd", quiet=1)
     cases = {
         f"one file of {options.gigabytes:g} GB": (int(options.gigabytes * 1e9) // 4 * 4, 1),
         f"{options.files} files of 100 kB": (SMALL_BYTES, options.files),

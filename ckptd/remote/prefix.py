@@ -168,16 +168,20 @@ class Prefix:
     def damage(self, manifest: CopyManifest, objects: dict[str, Entry], *, reread: bool) -> list[str]:
         """What is wrong with a copy. Without `reread`, only objects that were written since are read."""
 
+        def is_trusted(file: CopiedFile) -> bool:
+            return not reread and objects.get(manifest.key(file.path)) == Entry(file.size, file.tag)
+
         def problem(file: CopiedFile) -> str:
             key = manifest.key(file.path)
             with suppress(FileNotFoundError):
                 if entry := objects.get(key):
                     if entry.size != file.size:
                         return f"{key} has {entry.size} bytes in place of {file.size}"
-                    is_trusted = entry.tag == file.tag and not reread
-                    if is_trusted or is_intact(self.store, key, file, self._reading):
+                    if is_intact(self.store, key, file, self._reading):
                         return ""
                     return f"{key} does not have the hash in its manifest"
             return f"{key} is missing"
 
-        return list(filter(None, for_each(manifest.files, problem)))
+        return list(
+            filter(None, for_each([file for file in manifest.files if not is_trusted(file)], problem))
+        )
