@@ -14,6 +14,10 @@ import tempfile
 import time
 from pathlib import Path
 
+if "zero3" in sys.argv:
+    # `make test` installs DeepSpeed here. Transformers looks for it as soon as it is imported.
+    sys.path.append(str(Path(sys.prefix, "apart")))
+
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
@@ -100,9 +104,6 @@ def main():
         "--directory", type=Path, help="where the run goes; the temporary directory by default"
     )
     options = parser.parse_args()
-    if options.kind == "zero3":
-        # `make test` installs DeepSpeed here.
-        sys.path.append(str(Path(sys.prefix, "apart")))
     with tempfile.TemporaryDirectory(dir=options.directory) as directory:
         (run := Path(directory, "run")).mkdir()
         (config := Path(directory, "config.toml")).write_text(CONFIG.format(run=run))
