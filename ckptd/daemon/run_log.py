@@ -1,6 +1,7 @@
 """Turns a run's plans into events, saying each thing once."""
 
 import time
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,14 @@ from ckptd.survey.survey import Survey
 MIN_STALL = 600.0
 _STALL_GAPS = 3
 
+_Gist = frozenset[tuple[str, str]]
+
+
+@lru_cache(maxsize=256)
+def _shared(gist: _Gist) -> _Gist:
+    """One object for equal ones, since most checkpoints of all runs stay for the same few reasons."""
+    return gist
+
 
 class RunLog:
     def __init__(self, events: Events, run: Path) -> None:
@@ -24,7 +33,7 @@ class RunLog:
         self._run = self.home = run
         self._policy = ""
         # What was last said of each checkpoint: the kinds and subjects of its reasons.
-        self._decisions: dict[str, set[tuple[str, str]]] = {}
+        self._decisions: dict[str, _Gist] = {}
         self._notes: set[str] = set()
         self._once: dict[str, str] = {}
 
@@ -57,8 +66,9 @@ class RunLog:
             if checkpoint.state is State.CHANGING or (decision.remove and not dry_run):
                 continue
             # A change of rank, or a job that comes and goes, is no news.
-            gist = {(each.kind, each.subject) for each in decision.why if each.kind != "in use"}
-            gist = self._decisions[checkpoint.identity] = {("remove", "")} if decision.remove else gist
+            why = [(each.kind, each.subject) for each in decision.why if each.kind != "in use"]
+            gist = _shared(frozenset([("remove", "")] if decision.remove else why))
+            self._decisions[checkpoint.identity] = gist
             if not explained_before and not gist <= said.get(checkpoint.identity, set()):
                 self._decision(decision)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
+from zlib_ng import zlib_ng
 
 from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, Tree, describe, list_directory, stat_file, walk
 from ckptd.discovery.entries import Entry, Kind
@@ -59,19 +60,19 @@ class Reader:
         self._cache: dict[str, _Cached] = {}
         self._used: dict[str, _Cached] = {}
         self._changed = False
-        # The cache as bytes, which take less memory: as it was loaded, or while the run is idle.
+        # The cache as compressed bytes, which take less memory: as it was loaded, or while the run is idle.
         self._packed = b""
         with suppress(msgspec.MsgspecError, ValueError):
             loaded = msgspec.convert(dump, _Dump)
             if loaded.version == CACHE_VERSION:
-                self._packed, self._weights_key = loaded.readings, loaded.weights_key
+                self._packed, self._weights_key = zlib_ng.compress(loaded.readings, 2), loaded.weights_key
 
     def begin(self, weights_key: Sequence[str], home: Path) -> None:
         self._home = home
         if packed := self._packed:
             self._packed = b""
             with suppress(msgspec.MsgspecError, ValueError):
-                self._cache = msgspec.msgpack.decode(packed, type=dict[str, _Cached])
+                self._cache = msgspec.msgpack.decode(zlib_ng.decompress(packed), type=dict[str, _Cached])
         if weights_key != self._weights_key:
             self._weights_key, self._cache = weights_key, {}
         self._used = {}
@@ -82,16 +83,18 @@ class Reader:
         self._cache, self._used = self._used, {}
 
     def pack(self) -> None:
-        self._packed, self._cache = self._packed or self._encoded(), {}
+        self._packed, self._cache = self._packed or zlib_ng.compress(self._encoded(), 2), {}
 
     def dump(self) -> object | None:
         if not self._changed:
             return None
         self._changed = False
-        readings = base64.b64encode(self._packed or self._encoded()).decode()
+        readings = base64.b64encode(self._encoded()).decode()
         return {"version": CACHE_VERSION, "weights_key": list(self._weights_key), "readings": readings}
 
     def _encoded(self) -> bytes:
+        if self._packed:
+            return zlib_ng.decompress(self._packed)
         parts = {}
         for path, cached in self._cache.items():
             if cached.reading.inspection.lacks_extra:
