@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
-from deflate import _deflate
 from msgspec import Struct
 
 from ckptd.averaging import building
@@ -114,6 +113,9 @@ class Kernel:
     """The library's functions for one set of instructions. Buffers are writable bytes, and none is empty."""
 
     def __init__(self, library: ctypes.CDLL, instructions: str) -> None:
+        # Imported here, since most commands need no kernel and have to start quickly.
+        from deflate import _deflate
+
         self.instructions = instructions
         self._mean, self._scan = library[f"mean_{instructions}"], library[f"scan_{instructions}"]
         self._mean.argtypes = (ctypes.POINTER(_Formula), ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)

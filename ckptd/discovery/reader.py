@@ -60,19 +60,23 @@ class Reader:
         self._cache: dict[str, _Cached] = {}
         self._used: dict[str, _Cached] = {}
         self._changed = False
-        # The cache as compressed bytes, which take less memory: as it was loaded, or while the run is idle.
+        # The cache as compressed bytes, which take less memory, while the run is idle.
         self._packed = b""
         with suppress(msgspec.MsgspecError, ValueError):
             loaded = msgspec.convert(dump, _Dump)
             if loaded.version == CACHE_VERSION:
-                self._packed, self._weights_key = zlib_ng.compress(loaded.readings, 2), loaded.weights_key
+                self._unpack(loaded.readings)
+                self._weights_key = loaded.weights_key
+
+    def _unpack(self, readings: bytes) -> None:
+        with suppress(msgspec.MsgspecError, ValueError):
+            self._cache = msgspec.msgpack.decode(readings, type=dict[str, _Cached])
 
     def begin(self, weights_key: Sequence[str], home: Path) -> None:
         self._home = home
         if packed := self._packed:
             self._packed = b""
-            with suppress(msgspec.MsgspecError, ValueError):
-                self._cache = msgspec.msgpack.decode(zlib_ng.decompress(packed), type=dict[str, _Cached])
+            self._unpack(zlib_ng.decompress(packed))
         if weights_key != self._weights_key:
             self._weights_key, self._cache = weights_key, {}
         self._used = {}
