@@ -1,11 +1,17 @@
 """A run's mirror as `plan`, `status` and the live view show it."""
 
 import time
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from ckptd.model.copies import below
 from ckptd.model.plan import Plan
 from ckptd.model.report import CopyReport, MirrorReport
 from ckptd.model.scores import unpacked
+from ckptd.policy.mirror import small_files_of
+from ckptd.store.run_directory import RunDirectory
+from ckptd.survey.survey import Survey
 
 
 def mirror_report(plan: Plan) -> MirrorReport | None:
@@ -34,3 +40,13 @@ def mirror_report(plan: Plan) -> MirrorReport | None:
         checked_at=mirror.checked_at,
         error=mirror.error or None,
     )
+
+
+def mirror_with_files(survey: Survey, root: Path) -> MirrorReport | None:
+    if (report := mirror_report(survey.plan)) is None or not survey.plan.decisions:
+        return report
+    from ckptd.jobs.small_files import choose
+
+    with RunDirectory(survey.run.path, survey.run.home) as run:
+        files, left_out = choose(run, root, small_files_of(survey.run, survey.policy))
+    return replace(report, files=files, left_out=left_out)

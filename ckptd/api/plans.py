@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from ckptd.api.explanations import explanations
-from ckptd.api.mirrors import mirror_report
+from ckptd.api.mirrors import mirror_with_files
 from ckptd.api.runs import Found, PathLike, Surveyed, as_paths, survey_all
 from ckptd.api.scoring import published_scores
 from ckptd.config.setup import Setup, policy_flags
@@ -148,7 +148,7 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
         used_bytes=plan.used,
         freed_bytes=plan.freeable,
         peak_bytes=plan.peak,
-        mirror=mirror_report(plan),
+        mirror=mirror_with_files(found.survey, found.root),
         evaluations=[
             EvaluationReport(
                 model=each.subject.model, curve=name, step=each.subject.step, metrics=each.metrics

@@ -55,6 +55,8 @@ class Found(NamedTuple):
     budget: WatchBudget | None
     # Set while a second daemon wants the run under another policy.
     conflict: str
+    # The watched directory, from which `exclude` counts.
+    root: Path
     # What made the survey, if the command asked for explanations.
     scanner: Scanner | None = None
 
@@ -155,7 +157,15 @@ class _Look:
         budget = _budget_of(root, surveyor.path, owner)
         scanner = surveyor.scanner if self._explains else None
         return Found(
-            survey, owner, watched, bool(recorded), directory.owner.st_uid, budget, contested, scanner
+            survey,
+            owner,
+            watched,
+            bool(recorded),
+            directory.owner.st_uid,
+            budget,
+            contested,
+            surveyor.root,
+            scanner,
         )
 
 

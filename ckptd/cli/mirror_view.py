@@ -44,6 +44,9 @@ def plan_rows(mirror: MirrorReport, unfold: bool) -> Iterator[RenderableType]:
         cells = map(text, (each.name, each.step, size_text(each.size)))
         rows.add_row(*cells, text(each.action, _ACTION_STYLES[each.action]), text("; ".join(each.reasons)))
     yield from [rows] if shown else ()
+    if unfold:
+        yield from (text(f"also copied: {path}") for path in mirror.files)
+    yield from (text(f"not copied: {path}, since {why}", "dim") for path, why in mirror.left_out.items())
 
 
 def _run(run: ListedRun) -> Iterator[RenderableType]:

@@ -82,6 +82,8 @@ class Mirror(Table):
     """Where copies go: s3://, gs:// or az:// with a bucket and a path, or a directory."""
     keep: Rules = Rules.model_construct()
     """Which copies stay. With no rule, nothing leaves the mirror."""
+    include: Texts = ()
+    """Globs, as in .gitignore, of further small files to copy. Only an exact path sends a private one."""
     bandwidth: Size | None = None
     """The most bytes a second to send, and to read back."""
     timeout: Duration = 600.0

@@ -22,6 +22,7 @@ from ckptd.metrics.reader import HEAD_BYTES, Head
 from ckptd.model.errors import CkptdError, DamagedError
 from ckptd.model.run import Run, State
 from ckptd.model.sweep import Param, Params
+from ckptd.system.secrets import HYDRA, is_credential
 
 MAX_BYTES = 4 << 20
 MAX_PARAMS = 2000
@@ -39,7 +40,6 @@ _BOOKKEEPING = re.compile(
     r"(?i)(?:^|\.)_|(?:^|[._])(?:resume\w*|ckpt_path|(?:output|out|log|logging|save|work|root|run)_?dir"
     r"|(?:run|job)_?(?:name|id)|local_rank|master_port)$"
 )
-_SECRET = re.compile(r"(?i)secret|passw(?:or)?d|(?:hub|hf|auth|access|api)_?(?:token|key)$|(?:^|\.)token$")
 
 
 def params_of(run: Run) -> tuple[Params, list[str]]:
@@ -80,7 +80,7 @@ def _merged(sources: Iterable[tuple[Callable[[Path], object], Path]], problems: 
     for read, path in sources:
         try:
             for key, value in _flattened(read(path)):
-                if not (_BOOKKEEPING.search(key) or _SECRET.search(key)):
+                if not (_BOOKKEEPING.search(key) or is_credential(key, value)):
                     found.setdefault(key, value)
         except (OSError, CkptdError) as error:
             problems.append(f"the hyperparameters in {path} could not be read: {error}")
@@ -90,7 +90,7 @@ def _merged(sources: Iterable[tuple[Callable[[Path], object], Path]], problems: 
 def _documents(place: Path) -> list[Path]:
     """A `config` may describe only the model, so the other files go first."""
     found: list[Path] = []
-    for inner in ("", ".hydra"):
+    for inner in ("", HYDRA):
         with suppress(OSError):
             names = filter(_DOCUMENT.fullmatch, list_below(place, inner).files)
             found += (place / inner / name for name in sorted(names, key=lambda n: ("config" in n, n)))

@@ -52,8 +52,7 @@ class Work:
             if file.path.startswith(each.source)
         ]
         destination = Path(self.order.output_dir).resolve() if self.order.output_dir else self.run.home_path
-        sources = guards(map(self.run.locate, paths), destination)
-        finalise(staged, [*sources, *filter(None, map(self.run.status, also))], self.run.owner.st_gid)
+        finalise(staged, guards(map(self.run.locate, (*paths, *also)), destination), self.run.owner.st_gid)
 
 
 class ActingDaemon(Protocol):

@@ -1,70 +1,119 @@
 """Chooses the files beside a run's checkpoints that resuming needs: logs, pointers and configs."""
 
+import os
+import re
 import stat
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
+from pathspec import GitIgnoreSpec
 
+from ckptd import formats
 from ckptd.config.policy import Policy
 from ckptd.discovery.layout import Exclusions
 from ckptd.discovery.names import without_numbers
-from ckptd.discovery.words import TENSOR_SUFFIXES, is_leftover, is_output, words_of
+from ckptd.discovery.words import is_leftover, may_hold_tensors, words_of
 from ckptd.model.copies import Copy
-from ckptd.model.errors import CkptdError
+from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import SmallFiles
-from ckptd.model.layout import is_state
+from ckptd.model.layout import STATE, is_state
 from ckptd.model.run import digest
+from ckptd.model.text import size_text
 from ckptd.remote.manifest import Pointer
 from ckptd.remote.sources import Source, source_of
 from ckptd.store.run_directory import RunDirectory
+from ckptd.system.secrets import HYDRA, why_private
 
 MAX_FILE_BYTES, MAX_LOG_BYTES, MAX_FILES = 16 << 20, 64 << 20, 200
-_TEXT_LOGS = (".log", ".out", ".err", ".csv", ".tsv", ".jsonl")
-# Hydra keeps a run's config here.
-_CONFIG_DIRECTORIES = (".hydra",)
+_SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".hocon", ".pbtxt", ".jinja")
+_TOKENIZER_OR_ARGUMENTS = re.compile(
+    r"(?i)(?:.*[-_.])?(?:vocab\w*|merges|tokens|tokenizer|dict|bpe|spiece|sentencepiece|args|opts?|hparams|config)"
+    r"(?:[-_.].*)?\.(?:txt|model|codes|vocab|bin)|.*\.(?:spm|tiktoken)"
+)
 
 
-def _candidates(run: RunDirectory, wanted: SmallFiles) -> Iterator[str]:
-    """Those that discovery has met come first, in case there are too many."""
-    yield from (path for path in (*wanted.pointers, *wanted.logs) if not path.startswith("../"))
+class Choice(NamedTuple):
+    paths: list[str]
+    # By path: why a file that would have gone stays where it is.
+    left_out: dict[str, str]
+
+
+def _candidates(run: RunDirectory, wanted: SmallFiles) -> Iterator[tuple[str, bool]]:
+    """Each with whether it is a loose file. Those that discovery has met come first, in case of many."""
+    yield from ((path, True) for path in (*wanted.pointers, *wanted.logs) if not path.startswith("../"))
     saves = [name for name in wanted.saves.values() if not is_state(name)]
-    forms = set(map(without_numbers, wanted.saves))
-    for directory in sorted({"", *_CONFIG_DIRECTORIES, *(name.rpartition("/")[0] for name in saves)}):
+    for directory in sorted({"", HYDRA, *(name.rpartition("/")[0] for name in saves)}):
         with suppress(CkptdError, PermissionError):
             for name in sorted(run.names(directory), key=len):
                 path = f"{directory}/{name}" if directory else name
-                status = run.status(path)
-                # A save that has come since the scan is no small file, however small it is.
-                is_save = without_numbers(path) in forms or (
-                    name.endswith(TENSOR_SUFFIXES) and without_numbers(name) != name
-                )
-                is_media = is_output(name) and not (name.endswith(_TEXT_LOGS) or "tfevents" in name)
-                is_link = status is not None and stat.S_ISLNK(status.st_mode)
-                if not is_leftover(name) and (is_link or not (is_save or is_media)):
-                    yield path
+                if is_leftover(name):
+                    continue
+                if name.endswith(_SETTINGS) or _TOKENIZER_OR_ARGUMENTS.fullmatch(name):
+                    yield path, True
+                elif (run.path / path).is_symlink() or _is_unnumbered_weights(run.path / path):
+                    yield path, False
+    if wanted.include:
+        spec = GitIgnoreSpec.from_lines(wanted.include)
+        for top in (name for name in run.names() if name != STATE and name not in wanted.saves):
+            yield from ((file.path, True) for file in run.files(top) if spec.match_file(file.path))
 
 
-def _is_small(run: RunDirectory, path: str, wanted: SmallFiles) -> bool:
-    if any(str(each) in wanted.saves for each in (Path(path), *Path(path).parents)):
-        return False
-    with suppress(CkptdError, PermissionError, FileNotFoundError):
-        if (status := run.status(path)) and stat.S_ISREG(status.st_mode):
-            with open(run.open_file(path), "rb"):
-                return status.st_size <= (MAX_LOG_BYTES if path in wanted.logs else MAX_FILE_BYTES)
-        return status is not None and stat.S_ISLNK(status.st_mode)
+def _is_unnumbered_weights(path: Path) -> bool:
+    """Such as `best.pt`. A numbered file may be a save that has come since the scan."""
+    with suppress(OSError, CkptdError):
+        if (
+            without_numbers(path.name) == path.name
+            and path.is_file()
+            and path.stat().st_size <= MAX_FILE_BYTES
+        ):
+            return may_hold_tensors(path.name) and bool(
+                (found := formats.inspect(path)) and found.has_tensors
+            )
     return False
 
 
-def small_files(run: RunDirectory, root: Path, wanted: SmallFiles) -> Source:
+def _why_not(run: RunDirectory, path: str, is_loose: bool, wanted: SmallFiles) -> str | None:
+    """None if it goes. Empty if it is no file of the run's."""
+    try:
+        status = run.status(path)
+        if status is None or not stat.S_ISREG(status.st_mode):
+            return None if status and stat.S_ISLNK(status.st_mode) else ""
+        if status.st_size > (limit := MAX_LOG_BYTES if path in wanted.logs else MAX_FILE_BYTES):
+            return f"it is larger than {size_text(limit)}"
+        os.close(run.open_file(path))
+        if not is_loose or path in wanted.include:
+            return None
+        return next(filter(None, (why_private(run.path / each) for each in _from_top(path))), None)
+    except (CkptdError, OSError) as error:
+        return explained(error)
+
+
+def _from_top(path: str) -> list[Path]:
+    return [*reversed(Path(path).parents[:-1]), Path(path)]
+
+
+def choose(run: RunDirectory, root: Path, wanted: SmallFiles) -> Choice:
     excludes = Exclusions(root, run.path, Policy.model_construct(exclude=wanted.exclude)).excludes
-    paths: dict[str, None] = {}
-    for path in _candidates(run, wanted):
-        if len(paths) < MAX_FILES and not excludes(path) and _is_small(run, path, wanted):
-            paths[path] = None
-    source = source_of(Copy(kind="files", name="small files", time=time.time()), run, list(paths), run.locate)
+    found = Choice([], {})
+    for path, is_loose in dict(_candidates(run, wanted)).items():
+        if excludes(path) or any(str(each) in wanted.saves for each in _from_top(path)):
+            continue
+        is_full = len(found.paths) == MAX_FILES
+        why = f"there are over {MAX_FILES} small files" if is_full else _why_not(run, path, is_loose, wanted)
+        if why is None:
+            found.paths.append(path)
+        elif why:
+            found.left_out[path] = why
+    return found
+
+
+def small_files(run: RunDirectory, root: Path, wanted: SmallFiles) -> Source:
+    paths = choose(run, root, wanted).paths
+    source = source_of(Copy(kind="files", name="small files", time=time.time()), run, paths, run.locate)
     manifest, named = source.manifest, dict(wanted.pointers)
     for link, target in manifest.links.items():
         inside = Path(run.path, link).parent.joinpath(target).resolve()

@@ -194,14 +194,14 @@ class _Visit:
             self._own("files"),
         )
         sound = [each.copy.contents for each in before if not each.damage]
-        if not source.manifest.members or sound[-1:] == [source.manifest.copy.contents]:
+        if sound[-1:] == [source.manifest.copy.contents]:
             return
         shared = shared_ids(self._lineage, (each.copy for each in self._listed))
         # No object is overwritten. The new ones are put aside first, and under their own keys once free.
-        aside = self._put(source)
+        aside = self._put(source) if source.manifest.members else None
         for each in before:
             if each.copy.lineage.run == self._lineage.run or each.copy.id not in shared:
                 self._prefix.remove(each.copy)
-        if aside.place and self._prefix.is_free(source.manifest):
+        if aside and aside.place and self._prefix.is_free(source.manifest):
             self._put(source)
             self._prefix.remove(aside)

@@ -174,6 +174,7 @@ class SmallFiles(Struct, frozen=True, kw_only=True):
     # By the name of each series' newest save: the series' key, and the step.
     newest: dict[str, tuple[str, int]]
     exclude: tuple[str, ...]
+    include: tuple[str, ...] = ()
 
 
 class Upload(Job, frozen=True, kw_only=True):

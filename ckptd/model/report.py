@@ -99,6 +99,9 @@ class MirrorReport(Struct, frozen=True, kw_only=True):
     checked_at: float | None
     # Why the last attempt failed.
     error: str | None
+    # Only in `plan`: the small files that are copied too, and why others are not.
+    files: list[str] = []
+    left_out: dict[str, str] = {}
 
 
 class RunReport(Struct, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptd.config.policy import Keep, Mirror
+from ckptd.config.policy import Keep, Mirror, Policy
 from ckptd.model.copies import Copy, Listed, MirrorState, shared_ids
 from ckptd.model.jobs import SmallFiles, Upload
 from ckptd.model.mirror import CopyDecision, MirrorPlan
@@ -257,7 +257,7 @@ def _job(
             if each.action == "keep" and each.copy != listed[each.copy.id].copy
         ),
         removals=tuple((each.copy, "; ".join(each.reasons)) for each in decisions if each.action == "remove"),
-        small_files=_small_files(run, situation.policy.exclude) if situation.current else None,
+        small_files=small_files_of(run, situation.policy) if situation.current else None,
         inode=facts.inode,
         emptied_at=facts.emptied_at if situation.current else state.emptied_at,
         ancestors=fetched.ancestors if fetched and fetched.at > (facts.emptied_at or 0) else {},
@@ -267,7 +267,7 @@ def _job(
     )
 
 
-def _small_files(run: Run, exclude: tuple[str, ...]) -> SmallFiles:
+def small_files_of(run: Run, policy: Policy) -> SmallFiles:
     live = [each for each in run.series if each.checkpoints and not each.superseded]
     logs = (path for path in run.log_files if path.is_relative_to(run.path))
     return SmallFiles(
@@ -275,7 +275,8 @@ def _small_files(run: Run, exclude: tuple[str, ...]) -> SmallFiles:
         pointers=run.pointers,
         saves={member: each.name for each in (*run.checkpoints, *run.loose) for member in each.members},
         newest={each.checkpoints[-1].name: (each.key, each.checkpoints[-1].step) for each in live},
-        exclude=exclude,
+        exclude=policy.exclude,
+        include=policy.mirror.include if policy.mirror else (),
     )
 
 

@@ -26,14 +26,15 @@ def _entry(status: os.stat_result) -> Entry:
 def _take_after(like: Sequence[Path], target: Path, fd: int, partial: Path) -> None:
     """Sync a file, and give it the owner and the mode of its sources, or else of the file it replaces."""
     sources = guards(like or [target], target.parent.resolve())
-    files = [each for each in sources if stat.S_ISREG(each.st_mode)]
+    files = [each for each in sources if stat.S_ISREG(each.mode)]
     if not files:
         # Nothing shows who may read it, so it stays its owner's alone.
         os.fsync(fd)
         return
     if like and RECORDS not in target.parts:
-        os.utime(fd, ns=(files[0].st_atime_ns, files[0].st_mtime_ns))
-    finalise(partial, sources, files[0].st_gid)
+        status = os.stat(like[0])
+        os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
+    finalise(partial, sources, files[0].gid)
 
 
 class DirectoryStore:

@@ -10,7 +10,10 @@ from ckptd.model.text import size_text
 from ckptd.remote.manifest import CopiedFile, CopyManifest
 from ckptd.remote.protocol import Store
 from ckptd.remote.transfer import Meter, for_each, hash_of, receive
+from ckptd.store import locks
+from ckptd.store.access import allowed
 from ckptd.store.directory import Directory
+from ckptd.system.acl import Readers, set_readers
 from ckptd.system.room import room_of
 
 LOCK = "lock"
@@ -22,9 +25,7 @@ def _locked(directory: Directory, relative: str) -> int:
         with suppress(FileNotFoundError):
             with directory.child(relative, create=True) as staging:
                 fd = staging.open_file(LOCK, os.O_RDWR | os.O_CREAT)
-            # Some cluster file systems have no locks.
-            with suppress(OSError):
-                fcntl.flock(fd, fcntl.LOCK_EX)
+            locks.flock(fd, fcntl.LOCK_EX)
             if (status := directory.status(f"{relative}/{LOCK}")) and os.path.samestat(status, os.fstat(fd)):
                 return fd
             os.close(fd)
@@ -81,7 +82,8 @@ def stage(
         with staged.parent_of(file.path, create=True) as (parent, name):
             fd = parent.open_file(name, os.O_RDWR | os.O_CREAT)
         with open(fd, "r+b") as partial:
-            staged.adopt(fd, file.mode & staged.mode & 0o777 | 0o600)
+            mode = allowed([Readers(file.mode, -1, file.group)], os.fstat(fd).st_gid) | file.mode & 0o100
+            set_readers(fd, mode & staged.mode | 0o600, frozenset())
             receive(store, manifest.key(file.path), file, partial, meter)
             partial.flush()
             os.utime(fd, ns=(file.mtime_ns, file.mtime_ns))

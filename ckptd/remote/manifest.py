@@ -25,11 +25,14 @@ class CopiedFile(Struct, frozen=True, gc=False):
     path: str
     size: int
     mtime_ns: int
+    # Who could read it, given the directories above it too.
     mode: int
     # As `xxhsum -H2` prints it.
     xxh128: str = ""
     # The store's version of the object when it was last read back.
     tag: str = ""
+    # The group that `mode` speaks of.
+    group: int = -1
 
 
 class Pointer(Struct, frozen=True):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptd.model.copies import Copy
+from ckptd.model.copies import Copy, is_url
 from ckptd.model.errors import DamagedError, NewerStateError
 from ckptd.model.run import digest
 from ckptd.remote import manifest as manifests
@@ -21,6 +21,7 @@ from ckptd.remote.manifest import MANIFESTS, UNFINISHED, CopiedFile, CopyManifes
 from ckptd.remote.protocol import Entry, Store, StoreError
 from ckptd.remote.sources import ChangedError, Source
 from ckptd.remote.transfer import Meter, for_each, hash_of, is_intact, send
+from ckptd.store.access import allowed, guards
 
 
 class Prefix:
@@ -96,7 +97,8 @@ class Prefix:
                 raise StoreError(
                     f"{self.store.location}/{key} differs from what was sent: check that storage"
                 )
-            return sent
+            readers = guards([like], Path("/" if is_url(self.store.location) else self.store.location))
+            return replace(sent, mode=sent.mode & (allowed(readers, sent.group) | 0o711))
 
         try:
             files = for_each(manifest.files, copied)

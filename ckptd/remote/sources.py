@@ -70,7 +70,9 @@ def source_of(
             directories[name] = status.st_mtime_ns
             pending += (f"{path}/{each}" for each in directory.names(path))
         elif stat.S_ISREG(status.st_mode):
-            files[path] = CopiedFile(name, status.st_size, status.st_mtime_ns, status.st_mode & 0o777)
+            files[path] = CopiedFile(
+                name, status.st_size, status.st_mtime_ns, status.st_mode & 0o777, group=status.st_gid
+            )
             paths[name] = path
         elif stat.S_ISLNK(status.st_mode):
             link = locate(path)

@@ -10,6 +10,7 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.layout import STATE
 from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
+from ckptd.system.acl import Readers, readers_of, set_readers
 from ckptd.system.files import give
 
 _GROUP, _OTHERS = 0o070, 0o007
@@ -22,30 +23,30 @@ def tree(path: Path) -> Iterator[Path]:
         yield from path.rglob("*")
 
 
-def guards(sources: Iterable[Path | str], destination: Path) -> list[os.stat_result]:
-    """The sources, and the directories above them that are not above `destination` too. Paths are real."""
+def guards(sources: Iterable[Path | str], destination: Path) -> list[Readers]:
+    """Who may read the sources, and the directories above them that are not above `destination` too."""
     paths: set[str] = set()
     shared = os.path.join(destination, "")
     for path in map(str, sources):
         while path not in paths and path not in ("", ".") and not shared.startswith(f"{path.rstrip('/')}/"):
             paths.add(path)
             path = os.path.dirname(path)
-    statuses = []
+    found = []
     for path in paths:
         with suppress(FileNotFoundError):
-            statuses.append(os.stat(path))
-    return statuses
+            found.append(readers_of(path))
+    return found
 
 
-def _allowed(sources: Iterable[os.stat_result], group: int) -> int:
+def allowed(sources: Iterable[Readers], group: int) -> int:
     """The read and write bits that every source grants to the same people."""
     mode = 0o666
-    for status in sources:
-        granted = status.st_mode
+    for source in sources:
+        granted = source.mode
         if stat.S_ISDIR(granted):
             # Those who may not enter a directory cannot read what is in it.
             granted = (granted & 0o111) * 6
-        if status.st_gid != group:
+        if source.gid != group:
             # Of the new group, some are in the source's group and some are not. So it is with all others.
             both = granted >> 3 & granted & _OTHERS
             granted = granted & 0o700 | both << 3 | both
@@ -53,28 +54,29 @@ def _allowed(sources: Iterable[os.stat_result], group: int) -> int:
     return mode
 
 
-def finalise(staged: Path, sources: Sequence[os.stat_result], group: int) -> None:
+def finalise(staged: Path, sources: Sequence[Readers], group: int) -> None:
     """Sync a staged file or directory, and give it its sources' owner, this group and their permissions."""
-    owners = {status.st_uid for status in sources if stat.S_ISREG(status.st_mode)}
+    owners = {each.uid for each in sources if stat.S_ISREG(each.mode)}
+    lists = [each.named for each in sources if each.read_bits & 0o044 != 0o044]
+    named = frozenset.intersection(*lists) if lists else frozenset()
     owner = owners.pop() if len(owners) == 1 and os.geteuid() == 0 else -1
     for path in list(tree(staged)):
         fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
         try:
             give(fd, owner, group)
             status = os.fstat(fd)
-            mode = _allowed(sources, status.st_gid) | 0o600
-            with suppress(PermissionError):
-                os.fchmod(fd, mode | (mode & 0o444) >> 2 if stat.S_ISDIR(status.st_mode) else mode)
+            mode = allowed(sources, status.st_gid) | 0o600
+            set_readers(fd, mode | (mode & 0o444) >> 2 if stat.S_ISDIR(status.st_mode) else mode, named)
             # A quota may be enforced only here.
             os.fsync(fd)
         finally:
             os.close(fd)
 
 
-def closed_bits(sources: Iterable[os.stat_result], group: int) -> int:
+def closed_bits(sources: Iterable[Readers], group: int) -> int:
     """All the permission bits of the group, and of others, where they cannot read one of the sources."""
-    allowed = _allowed(sources, group)
-    return sum(bits for bits in (_GROUP, _OTHERS) if not allowed & bits & 0o444)
+    mode = allowed(sources, group)
+    return sum(bits for bits in (_GROUP, _OTHERS) if not mode & bits & 0o444)
 
 
 def close(directory: Directory, relative: str, bits: int) -> bool:
@@ -102,7 +104,9 @@ def restrict(run: RunDirectory, sources: Iterable[Path | str], manifests: Iterab
     if run.is_gone or (state := run.status(STATE)) is None:
         return
     home = os.fstat(run.home().fd)
-    if home.st_mode & (bits := closed_bits([run.owner], home.st_gid)) and run.home_path != run.path:
+    # A home has its run's list, so the two modes mean the same.
+    owner = Readers(run.owner.st_mode, run.owner.st_uid, run.owner.st_gid)
+    if home.st_mode & (bits := closed_bits([owner], home.st_gid)) and run.home_path != run.path:
         with suppress(PermissionError):
             os.fchmod(run.home().fd, stat.S_IMODE(home.st_mode) & ~bits)
     bits = closed_bits(guards(sources, run.home_path), state.st_gid)

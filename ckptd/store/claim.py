@@ -60,9 +60,9 @@ class Claim:
         self._directory = Path()
         self._renewed_at = 0.0
 
-    def take(self, run: Directory) -> bool:
-        """The caller holds the `flock`."""
-        self.scope = lock_scope(run.path)
+    def take(self, run: Directory, has_flock: bool) -> bool:
+        """The caller holds the `flock`, unless the file system has none."""
+        self.scope = lock_scope(run.path) if has_flock else "node"
         names = run.names(_CLAIM)
         for clock in (time.time, lambda: _server_time(run)):
             if any(_is_live(run, name, self.scope, clock) for name in names):

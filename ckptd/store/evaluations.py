@@ -1,6 +1,5 @@
 """The run's record of evaluations, one JSON object a line. Workers and commands alike append to it."""
 
-import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -24,21 +23,13 @@ class EvaluationReader:
     """Each read parses only what has been appended since the last."""
 
     def __init__(self) -> None:
-        self._inode, self._offset = 0, 0
+        self._lines = journal.Appended(EVALUATIONS)
         self._found: tuple[Evaluation, ...] = ()
 
     def read(self, run: Directory) -> tuple[Evaluation, ...]:
         """Oldest first. A line that cannot be read is left out, which costs only another evaluation."""
-        status = run.status(EVALUATIONS)
-        if status is None or status.st_ino != self._inode or status.st_size < self._offset:
-            self._inode, self._offset, self._found = status.st_ino if status else 0, 0, ()
-        if status and status.st_size > self._offset:
-            with open(run.open_file(EVALUATIONS), "rb") as file:
-                file.seek(self._offset)
-                data = file.read(records.MAX_RECORD_BYTES)
-            whole = data[: data.rfind(b"\n") + 1]
-            self._found += tuple(_parse(whole, run.path / EVALUATIONS))
-            self._offset += len(whole)
+        data, is_start = self._lines.read(run)
+        self._found = (*(() if is_start else self._found), *_parse(data, run.path / EVALUATIONS))
         return self._found
 
 
@@ -75,5 +66,5 @@ def _lock_byte(fd: int, offset: int) -> None:
     try:
         fcntl.lockf(fd, fcntl.LOCK_EX, 1, offset)
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK):
+        if error.errno not in locks.NO_LOCKS:
             raise

@@ -68,26 +68,22 @@ def entries(run: Directory) -> list[JournalEntry]:
     return read(run).entries
 
 
-class JournalChecker:
-    """Looks for lines that cannot be read. Each look reads only what has been appended since the last."""
+class Appended:
+    """Follows a file of one record a line. Each read takes only the whole lines that are new."""
 
-    def __init__(self) -> None:
-        self._inode, self._offset, self._found = 0, 0, Journal([], [], False)
+    def __init__(self, name: str) -> None:
+        self._name, self._inode, self._offset = name, 0, 0
 
-    def check(self, run: Directory) -> Journal:
-        """The result has no entries."""
-        status = run.status(JOURNAL)
-        if (
-            status is None
-            or status.st_ino != self._inode
-            or status.st_size < self._offset
-            or self._found.damaged
-        ):
-            self._inode, self._offset, self._found = status.st_ino if status else 0, 0, Journal([], [], False)
-        if status and status.st_size > self._offset:
-            with open(run.open_file(JOURNAL), "rb") as file:
-                file.seek(self._offset)
-                data = file.read(records.MAX_RECORD_BYTES)
-            self._found = parse(data)._replace(entries=[])
-            self._offset += data.rfind(b"\n") + 1
-        return self._found
+    def read(self, run: Directory, *, afresh: bool = False) -> tuple[bytes, bool]:
+        """The new lines, and whether they are the file's first, so that the earlier ones no longer count."""
+        status = run.status(self._name)
+        if afresh or status is None or status.st_ino != self._inode or status.st_size < self._offset:
+            self._inode, self._offset = status.st_ino if status else 0, 0
+        start, data = self._offset, b""
+        if status and status.st_size > start:
+            with open(run.open_file(self._name), "rb") as file:
+                file.seek(start)
+                data = file.read(min(status.st_size - start, records.MAX_RECORD_BYTES))
+        whole = data[: data.rfind(b"\n") + 1]
+        self._offset += len(whole)
+        return whole, start == 0

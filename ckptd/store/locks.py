@@ -13,6 +13,8 @@ from ckptd.store.directory import Directory
 _ACTING = f"{STATE}/lock"
 _STANDING_BY = f"{STATE}/standby.lock"
 _EDITING = f"{STATE}/edit.lock"
+# Lustre with `noflock`, NFS with no lock service, some FUSE mounts, and Cray DVS with its ENOTSUPP.
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL, 524)
 
 
 def _open(run: Directory, name: str) -> int:
@@ -24,13 +26,15 @@ def _open(run: Directory, name: str) -> int:
         return run.open_file(name, os.O_RDWR | os.O_CREAT)
 
 
-def _flock(fd: int, operation: int) -> None:
-    """Lustre mounted with `noflock` has no locks at all, which leaves the claim to keep daemons apart."""
+def flock(fd: int, operation: int) -> bool:
+    """False where the file system has no such locks, which leaves the claim to keep daemons apart."""
     try:
         fcntl.flock(fd, operation)
     except OSError as error:
-        if error.errno != errno.ENOSYS:
+        if error.errno not in NO_LOCKS:
             raise
+        return False
+    return True
 
 
 @contextmanager
@@ -38,7 +42,7 @@ def editing(run: Directory) -> Iterator[None]:
     """Held briefly around each change to the pins or the trash, by the daemon and by commands alike."""
     fd = _open(run, _EDITING)
     try:
-        _flock(fd, fcntl.LOCK_EX)
+        flock(fd, fcntl.LOCK_EX)
         yield
     finally:
         os.close(fd)
@@ -58,7 +62,7 @@ def _is_locked(run: Directory, name: str) -> bool:
     except FileNotFoundError:
         return False
     try:
-        _flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
     finally:
@@ -72,6 +76,7 @@ class LongLock:
     def __init__(self, name: str = _STANDING_BY) -> None:
         self._name = name
         self._fd: int | None = None
+        self._is_locked = False
 
     def held(self, run: Directory) -> bool:
         """False too once the run, or its state, has been replaced under the daemon."""
@@ -85,7 +90,7 @@ class LongLock:
     def acquire(self, run: Directory) -> bool:
         fd = _open(run, self._name)
         try:
-            _flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._is_locked = flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._fd = fd
         except BlockingIOError:
             return False
@@ -115,7 +120,7 @@ class Lease(LongLock):
     def acquire(self, run: Directory) -> bool:
         claimed = False
         try:
-            claimed = super().acquire(run) and self.claim.take(run)
+            claimed = super().acquire(run) and self.claim.take(run, self._is_locked)
         finally:
             if not claimed:
                 self.release()

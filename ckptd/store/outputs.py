@@ -19,6 +19,7 @@ from ckptd.model.stored import Manifest
 from ckptd.store import access, records
 from ckptd.store.directory import Directory, temporary_name
 from ckptd.store.run_directory import RunDirectory
+from ckptd.system.acl import readers_of
 
 PINNED = "pinned"
 _PINNED_NAME = re.compile(r"\.step\d+\.[0-9a-f]{6}")
@@ -111,8 +112,11 @@ def write_manifest(
 
 def closed_like(place: Directory, name: str) -> int:
     """The permission bits to withhold from a file that is to be no more readable than this one."""
-    status = place.status(name)
-    return access.closed_bits([status], place.owner.st_gid) | 0o077 & ~status.st_mode if status else 0
+    if place.status(name) is None:
+        return 0
+    with place.parent_of(name) as (parent, last):
+        readers = readers_of(f"/proc/self/fd/{parent.fd}/{last}")
+    return access.closed_bits([readers], place.owner.st_gid) | 0o077 & ~readers.mode
 
 
 def save_copy(place: Directory, name: str, *, link: bool = False) -> Path:

@@ -9,6 +9,7 @@ from pathlib import Path
 from ckptd.model.errors import CkptdError
 from ckptd.model.layout import IN_HOME, STATE, is_state, locate, may_serve
 from ckptd.store.directory import Directory
+from ckptd.system.acl import copy_lists
 
 
 class RunDirectory(Directory):
@@ -67,6 +68,7 @@ class RunDirectory(Directory):
         fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC, dir_fd=self.fd)
         if made:
             self.adopt(fd, self.mode | 0o700)
+            copy_lists(self.fd, fd)
         return fd
 
     def locate(self, relative: str) -> Path:

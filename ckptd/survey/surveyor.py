@@ -99,7 +99,7 @@ class Surveyor:
         # The scan that `find_home` made of a run with no state, which the next look can use.
         self._first_scan: tuple[Policy, Run] | None = None
         self.facts = state.StoredFacts()
-        self._journal = journal.JournalChecker()
+        self._journal, self._journal_is_damaged = journal.Appended(journal.JOURNAL), False
         self._evaluations = EvaluationReader()
         self._trash: dict[str, TrashEntry] = {}
         self._last: Survey | None = None
@@ -253,7 +253,8 @@ class Surveyor:
                 trash.warning_about(self.path, self.home, place, each) for each in entries if each.problem
             )
         if self._read_logs:
-            found = self._journal.check(directory)
+            found = journal.parse(self._journal.read(directory, afresh=self._journal_is_damaged)[0])
+            self._journal_is_damaged = bool(found.damaged)
             if found.is_newer:
                 raise NewerStateError(
                     f"{directory.locate(journal.JOURNAL)} was written by a newer ckptd: upgrade this one"
