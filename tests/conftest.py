@@ -1,16 +1,32 @@
+import gc
 import os
+import shutil
 import signal
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import Phase, settings
 
+from tests import support
 from tests.support import Daemon
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 # Shrinking a history on a real disk takes minutes: `--hypothesis-profile no-shrink` reports it as it is.
 settings.register_profile("no-shrink", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
+
+MEMORY = "/dev/shm"
+
+
+def pytest_configure():
+    # Imports make many objects and next to no garbage. Looking for some takes seconds by default.
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -19,8 +35,33 @@ def no_default_config(tmp_path_factory):
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    support.IN_PROCESS = not any(map(item.get_closest_marker, ("slow", "installed")))
+
+
+@pytest.fixture(scope="session")
+def memory():
+    """A directory where a sync costs nothing. None if there is no roomy one, as in most containers."""
+    is_fit = os.access(MEMORY, os.W_OK) and not os.statvfs(MEMORY).f_flag & os.ST_NOEXEC
+    return MEMORY if is_fit and shutil.disk_usage(MEMORY).free > 2e9 else None
+
+
 @pytest.fixture
-def watch():
+def tmp_path(request, memory):
+    """In memory, and deleted after the test. A test marked `slow` or `disk` gets pytest's own."""
+    needs_disk = any(map(request.node.get_closest_marker, ("slow", "disk")))
+    if needs_disk or not memory:
+        yield request.getfixturevalue("tmp_path")
+        return
+    with tempfile.TemporaryDirectory(prefix="ckptd-", dir=memory, ignore_cleanup_errors=True) as parent:
+        # A run's home may lie beside it.
+        (path := Path(parent, "case")).mkdir()
+        yield path
+
+
+@pytest.fixture
+def watch(tmp_path):
     """Starts daemons, and sees that none outlives the test or prints a traceback."""
     daemons = []
 

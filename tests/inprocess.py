@@ -1,8 +1,18 @@
-"""The real daemon's passes in the test's own process, with jobs done in line."""
+"""The real commands and the real daemon's passes in the test's own process, with jobs done in line."""
 
+import io
 import os
+import signal
+import warnings
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from subprocess import CompletedProcess
+from unittest.mock import patch
 
+import pytest
+import structlog
+
+from ckptd import cli
 from ckptd.config.setup import Setup, policy_flags
 from ckptd.daemon.events import Events
 from ckptd.daemon.lanes import LANES
@@ -17,8 +27,8 @@ class InLine:
     timeout = 0.0
     durable = False
 
-    def __init__(self, before_job):
-        self.wake = None
+    def __init__(self, before_job=lambda job: None, wake=None):
+        self.wake = wake
         self.jobs = []
         self._before_job = before_job
 
@@ -33,6 +43,12 @@ class InLine:
         return worker.perform(order)
 
     def cancel(self, order):
+        pass
+
+    def rest(self):
+        pass
+
+    def close(self):
         pass
 
 
@@ -98,3 +114,41 @@ def reconcile(root, config=None, *, before_job=lambda job: None, may_fail=False,
     passes.jobs = executor.jobs
     assert may_fail or not passes.failed, passes.events
     return passes
+
+
+@contextmanager
+def _process_restored(directory):
+    """A command takes the process for its own. This undoes what it sets."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
+    log = structlog.get_config()
+    try:
+        with (
+            chdir(directory),
+            patch.dict(os.environ),
+            patch("gc.freeze"),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    finally:
+        structlog.configure(**log)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _stream(errors):
+    return io.TextIOWrapper(io.BytesIO(), "utf-8", errors, write_through=True)
+
+
+def command(arguments, cwd="."):
+    """`ckptd` with these arguments. The result is like that of `subprocess.run`."""
+    output, errors = _stream("replace"), _stream("backslashreplace")
+    with (
+        _process_restored(cwd),
+        redirect_stdout(output),
+        redirect_stderr(errors),
+        patch("ckptd.daemon.lanes.LocalExecutor", lambda workers, wake: InLine(wake=wake)),
+        pytest.raises(SystemExit) as ended,
+    ):
+        cli.ckptd(arguments, prog_name="ckptd")
+    said = (each.buffer.getvalue().decode() for each in (output, errors))
+    return CompletedProcess(arguments, ended.value.code or 0, *said)

@@ -13,6 +13,8 @@ from pathlib import Path
 CKPTD = str(Path(sys.executable).with_name("ckptd"))
 # A minute ago: long settled, and recent enough for every rule that counts time.
 SETTLED = time.time() - 60
+# `conftest.py` sets this for each test, by its marks.
+IN_PROCESS = True
 
 
 def save(path, value, *, at=None, size=4, fresh=False, **extra):
@@ -88,8 +90,18 @@ def manifest_of(output):
 
 
 def ckptd(*arguments, status=0, **options):
-    """Run the installed command, and check its exit status."""
-    done = subprocess.run([CKPTD, *map(str, arguments)], capture_output=True, text=True, **options)
+    """Run a command, and check its exit status.
+
+    It runs in this process, with its jobs done in line. It is the installed command, with real workers, in a
+    test marked `slow` or `installed`, and with any option of `subprocess.run` but `cwd`.
+    """
+    arguments = list(map(str, arguments))
+    if IN_PROCESS and options.keys() <= {"cwd"}:
+        from tests.inprocess import command
+
+        done = command(arguments, **options)
+    else:
+        done = subprocess.run([CKPTD, *arguments], capture_output=True, text=True, **options)
     assert "Traceback" not in done.stderr, done.stderr
     assert status is None or done.returncode == status, done.stdout + done.stderr
     return done

@@ -59,6 +59,7 @@ def is_cached(path, offset):
 
 
 @pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="this Python cannot ask what is cached")
+@pytest.mark.disk
 def test_the_page_cache_holds_afterwards_the_inputs_that_it_held_before(tmp_path):
     cold, warm = large_inputs(tmp_path)
     with cold.open("rb") as file:

@@ -9,6 +9,8 @@ from ckptd.averaging import average, check
 from ckptd.system.page_cache import is_cached
 from tests.averaging.saving import SAVERS, load, save_all
 
+pytestmark = pytest.mark.disk
+
 MB = 1 << 20
 SIZE = 96 * MB
 

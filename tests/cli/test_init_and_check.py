@@ -66,6 +66,7 @@ def test_a_ckptd_toml_that_is_named_is_held_to_its_own_rules(way):
 
 
 @pytest.mark.parametrize(("which", "key"), [([], "watch"), (["local"], "keep")])
+@pytest.mark.installed
 def test_the_schema_describes_the_keys(which, key):
     schema = json.loads(ckptd("check", "--schema", *which).stdout)
     assert key in schema["properties"]
