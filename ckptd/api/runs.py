@@ -1,7 +1,6 @@
 """Finds and surveys runs for a command. It writes nothing, and works beside a daemon."""
 
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -25,6 +24,7 @@ from ckptd.survey.room import claims_of, pressures_of
 from ckptd.survey.succession import conflict, recorded_policy, succession
 from ckptd.survey.survey import Survey
 from ckptd.survey.surveyor import Surveyor, foreign
+from ckptd.system import clock
 from ckptd.system.mounts import Mounts
 
 PathLike = str | os.PathLike[str]
@@ -232,7 +232,7 @@ def survey_all(
             }
             if not settling or not waits_left:
                 break
-            time.sleep(max(settling.values()))
+            clock.wait(max(settling.values()))
             looks = {path: looks[path] for path in settling}
         warnings += (f"{path} was not looked into: {why}" for path, why in unread.items())
         failed |= root.below in unread or bool(unread and not found)

@@ -42,6 +42,7 @@ from ckptd.survey import sweeps
 from ckptd.survey.succession import Succession
 from ckptd.survey.survey import Survey, takes_away
 from ckptd.survey.surveyor import Surveyor, foreign
+from ckptd.system import clock
 from ckptd.system.room import room_of
 
 _SECOND_TRY_AFTER = 0.1
@@ -220,16 +221,16 @@ class RunController:
             return []
         plan = survey.plan
         self.log.plan(survey, dry_run=self._dry_run, explained_before=self._explained_before)
-        self.next_pass.within(None if plan.wake_at is None else plan.wake_at - time.time())
+        self.next_pass.within(None if plan.wake_at is None else plan.wake_at - clock.now())
         if not self.lease.acting or survey.run.doubt:
             return []
         announced, stalls_at = self.log.milestones(survey, stalled_after)
-        self.next_pass.within(None if stalls_at is None else stalls_at - time.time())
+        self.next_pass.within(None if stalls_at is None else stalls_at - clock.now())
         self.next_pass.within(RETRY_AFTER if plan.short_of_room and plan.live else None)
         retried = {job.label for job in (*plan.jobs, *survey.context.in_flight)}
         for label, failure in plan.failures.items():
             if failure.transient and label not in retried:
-                self.next_pass.within(max(0.05, failure.retry_at - time.time()), unfinished=True)
+                self.next_pass.within(max(0.05, failure.retry_at - clock.now()), unfinished=True)
         going = {each.checkpoint.name for each in plan.decisions if each.remove or each.slim}
         unsettled = any(each.checkpoint.state is State.CHANGING for each in plan.decisions)
         outstanding = plan.removals or unsettled or plan.jobs or survey.context.in_flight
@@ -330,7 +331,7 @@ class RunController:
                 "job interrupted" if failure.transient else "job failed",
                 job=job.label,
                 reason=outcome.error,
-                retry_in=round(failure.retry_at - time.time(), 1),
+                retry_in=round(failure.retry_at - clock.now(), 1),
             )
         self.facts.update(failures=failures)
 

@@ -1,6 +1,5 @@
 """Turns a run's plans into events, saying each thing once."""
 
-import time
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from ckptd.model.text import duration_text, listed
 from ckptd.policy.describe import describe
 from ckptd.policy.space import gap_between
 from ckptd.survey.survey import Survey
+from ckptd.system import clock
 
 MIN_STALL = 600.0
 _STALL_GAPS = 3
@@ -173,11 +173,11 @@ class RunLog:
             if not earlier:
                 return announced, None
             stalled_after = max(MIN_STALL, _STALL_GAPS * gap_between(earlier[0], newest))
-        if time.time() < newest.time + stalled_after:
+        if clock.now() < newest.time + stalled_after:
             return announced | {"saving": "yes"}, newest.time + stalled_after
         # A run that had stopped before ckptd first saw it is not news.
         if announced.pop("saving", None):
             self.say(
-                "warning", "stalled", **self.about(newest), idle_seconds=round(time.time() - newest.time)
+                "warning", "stalled", **self.about(newest), idle_seconds=round(clock.now() - newest.time)
             )
         return announced, None

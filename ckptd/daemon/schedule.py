@@ -3,8 +3,9 @@
 import heapq
 import math
 import random
-import time
 from pathlib import Path
+
+from ckptd.system import clock
 
 # Behind events, the timer only catches what they missed. An overflow of their queue rescans at once.
 BEHIND_EVENTS = 1800.0
@@ -36,7 +37,7 @@ class Schedule:
         self._order: list[tuple[float, Path]] = []
 
     def after(self, run: Path, seconds: float) -> None:
-        if (due := time.monotonic() + seconds) < self._due.get(run, math.inf):
+        if (due := clock.monotonic() + seconds) < self._due.get(run, math.inf):
             self._due[run] = due
             heapq.heappush(self._order, (due, run))
         if len(self._order) > 2 * len(self._due):
@@ -46,20 +47,20 @@ class Schedule:
     def changed(self, run: Path, *, only_written: bool) -> None:
         ended, took = self._last.get(run, (-math.inf, 0.0))
         rest = max(_BETWEEN_LOG_PASSES, 9 * took) if only_written else 0.0
-        self.after(run, max(_GATHER, ended + rest - time.monotonic()))
+        self.after(run, max(_GATHER, ended + rest - clock.monotonic()))
 
     def passed(self, run: Path, took: float) -> None:
-        self._last[run] = time.monotonic(), took
+        self._last[run] = clock.monotonic(), took
 
     def forget(self, run: Path) -> None:
         self._due.pop(run, None)
         self._last.pop(run, None)
 
     def is_due(self, run: Path) -> bool:
-        return self._due.get(run, math.inf) <= time.monotonic()
+        return self._due.get(run, math.inf) <= clock.monotonic()
 
     def take_due(self) -> list[Path]:
-        now, due = time.monotonic(), []
+        now, due = clock.monotonic(), []
         while self._next() <= now:
             due.append(heapq.heappop(self._order)[1])
             del self._due[due[-1]]
@@ -71,4 +72,4 @@ class Schedule:
         return self._order[0][0] if self._order else math.inf
 
     def seconds_to_next(self) -> float:
-        return self._next() - time.monotonic()
+        return self._next() - clock.monotonic()

@@ -1,6 +1,5 @@
 """What the daemon does about one run's uploads beside queueing them: it cancels them, and waits for them."""
 
-import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -13,12 +12,13 @@ from ckptd.model.jobs import AnyJob, Outcome, Upload
 from ckptd.model.text import counted, duration_text, size_text
 from ckptd.store.state import StoredFacts
 from ckptd.survey.survey import Survey
+from ckptd.system import clock
 
 
 class Uploads:
     def __init__(self, facts: StoredFacts, queue: Queue, log: RunLog, next_pass: NextPass) -> None:
         self._facts, self._queue, self._log, self._next_pass = facts, queue, log, next_pass
-        self._since = time.monotonic()
+        self._since = clock.monotonic()
         self._is_refused = False
         # For `--once`: whether it still waits for the mirror, and whether it has given up on it.
         self.is_awaited = self.fell_short = False
@@ -60,7 +60,7 @@ class Uploads:
             return list(jobs)
         running = self._running(survey)
         others: list[AnyJob] = [job for job in jobs if not isinstance(job, Upload)]
-        left = self._since + mirror.timeout - time.monotonic()
+        left = self._since + mirror.timeout - clock.monotonic()
         if left > 0 and not self._is_refused:
             self.is_awaited = bool(plan.waiting and plan.error)
             self.fell_short = bool(plan.waiting)

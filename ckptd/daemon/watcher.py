@@ -23,6 +23,7 @@ from ckptd.store.evaluations import EVALUATIONS
 from ckptd.store.pins import PINS
 from ckptd.store.verified import VERIFIED
 from ckptd.survey.survey import Survey
+from ckptd.system import clock
 from ckptd.system.mounts import Mounts
 
 # The root itself is looked at this often, since its deletion or an unmount may send no event.
@@ -96,7 +97,7 @@ class Watcher(threading.Thread):
                 shared.events.trace(error)
                 if shared.once:
                     break
-                self._wake.wait(RETRY_AFTER)
+                clock.wait(RETRY_AFTER, self._wake)
             if not self.scanned:
                 shared.events.emit("debug", "scanned", root=str(self.path), runs=len(reconciler.controllers))
             self.scanned = True
@@ -105,7 +106,7 @@ class Watcher(threading.Thread):
             next_in = reconciler.schedule.seconds_to_next()
             if shared.once and not (busy or reconciler.unfinished or next_in <= 0):
                 break
-            self._wake.wait(max(0.0, min(_TICK_WITH_JOBS if busy else TICK, next_in)))
+            clock.wait(max(0.0, min(_TICK_WITH_JOBS if busy else TICK, next_in)), self._wake)
         self.failed |= (
             reconciler.failed or self._missing or any(where == self.path for where, _ in self._troubles)
         )
@@ -148,11 +149,11 @@ class Watcher(threading.Thread):
             self._look_at_home()
             if self._observer.blind:
                 self._poll(self._observer.blind, "warning")
-        if time.monotonic() >= self._walk_at:
+        if clock.monotonic() >= self._walk_at:
             started = time.monotonic()
             self._walk(self.path)
             polling = max(_WALK_AT_MOST_EVERY, (time.monotonic() - started) / _WALK_SHARE)
-            self._walk_at = time.monotonic() + jittered(polling if reconciler.polling else BEHIND_EVENTS)
+            self._walk_at = clock.monotonic() + jittered(polling if reconciler.polling else BEHIND_EVENTS)
         reconciler.reconcile()
 
     def _root_is_there(self) -> bool:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from ckptd.model.run import File
+from ckptd.system import clock
 
 SETTLE_LOCAL = 1.5
 SETTLE_REMOTE = 5.0
@@ -23,7 +24,7 @@ class Settling:
         self._period = default if settle_for is None else settle_for
         self._old_enough = max(self._period, _SURELY_OLD) if remote else self._period
         self._remote = remote
-        self._now, self._ticks = time.time(), time.monotonic()
+        self._now, self._ticks = time.time(), clock.monotonic()
         self._before, self._seen = self._seen, {}
         # Seconds until the first of the unsettled saves may settle.
         self.wait: float | None = None

@@ -12,6 +12,7 @@ from ckptd.model.run import Run
 from ckptd.model.sweep import Verdict
 from ckptd.policy.limits import Demand
 from ckptd.policy.planner import plan
+from ckptd.system import clock
 from ckptd.system.room import Room
 
 
@@ -60,12 +61,12 @@ class Survey:
             last.policy is self.policy
             and calls_for_nothing(was)
             and not last.demand.context.in_flight
-            and (was.wake_at is None or time.time() < was.wake_at)
+            and (was.wake_at is None or clock.now() < was.wake_at)
             and last._basis == self._basis
         )
 
     def _plan(self) -> Plan:
-        return plan(self.run, self.context, self.policy, time.time())
+        return plan(self.run, self.context, self.policy, clock.now())
 
     def judge(self, verdict: Verdict | None) -> None:
         """Call it before `press`, since what a sweep removes need not be evicted elsewhere."""
