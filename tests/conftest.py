@@ -5,11 +5,13 @@ import signal
 import subprocess
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import Phase, settings
 
 from tests import support
+from tests.inprocess import Clock
 from tests.support import Daemon
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,6 +25,8 @@ MEMORY = "/dev/shm"
 def pytest_configure():
     # Imports make many objects and next to no garbage. Looking for some takes seconds by default.
     gc.set_threshold(50_000)
+    # By default torch's idle threads spin, on the core that another test needs.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_collection_finish():
@@ -38,6 +42,17 @@ def no_default_config(tmp_path_factory):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     support.IN_PROCESS = not any(map(item.get_closest_marker, ("slow", "installed")))
+
+
+@pytest.fixture(autouse=True)
+def clock():
+    """The timers' clock in this process. A test that starts the installed command has the real one."""
+    if not support.IN_PROCESS:
+        yield None
+        return
+    moved = Clock()
+    with patch.multiple("ckptd.system.clock", now=moved.now, monotonic=moved.monotonic, wait=moved.wait):
+        yield moved
 
 
 @pytest.fixture(scope="session")

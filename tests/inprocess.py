@@ -3,6 +3,8 @@
 import io
 import os
 import signal
+import threading
+import time
 import warnings
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -20,6 +22,30 @@ from ckptd.daemon.queue import Queue
 from ckptd.daemon.reconciler import Shared
 from ckptd.daemon.watcher import Watcher
 from ckptd.jobs import worker
+
+
+class Clock:
+    """Stands in for `ckptd.system.clock`. It runs as the real one does, but jumps over each wait."""
+
+    def __init__(self):
+        self._ahead = 0.0
+
+    def advance(self, seconds):
+        self._ahead += seconds
+
+    def now(self):
+        return time.time() + self._ahead
+
+    def monotonic(self):
+        return time.monotonic() + self._ahead
+
+    def wait(self, seconds, until=None):
+        until = until or threading.Event()
+        # One of several watches may be waiting for another's work, which takes real time.
+        if sum(isinstance(each, Watcher) for each in threading.enumerate()) > 1:
+            until.wait(seconds)
+        elif not until.is_set():
+            self.advance(seconds)
 
 
 class InLine:
