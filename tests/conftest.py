@@ -37,6 +37,7 @@ def pytest_collection_finish():
 def no_default_config(tmp_path_factory):
     """The config of whoever runs the tests must not reach them."""
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -65,7 +65,8 @@ def make_run(run, steps, losses=None, **options):
 
 
 def beside(run):
-    return Path(run).with_name(f"{Path(run).name}.ckptd")
+    name = Path(run).name
+    return Path(run).with_name(f"{'.' * name[-1].isdigit()}{name}.ckptd")
 
 
 def home_of(run):

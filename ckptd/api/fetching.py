@@ -15,7 +15,7 @@ from ckptd.config.location import local_path
 from ckptd.config.remote import location_of
 from ckptd.model.copies import Copy, Lineage, copied_path
 from ckptd.model.errors import CkptdError, CkptdWarning, DamagedError, UsageError
-from ckptd.model.layout import STATE, home_beside
+from ckptd.model.layout import STATE
 from ckptd.model.metric import Metric
 from ckptd.model.scores import StoredScores
 from ckptd.model.sighting import Sighting
@@ -26,7 +26,7 @@ from ckptd.remote.catalogue import Catalogue, catalogue_of, runs_below
 from ckptd.remote.manifest import CopyManifest
 from ckptd.remote.protocol import Store
 from ckptd.remote.stores import open_store
-from ckptd.store import fetching, homes, locks, pins, state
+from ckptd.store import change_times, fetching, homes, locks, pins, placeholders, state
 from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
 
@@ -235,7 +235,8 @@ def _bring(
 
 def _opened(run: Path, is_beside: bool) -> RunDirectory:
     """It gets the kind of home that the mirrored run had, since its trainer may mind new entries."""
-    wanted = home_beside(run) if is_beside and not homes.why_no_sibling(run) else run
+    # A download is renamed into the run, so its home cannot lie apart.
+    wanted = homes.proposed(run, beside=is_beside, allows_hidden_entry=lambda: True)
     return RunDirectory(run, homes.make(run, wanted))
 
 
@@ -256,6 +257,8 @@ def bring(
     when_staged: Callable[[], None] = lambda: None,
 ) -> None:
     """None of the copies appears in the target until all have been downloaded and checked."""
+    members = [member for each in manifests for member in each.members]
+    placeholders.delete(target, members)
     missing = [download.missing_from(target, each) for each in manifests]
     report = _counter(sum(file.size for files in missing for file in files), progress)
     # What an interrupted fetch of an older step has left would only take up room.
@@ -268,3 +271,4 @@ def bring(
         when_staged()
         for manifest, staged in reversed(list(zip(manifests, places, strict=True))):
             download.publish(manifest, staged, target)
+    change_times.renew_newest(target, members)

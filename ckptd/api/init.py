@@ -89,7 +89,10 @@ def write(drafted: Draft) -> None:
     run = Path(os.path.realpath(drafted.directory))
     if drafted.file.parent != drafted.directory:
         if problem := homes.why_no_sibling(run):
-            raise CkptdError(f"{homes.cannot_be_beside(run, problem)}. `ckptd init --print` gives the text")
+            raise CkptdError(
+                f"{run} can have no {LOCAL_CONFIG} beside it, since {problem}, and its trainer may "
+                "mind one in it: `ckptd init --print` gives the text for a directory above"
+            )
         with RunDirectory(run, home_beside(run)) as directory:
             homes.hide_from_git(directory)
     try:

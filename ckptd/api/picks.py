@@ -13,6 +13,7 @@ from ckptd.averaging import QUICK_BYTES
 from ckptd.jobs.verify import check
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.health import Health
+from ckptd.model.layout import AVERAGE_PREFIX
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.text import listed
@@ -50,7 +51,7 @@ def _average(survey: Survey, name: str, series: str | None, missing_ok: bool) ->
     if series is not None and not labels:
         labels = [series]
     stems, suffixes = (
-        {name, *(f"{label}.{name}" for label in labels)},
+        {name, *(f"{label}.{name}" for label in (*labels, AVERAGE_PREFIX))},
         {each.suffix for each in survey.run.series},
     )
     matches = [

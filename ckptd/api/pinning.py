@@ -1,13 +1,14 @@
 """`ckptd pin` and `ckptd unpin`."""
 
 import os
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
 from ckptd.api import trashes
 from ckptd.api.runs import PathLike, homes_around, located, run_or_checkpoint
 from ckptd.api.saves import numbered_at, save_at, with_home
-from ckptd.model.errors import NO_ROOM, CkptdError, UsageError
+from ckptd.model.errors import NO_ROOM, CkptdError, CkptdWarning, UsageError
 from ckptd.model.layout import PINNED_COPIES
 from ckptd.model.run import Checkpoint, State
 from ckptd.model.text import size_text
@@ -42,6 +43,9 @@ def pin(checkpoint: PathLike, config: PathLike | None = None) -> tuple[Path, str
                     f"{checkpoint} has just been removed: `ckptd trash restore` brings it back, pinned"
                 )
             is_new = pins.add(directory, record.name)
+            if not pins.mark_run(directory, pins.read(directory)):
+                text = f"this pin is stored in {directory.home_path}: take that along if you move the run"
+                warnings.warn(text, CkptdWarning, stacklevel=2)
         copy = pin_copies.copy_of(directory, record)
         done = "pinned" if is_new or copy is None else "already pinned"
         copied = pin_copies.path_of(copy) if copy else _copy(directory, survey, record)

@@ -21,6 +21,7 @@ from ckptd.remote.stores import open_store
 from ckptd.remote.transfer import hash_of
 from ckptd.store import journal, locks, pins, state
 from ckptd.store.directory import Directory
+from ckptd.store.placeholders import is_placeholder
 from ckptd.store.run_directory import RunDirectory
 
 
@@ -53,20 +54,21 @@ def with_copies(run: RunDirectory, path: Path) -> list[Copied]:
         line = removals.get(name) or JournalEntry(time=0.0, event="remove", name=name)
         copies = [(mirror.location, copy.path)] if mirror and copy else []
         if line.archived_to:
-            copies.append(_in_archive(line))
-        if copies and run.status(copied_path(name)) is None:
+            copies.append(split_copy(line.archived_to, line.name))
+        if copies and (run.status(copied_path(name)) is None or is_placeholder(run, copied_path(name))):
             found.append(Copied(line, copies))
     return found
 
 
-def _in_archive(line: JournalEntry) -> tuple[str, str]:
-    prefix = line.archived_to.removesuffix(f"/{copied_path(line.name)}")
+def split_copy(copy: str, name: str) -> tuple[str, str]:
+    """The prefix of a checkpoint's copy, and its path below that."""
+    prefix = copy.removesuffix(f"/{copied_path(name)}")
     above, _, last = prefix.rpartition("/")
     prefix = above if last.startswith("copy-") and len(last) == len("copy-") + 12 else prefix
-    return prefix, line.archived_to.removeprefix(f"{prefix}/")
+    return prefix, copy.removeprefix(f"{prefix}/")
 
 
-def _manifest_of(store: Store, path: str, line: JournalEntry) -> CopyManifest:
+def manifest_of(store: Store, path: str, line: JournalEntry) -> CopyManifest:
     if found := [each for each in catalogue_of(store).manifests if each.copy.path == path]:
         return max(found, key=lambda each: each.copy.created)
     if line.archived_to == below(store.location, path) and not is_url(store.location):
@@ -85,7 +87,7 @@ def _manifest_of(store: Store, path: str, line: JournalEntry) -> CopyManifest:
 
 def _restore(run: RunDirectory, line: JournalEntry, location: str, path: str) -> None:
     store = open_store(location)
-    manifest = _manifest_of(store, path, line)
+    manifest = manifest_of(store, path, line)
 
     def pin() -> None:
         # Before it appears, so that a daemon never sees it unprotected.

@@ -143,7 +143,7 @@ class _Look:
                 surveyor.root = owner.root_of(surveyor.path)
                 surveyor.relative = Path(owner.relative)
             elif _has_settings(policy):
-                doubt = doubt or foreign(directory, root.watch) or surveyor.why_no_home()
+                doubt = doubt or foreign(directory, root.watch)
             if self._by:
                 policy = policy.also_wanting(Metric.parse(self._by))
             stricter, owed = False, owner.owed_archive if owner else ""
@@ -204,7 +204,7 @@ def survey_all(
     by_root, failed, mounts = {}, False, Mounts()
     references_of = cache(References) if for_removal and deep else None
     for root in setup.roots():
-        root.obeys_outer_files = for_removal and deep
+        root.obeys_outer_excludes = for_removal and deep
         unread: dict[Path, str] = {}
         paths = find_runs(
             root.path,

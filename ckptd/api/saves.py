@@ -10,13 +10,13 @@ from ckptd.api.runs import PathLike, survey_all
 from ckptd.config.setup import Setup
 from ckptd.discovery.siblings import paired_directories
 from ckptd.formats import Inspection
-from ckptd.model.layout import AVERAGED, STATE, home_beside, run_named_by
+from ckptd.model.layout import AVERAGED, STATE, run_named_by
 from ckptd.model.run import Checkpoint, Run, State, stamp_of
 from ckptd.store import access, homes
 from ckptd.store.directory import Directory
 from ckptd.store.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
-from ckptd.survey.surveyor import wants_home_beside
+from ckptd.survey.surveyor import home_for
 
 # A joined run is this far above a file inside one of its checkpoints: version_0/checkpoints/step-10/file.
 _LEVELS = 4
@@ -105,8 +105,8 @@ def save_at(path: Path, config: PathLike | None) -> tuple[Survey, Checkpoint] | 
 def with_home(survey: Survey) -> Iterator[RunDirectory]:
     """Open a run in order to change its state. It gets a home, closed to those who cannot read its saves."""
     run, home = survey.run.path, survey.run.home
-    if home == run and wants_home_beside(survey.run, survey.policy):
-        home = home_beside(run)
+    if home == run:
+        home = home_for(survey.run, survey.policy)
     with RunDirectory(run, homes.make(run, home)) as directory:
         files = (survey.run.locate(file.path) for each in survey.run.checkpoints for file in each.files)
         access.restrict(directory, files, ())

@@ -1,6 +1,7 @@
 """`ckptd verify`: reads checkpoints and copies again, and says which are damaged. These fields are public."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -17,6 +18,7 @@ from ckptd.model.copies import copied_path, is_url
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.health import Health, after
 from ckptd.model.run import Checkpoint, State
+from ckptd.model.stored import health_of
 from ckptd.policy.good_copies import good_copy
 from ckptd.remote import catalogue
 from ckptd.remote.manifest import MANIFESTS
@@ -35,6 +37,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     good_copy: str | None = None
     # An earlier checksum or a mirror's hashes were compared, beside any checksums of its own.
     compared: bool = False
+    # It was damaged, and `good_copy` has taken its place.
+    repaired: bool = False
 
 
 class Verification(Struct, kw_only=True):
@@ -45,7 +49,11 @@ class Verification(Struct, kw_only=True):
 
 
 def verify(
-    locations: Sequence[str], config: PathLike | None, progress: Callable[[int, int], None] | None
+    locations: Sequence[str],
+    config: PathLike | None,
+    progress: Callable[[int, int], None] | None,
+    *,
+    repair: bool = False,
 ) -> Verification:
     """`progress` gets the bytes that were read and their total, for one run at a time."""
     result = Verification()
@@ -61,10 +69,34 @@ def verify(
         for survey, checkpoints in (
             () if is_remote else _local(Path(os.path.realpath(location)), config, result)
         ):
+            start = len(result.checked)
             _verify_run(survey, checkpoints, result, progress)
+            for place in range(start, len(result.checked)) if repair else ():
+                result.checked[place] = _repaired(survey, result.checked[place], config, result)
         if len(result.checked) + len(result.errors) == before:
             result.errors.append(f"no checkpoints were found in {given}")
     return result
+
+
+def _repaired(survey: Survey, verdict: Verdict, config: PathLike | None, result: Verification) -> Verdict:
+    if not (verdict.damage and verdict.good_copy):
+        return verdict
+    from ckptd.api.repair import repair
+
+    damaged = next(
+        each for each in saves.saves_of(survey.run) if str(survey.run.locate(each.path)) == verdict.path
+    )
+    try:
+        repair(survey, damaged, verdict.good_copy)
+    except (CkptdError, OSError) as error:
+        result.errors.append(f"{verdict.path} was not repaired: {explained(error)}")
+        return verdict
+    again = verify([verdict.path], config, None)
+    result.errors += again.errors
+    return next(
+        (replace(each, good_copy=verdict.good_copy, repaired=not each.damage) for each in again.checked),
+        verdict,
+    )
 
 
 def _is_in_mirror(location: str) -> bool:
@@ -106,7 +138,9 @@ def _verify_run(
             progress(done, sum(each.size for each in checkpoints))
         done += checkpoint.size
         path, key = run.locate(checkpoint.path), verified.key_of(checkpoint)
-        earlier = survey.context.verified.get(key) or survey.context.facts.health.get(checkpoint.stamp)
+        earlier = survey.context.verified.get(key) or health_of(
+            survey.context.facts, checkpoint.name, checkpoint.stamp
+        )
         try:
             health = _reread(survey, checkpoint, earlier)
             differing = mirror.differing(checkpoint) if checkpoint.state is State.COMPLETE else None
@@ -139,7 +173,8 @@ def _reread(survey: Survey, checkpoint: Checkpoint, earlier: Health | None) -> H
     if checkpoint.state is not State.COMPLETE:
         return Health(damage=f"it is {checkpoint.state}: {checkpoint.problem}".removesuffix(": "))
     health = after(earlier, check(survey.run.locate, checkpoint, survey.policy.weights_key, full=True))
-    return replace(health, damage=health.damage or health.optimizer_damage)
+    damage = health.damage or health.optimizer_damage
+    return replace(health, damage=damage, checked_at=time.time(), ctime_ns=checkpoint.ctime_ns)
 
 
 def _is_unchanged(survey: Survey, checkpoint: Checkpoint) -> bool:

@@ -12,8 +12,11 @@ from ckptd.cli.output import complain, note, print_json, progress_bar, verbosity
 @click.command()
 @click.argument("locations", nargs=-1, required=True, type=click.Path(), metavar="PATH|URL...")
 @options.config
+@click.option(
+    "--repair", is_flag=True, help="Put a good copy in the place of each damaged checkpoint that has one."
+)
 @options.as_json
-def verify(locations: tuple[str, ...], config: Path | None, as_json: bool) -> None:
+def verify(locations: tuple[str, ...], config: Path | None, repair: bool, as_json: bool) -> None:
     """Read checkpoints again, and name those that are damaged.
 
     Give a root, a run or one checkpoint, or the same in a mirror or an archive. It exits with 1 if any is
@@ -23,15 +26,21 @@ def verify(locations: tuple[str, ...], config: Path | None, as_json: bool) -> No
     from ckptd.model.text import counted, printable
 
     with progress_bar("Verifying") as progress:
-        result = verification.verify(locations, config, progress)
+        result = verification.verify(locations, config, progress, repair=repair)
     damaged = [each for each in result.checked if each.damage]
     if as_json:
         print_json(result)
     else:
         for each in result.checked:
             if each.damage:
-                copy = f". Its good copy is {each.good_copy}" if each.good_copy else ""
+                copy = (
+                    f". Its good copy is {each.good_copy}: --repair puts that in its place"
+                    if each.good_copy
+                    else ""
+                )
                 click.echo(printable(f"damaged: {each.path}: {each.damage}{copy}"))
+            elif each.repaired:
+                click.echo(printable(f"repaired: {each.path}, from {each.good_copy}"))
             elif verbosity() > 0:
                 click.echo(printable(f"sound: {each.path}"))
         for warning in result.warnings:

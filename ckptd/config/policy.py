@@ -139,8 +139,10 @@ class Policy(Table):
 
     verify: Annotated[Literal["structure", "weights", "full"], AnyCase] = "weights"
     """What is read of a checkpoint before it may push out an older one."""
-    hold: bool = False
-    """Keep hard links to pins and averages' inputs, so that they outlive the trainer's own rotation."""
+    hold: bool | None = None
+    """Hard-link what a rule or an average keeps, so that it outlives rotation. By default in live runs."""
+    rotates: bool | None = None
+    """Whether the trainer deletes its old checkpoints, and must find them. By default ckptd finds out."""
     home: Annotated[Literal["inside", "beside"] | None, AnyCase] = None
     """Where a new run's `.ckptd/` and `averaged/` go: into the run, or into its sibling `<name>.ckptd/`."""
     output_dir: OutputDirectory = AVERAGED

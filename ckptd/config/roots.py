@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from ckptd.config.excludes import with_layer
 from ckptd.config.policy import Policy, Watch
 from ckptd.config.validate import read_toml, validate
-from ckptd.model.errors import SettingsError, UsageError
+from ckptd.model.errors import SettingsError, UsageError, explained
 from ckptd.model.layout import LOCAL_CONFIG, home_beside, may_serve, run_named_by
 from ckptd.model.stored import Limits
 
@@ -43,8 +44,8 @@ class Root:
         self.label = label
         # Other watched directories inside this one. Their runs are theirs.
         self.nested: tuple[Path, ...] = ()
-        # Whether the `exclude` of a `ckptd.toml` above the root holds. Nothing else in such a file does.
-        self.obeys_outer_files = True
+        # Whether the `exclude` of a `ckptd.toml` above the root holds.
+        self.obeys_outer_excludes = True
         # The user and the config file that the watch comes from.
         self.config = ""
         self._flags = flags
@@ -95,11 +96,18 @@ class Root:
         if time.monotonic() - self._recent_since > _FRESH_FOR:
             self.forget()
         if (found := self._recent.get(directory)) is None:
-            levels = 1 if self.obeys_outer_files else len(self.path.parts)
-            above = self._nearest(directory.parent) if len(directory.parts) > levels else self._base
-            found = self._local(directory, above)
+            above = self._nearest(directory.parent) if directory.name else self._base
+            is_asked = self.obeys_outer_excludes or self._is_owners(directory)
+            found = self._local(directory, above) if is_asked else above
             self._recent[directory] = found
         return found
+
+    def _is_owners(self, path: Path) -> bool:
+        """Whether a path is below the root, or above it with only the root's owner's directories between."""
+        way = [each for each in (self.path, *self.path.parents) if each.is_relative_to(path)]
+        with suppress(OSError):
+            return len({os.stat(each).st_uid for each in way}) <= 1
+        return False
 
     def _local(self, directory: Path, above: InForce) -> InForce:
         file, beside = directory / LOCAL_CONFIG, home_beside(directory) / LOCAL_CONFIG
@@ -125,8 +133,8 @@ class Root:
         if file not in self._files or self._files[file][0] != version:
             try:
                 found = self._with_file(file, above)
-            except UsageError as error:
-                found = InForce(above.policy, file, str(error))
+            except (UsageError, OSError) as error:
+                found = InForce(above.policy, file, explained(error))
             self._files[file] = version, found
         found = self._files[file][1]
         return found._replace(problem=above.problem) if above.problem else found
@@ -134,14 +142,18 @@ class Root:
     def _with_file(self, file: Path, above: InForce) -> InForce:
         """The file's keys replace those of the files above it, but its `exclude` adds to theirs."""
         levels_up = len(self.path.parts) - len(run_named_by(file.parent).parts)
-        if levels_up > 0:
-            globs = validate(Policy, {"exclude": read_toml(file).get("exclude", ())}, file).exclude
-            if not globs:
-                return InForce(above.policy)
-            table = {}
-        else:
-            table = self._read_local(file)
-            globs = table.pop("exclude", ())
+        raw = read_toml(file)
+        # Of another user's file only `exclude` holds, which can remove nothing.
+        is_obeyed = levels_up <= 0 or (
+            self._is_owners(run_named_by(file.parent))
+            and os.stat(file).st_uid == os.stat(self.path).st_uid
+            and "watch" not in raw
+        )
+        table = self._read_local(file, raw if is_obeyed else {"exclude": raw.get("exclude", ())})
+        globs = table.pop("exclude", ())
+        globs = globs if levels_up <= 0 or self.obeys_outer_excludes else ()
+        if not (is_obeyed or globs):
+            return above
         limits = self.policy.limits
         if limits.budget:
             evict_only = with_layer(above.policy.limits.evict_only, globs, max(0, levels_up))
@@ -156,10 +168,9 @@ class Root:
         if limits.budget:
             local_metrics = not set(policy.wanted_metrics) <= set(self.policy.wanted_metrics)
             limits = replace(limits, local_averages="average" in table, local_metrics=local_metrics)
-        return InForce(policy.under(limits), None if levels_up > 0 else file)
+        return InForce(policy.under(limits), file if is_obeyed else None)
 
-    def _read_local(self, file: Path) -> dict[str, Any]:
-        raw = read_toml(file)
+    def _read_local(self, file: Path, raw: dict[str, Any]) -> dict[str, Any]:
         if "watch" in raw:
             raise UsageError(f"{file}: a {LOCAL_CONFIG} takes [keep], not [watch.keep]: drop the prefix")
         local = validate(Policy, raw, file, file.parent)
@@ -170,8 +181,8 @@ class Root:
             if os.path.isabs(path) or ".." in PurePosixPath(path).parts:
                 raise UsageError(f"{file}: only the main config file may name a path outside the run: {path}")
         table = local.as_table()
-        prefix = run_named_by(file.parent).relative_to(self.path)
-        if local.exclude and prefix.parts:
+        if local.exclude and self.path in (directory := run_named_by(file.parent)).parents:
+            prefix = directory.relative_to(self.path)
             table["exclude"] = [_anchored(prefix, pattern) for pattern in local.exclude]
         return table
 

@@ -12,10 +12,10 @@ from ckptd.config.roots import Root
 from ckptd.daemon.events import Events
 from ckptd.daemon.lease import RunLease
 from ckptd.daemon.next_pass import RETRY_AFTER, NextPass
-from ckptd.daemon.queue import Queue
+from ckptd.daemon.queue import Key, Queue
 from ckptd.daemon.remover import Remover
 from ckptd.daemon.rest import Rest
-from ckptd.daemon.retries import failure_of
+from ckptd.daemon.retries import Repeats, failure_of
 from ckptd.daemon.roles import RunRole
 from ckptd.daemon.run_log import RunLog
 from ckptd.daemon.score_writer import ScoreWriter
@@ -25,11 +25,12 @@ from ckptd.discovery import References
 from ckptd.jobs.registry import KINDS
 from ckptd.model.context import FailedWrite
 from ckptd.model.errors import CkptdError
-from ckptd.model.health import after
-from ckptd.model.jobs import AnyJob, Order, Outcome, Verify
+from ckptd.model.health import after, latest_of
+from ckptd.model.jobs import AnyJob, Combine, Order, Outcome, Verify
 from ckptd.model.plan import Decision, Plan
 from ckptd.model.run import State
-from ckptd.model.stored import TrashEntry
+from ckptd.model.stored import TrashEntry, health_of
+from ckptd.model.text import listed
 from ckptd.store import (
     homes,
     staging,
@@ -43,7 +44,6 @@ from ckptd.survey.succession import Succession
 from ckptd.survey.survey import Survey, takes_away
 from ckptd.survey.surveyor import Surveyor, foreign
 from ckptd.system import clock
-from ckptd.system.room import room_of
 
 _SECOND_TRY_AFTER = 0.1
 _CACHE_EVERY = 60.0
@@ -91,6 +91,9 @@ class RunController:
         # An earlier daemon has logged why each of the checkpoints stays.
         self._explained_before = False
         self._has_acted = False
+        # By the key of each running job: `Remover.renewals` when it started.
+        self._renewals_at: dict[Key, int] = {}
+        self._repeats = Repeats()
         self._cached_at: float | None = None
 
     def resume(self, stalled_after: float | None) -> bool:
@@ -162,12 +165,16 @@ class RunController:
                 in_flight=self._queue.in_flight(self.path),
                 renamed=renamed,
                 failed_write=self._remover.failed_write,
-                doubt=problem or (surveyor.why_no_home() if self._dry_run else ""),
+                doubt=problem,
             )
             if not lease.acting or survey.run.doubt:
                 return True
             self._upkeep.restrict(directory, survey)
-            if self._upkeep.upgraded(directory, survey, lease.recorded):
+            if self._upkeep.renamed_averages(directory, survey):
+                return False
+            if self._upkeep.moved_in(directory, survey) or self._upkeep.upgraded(
+                directory, survey, lease.recorded
+            ):
                 return False
             # The facts first, or a crash would lose that a stricter policy has begun a first pass.
             if stricter and self.facts.has_stored_sightings:
@@ -205,10 +212,7 @@ class RunController:
     def measure_room(self) -> None:
         with suppress(OSError, CkptdError), self.surveyor.open() as directory:
             if self.survey:
-                self.survey.room, self.survey.taken_at = (
-                    room_of(directory.fd, directory.owner),
-                    time.monotonic(),
-                )
+                self.survey.room, self.survey.taken_at = self.surveyor.room(directory), time.monotonic()
 
     def current_plan(self) -> Plan | None:
         self.look(homes.HomeFinder())
@@ -278,7 +282,12 @@ class RunController:
     def start(self, job: AnyJob) -> bool:
         """Returns False if it failed at once."""
         jobs = [job, *self._queue.take_along(job)]
-        orders = [Order(job=each, root=str(self.root.path), threads=self._queue.threads) for each in jobs]
+        facts = self.survey.context.facts if self.survey else self.facts.current
+        inputs = (each for one in jobs for each in one.inputs)
+        health = {each.stamp: known for each in inputs if (known := health_of(facts, each.name, each.stamp))}
+        root, threads = str(self.root.path), self._queue.threads
+        orders = [Order(job=each, root=root, threads=threads, health=health) for each in jobs]
+        self._renewals_at |= {each.key: self._remover.renewals for each in jobs}
         durable = self._queue.is_durable(job)
         try:
             with self.surveyor.open() as directory:
@@ -306,8 +315,17 @@ class RunController:
 
     def finish(self, order: Order, outcome: Outcome) -> None:
         job, known = order.job, self.facts.current
+        if self._renewals_at.pop(job.key, None) == self._remover.renewals and outcome.touched:
+            text = (
+                f"{listed(outcome.touched)} changed while it was read, so {KINDS[type(job)].if_input_changed}"
+            )
+            outcome = Outcome(error=text, transient=True)
         self.uploads.ended(job, outcome)
-        health = {stamp: after(known.health.get(stamp), each) for stamp, each in outcome.health.items()}
+        earlier = latest_of(known.health, order.health)
+        health = {
+            stamp: after(earlier.get(stamp), replace(each, checked_at=clock.now()))
+            for stamp, each in outcome.health.items()
+        }
         self.facts.update(health=known.health | health, evaluations=known.evaluations | outcome.evaluations)
         try:
             with self.surveyor.open() as directory:
@@ -317,10 +335,13 @@ class RunController:
                         if not isinstance(job, Verify):
                             self.facts.sync(directory)
                         KINDS[type(job)].commit(self, directory, order, job, outcome)
+                        if isinstance(job, Combine) and self.survey:
+                            self._remover.renew_newest(directory, self.survey.run, ())
                 finally:
                     staging.discard(directory, order)
         except (OSError, CkptdError) as error:
             outcome = outcome if outcome.error else Outcome.of(error)
+        outcome = self._repeats.judged(job, outcome)
         failures = dict(self.facts.current.failures)
         before = failures.pop(job.label, None)
         if outcome.error:

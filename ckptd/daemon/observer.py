@@ -37,7 +37,7 @@ _MAX_NOTED = 100_000
 # watchdog reports the two ends of one move at most this far apart.
 _MOVE_SHOWS_WITHIN = 5.0
 _WATCHDOG_LOG = logging.getLogger("watchdog.observers.inotify")
-_HOME_ENDING = re.compile(rf"(?<=[^/]){re.escape(STATE)}(?=/|$)")
+_HOME = re.compile(rf"/(?:\.(?=[^/]*[0-9]{re.escape(STATE)}))?([^/]+){re.escape(STATE)}(?=/|$)")
 _SYSCTLS = {errno.ENOSPC: "fs.inotify.max_user_watches", errno.EMFILE: "fs.inotify.max_user_instances"}
 
 
@@ -112,7 +112,7 @@ class RootObserver(events.FileSystemEventHandler, logging.Filter):
     def _note(self, path: str, event: events.FileSystemEvent) -> None:
         changes = self._changes
         # What happens in a home beside a run concerns that run.
-        path = self._root + _HOME_ENDING.sub("", path[len(self._root) :])
+        path = self._root + _HOME.sub(r"/\1", path[len(self._root) :])
         run, in_state, _ = path[len(self._root) :].partition(f"/{STATE}/")
         if in_state:
             # These are the parts of the state that others change and that call for a new plan.

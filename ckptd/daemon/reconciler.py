@@ -137,6 +137,8 @@ class Reconciler:
         failures = (each.facts.current.failures for each in self.controllers.values() if each.lease.acting)
         if any(each.uploads.fell_short for each in self.controllers.values()):
             return True
+        if any(each.plan.lacks_trash for each in self.surveys()):
+            return True
         return bool(self.broken) or any(not each.transient for table in failures for each in table.values())
 
     @contextmanager

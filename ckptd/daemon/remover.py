@@ -1,6 +1,7 @@
 """Carries out what a plan says of checkpoints and the trash: holds, purges, removals and slimming."""
 
 import time
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from ckptd.model.errors import NO_ROOM, explained
 from ckptd.model.plan import Decision, Plan
 from ckptd.model.run import Run, stamp_of
 from ckptd.model.stored import Obstacle, TrashEntry
-from ckptd.store import held, locks, removal, trash
+from ckptd.store import change_times, held, locks, placeholders, removal, trash
 from ckptd.store.directory import Directory
 from ckptd.survey.survey import Survey
 from ckptd.survey.surveyor import Surveyor
@@ -25,10 +26,16 @@ class Remover:
         # A write that found the disk full since the last look.
         self.failed_write: FailedWrite | None = None
         self._first_pass_announced_at: float | None = None
+        # How often it has renewed change times, which a job must not take for a change of its inputs.
+        self.renewals = 0
+        # By name: the change times that it has given checkpoints since the last look.
+        self._ctimes: dict[str, int] = {}
 
     def carry_out(self, directory: Directory, survey: Survey) -> set[str]:
         """Returns the names of the checkpoints that it changed."""
+        self._ctimes = {}
         self._hold(directory, survey.plan)
+        self._put_back(directory, survey)
         self._purge(directory, survey.plan)
         return self._remove_all(directory, survey)
 
@@ -46,12 +53,68 @@ class Remover:
         self._next_pass.within(RETRY_AFTER)
 
     def _hold(self, directory: Directory, plan: Plan) -> None:
+        failure = ""
         try:
-            held.synchronise(directory, plan)
+            if changed := held.synchronise(directory, plan):
+                self.renew_newest(directory, plan.run, changed)
         except FileNotFoundError:
             self._next_pass.within(0.0, unfinished=True)
         except OSError as error:
-            self._log.say_once("hold", "warning", "hold failed", reason=explained(error))
+            failure = error.strerror or explained(error)
+        if failure != self._facts.current.hold_failure:
+            self._facts.update(hold_failure=failure)
+            self._next_pass.within(0.0, unfinished=True)
+
+    def _put_back(self, directory: Directory, survey: Survey) -> None:
+        """Give the trainer's own rotation what it will delete next, from the trash or as a placeholder."""
+        plan = survey.plan
+        trashed = {each.path: each for each in survey.context.trash if each.sighting and not each.slimmed}
+        for save in plan.put_back:
+            entry = trashed.get(save.name)
+            if entry and entry.sighting:
+                # On record first, so that it is never taken for a new save.
+                self._facts.update(sightings=self._facts.current.sightings | {save.name: entry.sighting})
+                self._facts.save(directory)
+            with locks.editing(directory):
+                if entry:
+                    trash.put_back(directory, entry)
+                else:
+                    placeholders.make(directory, save)
+            reason = "the trainer will delete it, and would fail if it were gone"
+            path = str(plan.run.locate(save.name))
+            self._log.say("info", "put back" if entry else "placeholder", checkpoint=path, reason=reason)
+        if spare := plan.spare_placeholders:
+            rotations = {
+                key: replace(
+                    one,
+                    queue=tuple(
+                        replace(each, place="removed") if each in spare else each for each in one.queue
+                    ),
+                )
+                for key, one in self._facts.current.rotations.items()
+            }
+            self._facts.update(rotations=rotations)
+            placeholders.delete(directory, (member for save in spare for member in save.members))
+        if plan.put_back:
+            self.renew_newest(directory, plan.run, ())
+        self._next_pass.within(0.0 if plan.put_back or spare else None, unfinished=True)
+
+    def renew_newest(self, directory: Directory, run: Run, changed: Sequence[str]) -> None:
+        """What ckptd itself does to change times is no reason to read a checkpoint again."""
+        newest = (
+            each.checkpoints[-1].members[0] for each in run.series if each.checkpoints and not each.superseded
+        )
+        change_times.renew_newest(directory, (*newest, *changed))
+        self.renewals += 1
+        health = dict(self._facts.current.health)
+        for each in run.checkpoints:
+            if (known := health.get(each.stamp)) and known.ctime_ns in (
+                each.ctime_ns,
+                self._ctimes.get(each.name),
+            ):
+                self._ctimes[each.name] = change_times.of(directory, each)
+                health[each.stamp] = replace(known, ctime_ns=self._ctimes[each.name])
+        self._facts.update(health=health)
 
     def _purge(self, directory: Directory, plan: Plan) -> None:
         """An entry that cannot be deleted does not hold up the others."""
@@ -126,7 +189,7 @@ class Remover:
         self._log.forget(topic)
         self._log.removed(decision, entry)
         if decision.slim:
-            removal.mark_newest(directory, max(run.checkpoints, key=lambda each: each.time))
+            self.renew_newest(directory, run, decision.checkpoint.members)
         return True
 
     def _remember_what_stays(self, directory: Directory, entry: TrashEntry) -> None:

@@ -76,6 +76,8 @@ class RunLog:
         for note in plan.notes:
             if note.kind == "held back" and not dry_run:
                 notes[note.topic] = "error", "removal held back", {"reason": note.text}
+            elif note.kind == "no trash":
+                self._events.emit_once("warning", "no trash", note.text)
             # The other kinds have events of their own.
             elif dry_run or note.kind == "general":
                 notes[note.topic or note.text] = "warning", "warning", {"reason": note.text}

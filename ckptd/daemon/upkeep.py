@@ -7,21 +7,22 @@ from ckptd.config.policy import Policy
 from ckptd.daemon.queue import Queue
 from ckptd.daemon.run_log import RunLog
 from ckptd.model.errors import CkptdError
-from ckptd.model.layout import AVERAGED, OWN_TABLE, locate_text
+from ckptd.model.layout import AVERAGE_PREFIX, AVERAGED, OWN_TABLE, locate_text
 from ckptd.model.run import State
 from ckptd.policy.averages import output_directory
-from ckptd.store import access, homes, locks, pin_copies, publishing, staging, state, upgrade
+from ckptd.store import access, homes, locks, pin_copies, pins, publishing, staging, state, upgrade
 from ckptd.store.directory import unless_full
 from ckptd.store.run_directory import RunDirectory
 from ckptd.store.score_files import TENSORBOARD
 from ckptd.survey.survey import Survey
-from ckptd.survey.surveyor import Surveyor, wants_home_beside
+from ckptd.survey.surveyor import Surveyor, home_for, wants_home_beside
 
 
 class Upkeep:
     def __init__(self, surveyor: Surveyor, queue: Queue, log: RunLog) -> None:
         self._surveyor, self._queue, self._log = surveyor, queue, log
         self._restricted_for: set[str] = set()
+        self._tried_to_move_under: Policy | None = None
 
     def forget(self) -> None:
         """Another daemon may act on the run from now on."""
@@ -41,6 +42,16 @@ class Upkeep:
             directory, (*run.log_files, *files), (*manifests, scores / OWN_TABLE, scores / TENSORBOARD)
         )
         self._restricted_for = {each.stamp for each in complete}
+
+    def moved_in(self, directory: RunDirectory, survey: Survey) -> bool:
+        """Returns whether a home that lay apart has now found a place at its run."""
+        is_due = survey.context.no_trash and survey.policy is not self._tried_to_move_under
+        if not is_due or survey.context.in_flight:
+            return False
+        self._tried_to_move_under = survey.policy
+        if is_moved := homes.move_in(directory, home := home_for(survey.run, survey.policy)):
+            self._log.say("info", "home moved", home=str(home))
+        return is_moved
 
     def upgraded(self, directory: RunDirectory, survey: Survey, recorded: Policy) -> bool:
         """Returns whether it has brought the first release's state into today's layout."""
@@ -67,11 +78,24 @@ class Upkeep:
             return True
         return not upgrade.is_due(directory)
 
+    def renamed_averages(self, directory: RunDirectory, survey: Survey) -> bool:
+        """Returns whether an average has had to take the prefix, since the trainer now has a name like it."""
+        published, is_renamed = survey.context.outputs, False
+        for output in (each.output for each in survey.plan.averages if each.output not in published):
+            earlier = output.with_name(output.name.removeprefix(f"{AVERAGE_PREFIX}."))
+            if earlier in published:
+                with suppress(OSError), directory.output_directory(output.parent) as place:
+                    publishing.rename(place, earlier.name, output.name)
+                    is_renamed |= place.status(earlier.name) is None
+        return is_renamed
+
     def tidy(self, directory: RunDirectory, policy: Policy, below: Path) -> None:
         """Finish or drop what an earlier daemon left half done."""
         with unless_full(), locks.editing(directory):
             state.sweep(directory)
             pin_copies.sweep(directory)
+            with suppress(CkptdError):
+                pins.mark_run(directory, pins.read(directory))
         staging.clean(directory, self._queue.adopt(staging.recorded(directory), below))
         for name in policy.output_dirs:
             path = output_directory(directory.home_path, self._surveyor.relative, name)

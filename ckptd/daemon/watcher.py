@@ -195,10 +195,10 @@ class Watcher(threading.Thread):
 
     def _look_at_home(self) -> None:
         """The home of a root that is itself a run lies outside it, where no event comes from."""
-        times = []
+        times, home = [], home_beside(self.path)
         for name in (PINS, EVALUATIONS, VERIFIED, LOCAL_CONFIG, AVERAGED):
             with suppress(OSError):
-                times.append(os.stat(home_beside(self.path) / name).st_ctime_ns)
+                times.append(os.stat(home / name).st_ctime_ns)
         if times != self._home_times:
             self._home_times = times
             self.reconciler.root.forget()

@@ -22,6 +22,7 @@ from ckptd.discovery.words import (
     is_average,
     is_output,
     names_only_training_state,
+    names_resume_state,
     names_training_state,
     suffix_of,
     words_of,
@@ -32,6 +33,8 @@ from ckptd.model.run import State
 SAMPLE = 8
 # A directory whose first so many families hold no weights is data.
 MAX_FAMILIES_WITHOUT_WEIGHTS = 200
+# Training state is looked for in this many of a run's subdirectories, unless one is as large as a data set.
+_MAX_SUBDIRECTORIES, _MAX_ENTRIES_BELOW = 16, 5000
 # Shorter than this, a file cannot yet show its format.
 _SHORTEST_HEADER = 16
 
@@ -123,6 +126,7 @@ class SeriesFinder:
                 self.series.remove(groups.pop(slot))
         for place in places if self.series else ():
             self._add_state_directories(place)
+            self._add_state_below(place)
         taken = {
             item.entry.name
             for group in self.series
@@ -205,6 +209,28 @@ class SeriesFinder:
                 ):
                     _join(stems[stem], f"*{ending}/", item)
 
+    def _add_state_below(self, place: Place) -> None:
+        """Companions in a subdirectory, such as a data loader's `energon/iter_5/` for `iter_5/`."""
+        for directory in (place.prefix + name for name in sorted(place.others)[:_MAX_SUBDIRECTORIES]):
+            listing = self._reader.listing(directory)
+            kinds = dict.fromkeys(listing.files, Kind.FILE) | dict.fromkeys(
+                listing.directories, Kind.DIRECTORY
+            )
+            for family in sort_names(kinds).families.values() if len(kinds) <= _MAX_ENTRIES_BELOW else ():
+                paths = ((each, f"{directory}/{each.name}") for each in family.members)
+                members = [(each, Entry(path, path, kinds[each.name])) for each, path in paths]
+                group = Group(replace(family, key=f"{directory}/{family.key}", members=[]), members)
+                steps = {each.step for each in family.members}
+                if directory in self._weights_in or not any(_keeps_pace(steps, each) for each in self.series):
+                    continue
+                files = [
+                    file.path.removeprefix(place.prefix)
+                    for item in self._sample(group)
+                    for file in item.files
+                ]
+                if files and all(names_resume_state(path) and not is_output(path) for path in files):
+                    self._add_companions(group, has_optimizer=False, beside=place.prefix[:-1])
+
     def add_series(self, group: Group) -> None:
         self._read_saves(group)
         if group.saves:
@@ -237,7 +263,8 @@ class SeriesFinder:
                 if whole
                 else names_only_training_state(group.key.rpartition("/")[2])
             )
-            if has_optimizer or (is_state and (whole or not all(map(_is_not_whole, sample)))):
+            is_marker = bool(sample) and all(map(_is_marker, sample))
+            if has_optimizer or is_marker or (is_state and (whole or not all(map(_is_not_whole, sample)))):
                 companions.append((group, has_optimizer))
             elif any(each.has_tensors and each.state is State.COMPLETE for each in found):
                 self.weightless.append(group)
@@ -299,7 +326,7 @@ class SeriesFinder:
                 state, problem = State.INCOMPLETE, self._lacking_progress[item.entry.name]
             group.saves.append(Save(item, member.step, member.counters, state, problem))
 
-    def _add_companions(self, group: Group, has_optimizer: bool) -> None:
+    def _add_companions(self, group: Group, has_optimizer: bool, beside: str | None = None) -> None:
         steps = {member.step for member, _ in group.members}
         settings = _settings(group.key)
         fitting = [
@@ -315,7 +342,7 @@ class SeriesFinder:
         series = max(fitting, key=lambda each: SequenceMatcher(None, each.key, group.key).ratio())
         saves = {(save.item.entry.name.rpartition("/")[0], save.step): save for save in series.saves}
         for member, entry in group.members:
-            directory = entry.name.rpartition("/")[0]
+            directory = entry.name.rpartition("/")[0] if beside is None else beside
             save = saves.get((directory, member.step)) or saves.get(
                 (self._weights_in.get(directory, directory), member.step)
             )
@@ -328,12 +355,19 @@ class SeriesFinder:
 def _join(save: Save, key: str, companion: Item) -> None:
     save.companions = {**(save.companions or {}), key: companion}
     inspection = companion.reading.inspection
-    if save.state is State.COMPLETE and inspection.state is not State.COMPLETE:
+    if save.state is State.COMPLETE and inspection.state is not State.COMPLETE and not _is_marker(companion):
         save.state, save.problem = inspection.state, f"{companion.entry.name}: {inspection.problem}"
 
 
 def _likeliest_first(group: Group) -> tuple[bool, bool, str]:
     return not group.family.claimed, not group.family.says_progress, group.key
+
+
+def _is_marker(item: Item) -> bool:
+    """An empty `epoch_3.done`, but no `optim_3.pt` that is about to be written."""
+    name = item.entry.name.rpartition("/")[2]
+    is_empty = item.entry.kind is Kind.FILE and bool(item.files) and not item.files[0].size
+    return is_empty and not (name.endswith(TENSOR_SUFFIXES) or names_training_state(name))
 
 
 def _is_not_whole(item: Item) -> bool:

@@ -114,7 +114,7 @@ def stat_file(run: str | Path, path: str) -> File:
     status = os.lstat(f"{run}/{path}")
     if not stat.S_ISREG(status.st_mode):
         raise FileNotFoundError(path)
-    return File(path, status.st_size, status.st_mtime_ns, status.st_ino, status.st_nlink)
+    return File(path, status.st_size, status.st_mtime_ns, status.st_ino, status.st_nlink, status.st_ctime_ns)
 
 
 def find_file(run: str | Path, path: str) -> File | None:

@@ -20,7 +20,7 @@ from ckptd.discovery.trainers.base import RunView, Trainer
 from ckptd.discovery.versions import version_of
 from ckptd.discovery.words import is_alias, words_of
 from ckptd.formats.samples import sample
-from ckptd.model.run import Checkpoint, Ending, Run, State
+from ckptd.model.run import Checkpoint, Ending, Run, State, stand_in
 
 
 def ending_of(
@@ -54,21 +54,6 @@ def ending_of(
         own_needs=frozenset(own_needs),
         run_needs=tuple(map(_words, references_to_run(run.path, references))),
         aliases={name: tuple(each) for name, each in aliases.items()},
-    )
-
-
-def stand_in(name: str) -> Checkpoint:
-    """For something that is no save, but goes into the trash like one."""
-    return Checkpoint(
-        name=name,
-        path=name,
-        source=name,
-        members=(name,),
-        files=(),
-        step=0,
-        time=0.0,
-        identity=name,
-        stamp="",
     )
 
 

@@ -146,3 +146,8 @@ def marker_time(run: Path, places: Sequence[Place], marker: str | None) -> float
             if is_real_directory(base, marker.rpartition("/")[0]):
                 times.append(likely_time(os.lstat(base / marker).st_mtime_ns / 1e9, base / marker))
     return max(times, default=None)
+
+
+def alias_words(places: Sequence[Place]) -> frozenset[str]:
+    names = [name for place in places for name in (*place.entries, *place.others, *place.listing.links)]
+    return frozenset(word for word in ("best", "last") if any(name.startswith(word) for name in names))

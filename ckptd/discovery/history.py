@@ -1,6 +1,7 @@
 """Tells saves apart over time: which were seen before, when they were saved, and in which order they came."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -31,25 +32,49 @@ class Timeline:
         self._removed: dict[str, list[Numbered]] = {}
         self._histories, self.series_keys = dict(histories), histories.keys()
 
-    def sight(self, name: str, reading: Reading) -> Sighting:
-        """The earlier sighting if this is the same save, or else a new one. That has no fingerprint yet."""
+    def sight(self, name: str, reading: Reading, beside: Collection[str] = ()) -> Sighting:
+        """The earlier sighting if this is the same save, or else a new one. That has no fingerprint yet.
+
+        `beside` names the saves of its series.
+        """
         if (before := self.before.get(name)) is not None:
             if reading.stamp in before.stamps or (
                 not reading.mtime_ns and reading.inspection.state is State.UNREADABLE
             ):
                 # Slimming changes the bytes, and a later copy has to be recognised by the new ones.
-                is_outdated = before.fingerprint and reading.fingerprint not in ("", before.fingerprint)
+                is_slimmed = before.fingerprint and reading.stamp != before.stamps[0]
+                is_outdated = is_slimmed and reading.fingerprint not in ("", before.fingerprint)
                 return replace(before, fingerprint=reading.fingerprint) if is_outdated else before
             if reading.stamp_of_all in before.stamps:
                 # It has been slimmed, and the stamp of what was to be left went on record beforehand.
                 return replace(before, stamps=(*before.stamps, reading.stamp))
-            is_redated = self._copied or is_ahead(reading.mtime_ns / 1e9)
+            is_redated = (
+                self._copied or is_ahead(reading.mtime_ns / 1e9) or self._copied_back(name, reading, beside)
+            )
             if is_redated and reading.fingerprint and reading.fingerprint == before.fingerprint:
                 return replace(before, stamps=(*before.stamps, reading.stamp))
-        identity = digest(name, reading.stamp)
+        saved_at = self._copied_back(name, reading, beside) or reading.mtime_ns / 1e9
         return Sighting(
-            stamps=(reading.stamp,), fingerprint="", identity=identity, time=reading.mtime_ns / 1e9
+            stamps=(reading.stamp,), fingerprint="", identity=digest(name, reading.stamp), time=saved_at
         )
+
+    @cached_property
+    def _earlier(self) -> dict[str, tuple[str, float]]:
+        """By name, the fingerprint and the time of each save on record, whether or not it is still there."""
+        arrivals = (each for history in self._histories.values() for each in history.arrivals)
+        found = {each.name: (each.fingerprint, each.time) for each in arrivals}
+        return found | {
+            name: (each.fingerprint, each.time) for name, each in self.before.items() if each.fingerprint
+        }
+
+    def _copied_back(self, name: str, reading: Reading, beside: Collection[str]) -> float | None:
+        """The time of the earlier save, if these are its bytes again while later saves are still there."""
+        fingerprint, saved_at = self._earlier.get(name, ("", 0.0))
+        if not fingerprint or fingerprint != reading.fingerprint or reading.mtime_ns / 1e9 <= saved_at:
+            return None
+        later = [self._earlier[each] for each in beside if self._earlier.get(each, ("", 0))[1] > saved_at]
+        # A fingerprint is of samples. Where those fall on frozen weights, all saves have the same one.
+        return saved_at if later and all(fingerprint != other for other, _ in later) else None
 
     def correct_times(self, group: Group, locate: Callable[[str], Path]) -> None:
         """Of new saves, and of those that the first release stored with a time in the future."""
@@ -92,7 +117,9 @@ class Timeline:
             for each in checkpoints
         ]
         arrivals = [
-            _arrival(each) for each in numbered if each.name in fingerprints and each.state is State.COMPLETE
+            _arrival(each, fingerprints[each.name])
+            for each in numbered
+            if each.name in fingerprints and each.state is State.COMPLETE
         ]
         history, steps = self._histories.get(group.key), {each.name: each.step for each in numbered}
         # Where a step is made of two numbers in a name, it depends on the other names, and so can change.
@@ -138,5 +165,5 @@ class Timeline:
         return {key: each for key, each in self._histories.items() if key not in by_age[:-MAX_GONE_SERIES]}
 
 
-def _arrival(checkpoint: Checkpoint) -> Arrival:
-    return Arrival(checkpoint.name, checkpoint.step, checkpoint.time, checkpoint.size)
+def _arrival(checkpoint: Checkpoint, fingerprint: str = "") -> Arrival:
+    return Arrival(checkpoint.name, checkpoint.step, checkpoint.time, checkpoint.size, fingerprint)

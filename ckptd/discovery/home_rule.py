@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Sequence
 from ckptd.discovery.assembly import Save
 from ckptd.discovery.entries import Kind, Place
 from ckptd.discovery.names import sort_names, without_numbers
+from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.words import TENSOR_SUFFIXES, is_alias, is_leftover, may_hold_tensors, suffix_of
 from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, is_home_name, is_state
-from ckptd.model.run import Checkpoint
+from ckptd.model.run import Checkpoint, Run
 
 
 def takes_no_entries(
@@ -75,3 +76,9 @@ def _go_with_saves(names: Collection[str], weights: Collection[str], steps: Coll
         )
     }
     return vouched == counts.keys()
+
+
+def allows_hidden_entry(run: Run) -> bool:
+    newest = max(run.checkpoints, key=lambda each: each.time, default=None)
+    trainers = (each for each in TRAINERS if each.name == run.trainer)
+    return newest is not None and any(each.allows_hidden_entry(run.locate(newest.path)) for each in trainers)

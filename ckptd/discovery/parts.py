@@ -27,10 +27,13 @@ Parts = dict[str, dict[str, int]]
 
 
 @lru_cache(maxsize=4096)
-def _kind_of(name: str) -> str:
+def _kind_of(name: str, is_empty: bool) -> str:
     """It is empty unless a resume would miss the file: tensors, training state, a finished save's marker."""
     is_part = (
-        name.endswith((*TENSOR_SUFFIXES, "meta")) or names_training_state(name) or _FINISHED.fullmatch(name)
+        is_empty
+        or name.endswith((*TENSOR_SUFFIXES, "meta"))
+        or names_training_state(name)
+        or _FINISHED.fullmatch(name)
     )
     return without_numbers(name) if is_part and not (is_output(name) or _HASHED.search(name)) else ""
 
@@ -46,7 +49,7 @@ def _parts_of(save: Save) -> Parts:
     parts: Parts = {key: {key: 0} for key in save.companions or ()}
     start = len(save.item.entry.path) + 1
     for file in save.item.files if save.item.entry.kind is not Kind.FILE else ():
-        if kind := _kind_of(name := file.path[start:]):
+        if kind := _kind_of(name := file.path[start:], not file.size):
             parts.setdefault(kind, {})[name] = file.size
     return parts
 
@@ -63,7 +66,7 @@ def _lacked(own: Parts, other: Parts) -> dict[str, str]:
 
 
 def incomplete(saves: Sequence[Save]) -> Iterator[tuple[str, str]]:
-    """Directories that lack what the two saves before them have, each with the reason.
+    """Directories that lack weights or a marker that the two saves before them have, each with the reason.
 
     A training that goes on with fewer parts shows in a second such save.
     """
@@ -72,7 +75,7 @@ def incomplete(saves: Sequence[Save]) -> Iterator[tuple[str, str]]:
         {
             kind: files
             for kind, files in _parts_of(save).items()
-            if _is_split(kind) and kind not in (save.companions or ())
+            if (_is_split(kind) or not any(files.values())) and kind not in (save.companions or ())
         }
         for save in whole
     ]

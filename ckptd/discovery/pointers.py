@@ -30,8 +30,9 @@ from ckptd.model.errors import DamagedError
 from ckptd.model.layout import LOCAL_CONFIG
 
 MAX_BYTES = 16 << 10
-# Of one directory's files, those with the shortest names are read.
-MAX_FILES = 64
+# A thousand runs may share the directory above them. At each scan this many of its files are read, beside
+# those that named anything when it was last listed.
+MAX_FILES_ABOVE = 64
 # A file that names more saves than this is a log.
 MAX_NAMED = 20
 
@@ -114,12 +115,20 @@ def _candidates(files: Collection[str]) -> list[str]:
         for name, form in zip(names, forms, strict=True)
         if alike[form] == 1 or (alike[form] <= 3 and is_alias(name))
     )
-    return sorted(lone, key=lambda name: (len(name), name))[:MAX_FILES]
+    return sorted(lone, key=lambda name: (len(name), name))
 
 
 @cached_by_directory
 def _candidates_in(directory: str) -> list[str]:
-    return _candidates(list_directory(directory).files)
+    def names_anything(name: str) -> bool:
+        with suppress(OSError):
+            return _read_mentions(Path(directory, name)) != _Mentions()
+        return False
+
+    names = _candidates(list_directory(directory).files)
+    return names[:MAX_FILES_ABOVE] + [
+        name for name in names[MAX_FILES_ABOVE:] if is_alias(name) or names_anything(name)
+    ]
 
 
 def _read_mentions(path: Path) -> _Mentions:

@@ -12,15 +12,25 @@ from msgspec import Struct
 from msgspec.structs import replace
 from zlib_ng import zlib_ng
 
-from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, Tree, describe, list_directory, stat_file, walk
+from ckptd.discovery.disk import (
+    CLOCK_TICK_NS,
+    GONE,
+    Listing,
+    Tree,
+    describe,
+    list_below,
+    list_directory,
+    stat_file,
+    walk,
+)
 from ckptd.discovery.entries import Entry, Kind
 from ckptd.discovery.reading import Reading, read_entry, unreadable
 from ckptd.model.errors import DamagedError
-from ckptd.model.layout import is_state
+from ckptd.model.layout import HELD, PLACEHOLDER_TIME, is_state
 from ckptd.model.run import File, State
 
 # Raise it whenever a format or a trainer would read an unchanged file differently.
-CACHE_VERSION = 10
+CACHE_VERSION = 11
 
 Signature = tuple[tuple[str, int, int], ...]
 
@@ -60,6 +70,7 @@ class Reader:
         self._cache: dict[str, _Cached] = {}
         self._used: dict[str, _Cached] = {}
         self._changed = False
+        self._held: set[int] = set()
         # The cache as compressed bytes, which take less memory, while the run is idle.
         self._packed = b""
         with suppress(msgspec.MsgspecError, ValueError):
@@ -74,6 +85,7 @@ class Reader:
 
     def begin(self, weights_key: Sequence[str], home: Path) -> None:
         self._home = home
+        self._held = {file.inode for file in walk(str(home), HELD, list_below(home, HELD)).files}
         if packed := self._packed:
             self._packed = b""
             self._unpack(zlib_ng.decompress(packed))
@@ -107,11 +119,17 @@ class Reader:
                 parts[path] = msgspec.Raw(msgspec.msgpack.encode(cached))
         return msgspec.msgpack.encode(parts)
 
+    def listing(self, directory: str) -> Listing:
+        """Empty where it cannot be read."""
+        with suppress(PermissionError):
+            return list_below(self._run, directory)
+        return Listing()
+
     def _base_of(self, entry: Entry) -> Path:
         return self._home if is_state(entry.path) else self._run
 
     def read(self, entry: Entry) -> Item | None:
-        """None if the entry has vanished."""
+        """None if the entry has vanished, or is a placeholder."""
         files: tuple[File, ...] = ()
         base = self._base_of(entry)
         try:
@@ -125,7 +143,13 @@ class Reader:
                 tree = walk(str(base), entry.path, entry.listing)
                 files = tuple(tree.files)
                 if tree.problem or not files:
-                    return Item(entry, files, self._empty_or_unreadable(entry, tree), tuple(tree.links))
+                    reading = self._empty_or_unreadable(entry, tree)
+                    is_placeholder = not files and reading.mtime_ns == PLACEHOLDER_TIME * 10**9
+                    return None if is_placeholder else Item(entry, files, reading, tuple(tree.links))
+            if not files[0].size and files[0].mtime_ns == PLACEHOLDER_TIME * 10**9:
+                return None
+            if self._held and not is_state(entry.path):
+                files = tuple(replace(each, links=each.links - (each.inode in self._held)) for each in files)
             return Item(entry, files, self._reading(entry, files))
         except GONE:
             return None

@@ -15,7 +15,14 @@ from ckptd.discovery.checkpoints import BuiltCheckpoint, build, checkpoint_of, f
 from ckptd.discovery.clocks import likely_time
 from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, describe
 from ckptd.discovery.entries import Entry, Place, list_places
-from ckptd.discovery.extras import captured_groups, hints_of, loose_entries, marker_time, own_averages
+from ckptd.discovery.extras import (
+    alias_words,
+    captured_groups,
+    hints_of,
+    loose_entries,
+    marker_time,
+    own_averages,
+)
 from ckptd.discovery.history import Timeline
 from ckptd.discovery.home_rule import takes_no_entries
 from ckptd.discovery.layout import Exclusions
@@ -49,6 +56,7 @@ MANY_FILES = 1000
 _IDLE_AFTER = 3600.0
 _MAX_CHECKPOINTS_TO_REBUILD = 200
 
+_RAY_RECORD = "checkpoint_manager_snapshot.json"
 _TRAINERS = {trainer.name: trainer for trainer in TRAINERS}
 
 
@@ -99,11 +107,11 @@ class Scanner:
         Without `read_logs`, the run shows which save is the newest, but not which may be removed.
         """
         home = home or self.run
-        self.reader.begin(policy.weights_key, home)
         self.settling.begin(policy.settle_for, remote=remote)
         arrived = {str(path.relative_to(self.run)) for path in renamed if path.is_relative_to(self.run)}
         scan = _Scan(self, home, policy, Timeline(sightings, histories or {}, copied), arrived)
         try:
+            self.reader.begin(policy.weights_key, home)
             changed = os.stat(self.run).st_ctime_ns
             is_quiet = time.time_ns() - changed > CLOCK_TICK_NS
             if self._data and self._data[0] == (changed, policy):
@@ -203,6 +211,11 @@ class _Scan:
         ]
         if series and read_logs:
             needs += self._referred_to(series, places, saves)
+            if _RAY_RECORD in places[0].listing.files:
+                needs += (
+                    (name, f"Ray Train refuses a run that lacks one that {_RAY_RECORD} lists")
+                    for name in saves
+                )
             needs += (need for trainer, view in views for need in trainer.needed(view.over(series)))
             needs += self.scanner.set_aside.needs(
                 found.series, self.timeline.sightings, scored.log_files, self.home
@@ -223,6 +236,8 @@ class _Scan:
             series=with_own_stamps(with_needs(series, needs)),
             trainer=main[0].name if main else "",
             rotation_setting=main[0].rotation_setting if main else "",
+            tolerates_missing=bool(views) and all(trainer.tolerates_missing for trainer, _ in views),
+            alias_words=alias_words(places),
             loose=loose,
             pointers={each.path: tuple(sorted(each.targets)) for each in pointers},
             warnings=(*warnings, *(scored.warnings if series else ())),
@@ -282,10 +297,10 @@ class _Scan:
         ranked = sorted(views, key=lambda name: (-len(views[name].saves), name))
         return [(_TRAINERS[name], views[name]) for name in ranked]
 
-    def _sight(self, save: Save) -> Sighting:
+    def _sight(self, save: Save, beside: Collection[str] = ()) -> Sighting:
         """The save's sighting. Its state becomes CHANGING unless it has settled."""
         entry, reading = save.item.entry, save.item.reading
-        sighting = self.timeline.sight(entry.name, reading)
+        sighting = self.timeline.sight(entry.name, reading, beside)
         files = files_of(save)
         is_whole = save.state is State.COMPLETE
         if is_whole and len(files) == 1 and sighting.fingerprint:
@@ -303,7 +318,8 @@ class _Scan:
 
     def _series(self, group: Group, label: str) -> list[Series]:
         sightings = self.timeline.sightings
-        sightings |= {save.item.entry.name: self._sight(save) for save in group.saves}
+        saves = {save.item.entry.name: save for save in group.saves}
+        sightings |= {name: self._sight(save, saves) for name, save in saves.items()}
         self.timeline.correct_times(group, self._locate)
         lacking = not_resumable(group.saves)
         checkpoints = []

@@ -51,7 +51,9 @@ _ALIAS = _words("best last latest final top")
 _AVERAGE = _words("avg ave average averaged soup merged")
 _SPLIT = _words("train training test dev eval validation return")
 _OPTIMIZER = re.compile(r"opt|optim[a-z]*|opimizer|adamw?|sgd")
-_STATE = _words("scheduler sched lrs scaler rng random state states trainer vecnormalize")
+_STATE = _words(
+    "scheduler sched lrs scaler rng random state states trainer vecnormalize dataloader loader sampler"
+)
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LAST_WORD = re.compile(r"([A-Z]?[a-z]+|[A-Z]+)([-_=.: ]{0,2})$")
@@ -154,6 +156,13 @@ def names_only_training_state(name: str) -> bool:
     """True of `rng_5.pkl`, but not of `states_5.pkl`, which may hold what an agent saw."""
     words = (word for word in words_of(name) if word not in ("state", "states", "random"))
     return name.endswith(TENSOR_SUFFIXES) and names_training_state(" ".join(words))
+
+
+def names_resume_state(path: str) -> bool:
+    """True of `loader/5.json` and `data_state/5.pt`, but not of `hidden_states/5.pt`."""
+    words = words_of(path)
+    is_of_data = "state" in words and not {"data", "dataset", "iterator"}.isdisjoint(words)
+    return is_of_data or names_training_state(" ".join(set(words) - {"state", "states", "random", "trainer"}))
 
 
 def _role_of_word(word: str) -> Role | None:

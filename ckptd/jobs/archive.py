@@ -13,6 +13,8 @@ from ckptd.store.state import FACTS
 
 
 class ArchiveKind(JobKind[Archive]):
+    rereads_inputs = True
+
     def perform(self, work: Work, job: Archive) -> Outcome:
         run, [checkpoint], origin = work.run, job.inputs, origin_of(work.run.path)
         prefix = Prefix(open_store(job.destination), [run.locate(FACTS)])

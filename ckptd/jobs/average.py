@@ -13,7 +13,7 @@ from ckptd.jobs.average_maker import AverageMaker, Candidate
 from ckptd.jobs.evaluate import scorer_for
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.jobs.scorer import Scorer
-from ckptd.jobs.verify import check
+from ckptd.jobs.verify import check, reread
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.evaluation import Subject
 from ckptd.model.jobs import Combine, Order, Outcome
@@ -31,18 +31,22 @@ class AverageKind(JobKind[Combine]):
     stages = True
 
     def perform(self, work: Work, job: Combine) -> Outcome:
-        if not job.unverified:
-            return self._make(work, job)
-
-        def verify(checkpoint: Checkpoint) -> bool:
+        def verify(checkpoint: Checkpoint) -> str | None:
+            """None where the next plan knows more, and may choose other inputs."""
+            if checkpoint not in job.unverified:
+                return reread(work, checkpoint, full=False)
             found = work.health[checkpoint.stamp] = check(work.run.locate, checkpoint, job.weights_key)
-            return not (found.damage or found.non_finite)
+            return None if found.damage or found.non_finite else ""
 
-        operations: list[Callable[[], Any]] = [partial(verify, each) for each in job.unverified]
-        operations.append(partial(self._make, work, job))
-        *checks, made = together(operations)
-        # Otherwise the next plan knows more, and may choose other inputs.
-        return made.result() if all(each.result() for each in checks) else Outcome()
+        checks: list[Callable[[], Any]] = [partial(verify, each) for each in job.inputs]
+        make: Callable[[], Outcome] = partial(self._make, work, job)
+        if job.can_share_its_read:
+            *results, made = together([*checks, make])
+            checks, make = [each.result for each in results], made.result
+        problems = [each() for each in checks]
+        if damage := "; ".join(filter(None, problems)):
+            return Outcome(error=damage, transient=True)
+        return Outcome() if None in problems else make()
 
     def _make(self, work: Work, job: Combine) -> Outcome:
         order = work.order

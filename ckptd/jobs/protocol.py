@@ -74,6 +74,8 @@ class JobKind(Generic[J]):
     # Whether it writes into the run's home. One that does not gets no staging, and can run on a full disk.
     stages = False
     if_input_changed = "the work is dropped"
+    # It passes its inputs on, so they are first compared with their checksums.
+    rereads_inputs = False
 
     def perform(self, work: Work, job: J) -> Outcome:
         raise NotImplementedError

@@ -19,6 +19,7 @@ from ckptd.store.staging import STAGED_COPY
 
 
 class SlimKind(JobKind[Slim]):
+    rereads_inputs = True
     stages = True
 
     def perform(self, work: Work, job: Slim) -> Outcome:

@@ -27,6 +27,7 @@ _ABANDONED_AFTER = 86400.0
 
 
 class UploadKind(JobKind[Upload]):
+    rereads_inputs = True
     if_input_changed = "the mirror is looked at again"
 
     def perform(self, work: Work, job: Upload) -> Outcome:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ckptd import averaging
 from ckptd.jobs.protocol import JobKind, Work
-from ckptd.model.health import Health
+from ckptd.model.health import Health, after
 from ckptd.model.jobs import Outcome, Verify
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import printable
@@ -36,6 +36,18 @@ def check(
             non_finite=health.non_finite | non_finite,
         )
     return health
+
+
+def reread(work: Work, checkpoint: Checkpoint, *, full: bool) -> str:
+    """Compare a checkpoint with its checksums, if it has any. Returns the damage that is news."""
+    earlier = work.order.health.get(checkpoint.stamp)
+    if earlier is None or not earlier.checksum:
+        return ""
+    found = check(work.run.locate, checkpoint, work.order.job.weights_key, full=full and earlier.full)
+    work.health[checkpoint.stamp] = found
+    found = after(earlier, found)
+    damage = found.damage or ("" if earlier.optimizer_damage else found.optimizer_damage)
+    return damage and f"{checkpoint.name} is damaged: {damage}"
 
 
 class VerifyKind(JobKind[Verify]):

@@ -12,10 +12,12 @@ from msgspec.structs import replace
 from ckptd.averaging import together
 from ckptd.jobs.protocol import Work
 from ckptd.jobs.registry import KINDS
+from ckptd.jobs.verify import reread
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Order, Outcome
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import listed
+from ckptd.store import change_times
 from ckptd.store.homes import existing_home
 from ckptd.store.run_directory import RunDirectory
 from ckptd.system.libraries import step_out_to_load
@@ -36,21 +38,10 @@ def _die_with_daemon() -> None:
         os._exit(1)
 
 
-def _version(run: RunDirectory, checkpoint: Checkpoint) -> list[tuple[int, int, int]] | None:
-    """Each file's inode, links and change time. None if it is not the checkpoint that was planned for."""
+def _inodes(run: RunDirectory, checkpoint: Checkpoint) -> list[int] | None:
+    """None if it is not the checkpoint that was planned for."""
     statuses = [run.status(file.path) for file in checkpoint.files if run.has(file)]
-    if len(statuses) < len(checkpoint.files):
-        return None
-    return [(status.st_ino, status.st_nlink, status.st_ctime_ns) for status in statuses if status]
-
-
-def _same(before: list[tuple[int, int, int]] | None, after: list[tuple[int, int, int]] | None) -> bool:
-    if before is None or after is None or len(before) != len(after):
-        return False
-    # The change time shows a file that was swapped out and back. A new hard link moves it too.
-    return all(
-        old == new or (old[0] == new[0] and old[1] != new[1]) for old, new in zip(before, after, strict=True)
-    )
+    return [each.st_ino for each in statuses if each] if len(statuses) == len(checkpoint.files) else None
 
 
 def open_order(order: Order) -> RunDirectory:
@@ -93,26 +84,26 @@ def _together(run: RunDirectory, order: Order) -> Outcome:
 def _guarded(run: RunDirectory, order: Order, staging: Path) -> Outcome:
     job = order.job
     kind, work = KINDS[type(job)], Work(run, order, staging)
-    before = [_version(run, checkpoint) for checkpoint in job.reads]
+    before = [(_inodes(run, each), change_times.of(run, each)) for each in job.reads]
     outcome = Outcome()
-    if None not in before:
+    if all(inodes is not None for inodes, _ in before):
         try:
-            outcome = kind.perform(work, job)
+            damage = "; ".join(
+                filter(None, (reread(work, each, full=True) for each in job.inputs if kind.rereads_inputs))
+            )
+            outcome = Outcome(error=damage, transient=True) if damage else kind.perform(work, job)
         except Exception as error:
             outcome = Outcome.of(error)
-    changed = [
-        each for each, old in zip(job.reads, before, strict=True) if not _same(old, _version(run, each))
-    ]
+    changed, touched, health = [], [], {}
+    for each, (inodes, ctime_ns) in zip(job.reads, before, strict=True):
+        if inodes is None or inodes != _inodes(run, each):
+            changed.append(each.name)
+            continue
+        now = change_times.of(run, each)
+        touched += [each.name] * (now != ctime_ns)
+        if each.stamp in work.health:
+            health[each.stamp] = replace(work.health[each.stamp], ctime_ns=now)
     if changed:
-        names = listed(each.name for each in changed)
-        health = {
-            stamp: found
-            for stamp, found in work.health.items()
-            if all(stamp != each.stamp for each in changed)
-        }
-        return Outcome(
-            error=f"{names} changed or vanished while it was read, so {kind.if_input_changed}",
-            transient=True,
-            health=health,
-        )
-    return replace(outcome, health=work.health, evaluations=work.evaluations)
+        text = f"{listed(changed)} changed or vanished while it was read, so {kind.if_input_changed}"
+        return Outcome(error=text, transient=True, health=health)
+    return replace(outcome, health=health, evaluations=work.evaluations, touched=tuple(touched))

@@ -86,10 +86,14 @@ class Context(Struct, frozen=True, kw_only=True):
     # Under a sweep: what it has decided, and the averages and accumulators that it may take.
     verdict: Verdict | None = None
     made: tuple[Checkpoint, ...] = ()
+    # The hard links of a run that is gone.
+    held_for_nothing: tuple[Checkpoint, ...] = ()
     failed_write: FailedWrite | None = None
     # The checkpoints that `Limits.evict_only` matches.
     evict_only: frozenset[str] = frozenset()
     # Where the policy before a takeover archived, if this one does not.
     owed_archive: str = ""
+    # Why nothing can be moved to the trash, if so.
+    no_trash: str = ""
     # The run's path below its root. It names the run under an absolute `output_dir` or `archive_to`.
     relative: Path = Path()

@@ -27,6 +27,9 @@ class Health(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # of which tensors were read, and of their bytes. It is empty if nothing was read whole.
     checksum: str = ""
     optimizer_checksum: str = ""
+    # When it was read, and the latest change time of its files then.
+    checked_at: float = 0.0
+    ctime_ns: int = 0
 
 
 def contradicts(checksum: str, earlier: str) -> bool:
@@ -48,4 +51,17 @@ def after(earlier: Health | None, health: Health) -> Health:
             checksum=earlier.checksum or health.checksum * (not health.damage),
             optimizer_checksum=earlier.optimizer_checksum,
         )
-    return health
+    if health.full or earlier.damage:
+        return health
+    # Only the weights were read, so what is known of the optimizer stands, and is as old as it was.
+    health = replace(
+        health, optimizer_damage=earlier.optimizer_damage, optimizer_checksum=earlier.optimizer_checksum
+    )
+    is_untouched = earlier.full and health.ctime_ns == earlier.ctime_ns
+    return replace(health, full=True, checked_at=earlier.checked_at) if is_untouched else health
+
+
+def latest_of(first: dict[str, Health], second: dict[str, Health]) -> dict[str, Health]:
+    """Of two checks under the same key, the later counts."""
+    later = {key: each for key, each in second.items() if each.checked_at >= first.get(key, each).checked_at}
+    return first | later

@@ -280,6 +280,8 @@ class Order(Stored, frozen=True, kw_only=True):
     # Set where the average is published outside the home. It is staged there, under the same relative path.
     output_dir: str = field(default="", name="shelf")
     threads: int = 1
+    # By stamp: what is on record of the inputs, which a job compares with what it reads.
+    health: dict[str, Health] = field(default_factory=dict)
     # The executor's name for the job, once it is submitted.
     ticket: str = ""
     # Other averages of the run, which the same worker makes from the same read.
@@ -297,6 +299,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
     # The fault was not the job's: a dead worker, a cancelled job, an input that changed. Retry soon.
     transient: bool = False
     no_room: bool = False
+    # The inputs whose change times alone have changed meanwhile, as when a file is swapped out and back.
+    touched: tuple[str, ...] = ()
     # By checkpoint stamp, and by `Evaluator.key`.
     health: dict[str, Health] = {}
     evaluations: dict[str, dict[str, float]] = {}

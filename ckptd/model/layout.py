@@ -1,8 +1,10 @@
 """The names that ckptd owns, and where they lie.
 
-A run's home holds its `.ckptd/` and `averaged/`. It is the run itself, or the sibling `<name>.ckptd/`.
+A run's home holds its `.ckptd/` and `averaged/`. It is the run itself, or else the first of these that can
+be made: a sibling, one hidden entry within the run, or a directory apart, in the user's state directory.
 """
 
+import hashlib
 import os
 import re
 import stat
@@ -10,6 +12,8 @@ from pathlib import Path
 
 STATE = ".ckptd"
 AVERAGED = "averaged"
+# It goes before the name of an average that would otherwise begin as one of the trainer's own files does.
+AVERAGE_PREFIX = "avg"
 LOCAL_CONFIG = "ckptd.toml"
 # The files beside the averages that hold the evaluations. Wherever they lie, they are never read as logs.
 OWN_TABLE = f"scores{STATE}.csv"
@@ -21,12 +25,27 @@ HELD = f"{STATE}/held"
 CAPTURED = f"{STATE}/captured"
 # Copies of what a user has pinned, each in a directory of its own.
 PINNED_COPIES = f"{STATE}/pinned"
+# The modification time that tells a placeholder from an empty save. It is older than any checkpoint.
+PLACEHOLDER_TIME = 1_000_000_000
 # No directory: below this name, a path stands for one in the home itself, as an average's in the trash does.
 IN_HOME = f"{STATE}/home"
 
 
 def home_beside(run: Path) -> Path:
-    return run.parent / f"{run.name}{STATE}"
+    """Scripts sort numbered runs to find the last one, so a new home beside such a run is hidden."""
+    plain = run.parent / f"{run.name}{STATE}"
+    return run.parent / f".{plain.name}" if run.name[-1:].isdigit() and not os.path.lexists(plain) else plain
+
+
+def home_within(run: Path) -> Path:
+    return run / STATE
+
+
+def home_apart(run: Path) -> Path:
+    """It may be on another file system than the run, so it can hold no trash."""
+    top = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    key = hashlib.blake2b(os.fsencode(run), digest_size=8).hexdigest()
+    return Path(top, "ckptd", "homes", f"{run.name[:60]}-{key}")
 
 
 def is_home_name(name: str) -> bool:
@@ -39,7 +58,11 @@ def is_own_log(name: str) -> bool:
 
 def run_named_by(path: Path) -> Path:
     """The run whose home `path` is. Any other path stands for itself."""
-    return path.with_name(path.name.removesuffix(STATE)) if is_home_name(path.name) else path
+    if not is_home_name(path.name):
+        return path
+    run = path.with_name(path.name.removesuffix(STATE))
+    is_hidden = run.name.startswith(".") and run.name[-1].isdigit() and not os.path.lexists(run)
+    return run.with_name(run.name[1:]) if is_hidden else run
 
 
 def is_state(relative: str) -> bool:

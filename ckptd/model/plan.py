@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ckptd.model.jobs import AnyJob
 from ckptd.model.mirror import MirrorPlan
+from ckptd.model.rotation import Queued
 from ckptd.model.run import Checkpoint, File, Run
 from ckptd.model.stored import Failure, TrashEntry
 from ckptd.model.sweep import Standing
@@ -34,7 +35,7 @@ class Note(Struct, frozen=True):
     """A warning about a run."""
 
     text: str
-    kind: Literal["general", "diverged", "job failed", "held back"] = "general"
+    kind: Literal["general", "diverged", "job failed", "held back", "no trash"] = "general"
     # Set where the text holds figures that keep changing. Notes on the same topic are the same news.
     topic: str = ""
 
@@ -116,11 +117,16 @@ class Plan(Struct, frozen=True, kw_only=True):
     baselines: dict[str, tuple[str, ...]] = {}
     done_at: float | None = None
     done: bool = False
+    # The rules would remove something, and there is no trash to move it to.
+    lacks_trash: bool = False
     # The failures of jobs that are still wanted, and whether any job waits for room.
     failures: dict[str, Failure] = {}
     short_of_room: bool = False
     # Checkpoints to keep hard links to.
     hold: tuple[Checkpoint, ...] = ()
+    # What the trainer's own rotation must find again, and the placeholders that it no longer needs.
+    put_back: tuple[Queued, ...] = ()
+    spare_placeholders: tuple[Queued, ...] = ()
     # When the passing of time alone will change the plan.
     wake_at: float | None = None
 
@@ -130,6 +136,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     used: int = 0
     trash: int = 0
     next_saves: int = 0
+    # What the averages take that nobody asked for.
+    unasked: int = 0
     # What its removals free, once the trash is emptied.
     freeable: int = 0
     # The most disk that the policy will need. None if that grows with the run.

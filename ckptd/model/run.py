@@ -43,7 +43,9 @@ class File(Struct, frozen=True, gc=False):
     size: int
     mtime_ns: int
     inode: int
+    # A scan leaves out the link with which ckptd holds it.
     links: int = 1
+    ctime_ns: int = 0
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
@@ -100,6 +102,10 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def ctime_ns(self) -> int:
+        return max((file.ctime_ns for file in self.files), default=0)
 
     @property
     def has_optimizer(self) -> bool:
@@ -164,6 +170,10 @@ class Run(Struct, frozen=True, kw_only=True):
     # The trainer's name as the manual spells it, and its setting that turns off its own rotation.
     trainer: str = ""
     rotation_setting: str = ""
+    # Its trainer is known to go on if a save that it wants to delete is gone.
+    tolerates_missing: bool = False
+    # The first words of its own names for the best or the last save, as in `last.pt`.
+    alias_words: frozenset[str] = frozenset()
     # Unnumbered files of weights that may be overwritten at each save, which `capture` can name. Step 0.
     loose: tuple[Checkpoint, ...] = ()
     # By each small file that names saves, such as `last_checkpoint`: the names of those saves.
@@ -217,3 +227,18 @@ def digest(*parts: object) -> str:
 def stamp_of(files: Iterable[File]) -> str:
     """File identity. It leaves out directories and inodes, so it survives a rename, a link and `cp -a`."""
     return digest(*sorted((file.path.rpartition("/")[2], file.size, file.mtime_ns) for file in files))
+
+
+def stand_in(name: str) -> Checkpoint:
+    """For something that is no save, but goes into the trash like one."""
+    return Checkpoint(
+        name=name,
+        path=name,
+        source=name,
+        members=(name,),
+        files=(),
+        step=0,
+        time=0.0,
+        identity=name,
+        stamp="",
+    )

@@ -39,6 +39,7 @@ class Arrival(Struct, frozen=True, array_like=True, gc=False):
     step: int
     time: float
     size: int
+    fingerprint: str = ""
 
 
 class Rewind(Struct, frozen=True, array_like=True):

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from ckptd.model.copies import MirrorState
 from ckptd.model.health import Health
+from ckptd.model.rotation import Rotation
 from ckptd.model.run import File
 from ckptd.model.sighting import History, Sighting
 from ckptd.model.sweep import Swept
@@ -83,6 +84,10 @@ class Facts(Stored, frozen=True, kw_only=True):
     first_pass_at: float | None = field(default=None, name="braked_at")
     # Something other than ckptd has removed checkpoints.
     rotated: bool = False
+    # By series key, once the run has been seen live.
+    rotations: dict[str, Rotation] = {}
+    # Why the last hard link could not be made.
+    hold_failure: str = ""
     # The state directory's inode. Another one means that the run was copied.
     inode: int = 0
     # A few files of its checkpoints, by which the run finds its home again after a rename.
@@ -97,6 +102,13 @@ class Facts(Stored, frozen=True, kw_only=True):
     mirror: MirrorState | None = None
 
 
+def health_of(facts: Facts, name: str, stamp: str) -> Health | None:
+    """A save that has been slimmed or copied back has a new stamp, and still its weights' checksum."""
+    stamps = sighting.stamps if (sighting := facts.sightings.get(name)) and stamp in sighting.stamps else ()
+    checksums = (facts.health[each].checksum for each in stamps if each in facts.health)
+    return facts.health.get(stamp) or next((Health(checksum=each) for each in checksums if each), None)
+
+
 class Fetched(Stored, frozen=True, kw_only=True):
     """`fetched.json`: what `ckptd fetch` has brought, so that it keeps its scores and its place in time."""
 
@@ -108,7 +120,7 @@ class Fetched(Stored, frozen=True, kw_only=True):
 
 
 class Verified(Stored, frozen=True, kw_only=True):
-    """`verified.json`: what `ckptd verify` found, by stamp and name. It outranks `Facts.health`."""
+    """`verified.json`: what `ckptd verify` found, by stamp and name."""
 
     version: int = 1
     health: dict[str, Health] = {}
@@ -279,7 +291,7 @@ class JournalEntry(Stored, frozen=True, kw_only=True):
 
     version: int = 1
     time: float
-    event: Literal["remove", "slim", "undo", "restore", "purge", "pin", "unpin"]
+    event: Literal["remove", "slim", "undo", "restore", "purge", "pin", "unpin", "placeholder"]
     name: str
     # The trash entry that it concerns.
     id: str = ""

@@ -70,6 +70,8 @@ class Standing(Struct, frozen=True, kw_only=True):
     files: dict[str, tuple[File, ...]] = {}
     # The paths of the checkpoints that this depends on, and that no worker has read yet.
     unverified: frozenset[str] = frozenset()
+    # The paths of its best models that must be read again before another run gives up its own.
+    stale: frozenset[str] = frozenset()
     # What its rules keep still depends on a verification.
     is_provisional: bool = False
     was_swept: bool = False
@@ -85,5 +87,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     # It gives up its models.
     is_out: bool = False
     waits_for: str = ""
+    # It stays, and another run's removals wait for the verification of a better model.
+    is_relied_on: bool = False
     # The files of the better runs' models, with absolute paths. They must still be there when anything goes.
     relies_on: tuple[File, ...] = ()

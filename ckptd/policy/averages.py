@@ -9,6 +9,7 @@ from ckptd.config.average import Average
 from ckptd.config.policy import Policy
 from ckptd.model.context import Context, Output
 from ckptd.model.jobs import BARE_SCORE, Combine, Evaluator, Recipe, accumulator_name
+from ckptd.model.layout import AVERAGE_PREFIX
 from ckptd.model.plan import AveragePlan, AverageState
 from ckptd.model.run import Checkpoint, Export, Run, Series, State, digest
 from ckptd.model.stored import Accumulator
@@ -69,7 +70,11 @@ def _output(run: Run, series: Series, average: Average, policy: Policy, context:
     name = f"{series.label}.{average.title}" if several else average.title
     directory = output_directory(run.home, context.relative, average.output_dir or policy.output_dir)
     is_named = name.endswith(series.suffix) or export_of(series, average)
-    return directory / (name if is_named else name + series.suffix)
+    name = name if is_named else name + series.suffix
+    # A script that resumes from `**/last*.pt` must not find `last5.pt`. Once it has the prefix, it keeps it.
+    prefixed = directory / f"{AVERAGE_PREFIX}.{name}"
+    is_like_alias = average.name is None and name.startswith(tuple(run.alias_words))
+    return prefixed if is_like_alias or prefixed in context.outputs else directory / name
 
 
 def export_of(series: Series, average: Average) -> Export | None:

@@ -16,6 +16,10 @@ from ckptd.model.stored import Facts
 _PARAMETER = re.compile(r"(^|[./_:])(weights?|bias|kernel|gamma|beta|embeddings?|[wb]\d*)($|[/_:])", re.I)
 
 
+# A check that is older than this no longer lets another checkpoint go.
+TRUSTED_FOR = 86400.0
+
+
 class Onset(NamedTuple):
     step: int
     certain: bool
@@ -34,20 +38,24 @@ class CheckedSeries(Struct, frozen=True, kw_only=True):
     unverified: frozenset[str]
     # Names of the usable checkpoints whose optimizer state no worker has read yet.
     optimizer_unverified: frozenset[str]
+    # Names of the usable checkpoints that were read too long ago, or that something has touched since.
+    stale: frozenset[str] = frozenset()
     # By name: why training cannot resume from a usable checkpoint.
     cannot_resume: dict[str, str]
     # The tensors that were not finite at the series' start, once that is known.
     baseline: tuple[str, ...] | None
     # The checkpoint that must be read to learn the baseline.
     start: Checkpoint | None = None
-    # Unverified checkpoints fill no place. This shows what stays if each of them proves bad.
+    # Unverified and stale checkpoints fill no place. This shows what stays if each of them proves bad.
     verified_only: bool = False
 
     def only_verified(self) -> "CheckedSeries":
         return replace(self, verified_only=True)
 
     def fills_place(self, checkpoint: Checkpoint) -> bool:
-        return not self.verified_only or checkpoint.name not in self.unverified
+        return not self.verified_only or (
+            checkpoint.name not in self.unverified and checkpoint.name not in self.stale
+        )
 
     def may_resume(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.resumable and checkpoint.name not in self.cannot_resume
@@ -97,7 +105,10 @@ def ranked(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint
     return list(heapq.merge(others, evaluated, key=lambda each: place(each, each.evaluated)))
 
 
-def checked_series(run: Run, series: Series, facts: Facts, verify: str) -> CheckedSeries:
+def checked_series(
+    run: Run, series: Series, facts: Facts, verify: str, now: float | None = None
+) -> CheckedSeries:
+    """Without `now`, no check counts as stale."""
     names = [each.name for each in series.checkpoints] if series.superseded else run.sightings
     rewind = max((run.sightings[name].superseded_at for name in names if name in run.sightings), default=0)
     since_rewind = f"{series.key} {'until' if series.superseded else 'since'} {rewind:.0f}"
@@ -148,6 +159,12 @@ def checked_series(run: Run, series: Series, facts: Facts, verify: str) -> Check
             if verify != "structure"
             and each.has_optimizer
             and not (each.name in health and health[each.name].full)
+        ),
+        stale=frozenset(
+            each.name
+            for each in (usable if now is not None and verify != "structure" else ())
+            if (check := health.get(each.name)) and not check.unread
+            if check.ctime_ns != each.ctime_ns or (now or 0) - check.checked_at > TRUSTED_FOR
         ),
         cannot_resume=cannot_resume,
         baseline=baseline,

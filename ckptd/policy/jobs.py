@@ -1,6 +1,7 @@
 """Which jobs are due, and which of them may start. `ckptd.jobs` says how each kind is done."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from msgspec import Struct
@@ -34,8 +35,19 @@ class Admission(Struct, frozen=True):
     failures: dict[str, Failure]
 
 
+def relied_on(situation: Situation, decisions: Sequence[Decision]) -> set[str]:
+    """The names of the checkpoints that must be sound before those that wait can go."""
+    waiting = [each for each in decisions if each.waits_for == "verified"]
+    resume_points = protections.resume_points(situation.series if waiting else ())
+    return {each.name for each in chain(resume_points, *(one.instead for one in waiting))}
+
+
 def due(
-    situation: Situation, decisions: Sequence[Decision], averages: Sequence[Planned], to_verify: set[str]
+    situation: Situation,
+    decisions: Sequence[Decision],
+    averages: Sequence[Planned],
+    to_verify: set[str],
+    to_reread: set[str],
 ) -> Iterator[AnyJob]:
     # Before anything older goes, the save to resume from is read in full.
     keep = situation.keep
@@ -57,7 +69,11 @@ def due(
     for checked in situation.series:
         unscored = unevaluated(situation, checked)
         yield from _verifications(
-            situation, checked, to_verify | {each.name for each in unscored}, resume_points
+            situation,
+            checked,
+            to_verify | {each.name for each in unscored},
+            resume_points,
+            to_reread & checked.stale,
         )
         yield from _evaluations(situation, checked, unscored)
     yield from (each.job for each in averages if each.job)
@@ -89,11 +105,12 @@ def admit(situation: Situation, jobs: Iterator[AnyJob]) -> Admission:
 
 
 def _verifications(
-    situation: Situation, checked: CheckedSeries, wanted: set[str], resume_points: set[str]
+    situation: Situation, checked: CheckedSeries, wanted: set[str], resume_points: set[str], stale: set[str]
 ) -> Iterator[AnyJob]:
     series, health = checked.series, situation.context.facts.health
     in_full = resume_points & checked.optimizer_unverified
-    wanted = wanted & checked.unverified | in_full
+    in_full |= {each.name for each in checked.usable if each.name in stale and health[each.stamp].full}
+    wanted = wanted & checked.unverified | in_full | stale
     inputs = [each for each in reversed(checked.usable) if each.name in wanted]
     if checked.start and checked.start.name not in wanted:
         inputs.insert(0, checked.start)
@@ -102,7 +119,7 @@ def _verifications(
             each
             for each in inputs
             if full == (situation.policy.verify == "full" or each.name in in_full)
-            and not (each.stamp in health and (health[each.stamp].full or not full))
+            and (each.name in stale or not (each.stamp in health and (health[each.stamp].full or not full)))
         ]
         if unread:
             yield Verify(
@@ -177,6 +194,7 @@ def _archives(situation: Situation, decisions: Sequence[Decision]) -> Iterator[A
                 name=each.checkpoint.name,
                 inputs=(each.checkpoint,),
                 destination=below(archive, situation.context.relative),
+                weights_key=situation.policy.weights_key,
                 series_key=each.series,
                 sighting=situation.run.sightings.get(each.checkpoint.name),
             )

@@ -11,11 +11,16 @@ from msgspec import Struct
 
 from ckptd.config.policy import Watch
 from ckptd.model.context import Context, Pressure, Shortage
+from ckptd.model.jobs import AnyJob
 from ckptd.model.plan import Plan
 from ckptd.model.run import bytes_of, freed_by
 from ckptd.model.text import size_text
 from ckptd.policy import space
 from ckptd.policy.trash import purge_order
+
+# Averages that nobody asked for take at most one part in this many of a file system's free space.
+_UNASKED_SHARE = 10
+_UNASKED_LIMIT = "an average that nobody asked for takes at most a tenth of the free space: use --average"
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,14 @@ class Demand:
         return self.plan.reserve + sum(job.bytes for job in self.context.in_flight)
 
     @cached_property
+    def unasked(self) -> int:
+        """What the averages take that nobody asked for, with those that are being made."""
+        return self.plan.unasked + sum(map(self.adds_unasked, self.context.in_flight))
+
+    def adds_unasked(self, job: AnyJob) -> int:
+        return job.bytes if job.optional and Path(job.output) not in self.context.outputs else 0
+
+    @cached_property
     def wanted(self) -> int:
         """With this much room, no limit changes its plan."""
         return self.plan.next_saves + sum(job.bytes for job in (*self.plan.jobs, *self.context.in_flight))
@@ -44,6 +57,8 @@ class Limit(Struct, frozen=True):
     room: int
     # What the runs of other watches claim of that room.
     claimed_elsewhere: int = 0
+    # What averages that nobody asked for may still take.
+    unasked_room: float = math.inf
 
 
 def used_together(demands: Sequence[Demand]) -> int:
@@ -59,13 +74,20 @@ def budget_limit(budget: int, demands: Sequence[Demand]) -> Limit:
 def disk_limit(watch: Watch, demands: Sequence[Demand], free: int, total: int, elsewhere: int) -> Limit:
     floor = watch.min_free or 0
     floor = int(total * float(floor.removesuffix("%")) / 100) if isinstance(floor, str) else floor
-    return Limit(f"min_free of {size_text(floor)}" if floor else "the disk", demands, free - floor, elsewhere)
+    name, unasked = (
+        f"min_free of {size_text(floor)}" if floor else "the disk",
+        sum(each.unasked for each in demands),
+    )
+    return Limit(name, demands, free - floor, elsewhere, (free + unasked) // _UNASKED_SHARE - unasked)
 
 
 def pressures(limit: Limit) -> dict[Path, Pressure]:
     """For each run whose plan the limit changes."""
     demands = limit.demands
-    if limit.room - limit.claimed_elsewhere >= sum(each.wanted for each in demands):
+    unasked = sum(each.adds_unasked(job) for each in demands for job in each.plan.jobs)
+    if limit.room - limit.claimed_elsewhere >= sum(each.wanted for each in demands) and unasked <= max(
+        0, limit.unasked_room
+    ):
         return {}
     found: defaultdict[Path, Pressure] = defaultdict(Pressure)
     missing, short = _share_among_jobs(limit)
@@ -97,7 +119,7 @@ def pressures(limit: Limit) -> dict[Path, Pressure]:
 
 
 def _released(limit: Limit, evicted: Sequence[tuple[Path, str]]) -> list[tuple[Path, str]]:
-    """What waits for a mirror and must make room for the next saves, the least wanted first."""
+    """What waits for a mirror and must make room for the next saves. What only a link keeps goes first."""
     reserve = limit.claimed_elsewhere + sum(each.plan.reserve for each in limit.demands)
     if not (reserve and any(each.plan.mirror for each in limit.demands)):
         return []
@@ -105,7 +127,13 @@ def _released(limit: Limit, evicted: Sequence[tuple[Path, str]]) -> list[tuple[P
     going = freed_by([file for _, each in removals if each.wanted is None for file in each.checkpoint.files])
     needed = reserve - limit.room - going - sum(each.plan.trash for each in limit.demands)
     waiting = sorted(
-        (each.wanted, each.checkpoint.time, run, each.checkpoint.name, freed_by(each.checkpoint.files))
+        (
+            (not each.checkpoint.held_only, each.wanted),
+            each.checkpoint.time,
+            run,
+            each.checkpoint.name,
+            freed_by(each.checkpoint.files),
+        )
         for run, each in removals
         if each.wanted is not None
     )
@@ -120,15 +148,28 @@ def _share_among_jobs(limit: Limit) -> tuple[dict[Path, dict[str, Shortage]], in
     trash = sum(each.plan.trash for each in limit.demands)
     short = reserve - limit.room
     missing: defaultdict[Path, dict[str, Shortage]] = defaultdict(dict)
-    jobs = [(each.plan, job) for each in limit.demands for job in each.plan.jobs if job.bytes]
-    for plan, job in sorted(jobs, key=lambda pair: (not pair[0].live, pair[1].optional, pair[1].run)):
+    jobs = [
+        (each.plan, job, each.adds_unasked(job))
+        for each in limit.demands
+        for job in each.plan.jobs
+        if job.bytes
+    ]
+    unasked_room = limit.unasked_room
+    for plan, job, unasked in sorted(
+        jobs, key=lambda pair: (not pair[0].live, pair[1].optional, pair[1].run)
+    ):
         # Trash goes early only for what was asked for, in a run that is still saving.
         may_purge = plan.live and not job.optional
         # A run that has stopped may be waiting in a queue, so its own jobs leave room for its next saves.
         available = left + trash * may_purge - max(0, plan.next_saves - reserve)
         if available < job.bytes:
             missing[plan.run.path][job.label] = Shortage(job.bytes - available, limit.name)
+        elif unasked > max(0, unasked_room):
+            missing[plan.run.path][job.label] = Shortage(
+                int(unasked - unasked_room) * _UNASKED_SHARE, _UNASKED_LIMIT
+            )
         else:
+            unasked_room -= unasked
             left -= job.bytes
             short += job.bytes * may_purge
     return missing, short

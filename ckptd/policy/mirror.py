@@ -14,7 +14,7 @@ from ckptd.model.jobs import SmallFiles, Upload
 from ckptd.model.mirror import CopyDecision, MirrorPlan
 from ckptd.model.plan import Decision, Note, Reason, Worth
 from ckptd.model.run import Run
-from ckptd.policy import protections, retention
+from ckptd.policy import holds, protections, retention
 from ckptd.policy.copies import Save, average_record, saves_of, series_of, sound_copies, state_of
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.rules import BEST, RULES, UNRULED
@@ -246,6 +246,7 @@ def _job(
     return Upload(
         run=str(run.path),
         inputs=inputs,
+        weights_key=situation.policy.weights_key,
         state=state,
         bandwidth=mirror.bandwidth,
         uploads=tuple(each.record for each in uploads),
@@ -285,8 +286,10 @@ def _awaited(
 ) -> Iterator[tuple[str, Worth]]:
     running = (job for job in situation.context.in_flight if isinstance(job, Upload))
     under_way = {each.identity for job in running for each in job.inputs}
+    held = holds.for_mirror(situation)
     for identity, save in saves.items():
-        why = wanted.get(identity, [])
+        is_released = save.local and save.local.held_only and save.local.name not in held
+        why = [] if is_released else wanted.get(identity, [])
         # A score reaches the manifest only by way of the checkpoint, so that waits for it too.
         is_settled = (
             is_trusted and save.record == save.stored and all(each.kind != "unscored" for each in why)

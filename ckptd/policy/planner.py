@@ -8,16 +8,18 @@ from msgspec.structs import replace
 from ckptd.config.policy import Policy
 from ckptd.model.context import Context
 from ckptd.model.plan import AveragePlan, AverageState, Plan
-from ckptd.model.run import Checkpoint, Run, State, bytes_of, freed_by
+from ckptd.model.run import Run, bytes_of, freed_by
 from ckptd.model.text import size_text
 from ckptd.policy import (
     evaluations,
     held_back,
+    holds,
     jobs,
     limits,
     mirror,
     protections,
     retention,
+    rotation,
     saving_space,
     space,
     swept,
@@ -58,31 +60,37 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     holding = [] if policy.average is None else active
 
     decisions, for_retention = retention.decide(situation, holding)
+    decisions = holds.release(situation, decisions)
     standing = standing_of(situation, decisions, averages, active)
     decisions = swept.decide(situation, standing, decisions)
     if swept.is_out(situation):
         averages, active, holding = [], [], []
     decisions, for_eviction = saving_space.evict(situation, saving_space.with_worth(situation, decisions))
-    decisions = takeover.keep_unarchived(situation, decisions)
+    decisions = takeover.suspend_removals(situation, decisions)
     mirroring = mirror.decide(situation)
     decisions = mirror.hold_removals(situation, decisions, mirroring)
     decisions = jobs.await_archive(situation, decisions)
     for_slimming: set[str] = set()
-    if not any(each.job or each.unverified for each in active):
+    if not (context.no_trash or any(each.job or each.unverified for each in active)):
         decisions, for_slimming = saving_space.slim(situation, decisions, mirroring.uncopied)
     decisions = trash.with_trash_times(situation, decisions)
     to_verify = for_retention | for_eviction | for_slimming | mirroring.to_verify
+    to_reread = for_slimming | jobs.relied_on(situation, decisions)
+    if standing and context.verdict and context.verdict.is_relied_on:
+        to_reread |= {each.name for each in run.checkpoints if each.path in standing.stale}
     if standing and standing.unverified:
         to_verify |= {each.name for each in run.checkpoints if each.path in standing.unverified}
     scoring = evaluations.of_averages(situation, averages)
     admission = jobs.admit(
-        situation, chain(jobs.due(situation, decisions, active, to_verify), mirroring.jobs, scoring)
+        situation,
+        chain(jobs.due(situation, decisions, active, to_verify, to_reread), mirroring.jobs, scoring),
     )
     delays = list(held_back.delays(situation, decisions, admission))
     times = [*_wake_times(situation, active, holding, admission), *(long_at for _, long_at in delays)]
     times += filter(None, [mirroring.wake_at])
     times += [standing.wake_at] if standing and standing.wake_at else []
 
+    put_back, spare_placeholders = rotation.changes(situation)
     result = Plan(
         run=situation.run,
         decisions=tuple(decisions),
@@ -90,10 +98,13 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
         jobs=tuple(admission.jobs),
         mirror=mirroring.plan,
         standing=standing,
-        leftovers=swept.leftovers(situation, decisions, mirroring.plan),
+        leftovers=(*swept.leftovers(situation, decisions, mirroring.plan), *holds.of_deleted_run(situation)),
         failures=admission.failures,
+        lacks_trash=any(each.why[0].kind == "no trash" for each in decisions),
         short_of_room=bool(admission.missing),
-        hold=_to_hold(situation, active, mirroring.uncopied),
+        hold=holds.to_hold(situation, decisions, mirroring.uncopied),
+        put_back=put_back,
+        spare_placeholders=spare_placeholders,
         done=situation.done,
         done_at=situation.newest if frozen else None,
         wake_at=min((at for at in times if at >= now), default=None),
@@ -132,18 +143,6 @@ def _is_frozen(situation: Situation, averages: Sequence[Planned]) -> bool:
     )
 
 
-def _to_hold(
-    situation: Situation, averages: Sequence[Planned], uncopied: frozenset[str]
-) -> tuple[Checkpoint, ...]:
-    if not situation.policy.hold:
-        return ()
-    names = {each.name for one in averages for each in (*one.selection.inputs, *one.selection.upcoming)}
-    names |= situation.context.pins | uncopied
-    return tuple(
-        each for each in situation.run.checkpoints if each.state is State.COMPLETE and each.name in names
-    )
-
-
 def _wake_times(
     situation: Situation, active: Sequence[Planned], holding: Sequence[Planned], admission: jobs.Admission
 ) -> Iterator[float]:
@@ -153,6 +152,7 @@ def _wake_times(
     yield from (entry.expires for entry in situation.context.trash if not entry.problem)
     yield from (at + jobs.PIN_COPY_WITHIN for at in situation.context.pinned_at.values())
     yield space.live_until(situation.run)
+    yield from [situation.newest + rotation.QUIET_FOR] * rotation.may_go_on(situation)
     yield from filter(None, [situation.run.logs_settle_at])
     for metric in retention.ranking_metrics(situation.keep, holding):
         for checked in situation.series:
@@ -188,6 +188,7 @@ def _with_sizes(situation: Situation, result: Plan) -> Plan:
         live=not situation.done and situation.now < space.live_until(run),
         used=bytes_of(space.files_of(run)) + space.own_bytes(context) + in_trash,
         trash=in_trash,
+        unasked=sum(each.size for each in context.outputs.values()) * (situation.policy.average is None),
         next_saves=0 if situation.done else space.next_saves(run),
         freeable=freed_by(
             [file for each in (*result.removals, *result.leftovers) for file in each.checkpoint.files]

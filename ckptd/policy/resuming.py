@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from ckptd.model.copies import Copy, Lineage
 from ckptd.model.errors import CkptdError, UsageError
+from ckptd.model.layout import AVERAGE_PREFIX
 from ckptd.model.metric import Metric
 from ckptd.model.scores import unpacked
 from ckptd.model.text import listed
@@ -100,7 +101,7 @@ def average_named(copies: Sequence[Copy], name: str, series: str | None) -> Copy
             return {each.removeprefix(f"{series}.") for each in stems if each.startswith(f"{series}.")}
         return stems | {each.removeprefix(f"{label}.") for each in stems for label in labels}
 
-    labels = {each.label for each in copies if each.label}
+    labels = {each.label for each in copies if each.label} | {AVERAGE_PREFIX}
     averages = sorted((each for each in copies if each.kind == "average"), key=lambda each: each.created)
     found = {each.name: each for each in averages if name in names(each)}
     if len(found) > 1:

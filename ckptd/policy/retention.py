@@ -8,7 +8,7 @@ from ckptd.config.policy import Keep
 from ckptd.model.metric import Metric
 from ckptd.model.plan import Decision, Reason
 from ckptd.model.run import Checkpoint
-from ckptd.policy import evaluations, protections
+from ckptd.policy import evaluations, protections, rotation
 from ckptd.policy.averages import Planned
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.rules import MILESTONE, RECENT, RULES, UNRULED, Explained
@@ -35,7 +35,7 @@ def decide(situation: Situation, holding: Sequence[Planned]) -> tuple[list[Decis
     # What would stay if every unverified checkpoint proved bad.
     kept_in_doubt: set[str] = set()
     may_go = any(each.name not in places and each.name not in guards for each in situation.run.checkpoints)
-    if may_go and any(checked.unverified or checked.optimizer_unverified for checked in all_series):
+    if may_go and any(one.unverified or one.optimizer_unverified or one.stale for one in all_series):
         verified = [checked.only_verified() for checked in all_series]
         kept_in_doubt = {*placed(verified, keep, holding), *_protected(situation, verified, holding)}
     decisions = [each for one in all_series for each in _decisions(one, keep, places, guards, kept_in_doubt)]
@@ -110,6 +110,7 @@ def _protected(
     return _gathered(
         *(protections.troubled(checked) for checked in all_series),
         *(protections.claimed(checked, situation.context) for checked in all_series),
+        rotation.protected(situation),
         *(protections.unscored(one, metric, before) for one in all_series for metric in metrics),
         (
             (

@@ -64,7 +64,10 @@ def evict(situation: Situation, decisions: list[Decision]) -> tuple[list[Decisio
     resume = {each.name for each in protections.resume_points(situation.series)}
     staying |= resume
     instead = tuple(each.checkpoint for each in decisions if each.checkpoint.name in staying)
-    is_unsure = any(staying & one.unverified or resume & one.optimizer_unverified for one in situation.series)
+    is_unsure = any(
+        staying & (one.unverified | one.stale) or resume & one.optimizer_unverified
+        for one in situation.series
+    )
     waits_for = "verified" if is_unsure else ""
 
     def decided(each: Decision) -> Decision:
@@ -95,7 +98,9 @@ def slim(
     for checked in kept:
         having = [each for each in checked.usable if each.has_optimizer]
         whole = _keep_optimizer(checked, having, count)
-        to_verify |= {each.name for each in whole[-count:]}
+        to_verify |= {
+            each.name for each in whole[-count:] if each.name not in checked.stale or having[count:]
+        }
         spared |= {each.name for each in whole}
         spared |= {each.name for each, _ in protections.claimed(checked, situation.context)}
         instead |= {each.name: tuple(whole[-count:]) for each in having if each.name not in spared}

@@ -42,7 +42,9 @@ def situation_of(run: Run, context: Context, policy: Policy, now: float) -> Situ
         context=context,
         policy=policy,
         now=now,
-        series=[checked_series(run, each, context.facts, level) for each in run.series if each.checkpoints],
+        series=[
+            checked_series(run, each, context.facts, level, now) for each in run.series if each.checkpoints
+        ],
         keep=policy.keep,
         newest=newest,
         done=not saving and (marked or (idle_at is not None and now >= idle_at)),

@@ -91,6 +91,9 @@ def standing_of(
             for each in run.checkpoints
             if each.name in unverified and (each.path in paths or each.name in to_verify)
         ),
+        stale=frozenset(
+            each.path for each in chosen if any(each.name in one.stale for one in situation.series)
+        ),
         is_provisional=any(each.waits_for for each in decisions),
         was_swept=was_swept,
         wake_at=min((at for at in times if at > situation.now), default=None),

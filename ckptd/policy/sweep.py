@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptd.model.metric import Metric
 from ckptd.model.sweep import BestModels, Model, Standing, Verdict
@@ -63,6 +64,8 @@ def verdicts(trainings: Sequence[Training], metric: Metric, keep_runs: int) -> d
             found[each] = (
                 _out(each, None, winners, metric) if winners else Verdict(words="it has no model left")
             )
+    if any(found[each].waits_for for each in ranking):
+        found |= {each: replace(found[each], is_relied_on=True) for each in ranking if not found[each].is_out}
     return {path: _unless_spared(each, found[each]) for each in trainings for path in each.parts}
 
 
@@ -107,7 +110,7 @@ def _out(training: Training, own: Model | None, winners: Sequence[_Place], metri
     better = listed((f"{each.training.name} has {score_text(each.model.score)}" for each in winners), 3)
     its = f"its best is {score_text(own.score)}, while " if own else ""
     is_sure = not (
-        any(each.model.path in each.standing.unverified for each in winners)
+        any(each.model.path in each.standing.unverified | each.standing.stale for each in winners)
         or any(each.is_provisional for each in training.parts.values())
     )
     return Verdict(

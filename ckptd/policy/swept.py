@@ -85,7 +85,7 @@ def leftovers(
 ) -> tuple[Decision, ...]:
     """The removals of its averages. They wait for whatever the removals of its checkpoints wait for."""
     context, verdict = situation.context, situation.context.verdict
-    if not (verdict and is_out(situation)) or context.owed_archive or context.in_flight:
+    if not (verdict and is_out(situation)) or context.owed_archive or context.no_trash or context.in_flight:
         return ()
     waits_for = next((each.waits_for for each in decisions if each.waits_for), verdict.waits_for)
     if mirror and not waits_for and any(each.action == "upload" for each in mirror.decisions):

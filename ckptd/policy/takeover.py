@@ -9,6 +9,7 @@ from ckptd.model.plan import Decision, Reason
 from ckptd.policy.situation import Situation
 
 _UNARCHIVED = Reason("suspended", "the policy before this one would have archived it")
+_NO_TRASH = Reason("no trash", "the rules do not keep it, but the run has no trash")
 
 
 def differ(one: Policy, other: Policy) -> bool:
@@ -27,12 +28,13 @@ def dropped_archive(new: Policy, old: Policy) -> str:
     return next((str(was.archive_to) for now, was in pairs if was.archive_to and not now.archive_to), "")
 
 
-def keep_unarchived(situation: Situation, decisions: Sequence[Decision]) -> list[Decision]:
-    """No copies are made instead, since a run's owner can edit the record that says where to."""
-    if not situation.context.owed_archive:
+def suspend_removals(situation: Situation, decisions: Sequence[Decision]) -> list[Decision]:
+    """An owed archive is not written to, since a run's owner can edit the record that says where it is."""
+    reason = _UNARCHIVED if situation.context.owed_archive else _NO_TRASH
+    if not (situation.context.owed_archive or situation.context.no_trash):
         return list(decisions)
     return [
-        Decision(checkpoint=each.checkpoint, series=each.series, remove=False, why=(_UNARCHIVED,))
+        Decision(checkpoint=each.checkpoint, series=each.series, remove=False, why=(reason,))
         if each.remove
         else replace(each, worth=None)
         for each in decisions

@@ -23,6 +23,8 @@ def notes(
     if run.doubt:
         yield Note(f"nothing is removed or averaged: {run.doubt}")
     yield from map(Note, run.warnings)
+    if situation.context.no_trash:
+        yield Note(situation.context.no_trash, "no trash")
     for key, step in plan.diverged_at.items():
         text = (
             f"{key} DIVERGED at step {step}: its weights hold NaN or infinity. The healthy checkpoints stay"
@@ -53,7 +55,7 @@ def _about_series(situation: Situation, checked: CheckedSeries, metrics: Sequenc
         elif damage := checked.damaged.get(checkpoint.name):
             copy = good_copy(situation.run, context, checkpoint)
             yield f"{checkpoint.name} is damaged ({damage}): it stays, and counts for nothing" + (
-                f". Its good copy is {copy}: put that in its place, and run `ckptd verify`" if copy else ""
+                f". Its good copy is {copy}: `ckptd verify --repair` puts that in its place" if copy else ""
             )
     for name, problem in checked.cannot_resume.items():
         yield f"training cannot resume from {name} ({problem}), so an earlier save stays for that"
@@ -76,22 +78,31 @@ def _about_series(situation: Situation, checked: CheckedSeries, metrics: Sequenc
 
 
 def _about_rotation(situation: Situation, averages: Sequence[Planned]) -> Iterator[str]:
-    """Name the trainer's setting when its own rotation takes what a rule or an average needs."""
-    run, context, policy, keep = situation.run, situation.context, situation.policy, situation.keep
-    if not context.facts.rotated or not run.rotation_setting:
+    """Say when the trainer's own rotation takes, or may take, what a rule or an average needs."""
+    run, facts, keep = situation.run, situation.context.facts, situation.keep
+    advice = (
+        f"change its setting: {run.rotation_setting}" if run.rotation_setting else "turn its rotation off"
+    )
+    if facts.hold_failure:
+        yield (
+            f"no hard links can be made here ({facts.hold_failure}), so ckptd cannot keep a checkpoint that "
+            f"the trainer deletes. To be safe, {advice}"
+        )
+    is_rotating = (
+        facts.rotated if run.rotation_setting else any(each.rotates for each in facts.rotations.values())
+    )
+    if not is_rotating or situation.policy.hold is not False:
         return
     starved = [
         f"the average {each.plan.name}"
         for each in averages
-        if not policy.hold and (each.average.ranked or len(each.plan.inputs) < (each.average.count or 0))
+        if each.average.ranked or len(each.plan.inputs) < (each.average.count or 0)
     ]
     left = min((len(each.usable) for each in situation.current), default=0)
-    if keep.has_rule and ((keep.best_by and not policy.hold) or keep.every or left < keep.newest_places):
+    if keep.has_rule and (keep.best_by or keep.every or left < keep.newest_places):
         starved.insert(0, "the rules")
     if starved:
         yield (
-            f"{run.trainer} seems to delete its own checkpoints, which starves "
-            f"{' and '.join(dict.fromkeys(starved))}. "
-            f"To stop that, change its setting: {run.rotation_setting}"
-            + ("" if policy.hold else ". Or put hold = true in a ckptd.toml")
+            f"{run.trainer or 'the trainer'} seems to delete its own checkpoints, which starves "
+            f"{' and '.join(dict.fromkeys(starved))}. To stop that, {advice}. Or drop hold = false"
         )

@@ -1,28 +1,42 @@
 """Hard links that let a checkpoint outlive its trainer's rotation."""
 
-from ckptd.model.layout import HELD
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from ckptd.model.layout import HELD, is_state
 from ckptd.model.plan import Plan
 from ckptd.model.run import State
 from ckptd.store.directory import Directory
 
 
-def synchronise(run: Directory, plan: Plan) -> None:
-    """Link what the plan holds. A link is dropped only while its whole original is still in the run."""
-    if not plan.hold and not run.names(HELD):
-        return
-    wanted = {checkpoint.name for checkpoint in plan.hold}
-    for checkpoint in plan.run.checkpoints:
+def synchronise(run: Directory, plan: Plan) -> list[str]:
+    """Link what the plan holds. Returns the members whose change times that has renewed.
+
+    A link is dropped only while its whole original is still in the run.
+    """
+    inodes = {file.path.removeprefix(f"{HELD}/"): file.inode for file in run.files(HELD)}
+    paths, wanted = sorted(inodes), {checkpoint.name for checkpoint in plan.hold}
+    changed: list[str] = []
+    for checkpoint in plan.run.checkpoints if wanted or inodes else ():
         if checkpoint.held_only or checkpoint.state is not State.COMPLETE or checkpoint.name.startswith("."):
             continue
         links = {
-            (file.path.removeprefix(f"{HELD}/"), file.inode)
+            (path, inodes[path])
             for member in checkpoint.members
-            for file in run.files(f"{HELD}/{member}")
+            for path in (member, *paths[bisect_left(paths, f"{member}/") : bisect_left(paths, f"{member}0")])
+            if path in inodes
         }
         originals = {(file.path, file.inode) for file in checkpoint.files if checkpoint.name in wanted}
+        changed += checkpoint.members if links != originals else ()
         if links - originals and all(map(run.has, checkpoint.files)):
-            for member in checkpoint.members:
-                run.delete(f"{HELD}/{member}")
+            drop(run, checkpoint.members)
             links = set()
         for path, _ in sorted(originals - links):
             run.link(path, run, f"{HELD}/{path}")
+    return changed
+
+
+def drop(run: Directory, members: Iterable[str]) -> None:
+    for member in members:
+        if not is_state(member):
+            run.delete(f"{HELD}/{member}")

@@ -2,17 +2,26 @@
 
 import fcntl
 import os
+import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from ckptd.model.errors import CkptdError, NewerStateError
-from ckptd.model.layout import STATE, home_beside, is_home_name, may_serve, run_named_by
+from ckptd.model.layout import (
+    STATE,
+    home_apart,
+    home_beside,
+    home_within,
+    is_home_name,
+    may_serve,
+    run_named_by,
+)
 from ckptd.model.stored import HomeRecord
-from ckptd.store import locks, records, state
-from ckptd.store.directory import Directory, unless_full
+from ckptd.store import locks, pin_copies, records, state
+from ckptd.store.directory import Directory, temporary_name, unless_full
 from ckptd.store.run_directory import RunDirectory
-from ckptd.system.files import can_rename_between
+from ckptd.system.files import can_rename_between, can_rename_in
 
 RECORD = f"{STATE}/home.json"
 
@@ -21,9 +30,16 @@ def existing_home(run: Path) -> Path | None:
     """The home that has the run's name. It may still be that of a run which had the name before."""
     if os.path.lexists(run / RECORD):
         return run
+    if os.path.lexists(home_within(run) / STATE):
+        return home_within(run)
     if _may_hold_state(home_beside(run)) and not _is_planted(run):
         return home_beside(run)
-    return run if os.path.lexists(run / STATE) else None
+    return next((each for each in (home_apart(run), run) if os.path.lexists(each / STATE)), None)
+
+
+def is_in_place(run: Path, home: Path) -> bool:
+    """False for a home that still has its run's earlier name."""
+    return not is_home_name(home.name) or home in (run, home_beside(run))
 
 
 def _may_hold_state(home: Path) -> bool:
@@ -45,13 +61,15 @@ def _record_of(home: Path) -> HomeRecord | None:
 def _has_its_checkpoints(run: Path, home: Path) -> bool:
     with suppress(OSError, CkptdError), Directory.open(home) as stored, Directory.open(run) as directory:
         facts = state.read_facts(stored)
-        return facts is not None and any(map(directory.has, facts.known_files))
+        is_pinned = any(pin_copies.is_in_run(directory, each) for each in pin_copies.copies(stored))
+        return is_pinned or (facts is not None and any(map(directory.has, facts.known_files)))
     return False
 
 
 def _is_stray(home: Path) -> bool:
     """Whether the run that a home was made for no longer has the home's name."""
-    run = run_named_by(home)
+    if (run := run_named_by(home)) == home:
+        return False
     if not os.path.lexists(run) or os.path.lexists(run / RECORD):
         return True
     record = _record_of(home)
@@ -126,10 +144,20 @@ def why_no_sibling(run: Path) -> str:
     return next((f"{each} is not writable" for each in closed), "")
 
 
+def proposed(run: Path, *, beside: bool, allows_hidden_entry: Callable[[], bool]) -> Path:
+    """Where a run that has no home gets one. It writes nothing, so it cannot know whether renames work."""
+    if not beside:
+        return run
+    if not why_no_sibling(run):
+        return home_beside(run)
+    may_write = os.access(run, os.W_OK, effective_ids=True)
+    return home_within(run) if may_write and allows_hidden_entry() else home_apart(run)
+
+
 def make(run: Path, wanted: Path, root: Path | None = None) -> Path:
     """Give the run the home that a survey found or proposed for it. Returns where its home is now.
 
-    `wanted` is the run itself, its sibling, or the home that it had under an earlier name.
+    `wanted` may be the home that it had under an earlier name.
     """
     with Directory.open(run, root=root) as directory:
         # Two processes that choose at once must not choose two homes. NFS cannot lock a directory.
@@ -138,17 +166,38 @@ def make(run: Path, wanted: Path, root: Path | None = None) -> Path:
         beside, home = home_beside(run), existing_home(run)
         if home == run or (home and not _is_stray(home)):
             return home
-        if wanted != run and (problem := why_no_sibling(run)):
-            raise CkptdError(cannot_be_beside(run, problem))
-        if home and wanted != run:
-            # The run that it belongs to finds it under any name.
-            _rename(home, home_beside(run.with_name(f"{run.name[:200]}.{os.urandom(3).hex()}")))
-        if wanted not in (run, beside):
-            _rename(wanted, beside)
-            wanted = beside
+        if wanted != home_apart(run) and not can_rename_in(run if wanted.is_relative_to(run) else run.parent):
+            wanted = home_apart(run)
+        elif wanted != run and is_home_name(wanted.name):
+            if problem := why_no_sibling(run):
+                raise CkptdError(f"{wanted} cannot become {beside}, since {problem}: move it there yourself")
+            if home:
+                # The run that it belongs to finds it under any name.
+                _rename(home, home_beside(run.with_name(f"{run.name[:200]}.{os.urandom(3).hex()}-old")))
+            if wanted != beside:
+                _rename(wanted, home_beside(run))
+            wanted = home_beside(run)
         with unless_full(), RunDirectory(run, wanted, root) as opened:
             record(opened)
         return wanted
+
+
+def move_in(run: RunDirectory, wanted: Path) -> bool:
+    """Copy a home that lay apart to where it can hold a trash. The caller holds the lease."""
+    apart = run.home_path
+    if wanted == apart or not can_rename_in(run.path if wanted.is_relative_to(run.path) else run.path.parent):
+        return False
+    with locks.editing(run), RunDirectory(run.path, wanted) as moved:
+        home = moved.home(create=True)
+        # The state goes last, since it is what makes the new place a home.
+        for name in sorted(set(run.home().names()) - {".gitignore"}, key=lambda name: name == STATE):
+            if home.status(name) is None:
+                copy = shutil.copytree if (apart / name).is_dir() else shutil.copy2
+                copy(apart / name, staged := wanted / temporary_name())
+                os.sync()
+                os.rename(staged, wanted / name)
+    shutil.rmtree(apart)
+    return True
 
 
 def _rename(home: Path, to: Path) -> None:
@@ -156,11 +205,17 @@ def _rename(home: Path, to: Path) -> None:
         os.rename(home, to)
 
 
-def cannot_be_beside(run: Path, problem: str) -> str:
-    return (
-        f"{run} is left alone, since its home cannot be made beside it: {problem}. If its trainer does not "
-        'mind new entries in it, use --home inside, or home = "inside" in a config'
-    )
+def why_no_trash(run: Path, home: Path, *, wanted_inside: bool) -> str:
+    """Empty unless the home lies apart from its run."""
+    if home != home_apart(run):
+        return ""
+    if not wanted_inside and (problem := why_no_sibling(run)):
+        return (
+            f"nothing is removed from {run}, since its home cannot be made beside it: {problem}. If its "
+            'trainer does not mind new entries in it, use --home inside, or home = "inside" in a config'
+        )
+    mount = next(each for each in (run, *run.parents) if os.path.ismount(each))
+    return f"nothing is removed below {mount}, since that mount cannot rename, which a trash needs"
 
 
 def record(run: RunDirectory) -> None:

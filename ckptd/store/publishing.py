@@ -17,7 +17,7 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.run import stamp_of
 from ckptd.model.stored import Manifest
 from ckptd.store import outputs, records
-from ckptd.store.directory import Directory
+from ckptd.store.directory import Directory, temporary_name
 from ckptd.store.outputs import Occupant
 from ckptd.system.files import exchange
 
@@ -132,3 +132,22 @@ def recover(place: Directory) -> None:
 def _interrupted(names: Iterable[str]) -> set[str]:
     endings = (_NEXT, _NEXT_MANIFEST, _PREVIOUS)
     return {name[1:].rpartition(".")[0] for name in names if name.startswith(".") and name.endswith(endings)}
+
+
+def rename(place: Directory, name: str, to: str) -> None:
+    """The average is linked under its new name first, so that a crash leaves it whole under one of them."""
+    manifest, staging = outputs.manifest_of(place, name), temporary_name()
+    if outputs.occupant(place, name) is Occupant.FROM_WATCH:
+        for file in list(place.files(name)):
+            place.link(file.path, place, f"{staging}/{to}{file.path.removeprefix(name)}")
+        with place.child(staging) as staged:
+            publish(
+                staged,
+                place,
+                to,
+                manifest,
+                lambda _: False,
+                closed=outputs.closed_like(place, f"{name}.json"),
+            )
+        for each in (staging, name, f"{name}.json"):
+            place.delete(each)

@@ -9,7 +9,7 @@ from ckptd.model.copies import copied_path, is_url
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, File, freed_by
 from ckptd.model.stored import Facts, TrashEntry
-from ckptd.store import locks, pins, trash
+from ckptd.store import held, locks, pins, trash
 from ckptd.store.directory import Directory, unless_full
 from ckptd.system.files import is_open_elsewhere
 from ckptd.system.processes import open_paths
@@ -48,6 +48,7 @@ def remove(run: Directory, decision: Decision, entry: TrashEntry, replacement: s
         pins.ensure_stored(run)
         if obstacle := _obstacle(run, decision):
             return obstacle
+        held.drop(run, entry.members)
         if decision.outright:
             trash.delete_outright(run, entry)
         else:
@@ -66,12 +67,6 @@ def is_archived(checkpoint: Checkpoint, copy: str) -> bool:
         )
     except OSError:
         return False
-
-
-def mark_newest(run: Directory, checkpoint: Checkpoint) -> None:
-    """Slimming renews an old checkpoint's change time, by which some scripts resume. So renew this one's."""
-    with suppress(OSError), run.parent_of(checkpoint.members[0]) as (parent, name):
-        os.chown(name, -1, -1, dir_fd=parent.fd, follow_symlinks=False)
 
 
 def _obstacle(run: Directory, decision: Decision) -> str:

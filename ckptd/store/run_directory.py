@@ -33,9 +33,9 @@ class RunDirectory(Directory):
         if self.is_gone or home == path:
             self._home = Directory(os.dup(self.fd), home)
 
-    def _open_elsewhere(self) -> Directory:
+    def _open_elsewhere(self, create: bool = False) -> Directory:
         root = self._root if self.home_path.is_relative_to(self._root) else self.home_path.parent
-        return Directory.open(self.home_path, root=root)
+        return Directory.open(self.home_path, root=root, create=create)
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
@@ -48,7 +48,7 @@ class RunDirectory(Directory):
             if self.home_path.parent == self.path.parent:
                 fd = self._open_sibling(create)
             else:
-                fd = self._open_elsewhere().fd
+                fd = self._open_elsewhere(create).fd
             home = Directory(fd, self.home_path, self)
             if not may_serve(os.fstat(fd), self.owner):
                 home.__exit__()

@@ -18,7 +18,7 @@ from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.layout import CAPTURED, HELD, IN_HOME, STATE
 from ckptd.model.run import stamp_of
 from ckptd.model.stored import JournalEntry, TrashEntry
-from ckptd.store import journal, pins, records
+from ckptd.store import change_times, journal, pins, placeholders, records
 from ckptd.store.accumulators import RUNNING
 from ckptd.store.directory import Directory, split, unless_full
 
@@ -178,13 +178,23 @@ def restore(run: Directory, wanted: Sequence[TrashEntry]) -> Iterator[tuple[Tras
         except (OSError, CkptdError) as error:
             problem = explained(error)
         yield entry, problem
+    change_times.renew_newest(run, (member for entry in wanted for member in entry.members))
+
+
+def put_back(run: Directory, entry: TrashEntry) -> None:
+    """Take a removal back, with no pin."""
+    here = f"{TRASH}/{entry.id}"
+    if run.status(here) and not _obstacle(run, entry):
+        run.move(here, run, here + _ARRIVING)
+        _move_back(run, entry.id + _ARRIVING, entry, "undo")
 
 
 def _obstacle(run: Directory, entry: TrashEntry) -> str:
     try:
         for member in entry.members:
             is_trashed = run.status(f"{TRASH}/{entry.id}/files/{member}")
-            if is_trashed and run.status(member) and not _is_slim_of(run, member, entry):
+            is_free = run.status(member) is None or placeholders.is_placeholder(run, member)
+            if is_trashed and not (is_free or _is_slim_of(run, member, entry)):
                 return f"cannot restore {run.path / member}: that name is in use again; move it away"
     except CkptdError as error:
         return str(error)
@@ -200,6 +210,7 @@ def _is_slim_of(run: Directory, member: str, entry: TrashEntry) -> bool:
 def _move_back(run: Directory, name: str, entry: TrashEntry, event: Literal["undo", "restore"]) -> None:
     here = f"{TRASH}/{name}"
     blocked = False
+    placeholders.delete(run, entry.members)
     # The weights come last, so that the checkpoint is whole when it appears.
     for member in reversed(entry.members):
         inside, outside = run.status(f"{here}/files/{member}"), run.status(member)

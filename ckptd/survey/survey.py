@@ -17,8 +17,10 @@ from ckptd.system.room import Room
 
 
 def takes_away(plan: Plan) -> bool:
-    """Whether the plan has anything leave the run or the trash."""
-    return bool(plan.purges or plan.leftovers) or any(each.remove or each.slim for each in plan.decisions)
+    """Whether the plan has anything enter or leave the run or the trash."""
+    return bool(plan.purges or plan.leftovers or plan.put_back or plan.spare_placeholders) or any(
+        each.remove or each.slim for each in plan.decisions
+    )
 
 
 def calls_for_nothing(plan: Plan) -> bool:

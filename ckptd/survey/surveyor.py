@@ -8,22 +8,28 @@ import pwd
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy, Watch
 from ckptd.discovery import References, Scanner
+from ckptd.discovery.home_rule import allows_hidden_entry
 from ckptd.discovery.layout import Exclusions
 from ckptd.discovery.stamps import shared_stamps
 from ckptd.model.context import Context, FailedWrite
 from ckptd.model.errors import CkptdError, NewerStateError, explained
+from ckptd.model.health import latest_of
 from ckptd.model.jobs import AnyJob
-from ckptd.model.layout import PINNED_COPIES, home_beside, is_state
-from ckptd.model.run import Run, State
+from ckptd.model.layout import HELD, PINNED_COPIES, home_apart, is_state
+from ckptd.model.rotation import Rotation
+from ckptd.model.run import Checkpoint, Run, State, stand_in
 from ckptd.model.stored import EvaluatedBy, Facts, Pins, TrashEntry
+from ckptd.policy import rotation
 from ckptd.policy.averages import evaluator_of, output_directory
 from ckptd.policy.commands import with_records
+from ckptd.policy.space import live_until
 from ckptd.store import (
     accumulators,
     fetching,
@@ -32,6 +38,7 @@ from ckptd.store import (
     outputs,
     pin_copies,
     pins,
+    placeholders,
     removal,
     state,
     trash,
@@ -42,7 +49,8 @@ from ckptd.store.evaluations import EvaluationReader
 from ckptd.store.run_directory import RunDirectory
 from ckptd.survey.succession import recorded_policy
 from ckptd.survey.survey import Survey
-from ckptd.system.room import room_of
+from ckptd.system import clock
+from ckptd.system.room import Room, room_of
 
 # Of a run's oldest and newest checkpoints, this many each are remembered to know the run again by.
 _KNOWN_AT_EACH_END = 3
@@ -65,6 +73,11 @@ def foreign(directory: Directory, watch: Watch) -> str:
 
 def wants_home_beside(run: Run, policy: Policy) -> bool:
     return policy.home == "beside" if policy.home else run.takes_no_entries
+
+
+def home_for(run: Run, policy: Policy) -> Path:
+    beside = wants_home_beside(run, policy)
+    return homes.proposed(run.path, beside=beside, allows_hidden_entry=lambda: allows_hidden_entry(run))
 
 
 class Surveyor:
@@ -124,7 +137,7 @@ class Surveyor:
         if home := finder.named_home(self.path):
             self.home, self.has_home, self._left_behind = (
                 home,
-                home in (self.path, home_beside(self.path)),
+                homes.is_in_place(self.path, home),
                 None,
             )
             self.holds_saves = True
@@ -139,12 +152,8 @@ class Surveyor:
         self.holds_saves = bool(run.checkpoints) or any(each.name == policy.capture for each in run.loose)
         if self._left_behind not in (None, self.path):
             self.home = self._left_behind or self.path
-        elif (run.checkpoints or run.loose) and wants_home_beside(run, policy):
-            self.home = home_beside(self.path)
-
-    def why_no_home(self) -> str:
-        problem = "" if self.has_home or self.home == self.path else homes.why_no_sibling(self.path)
-        return problem and homes.cannot_be_beside(self.path, problem)
+        elif run.checkpoints or run.loose:
+            self.home = home_for(run, policy)
 
     def look(
         self,
@@ -203,7 +212,10 @@ class Surveyor:
 
             context = replace(context, made=tuple(made_in(directory, context, self.scanner.references)))
         if not (run.doubt or unreadable or directory.is_gone):
-            self.facts.current = replace(_updated(facts, run, context.trash), inode=inode)
+            rotations = _rotations(directory, facts, run, context.trash, policy)
+            self.facts.current = replace(
+                _updated(facts, run, context.trash), inode=inode, rotations=rotations
+            )
             if facts.inode not in (0, inode) and _has_no_new_save(facts, run):
                 self.facts.update(copied_at=time.time())
             if (evaluated_by := _evaluated_by(directory, policy, facts)) != facts.evaluated_by:
@@ -211,9 +223,11 @@ class Surveyor:
             if (stricter and facts.sightings) or _has_new_series(facts, run):
                 self.facts.update(first_pass_at=time.time())
         reread = verified.by_stamp(context.verified, (*run.checkpoints, *run.loose))
+        if directory.is_gone:
+            context = replace(context, held_for_nothing=tuple(_held(directory)))
         context = replace(
             context,
-            facts=replace(self.facts.current, health=self.facts.current.health | reread),
+            facts=replace(self.facts.current, health=latest_of(self.facts.current.health, reread)),
             pins=frozenset(pinned.pins),
             pinned_at={
                 name: pinned.pinned_at.get(name, 0.0) for name in pinned.pins if not pinned.is_restored(name)
@@ -222,6 +236,7 @@ class Surveyor:
             failed_write=failed_write,
             evict_only=self._evict_only(run, policy),
             owed_archive=owed_archive,
+            no_trash=homes.why_no_trash(self.path, self.home, wanted_inside=policy.home == "inside"),
         )
         context = with_records(run, context, policy, context.evaluations)
         if owed_archive:
@@ -235,8 +250,13 @@ class Surveyor:
             doubt=unreadable or doubt or run.doubt,
             warnings=(*run.warnings, *warnings, *self._about_home(directory, policy, context)),
         )
-        self._last = Survey(run, context, policy, room_of(directory.fd, directory.owner), self._last)
+        self._last = Survey(run, context, policy, self.room(directory), self._last)
         return self._last
+
+    def room(self, directory: RunDirectory) -> Room | None:
+        """On the file system that ckptd writes to for this run."""
+        is_apart = self.has_home and self.home == home_apart(self.path)
+        return room_of((directory.home() if is_apart else directory).fd, directory.owner)
 
     def _evict_only(self, run: Run, policy: Policy) -> frozenset[str]:
         if not policy.limits.evict_only:
@@ -266,6 +286,7 @@ class Surveyor:
             yield f"the run is gone. Its averages, pins and trash are in {self.home}, which you may delete"
         elif (
             policy.home
+            and not context.no_trash
             and (self.home == self.path) != (policy.home == "inside")
             and directory.status(homes.RECORD)
         ):
@@ -296,6 +317,40 @@ def _evaluated_by(directory: Directory, policy: Policy, facts: Facts) -> Evaluat
                 policy = recorded_policy(owner, directory.path)
     evaluator = evaluator_of(policy)
     return EvaluatedBy(evaluator.command, evaluator.metric) if evaluator else facts.evaluated_by
+
+
+def _held(directory: RunDirectory) -> Iterator[Checkpoint]:
+    for name in directory.names(HELD):
+        yield replace(stand_in(f"{HELD}/{name}"), name=name, files=tuple(directory.files(f"{HELD}/{name}")))
+
+
+def _rotations(
+    directory: RunDirectory, facts: Facts, run: Run, entries: Sequence[TrashEntry], policy: Policy
+) -> dict[str, Rotation]:
+    now = clock.now()
+    if not (facts.rotations or policy.rotates or now < live_until(run)):
+        return {}
+    present: dict[str, list[Checkpoint]] = {key: [] for key in facts.rotations}
+    for series in run.series:
+        present.setdefault(series.key, []).extend(
+            each for each in series.checkpoints if not is_state(each.path)
+        )
+    if run.tolerates_missing and not policy.rotates:
+        return dict.fromkeys(present, Rotation())
+    # The facts lose a checkpoint's sighting when ckptd removes it, unless a crash comes first.
+    removed = {each.sighting.identity for each in entries if each.sighting and not each.slimmed}
+    seen = {name for name, each in facts.sightings.items() if each.identity not in removed}
+    return {
+        key: rotation.follow(
+            facts.rotations.get(key),
+            checkpoints,
+            seen,
+            partial(placeholders.is_placeholder, directory),
+            is_assumed=bool(policy.rotates),
+            now=now,
+        )
+        for key, checkpoints in present.items()
+    }
 
 
 def _has_no_new_save(facts: Facts, run: Run) -> bool:

@@ -9,13 +9,12 @@ from msgspec.structs import replace
 
 from ckptd.config.roots import Root
 from ckptd.discovery import References
-from ckptd.discovery.ending import stand_in
 from ckptd.discovery.params import params_of
 from ckptd.discovery.versions import trainings
 from ckptd.model.context import Context
 from ckptd.model.layout import IN_HOME, run_named_by
 from ckptd.model.metric import Metric
-from ckptd.model.run import Checkpoint
+from ckptd.model.run import Checkpoint, stand_in
 from ckptd.model.sweep import Standing, Swept, Verdict
 from ckptd.policy import sweep
 from ckptd.policy.best_models import last_step

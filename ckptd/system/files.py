@@ -5,14 +5,18 @@ import fcntl
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 from typing import BinaryIO
 
+from ckptd.model.errors import NO_ROOM
 from ckptd.system.mounts import lock_scope
 
 # From linux/fs.h: share the blocks until one of the two files changes.
 _FICLONE = 0x40049409
 _RENAME_EXCHANGE = 2
+# The last answer of `can_rename_in`, by the device and the minute.
+_renames: dict[tuple[int, int], bool] = {}
 
 
 def copy_contents(reader: BinaryIO, writer: BinaryIO) -> None:
@@ -73,3 +77,29 @@ def can_rename_between(first: str, second: str) -> bool:
         if error.errno == errno.EXDEV:
             return False
     return os.stat(first).st_dev == os.stat(second).st_dev
+
+
+def can_rename_in(directory: Path) -> bool:
+    """False on a mounted bucket that has no renames, or none of a directory that holds anything."""
+    key = os.stat(directory).st_dev, int(time.monotonic()) // 60
+    if (known := _renames.get(key)) is None:
+        _renames.clear()
+        known = _renames[key] = _try_renames(directory)
+    return known
+
+
+def _try_renames(directory: Path) -> bool:
+    first, second = (directory / f".{os.urandom(6).hex()}.tmp" for _ in range(2))
+    try:
+        first.mkdir()
+        # While it is empty, a mount has sent nothing to its bucket.
+        first.rename(second)
+        (second / "file").touch()
+        second.rename(first)
+    except OSError as error:
+        # A directory that is full or closed to this user says nothing of its mount.
+        return error.errno in NO_ROOM or not (first.exists() or second.exists())
+    finally:
+        for each in (first, second):
+            shutil.rmtree(each, ignore_errors=True)
+    return True

@@ -35,7 +35,7 @@ class Live:
             if settings is not None
             else '[[watch]]\npath = "exp"\n'
         )
-        self._holds = "hold" in (settings or "")
+        self._holds = settings is not None and "hold = false" not in settings
         self._script = script
         # By step: the weights that the trainer had in memory when it saved.
         self.weights = {}
@@ -103,6 +103,16 @@ class Live:
             mean = np.mean([each[name] for each in inputs], axis=0, dtype=np.float64)
             expected = mean if tensor.dtype.kind == "f" else inputs[-1][name]
             np.testing.assert_allclose(tensor, expected, rtol=1e-6, atol=1e-9, err_msg=name)
+
+    def check_rotation(self, resume=dict, **options):
+        """It finishes and resumes, and the best is its first save, which it has long since deleted."""
+        scores = (0.1, 0.9, 0.8, 0.95, 0.7, 0.85, 0.6, 0.75, 0.5, 0.65, 0.4)
+        self.train(scores[:8], **options)
+        newest = self.weights[max(self.weights)]
+        np.testing.assert_equal(self.train(scores, **options, **resume()), newest)
+        best = ckptd.best(self.root, config=self.config)
+        assert [each.step for each in self.plan().checkpoints if each.path == best] == [min(self.weights)]
+        assert ".ckptd/held" in str(best)
 
     def starvation(self):
         """What the daemon has said of checkpoints that vanish."""

@@ -29,8 +29,8 @@ def test_without_rotation_the_best_stay_also_across_a_resume(live, lora):
 
 
 @whole_and_peft
-def test_rotation_starves_the_rules_and_the_warning_names_save_total_limit(live, lora):
-    run = live("eval_wer")
+def test_with_no_holds_rotation_starves_the_rules_and_the_warning_names_save_total_limit(live, lora):
+    run = live("eval_wer", "hold = false")
     run.train(lora=lora, save_total_limit=2)
     run.check_warned("save_total_limit=None")
     assert names_in(run.root) == saves(5, 6)
@@ -41,15 +41,19 @@ def test_rotation_starves_the_rules_and_the_warning_names_save_total_limit(live,
 
 
 def test_held_inputs_outlive_the_rotation(live):
-    run = live("eval_wer", "hold = true")
+    run = live("eval_wer")
     run.train(save_total_limit=1)
-    assert (names_in(run.root), names_in(beside(run.root) / ".ckptd/held")) == (saves(6), saves(1, 4))
+    assert (names_in(run.root), names_in(beside(run.root) / ".ckptd/held")) == (saves(6), saves(1, 4, 6))
     run.check_average([2, 8])
 
     run.resume(save_total_limit=1, resume=True)
-    assert (names_in(run.root), names_in(beside(run.root) / ".ckptd/held")) == (saves(8), saves(1, 7))
+    assert (names_in(run.root), names_in(beside(run.root) / ".ckptd/held")) == (saves(8), saves(1, 7, 8))
     run.check_average([2, 14])
     assert run.starvation() == ""
+
+
+def test_it_keeps_its_own_rotation_on(live):
+    live("eval_wer").check_rotation(lambda: {"resume": True}, save_total_limit=2)
 
 
 def test_the_trainer_finds_its_own_best_at_the_end_though_the_rules_rank_it_last(live):

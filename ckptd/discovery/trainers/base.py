@@ -161,6 +161,8 @@ class Trainer:
     name: str
     # How to turn off its own removal of old checkpoints.
     rotation_setting = ""
+    # Its rotation goes on if a save is gone. False also for a saver that users call from their own loops.
+    tolerates_missing = False
     # Its files that list the saves which it has not removed. They are no pointers to all of those.
     indexes: tuple[str, ...] = ()
     not_averaged = ""
@@ -189,6 +191,10 @@ class Trainer:
 
     def logs(self, view: RunView) -> Logs:
         return Logs()
+
+    def allows_hidden_entry(self, newest: Path) -> bool:
+        """Whether it is known not to mind a hidden entry beside this save."""
+        return False
 
     def has_ended(self, view: RunView) -> bool:
         """Whether its own record shows that it trained to the end. A job that only stopped may resume."""

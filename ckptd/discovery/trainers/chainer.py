@@ -24,6 +24,7 @@ _SNAPSHOT = re.compile(r"snapshot(?:\.(ep|iter)\.|_(epoch|iter)_)([0-9]{1,15})")
 class Chainer(Trainer):
     name = "Chainer or ESPnet1"
     rotation_setting = "snapshot(n_retains=-1)"
+    tolerates_missing = True
 
     def wrote(self, save: InspectedSave) -> bool:
         is_snapshot = save.inspection.format == "npz" or save.has_keys("trainer") or ".ep." in save.name

@@ -49,6 +49,7 @@ class _Config(msgspec.Struct):
 class Espnet2(Trainer):
     name = "ESPnet2"
     rotation_setting = "a larger keep_nbest_models"
+    tolerates_missing = True
 
     def marks(self, name: str, entries: Collection[str]) -> bool:
         return (

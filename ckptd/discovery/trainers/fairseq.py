@@ -9,6 +9,7 @@ from ckptd.formats import read_tree
 class Fairseq(Trainer):
     name = "fairseq"
     rotation_setting = "--keep-last-epochs -1 and --keep-interval-updates -1"
+    tolerates_missing = True
 
     def wrote(self, save: InspectedSave) -> bool:
         return save.has_keys("extra_state", "optimizer_history")

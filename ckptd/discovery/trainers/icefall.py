@@ -7,6 +7,7 @@ from ckptd.discovery.trainers.base import InspectedSave, Notes, RunView, Trainer
 class Icefall(Trainer):
     name = "icefall"
     rotation_setting = "a larger --keep-last-k"
+    tolerates_missing = True
 
     def wrote(self, save: InspectedSave) -> bool:
         return save.has_keys("batch_idx_train", "sampler")

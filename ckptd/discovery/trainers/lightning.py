@@ -16,6 +16,7 @@ _LOOP = "loops/fit_loop"
 class Lightning(Trainer):
     name = "Lightning"
     rotation_setting = "ModelCheckpoint(save_top_k=-1)"
+    tolerates_missing = True
 
     def wrote(self, save: InspectedSave) -> bool:
         return not save.entries and save.has_keys("pytorch-lightning_version")

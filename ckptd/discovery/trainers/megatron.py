@@ -13,6 +13,7 @@ _NAME = re.compile(r"iter_\d{7,}")
 class Megatron(RankTrainer):
     name = "Megatron"
     rotation_setting = "no --save-retain-interval"
+    tolerates_missing = True
     pointer = "latest_checkpointed_iteration.txt"
 
     def marks(self, name: str, entries: Collection[str]) -> bool:

@@ -10,6 +10,7 @@ from ckptd.formats.orbax import ORBAX_RECORD, ORBAX_TREE
 class Orbax(Trainer):
     name = "Orbax"
     rotation_setting = "max_to_keep=None"
+    tolerates_missing = True
 
     def marks(self, name: str, entries: Collection[str]) -> bool:
         # A manager's saves have items. A single tree in `3/` may be the result of a seed.

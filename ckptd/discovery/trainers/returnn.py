@@ -10,6 +10,7 @@ _NAME = re.compile(r".+\.([0-9]{3,9})\.pt", re.DOTALL)
 class Returnn(Trainer):
     name = "RETURNN"
     rotation_setting = "cleanup_old_models = False"
+    tolerates_missing = True
 
     def wrote(self, save: InspectedSave) -> bool:
         named = _NAME.fullmatch(save.name)

@@ -13,6 +13,7 @@ _RECORD = "CKPT.yaml"
 class SpeechBrain(Trainer):
     name = "SpeechBrain"
     rotation_setting = "save_checkpoint in place of save_and_keep_only"
+    tolerates_missing = True
 
     def stepless_key(self, name: str) -> str:
         return "CKPT+*" if _DATED.fullmatch(name) else ""

@@ -12,6 +12,7 @@ _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 class TensorFlow(Trainer):
     name = "TensorFlow"
     rotation_setting = "max_to_keep=None"
+    tolerates_missing = True
     indexes = ("checkpoint",)
 
     def wrote(self, save: InspectedSave) -> bool:

@@ -9,6 +9,7 @@ from ckptd.discovery.trainers.base import InspectedSave, Need, Notes, RunView, T
 class Timm(Trainer):
     name = "timm"
     rotation_setting = "a larger --checkpoint-hist"
+    tolerates_missing = True
 
     def wrote(self, save: InspectedSave) -> bool:
         return save.name.endswith(".pth.tar") and save.has_keys("arch", "version", "epoch")

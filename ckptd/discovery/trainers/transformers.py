@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptd.discovery.disk import read_record
-from ckptd.discovery.trainers.base import InspectedSave, Need, Notes, RunView, Trainer
-from ckptd.model.errors import DamagedError
+from ckptd.discovery.trainers.base import InspectedSave, Need, Notes, RunView, Trainer, entries_at
+from ckptd.formats import read_tree
+from ckptd.model.errors import CkptdError, DamagedError
 
 _STATE = "trainer_state.json"
 _UNFINISHED = f"it has no {_STATE}, which is written last"
@@ -17,6 +18,7 @@ _UNFINISHED = f"it has no {_STATE}, which is written last"
 class Transformers(Trainer):
     name = "Transformers"
     rotation_setting = "save_total_limit=None"
+    tolerates_missing = True
 
     def marks(self, name: str, entries: Collection[str]) -> bool:
         is_named = re.fullmatch(r"checkpoint-\d+", name) is not None
@@ -50,6 +52,13 @@ class Transformers(Trainer):
 
     def unfinished(self, view: RunView) -> dict[str, str]:
         return {name: _UNFINISHED for name, (_, _, notes) in view.saves.items() if not notes.has_last_file}
+
+    def allows_hidden_entry(self, newest: Path) -> bool:
+        # It looks only at `checkpoint-*`, but a push to the Hub takes all else along.
+        try:
+            return not entries_at(read_tree(newest / "training_args.bin")).get("push_to_hub")
+        except (OSError, CkptdError) as error:
+            return isinstance(error, FileNotFoundError)
 
     def has_ended(self, view: RunView) -> bool:
         # `should_training_stop` is no evidence, since a callback sets it when a job's time is up.

@@ -7,7 +7,7 @@ from ignite.handlers import Checkpoint, DiskSaver, TensorboardLogger, global_ste
 from tests.trainers.scripts.torch_weights import small_model, take_step, weights_of
 
 
-def train(root, scores, saved, resume=None):
+def train(root, scores, saved, resume=None, limit=None):
     model = small_model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     trainer = Engine(lambda *_: take_step(model, optimizer))
@@ -30,7 +30,7 @@ def train(root, scores, saved, resume=None):
         for handler in (
             lambda: evaluator.run([0]),
             lambda: logger.writer.flush(),
-            Checkpoint(objects, DiskSaver(root, require_empty=False), n_saved=None),
+            Checkpoint(objects, DiskSaver(root, require_empty=False), n_saved=limit),
             lambda: saved(trainer.state.iteration, weights_of(model)),
         ):
             trainer.add_event_handler(Events.EPOCH_COMPLETED, handler)
