@@ -11,12 +11,13 @@ import pytest
 from hypothesis import Phase, settings
 
 from tests import support
-from tests.inprocess import Clock
+from tests.inprocess import Clock, DaemonThread
 from tests.support import Daemon
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 # Shrinking a history on a real disk takes minutes: `--hypothesis-profile no-shrink` reports it as it is.
 settings.register_profile("no-shrink", settings.get_profile("seeded"), phases=[Phase.generate])
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
 settings.load_profile("seeded")
 
 MEMORY = "/dev/shm"
@@ -91,6 +92,21 @@ def watch(tmp_path):
             daemon.stop(signal.SIGKILL)
     for daemon in daemons:
         assert "Traceback" not in "".join(daemon.lines), "".join(daemon.lines)
+
+
+@pytest.fixture
+def watch_here(tmp_path, clock):
+    """Starts daemons in this process. They wait in real time, unless the test calls `clock.advance`."""
+    daemons, clock.jumps = [], False
+
+    def start(*arguments, **flags):
+        daemons.append(DaemonThread(*arguments, **flags))
+        return daemons[-1]
+
+    yield start
+    for daemon in daemons:
+        daemon.stop()
+    assert not [event for daemon in daemons for event in daemon.seen("pass failed")]
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 import warnings
-from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import chdir, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 from subprocess import CompletedProcess
 from unittest.mock import patch
@@ -22,12 +22,14 @@ from ckptd.daemon.queue import Queue
 from ckptd.daemon.reconciler import Shared
 from ckptd.daemon.watcher import Watcher
 from ckptd.jobs import worker
+from tests.support import DaemonLog
 
 
 class Clock:
     """Stands in for `ckptd.system.clock`. It runs as the real one does, but jumps over each wait."""
 
     def __init__(self):
+        self.jumps = True
         self._ahead = 0.0
 
     def advance(self, seconds):
@@ -40,12 +42,13 @@ class Clock:
         return time.monotonic() + self._ahead
 
     def wait(self, seconds, until=None):
-        until = until or threading.Event()
+        until, end = until or threading.Event(), self.monotonic() + seconds
         # One of several watches may be waiting for another's work, which takes real time.
-        if sum(isinstance(each, Watcher) for each in threading.enumerate()) > 1:
-            until.wait(seconds)
-        elif not until.is_set():
+        is_alone = sum(isinstance(each, Watcher) for each in threading.enumerate()) <= 1
+        if self.jumps and is_alone and not until.is_set():
             self.advance(seconds)
+        while not until.is_set() and (left := end - self.monotonic()) > 0:
+            until.wait(min(left, 0.01))
 
 
 class InLine:
@@ -114,6 +117,11 @@ def configured(root, text):
     return file
 
 
+def _shared(executor, events, *, once):
+    queue = Queue(dict.fromkeys(LANES, executor), 1, lambda _: False)
+    return Shared(queue, events, dry_run=False, once=once, poll=False)
+
+
 def reconcile(root, config=None, *, before_job=lambda job: None, may_fail=False, other_daemon=None, **flags):
     """`ckptd watch --once`. `config` is the text of the watch's table.
 
@@ -122,13 +130,7 @@ def reconcile(root, config=None, *, before_job=lambda job: None, may_fail=False,
     setup = Setup([root], None if config is None else configured(root, config), policy_flags(**flags))
     passes, executor, events = Passes(), InLine(before_job), Events()
     events.listeners = [passes]
-    shared = Shared(
-        Queue(dict.fromkeys(LANES, executor), 1, lambda _: False),
-        events,
-        dry_run=False,
-        once=True,
-        poll=False,
-    )
+    shared = _shared(executor, events, once=True)
     for each in setup.roots():
         watcher = Watcher(each, shared)
         executor.wake = watcher.wake
@@ -142,6 +144,30 @@ def reconcile(root, config=None, *, before_job=lambda job: None, may_fail=False,
     return passes
 
 
+class DaemonThread(DaemonLog):
+    """`ckptd watch` of one root, on a thread. Jobs change the working directory: use absolute paths."""
+
+    def __init__(self, root, config=None, **flags):
+        super().__init__()
+        setup = Setup([root], None if config is None else configured(root, config), policy_flags(**flags))
+        executor, events = InLine(), Events()
+        events.listeners = [self]
+        (watched,) = setup.roots()
+        self._watcher = Watcher(watched, _shared(executor, events, once=False))
+        executor.wake = self._watcher.wake
+        self._watcher.start()
+
+    def event(self, level, name, fields):
+        self.events.append({"event": name, "level": level, **fields})
+        self.lines.append(f"{self.events[-1]}\n")
+
+    def stop(self):
+        """Returns 1 if some work failed, and otherwise 0."""
+        self._watcher.stop()
+        self._watcher.join()
+        return int(self._watcher.failed)
+
+
 @contextmanager
 def _process_restored(directory):
     """A command takes the process for its own. This undoes what it sets."""
@@ -149,7 +175,7 @@ def _process_restored(directory):
     log = structlog.get_config()
     try:
         with (
-            chdir(directory),
+            chdir(directory) if directory else nullcontext(),
             patch.dict(os.environ),
             patch("gc.freeze"),
             warnings.catch_warnings(action="ignore"),
@@ -165,7 +191,7 @@ def _stream(errors):
     return io.TextIOWrapper(io.BytesIO(), "utf-8", errors, write_through=True)
 
 
-def command(arguments, cwd="."):
+def command(arguments, cwd=None):
     """`ckptd` with these arguments. The result is like that of `subprocess.run`."""
     output, errors = _stream("replace"), _stream("backslashreplace")
     with (

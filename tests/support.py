@@ -1,6 +1,7 @@
 """Real checkpoints, real commands and real daemons for the tests."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -119,6 +120,13 @@ def plan(*arguments):
     return json.loads(ckptd("plan", "--json", *arguments).stdout)["runs"]
 
 
+def examples(count):
+    """How many generated cases to try: `count` in `make test`, and a quarter of it in `make quick`."""
+    from hypothesis import settings
+
+    return math.ceil(count * settings.default.max_examples / 100)
+
+
 def wait_for(condition, what="the condition", timeout=120):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
@@ -127,23 +135,12 @@ def wait_for(condition, what="the condition", timeout=120):
     return result
 
 
-class Daemon:
-    """`ckptd watch` in a process of its own. Its log is collected in `events`."""
+class DaemonLog:
+    """What a running daemon has said so far."""
 
-    def __init__(self, *arguments, prefix=(), **options):
-        command = [*prefix, CKPTD, "watch", "-v", "--log-format", "json", *map(str, arguments)]
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
+    def __init__(self):
         self.events = []
         self.lines = []
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
-
-    def _read(self):
-        with self.process.stderr as log:
-            for line in log:
-                self.lines.append(line)
-                if line.startswith("{"):
-                    self.events.append(json.loads(line))
 
     def seen(self, name, **fields):
         return [each for each in self.events if each["event"] == name and fields.items() <= each.items()]
@@ -153,6 +150,24 @@ class Daemon:
 
     def wait_for_event(self, name, **fields):
         return self.wait_for(lambda: self.seen(name, **fields))[-1]
+
+
+class Daemon(DaemonLog):
+    """`ckptd watch` in a process of its own. Its log is collected in `events`."""
+
+    def __init__(self, *arguments, prefix=(), **options):
+        super().__init__()
+        command = [*prefix, CKPTD, "watch", "-v", "--log-format", "json", *map(str, arguments)]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        with self.process.stderr as log:
+            for line in log:
+                self.lines.append(line)
+                if line.startswith("{"):
+                    self.events.append(json.loads(line))
 
     def workers(self):
         import psutil

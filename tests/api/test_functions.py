@@ -116,10 +116,15 @@ def test_a_directory_average_is_plain_files_and_replaces_only_its_own_kind(tmp_p
 
 
 def test_a_soup_of_files_ranks_them_by_evaluating_each(run, out):
-    script = "import sys, torch; print(-abs(torch.load(sys.argv[1])['model']['fc.bias'][0].item() - 8.4))"
+    script = """
+import struct, sys, zipfile
+archive = zipfile.ZipFile(sys.argv[1])
+data = archive.read(next(each for each in archive.namelist() if each.endswith("data/0")))
+print(-abs(struct.unpack_from("f", data)[0] - 8.4))
+"""
     files = sorted(run.glob("*.pt"))[1:]
     ckptd.average(
-        files, out, soup="greedy", by="score:max", evaluate=[sys.executable, "-c", script, "{checkpoint}"]
+        files, out, soup="greedy", by="score:max", evaluate=[sys.executable, "-Sc", script, "{checkpoint}"]
     )
     assert (weight_of(out), manifest_of(out)["metrics"]) == (8.5, {"score": pytest.approx(-0.1)})
 

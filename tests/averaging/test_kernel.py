@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from ckptd.averaging import building, kernel, twin
 from ckptd.formats.dtypes import ITEM_SIZE
 from tests.averaging.saving import SAVERS, save_all, trained
+from tests.support import examples
 
 # With a compiler at hand, a kernel that is not built is a failure.
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
@@ -71,7 +72,7 @@ def formulas(draw):
     return kernel.formula_of((draw(st.just(first) | TYPES), *parts), tuple(weights))
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=examples(400), derandomize=True, deadline=None, database=None)
 @given(
     formula=formulas(),
     kind=st.sampled_from(["ordinary", "any bits", "edges", "tiny", "huge"]),
@@ -92,7 +93,7 @@ def test_the_mean_of_any_two_neighbouring_16_bit_numbers_is_rounded_as_the_twin_
     assert_equal_to_twin(kernel.formula_of((dtype,) * 3, weights), rows, len(patterns))
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=examples(150), derandomize=True, deadline=None, database=None)
 @given(
     dtype=TYPES,
     count=st.integers(1, 1500),

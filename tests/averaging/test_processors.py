@@ -24,6 +24,7 @@ export(out / "accumulator", inputs[-1], out / "running")
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="it has one set of kernels")
+@pytest.mark.slow
 def test_averages_are_the_same_with_and_without_vector_instructions(tmp_path):
     states = training(0, 5, lambda: network(torch.nn.utils.spectral_norm), steps=3)
     for state in states:

@@ -4,6 +4,8 @@ import copy
 import math
 import statistics
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,11 +24,11 @@ def weighted(inputs, out):
 
 
 @pytest.fixture(params=[average, weighted, running_mean], ids=["plain", "weighted", "running"])
-def mean(request, tmp_path_factory):
+def mean(request, tmp_path):
     """Averages state dicts in one way. `of` gives the plain tensors' mean with the same weights."""
 
     def make(states, save=torch.save):
-        directory = tmp_path_factory.mktemp("mean")
+        directory = Path(tempfile.mkdtemp(dir=tmp_path))
         request.param(save_all(directory, states, save), directory / "out")
         return load(directory / "out", weights_only=False)
 

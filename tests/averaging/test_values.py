@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from ckptd.averaging import average, pieces
 from ckptd.model.errors import CkptdError
 from tests.averaging.saving import SAVERS, TORCH_SAVERS, averaged, bits, load, save_all, wide_mean
+from tests.support import examples
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
 every_format = pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
@@ -209,7 +210,7 @@ def test_16_bit_inputs_give_the_float32_mean_to_the_bit(tmp_path, dtype, count):
         assert bits(tensor) == bits((total / count).to(dtype))
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=examples(40), derandomize=True, deadline=None, database=None)
 @given(
     weights=st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=7),
     tensors=st.lists(

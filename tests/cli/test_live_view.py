@@ -61,6 +61,7 @@ def test_no_colour_odd_names_warnings_and_a_redirected_log(pane, odd_name):
     assert "Did you mean val_loss?" in Path("log").read_text()
 
 
+@pytest.mark.slow
 def test_a_second_watch_says_that_it_stands_by_and_counts_what_is_there(pane, watch):
     run = make_run("exp/lightning_logs/version_0/checkpoints", [1, 2])
     first = watch(Path("exp").resolve(), "--max-save", "2")
@@ -92,6 +93,7 @@ def test_emptying_the_trash_asks_in_a_terminal(pane):
     pane.wait_for("deleted 2 checkpoints")
 
 
+@pytest.mark.slow
 def test_ctrl_z_gives_the_terminal_back_until_fg(pane):
     os.mkdir("exp")
     pane.type("ckptd watch exp")
@@ -120,6 +122,7 @@ def test_a_terminal_can_have_log_lines(pane, flag, line):
     assert pane.ask("alternate_on") == "0"
 
 
+@pytest.mark.slow
 def test_500_runs_show_the_most_recently_active_first(pane):
     first = save("first.pt", 1)
     for number in range(500):

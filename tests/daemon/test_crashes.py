@@ -100,6 +100,7 @@ def run_with_companions(run):
     return run
 
 
+@pytest.mark.slow
 def test_a_removal_is_either_undone_or_finished_and_on_record(run_with_companions, run):
     for _ in after_each_crash(run, lambda: reconcile(run, max_save=1)):
         assert weight_of(run / "ckpt_2.pt") == 2

@@ -179,17 +179,17 @@ def test_init_adds_nothing_to_such_a_run_either(run, steps):
     assert ckptd.plan(config=beside(run) / "ckptd.toml").runs[0].path == run
 
 
-def test_a_running_daemon_sees_what_changes_in_the_home_outside_its_root(run, watch):
+def test_a_running_daemon_sees_what_changes_in_the_home_outside_its_root(run, watch_here, clock):
     make_run(run, [1, 2])
     pinning.pin(run / "ckpt_1.pt")
-    daemon = watch(run, "--max-save", 1)
+    daemon = watch_here(run, max_save=1)
     daemon.wait_for_event("keep", reason="pinned")
     pinning.unpin(run / "ckpt_1.pt")
-    daemon.wait_for(lambda: steps_in(run) == [2])
+    daemon.wait_for(lambda: clock.advance(1) or steps_in(run) == [2])
 
 
-def test_a_running_daemon_follows_a_rename(run, watch):
-    daemon = watch(make_run(run, [1, 2]).parent, "--max-save", 1)
+def test_a_running_daemon_follows_a_rename(run, watch_here):
+    daemon = watch_here(make_run(run, [1, 2]).parent, max_save=1)
     daemon.wait_for_event("remove")
     renamed = run.rename(run.with_name("renamed"))
     save(renamed / "ckpt_3.pt", 3)

@@ -52,30 +52,34 @@ def test_a_new_run_is_found_and_a_late_score_decides(root, watch, flags):
     assert daemon.stop() == 0
 
 
-def test_a_checkpoint_that_is_being_written_counts_only_once_it_is_whole(root, watch, tmp_path):
+def test_a_checkpoint_that_is_being_written_counts_only_once_it_is_whole(root, watch_here, tmp_path, clock):
     make_run(root, [1, 2])
     data = save(tmp_path / "whole.pt", 3).read_bytes()
     with open(root / "ckpt_3.pt", "wb", buffering=0) as file:
         file.write(data[:1500])
-        daemon = watch("-c", configured(root, QUICK), "--max-save", 1)
+        daemon = watch_here(root, QUICK, max_save=1)
         daemon.wait_for(
-            lambda: any("ckpt_3.pt is incomplete" in each["reason"] for each in daemon.seen("warning"))
+            lambda: (
+                clock.advance(1)
+                or any("ckpt_3.pt is incomplete" in each["reason"] for each in daemon.seen("warning"))
+            )
         )
         daemon.wait_for_event("remove")
         assert steps_in(root) == [2, 3]
         file.write(data[1500:])
-    daemon.wait_for(lambda: steps_in(root) == [3])
+    daemon.wait_for(lambda: clock.advance(1) or steps_in(root) == [3])
 
 
-def test_a_rename_needs_no_time_to_settle(root, watch):
+def test_a_rename_needs_no_time_to_settle(root, watch_here):
     make_run(root, [1])
-    daemon = watch("-c", configured(root, QUICK + 'settle_for = "20s"'), "--max-save", 1)
+    daemon = watch_here(root, QUICK + 'settle_for = "20s"', max_save=1)
     daemon.wait_for_event("keep", step=1)
     save(root / "ckpt_2.pt.tmp", 2, fresh=True).rename(root / "ckpt_2.pt")
     daemon.wait_for(lambda: steps_in(root) == [2], timeout=15)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_no_worker_and_no_evaluation_outlives_the_daemon(root, watch, number):
     make_run(root, [1])
     daemon = watch("-c", configured(root, 'evaluate = ["tail", "-f", "{checkpoint}"]'))
@@ -97,9 +101,9 @@ def test_no_worker_and_no_evaluation_outlives_the_daemon(root, watch, number):
     wait_for(lambda: all(map(is_gone, children)), "the daemon's processes to end")
 
 
-def test_a_misspelt_metric_is_reported_once_and_not_at_every_save(root, watch):
+def test_a_misspelt_metric_is_reported_once_and_not_at_every_save(root, watch_here):
     make_run(root, [1, 2], [0.5, 0.4])
-    daemon = watch(root, "--max-save", "1", "--best-by", "val_los:min")
+    daemon = watch_here(root, max_save=1, best_by="val_los:min")
     daemon.wait_for_event("warning")
     for step in (3, 4):
         save(root / f"ckpt_{step}.pt", step)
@@ -107,6 +111,7 @@ def test_a_misspelt_metric_is_reported_once_and_not_at_every_save(root, watch):
     assert len(daemon.seen("warning")) == 1
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_replaced_and_its_job_done(root, watch, monkeypatch):
     monkeypatch.setenv("CKPTD_NO_KERNEL", "1")
     make_run(root, [1, 3])
@@ -139,10 +144,10 @@ def test_sighup_reloads_and_a_broken_config_leaves_the_running_one(root, watch):
     daemon.wait_for(lambda: steps_in(root) == [4, 5])
 
 
-def test_a_local_config_and_an_unpin_take_effect_with_no_signal(root, watch):
+def test_a_local_config_and_an_unpin_take_effect_with_no_signal(root, watch_here):
     make_run(root / "a", [1, 2, 3])
     ckptd("pin", root / "a/ckpt_1.pt")
-    daemon = watch("-c", configured(root, QUICK))
+    daemon = watch_here(root, QUICK)
     daemon.wait_for_event("keep", step=3)
     (root / "ckptd.toml").write_text("keep.max_save = 1")
     daemon.wait_for(lambda: steps_in(root / "a") == [1, 3])
@@ -150,10 +155,10 @@ def test_a_local_config_and_an_unpin_take_effect_with_no_signal(root, watch):
     daemon.wait_for(lambda: steps_in(root / "a") == [3])
 
 
-def test_a_run_that_becomes_excluded_is_let_go(root, watch):
+def test_a_run_that_becomes_excluded_is_let_go(root, watch_here):
     for name in "ab":
         make_run(root / name, [1])
-    daemon = watch("-c", configured(root, QUICK), "--max-save", 1)
+    daemon = watch_here(root, QUICK, max_save=1)
     daemon.wait_for(lambda: len(daemon.seen("keep")) == 2)
     (root / "ckptd.toml").write_text("exclude = ['a']")
     for name in "ab":

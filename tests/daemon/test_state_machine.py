@@ -17,7 +17,7 @@ import ckptd
 from ckptd.api import pinning, trashes
 from ckptd.api.copies import list_copies
 from tests.inprocess import reconcile
-from tests.support import backdate, home_of, manifest_of, save, weight_of
+from tests.support import backdate, examples, home_of, manifest_of, save, weight_of
 
 POLICIES = st.fixed_dictionaries(
     {"max_save": st.integers(1, 3)},
@@ -250,6 +250,6 @@ class MirroredTraining(RuleBasedStateMachine):
 
 
 TestMirroredTraining = MirroredTraining.TestCase
-TestMirroredTraining.settings = settings(max_examples=6, stateful_step_count=14)
+TestMirroredTraining.settings = settings(max_examples=examples(6), stateful_step_count=14)
 TestTraining = Training.TestCase
-TestTraining.settings = settings(max_examples=25, stateful_step_count=18)
+TestTraining.settings = settings(max_examples=examples(25), stateful_step_count=18)

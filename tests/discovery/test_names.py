@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptd.discovery.names import sort_names
+from tests.support import examples
 
 
 def families(*names, patterns=()):
@@ -114,7 +115,7 @@ PIECES = st.sampled_from(
 )
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
+@settings(derandomize=True, max_examples=examples(400), deadline=None, database=None)
 @given(st.sets(st.lists(PIECES, min_size=1, max_size=7).map("".join), max_size=8))
 def test_every_name_is_sorted_exactly_once_in_any_order(names):
     names |= {name.replace("7", "8") for name in names}

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from tests.discovery.runs import DAY, HOUR, age, save, scan, weights, write
+from tests.support import examples
 
 
 class Saves:
@@ -143,7 +144,7 @@ def test_a_checkpoint_that_comes_back_from_before_a_restart_is_left_behind(tmp_p
     assert saves.look() == [[48, 49], [1, 2]]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(examples(12)))
 def test_the_last_save_is_the_newest_under_random_restarts_and_pruning(tmp_path, seed):
     rng, saves = random.Random(seed), Saves(tmp_path, False)
     pace, step = rng.choice([1, 5, 100]), 0

@@ -20,6 +20,7 @@ from ckptd.formats.limits import CutShortError, LimitError
 from ckptd.formats.repickle import dumps
 from ckptd.formats.unpickle import loads
 from ckptd.model.errors import DamagedError
+from tests.support import examples
 
 PROTOCOLS = range(pickle.HIGHEST_PROTOCOL + 1)
 keys = st.integers() | st.text() | st.tuples(st.integers(), st.binary())
@@ -41,7 +42,7 @@ def round_trip(value, protocol):
     return pickle.loads(dumps(loads(pickle.dumps(value, protocol)), max(2, protocol)))
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=examples(150), derandomize=True, deadline=None, database=None)
 @given(values, st.sampled_from(PROTOCOLS))
 def test_what_is_read_and_written_loads_as_it_was(value, protocol):
     result = round_trip(value, protocol)

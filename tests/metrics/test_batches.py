@@ -13,6 +13,7 @@ from ckptd.config.sources import MetricSource
 from ckptd.discovery.scores import segment
 from ckptd.discovery.scores.log import Log
 from ckptd.metrics.tensorboard import masked_crc
+from tests.support import examples
 
 ODD_CELLS = ["nan", "inf", "", "N/A", "1,234", "95%", " 7 ", "-0", "1e999", "ckpt_5.pt", "val", "(3)", "1_0"]
 ODD_VALUES = [*ODD_CELLS, None, True, [1], {"loss": 1}, float("nan"), 10**400, 3]
@@ -174,7 +175,7 @@ def thinned_early(monkeypatch):
     monkeypatch.setattr(segment, "RECENT_ROWS", 40)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(examples(12)))
 @pytest.mark.parametrize("name", FORMATS)
 def test_an_untidy_log_gives_the_same_in_batches(tmp_path, name, seed):
     rng = random.Random(seed)

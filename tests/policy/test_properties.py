@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from ckptd.model.health import Health
 from ckptd.model.run import State
 from tests.policy.histories import DIVERGED, HEALTHY, START, checkpoint, going_now, planned
+from tests.support import examples
 
 LATER = START + 5000
-examples = settings(max_examples=150)
+many = settings(max_examples=examples(150))
 
 
 @st.composite
@@ -45,7 +46,7 @@ def policies(draw):
     return {"keep": keep, **({"average": [draw(averages)]} if draw(st.booleans()) else {})}
 
 
-@examples
+@many
 @given(histories(), policies(), healths)
 def test_the_newest_healthy_checkpoint_of_each_series_stays(history, policy, health):
     going = going_now(planned(history, health=health, now=LATER, **policy))
@@ -54,7 +55,7 @@ def test_the_newest_healthy_checkpoint_of_each_series_stays(history, policy, hea
         assert not going & {each.name for each in [each for each in whole if each.step not in health][-1:]}
 
 
-@examples
+@many
 @given(histories(), policies(), healths)
 def test_a_second_pass_removes_nothing_more(history, policy, health):
     going = going_now(planned(history, health=health, now=LATER, **policy))
@@ -62,7 +63,7 @@ def test_a_second_pass_removes_nothing_more(history, policy, health):
     assert going_now(planned(left, health=health, now=LATER, **policy)) == set()
 
 
-@examples
+@many
 @given(histories(), policies(), healths, st.randoms())
 def test_listing_order_never_matters(history, policy, health, random):
     def outcome(checkpoints):
@@ -73,7 +74,7 @@ def test_listing_order_never_matters(history, policy, health, random):
     assert outcome(random.sample(history, len(history))) == outcome(history)
 
 
-@examples
+@many
 @given(histories(), policies(), healths, extra_rules)
 def test_adding_a_rule_never_removes_more(history, policy, health, rules):
     wider = {**policy, "keep": rules | policy["keep"]}
@@ -81,7 +82,7 @@ def test_adding_a_rule_never_removes_more(history, policy, health, rules):
     assert going_now(planned(history, health=health, now=LATER, **wider)) <= before
 
 
-@examples
+@many
 @given(histories(labels=("G",)), policies(), healths, st.sets(st.integers(0, 25)))
 def test_no_healthy_checkpoint_goes_that_verification_would_have_kept(history, policy, health, unread):
     early = going_now(planned(history, health=health | dict.fromkeys(unread), now=LATER, **policy))

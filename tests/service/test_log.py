@@ -31,6 +31,7 @@ def test_a_run_that_is_moved_into_a_new_directory_is_still_watched(tmp_path):
     observer.close()
 
 
+@pytest.mark.slow
 def test_no_warning_of_a_library_reaches_the_log_from_the_daemon_or_a_worker(tmp_path):
     make_run(tmp_path / "exp", [1, 2])
     # Each process warns when it opens a checkpoint, as a library might, and leaves a mark that it did.

@@ -8,6 +8,7 @@ from tests.service.configs import watch_table, write_config
 from tests.support import CKPTD, make_run, once, save, steps_in
 
 
+@pytest.mark.slow
 def test_the_daemon_speaks_the_notify_protocol(tmp_path, watch, manager):
     make_run(tmp_path / "exp", [1, 2, 3])
     config = write_config(tmp_path, watch_table())
@@ -27,6 +28,7 @@ def test_the_daemon_speaks_the_notify_protocol(tmp_path, watch, manager):
     assert states == ["READY=1", "RELOADING=1", "READY=1", "RELOADING=1", "READY=1", "STOPPING=1"]
 
 
+@pytest.mark.slow
 def test_the_status_counts_only_the_runs_that_the_daemon_acts_on(tmp_path, watch, manager):
     held, _, broken = (make_run(tmp_path / "exp" / name, [1, 2]) for name in "abc")
     (broken / "ckptd.toml").write_text("[keep")
@@ -42,6 +44,7 @@ def test_once_fails_if_one_of_its_roots_is_missing(tmp_path):
     assert steps_in(run) == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_glob_with_no_match_is_not_a_hang(tmp_path, watch, manager):
     daemon = watch("-c", write_config(tmp_path, watch_table("exp-*")), env=manager.environment())
     daemon.wait_for(lambda: manager.pings > 1)

@@ -9,6 +9,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.run import File
 from ckptd.model.sweep import BestModels, Model, Standing
 from ckptd.policy.sweep import Training, verdicts
+from tests.support import examples
 
 LOSS = Metric("loss", maximize=False)
 rarely = st.sampled_from([False] * 7 + [True])
@@ -53,7 +54,7 @@ def out(found):
     return {path for path, verdict in found.items() if verdict.is_out}
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 @given(trainings(), st.integers(1, 3))
 def test_a_run_goes_only_for_enough_strictly_better_ones_that_have_ended_and_stay(sweep, keep_runs):
     found = verdicts(sweep, LOSS, keep_runs)
@@ -75,7 +76,7 @@ def test_a_run_goes_only_for_enough_strictly_better_ones_that_have_ended_and_sta
                     assert better.best.command == own.command
 
 
-@settings(max_examples=150)
+@settings(max_examples=examples(150))
 @given(trainings(), st.integers(1, 3), st.randoms())
 def test_neither_the_order_nor_a_run_that_takes_no_part_changes_a_verdict(sweep, keep_runs, random):
     others = list(filter(takes_part, sweep))
