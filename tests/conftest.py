@@ -1,6 +1,5 @@
 import gc
 import os
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -12,15 +11,13 @@ from hypothesis import Phase, settings
 
 from tests import support
 from tests.inprocess import Clock, DaemonThread
-from tests.support import Daemon
+from tests.support import Daemon, memory
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 # Shrinking a history on a real disk takes minutes: `--hypothesis-profile no-shrink` reports it as it is.
 settings.register_profile("no-shrink", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
 settings.load_profile("seeded")
-
-MEMORY = "/dev/shm"
 
 
 def pytest_configure():
@@ -57,21 +54,14 @@ def clock():
         yield moved
 
 
-@pytest.fixture(scope="session")
-def memory():
-    """A directory where a sync costs nothing. None if there is no roomy one, as in most containers."""
-    is_fit = os.access(MEMORY, os.W_OK) and not os.statvfs(MEMORY).f_flag & os.ST_NOEXEC
-    return MEMORY if is_fit and shutil.disk_usage(MEMORY).free > 2e9 else None
-
-
 @pytest.fixture
-def tmp_path(request, memory):
+def tmp_path(request):
     """In memory, and deleted after the test. A test marked `slow` or `disk` gets pytest's own."""
     needs_disk = any(map(request.node.get_closest_marker, ("slow", "disk")))
-    if needs_disk or not memory:
+    if needs_disk or not memory():
         yield request.getfixturevalue("tmp_path")
         return
-    with tempfile.TemporaryDirectory(prefix="ckptd-", dir=memory, ignore_cleanup_errors=True) as parent:
+    with tempfile.TemporaryDirectory(prefix="ckptd-", dir=memory(), ignore_cleanup_errors=True) as parent:
         # A run's home may lie beside it.
         (path := Path(parent, "case")).mkdir()
         yield path

@@ -3,12 +3,14 @@
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 CKPTD = str(Path(sys.executable).with_name("ckptd"))
@@ -16,6 +18,14 @@ CKPTD = str(Path(sys.executable).with_name("ckptd"))
 SETTLED = time.time() - 60
 # `conftest.py` sets this for each test, by its marks.
 IN_PROCESS = True
+
+
+@cache
+def memory():
+    """A directory where a sync costs nothing. None if there is no roomy one, as in most containers."""
+    place = "/dev/shm"
+    is_fit = os.access(place, os.W_OK) and not os.statvfs(place).f_flag & os.ST_NOEXEC
+    return place if is_fit and shutil.disk_usage(place).free > 2e9 else None
 
 
 def save(path, value, *, at=None, size=4, fresh=False, **extra):

@@ -9,7 +9,7 @@ from ckptd.averaging import average, check
 from ckptd.system.page_cache import is_cached
 from tests.averaging.saving import SAVERS, load, save_all
 
-pytestmark = pytest.mark.disk
+pytestmark = pytest.mark.slow
 
 MB = 1 << 20
 SIZE = 96 * MB

@@ -74,6 +74,7 @@ def test_a_second_watch_says_that_it_stands_by_and_counts_what_is_there(pane, wa
     first.process.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_the_first_words_give_the_policy_of_the_roots_own_file(pane):
     os.mkdir("exp")
     Path("exp/ckptd.toml").write_text("keep.max_save = 7")

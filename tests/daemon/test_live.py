@@ -183,16 +183,17 @@ def test_a_root_that_goes_and_comes_back_is_watched_again(root, watch, tmp_path,
     assert steps_in(tmp_path / "old/a") == ([] if fate == "deleted" else [1, 2])
 
 
-def test_a_root_that_is_unmounted_is_watched_as_what_lies_beneath(small_disk, watch):
+def test_a_root_that_is_unmounted_is_watched_as_what_lies_beneath(small_disk, watch_here):
     disk = small_disk("1m")
     make_run(disk / "a", [1])
-    daemon = watch("-c", configured(disk, QUICK), "--max-save", 1)
+    daemon = watch_here(disk, QUICK, max_save=1)
     daemon.wait_for_event("keep", step=1)
     subprocess.run(["umount", "--lazy", disk], check=True)
     make_run(disk / "b", [1, 2])
     daemon.wait_for(lambda: steps_in(disk / "b") == [2])
 
 
+@pytest.mark.slow
 def test_lost_events_lead_to_a_rescan(root, watch):
     for name in ("noise", "a"):
         make_run(root / name, [1])
@@ -265,6 +266,7 @@ def test_a_wrong_call_exits_with_2_and_removes_nothing(root, arguments):
     assert sorted(os.listdir(root)) == ["ckpt_1.pt", "ckpt_2.pt"]
 
 
+@pytest.mark.slow
 def test_python_m_runs_the_same_command(root):
     make_run(root, [1, 2])
     subprocess.run([sys.executable, "-m", "ckptd", "watch", "--once", root, "--max-save", "1"], check=True)

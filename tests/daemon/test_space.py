@@ -210,7 +210,7 @@ def idle_run(run, steps, days=90):
     return run
 
 
-@pytest.mark.parametrize("one_watch", [True, pytest.param(False, marks=pytest.mark.installed)])
+@pytest.mark.parametrize("one_watch", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_averages_of_idle_runs_leave_the_room_that_a_live_run_needs(small_disk, one_watch):
     disk = small_disk("16m")
     idle = [idle_run(disk / f"exp/idle{number}", [1, 2]) for number in range(10)]

@@ -17,7 +17,7 @@ import ckptd
 from ckptd.api import pinning, trashes
 from ckptd.api.copies import list_copies
 from tests.inprocess import reconcile
-from tests.support import backdate, examples, home_of, manifest_of, save, weight_of
+from tests.support import backdate, examples, home_of, manifest_of, memory, save, weight_of
 
 POLICIES = st.fixed_dictionaries(
     {"max_save": st.integers(1, 3)},
@@ -44,7 +44,7 @@ class Training(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.home = Path(tempfile.mkdtemp())
+        self.home = Path(tempfile.mkdtemp(dir=memory()))
         self.run = self.home / "run"
         self.run.mkdir()
         (self.run / "log.csv").write_text("step,val_loss\n")
@@ -162,7 +162,7 @@ class MirroredTraining(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.top = Path(tempfile.mkdtemp())
+        self.top = Path(tempfile.mkdtemp(dir=memory()))
         self.mirror, self.nodes, self.step = self.top / "mirror", 0, 0
         self.run = self.top / "node0/run"
         self.is_down = False

@@ -52,6 +52,7 @@ def test_only_a_few_of_the_optimizers_entries_become_objects(tmp_path, optimizer
     assert skipping.all_storages == len(unpickle(data).storages)
 
 
+@pytest.mark.slow
 def test_the_average_has_the_newest_numbers_and_with_full_contents_the_whole_optimizer(tmp_path, saved):
     trees, paths = saved
     average(paths, tmp_path / "model")

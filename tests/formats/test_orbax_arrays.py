@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 
 import ckptd
 from ckptd.averaging import check
-from ckptd.formats.orbax import store
 from ckptd.model.errors import CkptdError
 from tests import support
 from tests.inprocess import reconcile
@@ -45,7 +44,7 @@ def assert_same(found, expected):
 
 def test_exports_and_averages_are_of_what_orbax_restores(saved, tmp_path, monkeypatch):
     # The kernel is then decoded in several windows.
-    monkeypatch.setattr(store, "_WINDOW_BYTES", 5000)
+    monkeypatch.setattr("ckptd.formats.orbax.store._WINDOW_BYTES", 5000)
     for name in RUNS:
         first, second = (restored(saved, name, step) for step in (1000, 2000))
         assert_same(load_file(ckptd.export(saved / name / "2000", tmp_path / "out.safetensors")), second)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.metrics.support import Follower, bytes_read, csv_text, write_events
 
-LONG = csv_text([(step, 0.5) for step in range(30_000)], "step,loss")
+LONG, SHORT = (csv_text([(step, 0.5) for step in range(rows)], "step,loss") for rows in (30_000, 3000))
 
 
 def test_only_what_was_appended_is_read(tmp_path):
@@ -28,15 +28,17 @@ def test_only_what_was_appended_is_read(tmp_path):
     "rewritten",
     [
         "step,loss\n0,0.7\n",
-        LONG.replace("15000,0.5", "15000,0.7"),
-        LONG.replace("step,loss", "step,wer_") + "30000,0.5\n",
-        LONG.replace("29999,0.5", "29999,0.7") + "30000,0.5\n",
+        SHORT.replace("1500,0.5", "1500,0.7"),
+        SHORT.replace("step,loss", "step,wer_") + "3000,0.5\n",
+        SHORT.replace("2999,0.5", "2999,0.7") + "3000,0.5\n",
     ],
     ids=["truncated", "same size", "new header", "new end"],
 )
 def test_a_rewrite_in_place_is_noticed(tmp_path, rewritten):
     path = tmp_path / "log.csv"
-    path.write_text(LONG)
+    path.write_text(SHORT)
+    # The rewrite may come within one tick of the kernel's clock.
+    os.utime(path, (0, 0))
     follower = Follower(path)
     follower.read()
     path.write_text(rewritten)

@@ -53,6 +53,7 @@ def test_a_run_that_stops_saving_calls_on_stalled(tmp_path, watch):
     assert (event["event"], event["step"]) == ("stalled", 1)
 
 
+@pytest.mark.slow
 def test_a_reload_brings_new_hooks_and_a_bad_one_calls_on_error(tmp_path, run, watch):
     daemon = watch("-c", write_config(tmp_path, watch_table()))
     daemon.wait_for_event("run")
@@ -84,6 +85,7 @@ def test_once_waits_for_its_hooks_and_uses_no_shell(tmp_path, run):
     assert [each["step"] for each in heard(tmp_path, "$HOME; *")] == [2]
 
 
+@pytest.mark.slow
 def test_a_dry_run_calls_no_hook(tmp_path, run, watch):
     config = write_config(tmp_path, RANKED, hook_table("on_best", "on_error"))
     daemon = watch("--dry-run", "-c", config)

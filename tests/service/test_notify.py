@@ -50,6 +50,7 @@ def test_a_glob_with_no_match_is_not_a_hang(tmp_path, watch, manager):
     daemon.wait_for(lambda: manager.pings > 1)
 
 
+@pytest.mark.slow
 def test_a_manager_that_is_gone_stops_nothing(tmp_path, watch):
     run = make_run(tmp_path / "exp", [1, 2, 3])
     environment = {**os.environ, "NOTIFY_SOCKET": str(tmp_path / "gone"), "WATCHDOG_USEC": "1000000"}

@@ -101,7 +101,7 @@ def test_a_busy_port_is_a_clear_error(tmp_path, run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         config = write_config(tmp_path, watch_table(), f"[prometheus]\nport = {port}")
-        said = ckptd("watch", "-c", config, status=2, timeout=120).stderr
+        said = ckptd("watch", "-c", config, status=2).stderr
     assert f"127.0.0.1:{port}" in said
     assert "another port" in said
     assert steps_in(run) == [1, 2, 3]

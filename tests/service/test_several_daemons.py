@@ -44,6 +44,7 @@ def test_the_standby_acts_only_once_the_first_daemon_dies(start, run):
 
 
 @pytest.mark.parametrize("flags", [(), ("--once",)])
+@pytest.mark.slow
 def test_a_daemon_whose_runs_are_all_held_under_another_policy_exits_2(tmp_path, start, flags):
     run = make_run(tmp_path / "exp/a/run", [1, 2, 3])
     first = start(2)
