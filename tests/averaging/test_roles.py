@@ -5,6 +5,7 @@ import math
 import statistics
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -99,12 +100,17 @@ def test_orthogonal_weights_on_different_bases_are_refused(mean):
         mean(states)
 
 
-def gradual_pruning():
+@cache
+def _gradual_pruning():
     def prune_more(model):
         for layer in linears(model):
             prune.l1_unstructured(layer, "weight", 0.25)
 
     return training(0, 4, before_save=prune_more)
+
+
+def gradual_pruning():
+    return copy.deepcopy(_gradual_pruning())
 
 
 def test_a_pruning_mask_is_the_newest(mean):

@@ -53,6 +53,7 @@ def test_the_view_follows_a_run_through_a_resize_and_gives_the_terminal_back(pan
     assert (pane.ask("alternate_on"), pane.ask("cursor_flag")) == ("0", "1")
 
 
+@pytest.mark.slow
 def test_no_colour_odd_names_warnings_and_a_redirected_log(pane, odd_name):
     make_run(Path("exp", odd_name), [1, 2], [0.5, 0.4])
     pane.type("NO_COLOR=1 ckptd watch exp --dry-run --max-save 1 --best-by val_los:min 2> log")
@@ -106,6 +107,7 @@ def test_ctrl_z_gives_the_terminal_back_until_fg(pane):
     pane.wait_for("Undo:")
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_view_does_not_stop_the_daemon(pane):
     os.mkdir("exp")
     broken = "import ckptd.cli.live.monitor as view, ckptd.cli as cli; view.frame = None; cli.main()"
@@ -116,6 +118,7 @@ def test_a_fault_in_the_view_does_not_stop_the_daemon(pane):
 
 
 @pytest.mark.parametrize(("flag", "line"), [("--plain", "watching exp: Remove"), ("--log-json", '{"root"')])
+@pytest.mark.slow
 def test_a_terminal_can_have_log_lines(pane, flag, line):
     os.mkdir("exp")
     pane.type(f"ckptd watch exp {flag}")

@@ -116,6 +116,7 @@ def test_a_removal_is_either_undone_or_finished_and_on_record(run_with_companion
         assert leftovers(run) == []
 
 
+@pytest.mark.slow
 def test_a_restore_is_either_not_begun_or_finished_and_pinned(run_with_companions, run):
     reconcile(run, max_save=1)
     for _ in after_each_crash(run, lambda: list(trashes.restore(run))):

@@ -71,7 +71,8 @@ def test_a_reload_brings_new_hooks_and_a_bad_one_calls_on_error(tmp_path, run, w
     [(["false"], "status 1"), (["./missing"], "cannot run"), (["sleep", "600"], "time limit")],
 )
 def test_a_failing_hook_is_logged_and_calls_no_other(tmp_path, run, command, reason):
-    table = hook_table("on_error", more=f'on_best = {json.dumps(command)}\ntimeout = "1s"')
+    timeout = 0.1 if reason == "time limit" else 60
+    table = hook_table("on_error", more=f"on_best = {json.dumps(command)}\ntimeout = {timeout}")
     (failure,) = [each for each in once("-c", write_config(tmp_path, RANKED, table)) if "hook" in each]
     assert (failure["event"], failure["hook"]) == ("hook failed", "on_best")
     assert reason in failure["reason"]

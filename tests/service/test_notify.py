@@ -59,6 +59,7 @@ def test_a_manager_that_is_gone_stops_nothing(tmp_path, watch):
     assert daemon.stop() == 0
 
 
+@pytest.mark.slow
 def test_journal_lines_carry_their_priority(tmp_path):
     make_run(tmp_path / "exp", [1, 2, 3])
     command = [CKPTD, "watch", "--once", "-c", write_config(tmp_path, watch_table())]

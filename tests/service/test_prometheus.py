@@ -79,6 +79,7 @@ def open_directory():
         yield Path(name).resolve()
 
 
+@pytest.mark.slow
 def test_the_port_is_on_loopback_only_and_shows_no_private_path(open_directory, watch):
     run, private = (make_run(open_directory / name, [1, 2, 3]) for name in ("open", "closed/secret"))
     private.parent.chmod(0o711)

@@ -55,6 +55,7 @@ def test_a_daemon_whose_runs_are_all_held_under_another_policy_exits_2(tmp_path,
     assert f"for both in {run.parent}/ckptd.toml" in said
 
 
+@pytest.mark.slow
 def test_following_the_advice_gives_both_daemons_one_policy(tmp_path, watch):
     run = make_run(tmp_path / "exp/a/run", [1, 2, 3, 4])
     (run.parent / "ckptd.toml").write_text(f"keep.max_save = 3\n{LIGHT}")

@@ -81,6 +81,7 @@ def test_systemd_reads_an_odd_path_as_text(tmp_path):
     assert done.stdout.count(read) == 2, done.stdout
 
 
+@pytest.mark.slow
 def test_the_timers_command_does_a_pass(tmp_path):
     run = make_run(tmp_path / "exp", [1, 2, 3])
     install(tmp_path, "--timer")
@@ -90,6 +91,7 @@ def test_the_timers_command_does_a_pass(tmp_path):
     assert steps_in(run) == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_reload_stops_at_its_check_if_the_config_is_bad(tmp_path):
     install(tmp_path)
     check, signal = re.findall(r"^ExecReload=(.*)", (tmp_path / "units/ckptd.service").read_text(), re.M)
