@@ -45,11 +45,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def clock():
-    """The timers' clock in this process. A test that starts the installed command has the real one."""
-    if not support.IN_PROCESS:
-        yield None
-        return
-    moved = Clock()
+    """The timers' clock in this process. It does not jump in a test that is marked `slow` or `installed`."""
+    moved = Clock(jumps=support.IN_PROCESS)
     with patch.multiple("ckptd.system.clock", now=moved.now, monotonic=moved.monotonic, wait=moved.wait):
         yield moved
 

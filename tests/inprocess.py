@@ -26,10 +26,10 @@ from tests.support import DaemonLog
 
 
 class Clock:
-    """Stands in for `ckptd.system.clock`. It runs as the real one does, but jumps over each wait."""
+    """Stands in for `ckptd.system.clock`. It runs as the real one does, but can jump over each wait."""
 
-    def __init__(self):
-        self.jumps = True
+    def __init__(self, jumps):
+        self.jumps = jumps
         self._ahead = 0.0
 
     def advance(self, seconds):
