@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -41,6 +42,14 @@ def no_default_config(tmp_path_factory):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     support.IN_PROCESS = not any(map(item.get_closest_marker, ("slow", "installed")))
+    support.MAY_ROTATE = bool(item.get_closest_marker("rotation"))
+
+
+@pytest.fixture(autouse=True)
+def no_rotation():
+    """Most tests' runs are a few fresh saves. They count as past the saves in which a rotation would show."""
+    with nullcontext() if support.MAY_ROTATE else patch("ckptd.policy.rotation.SAVES_WITHOUT_DELETION", 0):
+        yield
 
 
 @pytest.fixture(autouse=True)

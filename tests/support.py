@@ -16,8 +16,8 @@ from pathlib import Path
 CKPTD = str(Path(sys.executable).with_name("ckptd"))
 # A minute ago: long settled, and recent enough for every rule that counts time.
 SETTLED = time.time() - 60
-# `conftest.py` sets this for each test, by its marks.
-IN_PROCESS = True
+# `conftest.py` sets these for each test, by its marks.
+IN_PROCESS, MAY_ROTATE = True, False
 
 
 @cache
@@ -101,6 +101,14 @@ def manifest_of(output):
     return json.loads(path.read_text()) if path.exists() else None
 
 
+def _not_rotating(arguments):
+    """What the fixture `no_rotation` does, for a command in another process."""
+    has_policy = arguments[:1] == ["watch"] or (
+        arguments[:1] == ["plan"] and {"-c", "--max-save"} & set(arguments)
+    )
+    return [*arguments, "--set", "rotates=false"] if has_policy and not MAY_ROTATE else arguments
+
+
 def ckptd(*arguments, status=0, **options):
     """Run a command, and check its exit status.
 
@@ -113,7 +121,7 @@ def ckptd(*arguments, status=0, **options):
 
         done = command(arguments, **options)
     else:
-        done = subprocess.run([CKPTD, *arguments], capture_output=True, text=True, **options)
+        done = subprocess.run([CKPTD, *_not_rotating(arguments)], capture_output=True, text=True, **options)
     assert "Traceback" not in done.stderr, done.stderr
     assert status is None or done.returncode == status, done.stdout + done.stderr
     return done
@@ -167,7 +175,11 @@ class Daemon(DaemonLog):
 
     def __init__(self, *arguments, prefix=(), **options):
         super().__init__()
-        command = [*prefix, CKPTD, "watch", "-v", "--log-format", "json", *map(str, arguments)]
+        command = [
+            *prefix,
+            CKPTD,
+            *_not_rotating(["watch", "-v", "--log-format", "json", *map(str, arguments)]),
+        ]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()

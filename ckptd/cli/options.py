@@ -99,6 +99,13 @@ _POLICY = (
     click.option(
         "--mirror", metavar="URL", help="Keep verified copies there: s3://, gs://, az:// or a directory."
     ),
+    click.option(
+        "--set",
+        "settings",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Any key of a watch, such as keep.last=3. Repeatable.",
+    ),
 )
 
 

@@ -187,7 +187,7 @@ class Root:
         return table
 
     def _merge(self, local: Mapping[str, Any], origin: object) -> Policy:
-        table = _overlaid(_overlaid(self.watch.as_table(), local), self._flags)
+        table = overlaid(overlaid(self.watch.as_table(), local), self._flags)
         try:
             return (validate(Policy, table, origin) if table else Policy.model_construct()).completed()
         except SettingsError as error:
@@ -201,10 +201,11 @@ def _is_home_of(run: Path) -> bool:
         return False
 
 
-def _overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+def overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(under)
     for key, value in over.items():
-        merged[key] = _overlaid(under.get(key, {}), value) if isinstance(value, dict) else value
+        is_table = isinstance(value, dict) and isinstance(under.get(key), dict)
+        merged[key] = overlaid(under[key], value) if is_table else value
     return merged
 
 

@@ -3,15 +3,17 @@
 import glob
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ckptd.config.daemon import Config
 from ckptd.config.location import default_config_path
 from ckptd.config.policy import Policy, Watch
 from ckptd.config.remote import location_of, require_extra
-from ckptd.config.roots import Root
-from ckptd.config.validate import read_toml, validate
+from ckptd.config.roots import Root, overlaid
+from ckptd.config.validate import key_paths, read_toml, validate
 from ckptd.model.errors import UsageError
 from ckptd.model.layout import LOCAL_CONFIG, STATE, home_beside, is_home_name, run_named_by
 
@@ -50,6 +52,7 @@ def policy_flags(
     average: str | Sequence[str] = (),
     home: str | None = None,
     mirror: str | os.PathLike[str] | None = None,
+    settings: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The policy flags as a table of the config."""
     keep = {"max_save": max_save, "best_by": best_by or None, "last": keep_last, "every": keep_every}
@@ -61,7 +64,29 @@ def policy_flags(
     texts = [average] if isinstance(average, str) else list(average)
     if texts:
         flags["average"] = [] if [text.lower() for text in texts] == ["none"] else list(map(_average, texts))
-    return validate(Policy, flags, None).as_table() if flags else {}
+    flags = validate(Policy, flags, None).as_table() if flags else {}
+    for text in settings:
+        flags = overlaid(flags, _setting(text))
+    return flags
+
+
+def _setting(text: str) -> dict[str, Any]:
+    """`KEY=VALUE` as a table. A value that is not TOML is text, so that the shell needs no second quotes."""
+    import tomllib
+
+    key, equals, given = (part.strip() for part in text.partition("="))
+    keys = key.removeprefix("watch.").split(".")
+    if not equals or tuple(keys) not in key_paths(Watch) or keys == ["path"]:
+        close = get_close_matches(key, [".".join(path) for path in key_paths(Watch)], n=1) if equals else []
+        raise UsageError(
+            f"--set {text}: " + (f"did you mean {close[0]}?" if close else "write a watch's KEY=VALUE")
+        )
+    value: Any = given
+    with suppress(tomllib.TOMLDecodeError):
+        value = tomllib.loads(f"value = {given}")["value"]
+    for name in reversed(keys):
+        value = {name: value}
+    return cast(dict[str, Any], value)
 
 
 def _average(text: str) -> dict[str, Any]:
@@ -107,7 +132,8 @@ class Setup:
         flags: Mapping[str, Any] | None = None,
     ) -> None:
         self.paths = list(dict.fromkeys(run_named_by(Path(os.path.realpath(path))) for path in paths))
-        self.flags = flags or {}
+        self._all_flags = flags or {}
+        self.flags = {key: value for key, value in self._all_flags.items() if key in Policy.model_fields}
         self._named_file = file
         default = default_config_path()
         self.file = Path(file) if file is not None else default if os.path.exists(default) else None
@@ -121,7 +147,7 @@ class Setup:
             )
 
     def reloaded(self) -> "Setup":
-        return Setup(self.paths, self._named_file, self.flags)
+        return Setup(self.paths, self._named_file, self._all_flags)
 
     def check(self, *, config_paths: bool) -> list[str]:
         """Refuse paths that name no directory, and return warnings.
@@ -179,6 +205,12 @@ class Setup:
         for path in self.paths:
             covering = next((watches[above] for above in (path, *path.parents) if above in watches), None)
             wanted[path] = covering or (Watch.model_construct(path=path), Path(path.name))
+        if limits := {key: self._all_flags[key] for key in self._all_flags.keys() - self.flags.keys()}:
+            given = validate(Watch, {**limits, "path": "/"}, "--set")
+            update = {key: getattr(given, key) for key in limits}
+            wanted = {
+                path: (watch.model_copy(update=update), label) for path, (watch, label) in wanted.items()
+            }
         roots = {below: Root(watch, self.flags, below, label) for below, (watch, label) in wanted.items()}
         claimed: dict[Path, Path] = {}
         for root in roots.values():

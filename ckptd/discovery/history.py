@@ -117,14 +117,15 @@ class Timeline:
             for each in checkpoints
         ]
         arrivals = [
-            _arrival(each, fingerprints[each.name])
+            _arrival(each, self.sightings[each.name].fingerprint)
             for each in numbered
             if each.name in fingerprints and each.state is State.COMPLETE
         ]
         history, steps = self._histories.get(group.key), {each.name: each.step for each in numbered}
         # Where a step is made of two numbers in a name, it depends on the other names, and so can change.
         if history is None or any(steps.get(each.name, each.step) != each.step for each in history.arrivals):
-            earlier = [_arrival(each) for each in numbered if each.name not in fingerprints]
+            known = (each for each in numbered if each.name not in fingerprints)
+            earlier = [_arrival(each, self.sightings[each.name].fingerprint) for each in known]
             earlier += (
                 Arrival(each.name, each.step, self.before[each.name].time, 0)
                 for each in removed
@@ -165,5 +166,5 @@ class Timeline:
         return {key: each for key, each in self._histories.items() if key not in by_age[:-MAX_GONE_SERIES]}
 
 
-def _arrival(checkpoint: Checkpoint, fingerprint: str = "") -> Arrival:
+def _arrival(checkpoint: Checkpoint, fingerprint: str) -> Arrival:
     return Arrival(checkpoint.name, checkpoint.step, checkpoint.time, checkpoint.size, fingerprint)

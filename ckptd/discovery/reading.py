@@ -16,7 +16,7 @@ from ckptd.discovery.scores.clues import Clues
 from ckptd.discovery.scores.own import field_counters, parse_scores_in_name
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.trainers.base import InspectedSave, Notes
-from ckptd.discovery.words import TENSOR_SUFFIXES, may_hold_tensors
+from ckptd.discovery.words import TENSOR_SUFFIXES, may_hold_tensors, names_resume_state
 from ckptd.formats import Inspection
 from ckptd.formats.files import InputFile
 from ckptd.formats.orbax import ORBAX_RECORD
@@ -95,6 +95,10 @@ def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequ
                 inspection, has_weights=inspection.has_tensors, not_averaged=trainer.not_averaged
             )
 
+    inner = [file.path.removeprefix(entry.path) for file in files] if entry.listing else []
+    if inner and all(names_resume_state(name) and "model" not in name for name in inner):
+        # It is laid out as its trainer's saves are, and holds only a data loader's state or the like.
+        inspection = replace(inspection, has_weights=False)
     stored = field_counters(Clues(fields=inspection.fields)) if inspection.has_weights else {}
     # Thousands of readings are held at once, so each drops what nothing will ask for again.
     inspection = replace(inspection, texts={}, keys=(), weight_files=())

@@ -24,10 +24,12 @@ class Rotation(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     # Oldest first.
     queue: tuple[Queued, ...] = ()
-    # The newest save, the time since the one before, and how many more saves must show that none is deleted.
+    # The newest save, when ckptd saw it arrive, and the time since the one before.
     step: int = -1
     time: float = 0.0
+    seen_at: float = 0.0
     gap: float = 0.0
+    # How many more saves must show that none is deleted.
     saves_to_go: int = 0
     # The deletions in a row that looked like the trainer's, and what it would delete next.
     deletions: int = 0

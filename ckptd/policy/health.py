@@ -1,6 +1,7 @@
 """Which checkpoints of a series may fill a place, and which are known to be healthy."""
 
 import heapq
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -119,7 +120,11 @@ def checked_series(
     damaged = {name: found.damage for name, found in health.items() if found.damage}
     if verify == "full":
         damaged, cannot_resume = cannot_resume | damaged, {}
-    sound = [each for each in complete if each.name not in damaged]
+    # No trainer deletes its newest save and leaves older ones. A user does, in order to resume from those.
+    last = max((each.step for each in ordered if not each.held_only), default=math.inf)
+    sound = [
+        each for each in complete if each.name not in damaged and (each.step <= last or series.superseded)
+    ]
 
     baseline = facts.baselines.get(since_rewind)
     start = None

@@ -19,7 +19,7 @@ Reasons = Mapping[str, list[Reason]]
 
 _SUSPENDED = Reason("suspended", "removal is suspended")
 _DIVERGED = Reason("diverged", "diverged")
-_RELEASED = Reason("released", "the trainer removed it, and no average needs it any more")
+_RELEASED = Reason("released", "it has been deleted from the run, and no rule or average needs it")
 
 
 def decide(situation: Situation, holding: Sequence[Planned]) -> tuple[list[Decision], set[str]]:

@@ -61,12 +61,13 @@ def follow(
         for each in sorted(present, key=lambda each: (each.time, each.step))
         if each.name not in known and (each.time > rotation.time or each.step > rotation.step)
     ]
-    rotation = replace(rotation, queue=tuple(queue))
+    rotation = replace(rotation, queue=tuple(queue), seen_at=now if before and new else rotation.seen_at)
     for checkpoint in new:
         rotation = _with_save(rotation, checkpoint, is_seen_arriving=before is not None)
     if before is None and len(new) > 1 and new[0].step > 2 * (new[1].step - new[0].step) > 0:
         # Its first saves are gone, so it may be rotating however many are left.
-        rotation = replace(rotation, saves_to_go=max(rotation.saves_to_go, _SINGLE_DELETION_LASTS))
+        at_least = min(SAVES_WITHOUT_DELETION, _SINGLE_DELETION_LASTS)
+        rotation = replace(rotation, saves_to_go=max(rotation.saves_to_go, at_least))
     if deleted and before:
         rotation = _with_deletions(before, rotation, deleted, len(new), now)
     # A trainer that resumes with an empty list deletes nothing until that is as long as the old one was.
@@ -118,7 +119,7 @@ def _with_deletions(
     before: Rotation, rotation: Rotation, deleted: Sequence[str], arrivals: int, now: float
 ) -> Rotation:
     expected = _first_to_go(rotation.queue) | _first_to_go(before.queue) | set(before.next)
-    is_near_save = arrivals or now - rotation.time <= 2 * rotation.gap + 60
+    is_near_save = now - max(rotation.time, rotation.seen_at) <= 2 * rotation.gap + 60
     # A trainer deletes one for each save. The two may be seen in either order, or together.
     has_saved = bool(arrivals or before.saves_since)
     keeps_pace = len(deleted) <= max(1, arrivals) and (
@@ -141,10 +142,15 @@ def _with_deletions(
             rotation, queue=tuple(queue), deletions=deletions, next=rotation.next if deletions else ()
         )
     deletions = before.deletions + (len(deleted) if has_saved or not before.deletions else 0)
-    if deletions > 1 and following and all(each.score is None for each in queue):
+    if deletions > 1 and all(each.score is None for each in queue):
         # It has passed over the older ones, such as its milestones, and so will never come to them.
-        start = [each.name for each in queue].index(following[0])
-        queue = [each for place, each in enumerate(queue) if place >= start or each.place == "placeholder"]
+        names = [each.name for each in rotation.queue]
+        later = names[names.index(deleted[-1]) + 1 :]
+        queue = [
+            replace(each, is_first=each.is_first or [each.name] == later[:1])
+            for each in queue
+            if each.name in later or each.place == "placeholder"
+        ]
     return replace(
         rotation,
         queue=tuple(queue),

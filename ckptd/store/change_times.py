@@ -26,7 +26,10 @@ def of(run: Directory, checkpoint: Checkpoint) -> int:
 
 def renew_newest(run: Directory, members: Iterable[str]) -> None:
     """Renew the newest of each kind of entry that is beside these and no older, in order of age."""
-    statuses = {each: status for each in members if not is_state(each) and (status := run.status(each))}
+    statuses = {}
+    for member in members:
+        with suppress(CkptdError):
+            statuses |= {member: status} if not is_state(member) and (status := run.status(member)) else {}
     since = min((status.st_mtime_ns for status in statuses.values()), default=0)
     endings = {_ending(each) for each in statuses}
     newest: dict[str, tuple[int, int, str]] = {}

@@ -109,6 +109,8 @@ class Surveyor:
         # A directory that holds nothing of ckptd's business gets no home.
         self.holds_saves = False
         self._left_behind: Path | None = None
+        # The run is gone, and has not merely been renamed.
+        self._is_deleted = False
         # The scan that `find_home` made of a run with no state, which the next look can use.
         self._first_scan: tuple[Policy, Run] | None = None
         self.facts = state.StoredFacts()
@@ -141,6 +143,7 @@ class Surveyor:
                 None,
             )
             self.holds_saves = True
+            self._is_deleted = not os.path.lexists(self.path) and finder.run_of(home) == self.path
             return
         self.scanner = self.scanner or self._new_scanner(None)
         run = self.scanner.scan(policy, {}, remote=self.remote, read_logs=self._read_logs, renamed=renamed)
@@ -203,7 +206,7 @@ class Surveyor:
             if unreadable or (latest := pins.read(directory)) == pinned:
                 break
             pinned = latest
-        if (run.series or policy.sweep) and self.scanner.references:
+        if (run.series or policy.sweep or directory.is_gone) and self.scanner.references:
             # A sweep also asks what refers to the run as a whole, and to a home beside it.
             self._referred = self.path.parent.parent if policy.sweep else self.path
             self._references_seen = self.scanner.references.into(self._referred)
@@ -223,7 +226,7 @@ class Surveyor:
             if (stricter and facts.sightings) or _has_new_series(facts, run):
                 self.facts.update(first_pass_at=time.time())
         reread = verified.by_stamp(context.verified, (*run.checkpoints, *run.loose))
-        if directory.is_gone:
+        if directory.is_gone and self._is_deleted:
             context = replace(context, held_for_nothing=tuple(_held(directory)))
         context = replace(
             context,

@@ -22,7 +22,9 @@ def test_the_view_follows_a_run_through_a_resize_and_gives_the_terminal_back(pan
     run = make_run("exp/a", [1, 2, 3, 4, 5], [0.9, 0.2, 0.3, 0.6, 0.7])
     freed = size_text(sum((run / f"ckpt_{step}.pt").stat().st_size for step in (1, 4)))
     pane.type("export COLUMNS LINES")
-    pane.type("stty -g > before; ckptd watch exp --max-save 2 --best-by val_loss; stty -g > after")
+    pane.type(
+        "stty -g > before; ckptd watch exp --max-save 2 --set rotates=false --best-by val_loss; stty -g > after"
+    )
     screen = pane.wait_for(
         # The two removed checkpoints are still in the sparkline, and their bytes are freed.
         row(rf"^a +5 .* val_loss +0\.2 +█▁▂▅▆ +3 +[\d.]+ KB +{re.escape(freed)}$"),
@@ -56,7 +58,9 @@ def test_the_view_follows_a_run_through_a_resize_and_gives_the_terminal_back(pan
 @pytest.mark.slow
 def test_no_colour_odd_names_warnings_and_a_redirected_log(pane, odd_name):
     make_run(Path("exp", odd_name), [1, 2], [0.5, 0.4])
-    pane.type("NO_COLOR=1 ckptd watch exp --dry-run --max-save 1 --best-by val_los:min 2> log")
+    pane.type(
+        "NO_COLOR=1 ckptd watch exp --dry-run --max-save 1 --set rotates=false --best-by val_los:min 2> log"
+    )
     pane.wait_for("DRY RUN", r"[bold]$\x$\x1b[31m\n'\udcff", row(r"Did\s+you\s+mean\s+val_loss"))
     assert not COLOUR.search(pane.screen("-e"))
     assert "Did you mean val_loss?" in Path("log").read_text()
@@ -70,7 +74,7 @@ def test_a_second_watch_says_that_it_stands_by_and_counts_what_is_there(pane, wa
     # While the acting daemon is stopped, a third save makes one removal due.
     first.process.send_signal(signal.SIGSTOP)
     make_run(run, [3])
-    pane.type("ckptd watch exp --max-save 2")
+    pane.type("ckptd watch exp --max-save 2 --set rotates=false")
     pane.wait_for("ckptd STANDING BY 1 run", row(r"^version_0 +3 .* 3 +[\d.]+ KB"), "standing by version_0: ")
     first.process.send_signal(signal.SIGCONT)
 

@@ -48,7 +48,7 @@ def test_long_metric_names_leave_room_for_the_reasons(pane):
     names = "validation/main/loss", "validation/main/accuracy"
     (make_run("run", [1, 2]) / "log.csv").write_text(f"step,{','.join(names)}\n1,0.9,0.1\n2,0.5,0.2\n")
     pane.tmux("resize-window", "-x", 80, "-y", 50)
-    pane.type(f"ckptd plan run --max-save 1 --best-by {names[0]} --best-by {names[1]}")
+    pane.type(f"ckptd plan run --set rotates=false --max-save 1 --best-by {names[0]} --best-by {names[1]}")
     pane.wait_for("Would keep 1", " why", "verified", "ranks")
 
 

@@ -122,7 +122,7 @@ def test_an_input_that_changes_under_a_job_spoils_no_average(run, fault):
                 "overwrite": lambda: save(path, 10, at=SETTLED - 1),
             }[fault]()
 
-    assert reconcile(run, average="last:3", before_job=strike).said("changed or vanished")
+    assert reconcile(run, "hold = false", average="last:3", before_job=strike).said("changed or vanished")
     assert weight_of(home_of(run) / "averaged/last3.pt") == (5 if fault == "overwrite" else 2.5)
 
 

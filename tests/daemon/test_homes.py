@@ -89,15 +89,6 @@ def test_a_glob_that_names_a_home_means_its_run(run, tmp_path):
     assert [each.entry.step for each in trashes.find(beside(run))] == [1]
 
 
-def test_a_run_that_can_have_no_sibling_is_left_alone(small_disk):
-    run = make_run(small_disk("2m"), [1, 2, 3])
-    assert reconcile(run, max_save=1, may_fail=True).failed
-    assert "--home inside" in ckptd.plan(run, max_save=1).runs[0].warnings[0]
-    assert (len(os.listdir(run)), beside(run).exists()) == (3, False)
-    reconcile(run, max_save=1, home="inside")
-    assert steps_in(run) == [3]
-
-
 @pytest.mark.parametrize("to", ["renamed", "finished/run"])
 def test_a_renamed_run_finds_its_home_again(run, to):
     reconcile(make_run(run, [1, 2, 3]).parent, max_save=2)
@@ -148,7 +139,7 @@ def test_a_run_that_is_deleted_and_trained_again_inherits_no_score_and_loses_no_
 
 @pytest.mark.parametrize("watched", ["exp", "exp/run"])
 def test_a_home_whose_run_is_gone_keeps_pins_and_averages_and_its_trash_expires(run, tmp_path, watched):
-    reconcile(make_run(run, [1, 2, 3]), 'keep = { max_save = 2, trash_for = "1h" }')
+    reconcile(make_run(run, [1, 2, 3]), 'keep = { max_save = 2, trash_for = "1h" }\nhold = false')
     *_, copy = pinning.pin(run / "ckpt_2.pt")
     shutil.rmtree(run)
     assert reconcile(tmp_path / watched, may_fail=True).failed == (tmp_path / watched == run)

@@ -150,4 +150,6 @@ def test_a_run_that_has_passed_through_tar_keeps_its_averages(tmp_path):
 def test_a_plan_needs_little_address_space(tmp_path):
     reconcile(run := make_run(tmp_path / "run", [1, 2, 3]), max_save=2)
     command = ["sh", "-c", 'ulimit -v 1000000; exec "$@"', "sh", support.CKPTD, "plan", run]
-    assert "Would keep 2" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert (
+        "Would remove nothing" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    )

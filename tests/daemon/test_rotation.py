@@ -12,6 +12,7 @@ from ckptd.api import trashes
 from tests.inprocess import reconcile
 from tests.support import backdate, home_of, save, save_directory, steps_in, weight_of
 
+pytestmark = pytest.mark.rotation
 DAY = 86400
 RULE = 'average = []\nkeep = { max_save = 2, best_by = "val_loss" }\n'
 NEWEST = "average = []\nkeep.max_save = 1\n"
@@ -140,8 +141,8 @@ def test_a_trainer_that_resumes_with_an_empty_list_finds_its_saves(run):
 def test_a_placeholder_is_no_checkpoint_gives_way_to_a_restore_and_goes_in_the_end(run, tmp_path, clock):
     config = f'{NEWEST}keep.trash_for = "0s"\nkeep.archive_to = "{tmp_path}/archive"\ndone.marker = "done"'
     Loop(run, config, 6).train(*[0.5] * 8)
-    assert placeholders(run) == ["ckpt_3.pt", "ckpt_4.pt", "ckpt_5.pt", "ckpt_6.pt"]
-    assert [each.step for each in ckptd.plan(run).runs[0].checkpoints] == [7, 8]
+    assert placeholders(run) == [f"ckpt_{step}.pt" for step in range(3, 8)]
+    assert [each.step for each in ckptd.plan(run).runs[0].checkpoints] == [8]
     assert '"placeholder"' in (home_of(run) / ".ckptd/journal.jsonl").read_text()
 
     assert [problem for _, problem in trashes.restore(run / "ckpt_4.pt")] == [""]
@@ -190,6 +191,14 @@ def test_for_a_mirror_that_is_down_only_the_two_newest_and_the_best_are_held(run
     with pytest.raises(AssertionError, match="mirror"):
         loop.train(0.9, 0.1, 0.8, 0.7, 0.6, 0.5)
     assert held(run) == ["ckpt_2.pt", "ckpt_5.pt", "ckpt_6.pt"]
+
+
+def test_a_newest_save_that_the_user_deletes_is_not_resumed_from(run):
+    Loop(run, RULE).train(0.3, 0.2, 0.1)
+    (run / "ckpt_3.pt").unlink()
+    assert ckptd.latest(run) == run / "ckpt_2.pt"
+    reconcile(run, RULE)
+    assert held(run) == ["ckpt_1.pt", "ckpt_2.pt"]
 
 
 def test_a_file_that_is_overwritten_in_place_is_never_linked(run):

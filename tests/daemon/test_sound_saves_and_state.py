@@ -206,7 +206,7 @@ def test_saves_whose_files_have_one_name_size_and_time_do_not_share_their_health
 def test_a_save_does_not_inherit_the_health_of_one_that_the_trainer_replaced(run):
     for step in (1, 2):
         save_directory(run, step)
-    reconcile(run, max_save=2)
+    reconcile(run, "hold = false", max_save=2)
     shutil.rmtree(run / "checkpoint-2")
     diverged_with_the_same_size_and_time(run, 3, like=2)
     reconcile(run, max_save=1)

@@ -20,7 +20,7 @@ class Saves:
     def add(self, *steps, apart=120):
         for step in steps:
             self.clock += apart
-            os.utime(save(self.path / self.form.format(step), weights(self.clock % 1000)), (self.clock,) * 2)
+            os.utime(save(self.path / self.form.format(step), weights(self.clock % 997)), (self.clock,) * 2)
             if self.watches:
                 self.look()
         return self

@@ -50,7 +50,10 @@ def planned(checkpoints, *, health=None, now=START + 100, context=None, run=None
     """Each checkpoint is verified and healthy, but for the steps in `health`. None there is unverified."""
     known = {each.stamp: (health or {}).get(each.step, HEALTHY) for each in checkpoints}
     context = context or Context(facts=Facts())
-    facts = replace(context.facts, health={stamp: found for stamp, found in known.items() if found})
+    facts = replace(
+        context.facts,
+        health={stamp: replace(found, checked_at=now) for stamp, found in known.items() if found},
+    )
     policy = Policy.model_validate(policy).completed()
     return plan(run_of(checkpoints, **(run or {})), replace(context, facts=facts), policy, now)
 

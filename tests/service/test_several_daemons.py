@@ -127,14 +127,14 @@ def test_the_claim_of_a_lost_host_expires_and_its_holder_finds_out(tmp_path, mon
     with Directory.open(tmp_path) as directory:
         with monkeypatch.context() as elsewhere:
             elsewhere.setattr(claim, "process_id", lambda: "elsewhere-1")
-            assert lost.take(directory)
-        assert not standby.take(directory)
+            assert lost.take(directory, True)
+        assert not standby.take(directory, True)
         with monkeypatch.context() as clock_ahead:
             clock_ahead.setattr(time, "time", lambda: 2.0**40)
-            assert not standby.take(directory)
+            assert not standby.take(directory, True)
         monkeypatch.setitem(claim.RENEW_EVERY, "node", 0)
         monkeypatch.setattr(claim, "_TRUSTED_FOR", 0)
-        assert standby.take(directory)
+        assert standby.take(directory, True)
         assert (lost.held(directory), standby.held(directory)) == (False, True)
 
 

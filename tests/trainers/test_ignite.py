@@ -3,7 +3,7 @@ import pytest
 import ckptd
 from tests.trainers.live import names_in
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.rotation]
 SCRIPT = "with_ignite"
 HIDDEN = ["tensorflow"]
 

@@ -1,6 +1,6 @@
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.rotation]
 SCRIPT = "with_rotation"
 HIDDEN = ["tensorflow"]
 

@@ -5,7 +5,7 @@ from tests.inprocess import reconcile
 from tests.support import beside
 from tests.trainers.live import names_in
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.rotation]
 SCRIPT = "with_transformers"
 
 whole_and_peft = pytest.mark.parametrize("lora", [False, True], ids=["whole", "peft"])
