@@ -23,7 +23,7 @@ def test_the_view_follows_a_run_through_a_resize_and_gives_the_terminal_back(pan
     freed = size_text(sum((run / f"ckpt_{step}.pt").stat().st_size for step in (1, 4)))
     pane.type("export COLUMNS LINES")
     pane.type(
-        "stty -g > before; ckptd watch exp --max-save 2 --set rotates=false --best-by val_loss; stty -g > after"
+        "stty -g > before; ckptd watch exp --max-save 2 --set rotates=0 --best-by val_loss; stty -g > after"
     )
     screen = pane.wait_for(
         # The two removed checkpoints are still in the sparkline, and their bytes are freed.
