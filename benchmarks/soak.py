@@ -21,9 +21,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from ckptd.store import journal, outputs
+from ckptd.store import journal
+from ckptd.store.averages import outputs
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.homes import existing_home
-from ckptd.store.run_directory import RunDirectory
 
 BEST = 3
 SAVE_EVERY = 0.2

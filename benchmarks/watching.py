@@ -24,9 +24,9 @@ from watching_rig import CKPTD, LOGS, STRIDE, Daemon, Run, run_with_long_log
 
 import ckptd
 from ckptd.config.policy import Policy
-from ckptd.daemon.schedule import BEHIND_EVENTS
+from ckptd.daemon.watch.schedule import BEHIND_EVENTS
 from ckptd.discovery import find_runs
-from ckptd.discovery.settling import SETTLE_LOCAL
+from ckptd.discovery.series.settling import SETTLE_LOCAL
 
 SAVES = 20
 RANKED = ("--best-by", "val_loss")

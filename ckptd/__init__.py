@@ -8,13 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ckptd.api.averages import average
-    from ckptd.api.exports import export
-    from ckptd.api.fetching import fetch
+    from ckptd.api.average.make import average
+    from ckptd.api.export import export
+    from ckptd.api.fetch.bring import fetch
     from ckptd.api.keeping import pin, restore, unpin
     from ckptd.api.picks import best, latest
-    from ckptd.api.plans import plan
-    from ckptd.api.ranking import Top, TopRow, top
+    from ckptd.api.plan.report import plan
+    from ckptd.api.top import Top, TopRow, top
     from ckptd.model.errors import CkptdError, UsageError
     from ckptd.model.report import AverageReport, CheckpointReport, Report, RunReport
 
@@ -39,9 +39,9 @@ __all__ = [
     "unpin",
 ]
 
-_HOMES = {"average": "api.averages", "best": "api.picks", "latest": "api.picks", "plan": "api.plans"}
-_HOMES |= {"export": "api.exports", "fetch": "api.fetching"}
-_HOMES |= dict.fromkeys(("top", "Top", "TopRow"), "api.ranking")
+_HOMES = {"average": "api.average.make", "export": "api.export", "fetch": "api.fetch.bring"}
+_HOMES |= {"best": "api.picks", "latest": "api.picks", "plan": "api.plan.report"}
+_HOMES |= dict.fromkeys(("top", "Top", "TopRow"), "api.top")
 _HOMES |= dict.fromkeys(("pin", "unpin", "restore"), "api.keeping")
 
 

@@ -48,7 +48,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def no_rotation():
     """Most tests' runs are a few fresh saves. They count as past the saves in which a rotation would show."""
-    with nullcontext() if support.MAY_ROTATE else patch("ckptd.policy.rotation.SAVES_WITHOUT_DELETION", 0):
+    with (
+        nullcontext()
+        if support.MAY_ROTATE
+        else patch("ckptd.policy.retention.rotation.SAVES_WITHOUT_DELETION", 0)
+    ):
         yield
 
 

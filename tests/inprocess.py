@@ -17,10 +17,10 @@ import structlog
 from ckptd import cli
 from ckptd.config.setup import Setup, policy_flags
 from ckptd.daemon.events import Events
-from ckptd.daemon.lanes import LANES
-from ckptd.daemon.queue import Queue
-from ckptd.daemon.reconciler import Shared
-from ckptd.daemon.watcher import Watcher
+from ckptd.daemon.queue.jobs import Queue
+from ckptd.daemon.queue.lanes import LANES
+from ckptd.daemon.watch.reconciler import Shared
+from ckptd.daemon.watch.watcher import Watcher
 from ckptd.jobs import worker
 from tests.support import DaemonLog
 
@@ -198,7 +198,7 @@ def command(arguments, cwd=None):
         _process_restored(cwd),
         redirect_stdout(output),
         redirect_stderr(errors),
-        patch("ckptd.daemon.lanes.LocalExecutor", lambda workers, wake: InLine(wake=wake)),
+        patch("ckptd.daemon.queue.lanes.LocalExecutor", lambda workers, wake: InLine(wake=wake)),
         pytest.raises(SystemExit) as ended,
     ):
         cli.ckptd(arguments, prog_name="ckptd")

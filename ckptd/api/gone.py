@@ -10,7 +10,7 @@ from ckptd.api.history import Removal, removals_in
 from ckptd.model.errors import CkptdError
 from ckptd.model.metric import Metric
 from ckptd.model.text import score_text
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
 
 

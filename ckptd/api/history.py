@@ -12,7 +12,7 @@ from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.layout import home_beside, locate
 from ckptd.model.stored import JournalEntry, TrashEntry
 from ckptd.store import journal, state, trash
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files.run_directory import RunDirectory
 
 
 class Removal(Struct, frozen=True, kw_only=True):

@@ -11,9 +11,10 @@ from ckptd.api.scoring import metric_names
 from ckptd.config.setup import Setup
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.layout import LOCAL_CONFIG, home_beside, is_home_name
-from ckptd.policy.shown_metric import is_held_out, likely_metric
+from ckptd.model.vocabulary import is_held_out
+from ckptd.policy.ranking import likely_metric
 from ckptd.store import homes
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files.run_directory import RunDirectory
 
 _TEMPLATE = """\
 # ckptd's policy for the runs in and below this directory.

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from ckptd.api import pinning, trashes
+from ckptd.api import pin as pinning
 from ckptd.api.runs import PathLike
+from ckptd.api.trash import entries
 from ckptd.model.errors import CkptdError
 
 
@@ -29,7 +30,7 @@ def restore(path: PathLike) -> list[Path]:
 
     If something cannot come back, the rest still does, and then an error says why.
     """
-    results = list(trashes.restore(path))
+    results = list(entries.restore(path))
     if problems := [problem for _, problem in results if problem]:
         raise CkptdError("\n".join(problems))
     return list(dict.fromkeys(each.path for each, _ in results))

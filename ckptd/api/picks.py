@@ -17,8 +17,9 @@ from ckptd.model.layout import AVERAGE_PREFIX
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.text import listed
-from ckptd.policy import evaluations
-from ckptd.policy.health import CheckedSeries, checked_series, ranked
+from ckptd.policy.evaluations import scores as evaluations
+from ckptd.policy.health import CheckedSeries, checked_series
+from ckptd.policy.ranking import ranked
 from ckptd.survey.survey import Survey
 
 
@@ -164,7 +165,7 @@ def _one_training(path: PathLike, surveys: Sequence[Survey]) -> Sequence[Survey]
     if len(surveys) == 1:
         return surveys
     # Imported here, since `ckptd latest` on one run has to start quickly.
-    from ckptd.discovery.versions import trainings
+    from ckptd.discovery.runs.versions import trainings
 
     by_path = {each.run.path: each for each in surveys}
     parts, *others = trainings(by_path)
@@ -212,7 +213,7 @@ def best_with_notes(
         found = best_in(surveys[0], by, include_averages, series)
         notes = list(notes_on_best(surveys[0], by, include_averages, series))
         return Pick(found, notes, is_slimmed(surveys[0], found))
-    from ckptd.api.ranking import best_of_each, wanted_by
+    from ckptd.api.top import best_of_each, wanted_by
 
     metric = (None if by else wanted_by(surveys)) or metric_for(surveys[0], by)
     if any(metric not in each.policy.wanted_metrics for each in surveys):

@@ -17,9 +17,10 @@ from ckptd.model.layout import STATE, is_home_name, run_named_by
 from ckptd.model.metric import Metric
 from ckptd.model.stored import Limits, Owner
 from ckptd.model.text import listed
-from ckptd.store import homes, locks, records, staging, state
-from ckptd.store.directory import Directory
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store import homes, staging, state
+from ckptd.store.files import locks, records
+from ckptd.store.files.directory import Directory
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.room import claims_of, pressures_of
 from ckptd.survey.succession import conflict, recorded_policy, succession
 from ckptd.survey.survey import Survey

@@ -12,9 +12,10 @@ from ckptd.discovery.siblings import paired_directories
 from ckptd.formats import Inspection
 from ckptd.model.layout import AVERAGED, STATE, run_named_by
 from ckptd.model.run import Checkpoint, Run, State, stamp_of
-from ckptd.store import access, homes
-from ckptd.store.directory import Directory
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store import homes
+from ckptd.store.files import access
+from ckptd.store.files.directory import Directory
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
 from ckptd.survey.surveyor import home_for
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Run
-from ckptd.policy import curves
-from ckptd.policy.health import checked_series, ranked
-from ckptd.policy.shown_metric import likely_metric
+from ckptd.policy.evaluations import curves
+from ckptd.policy.health import checked_series
+from ckptd.policy.ranking import likely_metric, ranked
 from ckptd.survey.survey import Survey
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ckptd.api.gone import Gone, best_gone, removals_of
-from ckptd.api.plans import report
+from ckptd.api.plan.report import report
 from ckptd.api.runs import Found, Surveyed
 from ckptd.api.scoring import best_of, newest_of, shown_metric
 from ckptd.api.totals import BudgetTotal, OwnerTotal, by_budget, by_owner

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ckptd.api.runs import Found
-from ckptd.policy import limits
+from ckptd.policy.space import limits
 from ckptd.survey.surveyor import user_name
 
 

@@ -20,7 +20,7 @@ from ckptd.cli.options import verbosity_options
 from ckptd.model.errors import CkptdError, SettingsError, UsageError, explained
 from ckptd.model.text import printable
 
-# Each name is a command, and the module of this package that holds it.
+# Each name is a command, and the module of `commands` that holds it.
 _COMMANDS = {
     "watch": "watch",
     "plan": "plan",
@@ -63,7 +63,7 @@ def _dressed(command: click.Command, name: str) -> click.Command:
 
 @cache
 def _loaded(name: str) -> click.Command:
-    return _dressed(getattr(import_module(f"ckptd.cli.{_COMMANDS[name]}"), name), name)
+    return _dressed(getattr(import_module(f"ckptd.cli.commands.{_COMMANDS[name]}"), name), name)
 
 
 @contextmanager

@@ -14,12 +14,12 @@ from typing import Protocol
 
 from ckptd.config.roots import Root
 from ckptd.config.setup import Setup, matches
-from ckptd.daemon import lanes
 from ckptd.daemon.events import Events, Listener
-from ckptd.daemon.queue import Queue
-from ckptd.daemon.reconciler import Shared
+from ckptd.daemon.queue import lanes
+from ckptd.daemon.queue.jobs import Queue
 from ckptd.daemon.roles import RunRole, refuse_if_all_held
-from ckptd.daemon.watcher import TICK, Watcher
+from ckptd.daemon.watch.reconciler import Shared
+from ckptd.daemon.watch.watcher import TICK, Watcher
 from ckptd.model.errors import CkptdError
 from ckptd.survey.survey import Survey
 

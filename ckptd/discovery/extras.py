@@ -9,18 +9,18 @@ from pathlib import Path
 import msgspec
 
 from ckptd.config.policy import Policy
-from ckptd.discovery.assembly import Group, SeriesFinder
-from ckptd.discovery.clocks import likely_time
-from ckptd.discovery.disk import GONE, find_file, is_real_directory, list_below, read_record
-from ckptd.discovery.entries import Entry, Kind, Place
-from ckptd.discovery.layout import holds_checkpoints
 from ckptd.discovery.names import Family, Numbered
+from ckptd.discovery.numbers import Role
+from ckptd.discovery.series.assembly import Group, SeriesFinder
+from ckptd.discovery.series.entries import Entry, Kind, Place
+from ckptd.discovery.timeline.clocks import likely_time
 from ckptd.discovery.trainers.base import ParsedFiles
-from ckptd.discovery.words import TENSOR_SUFFIXES, Role, is_average, suffix_of, words_of
 from ckptd.model.errors import DamagedError
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import listed, size_text
+from ckptd.model.vocabulary import TENSOR_SUFFIXES, holds_checkpoints, is_average, suffix_of, words_of
+from ckptd.system.disk import GONE, find_file, is_real_directory, list_below, read_record
 
 # A directory with more unnumbered files than this is a collection of models, not one that is overwritten.
 MAX_LOOSE = 16

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING
 
 from ckptd.config.excludes import exclude_layers
 from ckptd.config.policy import Policy
-from ckptd.discovery.disk import Listing
 from ckptd.discovery.names import Family, Numbered, sort_names
+from ckptd.discovery.numbers import Role
 from ckptd.discovery.trainers import TRAINERS
-from ckptd.discovery.words import (
+from ckptd.formats.ranks import has_rank_file
+from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, STATE, is_home_name
+from ckptd.model.vocabulary import (
     TENSOR_SUFFIXES,
-    Role,
     is_alias,
     is_leftover,
     may_hold_tensors,
     names_training_state,
 )
-from ckptd.formats.ranks import has_rank_file
-from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, STATE, is_home_name
+from ckptd.system.disk import Listing
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -30,10 +30,6 @@ if TYPE_CHECKING:
 MAX_DEPTH = 32
 
 _SOFTWARE = frozenset({"__pycache__", "node_modules", "site-packages", "dist-packages", "lost+found"})
-_HOLDS_CHECKPOINTS = re.compile(
-    r"(?:(?:saved?|model|net)[-_]?)?(?:checkpoints?|ckpts?|snapshots?|models?|weights|saves?)(?:[-_][a-z]+)?",
-    re.IGNORECASE,
-)
 # Lightning makes a directory of all that precedes a slash in a metric's name: epoch=3-val/loss=0.4.ckpt.
 _BEFORE_SLASH = re.compile(r"(?:epoch|step)=\d+[^=]*[A-Za-z]$|(?:epoch|step)=\d+.*[-_][A-Za-z]\w*$")
 _AFTER_SLASH = re.compile(r"[^=]+=.*\.ckpt")
@@ -94,11 +90,6 @@ def is_environment(listing: Listing) -> bool:
 def _is_temporary_save(name: str) -> bool:
     """True of `tmp-checkpoint-5`, but not of a run named `tmp`."""
     return is_leftover(name) and any(each.says_progress for each in sort_names([name]).families.values())
-
-
-def holds_checkpoints(name: str) -> bool:
-    """Whether a directory is named for its contents, like `checkpoints`, and so is part of its parent."""
-    return _HOLDS_CHECKPOINTS.fullmatch(name) is not None
 
 
 def is_joined(name: str, policy: Policy) -> bool:

@@ -7,7 +7,8 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from ckptd.discovery.words import Role, is_alias, is_average, roles_of, words_of
+from ckptd.discovery.numbers import Role, roles_of
+from ckptd.model.vocabulary import is_alias, is_average, words_of
 
 _DATE = r"20\d\d[-_][01]\d[-_][0-3]\d(?:[-_T ]\d\d(?:[-_:.]?\d\d){1,2})?(?!\d)|20\d{6}[-_T]\d{6}(?!\d)"
 _SIGN = r"(?:(?<=[=_-])-)?"

@@ -11,17 +11,17 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
-from ckptd.discovery.disk import list_below, read_record
-from ckptd.discovery.layout import holds_checkpoints
-from ckptd.discovery.scores.finding import DATABASE
 from ckptd.formats import read_tree
 from ckptd.formats.files import InputFile
 from ckptd.formats.inert import InertObject, mapping_of
-from ckptd.metrics import mlflow, wandb
-from ckptd.metrics.reader import HEAD_BYTES, Head
+from ckptd.logs.reader import HEAD_BYTES, Head
+from ckptd.logs.trackers import mlflow, wandb
 from ckptd.model.errors import CkptdError, DamagedError
 from ckptd.model.run import Run, State
 from ckptd.model.sweep import Param, Params
+from ckptd.model.vocabulary import holds_checkpoints
+from ckptd.scores.log_files import DATABASE
+from ckptd.system.disk import list_below, read_record
 from ckptd.system.secrets import HYDRA, is_credential
 
 MAX_BYTES = 4 << 20

@@ -10,11 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
-from ckptd.discovery.assembly import Group, Save, SeriesFinder
-from ckptd.discovery.checkpoints import BuiltCheckpoint, build, checkpoint_of, files_of
-from ckptd.discovery.clocks import likely_time
-from ckptd.discovery.disk import CLOCK_TICK_NS, GONE, describe
-from ckptd.discovery.entries import Entry, Place, list_places
+from ckptd.discovery.explain import Verdicts
 from ckptd.discovery.extras import (
     alias_words,
     captured_groups,
@@ -23,32 +19,36 @@ from ckptd.discovery.extras import (
     marker_time,
     own_averages,
 )
-from ckptd.discovery.history import Timeline
-from ckptd.discovery.home_rule import takes_no_entries
 from ckptd.discovery.layout import Exclusions
-from ckptd.discovery.needs import nearby_links, needed_by
-from ckptd.discovery.parts import not_resumable
-from ckptd.discovery.pointers import Pointer, find_pointers
-from ckptd.discovery.reader import Reader
-from ckptd.discovery.references import References
-from ckptd.discovery.scores.clues import Logs, ScoredRun
-from ckptd.discovery.scores.own import field_counters
-from ckptd.discovery.series import labels_of, rewind_warnings, split_series, with_needs
-from ckptd.discovery.set_aside import SetAside
-from ckptd.discovery.settling import Settling
-from ckptd.discovery.stamps import with_own_stamps
+from ckptd.discovery.needs.links import nearby_links, needed_by
+from ckptd.discovery.needs.pointers import Pointer, find_pointers
+from ckptd.discovery.needs.references import References
+from ckptd.discovery.needs.set_aside import SetAside
+from ckptd.discovery.runs.home_rule import takes_no_entries
+from ckptd.discovery.series.assembly import Group, Save, SeriesFinder
+from ckptd.discovery.series.checkpoints import BuiltCheckpoint, build, checkpoint_of, files_of
+from ckptd.discovery.series.entries import Entry, Place, list_places
+from ckptd.discovery.series.parts import not_resumable
+from ckptd.discovery.series.reader import Reader
+from ckptd.discovery.series.records import labels_of, rewind_warnings, split_series, with_needs
+from ckptd.discovery.series.settling import Settling
+from ckptd.discovery.series.trainings import Trainings, counts_progress
+from ckptd.discovery.series.unfinished import unfinished_saves
+from ckptd.discovery.timeline.clocks import likely_time
+from ckptd.discovery.timeline.history import Timeline
+from ckptd.discovery.timeline.stamps import with_own_stamps
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.trainers.base import Need, ParsedFiles, RunView, Trainer
-from ckptd.discovery.trainings import Trainings, counts_progress
-from ckptd.discovery.unfinished import unfinished_saves
-from ckptd.discovery.verdicts import Verdicts
 from ckptd.model.explanation import EntryVerdict, Explanation, ScoreOrigin
 from ckptd.model.layout import CAPTURED, locate
 from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.sighting import History, Sighting
+from ckptd.scores.clues import Logs, ScoredRun
+from ckptd.scores.own import field_counters
+from ckptd.system.disk import CLOCK_TICK_NS, GONE, describe
 
 if TYPE_CHECKING:
-    from ckptd.discovery.scores.scorer import Scorer
+    from ckptd.scores.scorer import Scorer
 
 # A directory of more files than this, none a checkpoint, is listed again only when its entries change.
 MANY_FILES = 1000
@@ -253,7 +253,7 @@ class _Scan:
             marker_time=marker_time(self.path, places, self.policy.done.marker),
         )
         if self.policy.sweep and series and (references := self.scanner.references):
-            from ckptd.discovery.ending import ending_of
+            from ckptd.discovery.runs.ending import ending_of
 
             paths = [each.path for each in pointers]
             return replace(run, ending=ending_of(run, views, places, paths, references))
@@ -265,7 +265,7 @@ class _Scan:
             trainer.correct_clues(view.over(series), clues)
         logs = views[0][0].logs(views[0][1].over(series)) if views else Logs()
         # Imported here, since `ckptd latest` reads no logs and has to start quickly.
-        from ckptd.discovery.scores.scorer import Scorer
+        from ckptd.scores.scorer import Scorer
 
         self.scanner.scorer = self.scanner.scorer or Scorer(self.path, self.scanner.root)
         return self.scanner.scorer.score(

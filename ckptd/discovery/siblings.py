@@ -8,10 +8,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from ckptd.discovery.disk import cached_by_directory, list_below, list_directory
-from ckptd.discovery.layout import holds_checkpoints
-from ckptd.discovery.words import is_leftover, may_hold_tensors
 from ckptd.model.layout import LOCAL_CONFIG, STATE, home_beside
+from ckptd.model.vocabulary import holds_checkpoints, is_leftover, may_hold_tensors
+from ckptd.system.disk import cached_by_directory, list_below, list_directory
 
 _HOLDS_STATE = re.compile(
     r"(?:(?:train(?:ing|er)?|resume|opt(?:im(?:izer)?)?)[-_]?)?states?|optim(?:izer)?s?", re.IGNORECASE

@@ -8,7 +8,7 @@ from ckptd.model.scores import packed
 from ckptd.remote.prefix import Prefix
 from ckptd.remote.sources import origin_of, source_of
 from ckptd.remote.stores import open_store
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.state import FACTS
 
 

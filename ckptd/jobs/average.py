@@ -20,10 +20,10 @@ from ckptd.model.jobs import Combine, Order, Outcome
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint
 from ckptd.model.stored import Accumulator, Folded, Manifest
-from ckptd.store import accumulators, outputs
-from ckptd.store.outputs import Occupant
-from ckptd.store.publishing import publish
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.averages import accumulators, outputs
+from ckptd.store.averages.outputs import Occupant
+from ckptd.store.averages.publishing import publish
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.staging import STAGED_ACCUMULATOR, STAGED_OUTPUT
 
 

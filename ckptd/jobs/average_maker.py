@@ -15,7 +15,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.run import Output
 from ckptd.model.stored import Trial
 from ckptd.model.text import listed
-from ckptd.policy.averages import MAX_FOLDS
+from ckptd.policy.averages.planning import MAX_FOLDS
 
 Progress = Callable[[int, int], None]
 Choice = tuple[int, ...]

@@ -7,8 +7,8 @@ from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.model.jobs import Capture, Order, Outcome
 from ckptd.model.layout import CAPTURED
 from ckptd.model.stored import Captured
-from ckptd.store.directory import Directory
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files.directory import Directory
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.staging import STAGED_COPY
 
 

@@ -9,9 +9,9 @@ from ckptd.jobs.scorer import Scorer
 from ckptd.model.evaluation import Subject
 from ckptd.model.jobs import Evaluate, EvaluateAverage, Evaluator, Order, Outcome
 from ckptd.model.run import stamp_of
-from ckptd.store import outputs
-from ckptd.store.directory import Directory
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.averages import outputs
+from ckptd.store.files.directory import Directory
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.staging import STAGED_OUTPUT
 
 

@@ -11,8 +11,8 @@ from ckptd.model.jobs import Job, Order, Outcome
 from ckptd.model.plan import Decision, Plan
 from ckptd.model.run import Checkpoint
 from ckptd.model.stored import TrashEntry
-from ckptd.store.access import finalise, guards
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files.access import finalise, guards
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.staging import PROGRESS
 from ckptd.store.state import StoredFacts
 

@@ -10,7 +10,7 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.evaluation import Evaluation, Subject
 from ckptd.model.jobs import BARE_SCORE, Evaluator
 from ckptd.store import evaluations
-from ckptd.store.directory import Directory
+from ckptd.store.files.directory import Directory
 from ckptd.system.command import run_command
 
 

@@ -13,8 +13,8 @@ from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Order, Outcome, Slim
 from ckptd.model.run import stamp_of
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.removal import entry_for
-from ckptd.store.run_directory import RunDirectory
 from ckptd.store.staging import STAGED_COPY
 
 

@@ -16,16 +16,16 @@ from ckptd import formats
 from ckptd.config.policy import Policy
 from ckptd.discovery.layout import Exclusions
 from ckptd.discovery.names import without_numbers
-from ckptd.discovery.words import is_leftover, may_hold_tensors, words_of
 from ckptd.model.copies import Copy
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import SmallFiles
 from ckptd.model.layout import STATE, is_state
 from ckptd.model.run import digest
 from ckptd.model.text import size_text
+from ckptd.model.vocabulary import is_leftover, may_hold_tensors, words_of
 from ckptd.remote.manifest import Pointer
 from ckptd.remote.sources import Source, source_of
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.system.secrets import HYDRA, why_private
 
 MAX_FILE_BYTES, MAX_LOG_BYTES, MAX_FILES = 16 << 20, 64 << 20, 200

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.model.jobs import Order, Outcome, Snapshot
-from ckptd.store import locks, pin_copies, pins
-from ckptd.store.directory import Directory
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store import pin_copies, pins
+from ckptd.store.files import locks
+from ckptd.store.files.directory import Directory
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.staging import STAGED_COPY
 
 

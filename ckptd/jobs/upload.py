@@ -19,7 +19,7 @@ from ckptd.remote.prefix import Prefix
 from ckptd.remote.protocol import RefusedError
 from ckptd.remote.sources import ChangedError, Source, origin_of, source_of
 from ckptd.remote.stores import open_store
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.state import FACTS
 
 # The run that this one goes on from may be alive, so the objects of its unfinished copies stay for a while.

@@ -17,9 +17,9 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Order, Outcome
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import listed
-from ckptd.store import change_times
+from ckptd.store.files import change_times
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.homes import existing_home
-from ckptd.store.run_directory import RunDirectory
 from ckptd.system.libraries import step_out_to_load
 from ckptd.system.priority import lower_priority
 

@@ -37,3 +37,10 @@ class Explanation(Struct, frozen=True, kw_only=True):
     entries: tuple[EntryVerdict, ...] = ()
     logs: tuple[LogVerdict, ...] = ()
     scores: tuple[ScoreOrigin, ...] = ()
+
+
+class Hint(Struct, frozen=True):
+    """What to add to the command that was just typed, so that ckptd understands a directory."""
+
+    why: str
+    flags: tuple[str, ...] = ()

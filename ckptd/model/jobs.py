@@ -76,7 +76,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
 
 class Job(Struct, frozen=True, kw_only=True, tag_field="kind", tag=str.lower):
-    # The lane of the queue in which it waits for a worker. `daemon/lanes.py` lists them.
+    # The lane of the queue in which it waits for a worker. `daemon/queue/lanes.py` lists them.
     lane: ClassVar[str] = "averages"
     # It prepares its input's removal or slimming. So it protects nothing, and is of no use without that.
     prepares_removal: ClassVar[bool] = False

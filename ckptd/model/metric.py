@@ -3,78 +3,31 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
-from itertools import pairwise
+from functools import cache
 
 from msgspec import Struct
 
 from ckptd.model.errors import UsageError
+from ckptd.model.vocabulary import DIRECTIONS, UNNAMED, measure_words, spaced, word_set
 
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# Pairs of the words for which lower is better and those for which higher is. A later pair counts only in a
-# name with no word of an earlier one, since its words are also used for data sets and parts of models.
-_DIRECTIONS = (
-    (
-        _words("loss losses wer cer ter error err perplexity ppl nll fid eer mse rmse mae"),
-        _words(
-            "acc accuracy bleu sacrebleu f1 auc auroc rouge psnr ssim reward "
-            "iou miou dice precision prec recall"
-        ),
-    ),
-    (
-        _words(
-            "errors lpips kid fvd fad niqe epe mpjpe chamfer hausdorff hd95 absrel rmsle mape smape der uer "
-            "mcd mindcf bpc bpb bpd bpw xent ce crossentropy logloss ece brier regret nme"
-        ),
-        _words(
-            "map ap top1 top5 top10 pq fscore fmeasure jaccard mdice macc aacc auprc aupr msssim pck mota "
-            "hota mcc matthews r2 spearman spearmanr pearson pearsonr kappa meteor cider chrf comet bleurt "
-            "bertscore rougel rougelsum em exactmatch mrr ndcg hits pesq stoi estoi sdr sisdr snr sisnr mos "
-            "utmos return returns rew rewards success winrate likelihood loglikelihood "
-            "sensitivity specificity"
-        ),
-    ),
-)
 # These can be below zero by themselves. A negative value of any other measure has been negated.
-_SIGNED = _words(
+_SIGNED = word_set(
     "loss losses nll kid regret reward rewards rew return returns likelihood loglikelihood r2 mcc matthews "
     "spearman spearmanr pearson pearsonr kappa comet bleurt bertscore sdr sisdr snr sisnr psnr pesq ssim "
     "bpd ce crossentropy"
 )
 # The spread or the decline of a score is not better for being higher.
-_DERIVED = _words("std stderr stddev var variance gap drop")
+_DERIVED = word_set("std stderr stddev var variance gap drop")
 _NEGATION = re.compile(r"(?<![a-z\d])(?:neg|negative|negated|minus)(?![a-z])|(?:^|/)1?-(?=[a-z])")
 _INVERSION = re.compile(r"(?<![a-z])(?:inv|inverse|reciprocal)(?![a-z])")
-# The max_save handler's log gives its score no name, and lower is better.
-UNNAMED = "eval_metric"
-
-
-def _spaced(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-
-
-def _words_in(name: str) -> set[str]:
-    """Each word with and without its digits, and each pair of neighbours as one, as in `exact_match`."""
-    parts = re.findall(r"[a-z]+|\d+", _spaced(name))
-    return {*parts, *map("".join, pairwise(parts)), *re.findall(r"[a-z]+", name.lower())}
-
-
-@lru_cache(maxsize=4096)
-def names_a_measure(name: str) -> bool:
-    words = _words_in(name)
-    return name.lower() == UNNAMED or any(words & each for pair in _DIRECTIONS for each in pair)
 
 
 def _measure_is_higher(name: str) -> bool | None:
     """Whether more of what the name measures is better, leaving a negation aside. None if unknown."""
     if name.lower() == UNNAMED:
         return False
-    words = _words_in(name)
-    for lower, higher in _DIRECTIONS:
+    words = measure_words(name)
+    for lower, higher in DIRECTIONS:
         if words & lower and words & higher:
             # A tag such as `Loss/accuracy` is grouped under a heading that says nothing of its direction.
             group, _, last = name.rpartition("/")
@@ -89,9 +42,9 @@ def _measure_is_higher(name: str) -> bool | None:
 def _is_higher(name: str) -> bool | None:
     higher = _measure_is_higher(name)
     # An inverse may be of the score, or the name of a part of the model, as in an inverse model's loss.
-    if higher is None or _INVERSION.search(_spaced(name)):
+    if higher is None or _INVERSION.search(spaced(name)):
         return None
-    return higher != bool(_NEGATION.search(_spaced(name)))
+    return higher != bool(_NEGATION.search(spaced(name)))
 
 
 class Metric(Struct, frozen=True):
@@ -138,8 +91,8 @@ class Metric(Struct, frozen=True):
         finite = [score for score in scores if math.isfinite(score) and score]
         if not finite or not self.has_usual_direction:
             return False
-        words = _words_in(self.name)
-        if not _NEGATION.search(_spaced(self.name)):
+        words = measure_words(self.name)
+        if not _NEGATION.search(spaced(self.name)):
             return max(finite) < 0 and not words & _SIGNED and not words & {"log", "db", "evalmetric"}
         # A `neg_loss` above zero may be the loss on the negative examples. One less a score stays above zero.
         is_complement = bool(words & {"1", "one"})

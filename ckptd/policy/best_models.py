@@ -7,8 +7,8 @@ from ckptd.model.context import Output
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Run
 from ckptd.model.sweep import BestModels, Model
-from ckptd.policy import evaluations
-from ckptd.policy.health import ranked
+from ckptd.policy.evaluations import scores as evaluations
+from ckptd.policy.ranking import ranked
 
 
 def best_models(

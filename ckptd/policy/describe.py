@@ -3,8 +3,8 @@
 from ckptd.config.average import Average
 from ckptd.config.policy import Keep, Policy
 from ckptd.model.text import duration_text, size_text
-from ckptd.policy.rules import RULES
-from ckptd.policy.sweep import best_runs
+from ckptd.policy.retention.rules import RULES
+from ckptd.policy.sweep.verdicts import best_runs
 
 
 def _joined(parts: list[str]) -> str:

@@ -1,6 +1,5 @@
 """Which checkpoints of a series may fill a place, and which are known to be healthy."""
 
-import heapq
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -10,7 +9,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptd.model.health import Health
-from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.stored import Facts
 
@@ -82,28 +80,6 @@ class CheckedSeries(Struct, frozen=True, kw_only=True):
             return None
         step = recorded if recorded is not None and healthy < recorded < steps[0] else steps[0]
         return Onset(step, certain=not any(healthy < each.step < step for each in self.usable))
-
-
-def ranked(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
-    """Those with a finite score, best first. Of two equal scores the later ranks first.
-
-    The trainer's scores give the order of those that it scored. One that only `evaluate` scored goes before
-    such a checkpoint if `evaluate` scored that worse.
-    """
-
-    def place(checkpoint: Checkpoint, scores: dict[str, float]) -> tuple[object, ...]:
-        score = metric.score(scores)
-        if score is None:
-            return ()
-        return metric.badness(score), -checkpoint.step, -checkpoint.time, checkpoint.name
-
-    scored = (each for each in checkpoints if metric.ranks(each.metrics))
-    order = sorted(scored, key=lambda each: place(each, each.metrics))
-    evaluated = [each for each in order if each.only_evaluated and metric.ranks(each.only_evaluated)]
-    if not evaluated:
-        return order
-    others = [each for each in order if not metric.ranks(each.only_evaluated)]
-    return list(heapq.merge(others, evaluated, key=lambda each: place(each, each.evaluated)))
 
 
 def checked_series(

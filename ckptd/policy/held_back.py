@@ -7,8 +7,8 @@ from itertools import pairwise
 from ckptd.model.plan import Decision, Note
 from ckptd.model.text import counted
 from ckptd.policy.jobs import Admission
+from ckptd.policy.retention.trash import is_swept
 from ckptd.policy.situation import Situation
-from ckptd.policy.trash import is_swept
 
 LONG = 3600.0
 # The kinds of reason that are meant to pass.

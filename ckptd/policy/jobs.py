@@ -13,10 +13,10 @@ from ckptd.model.jobs import AnyJob, Archive, Capture, Evaluate, Slim, Snapshot,
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, State
 from ckptd.model.stored import Failure
-from ckptd.policy import protections
-from ckptd.policy.averages import Planned, evaluator_of
-from ckptd.policy.evaluations import unevaluated
+from ckptd.policy.averages.planning import Planned, evaluator_of
+from ckptd.policy.evaluations.scores import unevaluated
 from ckptd.policy.health import CheckedSeries
+from ckptd.policy.retention import protections
 from ckptd.policy.situation import Situation
 
 # Short jobs let other runs have their turn, and bring the first results early.

@@ -10,27 +10,17 @@ from ckptd.model.context import Context
 from ckptd.model.plan import AveragePlan, AverageState, Plan
 from ckptd.model.run import Run, bytes_of, freed_by
 from ckptd.model.text import size_text
-from ckptd.policy import (
-    evaluations,
-    held_back,
-    holds,
-    jobs,
-    limits,
-    mirror,
-    protections,
-    retention,
-    rotation,
-    saving_space,
-    space,
-    swept,
-    takeover,
-    trash,
-    warnings,
-)
-from ckptd.policy.averages import Planned, plan_average
-from ckptd.policy.health import ranked
+from ckptd.policy import held_back, jobs, sizes, takeover, warnings
+from ckptd.policy.averages.planning import Planned, plan_average
+from ckptd.policy.evaluations import scores
+from ckptd.policy.mirror import uploads
+from ckptd.policy.ranking import ranked
+from ckptd.policy.retention import decisions as retention
+from ckptd.policy.retention import holds, protections, rotation, trash
 from ckptd.policy.situation import Situation, situation_of
-from ckptd.policy.standing import standing_of
+from ckptd.policy.space import eviction, limits
+from ckptd.policy.sweep import removals
+from ckptd.policy.sweep.standing import standing_of
 
 
 def plan(run: Run, context: Context, policy: Policy, now: float) -> Plan:
@@ -48,7 +38,7 @@ def plan(run: Run, context: Context, policy: Policy, now: float) -> Plan:
 
 
 def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
-    situation = situation_of(evaluations.with_evaluations(run, context, policy), context, policy, now)
+    situation = situation_of(scores.with_evaluations(run, context, policy), context, policy, now)
     averages = _plan_averages(situation)
     frozen = _is_frozen(situation, averages)
     if frozen:
@@ -62,17 +52,17 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     decisions, for_retention = retention.decide(situation, holding)
     decisions = holds.release(situation, decisions)
     standing = standing_of(situation, decisions, averages, active)
-    decisions = swept.decide(situation, standing, decisions)
-    if swept.is_out(situation):
+    decisions = removals.decide(situation, standing, decisions)
+    if removals.is_out(situation):
         averages, active, holding = [], [], []
-    decisions, for_eviction = saving_space.evict(situation, saving_space.with_worth(situation, decisions))
+    decisions, for_eviction = eviction.evict(situation, eviction.with_worth(situation, decisions))
     decisions = takeover.suspend_removals(situation, decisions)
-    mirroring = mirror.decide(situation)
-    decisions = mirror.hold_removals(situation, decisions, mirroring)
+    mirroring = uploads.decide(situation)
+    decisions = uploads.hold_removals(situation, decisions, mirroring)
     decisions = jobs.await_archive(situation, decisions)
     for_slimming: set[str] = set()
     if not (context.no_trash or any(each.job or each.unverified for each in active)):
-        decisions, for_slimming = saving_space.slim(situation, decisions, mirroring.uncopied)
+        decisions, for_slimming = eviction.slim(situation, decisions, mirroring.uncopied)
     decisions = trash.with_trash_times(situation, decisions)
     to_verify = for_retention | for_eviction | for_slimming | mirroring.to_verify
     to_reread = for_slimming | jobs.relied_on(situation, decisions)
@@ -80,7 +70,7 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
         to_reread |= {each.name for each in run.checkpoints if each.path in standing.stale}
     if standing and standing.unverified:
         to_verify |= {each.name for each in run.checkpoints if each.path in standing.unverified}
-    scoring = evaluations.of_averages(situation, averages)
+    scoring = scores.of_averages(situation, averages)
     admission = jobs.admit(
         situation,
         chain(jobs.due(situation, decisions, active, to_verify, to_reread), mirroring.jobs, scoring),
@@ -98,7 +88,10 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
         jobs=tuple(admission.jobs),
         mirror=mirroring.plan,
         standing=standing,
-        leftovers=(*swept.leftovers(situation, decisions, mirroring.plan), *holds.of_deleted_run(situation)),
+        leftovers=(
+            *removals.leftovers(situation, decisions, mirroring.plan),
+            *holds.of_deleted_run(situation),
+        ),
         failures=admission.failures,
         lacks_trash=any(each.why[0].kind == "no trash" for each in decisions),
         short_of_room=bool(admission.missing),
@@ -108,7 +101,7 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
         done=situation.done,
         done_at=situation.newest if frozen else None,
         wake_at=min((at for at in times if at >= now), default=None),
-        peak=space.peak(run, situation.keep, policy.averages, [each.average for each in holding], context),
+        peak=sizes.peak(run, situation.keep, policy.averages, [each.average for each in holding], context),
     )
     result = _with_sizes(situation, _with_health(situation, result))
     return replace(
@@ -139,7 +132,7 @@ def _is_frozen(situation: Situation, averages: Sequence[Planned]) -> bool:
         return False
     return situation.context.facts.done_at == situation.newest or (
         all(each.settled for each in averages)
-        and not any(evaluations.unevaluated(situation, checked) for checked in situation.series)
+        and not any(scores.unevaluated(situation, checked) for checked in situation.series)
     )
 
 
@@ -151,7 +144,7 @@ def _wake_times(
     yield from (failure.retry_at for failure in admission.failures.values())
     yield from (entry.expires for entry in situation.context.trash if not entry.problem)
     yield from (at + jobs.PIN_COPY_WITHIN for at in situation.context.pinned_at.values())
-    yield space.live_until(situation.run)
+    yield sizes.live_until(situation.run)
     yield from [situation.newest + rotation.QUIET_FOR] * rotation.may_go_on(situation)
     yield from filter(None, [situation.run.logs_settle_at])
     for metric in retention.ranking_metrics(situation.keep, holding):
@@ -185,11 +178,11 @@ def _with_sizes(situation: Situation, result: Plan) -> Plan:
     in_trash = sum(entry.frees for entry in context.trash)
     return replace(
         result,
-        live=not situation.done and situation.now < space.live_until(run),
-        used=bytes_of(space.files_of(run)) + space.own_bytes(context) + in_trash,
+        live=not situation.done and situation.now < sizes.live_until(run),
+        used=bytes_of(sizes.files_of(run)) + sizes.own_bytes(context) + in_trash,
         trash=in_trash,
         unasked=sum(each.size for each in context.outputs.values()) * (situation.policy.average is None),
-        next_saves=0 if situation.done else space.next_saves(run),
+        next_saves=0 if situation.done else sizes.next_saves(run),
         freeable=freed_by(
             [file for each in (*result.removals, *result.leftovers) for file in each.checkpoint.files]
         ),

@@ -7,12 +7,12 @@ from ckptd.model.metric import Metric
 from ckptd.model.plan import Note, Plan
 from ckptd.model.run import State
 from ckptd.model.text import counted, listed, size_text
-from ckptd.policy import evaluations
-from ckptd.policy.averages import Planned
-from ckptd.policy.good_copies import good_copy
+from ckptd.policy.averages.planning import Planned
+from ckptd.policy.evaluations import scores
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.jobs import Admission
-from ckptd.policy.retention import ranking_metrics
+from ckptd.policy.mirror.good_copies import good_copy
+from ckptd.policy.retention.decisions import ranking_metrics
 from ckptd.policy.situation import Situation
 
 
@@ -32,7 +32,7 @@ def notes(
         yield Note(text, "diverged")
     for checked in situation.series:
         yield from map(Note, _about_series(situation, checked, ranking_metrics(situation.keep, holding)))
-    yield from evaluations.notes(run, situation.policy.wanted_metrics)
+    yield from scores.notes(run, situation.policy.wanted_metrics)
     yield from map(Note, _about_rotation(situation, active))
     for label, failure in jobs.failures.items():
         if not failure.transient:

@@ -9,8 +9,8 @@ from pathlib import Path
 from ckptd.model.run import digest
 from ckptd.remote.manifest import RECORDS
 from ckptd.remote.protocol import Chunk, Entry
-from ckptd.store.access import finalise, guards
-from ckptd.store.directory import TEMPORARY, Directory
+from ckptd.store.files.access import finalise, guards
+from ckptd.store.files.directory import TEMPORARY, Directory
 
 
 def _partial(key: str) -> str:

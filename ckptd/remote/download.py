@@ -10,9 +10,9 @@ from ckptd.model.text import size_text
 from ckptd.remote.manifest import CopiedFile, CopyManifest
 from ckptd.remote.protocol import Store
 from ckptd.remote.transfer import Meter, for_each, hash_of, receive
-from ckptd.store import locks
-from ckptd.store.access import allowed
-from ckptd.store.directory import Directory
+from ckptd.store.files import locks
+from ckptd.store.files.access import allowed
+from ckptd.store.files.directory import Directory
 from ckptd.system.acl import Readers, set_readers
 from ckptd.system.room import room_of
 

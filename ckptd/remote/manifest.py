@@ -12,8 +12,8 @@ from ckptd.model.layout import STATE
 from ckptd.model.sighting import Sighting
 from ckptd.model.stored import Stored
 from ckptd.remote.protocol import Entry, Store
-from ckptd.store import records
-from ckptd.store.directory import split
+from ckptd.store.files import records
+from ckptd.store.files.directory import split
 
 RECORDS = ".ckptd-copies"
 # A copy's manifest is in the first while it counts, and in the second while its objects come or go.

@@ -21,7 +21,7 @@ from ckptd.remote.manifest import MANIFESTS, UNFINISHED, CopiedFile, CopyManifes
 from ckptd.remote.protocol import Entry, Store, StoreError
 from ckptd.remote.sources import ChangedError, Source
 from ckptd.remote.transfer import Meter, for_each, hash_of, is_intact, send
-from ckptd.store.access import allowed, guards
+from ckptd.store.files.access import allowed, guards
 
 
 class Prefix:

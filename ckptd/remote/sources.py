@@ -13,7 +13,7 @@ from ckptd.model.copies import Copy, copied_path
 from ckptd.model.errors import CkptdError
 from ckptd.model.run import File
 from ckptd.remote.manifest import CopiedFile, CopyManifest, stays_inside
-from ckptd.store.directory import Directory
+from ckptd.store.files.directory import Directory
 
 
 class ChangedError(CkptdError):

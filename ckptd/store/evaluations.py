@@ -9,8 +9,9 @@ from pathlib import Path
 from ckptd.model.errors import CkptdError, NewerStateError
 from ckptd.model.evaluation import Evaluation
 from ckptd.model.layout import STATE
-from ckptd.store import journal, locks, records
-from ckptd.store.directory import Directory, unless_full
+from ckptd.store import journal
+from ckptd.store.files import locks, records
+from ckptd.store.files.directory import Directory, unless_full
 
 EVALUATIONS = f"{STATE}/evaluations.jsonl"
 # Whoever evaluates a model locks one byte of this empty file, so no lock is ever left to clean up.

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from ckptd.model.layout import STATE
 from ckptd.model.sighting import Sighting
 from ckptd.model.stored import Fetched
-from ckptd.store import locks, records
-from ckptd.store.directory import Directory
+from ckptd.store.files import locks, records
+from ckptd.store.files.directory import Directory
 
 FETCHED = f"{STATE}/fetched.json"
 

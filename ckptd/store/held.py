@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ckptd.model.layout import HELD, is_state
 from ckptd.model.plan import Plan
 from ckptd.model.run import State
-from ckptd.store.directory import Directory
+from ckptd.store.files.directory import Directory
 
 
 def synchronise(run: Directory, plan: Plan) -> list[str]:

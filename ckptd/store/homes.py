@@ -18,9 +18,10 @@ from ckptd.model.layout import (
     run_named_by,
 )
 from ckptd.model.stored import HomeRecord
-from ckptd.store import locks, pin_copies, records, state
-from ckptd.store.directory import Directory, temporary_name, unless_full
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store import pin_copies, state
+from ckptd.store.files import locks, records
+from ckptd.store.files.directory import Directory, temporary_name, unless_full
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.system.files import can_rename_between, can_rename_in
 
 RECORD = f"{STATE}/home.json"

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from ckptd.model.errors import CkptdError, NewerStateError
 from ckptd.model.layout import STATE
 from ckptd.model.stored import JournalEntry, Stored
-from ckptd.store import records
-from ckptd.store.directory import Directory
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files import records
+from ckptd.store.files.directory import Directory
+from ckptd.store.files.run_directory import RunDirectory
 
 JOURNAL = f"{STATE}/journal.jsonl"
 _LINE_START = b'{"version": 1, "time": '

@@ -13,9 +13,10 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.layout import PINNED_COPIES
 from ckptd.model.run import Checkpoint, stamp_of
 from ckptd.model.stored import TrashEntry
-from ckptd.store import access, journal, records, trash
-from ckptd.store.directory import Directory
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store import journal, trash
+from ckptd.store.files import access, records
+from ckptd.store.files.directory import Directory
+from ckptd.store.files.run_directory import RunDirectory
 
 PARTIAL = ".partial"
 _ABANDONED_AFTER = 86400.0

@@ -9,9 +9,10 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.layout import STATE
 from ckptd.model.sighting import Sighting
 from ckptd.model.stored import JournalEntry, Pins
-from ckptd.store import journal, records
-from ckptd.store.directory import Directory, unless_full
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store import journal
+from ckptd.store.files import records
+from ckptd.store.files.directory import Directory, unless_full
+from ckptd.store.files.run_directory import RunDirectory
 
 PINS = f"{STATE}/pins.json"
 # An extended attribute of the run's directory: the pins, compressed. It goes wherever the run is moved.

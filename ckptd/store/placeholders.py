@@ -9,7 +9,7 @@ from ckptd.model.layout import PLACEHOLDER_TIME
 from ckptd.model.rotation import Queued
 from ckptd.model.stored import JournalEntry
 from ckptd.store import journal
-from ckptd.store.directory import Directory, temporary_name
+from ckptd.store.files.directory import Directory, temporary_name
 
 
 def is_placeholder(run: Directory, path: str) -> bool:

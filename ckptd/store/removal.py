@@ -9,8 +9,9 @@ from ckptd.model.copies import copied_path, is_url
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, File, freed_by
 from ckptd.model.stored import Facts, TrashEntry
-from ckptd.store import held, locks, pins, trash
-from ckptd.store.directory import Directory, unless_full
+from ckptd.store import held, pins, trash
+from ckptd.store.files import locks
+from ckptd.store.files.directory import Directory, unless_full
 from ckptd.system.files import is_open_elsewhere
 from ckptd.system.processes import open_paths
 

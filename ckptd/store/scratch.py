@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptd.model.layout import STATE
-from ckptd.store import locks
-from ckptd.store.directory import Directory
+from ckptd.store.files import locks
+from ckptd.store.files.directory import Directory
 
 _SCRATCH = f"{STATE}/scratch"
 

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Order
 from ckptd.model.layout import STATE
-from ckptd.store import records
-from ckptd.store.directory import Directory
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files import records
+from ckptd.store.files.directory import Directory
+from ckptd.store.files.run_directory import RunDirectory
 
 STAGING = f"{STATE}/staging"
 # Inside a job's staging directory. The first is a directory, which holds the average under its own name.

@@ -5,23 +5,20 @@ import os
 from contextlib import suppress
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from ckptd.model.errors import CkptdError
 from ckptd.model.layout import STATE
 from ckptd.model.scores import Alignment
 from ckptd.model.stored import Facts, Owner
-from ckptd.store import accumulators, records
-from ckptd.store.directory import Directory, unless_full
+from ckptd.store.averages import accumulators
+from ckptd.store.files import records
+from ckptd.store.files.directory import Directory, unless_full
 
 FACTS = f"{STATE}/facts.json"
 OWNER = f"{STATE}/owner.json"
 STANDBY = f"{STATE}/standby.json"
 _CACHE = f"{STATE}/cache.json"
-# The owner's record starts with this many bytes that say which process it is, all within a disk's sector.
-_PROCESS_BYTES = 256
-_PROCESS_FIELDS = ("version", "host", "pid", "since")
 
 
 def inode(run: Directory) -> int:
@@ -51,15 +48,8 @@ class StoredFacts:
         self._is_synced = False
 
     def load(self, run: Directory) -> None:
-        self.assume(read_facts(run) or Facts())
-
-    def assume(self, stored: Facts) -> None:
-        self.current = self._saved = stored
+        self.current = self._saved = read_facts(run) or Facts()
         self._is_synced = False
-
-    @property
-    def is_saved(self) -> bool:
-        return self.current == self._saved
 
     @property
     def has_stored_sightings(self) -> bool:
@@ -74,7 +64,7 @@ class StoredFacts:
         Without `sync`, a power cut may leave the version before, whole. Nothing may be changed on the
         strength of them until `sync` has been called.
         """
-        if not self.is_saved:
+        if self.current != self._saved:
             with unless_full():
                 run.write(FACTS, records.encode(self.current), sync_name=False)
                 self._saved, self._is_synced = self.current, False
@@ -89,43 +79,14 @@ class StoredFacts:
 
 
 def read_owner(run: Directory) -> Owner | None:
-    # A read that meets `renew_owner` half way may see a mixture.
-    with suppress(CkptdError):
-        return records.read(run, OWNER, Owner)
+
     return records.read(run, OWNER, Owner)
-
-
-def _encoded(owner: Owner) -> bytes:
-    table = msgspec.to_builtins(owner)
-    process = json.dumps({name: table.pop(name) for name in _PROCESS_FIELDS})
-    return f"{process[:-1]:{_PROCESS_BYTES}}, {json.dumps(table)[1:]}\n".encode()
-
-
-def renew_owner(run: Directory, owner: Owner) -> bool:
-    """Name another process in a record that is otherwise this one. Returns False if it is not.
-
-    The policy's bytes stay where they are, so a power cut cannot lose them, and nothing has to be synced.
-    """
-    data = _encoded(owner)
-    try:
-        fd = run.open_file(OWNER, os.O_RDWR)
-    except (OSError, CkptdError):
-        return False
-    try:
-        is_same = os.pread(fd, len(data), _PROCESS_BYTES) == data[_PROCESS_BYTES:]
-        # A copy made with hard links shares the file with the original.
-        if is_same and os.fstat(fd).st_nlink == 1:
-            return os.pwrite(fd, data[:_PROCESS_BYTES], 0) == _PROCESS_BYTES
-        return False
-    finally:
-        os.close(fd)
 
 
 def write_owner(run: Directory, owner: Owner) -> None:
     """A first record is synced with the facts. Were it lost, the next daemon would make a first pass."""
-    if not renew_owner(run, owner):
-        is_first = not owner.owed_archive and run.status(OWNER) is None and run.status(FACTS) is None
-        run.write(OWNER, _encoded(owner), sync_name=not is_first)
+    is_first = not owner.owed_archive and run.status(OWNER) is None and run.status(FACTS) is None
+    run.write(OWNER, records.encode(owner), sync_name=not is_first)
 
 
 def read_cache(run: Directory) -> object:

@@ -18,9 +18,10 @@ from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.layout import CAPTURED, HELD, IN_HOME, STATE
 from ckptd.model.run import stamp_of
 from ckptd.model.stored import JournalEntry, TrashEntry
-from ckptd.store import change_times, journal, pins, placeholders, records
-from ckptd.store.accumulators import RUNNING
-from ckptd.store.directory import Directory, split, unless_full
+from ckptd.store import journal, pins, placeholders
+from ckptd.store.averages.accumulators import RUNNING
+from ckptd.store.files import change_times, records
+from ckptd.store.files.directory import Directory, split, unless_full
 
 TRASH = f"{STATE}/trash"
 _ARRIVING, _LEAVING, _PURGING = ".arriving", ".leaving", ".purging"

@@ -12,9 +12,11 @@ from urllib.parse import unquote
 from ckptd.model.errors import NO_ROOM, CkptdError, explained
 from ckptd.model.layout import AVERAGED, STATE, home_beside
 from ckptd.model.run import stamp_of
-from ckptd.store import homes, locks, outputs, publishing
-from ckptd.store.directory import Directory
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store import homes
+from ckptd.store.averages import outputs, publishing
+from ckptd.store.files import locks
+from ckptd.store.files.directory import Directory
+from ckptd.store.files.run_directory import RunDirectory
 
 
 def is_due(run: RunDirectory) -> bool:

@@ -6,8 +6,8 @@ from ckptd.model.health import Health
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint
 from ckptd.model.stored import Verified
-from ckptd.store import locks, records
-from ckptd.store.directory import Directory
+from ckptd.store.files import locks, records
+from ckptd.store.files.directory import Directory
 
 VERIFIED = f"{STATE}/verified.json"
 

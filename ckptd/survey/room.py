@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckptd.config.policy import Watch
 from ckptd.model.context import Pressure
-from ckptd.policy import limits
+from ckptd.policy.space import limits
 from ckptd.survey.survey import Survey
 
 

@@ -9,7 +9,7 @@ from ckptd.model.layout import LOCAL_CONFIG, run_named_by
 from ckptd.model.stored import Owner
 from ckptd.policy.describe import describe, is_stricter
 from ckptd.policy.takeover import differ, dropped_archive
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files.run_directory import RunDirectory
 
 
 def recorded_policy(owner: Owner, run: Path) -> Policy:

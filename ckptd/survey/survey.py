@@ -10,8 +10,8 @@ from ckptd.model.jobs import AnyJob
 from ckptd.model.plan import Plan
 from ckptd.model.run import Run
 from ckptd.model.sweep import Verdict
-from ckptd.policy.limits import Demand
 from ckptd.policy.planner import plan
+from ckptd.policy.space.limits import Demand
 from ckptd.system import clock
 from ckptd.system.room import Room
 
@@ -35,24 +35,22 @@ class Survey:
         policy: Policy,
         room: Room | None,
         last: "Survey | None" = None,
-        planned: Plan | None = None,
     ) -> None:
-        """`planned` is a plan that an earlier daemon made of the same run and context."""
+
         self.run = run
         self.context = context
         self.policy = policy
         self.room = room
         self.taken_at = time.monotonic()
         self._basis: tuple[Run, Context] = run, context
-        self.is_unchanged = last is not None and self._is_at_rest_since(last)
-        if last and self.is_unchanged:
+        if last and self._is_at_rest_since(last):
             # The old plan refers to the old records, so the equal new ones are dropped to save memory.
             self._basis = last._basis
             # That plan was made under its sweep's last verdict, which `judge` may now replace.
             self.run, self.context = last.run, replace(last._basis[1], verdict=last.context.verdict)
             self.plan: Plan = last.demand.plan
         else:
-            self.plan = planned or self._plan()
+            self.plan = self._plan()
         # The limits that runs share are divided by the plans that ignore them.
         self.demand: Demand = Demand(self.plan, self.context, policy.evict)
 

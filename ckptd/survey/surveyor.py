@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from ckptd.config.policy import Policy, Watch
 from ckptd.discovery import References, Scanner
-from ckptd.discovery.home_rule import allows_hidden_entry
 from ckptd.discovery.layout import Exclusions
-from ckptd.discovery.stamps import shared_stamps
+from ckptd.discovery.runs.home_rule import allows_hidden_entry
+from ckptd.discovery.timeline.stamps import shared_stamps
 from ckptd.model.context import Context, FailedWrite
 from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.health import latest_of
@@ -26,16 +26,14 @@ from ckptd.model.layout import HELD, PINNED_COPIES, home_apart, is_state
 from ckptd.model.rotation import Rotation
 from ckptd.model.run import Checkpoint, Run, State, stand_in
 from ckptd.model.stored import EvaluatedBy, Facts, Pins, TrashEntry
-from ckptd.policy import rotation
-from ckptd.policy.averages import evaluator_of, output_directory
-from ckptd.policy.commands import with_records
-from ckptd.policy.space import live_until
+from ckptd.policy.averages.planning import evaluator_of, output_directory
+from ckptd.policy.evaluations.commands import with_records
+from ckptd.policy.retention import rotation
+from ckptd.policy.sizes import live_until
 from ckptd.store import (
-    accumulators,
     fetching,
     homes,
     journal,
-    outputs,
     pin_copies,
     pins,
     placeholders,
@@ -44,9 +42,10 @@ from ckptd.store import (
     trash,
     verified,
 )
-from ckptd.store.directory import Directory
+from ckptd.store.averages import accumulators, outputs
 from ckptd.store.evaluations import EvaluationReader
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files.directory import Directory
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.succession import recorded_policy
 from ckptd.survey.survey import Survey
 from ckptd.system import clock

@@ -10,18 +10,18 @@ from msgspec.structs import replace
 from ckptd.config.roots import Root
 from ckptd.discovery import References
 from ckptd.discovery.params import params_of
-from ckptd.discovery.versions import trainings
+from ckptd.discovery.runs.versions import trainings
 from ckptd.model.context import Context
 from ckptd.model.layout import IN_HOME, run_named_by
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, stand_in
 from ckptd.model.sweep import Standing, Swept, Verdict
-from ckptd.policy import sweep
 from ckptd.policy.best_models import last_step
-from ckptd.policy.standing import newest_save, swept_record
-from ckptd.policy.trash import is_swept
-from ckptd.store.accumulators import RUNNING
-from ckptd.store.run_directory import RunDirectory
+from ckptd.policy.retention.trash import is_swept
+from ckptd.policy.sweep import verdicts
+from ckptd.policy.sweep.standing import newest_save, swept_record
+from ckptd.store.averages.accumulators import RUNNING
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
 
 
@@ -40,19 +40,19 @@ def verdicts_of(root: Root, surveys: Mapping[Survey, Path]) -> dict[Path, Verdic
     for (scope, metric, keep_runs), standings in sweeps.items():
         entrants = [_training(scope, parts, standings) for parts in trainings(standings)]
         rest = f" (among the runs in {root.below} only, though the sweep is all of {scope})"
-        for path, verdict in sweep.verdicts(entrants, metric, keep_runs).items():
+        for path, verdict in verdicts.verdicts(entrants, metric, keep_runs).items():
             found[path] = replace(
                 verdict, words=verdict.words + rest * (not scope.is_relative_to(root.below))
             )
     return found
 
 
-def _training(scope: Path, parts: list[Path], standings: Mapping[Path, Standing]) -> sweep.Training:
+def _training(scope: Path, parts: list[Path], standings: Mapping[Path, Standing]) -> verdicts.Training:
     known = {path: standings[path] for path in parts if path in standings}
     # An earlier version that never saved hides nothing. The last one may be about to save.
     unknown = [path for path in parts if path not in known and (path == parts[-1] or _has_entries(path))]
     doubt = f"{os.path.relpath(unknown[-1], scope)} is part of it, and cannot be judged" if unknown else ""
-    return sweep.Training(os.path.relpath(next(iter(known)), scope), known, doubt)
+    return verdicts.Training(os.path.relpath(next(iter(known)), scope), known, doubt)
 
 
 def _has_entries(directory: Path) -> bool:

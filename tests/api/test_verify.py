@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import ckptd as api
-from ckptd.api import pinning, verification
+from ckptd.api import pin
+from ckptd.api.verify import reread
 from tests import support
 from tests.inprocess import reconcile
 from tests.support import ckptd, make_run, save_directory, steps_in
@@ -26,7 +27,7 @@ def rot_weights(directory):
 
 
 def verify(path):
-    result = verification.verify([str(path)], None, None)
+    result = reread.verify([str(path)], None, None)
     assert (result.errors, result.warnings) == ([], [])
     return result.checked
 
@@ -105,7 +106,7 @@ def test_the_mirrors_hashes_cover_every_file_and_the_warning_names_the_good_copy
 
 
 def test_the_copy_of_a_pin_is_a_good_copy(run):
-    copy = pinning.pin(run / "checkpoint-1")[2]
+    copy = pin.pin(run / "checkpoint-1")[2]
     verify(run)
     rot_weights(run / "checkpoint-1")
     assert verify(run)[0].good_copy == str(copy)

@@ -3,7 +3,7 @@ from pathlib import Path
 from ckptd.api.runs import one_run
 from ckptd.cli.live.past import Past
 from ckptd.cli.live.rows import Row, run_lines
-from ckptd.cli.words import run_name
+from ckptd.cli.views.words import run_name
 from tests.support import make_run
 
 

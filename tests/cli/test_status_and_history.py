@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptd.api.history import history
 from ckptd.model.stored import JournalEntry
 from ckptd.store import journal
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files.run_directory import RunDirectory
 from tests.support import CKPTD, ckptd, home_of, make_run, once, steps_in
 
 QUICK = 'verify = "structure"\naverage = []\n[keep]\nmax_save = 1\n'

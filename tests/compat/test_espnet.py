@@ -7,7 +7,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from ckptd.cli.compat import compat
+from ckptd.cli.commands.compat import compat
 from ckptd.model.errors import CkptdError, UsageError
 
 # Each epoch's weight is a power of two, so a mean tells which epochs went into it.

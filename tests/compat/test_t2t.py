@@ -4,7 +4,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from ckptd.cli.compat import compat
+from ckptd.cli.commands.compat import compat
 from ckptd.model.errors import DamagedError, UnsupportedError, UsageError
 from tests.formats.tf_saves import restore, save
 

@@ -26,11 +26,12 @@ import pytest
 from safetensors.torch import load_file
 
 import ckptd
-from ckptd.api import trashes, verification
-from ckptd.api.evaluation import evaluate
+from ckptd.api.evaluate.all_runs import evaluate
+from ckptd.api.trash import entries
+from ckptd.api.verify import reread
 from ckptd.model.jobs import Combine
 from ckptd.store import journal
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files.run_directory import RunDirectory
 from tests.daemon.test_crashes import after_each_crash
 from tests.inprocess import reconcile
 from tests.support import beside, home_of, save, steps_in, weight_of
@@ -76,7 +77,7 @@ def test_a_run_in_format_1_opens_whole(run):
             ("remove", "ckpt_1.pt"),
         ]
 
-    assert [problem for _, problem in trashes.restore(run)] == [""]
+    assert [problem for _, problem in entries.restore(run)] == [""]
     save(run / "ckpt_9.pt", 9)
     reconcile(run, CONFIG)
     assert (steps_in(run), weight_of(home_of(run) / "averaged/running.mean.pt")) == ([1, 2, 3, 4, 9], 4)
@@ -94,7 +95,7 @@ def check_directories(run, home):
     assert not any(path.is_symlink() for path in home.rglob("*"))
     assert sorted(os.listdir(home / "averaged")) == ["last2", "last2.json", "pinned"]
     assert [mean_in(each.parent) for each in sorted(home.glob("averaged/**/model.safetensors"))] == [3.5, 2.5]
-    assert [each.entry.step for each in trashes.find(run)] == [2]
+    assert [each.entry.step for each in entries.find(run)] == [2]
 
 
 @pytest.mark.parametrize("home", [None, "inside"])
@@ -136,7 +137,7 @@ def test_a_home_in_format_1_opens_whole(tmp_path):
     [report] = ckptd.plan(run).runs
     assert (report.home, report.warnings, weight_of(report.averages[0].output)) == (beside(run), [], 3.5)
     assert [(each.in_run, weight_of(each.copy)) for each in report.pins] == [(False, 1)]
-    assert [each.path.name for each, _ in trashes.restore(run)] == ["ckpt_2.pt"]
+    assert [each.path.name for each, _ in entries.restore(run)] == ["ckpt_2.pt"]
 
 
 def test_an_accumulator_in_version_2_goes_on(tmp_path):
@@ -156,5 +157,5 @@ def test_stored_evaluations_are_found_again(tmp_path, monkeypatch):
 def test_what_verify_found_in_version_1_still_counts_and_its_checksums_still_compare(tmp_path):
     run = unpack("verified-1", tmp_path)
     assert ckptd.latest(run).name == "checkpoint-1"
-    checked = verification.verify([str(run)], None, None).checked
+    checked = reread.verify([str(run)], None, None).checked
     assert [(each.compared, bool(each.damage)) for each in checked] == [(True, False), (True, True)]

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import ckptd
-from ckptd.api import pinning, trashes
+from ckptd.api import pin as pinning
 from ckptd.api.history import history
+from ckptd.api.trash import entries
 from tests.inprocess import reconcile
 from tests.support import backdate, home_of, manifest_of, save, weight_of
 
@@ -196,7 +197,7 @@ class Features(RuleBasedStateMachine):
 
     def check_removals(self):
         removals = {each.path: each for each in history(self.run).removals if not each.slim}
-        trashed = {each.path for each in trashes.find(self.run)}
+        trashed = {each.path for each in entries.find(self.run)}
         policies = [self.policy, self.taken_over_from or {}]
         for each in (each for each in self.present() if not each.path.exists()):
             each.gone = True

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import ckptd
-from ckptd.api import pinning
+from ckptd.api import pin
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Capture, Combine
 from tests.inprocess import reconcile
@@ -146,7 +146,7 @@ def test_a_file_of_the_users_is_never_replaced_by_an_average(run):
 
 def test_a_pinned_average_is_never_replaced(run):
     reconcile(make_run(run, [1, 3]))
-    *_, copy = pinning.pin(home_of(run) / "averaged/last5.pt")
+    *_, copy = pin.pin(home_of(run) / "averaged/last5.pt")
     save(run / "ckpt_8.pt", 8)
     reconcile(run)
     assert (weight_of(copy), weight_of(home_of(run) / "averaged/last5.pt")) == (2, 4)
@@ -163,7 +163,7 @@ def test_a_directory_average_is_ordinary_files(run, tmp_path, elsewhere):
     assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
     assert load_file(tmp_path / "copy/last2/model.safetensors")["fc.weight"].mean() == 3.5
     assert {each.name for each in output.parent.glob("*last2*")} == {"last2", "last2.json"}
-    *_, copy = pinning.pin(output)
+    *_, copy = pin.pin(output)
     assert sorted(os.listdir(copy)) == sorted(os.listdir(output))
 
 

@@ -10,9 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ckptd.api import trashes
-from ckptd.store import journal, publishing
-from ckptd.store.run_directory import RunDirectory
+from ckptd.api.trash import entries
+from ckptd.store import journal
+from ckptd.store.averages import publishing
+from ckptd.store.files.run_directory import RunDirectory
 from tests.inprocess import reconcile
 from tests.support import (
     SETTLED,
@@ -110,7 +111,7 @@ def test_a_removal_is_either_undone_or_finished_and_on_record(run_with_companion
         assert in_run in ([True, True], [False, False])
         assert (
             removals_on_record(run)
-            == [each.entry.step for each in trashes.find(run)]
+            == [each.entry.step for each in entries.find(run)]
             == [1] * (not in_run[0])
         )
         assert leftovers(run) == []
@@ -119,20 +120,20 @@ def test_a_removal_is_either_undone_or_finished_and_on_record(run_with_companion
 @pytest.mark.slow
 def test_a_restore_is_either_not_begun_or_finished_and_pinned(run_with_companions, run):
     reconcile(run, max_save=1)
-    for _ in after_each_crash(run, lambda: list(trashes.restore(run))):
+    for _ in after_each_crash(run, lambda: list(entries.restore(run))):
         reconcile(run, max_save=1)
-        if trashes.find(run):
+        if entries.find(run):
             assert not (run / "optim_1.pt").exists()
-            list(trashes.restore(run))
+            list(entries.restore(run))
         assert (weight_of(run / "ckpt_1.pt"), (run / "optim_1.pt").exists()) == (1, True)
         assert (removals_on_record(run), leftovers(run)) == ([], [])
 
 
 def test_a_purge_leaves_a_whole_entry_or_none(run_with_companions, run):
     reconcile(run, max_save=1)
-    for _ in after_each_crash(run, lambda: trashes.empty(run)):
+    for _ in after_each_crash(run, lambda: entries.empty(run)):
         reconcile(run, max_save=1)
-        restored = list(trashes.restore(run))
+        restored = list(entries.restore(run))
         assert (steps_in(run), (run / "optim_1.pt").exists()) == (
             ([1, 2], True) if restored else ([2], False)
         )

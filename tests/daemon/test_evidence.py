@@ -56,7 +56,7 @@ def test_what_other_directories_refer_to_stays_and_so_do_copies_that_were_set_as
 
 
 def test_a_link_that_no_event_tells_of_is_seen_before_the_removal(root, monkeypatch):
-    monkeypatch.setattr("ckptd.discovery.references._WALK_SHARE", 1)
+    monkeypatch.setattr("ckptd.discovery.needs.references._WALK_SHARE", 1)
     run = make_run(root / "a", [1, 2, 3])
     (root / "release").mkdir()
 

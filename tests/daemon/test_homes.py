@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import ckptd
-from ckptd.api import pinning, trashes
+from ckptd.api import pin
+from ckptd.api.trash import entries
 from tests import support
 from tests.inprocess import reconcile
 from tests.support import SETTLED, backdate, beside, make_run, save, save_directory, steps_in, weight_of
@@ -86,27 +87,27 @@ def test_a_glob_that_names_a_home_means_its_run(run, tmp_path):
     (tmp_path / "config.toml").write_text('[[watch]]\npath = "exp/*"\nkeep.max_save = 2\n')
     for arguments in (sorted(run.parent.iterdir()), ["-c", tmp_path / "config.toml"]):
         assert [each["path"] for each in support.plan(*arguments)] == [str(run)]
-    assert [each.entry.step for each in trashes.find(beside(run))] == [1]
+    assert [each.entry.step for each in entries.find(beside(run))] == [1]
 
 
 @pytest.mark.parametrize("to", ["renamed", "finished/run"])
 def test_a_renamed_run_finds_its_home_again(run, to):
     reconcile(make_run(run, [1, 2, 3]).parent, max_save=2)
-    pinning.pin(run / "ckpt_2.pt")
+    pin.pin(run / "ckpt_2.pt")
     os.renames(run, renamed := run.parent / to)
     [report] = ckptd.plan(run.parent).runs
     assert (report.path, report.checkpoints[0].reasons[-1]) == (renamed, "pinned")
     reconcile(run.parent, max_save=1)
     assert (steps_in(renamed), beside(run).exists()) == ([2, 3], False)
-    assert [problem for _, problem in trashes.restore(renamed)] == [""]
+    assert [problem for _, problem in entries.restore(renamed)] == [""]
     assert weight_of(beside(renamed) / "averaged/last2.pt") == 2.5
 
 
 def test_commands_find_the_home_of_a_renamed_run_before_any_daemon_has(run):
     reconcile(make_run(run, [1, 2, 3]), max_save=2)
     renamed = run.rename(run.with_name("renamed"))
-    assert [each.path for each in trashes.find(run.parent)] == [renamed / "ckpt_1.pt"]
-    list(trashes.restore(renamed / "ckpt_1.pt"))
+    assert [each.path for each in entries.find(run.parent)] == [renamed / "ckpt_1.pt"]
+    list(entries.restore(renamed / "ckpt_1.pt"))
     assert (steps_in(renamed), run.exists()) == ([1, 2, 3], False)
 
 
@@ -119,7 +120,7 @@ def test_a_new_training_under_an_old_name_inherits_nothing(tmp_path, name):
     for step in (1, 2, 3):
         save(run / f"ckpt_{step}.pt", 10 * step)
     reconcile(run.parent, **BEST)
-    assert (steps_in(run), trashes.find(run)) == ([1, 2, 3], [])
+    assert (steps_in(run), entries.find(run)) == ([1, 2, 3], [])
     assert [each.metrics for each in ckptd.plan(run).runs[0].checkpoints] == [{}] * 3
     assert ckptd.best(earlier) == earlier / "ckpt_1.pt"
     assert weight_of(ckptd.latest(earlier, average="best2.val_loss")) == 2
@@ -140,10 +141,10 @@ def test_a_run_that_is_deleted_and_trained_again_inherits_no_score_and_loses_no_
 @pytest.mark.parametrize("watched", ["exp", "exp/run"])
 def test_a_home_whose_run_is_gone_keeps_pins_and_averages_and_its_trash_expires(run, tmp_path, watched):
     reconcile(make_run(run, [1, 2, 3]), 'keep = { max_save = 2, trash_for = "1h" }\nhold = false')
-    *_, copy = pinning.pin(run / "ckpt_2.pt")
+    *_, copy = pin.pin(run / "ckpt_2.pt")
     shutil.rmtree(run)
     assert reconcile(tmp_path / watched, may_fail=True).failed == (tmp_path / watched == run)
-    assert len(trashes.find(run)) == 1
+    assert len(entries.find(run)) == 1
     [record] = beside(run).glob(".ckptd/trash/*/entry.json")
     record.write_text(record.read_text().replace('"expires": 1', '"expires": '))
     assert len(reconcile(tmp_path / watched, may_fail=True).seen("purge")) == 1
@@ -154,7 +155,7 @@ def test_a_home_whose_run_is_gone_keeps_pins_and_averages_and_its_trash_expires(
 def test_the_trash_of_a_run_that_is_gone_can_be_restored(run):
     reconcile(make_run(run, [1, 2]), max_save=1)
     shutil.rmtree(run)
-    list(trashes.restore(run))
+    list(entries.restore(run))
     assert ckptd.plan(run).runs[0].checkpoints[0].reasons[-1] == "pinned"
 
 
@@ -172,10 +173,10 @@ def test_init_adds_nothing_to_such_a_run_either(run, steps):
 
 def test_a_running_daemon_sees_what_changes_in_the_home_outside_its_root(run, watch_here, clock):
     make_run(run, [1, 2])
-    pinning.pin(run / "ckpt_1.pt")
+    pin.pin(run / "ckpt_1.pt")
     daemon = watch_here(run, max_save=1)
     daemon.wait_for_event("keep", reason="pinned")
-    pinning.unpin(run / "ckpt_1.pt")
+    pin.unpin(run / "ckpt_1.pt")
     daemon.wait_for(lambda: clock.advance(1) or steps_in(run) == [2])
 
 
@@ -186,7 +187,7 @@ def test_a_running_daemon_follows_a_rename(run, watch_here):
     save(renamed / "ckpt_3.pt", 3)
     daemon.wait_for(lambda: len(daemon.seen("remove")) == 2)
     assert sorted(os.listdir(run.parent)) == ["renamed", "renamed.ckptd"]
-    assert [each.entry.step for each in trashes.find(renamed)] == [1, 2]
+    assert [each.entry.step for each in entries.find(renamed)] == [1, 2]
 
 
 def test_an_average_is_never_the_newest_file_and_rsync_sees_each_change(run, tmp_path):
@@ -220,6 +221,6 @@ def test_slimming_leaves_the_times_by_which_trainers_rotate_and_resume(run):
     assert (run / "checkpoint-2").stat().st_ctime_ns >= (run / "checkpoint-1").stat().st_ctime_ns
     assert [each.slimmed for each in ckptd.plan(run).runs[0].checkpoints] == [True, False]
     assert "slimmed" in support.ckptd("best", run, "--by", "val_loss").stderr
-    list(trashes.restore(run))
+    list(entries.restore(run))
     assert (run / "checkpoint-1").stat().st_mtime_ns == before
     assert not ckptd.plan(run).runs[0].checkpoints[0].slimmed

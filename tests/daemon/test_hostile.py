@@ -9,8 +9,9 @@ import subprocess
 
 import pytest
 
-from ckptd.api import pinning, trashes
-from ckptd.daemon.controller import RunController
+from ckptd.api import pin
+from ckptd.api.trash import entries
+from ckptd.daemon.run.controller import RunController
 from ckptd.model.errors import UsageError
 from ckptd.model.jobs import Combine
 from tests.inprocess import reconcile
@@ -111,8 +112,8 @@ def test_an_edited_trash_record_cannot_name_a_path_outside(run, outside, member)
     planted.parent.mkdir(parents=True, exist_ok=True)
     planted.write_text("planted")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"members": [member]}))
-    list(trashes.restore(run))
-    trashes.empty(run)
+    list(entries.restore(run))
+    entries.empty(run)
     assert "planted" not in "".join(path.read_text() for path in home_of(run).glob(".ckptd/pins.json"))
 
 
@@ -146,7 +147,7 @@ def test_odd_names_are_kept_removed_restored_and_logged_as_text(tmp_path):
     assert "\x1b" not in log
     assert all(line[:2] == "20" for line in log.splitlines())
     assert weight_of(home_of(run) / "averaged/last2.pt") == 2.5
-    assert [problem for _, problem in trashes.restore(run / f"{name} step_1.pt")] == [""]
+    assert [problem for _, problem in entries.restore(run / f"{name} step_1.pt")] == [""]
     reconcile(run, max_save=2)
     assert len(list(run.glob("*.pt"))) == 3
 
@@ -154,7 +155,7 @@ def test_odd_names_are_kept_removed_restored_and_logged_as_text(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda run: pinning.pin(run / "ckpt_2.pt"), "pinned"),
+        (lambda run: pin.pin(run / "ckpt_2.pt"), "pinned"),
         (lambda run: save(run / "ckpt_2.pt", 2, fresh=True), "it has changed"),
         (lambda run: (run / "ckpt_3.pt").unlink(), "stays in its place"),
     ],
@@ -207,7 +208,7 @@ def test_remains_that_cannot_be_deleted_yet_are_tried_again_and_never_count(run,
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "rmtree", busy)
         assert reconcile(run, config).said("tried again")
-    assert (steps_in(run), trashes.find(run)) == ([3], [])
+    assert (steps_in(run), entries.find(run)) == ([3], [])
     reconcile(run, config)
     assert os.listdir(home_of(run) / ".ckptd/trash") == []
 
@@ -221,4 +222,4 @@ def test_a_glob_does_not_follow_a_planted_link(tmp_path, run, outside):
 
 def test_only_a_checkpoint_can_be_pinned(outside):
     with pytest.raises(UsageError, match="no checkpoint that ckptd would remove"):
-        pinning.pin(outside / "victim")
+        pin.pin(outside / "victim")

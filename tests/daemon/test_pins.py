@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 import ckptd
-from ckptd.api import pinning, trashes
+from ckptd.api import pin as pinning
+from ckptd.api.trash import entries
 from ckptd.model.errors import CkptdError
 from ckptd.policy import jobs
 from tests import support
@@ -55,7 +56,7 @@ def test_unpinning_deletes_a_spare_copy_and_trashes_the_only_one(run):
     (run / "ckpt_1.pt").unlink()
     pinning.unpin(run)
     assert not any(map(os.path.exists, copies))
-    assert [each.path for each, _ in trashes.restore(run)] == [run / "ckpt_1.pt"]
+    assert [each.path for each, _ in entries.restore(run)] == [run / "ckpt_1.pt"]
     assert weight_of(run / "ckpt_1.pt") == 1
 
 

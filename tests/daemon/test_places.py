@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import ckptd
-from ckptd.api import pinning
+from ckptd.api import pin
 from ckptd.system import files
 from tests import support
 from tests.inprocess import reconcile
@@ -49,7 +49,7 @@ def test_one_that_is_pushed_to_the_hub_gets_none(small_disk):
 
 def test_any_other_mount_point_is_mirrored_and_only_removal_waits(small_disk, tmp_path):
     run = make_run(small_disk("2m"), [1, 2, 3, 4])
-    pinning.pin(run / "ckpt_1.pt")
+    pin.pin(run / "ckpt_1.pt")
     passes = reconcile(run, max_save=2, mirror=tmp_path / "m", may_fail=True)
     assert passes.failed and passes.said("--home inside")
     assert (len(names_in(run)), steps_in(tmp_path / "m/disk")) == (4, [1, 2, 3, 4])
@@ -101,9 +101,9 @@ def test_the_home_of_a_numbered_run_is_hidden_unless_it_has_one_already(tmp_path
 @pytest.mark.parametrize("to", ["exp/renamed", "elsewhere/run"])
 def test_a_pin_holds_when_its_run_moves_before_a_daemon_has_seen_it(tmp_path, to):
     run = transformers_run(tmp_path / "exp/run")
-    pinning.pin(run / "checkpoint-1")
-    pinning.pin(run / "checkpoint-2")
-    pinning.unpin(run / "checkpoint-2")
+    pin.pin(run / "checkpoint-1")
+    pin.pin(run / "checkpoint-2")
+    pin.unpin(run / "checkpoint-2")
     os.renames(run, moved := tmp_path / to)
     reconcile(moved.parent, max_save=1)
     assert names_in(moved) == ["checkpoint-1", "checkpoint-3"]

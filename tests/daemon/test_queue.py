@@ -1,8 +1,8 @@
 from pathlib import Path
 
-from ckptd.daemon.lanes import LANES
-from ckptd.daemon.queue import Queue
-from ckptd.daemon.retries import failure_of
+from ckptd.daemon.queue.jobs import Queue
+from ckptd.daemon.queue.lanes import LANES
+from ckptd.daemon.run.retries import failure_of
 from ckptd.model.jobs import Evaluate, Evaluator, Order, Outcome, Slim, Verify
 from tests.policy.histories import checkpoint
 

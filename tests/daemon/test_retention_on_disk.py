@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import ckptd
-from ckptd.api import pinning, trashes
+from ckptd.api import pin
+from ckptd.api.trash import entries
 from tests.inprocess import reconcile
 from tests.support import SETTLED, backdate, home_of, make_run, manifest_of, save, steps_in, weight_of
 
@@ -142,13 +143,13 @@ def test_the_best_outlives_a_truncated_log(run):
 @pytest.mark.parametrize("copy", [shutil.copy2, shutil.copy, "move"])
 def test_a_run_takes_its_scores_pins_and_trash_along(run, tmp_path, copy):
     reconcile(make_run(run, [1, 2, 3, 4, 5], [0.9, 0.1, 0.4, 0.3, 0.6]), max_save=4, best_by="val_loss")
-    pinning.pin(run / "ckpt_3.pt")
+    pin.pin(run / "ckpt_3.pt")
     (run / "log.csv").unlink()
     other = tmp_path / "other"
     run.rename(other) if copy == "move" else shutil.copytree(run, other, symlinks=True, copy_function=copy)
     reconcile(other, **BEST)
     assert steps_in(other) == [2, 3, 5]
-    assert [problem for _, problem in trashes.restore(other / "ckpt_1.pt")] == [""]
+    assert [problem for _, problem in entries.restore(other / "ckpt_1.pt")] == [""]
 
 
 def test_a_restored_checkpoint_is_pinned_keeps_its_score_and_is_no_rewind(run):
@@ -157,12 +158,12 @@ def test_a_restored_checkpoint_is_pinned_keeps_its_score_and_is_no_rewind(run):
     (run / "log.csv").write_text("step,val_loss\n1,0.7\n2,0.1\n3,0.5\n")
     reconcile(run, **BEST)
     (run / "log.csv").unlink()
-    list(trashes.restore(run / "ckpt_1.pt"))
+    list(entries.restore(run / "ckpt_1.pt"))
     reconcile(run, **BEST)
     report = ckptd.plan(run).runs[0]
     assert (report.checkpoints[0].reasons, report.checkpoints[0].metrics) == (["pinned"], {"val_loss": 0.7})
     assert report.warnings == []
-    pinning.unpin(run / "ckpt_1.pt")
+    pin.unpin(run / "ckpt_1.pt")
     reconcile(run, **BEST)
     assert steps_in(run) == [2, 3]
 
@@ -170,9 +171,9 @@ def test_a_restored_checkpoint_is_pinned_keeps_its_score_and_is_no_rewind(run):
 def test_a_restore_never_overwrites(run):
     reconcile(make_run(run, [1, 2]), max_save=1)
     save(run / "ckpt_1.pt", 100)
-    [(_, problem)] = trashes.restore(run)
+    [(_, problem)] = entries.restore(run)
     assert "in use again" in problem
-    assert (weight_of(run / "ckpt_1.pt"), len(trashes.find(run))) == (100, 1)
+    assert (weight_of(run / "ckpt_1.pt"), len(entries.find(run))) == (100, 1)
 
 
 def test_a_checkpoint_and_its_companions_go_and_come_back_as_one(run):
@@ -186,7 +187,7 @@ def test_a_checkpoint_and_its_companions_go_and_come_back_as_one(run):
     before = sorted(os.listdir(run))
     reconcile(run, max_save=1)
     assert set(before) - set(os.listdir(run)) == {"model_1.pt", "optim_1.pt"}
-    list(trashes.restore(run / "optim_1.pt"))
+    list(entries.restore(run / "optim_1.pt"))
     assert sorted(os.listdir(run)) == before
 
 
@@ -216,7 +217,7 @@ def test_a_done_run_freezes_its_average_and_releases_the_inputs(run):
 
 def hours_in_trash(run):
     return {
-        each.entry.step: round((each.entry.expires - time.time()) / 3600, 2) for each in trashes.find(run)
+        each.entry.step: round((each.entry.expires - time.time()) / 3600, 2) for each in entries.find(run)
     }
 
 
@@ -264,7 +265,7 @@ def test_held_inputs_and_pins_outlive_the_trainers_rotation(run):
     for step in range(1, 7):
         save(run / f"ckpt_{step}.pt", step, at=SETTLED + step)
         if step == 1:
-            pinning.pin(run / "ckpt_1.pt")
+            pin.pin(run / "ckpt_1.pt")
         (run / f"ckpt_{step - 1}.pt").unlink(missing_ok=True)
         reconcile(run, config)
     assert weight_of(home_of(run) / "averaged/last3.pt") == 5

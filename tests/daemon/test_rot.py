@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import ckptd
-from ckptd.api import pinning
+from ckptd.api import pin
 from tests import support
 from tests.inprocess import reconcile
 from tests.support import backdate, home_of
@@ -121,7 +121,7 @@ def test_repair_puts_the_good_copy_in_place(run, tmp_path, copy):
     config = f'mirror.to = "{tmp_path}/m"' if copy == "mirror" else ""
     reconcile(run, config)
     if copy == "pin":
-        pinning.pin(path_of(run, 1))
+        pin.pin(path_of(run, 1))
     rot(path_of(run, 1))
     support.ckptd("verify", run, status=1)
     checked = json.loads(support.ckptd("verify", run, "--repair", "--json").stdout)["checked"]

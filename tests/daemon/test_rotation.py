@@ -8,7 +8,7 @@ import time
 import pytest
 
 import ckptd
-from ckptd.api import trashes
+from ckptd.api.trash import entries
 from tests.inprocess import reconcile
 from tests.support import backdate, home_of, save, save_directory, steps_in, weight_of
 
@@ -145,7 +145,7 @@ def test_a_placeholder_is_no_checkpoint_gives_way_to_a_restore_and_goes_in_the_e
     assert [each.step for each in ckptd.plan(run).runs[0].checkpoints] == [8]
     assert '"placeholder"' in (home_of(run) / ".ckptd/journal.jsonl").read_text()
 
-    assert [problem for _, problem in trashes.restore(run / "ckpt_4.pt")] == [""]
+    assert [problem for _, problem in entries.restore(run / "ckpt_4.pt")] == [""]
     (run / "done").touch()
     reconcile(run, config)
     assert (steps_in(run), weight_of(run / "ckpt_4.pt")) == ([4, 8], 4)
@@ -214,7 +214,7 @@ def test_a_deleted_runs_holds_go_to_the_trash(run):
     shutil.rmtree(run)
     reconcile(run.parent, max_save=2, average="none")
     assert held(run) == []
-    assert sorted(each.entry.name for each in trashes.find(run)) == ["checkpoint-1", "checkpoint-2"]
+    assert sorted(each.entry.name for each in entries.find(run)) == ["checkpoint-1", "checkpoint-2"]
 
 
 def test_where_no_links_can_be_made_there_is_a_warning(run, monkeypatch):
@@ -237,7 +237,7 @@ def test_after_each_action_the_newest_save_is_still_the_newest(run):
     for loss in (0.5, 0.1, 0.9, 0.8, 0.7, 0.2, 0.6, 0.65):
         loop.train(loss)
         assert is_newest_in_every_way(run, f"ckpt_{loop.step}.pt")
-    assert list(trashes.restore(run))
+    assert list(entries.restore(run))
     assert is_newest_in_every_way(run, "ckpt_8.pt")
 
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import ckptd
-from ckptd.api import pinning, trashes
+from ckptd.api import pin
+from ckptd.api.trash import entries
 from ckptd.model.jobs import Verify
 from ckptd.policy import held_back
 from tests import support
@@ -118,7 +119,7 @@ def test_a_trash_entry_whose_record_cannot_be_read_is_listed_kept_and_restored(r
     assert reconcile(run, 'keep = { max_save = 1, budget = "1B" }').said(str(record.parent / "files"))
     [listed] = json.loads(support.ckptd("trash", "list", run, "--json").stdout)["removals"]
     assert (listed["path"], "its record" in listed["warning"]) == (str(run / "checkpoint-1"), True)
-    list(trashes.restore(run))
+    list(entries.restore(run))
     reconcile(run, max_save=1)
     assert set(run.rglob("*")) == before
 
@@ -127,7 +128,7 @@ def test_a_damaged_journal_is_reported_and_a_line_that_a_crash_cut_short_is_not(
     reconcile(make_run(run, [1, 2]), max_save=1)
     journal = beside(run) / ".ckptd/journal.jsonl"
     journal.write_bytes(journal.read_bytes() + journal.read_bytes()[:60])
-    pinning.pin(run / "ckpt_2.pt")
+    pin.pin(run / "ckpt_2.pt")
     assert ckptd.plan(run).runs[0].warnings == []
     journal.write_bytes(bytes(50) + journal.read_bytes()[50:])
     assert "1 of the lines" in ckptd.plan(run).runs[0].warnings[0]
@@ -136,7 +137,7 @@ def test_a_damaged_journal_is_reported_and_a_line_that_a_crash_cut_short_is_not(
 
 @pytest.mark.parametrize(("old", "new"), [('"version": 1', '"version": 9'), ('"time"', "time")])
 def test_a_journal_that_may_hide_a_pin_stops_removal(run, old, new):
-    pinning.pin(make_run(run, [1, 2]) / "ckpt_1.pt")
+    pin.pin(make_run(run, [1, 2]) / "ckpt_1.pt")
     (beside(run) / ".ckptd/pins.json").unlink()
     journal = beside(run) / ".ckptd/journal.jsonl"
     journal.write_text(journal.read_text().replace(old, new))

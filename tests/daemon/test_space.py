@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ckptd
-from ckptd.api import trashes
+from ckptd.api.trash import entries
 from ckptd.jobs import protocol
 from ckptd.model.jobs import Combine
 from tests.inprocess import configured, reconcile
@@ -43,7 +43,7 @@ def fill(disk, leave=0):
 
 
 def in_trash(run):
-    return [each.entry.step for each in trashes.find(run)]
+    return [each.entry.step for each in entries.find(run)]
 
 
 def on(disk, text=""):
@@ -186,7 +186,7 @@ def test_older_checkpoints_are_slimmed_keep_their_scores_and_can_be_restored(run
     (run / "log.csv").unlink()
     assert not any(isinstance(job, Combine) for job in reconcile(run, config).jobs)
     assert ckptd.best(run).name == "ckpt_1.pt"
-    list(trashes.restore(run / "ckpt_1.pt"))
+    list(entries.restore(run / "ckpt_1.pt"))
     reconcile(run, config)
     assert ((run / "ckpt_1.pt").read_bytes(), ckptd.best(run).name) == (original, "ckpt_1.pt")
 
@@ -200,7 +200,7 @@ def test_a_directory_checkpoint_loses_only_its_optimizers_files(run):
     reconcile(run, "keep.optimizer_last = 1")
     assert before - set(run.glob("checkpoint-*/*")) == {run / "checkpoint-1/optimizer.pt"}
     assert ckptd.plan(run).runs[0].warnings == []
-    list(trashes.restore(run))
+    list(entries.restore(run))
     assert set(run.glob("checkpoint-*/*")) == before
 
 

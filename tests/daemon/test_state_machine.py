@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import ckptd
-from ckptd.api import pinning, trashes
-from ckptd.api.copies import list_copies
+from ckptd.api import pin
+from ckptd.api.fetch.listing import list_copies
+from ckptd.api.trash import entries
 from tests.inprocess import reconcile
 from tests.support import backdate, examples, home_of, manifest_of, memory, save, weight_of
 
@@ -108,14 +109,14 @@ class Training(RuleBasedStateMachine):
     @rule(data=st.data())
     def pin_or_unpin(self, data):
         entry = data.draw(st.sampled_from(self.present()))
-        (pinning.unpin if entry.pinned else pinning.pin)(entry.path)
+        (pin.unpin if entry.pinned else pin.pin)(entry.path)
         entry.pinned = not entry.pinned
 
     @precondition(lambda self: any(each.gone for each in self.saves))
     @rule(data=st.data())
     def restore(self, data):
         entry = data.draw(st.sampled_from([each for each in self.saves if each.gone]))
-        assert [problem for _, problem in trashes.restore(entry.path)] == [""]
+        assert [problem for _, problem in entries.restore(entry.path)] == [""]
         entry.gone, entry.pinned = False, True
 
     def promised(self):
@@ -136,7 +137,7 @@ class Training(RuleBasedStateMachine):
         reconcile(self.run, **self.policy)
         for each in promised:
             assert each.path.exists(), each
-        trashed = {each.path for each in trashes.find(self.run)}
+        trashed = {each.path for each in entries.find(self.run)}
         for each in self.saves:
             each.gone = not each.path.exists()
             assert each.gone == (each.path in trashed), each
@@ -214,7 +215,7 @@ class MirroredTraining(RuleBasedStateMachine):
     @rule()
     def pin_the_newest(self):
         self.saves[-1].pinned = True
-        pinning.pin(self.run / self.saves[-1].path.name)
+        pin.pin(self.run / self.saves[-1].path.name)
 
     @precondition(lambda self: not self.is_down)
     @rule()

@@ -6,7 +6,7 @@ import stat
 import pytest
 
 import ckptd
-from ckptd.api import pinning
+from ckptd.api import pin
 from tests import support
 from tests.inprocess import reconcile
 from tests.support import SETTLED, beside, make_run, save, save_directory, weight_of
@@ -66,7 +66,7 @@ def test_a_trainer_that_rotates_does_not_make_averages_pile_up(run):
 
 def a_pinned_average(run):
     reconcile(run)
-    return pinning.pin(run / "averaged/last5.pt")[2]
+    return pin.pin(run / "averaged/last5.pt")[2]
 
 
 def only_a_record(run):
@@ -154,7 +154,7 @@ def test_the_trash_and_the_copy_of_a_pin_show_nothing_of_a_private_checkpoint(tm
         for each in save_directory(run, step).iterdir():
             each.chmod(0o644)
         os.chmod(run / f"checkpoint-{step}", 0o700)
-    pinning.pin(run / "checkpoint-2")
+    pin.pin(run / "checkpoint-2")
     assert "model.safetensors" not in {each.name for each in readable_by_others(beside(run))}
     reconcile(run, max_save=1)
     assert [each.name for each in readable_by_others(beside(run))] == [".gitignore"]

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from ckptd.discovery import find_runs, run_of
-from ckptd.discovery.finder import MAX_DEPTH
+from ckptd.discovery.layout import MAX_DEPTH
 from tests.discovery.runs import (
     DAY,
     cut,

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import ckptd
-from ckptd.api.pinning import pin
+from ckptd.api.pin import pin
 from tests.discovery.runs import cut, optimizer, runs_below, save, scan, scores, states, steps, weights, write
 
 

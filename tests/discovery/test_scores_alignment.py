@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ckptd.model.layout import CAPTURED
-from tests.metrics.support import Trial, csv_text, write_events
+from tests.logs.support import Trial, csv_text, write_events
 
 
 @pytest.fixture

@@ -11,12 +11,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from ckptd.metrics import tail
+from ckptd.logs import tail
 from ckptd.model.errors import UsageError
 from ckptd.model.metric import Metric
 from ckptd.model.scores import packed
 from tests.discovery.runs import DAY, save, scan, weights, write
-from tests.metrics.support import Follower, Trial, csv_text, write_events
+from tests.logs.support import Follower, Trial, csv_text, write_events
 
 VAL = {1: 0.9, 2: 0.4, 3: 0.7, 4: 0.6}
 TRAIN = {1: 2.5, 2: 2.25, 3: 1.75, 4: 1.5}

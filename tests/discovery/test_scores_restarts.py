@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.metrics.support import HOUR, Trial, csv_text, write_events
+from tests.logs.support import HOUR, Trial, csv_text, write_events
 
 OLD = {1: 0.9, 2: 0.1, 3: 0.7, 4: 0.6, 5: 0.5}
 with_and_without_state = pytest.mark.parametrize("keep_state", [True, False])

@@ -6,9 +6,9 @@ import tracemalloc
 
 import pytest
 
-from ckptd.discovery.scores.clues import Logs
-from ckptd.discovery.scores.own import parse_scores_in_name
-from tests.metrics.support import Trial, bytes_read, csv_text, write_events
+from ckptd.scores.clues import Logs
+from ckptd.scores.own import parse_scores_in_name
+from tests.logs.support import Trial, bytes_read, csv_text, write_events
 
 LOGGED = {1: 0.5, 2: 0.25}
 

@@ -14,7 +14,7 @@ from contextlib import closing
 import pytest
 
 from tests.discovery.runs import DAY, age, save, scan, scores, write
-from tests.metrics.support import HOUR, Follower, Trial, write_events
+from tests.logs.support import HOUR, Follower, Trial, write_events
 
 VAL = {1: 0.9, 2: 0.4, 3: 0.7, 4: 0.6}
 OTHER = {1: 0.1, 2: 0.2, 3: 0.3, 4: 0.5}

@@ -9,7 +9,7 @@ from math import nan
 import pytest
 
 import ckptd
-from ckptd.api.evaluation import evaluate
+from ckptd.api.evaluate.all_runs import evaluate
 from tests.evaluation.scoring import table_of
 from tests.inprocess import configured, reconcile
 from tests.support import CKPTD, SETTLED, beside, home_of, make_run, save, save_directory, steps_in, wait_for

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import ckptd
-from ckptd.api.evaluation import evaluate
+from ckptd.api.evaluate.all_runs import evaluate
 from ckptd.api.runs import one_run
-from ckptd.cli import plot
 from ckptd.cli.live.past import Past
 from ckptd.cli.live.rows import Row, run_lines
+from ckptd.cli.views import plot
 from tests.evaluation.scoring import table_of, tensorboard_on
 from tests.inprocess import reconcile
 from tests.support import SETTLED, home_of, make_run, manifest_of, save

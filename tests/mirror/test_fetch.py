@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import ckptd
-from ckptd.api import pinning, trashes
+from ckptd.api import pin
 from ckptd.api.history import history
+from ckptd.api.trash import entries
 from ckptd.model.errors import CkptdWarning
 from ckptd.remote.catalogue import verify
 from ckptd.remote.directory import DirectoryStore
@@ -81,7 +82,7 @@ def test_an_old_step_that_is_fetched_into_a_watched_run_is_no_rewind_and_stays(r
 
 def test_a_resumed_run_prunes_by_all_that_it_ever_saved_and_keeps_the_pins(run, disk, new):
     config = mirrored(disk, BEST_TWO)
-    pinning.pin(train(run, {1: 0.9, 2: 0.1, 3: 0.3, 4: 0.5}) / "ckpt_1.pt")
+    pin.pin(train(run, {1: 0.9, 2: 0.1, 3: 0.3, 4: 0.5}) / "ckpt_1.pt")
     reconcile(run, config)
     shutil.rmtree(run)
     ckptd.fetch(f"{disk}/run", new)
@@ -258,12 +259,12 @@ def test_restore_falls_back_to_a_copy_once_the_trash_is_empty(run, to, source):
     )
     before = as_saved(train(run, {1: 0.3, 2: 0.2, 3: 0.1}))
     reconcile(run, config)
-    assert (steps_in(run), trashes.find(run)) == ([3], [])
-    assert [(each.path, problem) for each, problem in trashes.restore(run / "ckpt_1.pt")] == [
+    assert (steps_in(run), entries.find(run)) == ([3], [])
+    assert [(each.path, problem) for each, problem in entries.restore(run / "ckpt_1.pt")] == [
         (run / "ckpt_1.pt", "")
     ]
     assert [each.state for each in history(run).removals if each.step == 1] == ["restored"]
-    assert [problem for _, problem in trashes.restore(run)] == [""]
+    assert [problem for _, problem in entries.restore(run)] == [""]
     assert not reconcile(run, config).plans[run].warnings
     assert as_saved(run) == before
 
@@ -272,5 +273,5 @@ def test_restore_reads_an_archive_that_has_no_manifests(run, disk):
     original = (train(run, {1: 0.1, 2: 0.1}, at=time.time() - 100) / "ckpt_1.pt").read_bytes()
     reconcile(run, f'average = []\nkeep = {{ max_save = 1, trash_for = "0s", archive_to = "{disk}" }}')
     shutil.rmtree(f"{disk}/run/{RECORDS}")
-    assert [problem for _, problem in trashes.restore(run / "ckpt_1.pt")] == [""]
+    assert [problem for _, problem in entries.restore(run / "ckpt_1.pt")] == [""]
     assert (run / "ckpt_1.pt").read_bytes() == original

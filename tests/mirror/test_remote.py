@@ -11,7 +11,7 @@ from ckptd.remote.prefix import Prefix
 from ckptd.remote.protocol import PART_BYTES, StoreError
 from ckptd.remote.sources import ChangedError, source_of
 from ckptd.remote.stores import open_store
-from ckptd.store.directory import Directory
+from ckptd.store.files.directory import Directory
 
 
 def put(prefix, run, name):

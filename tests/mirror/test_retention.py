@@ -8,7 +8,7 @@ import time
 import pytest
 
 import ckptd
-from ckptd.api import pinning
+from ckptd.api import pin
 from ckptd.api.runs import survey_all
 from ckptd.cli.live.past import Past
 from ckptd.cli.live.rows import Row, run_lines
@@ -96,12 +96,12 @@ def test_a_late_score_reaches_the_manifest_before_its_checkpoint_goes(run, disk)
 
 def test_a_pin_stays_until_it_is_dropped(run, disk):
     config = mirrored(disk, "max_save = 1")
-    pinning.pin(train(run, {1: 0.1, 2: 0.1}) / "ckpt_1.pt")
+    pin.pin(train(run, {1: 0.1, 2: 0.1}) / "ckpt_1.pt")
     reconcile(run, config)
     (run / "ckpt_1.pt").unlink()
     reconcile(train(run, {3: 0.1}), config)
     assert steps(disk) == [1, 3]
-    pinning.unpin(run / "ckpt_1.pt")
+    pin.unpin(run / "ckpt_1.pt")
     reconcile(run, config)
     assert steps(disk) == [3]
 

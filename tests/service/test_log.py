@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptd.daemon.observer import RootObserver
+from ckptd.daemon.watch.observer import RootObserver
 from tests.support import ckptd, make_run, once, wait_for
 
 

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from ckptd.store import claim
-from ckptd.store.directory import Directory
+from ckptd.store.files import claim
+from ckptd.store.files.directory import Directory
 from tests.service.configs import LIGHT, watch_table, write_config
 from tests.support import ckptd, make_run, once, plan, save, steps_in
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from ckptd.config.daemon import Workers
-from ckptd.daemon.executors import slurm
+from ckptd.daemon.queue.executors import slurm
 from ckptd.model.jobs import Order, Verify
 from tests.service.configs import REPOSITORY, watch_table, write_config
 from tests.support import (

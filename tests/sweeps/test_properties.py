@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ckptd.model.metric import Metric
 from ckptd.model.run import File
 from ckptd.model.sweep import BestModels, Model, Standing
-from ckptd.policy.sweep import Training, verdicts
+from ckptd.policy.sweep.verdicts import Training, verdicts
 from tests.support import examples
 
 LOSS = Metric("loss", maximize=False)

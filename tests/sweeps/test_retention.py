@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import ckptd
-from ckptd.api import trashes
 from ckptd.api.history import history
+from ckptd.api.trash import entries
 from ckptd.config.setup import Setup
-from ckptd.store import locks
-from ckptd.store.run_directory import RunDirectory
+from ckptd.store.files import locks
+from ckptd.store.files.run_directory import RunDirectory
 from tests.inprocess import configured, reconcile
 from tests.support import SETTLED, backdate, home_of, make_run, once, save, steps_in
 from tests.sweeps.runs import DAY, MARKER, age, ended, evaluating, left, sweep, transformers_run, version
@@ -66,7 +66,7 @@ def test_runs_outside_the_best_give_up_all_their_models_and_stay_in_top(exp):
     again = reconcile(exp, config)
     assert (again.jobs, again.seen("remove")) == ([], [])
 
-    trashes.empty(exp)
+    entries.empty(exp)
     assert [(row.run, row.step, row.score, row.params) for row in ckptd.top(exp)] == before
     assert [row.path and row.path.name for row in ckptd.top(exp)] == [*["ckpt_2.pt"] * 3, None]
 
@@ -386,7 +386,7 @@ def test_transformers_has_ended_at_max_steps_or_when_it_stopped_early_but_not_wh
         "best.ckptd",
         "requeued.ckptd",
     ]
-    trashes.empty(exp)
+    entries.empty(exp)
     assert [(row.score, row.params["dropout"]) for row in ckptd.top(exp)] == [
         (each, each) for each in (0.25, 0.5, 0.625, 0.75)
     ]

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 from ckptd.cli.live.rows import Progress, Row, roomy_height, run_lines
-from ckptd.cli.screen import text
-from ckptd.cli.words import command, telling
+from ckptd.cli.views.screen import text
+from ckptd.cli.views.words import command, telling
 from ckptd.config.policy import Policy
 from ckptd.config.roots import Root
 from ckptd.daemon.logs import sentence

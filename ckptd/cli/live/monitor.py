@@ -14,7 +14,7 @@ from ckptd.cli.live.past import Pasts
 from ckptd.cli.live.rows import Row
 from ckptd.cli.live.terminal import Terminal, in_foreground
 from ckptd.cli.output import note
-from ckptd.cli.words import command, run_name
+from ckptd.cli.views.words import command, run_name
 from ckptd.daemon.events import Level
 from ckptd.daemon.supervisor import Supervisor
 from ckptd.model.errors import explained

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ckptd.api.history import Removal, removals_in
 from ckptd.model.errors import CkptdError
 from ckptd.model.run import Run
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.homes import existing_home
-from ckptd.store.run_directory import RunDirectory
 
 
 class Past(NamedTuple):

@@ -11,13 +11,13 @@ from rich.text import Text
 from ckptd.api.gone import best_gone
 from ckptd.api.scoring import best_of, newest_of, published_scores, shown_metric, verdict_on
 from ckptd.cli.live.past import Past
-from ckptd.cli.screen import STATE_STYLES, text
-from ckptd.cli.words import span, tail
+from ckptd.cli.views.screen import STATE_STYLES, text
+from ckptd.cli.views.words import span, tail
 from ckptd.model.metric import Metric
 from ckptd.model.mirror import MirrorPlan
 from ckptd.model.plan import AveragePlan, AverageState
 from ckptd.model.text import printable, score_text, size_text, steps_text
-from ckptd.policy.curves import Verdict
+from ckptd.policy.evaluations.curves import Verdict
 from ckptd.survey.survey import Survey
 
 # How far each running average has come, by its output.

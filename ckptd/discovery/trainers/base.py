@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptd.discovery.disk import GONE, find_file, read_record
 from ckptd.discovery.names import without_numbers
-from ckptd.discovery.scores.clues import Clues, Logs
 from ckptd.formats import Inspection
 from ckptd.formats.inert import mapping_of
 from ckptd.model.errors import DamagedError
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, File, Series, State
+from ckptd.scores.clues import Clues, Logs
+from ckptd.system.disk import GONE, find_file, read_record
 
 T = TypeVar("T")
 # A checkpoint's name, and why it must stay.

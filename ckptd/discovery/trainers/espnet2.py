@@ -12,8 +12,6 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ckptd.discovery.disk import read_record
-from ckptd.discovery.scores.clues import Clues
 from ckptd.discovery.trainers.base import (
     MAX_POINTER_BYTES,
     InspectedSave,
@@ -31,6 +29,8 @@ from ckptd.formats.pytorch.index import TensorIndex
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, State
+from ckptd.scores.clues import Clues
+from ckptd.system.disk import read_record
 
 _SETTINGS = re.compile(rb"^(?:keep_nbest_models|best_model_criterion):.*\n?(?:[- ].*\n?)*", re.MULTILINE)
 _MAX_SETTINGS_BYTES = 16 << 10

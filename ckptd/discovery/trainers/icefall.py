@@ -1,7 +1,7 @@
 """icefall: `epoch-3.pt` and `checkpoint-8000.pt`, two series in one directory."""
 
-from ckptd.discovery.scores.clues import Logs
 from ckptd.discovery.trainers.base import InspectedSave, Notes, RunView, Trainer
+from ckptd.scores.clues import Logs
 
 
 class Icefall(Trainer):

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from ckptd.discovery.scores.clues import Clues
 from ckptd.discovery.trainers.base import InspectedSave, RunView, Trainer
 from ckptd.model.run import State
+from ckptd.scores.clues import Clues
 
 
 class Keras(Trainer):

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ckptd.discovery.disk import read_record
 from ckptd.discovery.trainers.base import InspectedSave, Need, Notes, RunView, Trainer, entries_at
 from ckptd.formats import read_tree
 from ckptd.model.errors import CkptdError, DamagedError
+from ckptd.system.disk import read_record
 
 _STATE = "trainer_state.json"
 _UNFINISHED = f"it has no {_STATE}, which is written last"

@@ -1,0 +1,35 @@
+"""What `ckptd average` and `ckptd compat` share: a hidden directory to work in, beside their output."""
+
+import glob
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ckptd.model.errors import CkptdError, explained
+from ckptd.model.layout import STATE
+from ckptd.store.averages.outputs import Occupant, occupant
+from ckptd.store.files.access import tree
+from ckptd.store.files.directory import Directory
+
+
+@contextmanager
+def scratch_beside(out: Path) -> Iterator[Path]:
+    """Whatever is still in it afterwards is deleted."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f"{STATE}-") as scratch:
+            yield Path(scratch)
+    except OSError as error:
+        raise CkptdError(f"{out} was not written: {explained(error)}") from error
+
+
+def occupant_at(out: Path) -> Occupant:
+    with suppress(FileNotFoundError), Directory.open(out.parent) as place:
+        return occupant(place, out.name)
+    return Occupant.NOTHING
+
+
+def files_of(source: Path) -> list[Path]:
+    """All that makes up an input. A TensorFlow checkpoint goes by the prefix of its files."""
+    return list(tree(source) if source.exists() else source.parent.glob(f"{glob.escape(source.name)}.*"))

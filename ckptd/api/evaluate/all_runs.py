@@ -1,0 +1,84 @@
+"""`ckptd eval`: score the checkpoints of runs, and their averages as they would have been."""
+
+from collections.abc import Callable, Sequence
+
+from ckptd.api.evaluate.one_run import Evaluated, Progress, RunEvaluation
+from ckptd.api.runs import Found, PathLike, survey_all
+from ckptd.config.average import Average
+from ckptd.config.policy import Policy
+from ckptd.config.setup import Setup, policy_flags
+from ckptd.config.validate import validate
+from ckptd.model.errors import CkptdError, UsageError
+from ckptd.model.jobs import Evaluator
+from ckptd.model.metric import Metric
+from ckptd.model.text import listed
+from ckptd.policy.averages.planning import evaluator_of
+from ckptd.policy.evaluations.commands import Commands
+
+_EXAMPLE = "as in: ckptd eval RUN -- python eval.py {checkpoint}"
+
+
+def evaluate(
+    paths: Sequence[PathLike],
+    command: Sequence[str],
+    *,
+    by: str | None = None,
+    average: Sequence[str] = (),
+    series: str | None = None,
+    config: PathLike | None = None,
+    again: bool = False,
+    report: Callable[[Progress], None] = lambda progress: None,
+) -> Evaluated:
+    """With no `command`, the config's `evaluate` is run. `again` disregards stored results."""
+    if command and not any("{checkpoint}" in each for each in command):
+        raise UsageError(f"the command must name the model to score as {{checkpoint}}, {_EXAMPLE}")
+    setup = Setup(paths, config)
+    if not command and not any(watch.evaluate for watch in setup.config.watch):
+        raise UsageError(f"give the command that scores a model after --, {_EXAMPLE}")
+    asked = validate(Policy, policy_flags(average=average), None).average or ()
+    ranks_by = next((each.by or by for each in asked if each.ranked), None)
+    surveyed = survey_all(setup, by=ranks_by, for_removal=False)
+    result = Evaluated(rows=[], runs=[], failures=[], warnings=list(surveyed.warnings))
+    runs = [
+        RunEvaluation(
+            found, _evaluator(found, command, by), _averages(found, asked, by), series, by, again, result
+        )
+        for found in surveyed.runs
+        if found.survey.plan.decisions
+    ]
+    if not runs:
+        hints = (hint for found in surveyed.runs for hint in found.survey.run.hints)
+        raise CkptdError(
+            "\n".join([f"no checkpoints were found in {listed(paths)}", *result.warnings, *hints])
+        )
+    total, done = sum(each.size for each in runs), 0
+    for each in runs:
+        for progress in each.perform():
+            done += progress.has_ended
+            report(progress._replace(done=done, total=total))
+        if each.gave_up:
+            break
+    if surveyed.failed:
+        result.failures.append("not every run could be read")
+    return result
+
+
+def _evaluator(found: Found, command: Sequence[str], by: str | None) -> Evaluator:
+    survey = found.survey
+    directory, timeout = None, 0.0
+    if not command:
+        # A policy that a daemon recorded in the run is only shown, since others may have written it.
+        if found.recorded or (configured := evaluator_of(survey.policy)) is None:
+            raise UsageError(f"the config sets no evaluate for {survey.run.path}: give a command after --")
+        command, directory, timeout = configured.command, configured.directory, configured.timeout
+    known = Commands(survey.run, survey.context, survey.policy).bare_metric(tuple(command))
+    return Evaluator(tuple(command), directory, timeout, Metric.parse(by).name if by else known)
+
+
+def _averages(found: Found, asked: Sequence[Average], by: str | None) -> list[Average]:
+    by = by or next(map(str, found.survey.policy.wanted_metrics), None)
+    averages = [each.model_copy(update={"by": each.by or by}) if each.ranked else each for each in asked]
+    for each in averages:
+        if each.ranked and each.by is None:
+            raise UsageError(f"--average best:{each.best} needs a metric: add --by METRIC")
+    return list({each.title: each for each in averages}.values())

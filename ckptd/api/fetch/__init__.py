@@ -1,0 +1,1 @@
+"""`ckptd fetch`."""

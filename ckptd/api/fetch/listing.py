@@ -1,0 +1,81 @@
+"""`ckptd fetch --list`: the copies at or below a location. These fields are public."""
+
+from msgspec import Struct
+
+from ckptd.model.copies import below
+from ckptd.model.scores import unpacked
+from ckptd.policy.mirror import choice
+from ckptd.remote.catalogue import catalogue_of, runs_below
+from ckptd.remote.stores import open_store
+
+
+class ListedCopy(Struct, frozen=True, kw_only=True):
+    name: str
+    url: str
+    step: int
+    time: float
+    size: int
+    metrics: dict[str, float]
+    series: str
+    resumable: bool
+    pinned: bool
+    # A rewind has left it behind.
+    superseded: bool
+    # What `ckptd verify` has found wrong with it.
+    damage: str | None
+
+
+class ListedRun(Struct, frozen=True, kw_only=True):
+    # The prefix, which several runs may share, and the name that `--run` takes.
+    url: str
+    id: str
+    # The host and the directory of its latest copy.
+    origin: str
+    # The step that `ckptd fetch` brings by default.
+    resume_step: int | None
+    checkpoints: list[ListedCopy]
+    averages: list[ListedCopy]
+
+
+class Listing(Struct, frozen=True):
+    runs: list[ListedRun]
+    warnings: list[str]
+
+
+def list_copies(location: str) -> Listing:
+    listing = Listing([], [])
+    for url in runs_below(open_store(location)):
+        catalogue = catalogue_of(open_store(url))
+        listing.warnings.extend(catalogue.problems)
+        for lineage in choice.runs_of([each.copy for each in catalogue.manifests]):
+            own = [each for each in catalogue.manifests if lineage.has(each.copy)]
+            rows: dict[str, list[ListedCopy]] = {"checkpoint": [], "average": [], "files": []}
+            for each in sorted(own, key=lambda each: (each.copy.step, each.copy.time)):
+                copy = each.copy
+                rows[copy.kind].append(
+                    ListedCopy(
+                        name=copy.name,
+                        url=below(url, copy.path),
+                        step=copy.step,
+                        time=copy.time,
+                        size=copy.size,
+                        metrics=unpacked(copy.scores),
+                        series=copy.series,
+                        resumable=copy.resumable,
+                        pinned=bool(copy.pinned_by),
+                        superseded=bool(copy.superseded_at),
+                        damage=each.damage or None,
+                    )
+                )
+            resume = choice.newest_resumable([each.copy for each in own if not each.damage], None)
+            listing.runs.append(
+                ListedRun(
+                    url=url,
+                    id=lineage.run,
+                    origin=max((each.copy for each in own), key=lambda each: each.created).origin,
+                    resume_step=resume.step if resume else None,
+                    checkpoints=rows["checkpoint"],
+                    averages=rows["average"],
+                )
+            )
+    return listing

@@ -1,0 +1,85 @@
+"""Restores a run's logs, configs and pointer files beside the checkpoints that were fetched."""
+
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from ckptd.model.copies import Copy, copied_path
+from ckptd.model.errors import CkptdWarning, DamagedError
+from ckptd.remote import download
+from ckptd.remote.manifest import CopyManifest, Pointer, stays_inside
+from ckptd.remote.protocol import Store
+from ckptd.store.files.directory import Directory
+
+_NUMBER = r"\d+(?:\.\d+)?"
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, CkptdWarning, stacklevel=2)
+
+
+def stage(store: Store, manifest: CopyManifest, staged: Directory, run: Directory) -> list[str]:
+    """Returns the paths that were staged. A checkpoint is of use without them, so damage is only told of."""
+    paths = []
+    for file in manifest.files:
+        # A log that is there has usually grown since, and is not worth a word.
+        if file.path in manifest.pointers or run.status(file.path) is None:
+            try:
+                download.stage(store, manifest, [file], staged, lambda _: None)
+                paths.append(file.path)
+            except DamagedError as error:
+                _warn(f"{error}, so it was left out")
+    return paths
+
+
+def _renamed(text: str, pointer: Pointer, copy: Copy) -> str:
+    """A text that named its series' newest save, made to name `copy`."""
+    old, new = (PurePosixPath(copied_path(name)).name for name in (pointer.targets[0], copy.name))
+    stems = [(old, new), (PurePosixPath(old).stem, PurePosixPath(new).stem)]
+    for before, after in stems:
+        # The trainer may have saved again between the scan and the upload, so any numbers will do.
+        form = _NUMBER.join(map(re.escape, re.split(_NUMBER, before)))
+        if form != _NUMBER and (found := re.search(rf"(?<![\w.]){form}(?!\d)", text)):
+            return text[: found.start()] + after + text[found.end() :]
+    number = _NUMBER if re.fullmatch(r"\W*\d+\W*", text) else rf"(?<![\w.])0*{pointer.step}(?![\w.])"
+    return re.sub(
+        number, lambda found: str(copy.step).zfill(len(found[0]) * found[0].startswith("0")), text, count=1
+    )
+
+
+def _pointing(text: str, pointer: Pointer, fetched: Sequence[Copy], run: Directory) -> str | None:
+    """What a pointer should say now. None if what it named is not here, which would fail the trainer."""
+    if newest := next((each for each in fetched if each.series == pointer.series), None):
+        return _renamed(text, pointer, newest)
+    is_here = all(
+        name and ".." not in name.split("/") and run.status(copied_path(name)) for name in pointer.targets
+    )
+    return text if is_here else None
+
+
+def publish(
+    manifest: CopyManifest, paths: Sequence[str], staged: Directory, run: Directory, fetched: Sequence[Copy]
+) -> None:
+    """Called once the checkpoints are in place, so that a pointer never leads to nothing."""
+    origin = manifest.copy.origin.partition(":")[2]
+    for path in paths:
+        if pointer := manifest.pointers.get(path):
+            saved = (staged.path / path).read_bytes()
+            if (text := _pointing(os.fsdecode(saved), pointer, fetched, run)) is None:
+                continue
+            data = os.fsencode(text.replace(f"{origin}/", f"{run.path}/") if origin else text)
+            if data != saved:
+                staged.write(path, data)
+            if run.status(path) and not (
+                (run.path / path).is_file() and (run.path / path).read_bytes() == data
+            ):
+                _warn(f"{run.path / path} names another checkpoint, and was left as it is")
+        download.move_in(staged, run, path)
+    for path, target in manifest.links.items():
+        text = _pointing(target, manifest.pointers.get(path, Pointer(())), fetched, run)
+        if text and stays_inside(path, text):
+            download.link(run, path, text)
+            if not (run.path / path).is_symlink() or os.readlink(run.path / path) != text:
+                _warn(f"{run.path / path} does not lead to {text}, and was left as it is")

@@ -1,0 +1,227 @@
+"""`ckptd top`: runs ranked by their best model. The fields of `Top` and `TopRow` are public."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from ckptd.api.gone import Gone, best_gone, removals_of
+from ckptd.api.history import Removal
+from ckptd.api.runs import PathLike, as_paths, survey_all
+from ckptd.api.scoring import metric_names
+from ckptd.config.setup import Setup
+from ckptd.discovery.params import differing, params_of
+from ckptd.discovery.runs.versions import trainings
+from ckptd.model.errors import CkptdError, UsageError
+from ckptd.model.metric import Metric
+from ckptd.model.sweep import BestModels, Model, Params
+from ckptd.model.text import listed, short
+from ckptd.policy.best_models import best_models, on_one_scale
+from ckptd.policy.evaluations.commands import Commands
+from ckptd.policy.health import checked_series
+from ckptd.policy.ranking import likely_metric
+from ckptd.policy.sweep.standing import swept_record
+from ckptd.survey.survey import Survey
+
+
+class TopRow(Struct, frozen=True, kw_only=True):
+    run: Path
+    # Its best model. None if nothing has a score, or if all that had one are gone.
+    path: Path | None
+    step: int | None
+    score: float | None
+    # Its values of the hyperparameters that differ between the runs.
+    params: Params
+    kind: Literal["checkpoint", "average"] | None
+    # The best of the models that are gone, if it is better than all that are left.
+    gone: Gone | None
+    # With the trash.
+    used_bytes: int
+    # The runs that count as this one, in order: more than one where Lightning resumed in a new version.
+    parts: list[Path]
+
+
+class Top(Struct, frozen=True, kw_only=True):
+    # As `--by` takes it, with its direction.
+    metric: str
+    rows: list[TopRow]
+    warnings: list[str]
+
+    def __iter__(self) -> Iterator[TopRow]:
+        return iter(self.rows)
+
+    def __getitem__(self, place: int) -> TopRow:
+        return self.rows[place]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+class _Entry(NamedTuple):
+    survey: Survey
+    model: Model | None
+    gone: Gone | None
+
+    @property
+    def score(self) -> float | None:
+        return self.model.score if self.model else self.gone.score if self.gone else None
+
+
+def top(
+    paths: PathLike | Sequence[PathLike] = (),
+    by: str | None = None,
+    *,
+    n: int | None = None,
+    config: PathLike | None = None,
+) -> Top:
+    """The runs below `paths`, the one with the best model first. Nothing is written.
+
+    `by` defaults to what their policy ranks by, or else to a likely metric. `n` limits the rows.
+    """
+    if n is not None and n < 1:
+        raise UsageError(f"n must be a whole number, at least 1, and not {n}")
+    setup = Setup(as_paths(paths), config)
+    surveys, warnings = _surveys(setup, by)
+    removals = {each.run.path: removals_of(each) for each in surveys}
+    names = [
+        metric_names(each.plan.run) or {name for one in removals[each.run.path] for name in one.metrics}
+        for each in surveys
+    ]
+    metric = Metric.parse(by) if by else wanted_by(surveys) or _likely(names)
+    if any(metric not in each.policy.wanted_metrics for each in surveys):
+        # Only a metric that is wanted is looked for in every log.
+        surveys, warnings = _surveys(setup, str(metric))
+    models, notes = best_of_each(surveys, metric, include_averages=True)
+    entries = {
+        each.run.path: _entry(each, model, removals.get(each.run.path, []), metric)
+        for each, model in zip(surveys, models, strict=True)
+    }
+    if all(each.score is None for each in entries.values()):
+        raise CkptdError(f"no run has a score for {metric.name}. {_found(names)}")
+    rows = _rows(entries, metric, warnings)
+    return Top(metric=str(metric), rows=rows[:n], warnings=[*warnings, *notes])
+
+
+def _surveys(setup: Setup, by: str | None) -> tuple[list[Survey], list[str]]:
+    found = survey_all(setup, by=by, for_removal=False)
+    surveys = [each.survey for each in found.runs if each.survey.plan.decisions or each.owner]
+    if not surveys:
+        where = listed(short(root.below) for root in setup.roots())
+        raise CkptdError("\n".join([f"no checkpoints were found in {where}", *found.warnings]))
+    return surveys, found.warnings
+
+
+def wanted_by(surveys: Sequence[Survey]) -> Metric | None:
+    """The metric that most of the runs' policies rank by."""
+    wanted = Counter(metric for each in surveys for metric in each.policy.wanted_metrics[:1])
+    return max(wanted, key=wanted.__getitem__, default=None)
+
+
+def _likely(names: Sequence[set[str]]) -> Metric:
+    likely = Counter(filter(None, map(likely_metric, names)))
+    if not likely:
+        raise UsageError(f"name the metric to rank by with --by. {_found(names)}")
+    return max(likely, key=likely.__getitem__)
+
+
+def _found(names: Sequence[set[str]]) -> str:
+    found = sorted(set().union(*names))
+    return f"Metrics found: {listed(found, 40)}" if found else "No metrics were found"
+
+
+def best_of_each(
+    surveys: Sequence[Survey], metric: Metric, *, include_averages: bool, series: str | None = None
+) -> tuple[list[Model | None], list[str]]:
+    """Each run's best model, and what qualifies a comparison of them."""
+    bests = [_best_models(each, metric, include_averages, series) for each in surveys]
+    models = on_one_scale(bests)
+    # A model's scale is the command that scored it, or None for the trainer.
+    scales = {
+        best.command if model is best.by_evaluate else None
+        for best, model in zip(bests, models, strict=True)
+        if model
+    }
+    left_out = [
+        short(survey.run.path)
+        for survey, best, model in zip(surveys, bests, models, strict=True)
+        if best.needs_evaluate and model is not best.by_evaluate
+    ]
+    notes = [
+        f"the scores for {metric.name} come from {len(scales)} sources, the trainer or a command, "
+        "whose scales may differ: score every run with one command"
+    ] * (len(scales) > 1)
+    notes += [
+        f"what only evaluate scored in {listed(left_out, 3)} is left out, since it cannot be compared with "
+        "the trainer's scores: score every run's best checkpoint with the same command"
+    ] * bool(left_out)
+    notes += (f"{short(each.run.path)}: {each.run.doubt}" for each in surveys if each.run.doubt)
+    return models, notes
+
+
+def _best_models(survey: Survey, metric: Metric, include_averages: bool, series: str | None) -> BestModels:
+    run, facts = survey.plan.run, survey.context.facts
+    chosen = (each for each in run.series if series in (None, each.label, each.key))
+    usable = [one for each in chosen for one in checked_series(run, each, facts, "structure").usable]
+    outputs = {
+        path: each
+        for path, each in survey.context.outputs.items()
+        if include_averages and (series is None or path.name.startswith(f"{series}."))
+    }
+    command = Commands(run, survey.context, survey.policy).source_of(metric)
+    return best_models(run, usable, outputs, command, metric)
+
+
+def _entry(survey: Survey, model: Model | None, removals: Sequence[Removal], metric: Metric) -> _Entry:
+    # The journal has the trainer's scores, so a removed checkpoint has to beat the best on that scale too.
+    left = [*_best_models(survey, metric, False, None).models[:1], *filter(None, [model])]
+    than = min((each.score for each in left), key=metric.badness, default=None)
+    gone = best_gone(survey, removals, metric, than)
+    swept = swept_record(survey.run, survey.context.facts)
+    if model is None and swept and swept.metric == str(metric) and (was := on_one_scale([swept.best])[0]):
+        # The journal lacks the scores of averages.
+        path = survey.run.locate(was.path)
+        restorable = any(each.path == path and each.restorable for each in removals)
+        gone = Gone(path=path, step=was.step, score=was.score, restorable=restorable)
+    return _Entry(survey, model, gone)
+
+
+def _rows(entries: dict[Path, _Entry], metric: Metric, warnings: list[str]) -> list[TopRow]:
+    def place(score: float | None) -> tuple[bool, float]:
+        return (True, 0.0) if score is None else metric.badness(score)
+
+    groups = [[entries[path] for path in parts if path in entries] for parts in trainings(entries)]
+    groups = [
+        parts
+        for parts in groups
+        if any(each.survey.plan.decisions or each.score is not None for each in parts)
+    ]
+    tables = []
+    for parts in groups:
+        last = parts[-1].survey
+        table, problems = params_of(last.plan.run)
+        # Some trainers keep their settings only inside the checkpoints, which a sweep may have taken.
+        swept = swept_record(last.run, last.context.facts)
+        tables.append(swept.params | table if swept else table)
+        warnings += problems
+    keys, rows = differing(tables), []
+    for parts, table in zip(groups, tables, strict=True):
+        first = min(reversed(parts), key=lambda each: (each.model is None, place(each.score)))
+        run, model = first.survey.run, first.model
+        gone = min(filter(None, (each.gone for each in parts)), key=lambda g: place(g.score), default=None)
+        shown = model or gone
+        rows.append(
+            TopRow(
+                run=run.path,
+                path=run.locate(model.path) if model else None,
+                step=shown.step if shown else None,
+                score=shown.score if shown else None,
+                params={key: table[key] for key in keys if key in table},
+                kind=("average" if model.is_average else "checkpoint") if model else None,
+                gone=gone if gone and place(gone.score) < place(model.score if model else None) else None,
+                used_bytes=sum(each.survey.plan.used for each in parts),
+                parts=[each.survey.run.path for each in parts],
+            )
+        )
+    return sorted(rows, key=lambda each: (place(each.score), each.path is None, each.run))

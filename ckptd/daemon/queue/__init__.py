@@ -1,0 +1,1 @@
+"""The jobs that wait or run, their lanes, and the executors that do them."""

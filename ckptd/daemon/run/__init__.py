@@ -1,0 +1,1 @@
+"""One run under a daemon: its lease, its survey and the actions that its plan calls for."""

@@ -1,0 +1,1 @@
+"""One watched root: its thread, its events and its passes."""

@@ -1,0 +1,291 @@
+"""The passes over one root's runs: survey those that are due, share out the room, act, and run jobs."""
+
+import time
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ckptd.config.roots import Root
+from ckptd.daemon.events import Events
+from ckptd.daemon.queue.jobs import Queue
+from ckptd.daemon.run.controller import RunController
+from ckptd.daemon.run.next_pass import RETRY_AFTER
+from ckptd.daemon.watch.schedule import BEHIND_EVENTS, Schedule, jittered, poll_interval
+from ckptd.discovery import References
+from ckptd.model.context import Pressure
+from ckptd.model.errors import CkptdError, explained
+from ckptd.model.jobs import AnyJob
+from ckptd.store.homes import HomeFinder
+from ckptd.survey.room import claims_of, pressures_of
+from ckptd.survey.survey import Survey
+from ckptd.survey.sweeps import verdicts_of
+
+# `--once` waits this many times for a run to settle, and then leaves it to the trainer that is still saving.
+_MAX_WAITS = 12
+# A job may wait on a cluster for hours, and each look at its progress reaches the file server.
+_POLL_PROGRESS_EVERY = 5.0
+
+
+@dataclass
+class Shared:
+    """What all the watches of one daemon have in common."""
+
+    queue: Queue
+    events: Events
+    dry_run: bool
+    once: bool
+    poll: bool
+    stalled_after: float | None = None
+    # By watch, and then by device: the room that its runs claim. None until its first pass.
+    claims: dict[Path, Counter[int] | None] = field(default_factory=dict)
+
+    # By watch: how often one of its jobs has begun or ended writing.
+    writes: Counter[Path] = field(default_factory=Counter)
+
+    def beside(self, watch: Path) -> tuple[Counter[int], int]:
+        """What all other watches claim, and a count that rises whenever their jobs change the free room."""
+        claims = (each for path, each in self.claims.copy().items() if each and path != watch)
+        return sum(claims, Counter()), self.writes.copy().total() - self.writes[watch]
+
+    def awaits_claims(self) -> bool:
+        return any(
+            each is None and not self.queue.is_stalled(path) for path, each in self.claims.copy().items()
+        )
+
+
+class Reconciler:
+    def __init__(self, root: Root, shared: Shared, beat: Callable[[], bool]) -> None:
+        """`beat` is called between runs. It returns False once the daemon is stopping."""
+        self.root = root
+        self.controllers: dict[Path, RunController] = {}
+        self.references = References(root.path, beat)
+        self.schedule = Schedule()
+        self.polling = False
+        # By run: paths that a rename put in place since its last pass.
+        self.renamed: dict[Path, set[Path]] = {}
+        # The runs whose last pass failed, and those that `--once` still waits for.
+        self.broken: set[Path] = set()
+        self.unfinished: set[Path] = set()
+        # The controllers' paths in order, so that those below a directory are side by side.
+        self._paths: list[Path] = []
+
+        self._shared = shared
+        self._beat = beat
+        self._progress_at = 0.0
+        # The runs that a limit bears on, and how other watches stood, when the room was last shared out.
+        self._pressed: set[Path] = set()
+        self._others: tuple[Counter[int], int] = Counter(), 0
+        shared.claims[root.below] = None
+        self._waits: dict[Path, int] = {}
+        self._changed_at: dict[Path, float] = {}
+        # By directory: the runs that look for logs there.
+        self._readers: dict[Path, set[Path]] = {}
+
+    def add(self, path: Path, remote: bool) -> None:
+        if path not in self.controllers:
+            shared = self._shared
+            self.controllers[path] = RunController(
+                path, self.root, remote, self.references, shared.queue, shared.events, shared.dry_run
+            )
+            insort(self._paths, path)
+
+            self.schedule.after(path, 0)
+
+    def drop(self, path: Path) -> None:
+        survey = self.controllers[path].survey
+        del self._paths[bisect_left(self._paths, path)]
+        self.controllers.pop(path).close()
+        self.schedule.forget(path)
+        for paths in (self.broken, self.unfinished):
+            paths.discard(path)
+        for table in (self.renamed, self._waits, self._changed_at):
+            table.pop(path, None)
+        for directory in survey.run.log_directories if survey else ():
+            self._readers.get(directory, set()).discard(path)
+            if not self._readers.get(directory):
+                self._readers.pop(directory, None)
+
+    def below(self, top: Path) -> list[Path]:
+        """The runs at or under a directory."""
+        start = end = bisect_left(self._paths, top)
+        while end < len(self._paths) and self._paths[end].is_relative_to(top):
+            end += 1
+        return self._paths[start:end]
+
+    def readers_of(self, directory: Path) -> set[Path]:
+        """The runs whose scores a change in this directory may bring, a new directory of logs included."""
+        return self._readers.get(directory, set()) | self._readers.get(directory.parent, set())
+
+    def surveys(self) -> list[Survey]:
+        """Safe to call from another thread."""
+        return [survey for controller in list(self.controllers.values()) if (survey := controller.survey)]
+
+    def standing_by(self) -> set[Path]:
+        """The runs that another daemon acts on. Safe to call from another thread."""
+        return {
+            controller.path for controller in list(self.controllers.values()) if controller.lease.standing_by
+        }
+
+    @property
+    def failed(self) -> bool:
+        failures = (each.facts.current.failures for each in self.controllers.values() if each.lease.acting)
+        if any(each.uploads.fell_short for each in self.controllers.values()):
+            return True
+        if any(each.plan.lacks_trash for each in self.surveys()):
+            return True
+        return bool(self.broken) or any(not each.transient for table in failures for each in table.values())
+
+    @contextmanager
+    def _isolated(self, controller: RunController) -> Iterator[None]:
+        """One bad run never stops the others. What could not be read is unknown, so nothing is done."""
+        try:
+            yield
+        except Exception as error:
+            self._shared.queue.offer(controller.path, self.root.below, ())
+            if isinstance(error, FileNotFoundError) and not controller.path.exists():
+                self.drop(controller.path)
+                return
+            self.broken.add(controller.path)
+            self.unfinished.discard(controller.path)
+            self.schedule.after(controller.path, RETRY_AFTER)
+            controller.log.say_once("pass", "error", "pass failed", reason=explained(error))
+            if not isinstance(error, OSError | CkptdError):
+                self._shared.events.trace(error)
+
+    def reconcile(self) -> None:
+        queue = self._shared.queue
+        for order, outcome in queue.collect(self.root.below):
+            controller = self.controllers[Path(order.job.run)]
+            self.schedule.after(controller.path, 0)
+            with self._isolated(controller):
+                controller.finish(order, outcome)
+            self._shared.writes[self.root.below] += bool(order.job.bytes)
+        looked = self._look(self.schedule.take_due())
+        if looked or self._others != self._shared.beside(self.root.below):
+            self._compare_runs(looked)
+            self._share_room(looked)
+            self._act(looked)
+        while job := queue.take(self.root.below, self._must_wait):
+            self._start(job)
+        if time.monotonic() < self._progress_at:
+            return
+        self._progress_at = time.monotonic() + (_POLL_PROGRESS_EVERY if self.polling else 0)
+        for running in queue.running(self.root.below):
+            if running.order.staging:
+                running.progress = self.controllers[Path(running.order.job.run)].progress(running.order)
+
+    def _must_wait(self, job: AnyJob) -> bool:
+        """A job waits if its run, or the room that other watches claim, has changed since its plan."""
+        if self.schedule.is_due(Path(job.run)):
+            return True
+        return bool(job.bytes) and (
+            self._shared.awaits_claims() or self._others != self._shared.beside(self.root.below)
+        )
+
+    def _start(self, job: AnyJob) -> None:
+        controller = self.controllers[Path(job.run)]
+        with self._isolated(controller):
+            if not controller.start(job):
+                self.schedule.after(controller.path, 0)
+        if job.bytes:
+            self._shared.claims[self.root.below] = claims_of(self.surveys())
+            self._shared.writes[self.root.below] += 1
+
+    def _take_note(self, controller: RunController, before: Survey | None, started: float) -> None:
+        """Of where a new survey's logs are, and of when its run last changed."""
+        path, survey = controller.path, controller.survey
+        if survey is None:
+            return
+        for directory in survey.run.log_directories:
+            self._readers.setdefault(directory, set()).add(path)
+        if self.polling and (not before or before.run.series != survey.run.series):
+            newest = max((each.time for each in survey.run.checkpoints), default=time.time())
+            # The server's clock is trusted only for a first guess.
+            self._changed_at[path] = started - (0 if before else max(0, time.time() - newest))
+
+    def _look(self, due: Sequence[Path]) -> dict[RunController, float]:
+        """Returns the controllers that could look, and how long each took."""
+        looked, finder = {}, HomeFinder(lambda: self._paths)
+        for path in due:
+            if not self._beat():
+                return {}
+            if controller := self.controllers.get(path):
+                started, before = time.monotonic(), controller.survey
+                with self._isolated(controller):
+                    controller.look(finder, self.renamed.pop(path, ()))
+                    looked[controller] = time.monotonic() - started
+                    self._take_note(controller, before, started)
+        return looked
+
+    def _compare_runs(self, looked: Collection[RunController]) -> None:
+        """Tell each new plan what its sweep has decided. Another run becomes due if that has changed."""
+        if not any(each.survey and each.survey.plan.standing for each in looked):
+            return
+        # What another daemon acts on, or what could not be looked at, may lose its models at any time.
+        known = {
+            each.survey: self.root.path
+            for each in self.controllers.values()
+            if each.survey
+            and (each.lease.acting or self._shared.dry_run)
+            and (each in looked or each.path not in self.broken)
+        }
+        verdicts = verdicts_of(self.root, known)
+        for path, controller in self.controllers.items():
+            if controller.survey and controller in looked:
+                controller.survey.judge(verdicts.get(path))
+            elif controller.survey in known and controller.survey.context.verdict != verdicts.get(path):
+                self.schedule.after(path, 0)
+
+    def _share_room(self, looked: Collection[RunController]) -> None:
+        """Tell each new plan what the limits ask of it. Another run becomes due if that has changed."""
+        surveys, before = self.surveys(), self._others
+        self._others = self._shared.beside(self.root.below)
+        # Another watch's job may have ended since the look, and its claim has then become used room.
+        if self._others != before:
+            for path in {each.room.device: each.run.path for each in surveys if each.room}.values():
+                self.controllers[path].measure_room()
+        pressures = pressures_of(self.root.watch, surveys, self._others[0])
+        self._shared.claims[self.root.below] = claims_of(surveys)
+        for path in pressures.keys() | self._pressed:
+            controller, pressure = self.controllers.get(path), pressures.get(path, Pressure())
+            if controller is None or controller.survey is None:
+                continue
+            if controller in looked:
+                controller.survey.press(pressure)
+            elif controller.survey.context.pressure.actions != pressure.actions:
+                self.schedule.after(path, 0)
+        self._pressed = set(pressures)
+
+    def _act(self, looked: dict[RunController, float]) -> None:
+        for controller, took in looked.items():
+            if not self._beat():
+                return
+            with self._isolated(controller):
+                started = time.monotonic()
+                jobs = controller.act(self._shared.stalled_after)
+                if self._shared.once and controller.survey and controller.lease.acting:
+                    jobs = controller.uploads.within_timeout(controller.survey, jobs)
+                self._shared.queue.offer(controller.path, self.root.below, jobs)
+                self.broken.discard(controller.path)
+                controller.log.forget("pass")
+                self.schedule.passed(controller.path, took + time.monotonic() - started)
+                self._reschedule(controller)
+
+    def _reschedule(self, controller: RunController) -> None:
+        path = controller.path
+        self.unfinished.discard(path)
+        if controller.next_pass.seconds is not None:
+            self.schedule.after(path, controller.next_pass.seconds)
+            if controller.next_pass.unfinished and self._shared.once:
+                self._waits[path] = self._waits.get(path, 0) + bool(controller.next_pass.seconds)
+                if self._waits[path] <= _MAX_WAITS:
+                    self.unfinished.add(path)
+        if controller.uploads.is_awaited:
+            self.unfinished.add(path)
+        if renew_within := controller.lease.renew_within:
+            self.schedule.after(path, renew_within)
+        quiet_for = time.monotonic() - self._changed_at.get(path, time.monotonic())
+        self.schedule.after(path, jittered(poll_interval(quiet_for) if self.polling else BEHIND_EVENTS))

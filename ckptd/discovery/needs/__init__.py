@@ -1,0 +1,1 @@
+"""What else refers to a checkpoint, and so needs it to stay."""

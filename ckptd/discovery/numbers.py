@@ -1,0 +1,111 @@
+"""What each number in a file's name stands for, by the words beside it."""
+
+import re
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import lru_cache
+
+from ckptd.model.vocabulary import COUNTED, is_score_word, names_a_score, unit_of, word_set, words_of
+
+# In a file's name these are units too. A log's column of that name is something else.
+_SHORT_UNITS = {"eps": "epoch", "epoc": "epoch", "gs": "step", "ba": "step"}
+
+
+class Role(Enum):
+    EPOCH = auto()
+    STEP = auto()
+    # Progress in some other unit: checkpoint-5, episode_300.
+    COUNT = auto()
+    # No word says what it is: 100.pt, G_100.pth.
+    BARE = auto()
+    # It ends a word that means nothing here: lenet15.
+    GLUED = auto()
+    # It ends a word so short that it is mostly a setting: QF10, h256.
+    TAG = auto()
+    # It follows "batch", and so is either progress or a batch size.
+    BATCH = auto()
+    SCORE = auto()
+    # A fraction that no word explains.
+    FRACTION = auto()
+    # It tells one experiment, or one part of a save, from another.
+    FIXED = auto()
+
+
+_MODEL = word_set("model models net weights params save g d gen disc generator discriminator ema")
+_FIXED = word_set(
+    "fold folds cv seed seeds sd rank shard layer layers part split trial run exp experiment version ver v "
+    "worker gpu node proc client task class label subject member ensemble expert agent head heads block dim "
+    "size hidden width depth bs lr wd dropout alpha beta gamma lambda temp sigma ratio stage phase level "
+    "scale rep repeat id idx index chunk sample speaker of job k n tp pp dp mp ws consolidated shot bit bits"
+)
+# In `ensemble_model_2` the number counts what the first word names.
+_COLLECTIONS = word_set("ensemble member expert fold seed client worker shard trial")
+_ARCHITECTURE = re.compile(r"(res|dense|dark|reg|mobile|hr)net|resnext|vgg|wrn|yolo|gpt|llama|vit|^top$|^fp$")
+_LAST_WORD = re.compile(r"([A-Z]?[a-z]+|[A-Z]+)([-_=.: ]{0,2})$")
+_FIRST_WORD = re.compile(r"([-_ ]?)([A-Za-z]+)")
+
+
+def _role_of_word(word: str) -> Role | None:
+    unit = unit_of(word) or _SHORT_UNITS.get(word)
+    if unit == "epoch" or word.endswith("epoch"):
+        return Role.EPOCH
+    if unit == "step":
+        return Role.STEP
+    if word in _FIXED or word.endswith(("fold", "seed")):
+        return Role.FIXED
+    if word in COUNTED:
+        return Role.COUNT
+    if is_score_word(word):
+        return Role.SCORE
+    return Role.BATCH if word == "batch" else None
+
+
+def _role_of_integer(before: str, after: str, is_last: bool) -> Role:
+    leading, trailing = _LAST_WORD.search(before), _FIRST_WORD.match(after)
+    word, glued = (leading[1].lower(), not leading[2]) if leading else ("", False)
+    role = _role_of_word(word)
+    if word in _MODEL and not _COLLECTIONS.isdisjoint(words_of(before)[-2:-1]) and is_last:
+        role = Role.FIXED
+    if trailing:
+        unit, touches = trailing[2].lower(), not trailing[1]
+        # In `5_loss_0.3` the word belongs to the number after it.
+        owned = not is_last and len(after) - trailing.end() <= 1
+        unit_role = _role_of_word(unit)
+        if unit == "of" and role not in (Role.EPOCH, Role.STEP):
+            return Role.FIXED
+        if unit == "k" and touches:
+            return role or Role.STEP
+        if touches and not (owned and role):
+            return unit_role or (role or Role.BARE if unit in _MODEL or unit == "th" else Role.FIXED)
+        counts = unit_role in (Role.EPOCH, Role.STEP) or unit in ("fold", "seed")
+        # In `agent_5000_steps` the number belongs to the word after it.
+        if unit_role and counts and not owned and (role in (None, Role.COUNT) or unit.endswith("steps")):
+            return unit_role
+    if role or not glued or word in _MODEL:
+        return role or Role.BARE
+    if _ARCHITECTURE.search(word):
+        return Role.FIXED
+    return Role.EPOCH if word == "e" else Role.TAG if len(word) <= 2 else Role.GLUED
+
+
+def _role_of_fraction(earlier: str, before: str) -> Role:
+    leading = _LAST_WORD.search(before)
+    if leading is None and earlier.lower().endswith(("_f", "-f", "top", "map", "@")):
+        return Role.SCORE  # a digit ends the metric's name: val_f1=0.9
+    if re.search(r"(?:mAP|mIoU)[-_=]?$", before):
+        return Role.SCORE
+    role = _role_of_word(leading[1].lower()) if leading else None
+    if role is None and leading and names_a_score(leading[1]):
+        return Role.SCORE
+    return role if role in (Role.SCORE, Role.FIXED, Role.EPOCH, Role.STEP) else Role.FRACTION
+
+
+@lru_cache(maxsize=4096)
+def roles_of(texts: tuple[str, ...], integers: Sequence[bool]) -> tuple[Role, ...]:
+    """The role of each number in a name, from the texts before, between and after the numbers."""
+    return tuple(
+        _role_of_integer(texts[index], texts[index + 1], index == len(integers) - 1)
+        if integer
+        else _role_of_fraction(texts[index - 1] if index else "", texts[index])
+        for index, integer in enumerate(integers)
+    )

@@ -1,0 +1,1 @@
+"""Which directories are runs, and what holds of a run as a whole."""

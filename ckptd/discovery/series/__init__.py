@@ -1,0 +1,1 @@
+"""From a directory's entries to its series of checkpoints."""

@@ -1,0 +1,177 @@
+"""Tells the saves of one training from files that only share their name pattern: shards, seeds, other models.
+
+Files with other tensor names are never one series. Where the number in the names is known to count progress,
+nothing else is asked. Otherwise the shapes must agree, and the weights must not be unrelated.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ckptd.discovery.series.assembly import Group
+from ckptd.discovery.series.records import steps_text
+from ckptd.formats import Inspection
+from ckptd.formats.samples import Relation, WeightSample, compare, sample
+from ckptd.model.run import Checkpoint, Series, State
+from ckptd.model.sighting import Chain, Sighting
+
+# Where only the weights can show that files are a series, each of so many new ones is compared.
+MAX_COMPARED_ONE_BY_ONE = 64
+
+
+def counts_progress(steps: Sequence[int], stored: Sequence[Mapping[str, int]]) -> bool:
+    """Whether a counter in the saves keeps pace with the number in their names. Five seeds' epochs do not."""
+    for unit in {unit for each in stored for unit in each}:
+        pairs = sorted({(step, each[unit]) for step, each in zip(steps, stored, strict=True) if unit in each})
+        if len(pairs) < 2 or not all(a < b and x < y for (a, x), (b, y) in pairwise(pairs)):
+            continue
+        (first, low), (last, high) = pairs[0], pairs[-1]
+        is_line = all(
+            (value - low) * (last - first) == (high - low) * (step - first) for step, value in pairs
+        )
+        # Any two points lie on a line, so theirs must also begin where the training did.
+        from_start = abs(low - first) <= 1 and high - low == last - first
+        from_start |= any(low * (last + start) == high * (first + start) for start in (0, 1))
+        if is_line and (from_start or len(pairs) > 2):
+            return True
+    return False
+
+
+class Trainings:
+    """The saves of one name pattern, in the parts that rewinds made of them."""
+
+    def __init__(
+        self, group: Group, parts: Sequence[Series], sightings: dict[str, Sighting], *, is_progress: bool
+    ) -> None:
+        self._key, self._parts, self._sightings, self._is_progress = group.key, parts, sightings, is_progress
+        self._pattern = group.pattern
+        self._inspections = {save.item.entry.name: save.item.reading.inspection for save in group.saves}
+        self._whole = [[each for each in part.checkpoints if each.state is State.COMPLETE] for part in parts]
+
+    def compare_new_saves(self, locate: Callable[[str], Path], weights_key: Sequence[str]) -> None:
+        """Give each a `Chain`, which is stored, since its neighbour is often removed next."""
+
+        @lru_cache(maxsize=16)
+        def sampled(source: str) -> WeightSample:
+            try:
+                return sample(locate(source), weights_key)
+            except FileNotFoundError:
+                return {}
+
+        def relation(first: Checkpoint, second: Checkpoint) -> Relation:
+            one, other = sampled(first.source), sampled(second.source)
+            # Keras's files show their tensors' names only here.
+            is_other_model = one and other and one.keys().isdisjoint(other)
+            return Relation.UNRELATED if is_other_model else compare(one, other)
+
+        for whole in self._whole:
+            start = 0
+            for end, checkpoint in enumerate([*whole, None]):
+                if checkpoint is None or self._chain(checkpoint):
+                    if start < end:
+                        self._link(whole[start - 1] if start else None, whole[start:end], relation)
+                    start = end + 1
+
+    def _chain(self, checkpoint: Checkpoint) -> Chain | None:
+        return self._sightings[checkpoint.name].chain
+
+    def _link(
+        self,
+        before: Checkpoint | None,
+        new: Sequence[Checkpoint],
+        relation: Callable[[Checkpoint, Checkpoint], Relation],
+    ) -> None:
+        # The lowest step has no save before it. It may be the last file of a copy to arrive.
+        known = (each for whole in self._whole for each in whole if self._chain(each))
+        before = before or min(known, key=lambda each: each.step, default=None)
+        saves = [before, *new] if before else list(new)
+        may_skip = self._is_progress or len(new) > MAX_COMPARED_ONE_BY_ONE
+
+        def relations(low: int, high: int) -> list[Relation]:
+            """Of each pair of neighbours. Two saves that are not unrelated have no break between them."""
+            if high - low == 1 or may_skip:
+                found = relation(saves[low], saves[high])
+                if high - low == 1 or found is not Relation.UNRELATED:
+                    return [found] * (high - low)
+            return relations(low, (low + high) // 2) + relations((low + high) // 2, high)
+
+        chain = self._chain(saves[0]) or Chain(saves[0].step)
+        pairs = relations(0, len(saves) - 1) if len(saves) > 1 else []
+        for save, found in zip(saves, [Relation.UNKNOWN, *pairs], strict=True):
+            if found is Relation.UNRELATED:
+                chain = Chain(save.step, True, chain.has_related)
+            elif found is Relation.RELATED:
+                chain = replace(chain, has_related=True)
+            self._sightings[save.name] = replace(self._sightings[save.name], chain=chain)
+
+    def _model(self, checkpoint: Checkpoint) -> tuple[int, ...]:
+        """What the saves of one series have in common."""
+        inspection = self._inspections[checkpoint.name]
+        if self._is_progress:
+            return inspection.digests[:1]
+        chain = self._chain(checkpoint)
+        return inspection.digests[0], _shapes(inspection), chain.first_step if chain else -1
+
+    def why_no_series(self) -> str:
+        """Empty unless the files are a collection of models, or the parts of one."""
+        whole = [] if self._is_progress else [each for part in self._whole for each in part]
+        chains = list(filter(None, map(self._chain, whole)))
+        if len(whole) < 2 or any(chain.has_related for chain in chains):
+            return ""
+        models = set(map(self._model, whole))
+        if len(models) < len(whole) and not any(chain.follows_break for chain in chains):
+            return ""
+        if len({model[0] for model in models}) > 1:
+            return f"the files {self._key} hold different tensors, so they are no series and all stay"
+        have = "other shapes" if len({model[1] for model in models}) > 1 else "unrelated weights"
+        return f"the files {self._key} have {have}, so they are no series and all stay{self._advice()}"
+
+    def _advice(self) -> str:
+        """A pattern takes the step from the name, and so cannot help where that has none."""
+        return f'; if they are saves of one training, set pattern = "{self._pattern}"' * (
+            "{step}" in self._key
+        )
+
+    def split(self) -> tuple[list[Series], list[str]]:
+        """Each model as a series of its own, and a warning for each that is not the newest."""
+        series, warnings = [], []
+        for part, whole in zip(self._parts, self._whole, strict=True):
+            if len(set(map(self._model, whole))) == 1:
+                series.append(self._with_breaks(part, whole))
+                continue
+            models = {each.name: model for each in whole if any(model := self._model(each))}
+            newest = next(reversed(models.values()), ())
+            others = defaultdict(list)
+            for checkpoint in whole:
+                if models.get(checkpoint.name, newest) != newest:
+                    others[models[checkpoint.name]].append(checkpoint)
+            for model, checkpoints in others.items():
+                series.append(replace(part, checkpoints=tuple(checkpoints), superseded=True))
+                advice = "" if model[0] != newest[0] else self._advice()
+                warnings.append(
+                    f"{self._key} is another model at {steps_text(checkpoints)} than in its later saves; "
+                    f"that is a series of its own, and joins no average{advice}"
+                )
+            rest = [each for each in part.checkpoints if models.get(each.name, newest) == newest]
+            series.append(self._with_breaks(replace(part, checkpoints=tuple(rest)), whole))
+        return series, warnings
+
+    def _with_breaks(self, series: Series, whole: Sequence[Checkpoint]) -> Series:
+        """Files of fresh random numbers are all unrelated. Only a series with related saves has breaks."""
+        chains = {each.name: chain for each in whole if (chain := self._chain(each))}
+        starts = {name: chain.first_step for name, chain in chains.items() if chain.follows_break}
+        if not (starts and any(chain.has_related for chain in chains.values())):
+            return series
+        checkpoints = tuple(
+            replace(each, starts_anew=True) if starts.get(each.name) == each.step else each
+            for each in series.checkpoints
+        )
+        return replace(series, checkpoints=checkpoints, unbroken_from=starts.get(next(reversed(chains))))
+
+
+def _shapes(inspection: Inspection) -> int:
+    return inspection.digests[1] or inspection.weights_bytes

@@ -1,0 +1,1 @@
+"""Which save is which over time, and whether the files' times can be believed."""

@@ -1,0 +1,58 @@
+"""What the name of a column, key or tag says about its numbers."""
+
+import re
+from functools import lru_cache
+from typing import Literal
+
+from ckptd.model.vocabulary import names_a_score, unit_of, words_of
+
+# A "group" tells apart things that are measured side by side, and a "part" numbers the pieces of one score.
+ColumnRole = Literal["step", "epoch", "clock", "label", "split", "group", "part", "other", "score"]
+
+GROUP = "seed|fold|trial|run|head|task|dataloader|loader|class|member|agent|model|exit|branch"
+# If a row has several step counters, the one that comes first here is its step.
+_STEPS: tuple[str, ...]
+_STEPS = ("globalstep", "globalsteps", "numupdates", "step", "steps", "iteration", "iterations", "iter")
+_STEPS += ("iters", "itr", "it", "update", "updates", "nupdates", "trainstep", "trainingstep", "currentsteps")
+_EPOCHS = ("epoch", "epochs", "ep", "currentepoch", "epochnum", "epochid", "epochidx")
+_CLOCKS = {"time", "timestamp", "walltime", "elapsed", "runtime", "duration", "date", "eta", "second"}
+_CLOCKS |= {"seconds", "sec", "secs"}
+_LABELS = {"checkpoint", "ckpt", "file", "filename", "path", "model", "name", "checkpointpath", "modelpath"}
+_SPLITS = {"split", "phase", "mode", "stage", "set", "subset", "dataset"}
+_PARTS = {"batch", "batchidx", "batchid", "rank", "localrank", "gpu", "worker"}
+_OTHERS = {"", "index", "idx", "unnamed0", "totalcount", "checkpointnum", "savecounter", "version"}
+_OTHERS |= {"totalsteps", "totalflos", "numepochs", "nepochs", "host", "hostname", "node", "device", "pid"}
+_OTHERS |= {"status", "note", "notes", "comment", "message", "msg", "level"}
+
+
+@lru_cache(maxsize=4096)
+def role_of(name: str) -> tuple[ColumnRole, int]:
+    """What the name stands for, and its rank among the names for that."""
+    plain = re.sub(r"[\W_]", "", name.rpartition("/")[2]).lower()
+    if plain in _STEPS:
+        return "step", _STEPS.index(plain)
+    if plain in _EPOCHS:
+        return "epoch", _EPOCHS.index(plain)
+    if plain not in _OTHERS and (unit := unit_of(plain)):
+        return "epoch" if unit == "epoch" else "step", len(_STEPS)
+    if plain in _LABELS:
+        return "label", 0
+    if plain in _SPLITS:
+        return "split", 0
+    if plain in _PARTS:
+        return "part", 0
+    if re.fullmatch(rf"(?:{GROUP})(?:id|idx|index|no|num)?", plain):
+        return "group", 0
+    if names_a_score(name):
+        return "score", 0
+    if _CLOCKS.intersection(words_of(name)):
+        return "clock", 0
+    return "other" if plain in _OTHERS else "score", 0
+
+
+@lru_cache(maxsize=4096)
+def is_running_best(name: str) -> bool:
+    return any(
+        re.fullmatch(r"best.*|lowest|highest|(max|min)(acc|loss|err|val|score).*", word)
+        for word in words_of(name)
+    ) or bool(re.search(r"(?i)(^|/)(max|min)_", name))

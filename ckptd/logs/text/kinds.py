@@ -1,0 +1,92 @@
+"""Which lines of free text differ only in their numbers, and where those are."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, groupby
+from operator import attrgetter, call, itemgetter
+from typing import NamedTuple
+
+from ckptd.logs import espnet
+from ckptd.logs.text.shape import MAX_CACHED_LENGTH, ZEROS, LineShape, shape_of
+from ckptd.model.vocabulary import names_a_score, phase_of
+
+HELD_OUT = ("val", "test")
+_AT_A_TIME = 64
+_SPECIAL = ("\x1b", "\x08", "%|", espnet.MARK)
+
+
+class LineKind(NamedTuple):
+    """What the lines of one batch have in common. Their numbers may have any length."""
+
+    key: str
+    # Gives a line's counters, the number of each pair, and then the names and words that hold a digit.
+    parts: Callable[[str], tuple[str, ...]] = lambda _: ()
+
+
+# A line that gives no row and has no effect on later ones, and one that must be read by itself.
+SILENT, IRREGULAR = LineKind("silent"), LineKind("irregular")
+
+
+def leading_rows(lines: Sequence[str]) -> tuple[int, list[int], list[tuple[str, ...]]]:
+    """How many of the first lines are silent or of one kind, and the places and the parts of the latter."""
+    count, key = 0, ""
+    places: list[int] = []
+    parts: list[tuple[str, ...]] = []
+    for found, group in groupby(_kinds_of(lines), attrgetter("key")):
+        if found == IRREGULAR.key or (key and found not in (key, SILENT.key)):
+            break
+        getters = list(map(attrgetter("parts"), group))
+        if found != SILENT.key:
+            key = found
+            places += range(count, count + len(getters))
+            parts += map(call, getters, lines[count : count + len(getters)])
+        count += len(getters)
+    return count, places, parts
+
+
+def _kinds_of(lines: Sequence[str]) -> Iterator[LineKind]:
+    """A few at a time, since the caller may stop at any."""
+    return chain.from_iterable(
+        _kinds_in(lines[at : at + _AT_A_TIME]) for at in range(0, len(lines), _AT_A_TIME)
+    )
+
+
+def _kinds_in(lines: Sequence[str]) -> Iterator[LineKind]:
+    zeroed = "\n".join(lines).encode().translate(ZEROS).split(b"\n")
+    if max(map(len, zeroed)) > MAX_CACHED_LENGTH:
+        return (_kind_of(each) if len(each) <= MAX_CACHED_LENGTH else IRREGULAR for each in zeroed)
+    return map(_kind_of, zeroed)
+
+
+@lru_cache(maxsize=1024)
+def _kind_of(zeroed: bytes) -> LineKind:
+    line = zeroed.decode()
+    if any(each in line for each in _SPECIAL):
+        return IRREGULAR
+    shape = shape_of(line)
+    names = [line[name] for _, name, _ in shape.pairs]
+    if shape.changes_model or shape.file:
+        return IRREGULAR
+    if not (shape.counters or shape.phase or any("0" in name or names_a_score(name) for name in names)):
+        return SILENT
+    numbers = [value for _, value, _ in shape.counters] + [value for _, _, value in shape.pairs]
+    has_total = shape.batch or any(line[total] for _, _, total in shape.counters)
+    if (
+        not (shape.counters and shape.pairs)
+        or any("," in line[each] for each in numbers)
+        # Whether such a line counts depends on its numbers, since it may be about one batch of an evaluation.
+        or (has_total and phase_of(shape.phase) in HELD_OUT)
+    ):
+        return IRREGULAR
+    texts = [each for each in (*(name for _, name, _ in shape.pairs), *shape.words) if "0" in line[each]]
+    return LineKind(_key(line, shape), itemgetter(*numbers, *texts))
+
+
+def _key(line: str, shape: LineShape) -> str:
+    counters = [(name, "." in line[value], bool(line[total])) for name, value, total in shape.counters]
+    pairs = [
+        (phase, line[name], sum(word.stop <= name.start for word in shape.words))
+        for phase, name, _ in shape.pairs
+    ]
+    words = [line[each] for each in shape.words]
+    return repr((counters, pairs, words, shape.phase, shape.late_phase, bool(shape.batch), shape.has_rank))

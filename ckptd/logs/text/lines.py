@@ -1,0 +1,208 @@
+"""Free text with no config, such as `Iteration: 200 loss: 0.123456 1.500sec`.
+
+A line with scores and no counter takes its counters and its phase from the lines above it.
+"""
+
+import copy
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from operator import itemgetter
+
+from ckptd.logs import espnet
+from ckptd.logs.batch import MIN_ROWS, RowBatch, batch_like, column_of
+from ckptd.logs.names import role_of
+from ckptd.logs.reader import Head, LineReader
+from ckptd.logs.row import LogRow, phased, row_of
+from ckptd.logs.text.kinds import HELD_OUT, leading_rows
+from ckptd.logs.text.shape import LineShape, shape_of
+from ckptd.model.vocabulary import names_a_score, phase_of, split_phase, words_of
+
+_COLOUR = re.compile(r"\x1b\[[\d;?]{0,20}[A-Za-z]|\x08+")
+_BAR = re.compile(r"%\|[^\]]*+\]?")
+_MAX_LINE = 20_000
+
+
+class FreeText(LineReader):
+    rounded = is_prose = True
+
+    def __init__(self, head: Head) -> None:
+        super().__init__(head)
+        if head.suffix == ".json" and len(head.lines) > 1:
+            self.problem = f"it starts with {head.lines[0][:30]!r}, which is not JSON"
+        elif head.suffix in (".csv", ".tsv") and len(head.lines) > 1:
+            self.problem = "no header in UTF-8 names its columns; add one, or a regex in [[watch.metrics]]"
+        # What the lines above have said: counters, the training's totals, a checkpoint's name, and a phase.
+        self._counters: dict[str, str] = {}
+        self._total = self._batches = self._label = self._phase = ""
+        # The words of the line that announced the phase.
+        self._heading: frozenset[str] = frozenset()
+        self._is_of_evaluation = {phase_of(word) for word in words_of(head.path.stem)} - {""} == {"val"}
+        # By metric, the counters that were known when it first came without one. See `_carried`.
+        self._known: dict[str, frozenset[str]] = {}
+
+    def parse(self, line: str) -> LogRow | None:
+        if espnet.MARK in line:
+            return espnet.epoch_results(line)
+        line = line[:_MAX_LINE]
+        if "\x1b" in line or "\x08" in line:
+            line = _COLOUR.sub("", line)
+        if "%|" in line:
+            # A progress bar shows the last scores that it was given, which are those of the epoch before.
+            *_, bar, line = _BAR.split(line)
+            self._advance({name: bar[value] for name, value, _ in shape_of(bar).counters if name == "epoch"})
+        shape = shape_of(line)
+        row = self._row(line, shape)
+        if shape.changes_model:
+            self._counters, self._phase = {}, ""
+            self._label = line[shape.loaded] if shape.loaded else ""
+            return None if row and row.is_carried else row
+        return row
+
+    def offer(self, lines: Sequence[str], numbers: Sequence[int]) -> int | None:
+        count, places, parts = leading_rows(lines)
+        if not places:
+            return count or None
+        first, last = lines[places[0]], lines[places[-1]]
+        # Under a heading, or within an evaluation, a line's row depends on the numbers in the lines above.
+        if (
+            len(places) < MIN_ROWS // 2
+            or self._heading
+            or (shape_of(last).batch and phase_of(self._phase) in HELD_OUT)
+        ):
+            return None
+        row = copy.copy(self).parse(last)
+        batch = row and _batch(
+            row, last, places, [list(map(itemgetter(at), parts)) for at in range(len(parts[0]))]
+        )
+        if not (batch and self._give([batch], lines, numbers)):
+            return 0
+        # Counters that never go back leave the same behind after these two lines as after all of them.
+        self.parse(first)
+        self.parse(last)
+        return count
+
+    def _row(self, line: str, shape: LineShape) -> LogRow | None:
+        scores = [pair for pair in shape.pairs if _is_score(line[pair[1]])]
+        phase, label = shape.phase, line[shape.file] if shape.file else ""
+        if not (scores or phase or label or shape.counters):
+            return None
+        counters, batch = self._own_counters(line, shape)
+        is_held_out = phase_of(phase or self._phase) in HELD_OUT
+        heading = self._heading if not phase and counters.items() <= self._counters.items() else frozenset()
+        cells = _cells(line, scores, shape.late_phase or ("" if counters or phase else self._phase))
+        if scores or not shape.has_aside:
+            self._advance(counters)
+            if phase:
+                self._phase, self._heading = phase, frozenset() if scores else _tags(line, shape, len(line))
+            if label and not counters and not scores and is_held_out and "sav" not in line.lower():
+                self._counters, self._label = {}, label
+        # The scores of an evaluation that is still under way are those of some of its batches.
+        is_unfinished = batch is not None and float(batch[0]) < float(batch[1])
+        is_of_batch = batch is not None and is_held_out and counters.keys() <= {"epoch"}
+        if not scores or (is_unfinished and (is_of_batch or not counters)):
+            return None
+        if not counters and shape.after:
+            counters = {shape.after[1]: line[shape.after[0]]}
+        if is_carried := not counters and not label:
+            counters, label = self._carried(cells, line), self._label
+        row = row_of([*counters.items(), *cells.items()], self._step_column) if counters or label else None
+        if row:
+            row.label, row.is_carried, row.is_part = label, is_carried, shape.has_rank
+            row.is_phased = bool(phase or (is_carried and self._phase))
+            row.tags = heading | _tags(line, shape, scores[0][1].start)
+            # If a summary follows, this tag keeps the last batch's score from passing for it.
+            row.tags |= {"batch"} if is_of_batch else set()
+        return row
+
+    def _own_counters(self, line: str, shape: LineShape) -> tuple[dict[str, str], tuple[str, str] | None]:
+        """The line's counters, and which batch of how many it is about.
+
+        In an evaluation's line, `step 5/50` counts its own batches if training counts to another total.
+        """
+        counters = {}
+        batch = (line[shape.batch[0]], line[shape.batch[1]]) if shape.batch else None
+        if shape.batch and batch and phase_of(shape.phase) not in HELD_OUT:
+            self._batches = batch[1]
+        elif shape.batch and batch and shape.counters:
+            # Before the counter, with its number or the training's total, it is the training's progress.
+            first = shape.counters[0][1]
+            if shape.batch[0].start < first.start and (batch[1] == self._batches or batch[0] == line[first]):
+                batch = None
+        for name, at, total_at in reversed(shape.counters):
+            value, total = line[at].replace(",", ""), line[total_at].strip("/ ") if name != "epoch" else ""
+            if total and phase_of(shape.phase) not in HELD_OUT:
+                self._total = total
+            if total and self._total not in ("", total):
+                batch = value, total
+            else:
+                counters[name] = value
+        return counters, batch
+
+    def _advance(self, counters: dict[str, str]) -> None:
+        if not counters or any("." in value for value in counters.values()):
+            return
+        if not counters.items() <= self._counters.items():
+            self._phase, self._label, self._heading = "", "", frozenset()
+        is_new_epoch = counters.get("epoch", self._counters.get("epoch")) != self._counters.get("epoch")
+        self._counters = counters if is_new_epoch else self._counters | counters
+
+    def _carried(self, cells: dict[str, str | None], line: str) -> dict[str, str]:
+        """The counters above a line that has none.
+
+        A log may print a counter after the scores that it belongs to. The first such scores then have no
+        counter above them, so a counter that was missing at that time is never carried to that metric.
+        """
+        known = frozenset(self._counters)
+        for name in cells:
+            known &= self._known.setdefault(name, frozenset(self._counters))
+            # A name such as `val_loss`, printed in full, cannot be taken for the training's `loss`.
+            if name not in line if split_phase(name)[0] else self._counters:
+                self.uncounted.add(name)
+            elif self._is_of_evaluation and not split_phase(name)[0]:
+                self.uncounted.add(f"val_{name}")
+        return {name: value for name, value in self._counters.items() if name in known}
+
+
+def _batch(row: LogRow, line: str, places: Sequence[int], parts: list[list[str]]) -> RowBatch | None:
+    """`parts` has a column for each counter, each pair, and each name or word with a digit."""
+    shape = shape_of(line)
+    counters, rest = parts[: len(shape.counters)], parts[len(shape.counters) :]
+    values, texts = rest[: len(shape.pairs)], rest[len(shape.pairs) :]
+    names = [name for name, _, _ in shape.counters]
+    if sorted(names) != sorted([*filter(None, row.columns), *(row.counters or ())]) or any(
+        each.count(each[0]) < len(each) for each in texts
+    ):
+        return None
+    scores = [each for each, (_, name, _) in zip(values, shape.pairs, strict=True) if _is_score(line[name])]
+    try:
+        columns = list(map(column_of, (*counters, *scores)))
+    except ValueError:
+        return None
+    return batch_like(row, places, dict(zip(names, columns, strict=False)), columns[len(names) :])
+
+
+@lru_cache(maxsize=4096)
+def _is_score(name: str) -> bool:
+    return names_a_score(name) and role_of(name)[0] == "score"
+
+
+def _cells(line: str, scores: list[tuple[str, slice, slice]], phase: str) -> dict[str, str | None]:
+    """The text of each score by its name, or None if it comes twice. `phase` is for those that have none."""
+    if phase and any(split_phase(line[name])[0] for _, name, _ in scores):
+        phase = ""
+    cells: dict[str, str | None] = {}
+    for own_phase, at, value in scores:
+        name, its_phase = line[at], own_phase or phase
+        name = phased(its_phase, name.lower()) if its_phase and not split_phase(name)[0] else name
+        cells[name] = None if name in cells else line[value]
+    return cells
+
+
+def _tags(line: str, shape: LineShape, end: int) -> frozenset[str]:
+    return _normalised(tuple([line[at] for at in shape.words if at.stop <= end]))
+
+
+@lru_cache(maxsize=1024)
+def _normalised(words: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(re.sub(r"[ :=#]", "", word).lower() for word in words)

@@ -1,0 +1,134 @@
+"""Where the counters, the scores and the telling words are in a line of free text.
+
+A log repeats a few kinds of line with other digits. So the search is done once for each kind, on a line
+whose digits are all zeros, and it gives positions.
+"""
+
+import re
+from functools import lru_cache
+
+from msgspec import Struct
+
+from ckptd.logs.names import GROUP
+from ckptd.logs.row import NUMBER
+from ckptd.model.vocabulary import PHASE
+
+_COUNTER = re.compile(
+    r"\b(epoch|global[_ ](?:step|iter)|step|iteration|iter(?:_num)?|(?:[a-z]{1,10}_)?num_updates"
+    r"|(?:num_)?timesteps)\b"
+    r"(?:\([a-z]{1,10}\))?['\"]?[\s:=#\[\"']{0,12}(\d{1,3}(?:,\d{3}){1,4}|\d{1,15}(?:\.\d+)?)"
+    r"(?!\w|,\d{3}|\.\d)( {0,2}/ {0,9}\d{1,15})?",
+    re.I,
+)
+_AFTER = re.compile(r"\bafter (\d{1,15}) (epoch|step|iteration)s?\b", re.I)
+_PHASE = rf"(?<![/.@-])({PHASE})\b(?![/@-]|\.\w)"
+_PART = re.compile(
+    rf"\b(?:{_PHASE}|(?<![/.@-])([A-Za-z][\w/.@-]{{0,60}}+(?:\([A-Z]\))?)(?: (?:value|is|was|of))?['\"]?"
+    rf"(?:\s{{0,8}}[:=]\s{{0,8}}| {{1,8}})(?:(?:tensor|np\.float\d\d)\(|['\"])?"
+    rf"([-+]?\d{{1,9}}(?:,\d{{1,20}}){{1,4}}(?:\.\d+)?|{NUMBER})"
+    r"(?![\w/:]|[.,]\d))",
+    re.I,
+)
+# A phase that is given in one of these ways holds for the scores before it too.
+_LATE_PHASE = re.compile(
+    rf"(?:[(\[]|\bon (?:the )?|\b(?:split|phase|mode|stage)['\"]? ?[:=] ?['\"]?)"
+    rf"{_PHASE}(?: set| data)?[^\w]{{0,4}}$",
+    re.I,
+)
+# The phase may also stand between a score's name and its value: `accuracy on the 500 test images: 0.9`.
+_INNER_PHASE = re.compile(
+    rf"\b([A-Za-z][\w@-]{{0,60}}+)(?: of the \w{{1,20}})? (?:on|for|over) (?:the )?(?:\d{{1,9}} )?{_PHASE}"
+    rf"(?: [a-z]{{1,12}})?(?: is | ?[:=] {{0,8}})({NUMBER})(?![\w/:]|[.,]\d)",
+    re.I,
+)
+_HEADING = re.compile(rf"\b{_PHASE}", re.I)
+_BATCH = re.compile(r"(?:\[|^|\bbatch[ :]{0,3}) {0,9}(\d{1,12}) ?/ {0,9}(\d{1,12})\b", re.I)
+_FILE = re.compile(
+    r"(?<![\w=./-])(?=[\w=./-]{0,300}\d)[\w=./-]{0,300}?"
+    r"(?:\.(?:pth?|ckpt|safetensors)(?:\.tar)?|(?:checkpoint|ckpt)[-_]\d+)(?![\w=-]|\.\w)"
+)
+# What follows these words is about another step than the line's own, or is a setting.
+_ASIDE = re.compile(r"\b(?:best|improved?|previous|(resum\w+|load(?:ed|ing)|restor\w+|namespace))\b", re.I)
+# After these words the model may be another than the one that the last counter stood for.
+_END = re.compile(
+    r"\bfinal\b|\bearly stop|\btraining (?:is |has )?(?:finished|complete|done|ended)|\bfinished training",
+    re.I,
+)
+_TAG = re.compile(rf"\b(?:(?:{GROUP})[ :=#]{{1,2}}\d{{1,9}}\b(?!\.\d)|[a-z]{{1,20}}+\d{{0,2}}\b)", re.I)
+_RANK = re.compile(r"\b(?:rank|gpu|batch)[ :=_]{0,2}\d")
+_DATE_WORD = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun|am|pm")
+ZEROS = bytes.maketrans(b"123456789", b"000000000")
+MAX_CACHED_LENGTH = 1000
+
+
+class LineShape(Struct, frozen=True, gc=False):
+    """All but the last three fields are about the part of the line before any word such as "best"."""
+
+    # The name of each counter, and where its value and its total are.
+    counters: list[tuple[str, slice, slice]]
+    # Each name that a number follows: the last phase before it, and where the two are.
+    pairs: list[tuple[str, slice, slice]]
+    # The last phase in the line, and the one that holds for the scores before it.
+    phase: str
+    late_phase: str
+    # Where the two numbers of `[5/50]` are, and the count and the unit of `after 3 epochs`.
+    batch: tuple[slice, slice] | None
+    after: tuple[slice, str] | None
+    file: slice | None
+    words: list[slice]
+    has_rank: bool
+    has_aside: bool
+    # It says that training has ended or that a model was loaded, and where the name of that model is.
+    changes_model: bool
+    loaded: slice | None
+
+
+def shape_of(line: str) -> LineShape:
+    zeroed = line.encode().translate(ZEROS)
+    return _cached(zeroed) if len(zeroed) <= MAX_CACHED_LENGTH else _shape(zeroed)
+
+
+def _shape(zeroed: bytes) -> LineShape:
+    whole = zeroed.decode()
+    aside = _ASIDE.search(whole)
+    line, loads = whole[: aside.start()] if aside else whole, bool(aside and aside[1])
+    rest = _COUNTER.sub(lambda found: "|" * len(found[0]), line)
+    pairs, phases = [], [""]
+    for part in _PART.finditer(rest):
+        if part[1]:
+            phases.append(part[1].lower())
+        else:
+            pairs.append((phases[-1], _at(part, 2), _at(part, 3)))
+    pairs += ((each[2].lower(), _at(each, 1), _at(each, 3)) for each in _INNER_PHASE.finditer(rest))
+    headings = _HEADING.findall(line)
+    late = _LATE_PHASE.search(line[-60:]) if len(phases) == 2 else None
+    # mmengine puts the phase inside the counter: `Epoch(val) [3]`.
+    inner = headings[0].lower() if headings and len(phases) == 1 else ""
+    batch, after = _BATCH.search(rest), _AFTER.search(line)
+    return LineShape(
+        counters=[(each[1].lower(), _at(each, 2), _at(each, 3)) for each in _COUNTER.finditer(line)],
+        pairs=pairs,
+        phase=headings[-1].lower() if headings else "",
+        late_phase=late[1].lower() if late else inner,
+        batch=(_at(batch, 1), _at(batch, 2)) if batch else None,
+        after=(_at(after, 1), after[2].lower()) if after else None,
+        file=_file_in(line),
+        words=[_at(each, 0) for each in _TAG.finditer(rest) if not _DATE_WORD.fullmatch(each[0].lower())],
+        has_rank=bool(_RANK.search(line.lower())),
+        has_aside=bool(aside),
+        changes_model=loads or bool(_END.search(whole)),
+        loaded=_file_in(whole) if loads else None,
+    )
+
+
+_cached = lru_cache(maxsize=1024)(_shape)
+
+
+def _at(found: re.Match[str], group: int) -> slice:
+    return slice(*found.span(group))
+
+
+def _file_in(line: str) -> slice | None:
+    has_hint = ".pt" in line or "ckpt" in line or "checkpoint" in line or ".safetensors" in line
+    found = list(_FILE.finditer(line)) if has_hint else []
+    return _at(found[0], 0) if len(found) == 1 else None

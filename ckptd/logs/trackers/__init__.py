@@ -1,0 +1,1 @@
+"""The binary logs and the stores of experiment trackers."""

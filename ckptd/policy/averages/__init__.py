@@ -1,0 +1,1 @@
+"""Which averages are due, and of which checkpoints."""

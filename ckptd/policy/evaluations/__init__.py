@@ -1,0 +1,1 @@
+"""What the scores of `evaluate` add to a run."""

@@ -1,0 +1,1 @@
+"""What the mirror is to hold, and which copy a fetch brings."""

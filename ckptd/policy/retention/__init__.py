@@ -1,0 +1,1 @@
+"""Which checkpoints stay: the rules, the protections, the holds and the trash."""

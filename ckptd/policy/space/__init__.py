@@ -1,0 +1,1 @@
+"""What budgets and a full disk take beyond what the rules do."""

@@ -1,0 +1,143 @@
+"""The logs of one run, kept up to date between scans."""
+
+import glob
+import os
+import stat
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+
+from ckptd.config.sources import MetricSource
+from ckptd.model.explanation import LogVerdict
+from ckptd.model.layout import is_own_log
+from ckptd.scores.clues import Logs
+from ckptd.scores.log import Log
+from ckptd.scores.log_files import DATABASE, MAX_LOGS, LogFinder
+from ckptd.scores.shared_logs import SharedLogs
+
+# While nothing is ranked by a score, a larger log is not worth the time that its first read takes.
+MAX_UNASKED_BYTES = 4 << 20
+
+LogKey = tuple[Path, MetricSource | None]
+
+
+class LogSet:
+    def __init__(self, run: Path, finder: LogFinder) -> None:
+        self._run, self._finder = run, finder
+        self._shared = SharedLogs(run, finder)
+        # Every log that is followed, and those of them that are this run's.
+        self._followed: dict[LogKey, Log] = {}
+        self.logs: dict[LogKey, Log] = {}
+        self.looks_further = False
+        # All that were found, read or not.
+        self.found: list[LogKey] = []
+        # How a table would name each shared log that has scores, but that nothing shows to be this run's.
+        self.unclaimed: list[str] = []
+        self.directories: tuple[Path, ...] = ()
+        # Logs and directories that are there, but could not be read.
+        self.failures: dict[LogKey, str] = {}
+        # Why each of the others that were found was not read.
+        self._unread: dict[LogKey, str] = {}
+        self.warnings: list[str] = []
+
+    def refresh(
+        self,
+        sources: Sequence[MetricSource],
+        logs: Logs,
+        own: set[str],
+        numbers: Callable[[], Sequence[int]],
+        wanted: Collection[str],
+        span: tuple[float, float],
+    ) -> None:
+        """`wanted` holds the metrics that are ranked by, and `span` the oldest and the newest save's time."""
+        self.warnings, self._unread, ranked = [], {}, bool(wanted)
+        paths, places = self._finder.find(logs.directories if logs.usable else (), own)
+        self.failures = {(Path(each.filename), None): str(each.strerror) for each in self._finder.errors}
+        if logs.usable:
+            self._shared.find(set(places), wanted, span, far=self.looks_further)
+        entries: list[LogKey] = []
+        for source in sources:
+            entries += [(path, source) for path in self._matches(source)]
+            pattern = Path(os.path.normpath(self._run / source.file))
+            places += [next(each for each in pattern.parents if not glob.has_magic(each.name))]
+        configured = {path for path, _ in entries}
+        places += [path.parent for path in sorted(configured)]
+        entries += [(path, None) for path in paths if path not in configured]
+        if len(entries) > MAX_LOGS and ranked:
+            self.warnings.append(
+                f"only {MAX_LOGS} of {len(entries)} logs are read: name the right one in [[watch.metrics]]"
+            )
+        shared = [path for each in self._shared.candidates for path in each.logs if path not in configured]
+        known, self._followed = self._followed, {}
+        self.found = [*entries[:MAX_LOGS], *((path, None) for path in shared)]
+        for entry in self.found:
+            try:
+                if log := self._current(entry, known.get(entry), numbers, ranked):
+                    self._followed[entry] = log
+            except (FileNotFoundError, NotADirectoryError):
+                self._unread[entry] = "it does not exist"
+            except OSError as error:
+                self.failures[entry] = str(error.strerror)
+        read = {path: self._followed[path, None] for path in shared if (path, None) in self._followed}
+        chosen = self._shared.chosen(read, span)
+        others = read.keys() - {path for each in chosen for path in each.logs}
+        self.logs = {
+            entry: log for entry, log in self._followed.items() if entry[1] or entry[0] not in others
+        }
+        self.unclaimed = [
+            os.path.relpath(each.pattern, self._run)
+            for each in self._shared.candidates
+            if not chosen and any(path in read and read[path].segments for path in each.logs)
+        ]
+        places += [*self._shared.stores, *(each.directory for each in chosen or self._shared.candidates)]
+        self.directories = tuple(
+            each
+            for each in dict.fromkeys(places)
+            if each != self._run and each.name != DATABASE and self._finder.may_read(each)
+        )
+
+    def verdicts(self) -> Iterator[LogVerdict]:
+        """What came of each log that the last refresh found."""
+        for entry in dict.fromkeys((*self.found, *self.failures)):
+            path = os.path.relpath(entry[0], self._run)
+            if log := self._followed.get(entry):
+                names = sorted({key.name for key in (*log.segments, *log.labelled)})
+                note = log.problem if entry in self.logs else "nothing shows that it measured this run"
+                yield LogVerdict(path=path, is_read=True, metrics=tuple(names), note=note)
+            else:
+                yield LogVerdict(
+                    path=path, is_read=False, note=self._unread.get(entry) or self.failures[entry]
+                )
+
+    def _matches(self, source: MetricSource) -> list[Path]:
+        names = [source.file]
+        if glob.has_magic(source.file) and not os.path.lexists(self._run / source.file):
+            names = sorted(glob.glob(source.file, root_dir=self._run, recursive=True))
+            names = [name for name in names if not is_own_log(os.path.basename(name))]
+        return [Path(os.path.normpath(self._run / name)) for name in names]
+
+    def _current(
+        self, entry: LogKey, log: Log | None, numbers: Callable[[], Sequence[int]], ranked: bool
+    ) -> Log | None:
+        path, source = entry
+        # One run of a database is named as if it were a file in it.
+        path, part = (path.parent, path.name) if path.parent.name == DATABASE else (path, "")
+        status = os.stat(path)
+        if log and log.tail.is_current(status):
+            return log
+        if not stat.S_ISREG(status.st_mode):
+            if source:
+                self.warnings.append(f"{path}, from [[watch.metrics]], is not a regular file")
+            self._unread[entry] = "it is not a regular file"
+            return None
+        if not ranked and log is None and status.st_size > MAX_UNASKED_BYTES:
+            self._unread[entry] = "it is large, and nothing is ranked by a score"
+            return None
+        if (target := self._finder.target(path)) is None:
+            if ranked:
+                self.warnings.append(f"{path} is not read, since it leads out of the watched directory")
+            self._unread[entry] = "it leads out of the watched directory"
+            return None
+        if log is None or log.tail.path != target:
+            log = Log(target, source, part)
+        log.read(numbers)
+        return log

@@ -1,0 +1,138 @@
+"""The names under which a user can ask for each track of each source."""
+
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from ckptd.model.vocabulary import phase_of, split_phase
+from ckptd.scores.own import is_listed
+from ckptd.scores.ownership import Whose
+from ckptd.scores.segment import PICKS
+from ckptd.scores.source import ScoreSource, Track
+
+
+class Naming:
+    """`wanted` holds the names that are ranked by, and `own` the checkpoints', both in lower case."""
+
+    def __init__(
+        self,
+        sources: Sequence[ScoreSource],
+        wanted: Collection[str],
+        own: Collection[str],
+        uncounted: Collection[str],
+    ) -> None:
+        self._sources, self._wanted = sources, wanted
+        self.tracks: dict[str, list[tuple[ScoreSource, Track]]] = {}
+        # By a name in lower case that stands for several things in a source: the name of each.
+        self.alternatives: dict[str, tuple[ScoreSource, list[str]]] = {}
+        # The metrics that some line of free text gives with no counter.
+        self._uncounted = uncounted
+        named = [
+            (source, track, name)
+            for source in sources
+            for track in source.tracks
+            if (name := self._main_name(source, track))
+        ]
+        for source, track, name in named:
+            for each in self._spellings(source, track, name):
+                self._add(each, source, track)
+        taken = {*own, *self.alternatives, *(name.casefold() for name in self.tracks)}
+        for source in sources:
+            self._add_aliases(source, [(track, name) for each, track, name in named if each is source], taken)
+
+    def _add(self, name: str, source: ScoreSource, track: Track) -> None:
+        if is_listed(name, self._wanted):
+            self.tracks.setdefault(name, []).append((source, track))
+        for pick in PICKS if self._wanted else ():
+            if f"{pick}/{name}".casefold() in self._wanted:
+                parts = [replace(part, segment=part.segment.picked(pick)) for part in track.parts]
+                self.tracks.setdefault(f"{pick}/{name}", []).append((source, replace(track, parts=parts)))
+
+    def _instead(self, name: str, source: ScoreSource, *others: str) -> None:
+        known = self.alternatives.setdefault(name.casefold(), (source, []))[1]
+        known += [each for each in others if each not in known]
+
+    def _main_name(self, source: ScoreSource, track: Track) -> str:
+        key = track.key
+        name = key.name
+        if key.group and not (track.whose is Whose.OWN and _has_one(source, name)):
+            is_phase = phase_of(key.group) and not split_phase(name)[0]
+            name = f"{key.group}{'_' if is_phase else '/'}{name}"
+            self._instead(key.name, source, name)
+            return name
+        if source.mixed_units and key.counters == ("epoch",):
+            # These are Keras's tags. They get the names that its CSV file and its callbacks use.
+            return f"val_{name}" if source.held_out else name
+        uncounted = self._uncounted
+        if not source.is_prose:
+            uncounted = (
+                source.phased
+                and {each.key.name for each in source.tracks if each.key.counters == ("line",)}
+                & source.phased
+            )
+            if not uncounted:
+                return name
+        has_counted = key.is_carried and any(
+            each.key.name == name and not each.key.is_carried for each in source.tracks
+        )
+        if split_phase(name)[0]:
+            return "" if has_counted else name
+        # A line with no counter prints this name too, so the name alone may mean an evaluation's value.
+        rivals = [each for each in sorted(uncounted) if split_phase(each)[1].casefold() == name.casefold()]
+        if held_out := [each for each in rivals if split_phase(each)[0] in ("val", "test")]:
+            self._instead(name, source, *held_out, f"train_{name}")
+            return "" if has_counted else f"train_{name}"
+        if has_counted or (not key.is_carried and name in rivals):
+            renamed = f"{'summary' if key.is_carried else 'progress'}/{name}"
+            self._instead(name, source, renamed)
+            return renamed
+        return name
+
+    def _spellings(self, source: ScoreSource, track: Track, name: str) -> list[str]:
+        """A metric also goes by `eval/loss` where its name is in several event files, or if asked for so."""
+        if source.mixed_units and track.key.counters == ("epoch",):
+            return [name]
+        qualified, joined = f"{source.qualifier}/{name}", name.replace(" ", "_")
+        names = [joined if joined.casefold() in self._wanted else name]
+        is_shared = source.mixed_units and any(
+            other.mixed_units
+            and other.qualifier != source.qualifier
+            and any(each.key == track.key for each in other.tracks)
+            for other in self._sources
+        )
+        if is_shared or qualified.casefold() in self._wanted:
+            names.append(qualified)
+        if source.held_out and f"val_{name}".casefold() in self._wanted:
+            names.append(f"val_{name}")
+        return names
+
+    def _add_aliases(
+        self, source: ScoreSource, named: list[tuple[Track, str]], taken: Collection[str]
+    ) -> None:
+        """Offer `val_loss` for `validation_loss`, and `psnr` where only the evaluation has one."""
+        spellings: dict[str, dict[str, str]] = {}
+        for _, name in named:
+            phase, bare = split_phase(name)
+            spellings.setdefault(bare.casefold(), {})[name] = phase
+        for track, name in named:
+            phase, bare = split_phase(name)
+            phases = list(spellings[bare.casefold()].values())
+            is_phased = track.key.name in source.phased or name != track.key.name
+            aliases = []
+            if phase == "val" and phases.count("val") == 1 and (is_phased or source.is_prose):
+                aliases.append((f"val_{bare}", is_phased))
+            if phase in ("val", "test") and is_phased and len(phases) == 1:
+                aliases.append((bare, False))
+            if not phase and source.is_prose and "val" in phases:
+                aliases.append((f"train_{bare}", False))
+            if not phase and source.is_prose and source.is_of_evaluation:
+                aliases.append((f"val_{bare}", False))
+            for alias, is_always_listed in aliases:
+                if alias.casefold() not in taken and (is_always_listed or alias.casefold() in self._wanted):
+                    self._add(alias, source, track)
+
+
+def _has_one(source: ScoreSource, name: str) -> bool:
+    """Only one group of this metric is the series' own."""
+    groups = {each.key.group for each in source.tracks if each.key.name == name and each.whose is Whose.OWN}
+    return len(groups) == 1

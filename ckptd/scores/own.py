@@ -1,0 +1,128 @@
+"""The scores and counters that a checkpoint carries itself, in its fields or its name."""
+
+import re
+from collections.abc import Collection
+from functools import lru_cache
+
+from ckptd.logs.names import is_running_best, role_of
+from ckptd.model.vocabulary import SPLIT, names_a_score, unit_of, words_of
+from ckptd.scores.clues import Clues
+
+_VALUE = r"-?(?:\d+\.\d+(?:e[-+]?\d+)?|nan|inf)(?![a-z])"
+_ASSIGNED = re.compile(
+    rf"((?:(?<![a-z])(?:neg(?:ative)?|minus)-)?[a-z][\w/@]*)=({_VALUE}|-?\d+(?:e-\d+)?)", re.I
+)
+_ADJOINED = re.compile(
+    rf"(?<![a-z])((?:best[_-]?)?(?:(?:neg(?:ative|ated)?|minus)[_-]?)?(?:(?:{SPLIT})[_.-]?)?(?:(?:neg(?:ative|ated)?|minus)[_-]?)?(?:f1|[a-z]+(?:\d(?=[_-]))?))[_-]?({_VALUE})",
+    re.I,
+)
+_SETTINGS = {"args", "config", "cfg", "hparams", "hyper", "params", "opt", "opts", "optimizer", "optim"}
+_SETTINGS |= {"scheduler", "callbacks", "loops", "scaler", "scale", "weight", "lambda", "rng", "lr", "beta"}
+_SEEN = {"batches", "samples", "examples", "tokens", "frames"}
+_MAX_COUNTERS = 8
+_COUNTS = ("cnts", "counts", "steps", "iters", "epochs")
+
+
+def parse_scores_in_name(name: str) -> dict[str, float]:
+    """The named scores in `epoch=0-val_loss=0.912.ckpt` or `model_epoch_3_loss_0.25`."""
+    if "=" in name:
+        pairs = _ASSIGNED.findall(name)
+        pairs = [(_without_prefix(key), value) for key, value in pairs]
+        return {key: float(value) for key, value in pairs if role_of(key)[0] == "score"}
+    return {key: float(value) for key, value in _ADJOINED.findall(name) if names_a_score(key)}
+
+
+def _without_prefix(key: str) -> str:
+    """`model_epoch` is `epoch`, and `model_3_val_loss` is `val_loss`."""
+    last = key.rpartition("_")[2]
+    if role_of(last)[0] in ("step", "epoch") and not names_a_score(key):
+        return last
+    return re.sub(r"^(?:.*_\d+_|(?:model|ckpt|checkpoint)_)", "", key)
+
+
+def field_scores(clues: Clues, wanted: Collection[str]) -> dict[str, float]:
+    """`wanted` holds names in lower case, which count whatever they look like."""
+    if clues.own_scores is not None:
+        named = {key: value for key, value in clues.fields.items() if key.casefold() in wanted}
+        return named | {key: value for key, value in clues.own_scores.items() if role_of(key)[0] == "score"}
+    scores = {key: clues.histories[key][-1] for key in clues.histories if _ends_at_this_save(key, clues)}
+    for key, value in clues.fields.items():
+        if key.casefold() in wanted or _is_score_field(key):
+            scores[key] = value
+    if wanted and "/" in "".join(clues.fields):
+        leaves = [(key.rpartition("/")[2], value) for key, value in clues.fields.items() if "/" in key]
+        for leaf, value in leaves:
+            if leaf.casefold() in wanted and sum(leaf == other for other, _ in leaves) == 1:
+                scores.setdefault(leaf, value)
+    return scores
+
+
+def is_score_in_file(key: str, wanted: Collection[str]) -> bool:
+    """A file of scores may hold the whole config too, so only a name that is known or wanted counts."""
+    return key.casefold() in wanted or (names_a_score(key) and _is_score_field(key))
+
+
+def is_listed(name: str, wanted: Collection[str]) -> bool:
+    return not is_running_best(name) or name.casefold() in wanted
+
+
+def field_counters(clues: Clues) -> dict[str, int]:
+    """The counters that the checkpoint holds. Those of an optimizer or a config do not count.
+
+    The most trustworthy of each unit goes by "step" or "epoch", and other steps by "step:" and their key.
+    """
+    values = ((name, clues.fields[key]) for name, key in _counter_keys(tuple(clues.fields)).items())
+    counters = {name: int(value) for name, value in values if value % 1 == 0 and abs(value) < 2**62}
+    # ignite stores the length of an epoch in place of the epoch.
+    length = (
+        next((value for key, value in clues.fields.items() if key.endswith("epoch_length")), 0)
+        if "epoch" not in counters
+        else 0
+    )
+    if length >= 1 and "step" in counters and counters["step"] % length == 0:
+        counters["epoch"] = int(counters["step"] // length)
+    return counters
+
+
+@lru_cache(maxsize=64)
+def _counter_keys(keys: tuple[str, ...]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for _, role, _, key in sorted(
+        (key.count("/"), *role_of(key), key) for key in keys if not _is_setting(key)
+    ):
+        is_progress = role == "step" or any(
+            word in _SEEN or unit_of(word) == "step" for word in words_of(key.rpartition("/")[2])
+        )
+        if role in ("step", "epoch") and role not in found:
+            found[role] = key
+        elif is_progress and role != "clock" and len(found) < _MAX_COUNTERS and not _is_bound(key):
+            found[f"step:{key}"] = key
+    return found
+
+
+def _is_bound(key: str) -> bool:
+    return names_a_score(key) or not {"best", "max", "min", "per", "last", "size"}.isdisjoint(words_of(key))
+
+
+@lru_cache(maxsize=4096)
+def _is_setting(key: str) -> bool:
+    return bool(_SETTINGS.intersection(words_of(key)))
+
+
+@lru_cache(maxsize=4096)
+def _is_score_field(key: str) -> bool:
+    return role_of(key)[0] == "score" and not _is_setting(key) and ("/" not in key or names_a_score(key))
+
+
+def _ends_at_this_save(key: str, clues: Clues) -> bool:
+    """A history's last entry is a score only if it was measured at this checkpoint's number."""
+    history = clues.histories[key]
+    if not history or not names_a_score(key) or _is_setting(key):
+        return False
+    numbers = {*clues.name_counters.values(), *field_counters(clues).values()}
+    stem = key.rpartition("_")[0]
+    for ending in _COUNTS:
+        counts = clues.histories.get(f"{stem}_{ending}" if stem else ending, ())
+        if len(counts) == len(history):
+            return counts[-1] in numbers
+    return len(history) in numbers or len(history) - 1 in numbers

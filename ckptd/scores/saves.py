@@ -1,0 +1,171 @@
+"""The checkpoints of one name pattern, with all that is known of each before a log is read."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ckptd.model.layout import CAPTURED
+from ckptd.model.run import Checkpoint, Series
+from ckptd.model.scores import REVISION, Alignment, StoredScores, unpacked
+from ckptd.model.sighting import Sighting
+from ckptd.scores.clues import Clues
+from ckptd.scores.numbering import Numbering
+from ckptd.scores.own import field_counters, field_scores
+
+_NO_CLUES = Clues()
+
+
+class KnownSave(Struct, frozen=True, kw_only=True, gc=False):
+    checkpoint: Checkpoint
+    clues: Clues
+    superseded: bool
+    # A lower step of its series was saved later.
+    overtaken: bool
+    # It has appeared since the last scan, under a name that was not in use then.
+    arrived: bool
+    stored: dict[str, float]
+    # The metrics among those that an earlier release read.
+    outdated: frozenset[str]
+    provisional: bool
+    stale: dict[str, float]
+    stale_fingerprint: str
+    own: dict[str, float]
+
+
+class Saves:
+    """A series together with those that rewinds split off it, in step order."""
+
+    def __init__(
+        self,
+        series: Sequence[Series],
+        clues: Mapping[str, Clues],
+        before: Mapping[str, Sighting],
+        sightings: Mapping[str, Sighting],
+        wanted: Collection[str],
+        *,
+        run_name: str,
+        has_neighbours: bool,
+    ) -> None:
+        self.run_name = run_name
+        # What `series` in `[[watch.metrics]]` may call it, and whether the run has other series.
+        self.series_names, self.has_neighbours = (series[-1].label, series[-1].key), has_neighbours
+        self.all: list[KnownSave] = []
+        # The stored alignment of each metric. That of the newest checkpoint is read last, and so wins.
+        self.remembered: dict[str, Alignment] = {}
+        seen: tuple[Alignment, ...] = ()
+        outdated: frozenset[str] = frozenset()
+        for each in sorted(series, key=lambda each: not each.superseded):
+            latest = 0.0
+            for checkpoint in each.checkpoints:
+                name = checkpoint.name
+                memory = _memory(checkpoint, before.get(name), sightings.get(name))
+                if memory.alignments and memory.alignments != seen:
+                    seen = memory.alignments
+                    self.remembered |= {metric: one for one in seen for metric in one.metrics}
+                    outdated = frozenset(
+                        metric for one in seen if one.revision < REVISION for metric in one.metrics
+                    )
+                its_clues = clues.get(name, _NO_CLUES)
+                save = KnownSave(
+                    checkpoint=checkpoint,
+                    clues=its_clues,
+                    superseded=each.superseded,
+                    overtaken=checkpoint.time < latest,
+                    arrived=bool(before) and name not in before and not memory.alignments,
+                    stored=unpacked(memory.values),
+                    outdated=outdated,
+                    provisional=memory.provisional,
+                    stale=unpacked(memory.stale),
+                    stale_fingerprint=memory.stale_fingerprint,
+                    own=its_clues.file_scores | field_scores(its_clues, wanted),
+                )
+                self.all.append(save)
+                latest = max(latest, checkpoint.time)
+        self.all.sort(key=lambda save: save.checkpoint.step)
+        # Saves up to this time are from before the latest rewind.
+        self.rewound_at = max((save.checkpoint.time for save in self.all if save.superseded), default=None)
+
+    @cached_property
+    def numberings(self) -> dict[str, Numbering]:
+        """Each way to number the saves, the surest first."""
+        found: dict[str, list[int | None]] = {}
+        for index, save in enumerate(self.all):
+            for key, number in numbers_of(save.checkpoint, save.clues).items():
+                if key not in found:
+                    found[key] = [None] * len(self.all)
+                found[key][index] = number
+        order = ("row:step", "row:epoch", "name:step", "name:epoch", "name:", "field:step", "field:epoch")
+        is_live = [not save.superseded for save in self.all]
+        keys = [key for key in order if key in found]
+        numberings = {key: Numbering(key, found[key], is_live) for key in keys}
+        for key in sorted(found.keys() - keys):
+            other = Numbering(key, found[key], is_live)
+            if all(other.numbers != each.numbers for each in numberings.values()):
+                numberings[key] = other
+        # A field that is the same in every save is a setting.
+        return {
+            key: each
+            for key, each in numberings.items()
+            if each.origin != "field" or len(each.sorted) > 1 or sum(n is not None for n in each.numbers) == 1
+        }
+
+    def end_epochs(self, numbering: Numbering) -> bool:
+        """Whether these numbers may be the epochs at whose ends the saves were made."""
+        stored = self.numberings.get("field:epoch")
+        if numbering.unit != "epoch":
+            return numbering.unit != "" or stored is None or numbering.counts_like(stored)
+        pairs = [
+            (save.checkpoint.step, epoch)
+            for save, epoch in zip(self.all, numbering.numbers, strict=True)
+            if epoch is not None and not save.superseded
+        ]
+        if len({epoch for _, epoch in pairs}) < len(set(pairs)):
+            return False
+        # Saves that are named by their step are at the ends of epochs only if the two keep in proportion.
+        (step, epoch), is_by_step = pairs[-1] if pairs else (0, 0), "name:step" in self.numberings
+        return not is_by_step or any(
+            all(
+                abs(a * (epoch + start) - step * (b + start)) <= max(0.02 * step, epoch + 1) for a, b in pairs
+            )
+            for start in (0, 1)
+        )
+
+
+def numbers_of(checkpoint: Checkpoint, clues: Clues) -> dict[str, int]:
+    captured = checkpoint.name.startswith(CAPTURED)
+    numbers = {}
+    for unit, number in field_counters(clues).items():
+        numbers[f"field:{unit}"] = number
+    for unit, number in () if captured else (clues.name_counters or {"": checkpoint.step}).items():
+        numbers[f"name:{unit}"] = number
+    # A trainer's epoch may have been read from the name, which ckptd chose for a captured file.
+    if clues.row and not (captured and "epoch" in clues.row):
+        numbers |= {f"row:{unit}": number for unit, number in clues.row.items()}
+    return numbers
+
+
+def _memory(checkpoint: Checkpoint, old: Sighting | None, new: Sighting | None) -> StoredScores:
+    """What is stored of this save. After an overwrite, the old scores are the ones not to believe."""
+    if new and new.scores:
+        memory = new.scores
+    elif old is None or old.scores is None:
+        return StoredScores()
+    elif old.identity == checkpoint.identity or (
+        new and new.fingerprint and new.fingerprint == old.fingerprint
+    ):
+        memory = old.scores
+    elif not old.fingerprint:
+        # It was unfinished then, so this is no second save.
+        memory = replace(old.scores, values={})
+    else:
+        memory = StoredScores(
+            stale=old.scores.stale | old.scores.values,
+            stale_fingerprint=old.fingerprint if old.scores.values else old.scores.stale_fingerprint,
+            alignments=old.scores.alignments,
+        )
+    # The same weights were written again, and were seen half written in between.
+    if new and memory.stale_fingerprint and memory.stale_fingerprint == new.fingerprint:
+        return StoredScores(values=memory.stale | memory.values, alignments=memory.alignments)
+    return memory

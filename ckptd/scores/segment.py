@@ -1,0 +1,272 @@
+"""One metric's rows between two restarts, in a space that does not grow with the log."""
+
+import copy
+import math
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import add
+from typing import Self
+
+from msgspec import Struct
+
+from ckptd.logs.batch import Column, RowBatch
+from ckptd.logs.row import LogRow
+from ckptd.model.vocabulary import names_a_score
+
+# Of a metric with more rows than twice this, only the latest so many stay, and those that may be asked for.
+RECENT_ROWS = 2048
+# More numbered rows than this at one step are batches.
+_MAX_NUMBERED = 32
+# The ways in which a user can choose among several values at one step.
+PICKS = ("first", "last", "mean")
+
+
+class Unclear(Struct, gc=False):
+    """Why a step has no one value: it has several of different things, or a number has two readings."""
+
+    first: float = math.nan
+    last: float = math.nan
+    text: str = ""
+
+
+class Segment:
+    """Rows in order. A step or an epoch that the rows lack is 0 throughout, and is not among `counters`."""
+
+    def __init__(self, counters: tuple[str, ...], generation: int, row: LogRow) -> None:
+        # The counters that the rows have, and those of them that never go back.
+        self.shape = self.counters = counters
+        self.steps, self.epochs, self.values, self.times = array("d"), array("d"), array("d"), array("d")
+        self.lines = array("q")
+        self._others = {name: array("d") for name in row.counters or ()}
+        # How many restarts the log had seen at the last row.
+        self.generation = generation
+        # The wall times of the first and the last row, where the format has them.
+        self.began = self.ended = row.time
+        # The last row, and the tags that every row has.
+        self.last, self.tags = row, row.tags
+        # By a row's epoch and step.
+        self.unclear: dict[tuple[float, float], Unclear] = {}
+        # A row was asked for that had been dropped.
+        self.missed = False
+        self._count, self._total, self._first = 0, 0.0, 0.0
+        self._differs = self._is_mixed = self._is_numbered = False
+        self._settled = 0
+        self._dropped_to: dict[str, float] = {}
+        self._spared: set[int] = set()
+
+    def compare(self, epoch: float, step: float, row: LogRow) -> int:
+        """1 if the row comes after the last one, 0 if it is at the same place, and -1 if it goes back."""
+        if not self.values or epoch > self.epochs[-1]:
+            return 1
+        if epoch < self.epochs[-1] or step < self.steps[-1]:
+            return -1
+        return int(step > self.steps[-1] or row.counters != self.last.counters)
+
+    def append(self, epoch: float, step: float, row: LogRow, value: float) -> None:
+        if self.values and step < self.steps[-1]:
+            self._disown("step")
+        for name, number in (row.counters or {}).items():
+            column = self._others[name]
+            if column and number < column[-1]:
+                self._disown(name)
+            column.append(number)
+        self.epochs.append(epoch)
+        self.steps.append(step)
+        self.values.append(value)
+        if row.line:
+            self.lines.append(row.line)
+        if self.began:
+            self.times.append(row.time)
+        if self.tags:
+            self.tags &= row.tags
+        self.last, self._count, self._total, self._first = row, 1, value, value
+        self._differs = self._is_mixed = self._is_numbered = False
+
+    def is_followed_by(self, batch: RowBatch) -> bool:
+        """Whether `append` would take each of these rows in turn, and disown no counter."""
+        firsts = {name: column[0] for name, column in batch.counters.items()} | {"step": batch.steps[0]}
+        return (
+            (batch.epochs[0], batch.steps[0]) > (self.epochs[-1], self.steps[-1])
+            and batch.advances
+            and all(
+                batch.rises[name] and first >= self.column(name)[-1]
+                for name, first in firsts.items()
+                if name in self.counters
+            )
+        )
+
+    def extend(self, batch: RowBatch, values: Column, numbers: Callable[[], Sequence[int]]) -> None:
+        """Append the rows that follow, and thin the segment at the same points as row by row."""
+        at = 0
+        while at < len(values):
+            part = slice(at, at + 2 * RECENT_ROWS + 1 - (len(self.values) - self._settled))
+            self.epochs += batch.epochs[part]
+            self.steps += batch.steps[part]
+            self.values += values[part]
+            self.lines += batch.lines[part]
+            if self.began:
+                self.times += batch.times[part]
+            for name, column in batch.counters.items():
+                self._others[name] += column[part]
+            if self.is_crowded:
+                self.thin(numbers())
+            at = part.stop
+        self.last, self._count, self._total, self._first = batch.last, 1, values[-1], values[-1]
+        self._differs = self._is_mixed = self._is_numbered = False
+
+    def is_repeated_by(self, batch: RowBatch) -> bool:
+        """Whether these rows are further batches of the last step, which is known to have many."""
+        return (
+            batch.stands_still
+            and self._count > _MAX_NUMBERED
+            and self._differs
+            and self.compare(batch.epochs[0], batch.steps[0], batch.last) == 0
+            and not self.is_other_kind(batch.last)
+        )
+
+    def repeat_many(self, last: LogRow, values: Column) -> None:
+        # `sum` rounds otherwise than `repeat` does.
+        self._count, self._total = self._count + len(values) - 1, reduce(add, values[:-1], self._total)
+        self.repeat(last, values[-1], 0)
+
+    def _disown(self, counter: str) -> None:
+        """This counter starts over within the segment, so it counts batches and identifies no row."""
+        self.counters = tuple(each for each in self.counters if each != counter)
+
+    def is_other_kind(self, row: LogRow) -> bool:
+        """The row is not the last one measured again, but something else that has the same name."""
+        return row.is_carried or row.tags != self.last.tags or row.values.keys() != self.last.values.keys()
+
+    def repeat(self, row: LogRow, value: float, few: int) -> None:
+        """Take another value at the last step. More than a `few` alike rows are batches, and have a mean."""
+        self._count += 1
+        self._total += value
+        self._differs |= not same(value, self._first)
+        self._is_mixed |= self._differs and self.is_other_kind(row)
+        if self._count == 2 and not row.is_part:
+            # A column of whole numbers that is no score may number heads or classes.
+            self._is_numbered = any(
+                each.is_integer() and each != self.last.values.get(name) and not names_a_score(name)
+                for name, each in row.values.items()
+                if len(row.values) > 1
+            )
+        self.last, self.tags = row, self.tags & row.tags
+        if not self._differs:
+            return
+        self.values[-1] = self._total / self._count
+        place = self.epochs[-1], self.steps[-1]
+        if place in self.unclear and self.unclear[place].text:
+            return
+        if self._is_mixed or (
+            self._count <= (_MAX_NUMBERED if self._is_numbered else few) and not row.is_part
+        ):
+            self.unclear[place] = Unclear(self._first, value)
+        else:
+            self.unclear.pop(place, None)
+
+    def column(self, counter: str) -> "array[float]":
+        return self.epochs if counter == "epoch" else self._others.get(counter, self.steps)
+
+    def index(self, counter: str, number: float) -> int | None:
+        """The row at exactly this number. Of several rows in an epoch, the last."""
+        column = self.column(counter)
+        index = bisect_right(column, number) - 1
+        if index >= 0 and column[index] == number:
+            return index
+        if number <= self._dropped_to.get(counter, -math.inf) and number not in self._spared:
+            self.missed |= index >= 0
+        return None
+
+    def may_have(self, counter: str, number: float) -> bool:
+        """Whether there is or was a row at this number. Asking never makes the log be read again."""
+        was_dropped = self.column(counter)[0] < number <= self._dropped_to.get(counter, -math.inf)
+        return was_dropped or self.index(counter, number) is not None
+
+    @property
+    def is_thinned(self) -> bool:
+        return bool(self._dropped_to)
+
+    def at(self, counter: str, number: float) -> float | None:
+        index = self.index(counter, number)
+        return None if index is None or self.doubt_at(index) else self.values[index]
+
+    def doubt_at(self, index: int) -> Unclear | None:
+        return self.unclear.get((self.epochs[index], self.steps[index])) if self.unclear else None
+
+    def picked(self, pick: str) -> Self:
+        """A copy in which each step with several values has the one that the user chose."""
+        chosen = copy.copy(self)
+        chosen.values = array("d", self.values)
+        chosen.unclear = {place: each for place, each in self.unclear.items() if each.text}
+        for index in range(len(self.values)) if pick != "mean" else ():
+            if unclear := self.doubt_at(index):
+                chosen.values[index] = unclear.first if pick == "first" else unclear.last
+        return chosen
+
+    def merged(self, others: Sequence[Self]) -> Self | None:
+        """These segments as one, if no step is in two of them: the rows were only written out of order."""
+        segments = [self, *others]
+        if any(each.is_thinned or each._others or each.counters != self.counters for each in segments):
+            return None
+        rows = {
+            row[:2]: row[2]
+            for each in segments
+            for row in zip(each.epochs, each.steps, each.values, strict=True)
+        }
+        if len(rows) < sum(len(each.values) for each in segments):
+            return None
+        places = sorted(rows)
+        lines = {
+            row[:2]: row[2]
+            for each in segments
+            for row in zip(each.epochs, each.steps, each.lines, strict=False)
+        }
+        whole = copy.copy(self)
+        whole.epochs, whole.steps = (array("d", column) for column in zip(*places, strict=True))
+        whole.values, whole.times = array("d", map(rows.__getitem__, places)), array("d")
+        whole.lines = array("q", [lines[place] for place in places] if self.lines else ())
+        whole.unclear = {place: why for each in segments for place, why in each.unclear.items()}
+        whole.ended = segments[-1].ended
+        return whole if "step" not in self.counters or list(whole.steps) == sorted(whole.steps) else None
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self.values) - self._settled > 2 * RECENT_ROWS
+
+    def thin(self, numbers: Sequence[int]) -> None:
+        """Drop older rows, but for the first few, each epoch's last, and those at these sorted numbers."""
+        start, end = max(self._settled, 3), len(self.values) - RECENT_ROWS
+        epochs, finer = self.epochs, [each for each in self.counters if each != "epoch"]
+        ends = set(self._ends_of_epochs(start, end))
+        asked: set[int] = set()
+        for counter in finer or ["epoch"]:
+            column = self.column(counter)
+            low, high = column[start - 1], column[end - 1]
+            spared = set(numbers[bisect_left(numbers, low) : bisect_right(numbers, high)])
+            for number in spared:
+                asked.update(
+                    range(bisect_left(column, number, start, end), bisect_right(column, number, start, end))
+                )
+            self._spared.update(each for each in spared if each > self._dropped_to.get(counter, -math.inf))
+            self._dropped_to[counter] = high
+        kept = asked | ends if finer else asked & ends
+        for index in set(range(start, end)) - kept if self.unclear else ():
+            self.unclear.pop((epochs[index], self.steps[index]), None)
+        for each in filter(None, (self.steps, self.epochs, self.values, self.times, *self._others.values())):
+            each[start:end] = array("d", [each[index] for index in sorted(kept)])
+        if self.lines:
+            self.lines[start:end] = array("q", [self.lines[index] for index in sorted(kept)])
+        self._settled = start + len(kept)
+
+    def _ends_of_epochs(self, start: int, end: int) -> Iterator[int]:
+        while start < end:
+            epoch = math.ceil(self.epochs[start])
+            start = bisect_right(self.epochs, epoch, start)
+            if start <= end and self.epochs[start - 1] == epoch:
+                yield start - 1
+
+
+def same(one: float, other: float) -> bool:
+    return one == other or (one != one and other != other)

@@ -1,0 +1,1 @@
+"""Published averages, their accumulators, and the files of scores beside them."""
