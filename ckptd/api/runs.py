@@ -1,6 +1,7 @@
 """Finds and surveys runs for a command. It writes nothing, and works beside a daemon."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -11,7 +12,6 @@ from ckptd.config.policy import Policy
 from ckptd.config.roots import Root
 from ckptd.config.setup import Setup
 from ckptd.discovery import References, Scanner, find_runs
-from ckptd.model.context import Pressure
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.layout import STATE, is_home_name, run_named_by
 from ckptd.model.metric import Metric
@@ -21,7 +21,7 @@ from ckptd.store import homes, staging, state
 from ckptd.store.files import locks, records
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
-from ckptd.survey.room import claims_of, pressures_of
+from ckptd.survey.ledger import Ledger
 from ckptd.survey.succession import conflict, recorded_policy, succession
 from ckptd.survey.survey import Survey
 from ckptd.survey.surveyor import Surveyor, foreign
@@ -173,17 +173,45 @@ class _Look:
 def _compare(root: Root, runs: Sequence[Found]) -> None:
     """Give each run its sweep's verdict."""
     if compared := [each for each in runs if each.survey.plan.standing]:
-        from ckptd.survey.sweeps import verdicts_of
+        from ckptd.survey.sweeps import Sweeps
 
-        tops = {
-            each.survey: each.owner.root_of(each.survey.run.path)
-            if each.owner and each.recorded
-            else root.path
-            for each in compared
+        sweeps = Sweeps()
+        for each in compared:
+            sweeps.enter(root, each.survey, each.root)
+        sweeps.judge(root, [each.survey for each in compared])
+
+
+def _look_at_all(looks: dict[Path, _Look], wait: bool) -> tuple[list[Found], dict[Path, str]]:
+    """The runs in order, and why each other one could not be read."""
+    found: dict[Path, Found] = {}
+    finder, errors = homes.HomeFinder(looks.keys), {}
+    for waits_left in range(_MAX_WAITS if wait else 0, -1, -1):
+        for path, look in looks.items():
+            try:
+                found[path] = look(finder)
+            except (OSError, CkptdError) as error:
+                found.pop(path, None)
+                errors[path] = explained(error)
+        settling = {
+            path: left for path in looks if path in found and (left := found[path].survey.run.settles_in)
         }
-        verdicts = verdicts_of(root, tops)
-        for survey in tops:
-            survey.judge(verdicts.get(survey.run.path))
+        if not settling or not waits_left:
+            break
+        clock.wait(max(settling.values()))
+        looks = {path: looks[path] for path in settling}
+    # A renamed run's home still has the old name, which is no second run.
+    in_use = {each.survey.run.home for path, each in found.items() if os.path.lexists(path)}
+    return [
+        each
+        for path, each in sorted(found.items())
+        if os.path.lexists(path) or each.survey.run.home not in in_use
+    ], errors
+
+
+def _is_run(found: Found) -> bool:
+    run, plan = found.survey.run, found.survey.plan
+    is_known = found.owner or found.survey.context.pins
+    return bool(plan.decisions or plan.notes or run.hints or (is_known and os.path.lexists(run.path)))
 
 
 def survey_all(
@@ -218,53 +246,22 @@ def survey_all(
             for path in (paths if deep else [root.below])
             if root.owns(path)
         }
-        found: dict[Path, Found] = {}
-        finder = homes.HomeFinder(looks.keys)
-        for waits_left in range(_MAX_WAITS if wait else 0, -1, -1):
-            for path, look in looks.items():
-                try:
-                    found[path] = look(finder)
-                except (OSError, CkptdError) as error:
-                    found.pop(path, None)
-                    warnings.append(f"{path} could not be read: {explained(error)}")
-                    failed = True
-            settling = {
-                path: left for path in looks if path in found and (left := found[path].survey.run.settles_in)
-            }
-            if not settling or not waits_left:
-                break
-            clock.wait(max(settling.values()))
-            looks = {path: looks[path] for path in settling}
+        by_root[root], errors = _look_at_all(looks, wait)
+        warnings += (f"{path} could not be read: {why}" for path, why in errors.items())
         warnings += (f"{path} was not looked into: {why}" for path, why in unread.items())
-        failed |= root.below in unread or bool(unread and not found)
-        # A renamed run's home still has the old name, which is no second run.
-        in_use = {each.survey.run.home for path, each in found.items() if os.path.lexists(path)}
-        by_root[root] = [
-            each
-            for path, each in sorted(found.items())
-            if os.path.lexists(path) or each.survey.run.home not in in_use
-        ]
-    for root, of_root in by_root.items() if for_removal and deep else ():
-        _compare(root, of_root)
+        failed |= bool(errors) or root.below in unread or bool(unread and not by_root[root])
+        if for_removal and deep:
+            _compare(root, by_root[root])
+    ledgers = {root: Ledger(each.survey for each in of_root) for root, of_root in by_root.items()}
+    claims = sum((each.claims for each in ledgers.values()), Counter[int]())
     runs, passed_over = [], []
-    claims = claims_of(each.survey for of_root in by_root.values() for each in of_root)
-    for root, of_root in by_root.items():
-        surveys = [each.survey for each in of_root]
-        pressures = pressures_of(root.watch, surveys, claims - claims_of(surveys))
-        for each in of_root:
-            each.survey.press(pressures.get(each.survey.run.path, Pressure()))
-            run, plan = each.survey.run, each.survey.plan
-            is_known = each.owner or each.survey.context.pins
-            if (
-                not deep
-                or plan.decisions
-                or plan.notes
-                or run.hints
-                or (is_known and os.path.lexists(run.path))
-            ):
+    for root, ledger in ledgers.items():
+        ledger.press([each.survey for each in by_root[root]], root.watch, claims - ledger.claims)
+        for each in by_root[root]:
+            if not deep or _is_run(each):
                 runs.append(each)
             else:
-                passed_over.append(run.path)
+                passed_over.append(each.survey.run.path)
     return Surveyed(runs, warnings, failed, passed_over)
 
 

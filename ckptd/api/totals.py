@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ckptd.api.runs import Found
-from ckptd.policy.space import limits
+from ckptd.survey.ledger import Ledger
 from ckptd.survey.surveyor import user_name
 
 
@@ -31,7 +31,7 @@ class BudgetTotal(Struct, frozen=True):
 
 
 def _used(runs: Sequence[Found]) -> int:
-    return limits.used_together([each.survey.demand for each in runs])
+    return Ledger(each.survey for each in runs).used
 
 
 def by_owner(runs: Sequence[Found]) -> list[OwnerTotal]:

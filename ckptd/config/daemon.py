@@ -78,7 +78,7 @@ class Hooks(Table):
     on_diverged: Command | None = None
     """Runs when a series' weights stopped being finite."""
     on_stalled: Command | None = None
-    """Runs when a run that was saving has stopped, and is not done."""
+    """Runs when a run that was saving has stopped, and has not ended."""
     on_error: Command | None = None
     """Runs when a job or a pass failed."""
     stalled_after: Duration | None = None

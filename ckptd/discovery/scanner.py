@@ -251,6 +251,8 @@ class _Scan:
             sightings=self.timeline.sightings_to_keep(places),
             histories=self.timeline.histories_to_keep(found.series),
             marker_time=marker_time(self.path, places, self.policy.done.marker),
+            has_recorded_end=bool(views)
+            and all(trainer.has_ended(view.over(series)) for trainer, view in views),
         )
         if self.policy.sweep and series and (references := self.scanner.references):
             from ckptd.discovery.runs.ending import ending_of

@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ckptd.model.activity import Activity
 from ckptd.model.jobs import AnyJob
 from ckptd.model.mirror import MirrorPlan
 from ckptd.model.rotation import Queued
@@ -116,7 +117,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     # What to record before acting: the start of each series, and that the run is done.
     baselines: dict[str, tuple[str, ...]] = {}
     done_at: float | None = None
-    done: bool = False
+    activity: Activity = Activity()
     # The rules would remove something, and there is no trash to move it to.
     lacks_trash: bool = False
     # The failures of jobs that are still wanted, and whether any job waits for room.

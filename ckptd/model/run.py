@@ -146,10 +146,8 @@ class Series(Struct, frozen=True, kw_only=True):
 
 
 class Ending(Struct, frozen=True, kw_only=True):
-    """What shows whether a run has ended, and what it no longer needs then. Only a sweep looks for it."""
+    """What a sweep must know before it takes the models of a run that has ended."""
 
-    # The trainer's own record says that the newest save is the last.
-    is_recorded: bool = False
     # When one of its logs was last written.
     logged_at: float = 0.0
     # The reasons in `Checkpoint.needed` that come from the run's trainer, such as its pointer to the best.
@@ -198,6 +196,8 @@ class Run(Struct, frozen=True, kw_only=True):
     histories: dict[str, History] = {}
     # When the done marker was last modified, if it exists.
     marker_time: float | None = None
+    # The trainer's own record says that the newest save is the last.
+    has_recorded_end: bool = False
     ending: Ending = Ending()
 
     @property

@@ -31,8 +31,10 @@ def plan(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     result = _stages(run, context, policy, now)
     if budget := (policy.keep if result.done_at is None else policy.keep_when_done).budget:
         demand = limits.Demand(result, context, policy.evict)
-        limit = limits.Limit(f"the run's budget of {size_text(budget)}", [demand], budget - result.used)
-        if pressure := limits.pressures(limit).get(run.path):
+        limit = limits.Limit(f"the run's budget of {size_text(budget)}", budget - result.used)
+        if limit.is_reached_by(demand.wanted) and (
+            pressure := limits.pressures(limit, [demand]).get(run.path)
+        ):
             return _stages(run, replace(context, pressure=context.pressure | pressure), policy, now)
     return result
 
@@ -98,8 +100,8 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
         hold=holds.to_hold(situation, decisions, mirroring.uncopied),
         put_back=put_back,
         spare_placeholders=spare_placeholders,
-        done=situation.done,
-        done_at=situation.newest if frozen else None,
+        activity=situation.activity,
+        done_at=situation.activity.newest if frozen else None,
         wake_at=min((at for at in times if at >= now), default=None),
         peak=sizes.peak(run, situation.keep, policy.averages, [each.average for each in holding], context),
     )
@@ -128,9 +130,9 @@ def _plan_averages(situation: Situation) -> list[Planned]:
 
 def _is_frozen(situation: Situation, averages: Sequence[Planned]) -> bool:
     """Whether the run is done, and its last averages and evaluations have been made."""
-    if not situation.done or situation.run.doubt:
+    if not situation.activity.is_done or situation.run.doubt:
         return False
-    return situation.context.facts.done_at == situation.newest or (
+    return situation.context.facts.done_at == situation.activity.newest or (
         all(each.settled for each in averages)
         and not any(scores.unevaluated(situation, checked) for checked in situation.series)
     )
@@ -140,12 +142,12 @@ def _wake_times(
     situation: Situation, active: Sequence[Planned], holding: Sequence[Planned], admission: jobs.Admission
 ) -> Iterator[float]:
     """When the passing of time alone may change the plan."""
-    yield from filter(None, (situation.done_if_idle_at, *(each.wake_at for each in active)))
+    yield from filter(None, (situation.activity.idle_at, *(each.wake_at for each in active)))
     yield from (failure.retry_at for failure in admission.failures.values())
     yield from (entry.expires for entry in situation.context.trash if not entry.problem)
     yield from (at + jobs.PIN_COPY_WITHIN for at in situation.context.pinned_at.values())
-    yield sizes.live_until(situation.run)
-    yield from [situation.newest + rotation.QUIET_FOR] * rotation.may_go_on(situation)
+    yield situation.activity.live_until
+    yield from [situation.activity.newest + rotation.QUIET_FOR] * rotation.may_go_on(situation)
     yield from filter(None, [situation.run.logs_settle_at])
     for metric in retention.ranking_metrics(situation.keep, holding):
         for checked in situation.series:
@@ -178,11 +180,11 @@ def _with_sizes(situation: Situation, result: Plan) -> Plan:
     in_trash = sum(entry.frees for entry in context.trash)
     return replace(
         result,
-        live=not situation.done and situation.now < sizes.live_until(run),
+        live=not situation.activity.ended_by and situation.now < situation.activity.live_until,
         used=bytes_of(sizes.files_of(run)) + sizes.own_bytes(context) + in_trash,
         trash=in_trash,
         unasked=sum(each.size for each in context.outputs.values()) * (situation.policy.average is None),
-        next_saves=0 if situation.done else sizes.next_saves(run),
+        next_saves=0 if situation.activity.is_done else sizes.next_saves(run),
         freeable=freed_by(
             [file for each in (*result.removals, *result.leftovers) for file in each.checkpoint.files]
         ),

@@ -3,8 +3,10 @@
 from msgspec import Struct
 
 from ckptd.config.policy import Keep, Policy
+from ckptd.model.activity import Activity
 from ckptd.model.context import Context
-from ckptd.model.run import Run, State
+from ckptd.model.run import Run
+from ckptd.policy.activity import activity_of
 from ckptd.policy.health import CheckedSeries, checked_series
 
 
@@ -17,10 +19,7 @@ class Situation(Struct, frozen=True, kw_only=True):
     series: list[CheckedSeries]
     # The rules in force: `policy.keep`, or the done run's once its averages are frozen.
     keep: Keep
-    # The time of the newest save, whether the run is done, and when idleness would make it so.
-    newest: float
-    done: bool
-    done_if_idle_at: float | None
+    activity: Activity
 
     @property
     def current(self) -> list[CheckedSeries]:
@@ -32,11 +31,6 @@ def situation_of(run: Run, context: Context, policy: Policy, now: float) -> Situ
     # A diverged checkpoint that was folded in could never be taken out again.
     folds = any(average.running for average in policy.average or ())
     level = "weights" if folds and policy.verify == "structure" else policy.verify
-    saves = [*run.checkpoints, *(each for each in run.loose if each.name == policy.capture)]
-    newest = max((each.time for each in saves), default=0.0)
-    idle_at = newest + policy.done.idle_for if saves and policy.done.idle_for is not None else None
-    marked = bool(saves) and run.marker_time is not None and run.marker_time >= newest
-    saving = any(each.state is State.CHANGING for each in saves)
     return Situation(
         run=run,
         context=context,
@@ -46,7 +40,5 @@ def situation_of(run: Run, context: Context, policy: Policy, now: float) -> Situ
             checked_series(run, each, context.facts, level, now) for each in run.series if each.checkpoints
         ],
         keep=policy.keep,
-        newest=newest,
-        done=not saving and (marked or (idle_at is not None and now >= idle_at)),
-        done_if_idle_at=idle_at,
+        activity=activity_of(run, policy, now),
     )

@@ -8,14 +8,12 @@ from ckptd.config.average import Average
 from ckptd.config.policy import Keep
 from ckptd.model.context import Context
 from ckptd.model.plan import Decision
-from ckptd.model.run import Checkpoint, File, Run, State
+from ckptd.model.run import File, Run, State
 
 Owner = TypeVar("Owner")
 
 # ckptd leaves room for this many more saves, so that it is never why one fails.
 SAVES_RESERVED = 2
-# A run is live for three of its gaps between saves, within these bounds.
-_LIVE_FOR_AT_LEAST, _ONE_SAVE_LIVE_FOR, _LIVE_FOR_AT_MOST = 3600.0, 86400.0, 7 * 86400.0
 
 
 def own_bytes(context: Context) -> int:
@@ -34,22 +32,6 @@ def next_saves(run: Run) -> int:
     # A file that is overwritten is often written anew beside the old one first.
     sizes = [max((each.size for each in saves), default=0) for saves in recent or [run.loose]]
     return SAVES_RESERVED * sum(sizes)
-
-
-def live_until(run: Run) -> float:
-    """When a run that saves no more counts as having stopped."""
-    ends = [series.checkpoints[-2:] for series in run.series if series.checkpoints and not series.superseded]
-    if not ends:
-        return max((each.time + _ONE_SAVE_LIVE_FOR for each in run.loose), default=0.0)
-    *earlier, newest = max(ends, key=lambda pair: pair[-1].time)
-    if not earlier:
-        return newest.time + _ONE_SAVE_LIVE_FOR
-    return newest.time + min(max(_LIVE_FOR_AT_LEAST, 3 * gap_between(earlier[0], newest)), _LIVE_FOR_AT_MOST)
-
-
-def gap_between(earlier: Checkpoint, later: Checkpoint) -> float:
-    """The time from one save to the next. Those in between may have been removed."""
-    return (later.time - earlier.time) / max(1, later.ordinal - earlier.ordinal)
 
 
 def enough(candidates: Iterable[tuple[Owner, int]], needed: int) -> tuple[list[Owner], int]:

@@ -1,7 +1,5 @@
 """What one look at a run gave: the scan, the stored state and the plan."""
 
-import time
-
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
@@ -41,7 +39,6 @@ class Survey:
         self.context = context
         self.policy = policy
         self.room = room
-        self.taken_at = time.monotonic()
         self._basis: tuple[Run, Context] = run, context
         if last and self._is_at_rest_since(last):
             # The old plan refers to the old records, so the equal new ones are dropped to save memory.

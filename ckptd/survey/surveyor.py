@@ -26,10 +26,10 @@ from ckptd.model.layout import HELD, PINNED_COPIES, home_apart, is_state
 from ckptd.model.rotation import Rotation
 from ckptd.model.run import Checkpoint, Run, State, stand_in
 from ckptd.model.stored import EvaluatedBy, Facts, Pins, TrashEntry
+from ckptd.policy.activity import activity_of
 from ckptd.policy.averages.planning import evaluator_of, output_directory
 from ckptd.policy.evaluations.commands import with_records
 from ckptd.policy.retention import rotation
-from ckptd.policy.sizes import live_until
 from ckptd.store import (
     fetching,
     homes,
@@ -330,7 +330,7 @@ def _rotations(
     directory: RunDirectory, facts: Facts, run: Run, entries: Sequence[TrashEntry], policy: Policy
 ) -> dict[str, Rotation]:
     now = clock.now()
-    if not (facts.rotations or policy.rotates or now < live_until(run)):
+    if not (facts.rotations or policy.rotates or now < activity_of(run, policy, now).live_until):
         return {}
     present: dict[str, list[Checkpoint]] = {key: [] for key in facts.rotations}
     for series in run.series:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ckptd.config.roots import Root
 from ckptd.discovery import References
 from ckptd.discovery.params import params_of
-from ckptd.discovery.runs.versions import trainings
+from ckptd.discovery.runs.versions import trainings, version_of
 from ckptd.model.context import Context
 from ckptd.model.layout import IN_HOME, run_named_by
 from ckptd.model.metric import Metric
@@ -25,26 +25,74 @@ from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
 
 
-def verdicts_of(root: Root, surveys: Mapping[Survey, Path]) -> dict[Path, Verdict]:
-    """By run. Each survey comes with the root of the watch whose policy it shows."""
-    sweeps: dict[tuple[Path, Metric, int], dict[Path, Standing]] = defaultdict(dict)
-    for survey, top in surveys.items():
-        if (standing := survey.plan.standing) and (
-            survey.run.checkpoints or standing.was_swept or survey.run.doubt
-        ):
-            policy, file, _ = root.in_force(survey.run.path)
-            # A sweep that a `ckptd.toml` sets up is one of the runs below that file.
-            scope = run_named_by(file.parent) if file and policy.sweep != root.policy.sweep else top
-            sweeps[scope, standing.metric, standing.keep_runs][survey.run.path] = standing
-    found = {}
-    for (scope, metric, keep_runs), standings in sweeps.items():
-        entrants = [_training(scope, parts, standings) for parts in trainings(standings)]
-        rest = f" (among the runs in {root.below} only, though the sweep is all of {scope})"
-        for path, verdict in verdicts.verdicts(entrants, metric, keep_runs).items():
-            found[path] = replace(
-                verdict, words=verdict.words + rest * (not scope.is_relative_to(root.below))
+class Sweeps:
+    """The standings of one root's runs. They are ranked anew only when one of them changes."""
+
+    def __init__(self) -> None:
+        # By run: its last survey, the directory of its sweep, and its standing.
+        self._surveys: dict[Path, Survey] = {}
+        self._standings: dict[Path, tuple[Path, Standing]] = {}
+        self._verdicts: dict[Path, Verdict] | None = None
+
+    def enter(self, root: Root, survey: Survey, top: Path) -> None:
+        """`top` is the root of the watch whose policy the survey shows."""
+        run, standing = survey.run, survey.plan.standing
+        if not (standing and (run.checkpoints or standing.was_swept or run.doubt)):
+            self.forget(run.path)
+            return
+        policy, file, _ = root.in_force(run.path)
+        # A sweep that a `ckptd.toml` sets up is one of the runs below that file.
+        scope = run_named_by(file.parent) if file and policy.sweep != root.policy.sweep else top
+        standing = replace(standing, wake_at=None)
+        if standing.ended_at is None and not version_of(run.path):
+            # Its saves are no news, since it is not compared until it ends.
+            standing = Standing(
+                metric=standing.metric, keep_runs=standing.keep_runs, not_ended=standing.not_ended
             )
-    return found
+        if self._standings.get(run.path) != (scope, standing):
+            self.rank_anew()
+        self._surveys[run.path], self._standings[run.path] = survey, (scope, standing)
+
+    def forget(self, run: Path) -> None:
+        if self._surveys.pop(run, None):
+            del self._standings[run]
+            self.rank_anew()
+
+    def rank_anew(self) -> None:
+        self._verdicts = None
+
+    def judge(self, root: Root, looked: Collection[Survey]) -> list[Path]:
+        """Tell these new plans their verdicts. Returns the other runs whose verdicts have changed."""
+        is_new = self._verdicts is None
+        if self._verdicts is None:
+            self._verdicts = self._rank(root)
+        for survey in looked:
+            survey.judge(self._verdicts.get(survey.run.path))
+        if is_new:
+            return [
+                path
+                for path, each in self._surveys.items()
+                if each.context.verdict != self._verdicts.get(path)
+            ]
+        if any(is_swept(each) for one in looked for each in (*one.plan.decisions, *one.plan.leftovers)):
+            # Before anything goes, since a training may have gained a version that has no standing yet.
+            self.rank_anew()
+            return self.judge(root, looked)
+        return []
+
+    def _rank(self, root: Root) -> dict[Path, Verdict]:
+        sweeps: dict[tuple[Path, Metric, int], dict[Path, Standing]] = defaultdict(dict)
+        for path, (scope, standing) in self._standings.items():
+            sweeps[scope, standing.metric, standing.keep_runs][path] = standing
+        found = {}
+        for (scope, metric, keep_runs), standings in sweeps.items():
+            entrants = [_training(scope, parts, standings) for parts in trainings(standings)]
+            rest = f" (among the runs in {root.below} only, though the sweep is all of {scope})"
+            for path, verdict in verdicts.verdicts(entrants, metric, keep_runs).items():
+                found[path] = replace(
+                    verdict, words=verdict.words + rest * (not scope.is_relative_to(root.below))
+                )
+        return found
 
 
 def _training(scope: Path, parts: list[Path], standings: Mapping[Path, Standing]) -> verdicts.Training:
@@ -96,7 +144,7 @@ def record_of(survey: Survey) -> Swept | None:
         return known
     return Swept(
         newest=known.newest if known else newest_save(plan.run),
-        is_recorded=plan.run.ending.is_recorded or bool(known and known.is_recorded),
+        is_recorded=plan.run.has_recorded_end or bool(known and known.is_recorded),
         metric=str(standing.metric),
         best=standing.best,
         params=(known.params if known else {}) | params_of(plan.run)[0],

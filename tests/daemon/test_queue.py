@@ -34,7 +34,7 @@ def job(run, name, step=1, kind=Slim):
 
 
 def start(queue, watch=WATCH):
-    taken = queue.take(watch, lambda job: False)
+    taken = queue.take(watch, lambda job: True)
     return taken and queue.submit(Order(job=taken, root="/"), watch).job
 
 

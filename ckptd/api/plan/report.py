@@ -144,7 +144,7 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
         policy=describe(policy),
         policy_recorded=found.recorded,
         ranked_by=[str(metric) for metric in policy.wanted_metrics],
-        done=plan.done,
+        done=plan.activity.is_done,
         used_bytes=plan.used,
         freed_bytes=plan.freeable,
         peak_bytes=plan.peak,

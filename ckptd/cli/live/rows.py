@@ -87,7 +87,9 @@ def _cells(row: Row, progress: Progress, spark: int, ascii_only: bool) -> dict[s
     urgent = min(plan.averages, key=lambda each: _URGENCY.index(_state(each, progress)), default=None)
     return {
         "step": text(newest.step if newest else "-"),
-        "saved": text("done" if plan.done else span(time.time() - newest.time) if newest else "-", "dim"),
+        "saved": text(
+            "done" if plan.activity.is_done else span(time.time() - newest.time) if newest else "-", "dim"
+        ),
         "best step": text(best.step if best else "-") + text(" (better gone)" if gone else "", "yellow"),
         "metric": text(tail(metric.name, 16) if metric else "-", "dim"),
         "best": text(score_text(score), "bold"),

@@ -178,7 +178,12 @@ class PrometheusMonitor:
         yield family("newest_checkpoint_timestamp_seconds", "When the last save was.", "run", saved.items())
         ages = ((run, now - at) for run, at in saved.items())
         yield family("newest_checkpoint_age_seconds", "Time since the last save.", "run", ages)
-        yield family("run_done", "1 once the run is done.", "run", ((run, plans[run].done) for run in plans))
+        yield family(
+            "run_done",
+            "1 once the run is done.",
+            "run",
+            ((run, plans[run].activity.is_done) for run in plans),
+        )
         yield from self._mirrors({run: plan.mirror for run, plan in plans.items() if plan.mirror})
         stalled = (
             (named(path), watcher.is_alive() and supervisor.is_stalled(path))

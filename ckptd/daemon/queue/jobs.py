@@ -67,7 +67,7 @@ class Queue:
                 else:
                     lane.waiting.pop(str(run), None)
 
-    def take(self, watch: Path, must_wait: Callable[[AnyJob], bool]) -> AnyJob | None:
+    def take(self, watch: Path, may_start: Callable[[AnyJob], bool]) -> AnyJob | None:
         """The next job that this watch should start, if a worker is free and it is this watch's turn."""
         with self._lock:
             taken = self._taken()
@@ -85,7 +85,7 @@ class Queue:
                 lane.free_since = lane.free_since or time.monotonic()
                 for run, (owner, jobs) in lane.waiting.items():
                     free = (job for job in jobs if job.key not in taken)
-                    job = next((job for job in free if owner != watch or not must_wait(job)), None)
+                    job = next((job for job in free if owner != watch or may_start(job)), None)
                     if job is None:
                         continue
                     if owner == watch:

@@ -202,7 +202,7 @@ class RunController:
     def measure_room(self) -> None:
         with suppress(OSError, CkptdError), self.surveyor.open() as directory:
             if self.survey:
-                self.survey.room, self.survey.taken_at = self.surveyor.room(directory), time.monotonic()
+                self.survey.room = self.surveyor.room(directory)
 
     def current_plan(self) -> Plan | None:
         self.look(homes.HomeFinder())

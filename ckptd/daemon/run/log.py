@@ -11,12 +11,8 @@ from ckptd.model.run import Checkpoint, State
 from ckptd.model.stored import TrashEntry
 from ckptd.model.text import duration_text, listed
 from ckptd.policy.describe import describe
-from ckptd.policy.sizes import gap_between
 from ckptd.survey.survey import Survey
 from ckptd.system import clock
-
-MIN_STALL = 600.0
-_STALL_GAPS = 3
 
 _Gist = frozenset[tuple[str, str]]
 
@@ -167,16 +163,11 @@ class RunLog:
                     "info", "best", **self.about(best), metric=metric.name, score=metric.score(best.metrics)
                 )
 
-        saves = [series.checkpoints[-2:] for series in plan.run.series if series.checkpoints]
-        if not saves or plan.done:
+        stalls_at, newest = plan.activity.stalls_at(stalled_after), plan.activity.last
+        if stalls_at is None or newest is None:
             return announced, None
-        *earlier, newest = max(saves, key=lambda pair: pair[-1].time)
-        if stalled_after is None:
-            if not earlier:
-                return announced, None
-            stalled_after = max(MIN_STALL, _STALL_GAPS * gap_between(earlier[0], newest))
-        if clock.now() < newest.time + stalled_after:
-            return announced | {"saving": "yes"}, newest.time + stalled_after
+        if clock.now() < stalls_at:
+            return announced | {"saving": "yes"}, stalls_at
         # A run that had stopped before ckptd first saw it is not news.
         if announced.pop("saving", None):
             self.say(

@@ -13,15 +13,14 @@ from ckptd.daemon.events import Events
 from ckptd.daemon.queue.jobs import Queue
 from ckptd.daemon.run.controller import RunController
 from ckptd.daemon.run.next_pass import RETRY_AFTER
-from ckptd.daemon.watch.schedule import BEHIND_EVENTS, Schedule, jittered, poll_interval
+from ckptd.daemon.watch.schedule import Schedule, jittered, poll_interval
 from ckptd.discovery import References
-from ckptd.model.context import Pressure
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import AnyJob
 from ckptd.store.homes import HomeFinder
-from ckptd.survey.room import claims_of, pressures_of
+from ckptd.survey.ledger import Ledger
 from ckptd.survey.survey import Survey
-from ckptd.survey.sweeps import verdicts_of
+from ckptd.survey.sweeps import Sweeps
 
 # `--once` waits this many times for a run to settle, and then leaves it to the trainer that is still saving.
 _MAX_WAITS = 12
@@ -44,6 +43,8 @@ class Shared:
 
     # By watch: how often one of its jobs has begun or ended writing.
     writes: Counter[Path] = field(default_factory=Counter)
+    # The watches that are starting a job, whose room is not yet among their claims.
+    starting: set[Path] = field(default_factory=set)
 
     def beside(self, watch: Path) -> tuple[Counter[int], int]:
         """What all other watches claim, and a count that rises whenever their jobs change the free room."""
@@ -51,9 +52,8 @@ class Shared:
         return sum(claims, Counter()), self.writes.copy().total() - self.writes[watch]
 
     def awaits_claims(self) -> bool:
-        return any(
-            each is None and not self.queue.is_stalled(path) for path, each in self.claims.copy().items()
-        )
+        unknown = self.starting.copy() | {path for path, each in self.claims.copy().items() if each is None}
+        return not all(map(self.queue.is_stalled, unknown))
 
 
 class Reconciler:
@@ -75,8 +75,8 @@ class Reconciler:
         self._shared = shared
         self._beat = beat
         self._progress_at = 0.0
-        # The runs that a limit bears on, and how other watches stood, when the room was last shared out.
-        self._pressed: set[Path] = set()
+        self.sweeps, self._ledger = Sweeps(), Ledger()
+        # How other watches stood when the room was last shared out.
         self._others: tuple[Counter[int], int] = Counter(), 0
         shared.claims[root.below] = None
         self._waits: dict[Path, int] = {}
@@ -98,7 +98,8 @@ class Reconciler:
         survey = self.controllers[path].survey
         del self._paths[bisect_left(self._paths, path)]
         self.controllers.pop(path).close()
-        self.schedule.forget(path)
+        for table_of_runs in (self.schedule, self.sweeps, self._ledger):
+            table_of_runs.forget(path)
         for paths in (self.broken, self.unfinished):
             paths.discard(path)
         for table in (self.renamed, self._waits, self._changed_at):
@@ -149,6 +150,7 @@ class Reconciler:
                 self.drop(controller.path)
                 return
             self.broken.add(controller.path)
+            self.sweeps.forget(controller.path)
             self.unfinished.discard(controller.path)
             self.schedule.after(controller.path, RETRY_AFTER)
             controller.log.say_once("pass", "error", "pass failed", reason=explained(error))
@@ -166,9 +168,8 @@ class Reconciler:
         looked = self._look(self.schedule.take_due())
         if looked or self._others != self._shared.beside(self.root.below):
             self._compare_runs(looked)
-            self._share_room(looked)
             self._act(looked)
-        while job := queue.take(self.root.below, self._must_wait):
+        while job := queue.take(self.root.below, self._may_start):
             self._start(job)
         if time.monotonic() < self._progress_at:
             return
@@ -177,22 +178,31 @@ class Reconciler:
             if running.order.staging:
                 running.progress = self.controllers[Path(running.order.job.run)].progress(running.order)
 
-    def _must_wait(self, job: AnyJob) -> bool:
-        """A job waits if its run, or the room that other watches claim, has changed since its plan."""
+    def _may_start(self, job: AnyJob) -> bool:
+        """Not if its run, or the room that other watches claim, has changed since its plan.
+
+        The queue asks under its lock, so only one watch at a time is about to take more room.
+        """
         if self.schedule.is_due(Path(job.run)):
-            return True
-        return bool(job.bytes) and (
-            self._shared.awaits_claims() or self._others != self._shared.beside(self.root.below)
-        )
+            return False
+        if job.bytes:
+            if self._shared.awaits_claims() or self._others != self._shared.beside(self.root.below):
+                return False
+            self._shared.starting.add(self.root.below)
+        return True
 
     def _start(self, job: AnyJob) -> None:
         controller = self.controllers[Path(job.run)]
         with self._isolated(controller):
             if not controller.start(job):
                 self.schedule.after(controller.path, 0)
+            elif job.bytes and controller.survey:
+                controller.measure_room()
+                self._ledger.enter(controller.survey)
         if job.bytes:
-            self._shared.claims[self.root.below] = claims_of(self.surveys())
+            self._shared.claims[self.root.below] = self._ledger.claims
             self._shared.writes[self.root.below] += 1
+            self._shared.starting.discard(self.root.below)
 
     def _take_note(self, controller: RunController, before: Survey | None, started: float) -> None:
         """Of where a new survey's logs are, and of when its run last changed."""
@@ -221,43 +231,28 @@ class Reconciler:
         return looked
 
     def _compare_runs(self, looked: Collection[RunController]) -> None:
-        """Tell each new plan what its sweep has decided. Another run becomes due if that has changed."""
-        if not any(each.survey and each.survey.plan.standing for each in looked):
-            return
-        # What another daemon acts on, or what could not be looked at, may lose its models at any time.
-        known = {
-            each.survey: self.root.path
-            for each in self.controllers.values()
-            if each.survey
-            and (each.lease.acting or self._shared.dry_run)
-            and (each in looked or each.path not in self.broken)
-        }
-        verdicts = verdicts_of(self.root, known)
-        for path, controller in self.controllers.items():
-            if controller.survey and controller in looked:
-                controller.survey.judge(verdicts.get(path))
-            elif controller.survey in known and controller.survey.context.verdict != verdicts.get(path):
-                self.schedule.after(path, 0)
-
-    def _share_room(self, looked: Collection[RunController]) -> None:
-        """Tell each new plan what the limits ask of it. Another run becomes due if that has changed."""
-        surveys, before = self.surveys(), self._others
-        self._others = self._shared.beside(self.root.below)
+        """Tell each new plan what its sweep and the limits ask of it. Another run is due if that changed."""
+        surveys = [each.survey for each in looked if each.survey]
+        for each in looked:
+            # What another daemon acts on may lose its models at any time.
+            if each.survey and (each.lease.acting or self._shared.dry_run):
+                self.sweeps.enter(self.root, each.survey, self.root.path)
+            else:
+                self.sweeps.forget(each.path)
+        changed = self.sweeps.judge(self.root, surveys)
+        for each in looked:
+            if each.survey:
+                self._ledger.enter(each.survey)
+            else:
+                self._ledger.forget(each.path)
+        before, self._others = self._others, self._shared.beside(self.root.below)
         # Another watch's job may have ended since the look, and its claim has then become used room.
-        if self._others != before:
-            for path in {each.room.device: each.run.path for each in surveys if each.room}.values():
-                self.controllers[path].measure_room()
-        pressures = pressures_of(self.root.watch, surveys, self._others[0])
-        self._shared.claims[self.root.below] = claims_of(surveys)
-        for path in pressures.keys() | self._pressed:
-            controller, pressure = self.controllers.get(path), pressures.get(path, Pressure())
-            if controller is None or controller.survey is None:
-                continue
-            if controller in looked:
-                controller.survey.press(pressure)
-            elif controller.survey.context.pressure.actions != pressure.actions:
-                self.schedule.after(path, 0)
-        self._pressed = set(pressures)
+        for survey in self._ledger.latest if self._others != before else ():
+            self.controllers[survey.run.path].measure_room()
+        changed += self._ledger.press(surveys, self.root.watch, self._others[0])
+        self._shared.claims[self.root.below] = self._ledger.claims
+        for path in changed:
+            self.schedule.after(path, 0)
 
     def _act(self, looked: dict[RunController, float]) -> None:
         for controller, took in looked.items():
@@ -287,5 +282,6 @@ class Reconciler:
             self.unfinished.add(path)
         if renew_within := controller.lease.renew_within:
             self.schedule.after(path, renew_within)
-        quiet_for = time.monotonic() - self._changed_at.get(path, time.monotonic())
-        self.schedule.after(path, jittered(poll_interval(quiet_for) if self.polling else BEHIND_EVENTS))
+        if self.polling:
+            quiet_for = time.monotonic() - self._changed_at.get(path, time.monotonic())
+            self.schedule.after(path, jittered(poll_interval(quiet_for)))

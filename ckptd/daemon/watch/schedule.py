@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ckptd.system import clock
 
-# Behind events, the timer only catches what they missed. An overflow of their queue rescans at once.
+# Behind events, a root's timer only catches what they missed. An overflow of their queue rescans at once.
 BEHIND_EVENTS = 1800.0
 # Polling follows how lately a run changed: an active one often, a quiet one rarely.
 _POLL_AT_MOST_EVERY, _POLL_AT_LEAST_EVERY = 2.0, 300.0
@@ -15,6 +15,8 @@ _POLL_SHARE_OF_QUIET = 1 / 30
 # A burst of events is one pass, and a log that never rests takes a tenth of the thread at most.
 _GATHER = 0.02
 _BETWEEN_LOG_PASSES = 0.3
+# A root's timer brings its runs up this many at a time, so that one that has saved need not wait for all.
+_REVISITED_AT_ONCE = 50
 
 
 def jittered(seconds: float) -> float:
@@ -35,6 +37,10 @@ class Schedule:
         self._last: dict[Path, tuple[float, float]] = {}
         # A heap of the same times, and of some that no longer stand.
         self._order: list[tuple[float, Path]] = []
+        self._to_revisit: list[Path] = []
+
+    def revisit(self, runs: list[Path]) -> None:
+        self._to_revisit = runs
 
     def after(self, run: Path, seconds: float) -> None:
         if (due := clock.monotonic() + seconds) < self._due.get(run, math.inf):
@@ -64,7 +70,9 @@ class Schedule:
         while self._next() <= now:
             due.append(heapq.heappop(self._order)[1])
             del self._due[due[-1]]
-        return sorted(due)
+        due += self._to_revisit[-_REVISITED_AT_ONCE:]
+        del self._to_revisit[-_REVISITED_AT_ONCE:]
+        return sorted(set(due))
 
     def _next(self) -> float:
         while self._order and self._due.get(self._order[0][1]) != self._order[0][0]:
@@ -72,4 +80,4 @@ class Schedule:
         return self._order[0][0] if self._order else math.inf
 
     def seconds_to_next(self) -> float:
-        return self._next() - clock.monotonic()
+        return 0.0 if self._to_revisit else self._next() - clock.monotonic()

@@ -151,7 +151,10 @@ class Watcher(threading.Thread):
                 self._poll(self._observer.blind, "warning")
         if clock.monotonic() >= self._walk_at:
             started = time.monotonic()
+            known = [] if reconciler.polling else list(reconciler.controllers)
             self._walk(self.path)
+            reconciler.schedule.revisit(known)
+            reconciler.sweeps.rank_anew()
             polling = max(_WALK_AT_MOST_EVERY, (time.monotonic() - started) / _WALK_SHARE)
             self._walk_at = clock.monotonic() + jittered(polling if reconciler.polling else BEHIND_EVENTS)
         reconciler.reconcile()

@@ -31,7 +31,6 @@ def ending_of(
 ) -> Ending:
     """`pointers` are the paths of the files that name a save."""
     views = [(trainer, view.over(run.series)) for trainer, view in views]
-    is_recorded = bool(views) and all(trainer.has_ended(view) for trainer, view in views)
     links = [place.prefix + name for place in places for name in place.listing.links if is_alias(name)]
     nearby = nearby_links(run.path, links)
     own_links, outside = nearby[: len(links)], [*nearby[len(links) :], *references.into(run.path)]
@@ -43,12 +42,11 @@ def ending_of(
             own_needs.add(why)
             aliases[target].append(stand_in(name))
     # One of Lightning's versions ends with the last version of its training.
-    if is_recorded or run.marker_time is not None or version_of(run.path):
+    if run.has_recorded_end or run.marker_time is not None or version_of(run.path):
         needed = {name for name, _ in needed_by(outside, run.path, run.loose)}
         for copy, original in _copies(run):
             aliases[original.name] += [copy] * (copy.name not in needed)
     return Ending(
-        is_recorded=is_recorded,
         logged_at=max(_log_times(run), default=0.0),
         own_needs=frozenset(own_needs),
         run_needs=tuple(map(_words, references_to_run(run.path, references))),

@@ -162,7 +162,9 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
     else:
         settled = False
         wait, wake_at = (
-            ("", None) if situation.done else _trigger(checked, average, comparable, situation.now)
+            ("", None)
+            if situation.activity.is_done
+            else _trigger(checked, average, comparable, situation.now)
         )
     if wait and not (average.running and inputs):
         return replace(

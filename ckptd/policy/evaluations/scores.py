@@ -94,7 +94,7 @@ def of_averages(situation: Situation, averages: Sequence[Planned]) -> Iterator[E
         if published is None or not published.intact or published.manifest.evaluated is None:
             continue
         # It is about to be made anew under other settings, unless the run's end has frozen it.
-        if each.job and each.job.settings != published.manifest.settings and not situation.done:
+        if each.job and each.job.settings != published.manifest.settings and not situation.activity.is_done:
             continue
         if (key := evaluator.key_of_published(published.manifest)) != published.manifest.evaluated:
             yield EvaluateAverage(

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from ckptd.model.plan import Decision, Reason
 from ckptd.model.run import Checkpoint, State
-from ckptd.policy import sizes
 from ckptd.policy.ranking import likely_metric, ranked
 from ckptd.policy.retention import rotation
 from ckptd.policy.retention.trash import for_a_day
@@ -69,7 +68,7 @@ def release(situation: Situation, decisions: list[Decision]) -> list[Decision]:
     starts = {one.series.key: one.series.checkpoints[0].step for one in situation.current}
     for series in (one.series for one in situation.series):
         # A trainer that keeps one save may delete it before it writes the next.
-        is_over = situation.now >= sizes.live_until(situation.run)
+        is_over = situation.now >= situation.activity.live_until
         if series.superseded:
             is_over = starts.get(series.key, math.inf) <= series.checkpoints[0].step
         if is_over and all(each.held_only for each in series.checkpoints):

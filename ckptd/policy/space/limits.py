@@ -13,10 +13,11 @@ from ckptd.config.policy import Watch
 from ckptd.model.context import Context, Pressure, Shortage
 from ckptd.model.jobs import AnyJob
 from ckptd.model.plan import Plan
-from ckptd.model.run import bytes_of, freed_by
+from ckptd.model.run import freed_by
 from ckptd.model.text import size_text
 from ckptd.policy import sizes
 from ckptd.policy.retention.trash import purge_order
+from ckptd.system.room import Room
 
 # Averages that nobody asked for take at most one part in this many of a file system's free space.
 _UNASKED_SHARE = 10
@@ -52,7 +53,6 @@ class Demand:
 
 class Limit(Struct, frozen=True):
     name: str
-    demands: Sequence[Demand]
     # Bytes that can be written before it is reached. Negative once it is passed.
     room: int
     # What the runs of other watches claim of that room.
@@ -60,37 +60,21 @@ class Limit(Struct, frozen=True):
     # What averages that nobody asked for may still take.
     unasked_room: float = math.inf
 
-
-def used_together(demands: Sequence[Demand]) -> int:
-    """Runs may share files through hard links, and those count once."""
-    shared = bytes_of(file for each in demands for file in sizes.files_of(each.plan.run))
-    return shared + sum(each.plan.used - bytes_of(sizes.files_of(each.plan.run)) for each in demands)
+    def is_reached_by(self, wanted: int, adds_unasked: int = 0) -> bool:
+        return wanted > self.room - self.claimed_elsewhere or adds_unasked > max(0, self.unasked_room)
 
 
-def budget_limit(budget: int, demands: Sequence[Demand]) -> Limit:
-    return Limit(f"the watch's budget of {size_text(budget)}", demands, budget - used_together(demands))
-
-
-def disk_limit(watch: Watch, demands: Sequence[Demand], free: int, total: int, elsewhere: int) -> Limit:
+def disk_limit(watch: Watch, room: Room, unasked: int, elsewhere: int) -> Limit:
     floor = watch.min_free or 0
-    floor = int(total * float(floor.removesuffix("%")) / 100) if isinstance(floor, str) else floor
-    name, unasked = (
-        f"min_free of {size_text(floor)}" if floor else "the disk",
-        sum(each.unasked for each in demands),
-    )
-    return Limit(name, demands, free - floor, elsewhere, (free + unasked) // _UNASKED_SHARE - unasked)
+    floor = int(room.total * float(floor.removesuffix("%")) / 100) if isinstance(floor, str) else floor
+    name = f"min_free of {size_text(floor)}" if floor else "the disk"
+    return Limit(name, room.free - floor, elsewhere, (room.free + unasked) // _UNASKED_SHARE - unasked)
 
 
-def pressures(limit: Limit) -> dict[Path, Pressure]:
-    """For each run whose plan the limit changes."""
-    demands = limit.demands
-    unasked = sum(each.adds_unasked(job) for each in demands for job in each.plan.jobs)
-    if limit.room - limit.claimed_elsewhere >= sum(each.wanted for each in demands) and unasked <= max(
-        0, limit.unasked_room
-    ):
-        return {}
+def pressures(limit: Limit, demands: Sequence[Demand]) -> dict[Path, Pressure]:
+    """For each run whose plan a limit changes that has been reached."""
     found: defaultdict[Path, Pressure] = defaultdict(Pressure)
-    missing, short = _share_among_jobs(limit)
+    missing, short = _share_among_jobs(limit, demands)
     for run, shortages in missing.items():
         found[run] |= Pressure(missing=shortages)
 
@@ -109,7 +93,7 @@ def pressures(limit: Limit) -> dict[Path, Pressure]:
         )
         found[each.plan.run.path] |= Pressure(warnings=(f"{limit.name} is not met: {remedy}",))
 
-    for run, names in _by_run(_released(limit, evicted)).items():
+    for run, names in _by_run(_released(limit, demands, evicted)).items():
         found[run] |= Pressure(release=frozenset(names), purge=frozenset(names))
 
     purged, _ = sizes.enough(_trash_in_order(demands), short)
@@ -118,14 +102,16 @@ def pressures(limit: Limit) -> dict[Path, Pressure]:
     return dict(found)
 
 
-def _released(limit: Limit, evicted: Sequence[tuple[Path, str]]) -> list[tuple[Path, str]]:
+def _released(
+    limit: Limit, demands: Sequence[Demand], evicted: Sequence[tuple[Path, str]]
+) -> list[tuple[Path, str]]:
     """What waits for a mirror and must make room for the next saves. What only a link keeps goes first."""
-    reserve = limit.claimed_elsewhere + sum(each.plan.reserve for each in limit.demands)
-    if not (reserve and any(each.plan.mirror for each in limit.demands)):
+    reserve = limit.claimed_elsewhere + sum(each.plan.reserve for each in demands)
+    if not (reserve and any(each.plan.mirror for each in demands)):
         return []
-    removals = [(one.plan.run.path, each) for one in limit.demands for each in one.plan.removals]
+    removals = [(one.plan.run.path, each) for one in demands for each in one.plan.removals]
     going = freed_by([file for _, each in removals if each.wanted is None for file in each.checkpoint.files])
-    needed = reserve - limit.room - going - sum(each.plan.trash for each in limit.demands)
+    needed = reserve - limit.room - going - sum(each.plan.trash for each in demands)
     waiting = sorted(
         (
             (not each.checkpoint.held_only, each.wanted),
@@ -141,18 +127,15 @@ def _released(limit: Limit, evicted: Sequence[tuple[Path, str]]) -> list[tuple[P
     return [*released, *evicted]
 
 
-def _share_among_jobs(limit: Limit) -> tuple[dict[Path, dict[str, Shortage]], int]:
+def _share_among_jobs(limit: Limit, demands: Sequence[Demand]) -> tuple[dict[Path, dict[str, Shortage]], int]:
     """The jobs that must wait, by run, and the bytes of trash that must go for the saves and other jobs."""
-    reserve = limit.claimed_elsewhere + sum(each.plan.reserve for each in limit.demands)
-    left = limit.room - limit.claimed_elsewhere - sum(each.claimed for each in limit.demands)
-    trash = sum(each.plan.trash for each in limit.demands)
+    reserve = limit.claimed_elsewhere + sum(each.plan.reserve for each in demands)
+    left = limit.room - limit.claimed_elsewhere - sum(each.claimed for each in demands)
+    trash = sum(each.plan.trash for each in demands)
     short = reserve - limit.room
     missing: defaultdict[Path, dict[str, Shortage]] = defaultdict(dict)
     jobs = [
-        (each.plan, job, each.adds_unasked(job))
-        for each in limit.demands
-        for job in each.plan.jobs
-        if job.bytes
+        (each.plan, job, each.adds_unasked(job)) for each in demands for job in each.plan.jobs if job.bytes
     ]
     unasked_room = limit.unasked_room
     for plan, job, unasked in sorted(

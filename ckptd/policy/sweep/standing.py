@@ -12,7 +12,6 @@ from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, File, Run, State
 from ckptd.model.stored import Facts
 from ckptd.model.sweep import Standing, Swept
-from ckptd.policy import sizes
 from ckptd.policy.averages.planning import Planned
 from ckptd.policy.best_models import best_models
 from ckptd.policy.evaluations import scores
@@ -106,7 +105,7 @@ def standing_of(
 def _lasting(situation: Situation, averages: Sequence[Planned]) -> tuple[list[Decision], set[str]]:
     """What the rules will decide once the jobs have ended and the run is done, if that may differ."""
     policy, context = situation.policy, situation.context
-    will_freeze = situation.done or policy.done.idle_for is not None
+    will_freeze = situation.activity.is_done or policy.done.idle_for is not None
     if not (will_freeze or context.in_flight):
         return [], set()
     keep = policy.keep_when_done if will_freeze else policy.keep
@@ -121,9 +120,11 @@ def _located(run: Run, files: Sequence[File]) -> tuple[File, ...]:
 def _ending(situation: Situation, swept: Swept | None) -> tuple[float | None, str, float]:
     """When the run ended, or else why it has not, and until when its logs alone keep it live."""
     run, marker = situation.run, situation.policy.done.marker
+    ended_by = situation.activity.ended_by
+    # Idleness is no end here, since the run may be waiting in a queue.
     if is_marked(run) and run.marker_time is not None:
         at = run.marker_time
-    elif run.ending.is_recorded or (swept and swept.is_recorded):
+    elif "trainer" in ended_by or (swept and swept.is_recorded):
         at = swept.newest if swept else newest_save(run)
     elif run.marker_time is not None:
         return None, f"it has saved since {marker} was written, so it has not ended", 0.0
@@ -134,7 +135,7 @@ def _ending(situation: Situation, swept: Swept | None) -> tuple[float | None, st
         return None, f"it is a copy, which may be about to train on: touch {marker or 'a done.marker'}", 0.0
     # A job that resumes the run logs long before it saves.
     if (logged_at := run.ending.logged_at) > at + _LOGS_FOR:
-        live_until = sizes.live_until(run) - situation.newest + logged_at
+        live_until = logged_at + situation.activity.live_for
         if situation.now < live_until:
             return None, "its log has grown since it ended, so it may have been resumed", live_until
     return at, "", 0.0
