@@ -32,6 +32,7 @@ CONFIG = f"""
 [[watch]]
 path = "run"
 settle_for = "0.1s"
+rotates = false
 keep = {{ max_save = {BEST}, best_by = "val_loss", trash_for = "2s" }}
 average = [{{ best = {BEST} }}, {{ last = 4 }}, {{ running = "mean" }}]
 """

@@ -144,7 +144,7 @@ def long_run(scratch, repeats, saves=10_000):
     policies = {
         "No rule": ((), "keep"),
         f"`--keep-every {STRIDE}`, which keeps all": (("--keep-every", STRIDE), "keep"),
-        "`--max-save 5`, with the rest in the trash": (("--max-save", 5), "remove"),
+        "`--max-save 5`, with the rest in the trash": (("--max-save", 5, "--set", "rotates=false"), "remove"),
     }
     for scored in (False, True):
         run = Run(scratch / f"scored-{scored}", saves, scored)

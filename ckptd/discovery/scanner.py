@@ -98,18 +98,20 @@ class Scanner:
         *,
         home: Path | None = None,
         copied: bool = False,
+        damaged: Collection[str] = (),
         remote: bool = False,
         read_logs: bool = True,
         renamed: Collection[Path] = (),
     ) -> Run:
         """`copied`: the run and its state were copied. `renamed`: absolute paths that a rename brought.
 
+        `damaged` are the stamps under which a check has failed.
         Without `read_logs`, the run shows which save is the newest, but not which may be removed.
         """
         home = home or self.run
         self.settling.begin(policy.settle_for, remote=remote)
         arrived = {str(path.relative_to(self.run)) for path in renamed if path.is_relative_to(self.run)}
-        scan = _Scan(self, home, policy, Timeline(sightings, histories or {}, copied), arrived)
+        scan = _Scan(self, home, policy, Timeline(sightings, histories or {}, copied, damaged), arrived)
         try:
             self.reader.begin(policy.weights_key, home)
             changed = os.stat(self.run).st_ctime_ns

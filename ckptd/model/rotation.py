@@ -13,6 +13,8 @@ class Queued(Struct, frozen=True, kw_only=True, omit_defaults=True):
     members: tuple[str, ...]
     # The score in its name, by which a trainer may choose what to delete.
     score: float | None = None
+    # Where its name has none: its score by the run's main metric, signed so that the worst is the highest.
+    badness: float | None = None
     # The trainer started or resumed before it, and so may have begun a new list of its saves.
     is_first: bool = False
     # "removed" is by ckptd.

@@ -30,6 +30,8 @@ class Sighting(Struct, frozen=True, kw_only=True, omit_defaults=True):
     chain: Chain | None = None
     # Whether a user copied it from another series to set it aside. None while nothing shows either.
     is_copy: bool | None = None
+    # The older save that had its name, until a further save shows that a trainer wrote over that one.
+    overwrote: "Sighting | None" = None
 
 
 class Arrival(Struct, frozen=True, array_like=True, gc=False):

@@ -197,6 +197,7 @@ class Surveyor:
                 facts.histories,
                 home=self.home,
                 copied=facts.inode not in (0, inode),
+                damaged={stamp for stamp, each in facts.health.items() if each.damage},
                 remote=self.remote,
                 read_logs=self._read_logs,
                 renamed=renamed,
@@ -348,7 +349,8 @@ def _rotations(
             checkpoints,
             seen,
             partial(placeholders.is_placeholder, directory),
-            is_assumed=bool(policy.rotates),
+            metric=next(iter(policy.wanted_metrics), None),
+            rotates=policy.rotates,
             now=now,
         )
         for key, checkpoints in present.items()

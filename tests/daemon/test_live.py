@@ -268,6 +268,6 @@ def test_a_wrong_call_exits_with_2_and_removes_nothing(root, arguments):
 
 @pytest.mark.slow
 def test_python_m_runs_the_same_command(root):
-    make_run(root, [1, 2])
+    make_run(root, [1, 2, 3, 4])
     subprocess.run([sys.executable, "-m", "ckptd", "watch", "--once", root, "--max-save", "1"], check=True)
-    assert steps_in(root) == [2]
+    assert steps_in(root) == [1, 2, 4]

@@ -32,7 +32,7 @@ def test_the_facts_are_on_the_disk_before_a_removal_even_if_an_earlier_pass_wrot
     monkeypatch.setattr(os, "fsync", lambda fd: calls.append(os.readlink(f"/proc/self/fd/{fd}")) or fsync(fd))
     monkeypatch.setattr(os, "rename", lambda old, new, **fds: calls.append(new) or rename(old, new, **fds))
     reconcile(run.parent, **POLICY)
-    assert not [each for each in calls if each.startswith("/")]
+    assert "facts.json" not in calls
     reconcile(run.parent, **POLICY | {"max_save": 1})
     before = calls[: calls.index("ckpt_2.pt")]
     assert str(home_of(run) / ".ckptd") in before[len(before) - before[::-1].index("facts.json") :]

@@ -136,3 +136,28 @@ def test_repair_with_no_good_copy_changes_nothing(run):
     rot(path_of(run, 1))
     assert "damaged" in support.ckptd("verify", run, "--repair", status=1).stdout
     assert steps_in(run) == [1, 2, 3, 4]
+
+
+def test_an_edit_of_an_old_save_is_no_restart_once_its_bytes_are_back(run):
+    sound = path_of(run, 2).read_bytes()
+    reconcile(run)
+    for seconds, contents in ((120, sound[:-8] + bytes(8)), (60, sound)):
+        path_of(run, 2).write_bytes(contents)
+        backdate(path_of(run, 2), time.time() - seconds)
+        reconcile(run)
+    assert (ckptd.latest(run), ckptd.best(run, "val_loss")) == (path_of(run, 4), path_of(run, 1))
+
+
+def test_an_edit_that_damages_an_old_save_is_no_restart_and_can_be_repaired(tmp_path):
+    run = support.make_run(tmp_path / "exp/run", [1, 2, 3, 4], LOSSES[:4])
+    config, sound = f'mirror.to = "{tmp_path}/m"\nmirror.keep.max_save = 9', (run / "ckpt_2.pt").read_bytes()
+    reconcile(run, config)
+    weights = next(iter(torch.load(run / "ckpt_2.pt")["model"].values())).numpy().tobytes()
+    (run / "ckpt_2.pt").write_bytes(sound.replace(weights, weights[:-1] + b"X"))
+    backdate(run / "ckpt_2.pt", time.time() - 30)
+    reconcile(run, config)
+    assert ckptd.latest(run) == run / "ckpt_4.pt"
+    support.ckptd("verify", run, "--repair")
+    assert (run / "ckpt_2.pt").read_bytes() == sound
+    reconcile(run, config)
+    assert ckptd.fetch(tmp_path / "m/run", tmp_path / "elsewhere").name == "ckpt_4.pt"

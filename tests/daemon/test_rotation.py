@@ -31,7 +31,11 @@ class Loop:
             self.step += 1
             if self._deletes_first:
                 self._rotate(1)
-            name = f"ckpt_{self.step}_val_loss={loss:.3f}.pt" if self._by_score else f"ckpt_{self.step}.pt"
+            name = (
+                f"ckpt_{self.step}_val_loss={loss:.3f}.pt"
+                if self._by_score is True
+                else f"ckpt_{self.step}.pt"
+            )
             save(self.run / name, self.step, at=self._start + 60 * self.step)
             with open(self.run / "log.csv", "a") as log:
                 log.write("step,val_loss\n" * (self.step == 1) + f"{self.step},{loss}\n")
@@ -74,6 +78,8 @@ def placeholders(run):
         (2, 5, False, True),
         (3, 6, True, False),
         (4, 4, True, True),
+        (5, 6, "in the log only", False),
+        (6, 5, "in the log only", True),
     ],
 )
 def test_a_trainer_finds_all_that_it_deletes_and_the_best_stays(

@@ -9,7 +9,7 @@ LIGHT = 'verify = "structure"\naverage = []'
 
 
 def watch_table(path="exp", max_save=2, more=LIGHT):
-    return f"[[watch]]\npath = {json.dumps(str(path))}\nkeep.max_save = {max_save}\n{more}\n"
+    return f"[[watch]]\npath = {json.dumps(str(path))}\nrotates = false\nkeep.max_save = {max_save}\n{more}\n"
 
 
 def write_config(directory, *tables):

@@ -12,7 +12,7 @@ from tests.support import save_directory
 
 STEPS = range(1, 9)
 RUN = "/disk/exp/run"
-PRUNE = ("watch", "--once", "/disk/exp", "--max-save", 2)
+PRUNE = ("watch", "--once", "/disk/exp", "--max-save", 2, "--set", "rotates=false")
 # Each command starts from what the one before it left.
 COMMANDS = {
     "pin": ("pin", *(f"{RUN}/checkpoint-{step}" for step in (1, 2))),

@@ -44,6 +44,10 @@ both_versions = pytest.mark.parametrize("version", VERSIONS)
 numbers = count()
 
 
+def keeping(count):
+    return "--max-save", count, "--set", "rotates=false"
+
+
 @pytest.fixture(scope="module")
 def guest(tmp_path_factory):
     if reason := missing():
@@ -123,12 +127,12 @@ def add(guest, root, step):
 def test_directories_are_removed_restored_pinned_and_purged(guest, version):
     root = new_root(guest, version, "directories")
     guest.ckptd("pin", f"{root}/run/checkpoint-2")
-    guest.ckptd("watch", "--once", root, "--max-save", 1)
+    guest.ckptd("watch", "--once", root, *keeping(1))
     assert steps(guest, root) == [2, 3]
     guest.ckptd("trash", "restore", on("b", f"{root}/run/checkpoint-1"))
     guest.sh(f"diff -r /host/directories {on('server', root)}/run")
     guest.ckptd("unpin", f"{root}/run/checkpoint-2")
-    guest.ckptd("watch", "--once", root, "--max-save", 1)
+    guest.ckptd("watch", "--once", root, *keeping(1))
     assert steps(guest, root) == [1, 3]
     guest.ckptd("trash", "empty", root)
     assert guest.sh(f"find {on('server', root)} -path '*/trash/*'") == ""
@@ -143,7 +147,7 @@ def hold_open(guest, file):
 def test_a_directory_that_this_host_is_reading_waits(guest, version):
     root = new_root(guest, version, "directories")
     reader = hold_open(guest, f"{root}/run/checkpoint-1/model.safetensors")
-    assert "is reading it" in guest.ckptd("watch", "--once", root, "--max-save", 1).stderr
+    assert "is reading it" in guest.ckptd("watch", "--once", root, *keeping(1)).stderr
     assert steps(guest, root) == [1, 3]
     guest.sh(f"kill {reader}")
 
@@ -153,14 +157,14 @@ def test_a_directory_that_this_host_is_reading_waits(guest, version):
 def test_an_open_file_can_be_read_from_the_trash_and_is_purged_in_the_end(guest, version, mount):
     root = new_root(guest, version, "files")
     reader = hold_open(guest, on(mount, f"{root}/run/ckpt_1.pt")).strip()
-    guest.ckptd("watch", "--once", root, "--max-save", 2)
+    guest.ckptd("watch", "--once", root, *keeping(2))
     assert steps(guest, root) == [2, 3]
     guest.sh(f"cmp /host/files/ckpt_1.pt /proc/{reader}/fd/3")
     # On the reader's own mount, the file lives on under a name like .nfs0001 until it is closed.
     guest.ckptd("trash", "empty", root)
-    guest.ckptd("watch", "--once", root, "--max-save", 2)
+    guest.ckptd("watch", "--once", root, *keeping(2))
     guest.sh(f"kill {reader}")
-    guest.ckptd("watch", "--once", root, "--max-save", 2)
+    guest.ckptd("watch", "--once", root, *keeping(2))
     assert guest.sh(f"find {on('server', root)} -path '*/trash/*'") == ""
 
 
@@ -178,7 +182,7 @@ def test_averages_are_published(guest):
 @both_versions
 def test_a_daemon_polls_and_outlasts_its_server(guest, start, version):
     root = new_root(guest, version, "files")
-    daemon = start(root, "--max-save", 2)
+    daemon = start(root, *keeping(2))
     daemon.wait_for(lambda: len(daemon.seen("remove")) == 1)
     assert daemon.seen("polling")
     guest.sh("rpc.nfsd 0")
@@ -196,9 +200,9 @@ def test_a_daemon_polls_and_outlasts_its_server(guest, start, version):
 @pytest.mark.parametrize("version", [*VERSIONS, "nolock"])
 def test_of_two_hosts_one_acts_and_the_other_takes_over(guest, start, version):
     root = new_root(guest, version, "files")
-    first = start(root, "--max-save", 2, host="one")
+    first = start(root, *keeping(2), host="one")
     first.wait_for(lambda: steps(guest, root) == [2, 3])
-    second = start(on("b", root), "--max-save", 2, host="two")
+    second = start(on("b", root), *keeping(2), host="two")
     assert "one" in second.wait_for(lambda: second.seen("standing by"))[0]["reason"]
     assert first.stop() == 0
     add(guest, root, 4)

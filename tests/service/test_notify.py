@@ -62,7 +62,13 @@ def test_a_manager_that_is_gone_stops_nothing(tmp_path, watch):
 @pytest.mark.slow
 def test_journal_lines_carry_their_priority(tmp_path):
     make_run(tmp_path / "exp", [1, 2, 3])
-    command = [CKPTD, "watch", "--once", "-c", write_config(tmp_path, watch_table())]
+    command = [
+        CKPTD,
+        "watch",
+        "--once",
+        "-c",
+        write_config(tmp_path, watch_table()),
+    ]
     with open(tmp_path / "journal", "w") as journal:
         status = os.fstat(journal.fileno())
         environment = {**os.environ, "JOURNAL_STREAM": f"{status.st_dev}:{status.st_ino}"}

@@ -24,9 +24,14 @@ class Timeline:
     """What earlier scans remembered, and what one more scan makes of it."""
 
     def __init__(
-        self, before: Mapping[str, Sighting], histories: Mapping[str, History], copied: bool
+        self,
+        before: Mapping[str, Sighting],
+        histories: Mapping[str, History],
+        copied: bool,
+        damaged: Collection[str] = (),
     ) -> None:
-        self.before, self._copied = before, copied
+        """`damaged` are the stamps under which a check has failed."""
+        self.before, self._copied, self._damaged = dict(before), copied, damaged
         self.sightings: dict[str, Sighting] = {}
         # What was there at the last scan and is gone, by the last part of its series' key.
         self._removed: dict[str, list[Numbered]] = {}
@@ -37,6 +42,7 @@ class Timeline:
 
         `beside` names the saves of its series.
         """
+        self._settle_overwriting(name, reading)
         if (before := self.before.get(name)) is not None:
             if reading.stamp in before.stamps or (
                 not reading.mtime_ns and reading.inspection.state is State.UNREADABLE
@@ -54,9 +60,40 @@ class Timeline:
             if is_redated and reading.fingerprint and reading.fingerprint == before.fingerprint:
                 return replace(before, stamps=(*before.stamps, reading.stamp))
         saved_at = self._copied_back(name, reading, beside) or reading.mtime_ns / 1e9
-        return Sighting(
-            stamps=(reading.stamp,), fingerprint="", identity=digest(name, reading.stamp), time=saved_at
+        is_older = before and any(
+            self.before[each].time > before.time for each in beside if each in self.before
         )
+        return Sighting(
+            stamps=(reading.stamp,),
+            fingerprint="",
+            identity=digest(name, reading.stamp),
+            time=saved_at,
+            overwrote=before and (before.overwrote or (before if is_older else None)),
+        )
+
+    def _settle_overwriting(self, name: str, reading: Reading) -> None:
+        """A change to an older save was no restart if it only did damage, or if the old bytes are back."""
+        now = self.before.get(name)
+        if now is None or (earlier := now.overwrote) is None:
+            return
+        key = next(
+            (
+                key
+                for key, each in self._histories.items()
+                if [one.time for one in each.arrivals[-1:]] == [now.time]
+            ),
+            None,
+        )
+        if key is None:
+            self.before[name] = replace(now, overwrote=None)
+        elif reading.fingerprint == earlier.fingerprint or reading.stamp in self._damaged:
+            history = self._histories[key]
+            rewinds = tuple(each for each in history.rewinds if each.time != now.time)
+            self._histories[key] = History(history.arrivals[:-1], rewinds)
+            for sightings in (self.before, self.sightings):
+                left = {other: each for other, each in sightings.items() if each.superseded_at == now.time}
+                sightings |= {other: replace(each, superseded_at=0.0) for other, each in left.items()}
+            self.before[name] = replace(earlier, stamps=(reading.stamp, *earlier.stamps))
 
     @cached_property
     def _earlier(self) -> dict[str, tuple[str, float]]:

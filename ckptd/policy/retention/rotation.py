@@ -5,11 +5,13 @@ on the disk says so beforehand. So the saves that such a trainer would delete fi
 shows that it rotates.
 """
 
+import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from ckptd.model.metric import Metric
 from ckptd.model.plan import Reason
 from ckptd.model.rotation import Queued, Rotation
 from ckptd.model.run import Checkpoint
@@ -36,12 +38,13 @@ def follow(
     not_removed: Collection[str],
     is_placeholder: Callable[[str], bool],
     *,
-    is_assumed: bool,
+    metric: Metric | None,
+    rotates: bool | None,
     now: float,
 ) -> Rotation:
     """Take in a scan of one series. `not_removed` names the saves that ckptd itself has not removed.
 
-    With `is_assumed`, the config says that the trainer rotates.
+    `rotates` is what the config says of the trainer.
     """
     rotation, here = before or Rotation(), {each.name: each for each in present}
     queue, deleted = [], []
@@ -70,13 +73,27 @@ def follow(
         rotation = replace(rotation, saves_to_go=max(rotation.saves_to_go, at_least))
     if deleted and before:
         rotation = _with_deletions(before, rotation, deleted, len(new), now)
+    rotation = replace(rotation, queue=tuple(_with_badness(each, here, metric) for each in rotation.queue))
     # A trainer that resumes with an empty list deletes nothing until that is as long as the old one was.
     lasts = len(rotation.queue) - rotation.saves_since + 1 if rotation.rotates else _SINGLE_DELETION_LASTS
     if rotation.saves_since > max(lasts, _SINGLE_DELETION_LASTS):
         rotation = replace(rotation, deletions=0, next=(), saves_since=0)
-    if rotation.saves_to_go or rotation.deletions or is_assumed:
+    if rotates is False:
+        rotation = replace(rotation, saves_to_go=0)
+    if rotation.saves_to_go or rotation.deletions or rotates:
         return rotation
     return replace(rotation, queue=tuple(each for each in rotation.queue if each.place == "placeholder"))
+
+
+def _with_badness(save: Queued, here: Mapping[str, Checkpoint], metric: Metric | None) -> Queued:
+    if (
+        metric
+        and save.score is None
+        and save.name in here
+        and metric.ranks(metrics := here[save.name].metrics)
+    ):
+        return replace(save, badness=metric.badness(metric.score(metrics) or 0.0)[1])
+    return save
 
 
 def _members(checkpoint: Checkpoint) -> tuple[str, ...]:
@@ -104,9 +121,16 @@ def _with_save(rotation: Rotation, save: Checkpoint, *, is_seen_arriving: bool) 
 
 
 def _orders(queue: Sequence[Queued]) -> list[Sequence[Queued]]:
-    """The orders in which a trainer may delete: by age from each start, and by score in either direction."""
+    """The orders in which a trainer may delete: by age from each start, or by score, the worst first.
+
+    Of a score in a name nobody knows the direction, so it gives two orders.
+    """
     orders: list[Sequence[Queued]] = [queue[place:] for place, each in enumerate(queue) if each.is_first]
     scored = sorted((each for each in queue if each.score is not None), key=lambda each: each.score or 0)
+    if ranked := [each for each in queue if each.badness is not None]:
+        orders.append(
+            [replace(each, is_first=False) for each in sorted(ranked, key=lambda each: -(each.badness or 0))]
+        )
     return orders + ([scored, scored[::-1]] if len({each.score for each in scored}) > 1 else [])
 
 
@@ -142,7 +166,13 @@ def _with_deletions(
             rotation, queue=tuple(queue), deletions=deletions, next=rotation.next if deletions else ()
         )
     deletions = before.deletions + (len(deleted) if has_saved or not before.deletions else 0)
-    if deletions > 1 and all(each.score is None for each in queue):
+    worst = max(
+        before.queue, key=lambda each: -math.inf if each.badness is None else each.badness, default=None
+    )
+    is_by_score = any(each.score is not None for each in queue) or (
+        worst and worst.badness is not None and worst.name in deleted
+    )
+    if deletions > 1 and not is_by_score:
         # It has passed over the older ones, such as its milestones, and so will never come to them.
         names = [each.name for each in rotation.queue]
         later = names[names.index(deleted[-1]) + 1 :]
