@@ -53,9 +53,7 @@ class AverageKind(JobKind[Combine]):
         staging = Path(order.output_dir, order.staging) if order.output_dir else work.staging
         out = staging / STAGED_OUTPUT / Path(job.output).name
         # Any other average is scored by a job of its own, once it is published.
-        scorer = (
-            scorer_for(work, job.evaluator, job.evaluations) if job.evaluator and job.recipe.search else None
-        )
+        scorer = scorer_for(work, job.evaluator) if job.evaluator and job.recipe.search else None
         maker = AverageMaker(
             [
                 Candidate(work.source(each), each.identity, each.step, _on_one_scale(job, each))
@@ -156,8 +154,7 @@ class AverageKind(JobKind[Combine]):
         scored: dict[str, object] = {"evaluating": True} if job.evaluator else {}
         if job.evaluator and outcome.metrics:
             key = job.evaluator.key_of_published(manifest)
-            scorer = Scorer(job.evaluator, dict(outcome.evaluations), run)
-            scorer.place(key, Subject.of_average(job.series, job.name, manifest))
+            Scorer(job.evaluator, {}, run).place(key, Subject.of_average(job.series, job.name, manifest))
             manifest, scored = replace(manifest, evaluated=key), {"metrics": outcome.metrics}
         _publish(daemon, run, order, job, manifest)
         daemon.say("info", "average", output=job.output, steps=list(manifest.steps), **scored)

@@ -15,9 +15,8 @@ from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.staging import STAGED_OUTPUT
 
 
-def scorer_for(work: Work, evaluator: Evaluator, known: dict[str, dict[str, float]]) -> Scorer:
-    work.evaluations |= known
-    scorer, files = Scorer(evaluator, work.evaluations, work.run), work.order.job.reads
+def scorer_for(work: Work, evaluator: Evaluator) -> Scorer:
+    scorer, files = Scorer(evaluator, {}, work.run), work.order.job.reads
     scorer.is_unchanged = lambda: all(work.run.has(file) for each in files for file in each.files)
     return scorer
 
@@ -25,7 +24,7 @@ def scorer_for(work: Work, evaluator: Evaluator, known: dict[str, dict[str, floa
 class EvaluateKind(JobKind[Evaluate]):
     def perform(self, work: Work, job: Evaluate) -> Outcome:
         checkpoint = job.inputs[0]
-        result = scorer_for(work, job.evaluator, {}).result(
+        result = scorer_for(work, job.evaluator).result(
             job.evaluator.key(checkpoint.identity),
             lambda: work.run.locate(checkpoint.path),
             Subject.of_checkpoint(job.of_series, checkpoint),
@@ -59,7 +58,7 @@ class EvaluateAverageKind(JobKind[EvaluateAverage]):
                 f"{order.staging}/{STAGED_OUTPUT}"
             ) as staging:
                 source = staging if _link(place, output.name, staging) else place
-                scorer = scorer_for(work, job.evaluator, job.evaluations)
+                scorer = scorer_for(work, job.evaluator)
                 scorer.is_unchanged = lambda: stamp_of(source.files(output.name)) == manifest.output
                 if not scorer.is_unchanged():
                     return replaced
@@ -83,10 +82,8 @@ class EvaluateAverageKind(JobKind[EvaluateAverage]):
                 return
             # A newer average may have taken its place meanwhile, and must not get these scores.
             key, scores = job.evaluator.key_of_published(manifest), {}
-            if key in outcome.evaluations:
-                manifest = replace(
-                    manifest, metrics=job.evaluator.named(outcome.evaluations[key]), evaluated=key
-                )
+            if (scorer := Scorer(job.evaluator, {}, run)).knows(key):
+                manifest = replace(manifest, metrics=job.evaluator.named(scorer.known[key]), evaluated=key)
                 file, scores = f"{output.name}.json", {"metrics": manifest.metrics}
                 outputs.write_manifest(place, file, manifest, files, outputs.closed_like(place, file))
         daemon.say("debug", "average ready", output=job.output, steps=list(manifest.steps), **scores)

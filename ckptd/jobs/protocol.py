@@ -31,7 +31,7 @@ class Work:
     staging: Path = field(default_factory=Path)
     # What is found on the way counts even if the job fails.
     health: dict[str, Health] = field(default_factory=dict)
-    evaluations: dict[str, dict[str, float]] = field(default_factory=dict)
+
     _reported: float = field(default_factory=time.monotonic)
 
     def source(self, checkpoint: Checkpoint) -> Path:
@@ -81,4 +81,4 @@ class JobKind(Generic[J]):
         raise NotImplementedError
 
     def commit(self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: J, outcome: Outcome) -> None:
-        """Called after a success, or a failure that `used` inputs. Any health and evaluations are stored."""
+        """Called after a success, or a failure that `used` inputs. Any health is stored."""

@@ -69,7 +69,8 @@ class Scorer:
 
     def place(self, key: str, subject: Subject) -> None:
         """Put a known result on a curve. This also makes the command the run's latest again."""
-        self.knows(key)
+        if not self.knows(key):
+            return
         record, last = self._record(key, subject), self._last
         if last is None or last.command != record.command or self._placed.get(subject) != record:
             self._append(record)

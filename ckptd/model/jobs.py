@@ -139,9 +139,8 @@ class EvaluateAverage(Job, frozen=True, kw_only=True, tag="evaluate average"):
 
     lane: ClassVar[str] = Evaluate.lane
     evaluator: Evaluator
-    # The stamp of the version that it was planned for, and that version's result if one is stored.
+    # The stamp of the version that it was planned for.
     stamp: str
-    evaluations: dict[str, dict[str, float]] = {}
 
     @property
     def kind(self) -> str:
@@ -219,8 +218,7 @@ class Combine(Job, frozen=True, kw_only=True, tag="average"):
     newest: Checkpoint
     ordinal: int
     evaluator: Evaluator | None = None
-    # Stored results that a search may need again, by `Evaluator.key`.
-    evaluations: dict[str, dict[str, float]] = {}
+
     # The accumulator to continue, and whether to write the average as well as fold.
     accumulator: Accumulator | None = None
     publish: bool = True
@@ -301,9 +299,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
     no_room: bool = False
     # The inputs whose change times alone have changed meanwhile, as when a file is swapped out and back.
     touched: tuple[str, ...] = ()
-    # By checkpoint stamp, and by `Evaluator.key`.
+    # By checkpoint stamp.
     health: dict[str, Health] = {}
-    evaluations: dict[str, dict[str, float]] = {}
     # Of an average: the positions of the inputs that went in, and each one's weight.
     used: tuple[int, ...] = ()
     weights: tuple[float, ...] = ()

@@ -64,9 +64,9 @@ class Facts(Stored, frozen=True, kw_only=True):
     baselines: dict[str, tuple[str, ...]] = {}
     # By series key: the step at which it diverged, while it has not recovered.
     diverged_at: dict[str, int] = {}
-    # By `Evaluator.key`: what the daemon's own jobs found. A survey adds the results in `evaluations.jsonl`.
+    # By `Evaluator.key`: what earlier releases stored here. A survey adds the results in `evaluations.jsonl`.
     evaluations: dict[str, dict[str, float]] = {}
-    # The command that was set last. It is never run from here, and only finds its results.
+    # The command behind the stored ones. It is never run from here, and only finds its results.
     evaluated_by: EvaluatedBy | None = None
     # By checkpoint identity: where its verified copy is.
     archived: dict[str, str] = {}
@@ -92,7 +92,7 @@ class Facts(Stored, frozen=True, kw_only=True):
     inode: int = 0
     # A few files of its checkpoints, by which the run finds its home again after a rename.
     known_files: tuple[File, ...] = ()
-    # The time of the newest checkpoint when something other than ckptd last removed them all.
+    # The time of the last save of an earlier training in the same directory. It tells the two apart.
     emptied_at: float | None = None
     # The identities of the checkpoints that have lost their optimizer state.
     slimmed: tuple[str, ...] = ()
@@ -301,3 +301,12 @@ class JournalEntry(Stored, frozen=True, kw_only=True):
     reasons: tuple[str, ...] = ()
     metrics: dict[str, float] = {}
     archived_to: str = ""
+
+
+class Seen(Stored, frozen=True, kw_only=True):
+    """`seen.json`: the saves that a command has stored something about, as it saw them."""
+
+    version: int = 1
+    # The state directory's inode, as in `Facts`.
+    inode: int
+    sightings: dict[str, Sighting]

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +11,8 @@ from msgspec.structs import replace
 from ckptd.model.errors import CkptdError
 from ckptd.model.layout import STATE
 from ckptd.model.scores import Alignment
-from ckptd.model.stored import Facts, Owner
+from ckptd.model.sighting import Sighting
+from ckptd.model.stored import Facts, Owner, Seen
 from ckptd.store.averages import accumulators
 from ckptd.store.files import records
 from ckptd.store.files.directory import Directory, unless_full
@@ -19,6 +21,7 @@ FACTS = f"{STATE}/facts.json"
 OWNER = f"{STATE}/owner.json"
 STANDBY = f"{STATE}/standby.json"
 _CACHE = f"{STATE}/cache.json"
+_SEEN = f"{STATE}/seen.json"
 
 
 def inode(run: Directory) -> int:
@@ -36,6 +39,19 @@ def read_facts(run: Directory) -> Facts | None:
                 alignments = shared.setdefault(scores.alignments, scores.alignments)
                 facts.sightings[name] = replace(sighting, scores=replace(scores, alignments=alignments))
     return facts
+
+
+def write_seen(run: Directory, sightings: Mapping[str, Sighting]) -> None:
+    """For a command, since only a daemon writes the facts, and a run may never have had one."""
+    plain = {name: replace(each, scores=None, overwrote=None) for name, each in sightings.items()}
+    with unless_full():
+        records.write(run, _SEEN, Seen(inode=inode(run), sightings=plain))
+
+
+def seen_before_copy(run: Directory) -> dict[str, Sighting]:
+    """What commands saw of the run that this one is a copy of."""
+    seen = records.read(run, _SEEN, Seen)
+    return seen.sightings if seen and seen.inode != inode(run) else {}
 
 
 class StoredFacts:

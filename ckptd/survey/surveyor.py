@@ -5,10 +5,7 @@
 
 import os
 import pwd
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,27 +14,21 @@ from ckptd.config.policy import Policy, Watch
 from ckptd.discovery import References, Scanner
 from ckptd.discovery.layout import Exclusions
 from ckptd.discovery.runs.home_rule import allows_hidden_entry
-from ckptd.discovery.timeline.stamps import shared_stamps
 from ckptd.model.context import Context, FailedWrite
 from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.health import latest_of
 from ckptd.model.jobs import AnyJob
-from ckptd.model.layout import HELD, PINNED_COPIES, home_apart, is_state
-from ckptd.model.rotation import Rotation
-from ckptd.model.run import Checkpoint, Run, State, stand_in
-from ckptd.model.stored import EvaluatedBy, Facts, Pins, TrashEntry
-from ckptd.policy.activity import activity_of
-from ckptd.policy.averages.planning import evaluator_of, output_directory
+from ckptd.model.layout import HELD, PINNED_COPIES, home_apart
+from ckptd.model.run import Checkpoint, Run, stand_in
+from ckptd.model.stored import Pins, TrashEntry
+from ckptd.policy.averages.planning import output_directory
 from ckptd.policy.evaluations.commands import with_records
-from ckptd.policy.retention import rotation
 from ckptd.store import (
     fetching,
     homes,
     journal,
     pin_copies,
     pins,
-    placeholders,
-    removal,
     state,
     trash,
     verified,
@@ -46,13 +37,9 @@ from ckptd.store.averages import accumulators, outputs
 from ckptd.store.evaluations import EvaluationReader
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
-from ckptd.survey.succession import recorded_policy
+from ckptd.survey.facts import after_scan
 from ckptd.survey.survey import Survey
-from ckptd.system import clock
 from ckptd.system.room import Room, room_of
-
-# Of a run's oldest and newest checkpoints, this many each are remembered to know the run again by.
-_KNOWN_AT_EACH_END = 3
 
 
 def user_name(uid: int) -> str:
@@ -181,31 +168,7 @@ class Surveyor:
             context, pinned, unreadable = Context(relative=self.relative), Pins(), explained(error)
         if self.scanner is None:
             self.scanner = self._new_scanner(state.read_cache(directory))
-        facts, inode = self.facts.current, state.inode(directory)
-        first, self._first_scan = self._first_scan, None
-        fetched = context.fetched
-        while True:
-            if first and first[0] is policy and not (facts.sightings or pinned.pins or fetched):
-                run = replace(first[1], home=self.home)
-                break
-            restored = {
-                name: sighting for name, sighting in pinned.pins.items() if sighting and sighting.stamps
-            }
-            run = self.scanner.scan(
-                policy,
-                fetching.with_sightings(restored | facts.sightings, fetched),
-                facts.histories,
-                home=self.home,
-                copied=facts.inode not in (0, inode),
-                damaged={stamp for stamp, each in facts.health.items() if each.damage},
-                remote=self.remote,
-                read_logs=self._read_logs,
-                renamed=renamed,
-            )
-            # A restore during the scan brings a checkpoint whose sighting is in its pin.
-            if unreadable or (latest := pins.read(directory)) == pinned:
-                break
-            pinned = latest
+        run, pinned = self._scan(directory, policy, context, None if unreadable else pinned, renamed)
         if (run.series or policy.sweep or directory.is_gone) and self.scanner.references:
             # A sweep also asks what refers to the run as a whole, and to a home beside it.
             self._referred = self.path.parent.parent if policy.sweep else self.path
@@ -215,16 +178,9 @@ class Surveyor:
 
             context = replace(context, made=tuple(made_in(directory, context, self.scanner.references)))
         if not (run.doubt or unreadable or directory.is_gone):
-            rotations = _rotations(directory, facts, run, context.trash, policy)
-            self.facts.current = replace(
-                _updated(facts, run, context.trash), inode=inode, rotations=rotations
+            self.facts.current = after_scan(
+                directory, self.facts.current, run, context.trash, policy, stricter=stricter
             )
-            if facts.inode not in (0, inode) and _has_no_new_save(facts, run):
-                self.facts.update(copied_at=time.time())
-            if (evaluated_by := _evaluated_by(directory, policy, facts)) != facts.evaluated_by:
-                self.facts.update(evaluated_by=evaluated_by)
-            if (stricter and facts.sightings) or _has_new_series(facts, run):
-                self.facts.update(first_pass_at=time.time())
         reread = verified.by_stamp(context.verified, (*run.checkpoints, *run.loose))
         if directory.is_gone and self._is_deleted:
             context = replace(context, held_for_nothing=tuple(_held(directory)))
@@ -255,6 +211,39 @@ class Surveyor:
         )
         self._last = Survey(run, context, policy, self.room(directory), self._last)
         return self._last
+
+    def _scan(
+        self,
+        directory: RunDirectory,
+        policy: Policy,
+        context: Context,
+        pinned: Pins | None,
+        renamed: Collection[Path],
+    ) -> tuple[Run, Pins]:
+        """With the pins as they stood throughout. `pinned` is None if the state cannot be read."""
+        assert self.scanner
+        facts, inode = self.facts.current, state.inode(directory)
+        first, self._first_scan = self._first_scan, None
+        seen = state.seen_before_copy(directory) if pinned and facts.inode != inode else {}
+        known = pinned or Pins()
+        if first and first[0] is policy and not (facts.sightings or known.pins or context.fetched or seen):
+            return replace(first[1], home=self.home), known
+        restored = {name: sighting for name, sighting in known.pins.items() if sighting and sighting.stamps}
+        run = self.scanner.scan(
+            policy,
+            fetching.with_sightings(seen | restored | facts.sightings, context.fetched),
+            facts.histories,
+            home=self.home,
+            copied=bool(seen) or facts.inode not in (0, inode),
+            damaged={stamp for stamp, each in facts.health.items() if each.damage},
+            remote=self.remote,
+            read_logs=self._read_logs,
+            renamed=renamed,
+        )
+        # A restore during the scan brings a checkpoint whose sighting is in its pin.
+        if pinned and (latest := pins.read(directory)) != pinned:
+            return self._scan(directory, policy, context, latest, renamed)
+        return run, known
 
     def room(self, directory: RunDirectory) -> Room | None:
         """On the file system that ckptd writes to for this run."""
@@ -312,99 +301,6 @@ class Surveyor:
         )
 
 
-def _evaluated_by(directory: Directory, policy: Policy, facts: Facts) -> EvaluatedBy | None:
-    """The policy's command, or else the last one. The first release left that only in the owner's record."""
-    if policy.evaluate is None and facts.evaluations and not facts.evaluated_by:
-        with suppress(CkptdError, OSError):
-            if owner := state.read_owner(directory):
-                policy = recorded_policy(owner, directory.path)
-    evaluator = evaluator_of(policy)
-    return EvaluatedBy(evaluator.command, evaluator.metric) if evaluator else facts.evaluated_by
-
-
 def _held(directory: RunDirectory) -> Iterator[Checkpoint]:
     for name in directory.names(HELD):
         yield replace(stand_in(f"{HELD}/{name}"), name=name, files=tuple(directory.files(f"{HELD}/{name}")))
-
-
-def _rotations(
-    directory: RunDirectory, facts: Facts, run: Run, entries: Sequence[TrashEntry], policy: Policy
-) -> dict[str, Rotation]:
-    now = clock.now()
-    if not (facts.rotations or policy.rotates or now < activity_of(run, policy, now).live_until):
-        return {}
-    present: dict[str, list[Checkpoint]] = {key: [] for key in facts.rotations}
-    for series in run.series:
-        present.setdefault(series.key, []).extend(
-            each for each in series.checkpoints if not is_state(each.path)
-        )
-    if run.tolerates_missing and not policy.rotates:
-        return dict.fromkeys(present, Rotation())
-    # The facts lose a checkpoint's sighting when ckptd removes it, unless a crash comes first.
-    removed = {each.sighting.identity for each in entries if each.sighting and not each.slimmed}
-    seen = {name for name, each in facts.sightings.items() if each.identity not in removed}
-    return {
-        key: rotation.follow(
-            facts.rotations.get(key),
-            checkpoints,
-            seen,
-            partial(placeholders.is_placeholder, directory),
-            metric=next(iter(policy.wanted_metrics), None),
-            rotates=policy.rotates,
-            now=now,
-        )
-        for key, checkpoints in present.items()
-    }
-
-
-def _has_no_new_save(facts: Facts, run: Run) -> bool:
-    known = {each.identity for each in facts.sightings.values()}
-    return all(each.identity in known for each in run.checkpoints)
-
-
-def _has_new_series(facts: Facts, run: Run) -> bool:
-    """Whether a series already has several saves when ckptd first sees it, which makes this a first pass."""
-    return any(
-        len(series.checkpoints) > 1
-        and (
-            facts.sightings.keys().isdisjoint(each.name for each in series.checkpoints)
-            # Files that were each a series of their own have become one.
-            or series.key not in facts.histories
-        )
-        for series in run.series
-    )
-
-
-def _updated(facts: Facts, run: Run, entries: Sequence[TrashEntry]) -> Facts:
-    """Take in a scan, and forget what was known of checkpoints that are gone."""
-    checkpoints = run.checkpoints
-    stamps = {stamp for sighting in run.sightings.values() for stamp in sighting.stamps}
-    stamps |= {checkpoint.stamp for checkpoint in checkpoints}
-    stamps -= shared_stamps(facts.sightings, run.sightings)
-    vanished = facts.sightings.keys() - run.sightings.keys() - {entry.name for entry in entries}
-    is_emptied = bool(vanished) and facts.sightings.keys().isdisjoint(run.sightings)
-    # A trainer that rotates replaces all its saves whenever ckptd looks away for long enough.
-    is_emptied &= not (facts.rotated and checkpoints)
-    slimmed = {
-        *facts.slimmed,
-        *(each.sighting.identity for each in entries if each.slimmed and each.sighting),
-    }
-    own = [each for each in checkpoints if each.state is State.COMPLETE and not is_state(each.path)]
-    known = [*own[:_KNOWN_AT_EACH_END], *own[_KNOWN_AT_EACH_END:][-_KNOWN_AT_EACH_END:], *run.loose[:1]]
-    return replace(
-        facts,
-        known_files=tuple(file for each in known for file in each.files[:1]) or facts.known_files,
-        emptied_at=max(facts.sightings[name].time for name in vanished) if is_emptied else facts.emptied_at,
-        slimmed=tuple(
-            each.identity for each in checkpoints if each.identity in slimmed and not each.has_optimizer
-        ),
-        sightings=run.sightings,
-        histories=run.histories,
-        health={stamp: health for stamp, health in facts.health.items() if stamp in stamps},
-        archived={
-            each.identity: path
-            for each in checkpoints
-            if (path := facts.archived.get(each.identity)) and removal.is_archived(each, path)
-        },
-        rotated=facts.rotated or bool(vanished) or any(each.held_only for each in checkpoints),
-    )

@@ -14,6 +14,8 @@ deleted.
 `evaluations-1.tar.gz` has the files 1 to 3. `ckptd eval` scored them and their `last:2` with NEXT_LOSS,
 which gave 5, 4, 1, 3 and 2 in turn.
 
+`seen-1.tar.gz` has the files 1 and 2, which `ckptd eval` scored with NEXT_LOSS as 4 and 3.
+
 `verified-1.tar.gz` has the directories 1 and 2. `ckptd verify` read them before and after a bit flipped
 in the 2nd.
 """
@@ -152,6 +154,16 @@ def test_stored_evaluations_are_found_again(tmp_path, monkeypatch):
     result = evaluate([unpack("evaluations-1", tmp_path)], NEXT_LOSS, average=["last:2"])
     assert [each.metrics["val_loss"] for each in result.rows] == [5, 4, 3, 1, 2]
     assert result.runs[0].evaluations == 0
+
+
+def test_what_a_command_saw_in_version_1_identifies_saves_that_have_lost_their_times(tmp_path):
+    run = unpack("seen-1", tmp_path)
+    for step in (1, 2):
+        os.utime(run / f"ckpt_{step}.pt", (1e9 + step, 1e9 + step))
+    assert [each.metrics for each in ckptd.plan(run).runs[0].checkpoints] == [
+        {"val_loss": 4},
+        {"val_loss": 3},
+    ]
 
 
 def test_what_verify_found_in_version_1_still_counts_and_its_checksums_still_compare(tmp_path):

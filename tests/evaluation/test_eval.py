@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import signal
 import subprocess
 from math import nan
@@ -12,7 +13,18 @@ import ckptd
 from ckptd.api.evaluate.all_runs import evaluate
 from tests.evaluation.scoring import table_of
 from tests.inprocess import configured, reconcile
-from tests.support import CKPTD, SETTLED, beside, home_of, make_run, save, save_directory, steps_in, wait_for
+from tests.support import (
+    CKPTD,
+    SETTLED,
+    backdate,
+    beside,
+    home_of,
+    make_run,
+    save,
+    save_directory,
+    steps_in,
+    wait_for,
+)
 from tests.support import ckptd as command
 
 
@@ -224,3 +236,14 @@ def test_an_interrupted_call_loses_no_score_and_leaves_no_average_for_good(run, 
     script.closed.unlink()
     evaluate([run], script.command())
     assert (list(home_of(run).rglob("last2.pt")), script.calls()) == ([], [1, 3, 2])
+
+
+def test_evaluations_survive_a_copy_that_loses_times(run, script, tmp_path):
+    make_run(run, [4, 8, 30])
+    command("eval", run, "--by", "val_loss", "--", *script.command(None))
+    shutil.copytree(beside(run), beside(tmp_path / "copy"))
+    copy = shutil.copytree(run, tmp_path / "copy", copy_function=shutil.copy)
+    for path in sorted(copy.glob("ckpt_*"), key=lambda each: len(each.name)):
+        backdate(path, SETTLED + 500 + int(path.stem[5:]))
+    save(copy / "ckpt_30.pt", 31, at=SETTLED + 600)
+    assert scores_in(copy) == [{"val_loss": 6}, {"val_loss": 2}, {}]

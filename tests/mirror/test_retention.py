@@ -300,3 +300,16 @@ def test_the_live_view_says_how_far_behind_the_mirror_is(run, disk):
     assert line().endswith("2 behind")
     reconcile(run, mirror=disk, average="none")
     assert line().endswith("current")
+
+
+@pytest.mark.parametrize(("later", "left"), [((500, 1000), [20, 30, 500, 1000]), ((40, 50), [40, 50])])
+@pytest.mark.parametrize("is_seen_empty", [True, False])
+def test_the_steps_tell_a_new_training_from_one_that_goes_on(run, disk, later, left, is_seen_empty):
+    config = mirrored(disk, "max_save = 2")
+    reconcile(train(run, {10: 0.1, 20: 0.1, 30: 0.1}), config)
+    for path in run.glob("[cl]*"):
+        path.unlink()
+    if is_seen_empty:
+        reconcile(run, config)
+    reconcile(train(run, dict.fromkeys(later, 0.2), at=SETTLED + 100, value=100), config)
+    assert sorted(steps(disk)) == left

@@ -31,6 +31,7 @@ from ckptd.policy.evaluations import curves
 from ckptd.policy.evaluations import scores as evaluations
 from ckptd.policy.evaluations.commands import with_records
 from ckptd.policy.health import checked_series
+from ckptd.store import state
 from ckptd.store.averages import score_files
 from ckptd.store.evaluations import EvaluationReader
 from ckptd.store.files.run_directory import RunDirectory
@@ -143,6 +144,7 @@ class RunEvaluation:
         """The run with a home, which is made if need be. None if this user cannot write there."""
         try:
             store = stack.enter_context(with_home(self._survey))
+            state.write_seen(store, self._survey.run.sightings)
             self._scratch = stack.enter_context(scratch(store))
         except (OSError, CkptdError) as error:
             self._warn(f"the scores are not stored, so the next call evaluates again ({explained(error)})")

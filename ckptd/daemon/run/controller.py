@@ -315,7 +315,7 @@ class RunController:
             stamp: after(earlier.get(stamp), replace(each, checked_at=clock.now()))
             for stamp, each in outcome.health.items()
         }
-        self.facts.update(health=known.health | health, evaluations=known.evaluations | outcome.evaluations)
+        self.facts.update(health=known.health | health)
         try:
             with self.surveyor.open() as directory:
                 try:

@@ -193,7 +193,6 @@ def plan_average(situation: Situation, checked: CheckedSeries, average: Average)
         newest=newest,
         ordinal=max(each.ordinal for each in checked.usable),
         evaluator=evaluator_of(policy),
-        evaluations=context.facts.evaluations if average.searches else {},
         accumulator=accumulator,
         keeps_earlier=keeps_earlier,
         publish=not wait and len(batch) == len(inputs),

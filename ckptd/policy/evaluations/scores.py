@@ -88,7 +88,6 @@ def of_averages(situation: Situation, averages: Sequence[Planned]) -> Iterator[E
     """The jobs that score published averages. An average never waits for its score."""
     if (evaluator := evaluator_of(situation.policy)) is None:
         return
-    results = situation.context.facts.evaluations
     for each in averages:
         plan, published = each.plan, situation.context.outputs.get(each.plan.output)
         if published is None or not published.intact or published.manifest.evaluated is None:
@@ -96,7 +95,7 @@ def of_averages(situation: Situation, averages: Sequence[Planned]) -> Iterator[E
         # It is about to be made anew under other settings, unless the run's end has frozen it.
         if each.job and each.job.settings != published.manifest.settings and not situation.activity.is_done:
             continue
-        if (key := evaluator.key_of_published(published.manifest)) != published.manifest.evaluated:
+        if evaluator.key_of_published(published.manifest) != published.manifest.evaluated:
             yield EvaluateAverage(
                 run=str(situation.run.path),
                 series=plan.series,
@@ -105,7 +104,6 @@ def of_averages(situation: Situation, averages: Sequence[Planned]) -> Iterator[E
                 output=str(plan.output),
                 stamp=published.manifest.output,
                 evaluator=evaluator,
-                evaluations={key: results[key]} if key in results else {},
             )
 
 

@@ -37,7 +37,7 @@ def state_of(situation: Situation, to: str) -> MirrorState:
     """What is known of the run's prefix. Its lineage has no name if the next job must choose a new one."""
     context, location = situation.context, below(to, situation.context.relative)
     facts, state = context.facts, context.facts.mirror
-    if state is None or _has_begun_anew(situation, state):
+    if state is None or state.emptied_at != facts.emptied_at:
         return MirrorState(location=location, lineage=Lineage(""), is_current=False)
     if state.location != location:
         state = replace(state, location=location, listed=(), problems=(), checked_at=0.0, is_current=False)
@@ -51,19 +51,6 @@ def state_of(situation: Situation, to: str) -> MirrorState:
         if later:
             return replace(state, lineage=Lineage(own.run, own.ancestors | later), is_current=False)
     return state
-
-
-def _has_begun_anew(situation: Situation, state: MirrorState) -> bool:
-    """Whether the run was emptied, and its saves since then do not go on from those in the mirror."""
-    if situation.context.facts.emptied_at == state.emptied_at:
-        return False
-    own = [each.copy for each in state.listed if state.lineage.has(each.copy) and not each.copy.superseded_at]
-    return any(
-        copy.step >= checked.series.checkpoints[0].step
-        for checked in situation.current
-        for copy in own
-        if copy.series == checked.series.key
-    )
 
 
 def sound_copies(own: Sequence[Listed], kind: str) -> dict[str, Copy]:

@@ -261,7 +261,7 @@ def _job(
         removals=tuple((each.copy, "; ".join(each.reasons)) for each in decisions if each.action == "remove"),
         small_files=small_files_of(run, situation.policy) if situation.current else None,
         inode=facts.inode,
-        emptied_at=facts.emptied_at if situation.current else state.emptied_at,
+        emptied_at=facts.emptied_at,
         ancestors=fetched.ancestors if fetched and fetched.at > (facts.emptied_at or 0) else {},
         fingerprints={}
         if state.lineage.run
