@@ -97,11 +97,7 @@ class Average(Table):
         if self.from_step is not None and self.to_step is not None and self.from_step > self.to_step:
             raise SettingsError("from_step is after to_step", "--from-step is after --to-step")
         if isinstance(self.weights, tuple):
-            if not all(0 <= weight < math.inf for weight in self.weights) or not any(self.weights):
-                raise SettingsError(f"weights {_WEIGHTS}", f"--weights {_WEIGHTS}")
-            if self.last == "auto" or len(self.weights) != self.count:
-                count, misfit = len(self.weights), f"do not fit {self.last or self.best} inputs"
-                raise SettingsError(f"{count} weights {misfit}", f"{count} --weights {misfit}")
+            self._check_weights(self.weights)
         if self.dtype and self.format == "native":
             raise SettingsError('dtype needs format = "safetensors"', "--dtype needs --format safetensors")
         if self.contents == "full" and (self.dtype or self.format == "safetensors"):
@@ -112,6 +108,13 @@ class Average(Table):
         if "min_count" in self.model_fields_set and self.count and self.min_count > self.count:
             raise ValueError(f"min_count = {self.min_count} is never reached with {self.count} inputs")
         return self
+
+    def _check_weights(self, weights: tuple[float, ...]) -> None:
+        if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
+            raise SettingsError(f"weights {_WEIGHTS}", f"--weights {_WEIGHTS}")
+        if self.last == "auto" or len(weights) != self.count:
+            misfit = f"do not fit {self.last or self.best} inputs"
+            raise SettingsError(f"{len(weights)} weights {misfit}", f"{len(weights)} --weights {misfit}")
 
     def export(self, name: str, is_safetensors: bool, output: Output) -> Export | None:
         """How to write an average of this name, given what the newest input is, if not in its format."""

@@ -1,9 +1,8 @@
 """Turns one directory into a `Run`, again and again."""
 
-import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +25,7 @@ from ckptd.discovery.needs.references import References
 from ckptd.discovery.needs.set_aside import SetAside
 from ckptd.discovery.runs.home_rule import takes_no_entries
 from ckptd.discovery.series.assembly import Group, Save, SeriesFinder
-from ckptd.discovery.series.checkpoints import BuiltCheckpoint, build, checkpoint_of, files_of
+from ckptd.discovery.series.checkpoints import checkpoint_of, clues_of, files_of
 from ckptd.discovery.series.entries import Entry, Place, list_places
 from ckptd.discovery.series.parts import not_resumable
 from ckptd.discovery.series.reader import Reader
@@ -43,20 +42,20 @@ from ckptd.model.explanation import EntryVerdict, Explanation, ScoreOrigin
 from ckptd.model.layout import CAPTURED, locate
 from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.sighting import History, Sighting
-from ckptd.scores.clues import Logs, ScoredRun
+from ckptd.model.vocabulary import is_alias
+from ckptd.scores.clues import Clues, Logs, ScoredRun
 from ckptd.scores.own import field_counters
-from ckptd.system.disk import CLOCK_TICK_NS, GONE, describe
+from ckptd.system.disk import GONE, describe
 
 if TYPE_CHECKING:
     from ckptd.scores.scorer import Scorer
 
-# A directory of more files than this, none a checkpoint, is listed again only when its entries change.
-MANY_FILES = 1000
 # A lab has thousands of finished runs, so those give up the caches that are quick to build again.
 _IDLE_AFTER = 3600.0
 _MAX_CHECKPOINTS_TO_REBUILD = 200
 
 _RAY_RECORD = "checkpoint_manager_snapshot.json"
+_NEEDED_BY_RAY = f"Ray Train refuses a run that lacks one that {_RAY_RECORD} lists"
 _TRAINERS = {trainer.name: trainer for trainer in TRAINERS}
 
 
@@ -86,9 +85,6 @@ class Scanner:
         self.records = ParsedFiles(run)
         self.settling = Settling()
         self.scorer: Scorer | None = None
-        self.built: dict[str, BuiltCheckpoint] = {}
-        # The last scan of a large directory with no checkpoints, and the directory's time and policy then.
-        self._data: tuple[tuple[int, Policy], Run] | None = None
 
     def scan(
         self,
@@ -114,10 +110,6 @@ class Scanner:
         scan = _Scan(self, home, policy, Timeline(sightings, histories or {}, copied, damaged), arrived)
         try:
             self.reader.begin(policy.weights_key, home)
-            changed = os.stat(self.run).st_ctime_ns
-            is_quiet = time.time_ns() - changed > CLOCK_TICK_NS
-            if self._data and self._data[0] == (changed, policy):
-                return self._data[1]
             places, found = scan.assemble()
             run = scan.run(places, found, read_logs)
             if self._explains:
@@ -135,10 +127,7 @@ class Scanner:
                 histories=dict(histories or {}),
             )
         self.reader.end()
-        self.built = scan.built
-        self._data = ((changed, policy), run) if is_quiet and scan.is_data else None
         if _may_drop_caches(run):
-            self.built = {}
             self.reader.pack()
             if self.scorer:
                 self.scorer.rest()
@@ -158,6 +147,23 @@ class Scanner:
         return self.reader.dump()
 
 
+def _with_trainer(run: Run, views: Sequence[tuple[Trainer, RunView]]) -> Run:
+    """The first view is that of the trainer which made the most saves."""
+    return replace(
+        run,
+        trainer=views[0][0].name,
+        rotation_setting=views[0][0].rotation_setting,
+        tolerates_missing=all(trainer.tolerates_missing for trainer, _ in views),
+        has_recorded_end=all(trainer.has_ended(view.over(run.series)) for trainer, view in views),
+    )
+
+
+def _mark_unfinished(saves: Mapping[str, Save], problems: Iterable[tuple[str, str]]) -> None:
+    for name, problem in problems:
+        if saves[name].state is State.COMPLETE:
+            saves[name].state, saves[name].problem = State.INCOMPLETE, problem
+
+
 def _may_drop_caches(run: Run) -> bool:
     saves = [checkpoint.time for checkpoint in run.checkpoints]
     return 0 < len(saves) <= _MAX_CHECKPOINTS_TO_REBUILD and time.time() - max(saves) > _IDLE_AFTER
@@ -170,8 +176,7 @@ class _Scan:
         self.scanner, self.path, self.home, self.policy = scanner, scanner.run, home, policy
         self.timeline, self.arrived = timeline, arrived
         self.exclusions = Exclusions(scanner.root, scanner.run, policy)
-        self.built: dict[str, BuiltCheckpoint] = {}
-        self.is_data = False
+        self.clues: dict[str, Clues] = {}
         # By a family's key, why its files are not one training's saves.
         self.no_series: dict[str, str] = {}
 
@@ -186,10 +191,13 @@ class _Scan:
     def run(self, places: list[Place], found: SeriesFinder, read_logs: bool) -> Run:
         saves = {save.item.entry.name: save for group in found.series for save in group.saves}
         views = self._views(found.series, places)
-        unfinished = (each for trainer, view in views for each in trainer.unfinished(view).items())
-        for name, problem in (*unfinished, *unfinished_saves(found.series, places)):
-            if saves[name].state is State.COMPLETE:
-                saves[name].state, saves[name].problem = State.INCOMPLETE, problem
+        _mark_unfinished(
+            saves,
+            (
+                *(each for trainer, view in views for each in trainer.unfinished(view).items()),
+                *unfinished_saves(found.series, places),
+            ),
+        )
         labels = labels_of([group.key for group in found.series])
         self.timeline.find_removed(saves, self.policy.pattern)
         series = tuple(each for group in found.series for each in self._series(group, labels[group.key]))
@@ -200,25 +208,15 @@ class _Scan:
         )
         self.timeline.sightings = scored.sightings
         series, warnings = self._by_training(found.series, scored, read_logs)
-        main = views[0] if views else None
-
         pointers = self._pointers(places, saves, scored.log_files)
         indexes = {name for trainer, _ in views for name in trainer.indexes}
         aliases = indexes | {pointer.path.rpartition("/")[2] for pointer in pointers}
-        needs = [
-            (name, f"named in `{pointer.path}`")
-            for pointer in pointers
-            if pointer.path.rpartition("/")[2] not in indexes
-            for name in pointer.targets
-        ]
+        own_needs, needs = self._needs(
+            series, views, [each for each in pointers if each.path.rpartition("/")[2] not in indexes]
+        )
         if series and read_logs:
             needs += self._referred_to(series, places, saves)
-            if _RAY_RECORD in places[0].listing.files:
-                needs += (
-                    (name, f"Ray Train refuses a run that lacks one that {_RAY_RECORD} lists")
-                    for name in saves
-                )
-            needs += (need for trainer, view in views for need in trainer.needed(view.over(series)))
+            needs += [(name, _NEEDED_BY_RAY) for name in saves if _RAY_RECORD in places[0].listing.files]
             needs += self.scanner.set_aside.needs(
                 found.series, self.timeline.sightings, scored.log_files, self.home
             )
@@ -226,19 +224,13 @@ class _Scan:
         for item in found.pending:
             if item.entry.name not in saves:
                 self.scanner.settling.is_settled(item.entry.name, item.files, item.reading.mtime_ns)
-        is_empty = not (found.series or loose or found.pending or self.timeline.before or self.policy.capture)
-        files = places[0].listing.files
-        self.is_data = is_empty and len(files) > MANY_FILES and not places[0].listing.directories
         run = Run(
             path=self.path,
             home=self.home,
             # A home beside the copies would be a new entry in the run that they came from.
             takes_no_entries=not self.scanner.set_aside.is_inside_origin
             and takes_no_entries(places, saves.values(), loose, aliases, self.policy.output_dirs),
-            series=with_own_stamps(with_needs(series, needs)),
-            trainer=main[0].name if main else "",
-            rotation_setting=main[0].rotation_setting if main else "",
-            tolerates_missing=bool(views) and all(trainer.tolerates_missing for trainer, _ in views),
+            series=with_own_stamps(with_needs(series, [*own_needs, *needs])),
             alias_words=alias_words(places),
             loose=loose,
             pointers={each.path: tuple(sorted(each.targets)) for each in pointers},
@@ -253,18 +245,30 @@ class _Scan:
             sightings=self.timeline.sightings_to_keep(places),
             histories=self.timeline.histories_to_keep(found.series),
             marker_time=marker_time(self.path, places, self.policy.done.marker),
-            has_recorded_end=bool(views)
-            and all(trainer.has_ended(view.over(series)) for trainer, view in views),
         )
+        run = _with_trainer(run, views) if views else run
         if self.policy.sweep and series and (references := self.scanner.references):
             from ckptd.discovery.runs.ending import ending_of
 
-            paths = [each.path for each in pointers]
-            return replace(run, ending=ending_of(run, views, places, paths, references))
+            return replace(run, ending=ending_of(run, places, own_needs, references))
         return run
 
+    def _needs(
+        self, series: Sequence[Series], views: Sequence[tuple[Trainer, RunView]], pointers: Sequence[Pointer]
+    ) -> tuple[list[Need], list[Need]]:
+        """What the run's trainer needs while it trains, and what other pointers name."""
+        own: list[Need] = []
+        others: list[Need] = []
+        for pointer in pointers:
+            is_own = is_alias(pointer.path) and not pointer.path.startswith("../")
+            (own if is_own else others).extend(
+                (name, f"named in `{pointer.path}`") for name in pointer.targets
+            )
+        own += (need for trainer, view in views for need in trainer.needed(view.over(series)))
+        return own, others
+
     def _score(self, series: Sequence[Series], views: list[tuple[Trainer, RunView]]) -> ScoredRun:
-        clues = {name: built.clues for name, built in self.built.items()}
+        clues = dict(self.clues)
         for trainer, view in views:
             trainer.correct_clues(view.over(series), clues)
         logs = views[0][0].logs(views[0][1].over(series)) if views else Logs()
@@ -329,8 +333,8 @@ class _Scan:
         checkpoints = []
         for save in group.saves:
             name = save.item.entry.name
-            self.built[name] = build(save, sightings[name], name not in lacking, self.scanner.built.get(name))
-            checkpoint = self.built[name].checkpoint
+            self.clues[name] = clues_of(save)
+            checkpoint = checkpoint_of(save, sightings[name], resumable=name not in lacking)
             if save.item.entry.listing and any(
                 self.exclusions.excludes(file.path) for file in checkpoint.files
             ):
@@ -368,7 +372,7 @@ class _Scan:
             return False
         if group.family.claimed or group.family.says_progress or group.key in matched:
             return True
-        clues = [self.built[save.item.entry.name].clues for save in group.saves]
+        clues = [self.clues[save.item.entry.name] for save in group.saves]
         stored = [field_counters(each) | each.row for each in clues]
         return counts_progress([save.step for save in group.saves], stored)
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -86,75 +86,87 @@ def checked_series(
     run: Run, series: Series, facts: Facts, verify: str, now: float | None = None
 ) -> CheckedSeries:
     """Without `now`, no check counts as stale."""
-    names = [each.name for each in series.checkpoints] if series.superseded else run.sightings
-    rewind = max((run.sightings[name].superseded_at for name in names if name in run.sightings), default=0)
-    since_rewind = f"{series.key} {'until' if series.superseded else 'since'} {rewind:.0f}"
+    since_rewind = _since_rewind(run, series)
     ordered = tuple(sorted(series.checkpoints, key=lambda each: (each.step, each.time, each.name)))
     complete = [each for each in ordered if each.state is State.COMPLETE]
     health = {each.name: facts.health[each.stamp] for each in complete if each.stamp in facts.health}
-    cannot_resume = {name: found.optimizer_damage for name, found in health.items() if found.optimizer_damage}
-    damaged = {name: found.damage for name, found in health.items() if found.damage}
-    if verify == "full":
-        damaged, cannot_resume = cannot_resume | damaged, {}
+    damaged, cannot_resume = _damage(health, verify)
     # No trainer deletes its newest save and leaves older ones. A user does, in order to resume from those.
     last = max((each.step for each in ordered if not each.held_only), default=math.inf)
     sound = [
         each for each in complete if each.name not in damaged and (each.step <= last or series.superseded)
     ]
 
-    baseline = facts.baselines.get(since_rewind)
-    start = None
+    baseline, start = facts.baselines.get(since_rewind), None
     if baseline is None:
-        read = [found for found in health.values() if not found.damage and not found.unread]
-        if any(not found.non_finite for found in read):
-            baseline = ()
-        elif read and sound[0].name in health:
-            baseline = _excusable(health[sound[0].name])
-        elif read:
-            start = sound[0]
-
-    usable, diverged, unverified = [], [], set()
-    for checkpoint in sound:
-        found = health.get(checkpoint.name)
-        if found and found.non_finite and baseline is not None and _has_diverged(found, baseline):
-            diverged.append(checkpoint)
-            continue
-        usable.append(checkpoint)
-        if found is None:
-            known = verify == "structure"
-        else:
-            deep_enough = verify != "full" or found.full or bool(found.unread)
-            known = deep_enough and (baseline is not None or not found.non_finite)
-        if not known:
-            unverified.add(checkpoint.name)
+        baseline, start = _baseline(sound, health)
+    diverged = {each.name: each for each in sound if _has_diverged(health.get(each.name), baseline)}
+    usable = [each for each in sound if each.name not in diverged]
+    checks = [(each, health.get(each.name)) for each in usable]
+    read = checks if verify != "structure" else []
     return CheckedSeries(
         series=replace(series, checkpoints=ordered),
         since_rewind=since_rewind,
         usable=tuple(usable),
-        diverged=tuple(diverged),
+        diverged=tuple(diverged.values()),
         damaged=damaged,
-        unverified=frozenset(unverified),
+        unverified=frozenset(
+            each.name for each, check in checks if not _is_verified(check, verify, baseline)
+        ),
         optimizer_unverified=frozenset(
-            each.name
-            for each in usable
-            if verify != "structure"
-            and each.has_optimizer
-            and not (each.name in health and health[each.name].full)
+            each.name for each, check in read if _lacks_optimizer_check(each, check)
         ),
-        stale=frozenset(
-            each.name
-            for each in (usable if now is not None and verify != "structure" else ())
-            if (check := health.get(each.name)) and not check.unread
-            if check.ctime_ns != each.ctime_ns or (now or 0) - check.checked_at > TRUSTED_FOR
-        ),
+        stale=frozenset(each.name for each, check in read if _is_stale(each, check, now)),
         cannot_resume=cannot_resume,
         baseline=baseline,
         start=start,
     )
 
 
-def _has_diverged(health: Health, baseline: tuple[str, ...]) -> bool:
-    return not health.non_finite.keys() <= set(baseline)
+def _since_rewind(run: Run, series: Series) -> str:
+    names = [each.name for each in series.checkpoints] if series.superseded else run.sightings
+    rewind = max((run.sightings[name].superseded_at for name in names if name in run.sightings), default=0)
+    return f"{series.key} {'until' if series.superseded else 'since'} {rewind:.0f}"
+
+
+def _damage(health: Mapping[str, Health], verify: str) -> tuple[dict[str, str], dict[str, str]]:
+    """By name: what is wrong with each damaged checkpoint, and why training cannot resume from others."""
+    cannot_resume = {name: found.optimizer_damage for name, found in health.items() if found.optimizer_damage}
+    damaged = {name: found.damage for name, found in health.items() if found.damage}
+    return (cannot_resume | damaged, {}) if verify == "full" else (damaged, cannot_resume)
+
+
+def _baseline(
+    sound: Sequence[Checkpoint], health: Mapping[str, Health]
+) -> tuple[tuple[str, ...] | None, Checkpoint | None]:
+    """The series' baseline, or else the checkpoint that must be read to learn it."""
+    read = [found for found in health.values() if not found.damage and not found.unread]
+    if any(not found.non_finite for found in read):
+        return (), None
+    if read and sound and sound[0].name in health:
+        return _excusable(health[sound[0].name]), None
+    return None, sound[0] if read and sound else None
+
+
+def _has_diverged(check: Health | None, baseline: tuple[str, ...] | None) -> bool:
+    return check is not None and baseline is not None and not check.non_finite.keys() <= set(baseline)
+
+
+def _is_verified(check: Health | None, verify: str, baseline: tuple[str, ...] | None) -> bool:
+    if check is None:
+        return verify == "structure"
+    is_deep_enough = verify != "full" or check.full or bool(check.unread)
+    return is_deep_enough and (baseline is not None or not check.non_finite)
+
+
+def _lacks_optimizer_check(checkpoint: Checkpoint, check: Health | None) -> bool:
+    return checkpoint.has_optimizer and not (check and check.full)
+
+
+def _is_stale(checkpoint: Checkpoint, check: Health | None, now: float | None) -> bool:
+    if check is None or check.unread or now is None:
+        return False
+    return check.ctime_ns != checkpoint.ctime_ns or now - check.checked_at > TRUSTED_FOR
 
 
 def _excusable(first: Health) -> tuple[str, ...]:

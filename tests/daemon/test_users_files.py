@@ -61,7 +61,7 @@ def test_a_trainer_that_rotates_does_not_make_averages_pile_up(run):
             each.unlink()
         for step in (first, first + 1):
             save(run / f"ckpt_{step}.pt", step, at=SETTLED + step)
-    assert len(list(run.glob("averaged/pinned/*.pt"))) == 1
+    assert [each.name for each in run.glob("averaged/**/*.pt")] == ["last5.pt"]
 
 
 def a_pinned_average(run):

@@ -85,18 +85,6 @@ def test_a_data_directory_is_judged_by_a_few_of_its_files(tmp_path, monkeypatch)
     assert 0 < len(opened) <= 8
 
 
-def test_a_checkpoint_saved_into_a_quiet_data_directory_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptd.discovery.scanner.MANY_FILES", 2)
-    monkeypatch.setattr("ckptd.discovery.scanner.CLOCK_TICK_NS", -(10**9))
-    save_all(tmp_path, "0.pt", "1.pt", "2.pt", content=torch.ones(3))
-    scanner = Scanner(tmp_path, tmp_path)
-    assert scanner.scan(policy(), {}) is scanner.scan(policy(), {})
-    before = tmp_path.stat().st_ctime_ns
-    while tmp_path.stat().st_ctime_ns == before:
-        save(tmp_path / "new").rename(tmp_path / "model_1.pt")
-    assert steps(scanner.scan(policy(), {})) == {"model_{step}.pt": [1]}
-
-
 def test_companions_belong_to_a_checkpoint_and_plots_do_not(tmp_path):
     for step in (100, 200, 300):
         save(tmp_path / f"model_{step}.pt")
@@ -277,3 +265,11 @@ def test_the_marker_is_found_in_the_run_or_above_a_checkpoints_directory(tmp_pat
     marker = write(tmp_path / "training_done")
     assert scan(tmp_path / "ckpt_main", done=done).marker_time == pytest.approx(marker.stat().st_mtime)
     assert scan(tmp_path / "trial", done=done).marker_time is None
+
+
+def test_a_checkpoint_saved_into_a_data_directory_is_found(tmp_path):
+    save_all(tmp_path, "0.pt", "1.pt", "2.pt", content=torch.ones(3))
+    scanner = Scanner(tmp_path, tmp_path)
+    assert scanner.scan(policy(), {}).series == ()
+    save(tmp_path / "model_1.pt")
+    assert steps(scanner.scan(policy(), {})) == {"model_{step}.pt": [1]}

@@ -193,7 +193,6 @@ def test_a_second_scan_reads_no_checkpoint_whether_the_run_is_live_or_finished(t
     os.utime(save(tmp_path / "1.pt"), (time.time() - age,) * 2)
     scanner = Scanner(tmp_path, tmp_path)
     first = scanner.scan(policy(), {})
-    assert bool(scanner.built) == (age < HOUR)
     monkeypatch.setattr(formats, "inspect", lambda *_: pytest.fail("read again"))
     assert scanner.scan(policy(), first.sightings) == first
 

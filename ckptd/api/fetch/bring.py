@@ -129,21 +129,27 @@ def _with_advice(error: FileNotFoundError | DamagedError, store: Store, copy: Co
     )
 
 
+def _lineage(copies: Sequence[Copy], run: str | None, location: str) -> Lineage:
+    lineages = choice.runs_of(copies)
+    if run is not None:
+        lineages = [each.lineage for each in copies if each.lineage.run == run][-1:]
+        if not lineages:
+            raise UsageError(f"{location} has no run {run}: `ckptd fetch --list` shows its runs")
+    if len(lineages) > 1:
+        others = listed(each.run for each in lineages[1:])
+        _warn(
+            f"several runs share {location}. {lineages[0].run} saved last, and --run takes another: {others}"
+        )
+    return lineages[0] if lineages else Lineage("")
+
+
 def _choose(
     store: Store, catalogue: Catalogue, wanted: _Wanted, missing_ok: bool
 ) -> tuple[Lineage, Copy] | None:
     location, everything = store.location, [each.copy for each in catalogue.manifests]
     if not (everything or catalogue.problems) and (runs := runs_below(store)):
         raise UsageError(f"{location} is not a run; name one of {listed(runs)}")
-    lineages = choice.runs_of(everything)
-    if wanted.run is not None:
-        lineages = [each.lineage for each in everything if each.lineage.run == wanted.run][-1:]
-        if not lineages:
-            raise UsageError(f"{location} has no run {wanted.run}: `ckptd fetch --list` shows its runs")
-    lineage = lineages[0] if lineages else Lineage("")
-    if len(lineages) > 1:
-        others = listed(each.run for each in lineages[1:])
-        _warn(f"several runs share {location}. {lineage.run} saved last, and --run takes another: {others}")
+    lineage = _lineage(everything, wanted.run, location)
     own = [each for each in catalogue.manifests if lineage.has(each.copy)]
     problems = [
         *catalogue.problems,

@@ -221,10 +221,7 @@ class RunController:
         announced, stalls_at = self.log.milestones(survey, stalled_after)
         self.next_pass.within(None if stalls_at is None else stalls_at - clock.now())
         self.next_pass.within(RETRY_AFTER if plan.short_of_room and plan.live else None)
-        retried = {job.label for job in (*plan.jobs, *survey.context.in_flight)}
-        for label, failure in plan.failures.items():
-            if failure.transient and label not in retried:
-                self.next_pass.within(max(0.05, failure.retry_at - clock.now()), unfinished=True)
+        self._await_retries(survey)
         going = {each.checkpoint.name for each in plan.decisions if each.remove or each.slim}
         unsettled = any(each.checkpoint.state is State.CHANGING for each in plan.decisions)
         outstanding = plan.removals or unsettled or plan.jobs or survey.context.in_flight
@@ -249,6 +246,12 @@ class RunController:
             if self._cached_at is None or time.monotonic() - self._cached_at > _CACHE_EVERY:
                 self._save_cache(directory)
         return [job for job in plan.jobs if gone.isdisjoint(each.name for each in job.reads)]
+
+    def _await_retries(self, survey: Survey) -> None:
+        retried = {job.label for job in (*survey.plan.jobs, *survey.context.in_flight)}
+        for label, failure in survey.plan.failures.items():
+            if failure.transient and label not in retried:
+                self.next_pass.within(max(0.05, failure.retry_at - clock.now()), unfinished=True)
 
     def _may_save_later(self, plan: Plan) -> bool:
         """A run's very first facts wait for the verdicts on its health, which would rewrite them at once.

@@ -67,7 +67,10 @@ class RunLog:
             self._decisions[checkpoint.identity] = gist
             if not explained_before and not gist <= said.get(checkpoint.identity, set()):
                 self._decision(decision)
+        self._say_notes(survey, dry_run=dry_run)
 
+    def _say_notes(self, survey: Survey, *, dry_run: bool) -> None:
+        plan = survey.plan
         notes: dict[str, tuple[Level, str, dict[str, Any]]] = {}
         for note in plan.notes:
             if note.kind == "held back" and not dry_run:

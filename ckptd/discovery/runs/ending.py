@@ -13,7 +13,7 @@ from ckptd.discovery.needs.references import Reference, References
 from ckptd.discovery.runs.versions import version_of
 from ckptd.discovery.series.entries import Place
 from ckptd.discovery.timeline.clocks import likely_time
-from ckptd.discovery.trainers.base import RunView, Trainer
+from ckptd.discovery.trainers.base import Need
 from ckptd.formats.samples import sample
 from ckptd.model.run import Checkpoint, Ending, Run, State, stand_in
 from ckptd.model.vocabulary import holds_checkpoints, is_alias, words_of
@@ -22,20 +22,12 @@ from ckptd.scores.own import field_counters
 from ckptd.system.disk import GONE
 
 
-def ending_of(
-    run: Run,
-    views: Sequence[tuple[Trainer, RunView]],
-    places: Sequence[Place],
-    pointers: Sequence[str],
-    references: References,
-) -> Ending:
-    """`pointers` are the paths of the files that name a save."""
-    views = [(trainer, view.over(run.series)) for trainer, view in views]
+def ending_of(run: Run, places: Sequence[Place], needs: Sequence[Need], references: References) -> Ending:
+    """`needs` are those of the run's own trainer."""
     links = [place.prefix + name for place in places for name in place.listing.links if is_alias(name)]
     nearby = nearby_links(run.path, links)
     own_links, outside = nearby[: len(links)], [*nearby[len(links) :], *references.into(run.path)]
-    own_needs = {why for trainer, view in views for _, why in trainer.needed(view)}
-    own_needs |= {f"named in `{path}`" for path in pointers if is_alias(path) and not path.startswith("../")}
+    own_needs = {why for _, why in needs}
     aliases = defaultdict(list)
     for name, link in zip(links, own_links, strict=True):
         for target, why in needed_by([link], run.path, run.checkpoints):

@@ -1,7 +1,5 @@
 """Makes the record of one checkpoint from a save and its sighting."""
 
-from msgspec import Struct
-
 from ckptd.discovery.series.assembly import Save
 from ckptd.discovery.series.entries import Kind
 from ckptd.discovery.series.reader import Item
@@ -71,7 +69,7 @@ def checkpoint_of(save: Save, sighting: Sighting, *, resumable: bool = True) -> 
     )
 
 
-def _clues_of(save: Save) -> Clues:
+def clues_of(save: Save) -> Clues:
     reading = save.item.reading
     return Clues(
         row=reading.notes.row,
@@ -82,34 +80,3 @@ def _clues_of(save: Save) -> Clues:
         fields=reading.inspection.fields,
         histories=reading.inspection.histories,
     )
-
-
-class BuiltCheckpoint(Struct, frozen=True, gc=False):
-    """The records of a save, and what they were made from."""
-
-    basis: tuple[object, ...]
-    checkpoint: Checkpoint
-    clues: Clues
-
-
-def build(
-    save: Save, sighting: Sighting, resumable: bool, earlier: BuiltCheckpoint | None
-) -> BuiltCheckpoint:
-    """Hands back the last scan's records where it can, which in a long series is nearly always."""
-    item = save.item
-    basis = (
-        item.entry.members,
-        item.reading,
-        files_of(save),
-        save.step,
-        save.counters,
-        save.state,
-        save.problem,
-        resumable,
-        sighting.identity,
-        sighting.time,
-        sighting.ordinal,
-    )
-    if earlier is not None and earlier.basis == basis:
-        return earlier
-    return BuiltCheckpoint(basis, checkpoint_of(save, sighting, resumable=resumable), _clues_of(save))

@@ -91,126 +91,164 @@ def _settings(average: Average, policy: Policy) -> tuple[str, str]:
 
 
 def plan_average(situation: Situation, checked: CheckedSeries, average: Average) -> Planned:
-    run, context, policy, series = situation.run, situation.context, situation.policy, checked.series
-    output = _output(run, series, average, policy, context)
-    published = context.outputs.get(output)
-    folding, settings = _settings(average, policy)
-    if export := export_of(series, average):
-        settings = digest(settings, export.dtype, export.max_shard_size)
-    accumulator = _accumulator(run, checked, average, context, folding) if average.running else None
-    selection = select(checked, average, accumulator)
-    inputs = selection.inputs
+    return _Planner(situation, checked, average).plan()
 
-    def planned(state: AverageState, note: str = "", settled: bool = False, waits_for: str = "") -> Planned:
+
+class _Planner:
+    """Of one average of one series."""
+
+    def __init__(self, situation: Situation, checked: CheckedSeries, average: Average) -> None:
+        run, context, policy = situation.run, situation.context, situation.policy
+        self.situation, self.checked, self.series, self.average = situation, checked, checked.series, average
+        self.output = _output(run, self.series, average, policy, context)
+        self.folding, self.settings = _settings(average, policy)
+        self.export = export_of(self.series, average)
+        if self.export:
+            self.settings = digest(self.settings, self.export.dtype, self.export.max_shard_size)
+        self.accumulator = (
+            _accumulator(run, checked, average, context, self.folding) if average.running else None
+        )
+        self.selection = select(checked, average, self.accumulator)
+        self.inputs = self.selection.inputs
+        self.published = published = context.outputs.get(self.output)
+        # The published average, if it is whole and was made under today's settings.
+        is_comparable = published and published.intact and published.manifest.settings == self.settings
+        self.comparable = published if is_comparable else None
+
+    def _planned(
+        self, state: AverageState, note: str = "", settled: bool = False, waits_for: str = ""
+    ) -> Planned:
         plan = AveragePlan(
-            name=average.title,
-            series=series.key,
-            output=output,
-            inputs=inputs,
+            name=self.average.title,
+            series=self.series.key,
+            output=self.output,
+            inputs=self.inputs,
             state=state,
             note=note,
             waits_for=waits_for,
         )
         return Planned(
-            plan=plan, average=average, selection=selection, accumulator=accumulator, settled=settled
+            plan=plan,
+            average=self.average,
+            selection=self.selection,
+            accumulator=self.accumulator,
+            settled=settled,
         )
 
-    if refusal := series.not_averaged or average.refusal(series.output):
-        return replace(planned(AverageState.WAITING, refusal, True, "support"), selection=Selection(()))
+    def plan(self) -> Planned:
+        average, checked, situation = self.average, self.checked, self.situation
+        if refusal := self._refusal():
+            return replace(refusal, selection=Selection(()))
+        folded = self.accumulator.folded if self.accumulator else ()
+        identities = (*(each.identity for each in folded), *(each.identity for each in self.inputs))
+        if current := self._current(identities):
+            return current
+        wake_at, has_too_few = None, len(identities) < average.least or not checked.usable
+        if has_too_few:
+            wait = f"needs {counted(average.least, 'input')}, has {len(identities)}"
+        elif situation.activity.is_done:
+            wait = ""
+        else:
+            wait, wake_at = _trigger(checked, average, self.comparable, situation.now)
+        if wait and not (average.running and self.inputs):
+            waiting = self._planned(
+                AverageState.WAITING, wait, has_too_few, "inputs" if has_too_few else "its trigger"
+            )
+            return replace(waiting, wake_at=wake_at)
+        return self._due(wake_at, may_publish=not wait)
 
-    if policy.average is None and sum(each.weights_bytes for each in inputs) > MAX_UNASKED_BYTES:
-        note = f"it would read over {MAX_UNASKED_BYTES // 10**9} GB each time: ask for it with --average"
-        return replace(planned(AverageState.WAITING, note, True, "a request"), selection=Selection(()))
+    def _refusal(self) -> Planned | None:
+        if refusal := self.series.not_averaged or self.average.refusal(self.series.output):
+            return self._planned(AverageState.WAITING, refusal, True, "support")
+        if (
+            self.situation.policy.average is None
+            and sum(each.weights_bytes for each in self.inputs) > MAX_UNASKED_BYTES
+        ):
+            note = f"it would read over {MAX_UNASKED_BYTES // 10**9} GB each time: ask for it with --average"
+            return self._planned(AverageState.WAITING, note, True, "a request")
+        return None
 
-    identities = (
-        *(each.identity for each in (accumulator.folded if accumulator else ())),
-        *(each.identity for each in inputs),
-    )
-    manifest = published.manifest if published else None
-    comparable = (
-        published if published and published.intact and published.manifest.settings == settings else None
-    )
-    start = latest_break(series, average)
-    # Such an average is unsound, or belongs to another training, so even a smaller one may replace it.
-    is_outdated = manifest is not None and (
-        (series.has_roles and not manifest.knows_roles)
-        or any(step is not None and step < start for step in manifest.steps)
-    )
-    if (
-        comparable
-        and not is_outdated
-        and identities == (comparable.manifest.candidates or comparable.manifest.identities)
-    ):
-        return planned(AverageState.CURRENT, settled=True)
+    def _current(self, identities: tuple[str, ...]) -> Planned | None:
+        """The plan, if the published average is to stay as it is."""
+        if self.comparable is None:
+            return None
+        manifest, start = self.comparable.manifest, latest_break(self.series, self.average)
+        # Such an average is unsound, or belongs to another training, so even a smaller one may replace it.
+        if (self.series.has_roles and not manifest.knows_roles) or any(
+            step is not None and step < start for step in manifest.steps
+        ):
+            return None
+        if identities == (manifest.candidates or manifest.identities):
+            return self._planned(AverageState.CURRENT, settled=True)
+        if self.average.running or self._keeps_earlier():
+            return None
+        if _lost_inputs(self.situation.run, self.checked, self.comparable, len(self.inputs)):
+            note = f"kept as it is: only {counted(len(self.inputs), 'checkpoint')} could replace its inputs"
+            return self._planned(AverageState.CURRENT, note, True)
+        return None
 
-    wake_at = None
-    settled = True
-    keeps_earlier = bool(published and _is_of_earlier_training(run, checked, published, context, start))
-    if average.running:
-        keeps_earlier = (
-            accumulator is None and accumulator_name(series.key, average.title) in context.accumulators
-        )
-    elif (
-        comparable
-        and not (keeps_earlier or is_outdated)
-        and _lost_inputs(run, checked, comparable, len(inputs))
-    ):
-        note = f"kept as it is: only {counted(len(inputs), 'checkpoint')} could replace its inputs"
-        return planned(AverageState.CURRENT, note, True)
-    if len(identities) < average.least or not checked.usable:
-        wait = f"needs {counted(average.least, 'input')}, has {len(identities)}"
-    else:
-        settled = False
-        wait, wake_at = (
-            ("", None)
-            if situation.activity.is_done
-            else _trigger(checked, average, comparable, situation.now)
-        )
-    if wait and not (average.running and inputs):
-        return replace(
-            planned(AverageState.WAITING, wait, settled, "inputs" if settled else "its trigger"),
-            wake_at=wake_at,
+    def _keeps_earlier(self) -> bool:
+        """Whether the average starts anew, and the published one could not be made again."""
+        run, context = self.situation.run, self.situation.context
+        if self.average.running:
+            return (
+                self.accumulator is None
+                and accumulator_name(self.series.key, self.average.title) in context.accumulators
+            )
+        start = latest_break(self.series, self.average)
+        return bool(
+            self.published and _is_of_earlier_training(run, self.checked, self.published, context, start)
         )
 
-    batch = inputs[:MAX_FOLDS] if average.running else inputs
-    if unverified := tuple(each for each in batch if each.name in checked.unverified):
-        verified = inputs[: batch.index(unverified[0])]
-        batch = verified if average.running and verified else batch
-    # An average whose window has ended takes its structure from the last checkpoint in the window.
-    newest = batch[-1] if batch else (window_of(checked, average) or checked.usable)[-1]
-    job = Combine(
-        run=str(run.path),
-        series=series.key,
-        name=average.title,
-        inputs=batch,
-        weights_key=policy.weights_key,
-        bytes=_bytes_needed(newest, average),
-        output=str(output),
-        optional=policy.average is None,
-        recipe=recipe_of(average, export),
-        settings=settings,
-        folding=folding,
-        newest=newest,
-        ordinal=max(each.ordinal for each in checked.usable),
-        evaluator=evaluator_of(policy),
-        accumulator=accumulator,
-        keeps_earlier=keeps_earlier,
-        publish=not wait and len(batch) == len(inputs),
-    )
-    state = (
-        AverageState.RUNNING if any(each.key == job.key for each in context.in_flight) else AverageState.DUE
-    )
-    if unverified and unverified[0] in batch:
-        # One that has been read and is still unverified needs more than the same read again.
-        is_unread = all(each.stamp not in context.facts.health for each in unverified)
-        can_verify = is_unread and job.can_share_its_read and policy.verify != "full" and not policy.evaluate
-        return replace(
-            planned(state, "once its inputs are verified" * (state is AverageState.DUE)),
-            unverified=unverified,
-            verifying_job=replace(job, unverified=unverified) if can_verify else None,
+    def _due(self, wake_at: float | None, *, may_publish: bool) -> Planned:
+        average, context, policy = self.average, self.situation.context, self.situation.policy
+        batch = self.inputs[:MAX_FOLDS] if average.running else self.inputs
+        if unverified := tuple(each for each in batch if each.name in self.checked.unverified):
+            verified = self.inputs[: batch.index(unverified[0])]
+            batch = verified if average.running and verified else batch
+        job = self._job(batch, publish=may_publish and len(batch) == len(self.inputs))
+        state = (
+            AverageState.RUNNING
+            if any(each.key == job.key for each in context.in_flight)
+            else AverageState.DUE
         )
-    note = "" if manifest is None or comparable else "its settings or its file changed"
-    return replace(planned(state, note), job=job, wake_at=wake_at, unverified=unverified)
+        if unverified and unverified[0] in batch:
+            # One that has been read and is still unverified needs more than the same read again.
+            is_unread = all(each.stamp not in context.facts.health for each in unverified)
+            can_verify = (
+                is_unread and job.can_share_its_read and policy.verify != "full" and not policy.evaluate
+            )
+            return replace(
+                self._planned(state, "once its inputs are verified" * (state is AverageState.DUE)),
+                unverified=unverified,
+                verifying_job=replace(job, unverified=unverified) if can_verify else None,
+            )
+        note = "its settings or its file changed" if self.published and not self.comparable else ""
+        return replace(self._planned(state, note), job=job, wake_at=wake_at, unverified=unverified)
+
+    def _job(self, batch: tuple[Checkpoint, ...], *, publish: bool) -> Combine:
+        average, checked, policy = self.average, self.checked, self.situation.policy
+        # An average whose window has ended takes its structure from the last checkpoint in the window.
+        newest = batch[-1] if batch else (window_of(checked, average) or checked.usable)[-1]
+        return Combine(
+            run=str(self.situation.run.path),
+            series=self.series.key,
+            name=average.title,
+            inputs=batch,
+            weights_key=policy.weights_key,
+            bytes=_bytes_needed(newest, average),
+            output=str(self.output),
+            optional=policy.average is None,
+            recipe=recipe_of(average, self.export),
+            settings=self.settings,
+            folding=self.folding,
+            newest=newest,
+            ordinal=max(each.ordinal for each in checked.usable),
+            evaluator=evaluator_of(policy),
+            accumulator=self.accumulator,
+            keeps_earlier=self._keeps_earlier(),
+            publish=publish,
+        )
 
 
 def _bytes_needed(newest: Checkpoint, average: Average) -> int:

@@ -5,7 +5,6 @@ on the disk says so beforehand. So the saves that such a trainer would delete fi
 shows that it rotates.
 """
 
-import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -139,6 +138,23 @@ def _first_to_go(queue: Sequence[Queued]) -> set[str]:
     return {each.name for order in _orders(queue) for each in order[: 1 + order[0].is_first]}
 
 
+def _without(queue: Sequence[Queued], deleted: Collection[str]) -> list[Queued]:
+    """Where the first save after a start is gone, the next one counts as the first."""
+    left, starts = [], False
+    for each in queue:
+        starts |= each.is_first
+        if each.name not in deleted:
+            left.append(replace(each, is_first=starts))
+            starts = False
+    return left
+
+
+def _is_by_score(queue: Sequence[Queued], deleted: Collection[str]) -> bool:
+    ranked = [each for each in queue if each.badness is not None]
+    worst = max(ranked, key=lambda each: each.badness or 0, default=None)
+    return any(each.score is not None for each in queue) or bool(worst and worst.name in deleted)
+
+
 def _with_deletions(
     before: Rotation, rotation: Rotation, deleted: Sequence[str], arrivals: int, now: float
 ) -> Rotation:
@@ -154,25 +170,14 @@ def _with_deletions(
     for order in _orders(rotation.queue):
         last = max((place for place, each in enumerate(order) if each.name in deleted), default=len(order))
         following += [each.name for each in order[last + 1 : last + 2] if last <= len(deleted)]
-    queue, starts = [], False
-    for each in rotation.queue:
-        starts |= each.is_first
-        if each.name not in deleted:
-            queue.append(replace(each, is_first=starts))
-            starts = False
+    queue = _without(rotation.queue, deleted)
     if not is_trainers:
         deletions = 0 if not expected.isdisjoint(deleted) else rotation.deletions
         return replace(
             rotation, queue=tuple(queue), deletions=deletions, next=rotation.next if deletions else ()
         )
     deletions = before.deletions + (len(deleted) if has_saved or not before.deletions else 0)
-    worst = max(
-        before.queue, key=lambda each: -math.inf if each.badness is None else each.badness, default=None
-    )
-    is_by_score = any(each.score is not None for each in queue) or (
-        worst and worst.badness is not None and worst.name in deleted
-    )
-    if deletions > 1 and not is_by_score:
+    if deletions > 1 and not _is_by_score(before.queue, deleted):
         # It has passed over the older ones, such as its milestones, and so will never come to them.
         names = [each.name for each in rotation.queue]
         later = names[names.index(deleted[-1]) + 1 :]

@@ -11,7 +11,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.plan import Decision
 from ckptd.model.run import Checkpoint, File, Run, State
 from ckptd.model.stored import Facts
-from ckptd.model.sweep import Standing, Swept
+from ckptd.model.sweep import BestModels, Standing, Swept
 from ckptd.policy.averages.planning import Planned
 from ckptd.policy.best_models import best_models
 from ckptd.policy.evaluations import scores
@@ -86,8 +86,7 @@ def standing_of(
         doubt=_trouble(situation) or pending,
         spared=_spared(situation),
         best=best,
-        files={each.path: _located(run, each.files) for each in chosen}
-        | {each.path: context.outputs[Path(each.path)].files for each in best.models if each.is_average},
+        files=_files_of(situation, best),
         unverified=frozenset(
             each.path
             for each in run.checkpoints
@@ -113,8 +112,15 @@ def _lasting(situation: Situation, averages: Sequence[Planned]) -> tuple[list[De
     return retention.decide(later, [] if will_freeze or policy.average is None else averages)
 
 
-def _located(run: Run, files: Sequence[File]) -> tuple[File, ...]:
-    return tuple(replace(file, path=str(run.locate(file.path))) for file in files)
+def _files_of(situation: Situation, best: BestModels) -> dict[str, tuple[File, ...]]:
+    run, paths = situation.run, {each.path for each in best.models}
+    return {
+        each.path: tuple(replace(file, path=str(run.locate(file.path))) for file in each.files)
+        for each in run.checkpoints
+        if each.path in paths
+    } | {
+        each.path: situation.context.outputs[Path(each.path)].files for each in best.models if each.is_average
+    }
 
 
 def _ending(situation: Situation, swept: Swept | None) -> tuple[float | None, str, float]:

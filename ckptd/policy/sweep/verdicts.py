@@ -40,15 +40,11 @@ def verdicts(trainings: Sequence[Training], metric: Metric, keep_runs: int) -> d
     """
     found = {each: Verdict(words=f"not compared: {why}") for each in trainings if (why := _left_out(each))}
     ranking = [each for each in trainings if each not in found]
-    by_command = defaultdict(list)
-    for each in ranking:
-        if all(one.by_evaluate for one in each.scored) and len({one.command for one in each.scored}) == 1:
-            by_command[each.scored[0].command].append(each)
-    orders = []
-    for group in by_command.values():
-        if any(one.needs_evaluate for each in group for one in each.scored):
-            orders.append(order := _order(group, metric, lambda best: best.by_evaluate))
-            found |= _judged(order, metric, keep_runs)
+    orders = [
+        _order(group, metric, lambda best: best.by_evaluate) for group in _compared_by_evaluate(ranking)
+    ]
+    for order in orders:
+        found |= _judged(order, metric, keep_runs)
     staying = [each for each in ranking if not (each in found and found[each].is_out)]
     orders.append(order := _order(staying, metric, lambda best: best.by_trainer))
     by_trainer = _judged(order, metric, keep_runs)
@@ -67,6 +63,19 @@ def verdicts(trainings: Sequence[Training], metric: Metric, keep_runs: int) -> d
     if any(found[each].waits_for for each in ranking):
         found |= {each: replace(found[each], is_relied_on=True) for each in ranking if not found[each].is_out}
     return {path: _unless_spared(each, found[each]) for each in trainings for path in each.parts}
+
+
+def _compared_by_evaluate(trainings: Sequence[Training]) -> list[list[Training]]:
+    """For each command that alone has scored some model, all the trainings that it has scored."""
+    by_command = defaultdict(list)
+    for each in trainings:
+        if all(one.by_evaluate for one in each.scored) and len({one.command for one in each.scored}) == 1:
+            by_command[each.scored[0].command].append(each)
+    return [
+        group
+        for group in by_command.values()
+        if any(one.needs_evaluate for each in group for one in each.scored)
+    ]
 
 
 def _left_out(training: Training) -> str:

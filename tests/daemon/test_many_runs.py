@@ -1,0 +1,63 @@
+"""One run's pass costs the same however many runs there are."""
+
+import cProfile
+import os
+import shutil
+
+import pytest
+
+from ckptd.config.setup import Setup
+from ckptd.daemon.events import Events
+from ckptd.daemon.watch.reconciler import Reconciler
+from ckptd.daemon.watch.schedule import Schedule
+from tests.inprocess import InLine, _shared, configured
+from tests.support import make_run
+from tests.sweeps.runs import MARKER, ended, sweep
+
+LIGHT = 'verify = "structure"\naverage = []\n'
+
+
+def calls_of_one_pass(root, count, config):
+    """Of a run that has not changed, and of one that has saved."""
+    first = ended(root / "run_0", 0.1)
+    for number in range(1, count):
+        shutil.copytree(first, root / f"run_{number}")
+    live = make_run(root / "live", [1, 2], [0.9, 0.8])
+    [watched] = Setup([root], configured(root, config)).roots()
+    reconciler = Reconciler(watched, _shared(InLine(print), Events(), once=False), lambda: True)
+    for name in os.listdir(root):
+        reconciler.add(root / name, False)
+    for _ in range(3):
+        reconciler.reconcile()
+    counts = []
+    try:
+        for run in (first, make_run(live, [1, 2, 3], [0.9, 0.8, 0.7])):
+            reconciler.schedule = Schedule()
+            reconciler.schedule.after(run, 0)
+            with cProfile.Profile() as profile:
+                reconciler.reconcile()
+            counts.append(sum(each.callcount for each in profile.getstats()))
+        assert len(reconciler.controllers[live].survey.run.checkpoints) == 3
+    finally:
+        for path in list(reconciler.controllers):
+            reconciler.drop(path)
+    return counts
+
+
+@pytest.mark.parametrize("sizes", [(5, 50), pytest.param((200, 2000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "config", [f'{MARKER}budget = "1TB"\n{LIGHT}', sweep(2, LIGHT)], ids=["budget", "sweep"]
+)
+def test_a_pass_makes_as_many_calls_among_ten_times_the_runs(tmp_path, monkeypatch, sizes, config):
+    # The root's listing is otherwise not remembered until a moment after it has changed.
+    monkeypatch.setattr("ckptd.system.disk.CLOCK_TICK_NS", -(10**9))
+    few, many = (calls_of_one_pass(tmp_path / f"{count}/exp", count, config) for count in sizes)
+    assert all(0 < more < 1.05 * less for less, more in zip(few, many, strict=True)), (few, many)
+
+
+def test_the_timer_of_a_root_comes_to_every_run_a_few_at_a_time():
+    schedule, batches = Schedule(), []
+    schedule.revisit(list(range(120)))
+    while schedule.seconds_to_next() <= 0:
+        batches.append(schedule.take_due())
+    assert (len(batches), sorted(each for batch in batches for each in batch)) == (3, list(range(120)))
