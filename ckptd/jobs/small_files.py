@@ -22,7 +22,7 @@ from ckptd.model.jobs import SmallFiles
 from ckptd.model.layout import STATE, is_state
 from ckptd.model.run import digest
 from ckptd.model.text import size_text
-from ckptd.model.vocabulary import is_leftover, may_hold_tensors, words_of
+from ckptd.model.vocabulary import COUNTED, is_alias, is_leftover, may_hold_tensors, words_of
 from ckptd.remote.manifest import Pointer
 from ckptd.remote.sources import Source, source_of
 from ckptd.store.files.run_directory import RunDirectory
@@ -30,8 +30,9 @@ from ckptd.system.secrets import HYDRA, why_private
 
 MAX_FILE_BYTES, MAX_LOG_BYTES, MAX_FILES = 16 << 20, 64 << 20, 200
 _SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".hocon", ".pbtxt", ".jinja")
+_TOKENIZER = r"vocab\w*|merges|tokens|tokenizer|tiktoken|dict|bpe|spiece|sentencepiece"
 _TOKENIZER_OR_ARGUMENTS = re.compile(
-    r"(?i)(?:.*[-_.])?(?:vocab\w*|merges|tokens|tokenizer|dict|bpe|spiece|sentencepiece|args|opts?|hparams|config)"
+    rf"(?i)(?:.*[-_.])?(?:{_TOKENIZER}|args|opts?|hparams|config)"
     r"(?:[-_.].*)?\.(?:txt|model|codes|vocab|bin)|.*\.(?:spm|tiktoken)"
 )
 
@@ -52,7 +53,7 @@ def _candidates(run: RunDirectory, wanted: SmallFiles) -> Iterator[tuple[str, bo
                 path = f"{directory}/{name}" if directory else name
                 if is_leftover(name):
                     continue
-                if name.endswith(_SETTINGS) or _TOKENIZER_OR_ARGUMENTS.fullmatch(name):
+                if _is_settings(name):
                     yield path, True
                 elif (run.path / path).is_symlink() or _is_unnumbered_weights(run.path / path):
                     yield path, False
@@ -87,9 +88,27 @@ def _why_not(run: RunDirectory, path: str, is_loose: bool, wanted: SmallFiles) -
         os.close(run.open_file(path))
         if not is_loose or path in wanted.include:
             return None
-        return next(filter(None, (why_private(run.path / each) for each in _from_top(path))), None)
+        words = words_of(Path(path).name)
+        is_data = path in wanted.logs or any(re.fullmatch(_TOKENIZER, word) for word in words)
+        reasons = (why_private(run.path / each, is_data=is_data) for each in _from_top(path))
+        return next(filter(None, reasons), None) or _why_no_pointer(run, path, wanted)
     except (CkptdError, OSError) as error:
         return explained(error)
+
+
+def _why_no_pointer(run: RunDirectory, path: str, wanted: SmallFiles) -> str | None:
+    """Notes and scripts name checkpoints too. A pointer is named as one, or holds little but the name."""
+    name = Path(path).name
+    if path not in wanted.pointers or path in wanted.logs or _is_settings(name):
+        return None
+    is_pointer = is_alias(name) or not COUNTED.isdisjoint(words_of(name))
+    is_pointer = is_pointer or len((run.read(path, MAX_FILE_BYTES) or b"").split()) <= 2
+    is_included = GitIgnoreSpec.from_lines(wanted.include).match_file(path)
+    return None if is_pointer or is_included else "it holds more than the name of a checkpoint"
+
+
+def _is_settings(name: str) -> bool:
+    return name.endswith(_SETTINGS) or _TOKENIZER_OR_ARGUMENTS.fullmatch(name) is not None
 
 
 def _from_top(path: str) -> list[Path]:

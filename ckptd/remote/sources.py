@@ -14,6 +14,7 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.run import File
 from ckptd.remote.manifest import CopiedFile, CopyManifest, stays_inside
 from ckptd.store.files.directory import Directory
+from ckptd.system.secrets import MAX_SETTINGS_BYTES, holds_credential
 
 
 class ChangedError(CkptdError):
@@ -50,6 +51,11 @@ def origin_of(run: Path) -> str:
     return f"{socket.gethostname()}:{run}"
 
 
+def _is_secret(hidden: Path, size: int) -> bool:
+    """Such as a `.env` in a checkpoint. Some formats have hidden parts, so that name alone is no reason."""
+    return size <= MAX_SETTINGS_BYTES and b"\0" not in hidden.read_bytes() and holds_credential(hidden)
+
+
 def source_of(
     copy: Copy,
     directory: Directory,
@@ -61,7 +67,7 @@ def source_of(
     """The `expected` files must be among those found, as they were."""
     files, directories, paths = {}, {}, {}
     links: dict[str, str] = {}
-    pending = list(members)
+    pending, secret = list(members), set()
     while pending:
         if (status := directory.status(path := pending.pop())) is None:
             continue
@@ -70,6 +76,9 @@ def source_of(
             directories[name] = status.st_mtime_ns
             pending += (f"{path}/{each}" for each in directory.names(path))
         elif stat.S_ISREG(status.st_mode):
+            if copy.kind == "checkpoint" and "/." in name and _is_secret(locate(path), status.st_size):
+                secret.add(path)
+                continue
             files[path] = CopiedFile(
                 name, status.st_size, status.st_mtime_ns, status.st_mode & 0o777, group=status.st_gid
             )
@@ -78,7 +87,7 @@ def source_of(
             link = locate(path)
             target = os.path.relpath(link.parent / os.readlink(link), link.parent)
             links |= {name: target} if stays_inside(name, target) else {}
-    for file in expected:
+    for file in (each for each in expected if each.path not in secret):
         found = files.get(file.path)
         if found is None or (found.size, found.mtime_ns) != (file.size, file.mtime_ns):
             raise ChangedError(f"{file.path} changed or vanished before it was copied")

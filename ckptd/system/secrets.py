@@ -22,10 +22,11 @@ _NO_VALUE = re.compile(r"(?i:null|none|true|false|yes|no)$|[^A-Za-z0-9]|$")
 _PLAIN_VALUE = re.compile(
     r"[-+\d.e]{1,24}[a-zA-Z%]{0,2}|[A-Za-z]{1,16}\d{0,3}(?:[_./@ ]+[A-Za-z]{0,16}\d{0,3})*"
 )
-# These show a credential wherever they stand: a private key, a password in a URL, a signed URL, a token.
+# These show a credential wherever they stand: a private key, a URL that grants access, a token.
 _SHAPES = (
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY",
     r"://[^\s/:@]{0,100}:[^\s/@$<{*][^\s/@]{0,200}@",
+    r"://\S{0,40}?hooks?[./]\S{0,200}/[\w-]{20}",
     r"=(?<=[?&]sig=)[\w%]{20}",
     r"hf_(?<!\whf_)[A-Za-z0-9]{30}",
     r"gh(?<!\wgh)[pousr]_[A-Za-z0-9]{30}",
@@ -34,38 +35,81 @@ _SHAPES = (
     r"Bearer [\w.-]{20}",
 )
 _SHAPE = tuple(map(re.compile, _SHAPES))
-# The end of a name and its value, in `name: value`, `"name": "value"`, `NAME=value` or `--name value`.
-_NAME_END = re.compile(rf"(?:{_ALWAYS}|{_MAYBE})(?=\\?[\"']?[ \t]*[:= ])")
+_NAME_END = re.compile(rf"(?:{_ALWAYS}|{_MAYBE})(?=\\?[\"']?[:=,\s])")
 _NAME_START = re.compile(r"[\w.-]*$")
-_VALUE = re.compile(r"""(\\?["'])?[ \t]*([:= ])[ \t]*\\?["']?([^\s"'\\,;)}]*)""")
+# What follows a name in `name: value`, `"name": "value"` or `NAME=value`. In YAML the value may have a line of
+# its own, and in a list of variables a key of its own: `{"name": "API_TOKEN", "value": "..."}`.
+_ASSIGNED = (
+    r"""(?:,?\s+|,)["']?value["']?[ \t]*:|:[ \t]*(?:[>|][-+]?)?\r?\n[ \t](?![ \t]*[^\s:]+:)\s*|[ \t]*[:=]"""
+)
+_VALUE = r"""[ \t]*\\?["']?([^\s"'\\,;)}\]]*)"""
+_OF_A_SETTING = re.compile(rf"""(\\?["'])?(?:{_ASSIGNED}){_VALUE}""")
+# What follows a flag on a command line, or in a list of arguments in JSON or YAML.
+_OF_A_FLAG = re.compile(rf"""(\\?["'])?(?:=|\s+- |,\s*| ){_VALUE}""")
+
+# A longer word than this is encoded data.
+_LONG_WORD = re.compile(r"(?<![\w+/.-])[\w+/.-]{20,300}(?![\w+/.-])")
+# These settings label something, such as a run, and their values may well be random.
+_NAMES_A_LABEL = re.compile(r"(?i)(?:(?<![a-z])id|(?-i:Id)|name|dir|path|hash|digest|sum)\W{1,8}$")
+_PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+# A larger file is a vocabulary or a table, whose entries may look like anything.
+MAX_SETTINGS_BYTES = 256 << 10
 
 
-def is_credential(name: str, value: object) -> bool:
-    text = str(value)
-    if any(shape.search(text) for shape in _SHAPE):
-        return True
-    if _NO_VALUE.match(text) and not (_SURE_NAME.search(name) and re.match(r"[!#%&+@^]\S{3}", text)):
+def _is_random(word: str) -> bool:
+    """True of `x7Kq2mPz9TbW4nRd8LcV`, but not of a hash in hexadecimal, or of `Wav2Vec2ForPreTraining`."""
+    is_mixed = all(re.search(kind, word) for kind in ("[a-z]", "[A-Z]", "[0-9]"))
+    return is_mixed and len(set(word)) > 12 and len(word) < 2.7 * len(_PIECE.findall(word))
+
+
+def _has_random_word(text: str) -> bool:
+    """Services make their keys at random, so this finds one under any name."""
+    return any(
+        any(map(_is_random, re.findall("[A-Za-z0-9]{20,}", word[0])))
+        and not _NAMES_A_LABEL.search(text, max(0, word.start() - 20), word.start())
+        for word in _LONG_WORD.finditer(text)
+    )
+
+
+def _fits_its_name(name: str, value: str) -> bool:
+    if _NO_VALUE.match(value) and not (_SURE_NAME.search(name) and re.match(r"[!#%&+@^]\S{3}", value)):
         return False
-    return bool(_SURE_NAME.search(name) or (_LIKELY_NAME.search(name) and not _PLAIN_VALUE.fullmatch(text)))
+    return bool(_SURE_NAME.search(name) or (_LIKELY_NAME.search(name) and not _PLAIN_VALUE.fullmatch(value)))
 
 
-def _holds_credential(text: str) -> bool:
-    if any(shape.search(text) for shape in _SHAPE):
+def _holds_credential(text: str, *, is_settings: bool) -> bool:
+    if any(shape.search(text) for shape in _SHAPE) or (is_settings and _has_random_word(text)):
         return True
     for end in _NAME_END.finditer(text.lower()):
         start = _NAME_START.search(text, max(0, end.start() - 40), end.end())
-        if start and (setting := _VALUE.match(text, end.end())):
-            is_quoted, separator, value = setting.groups()
-            # A vocabulary has `"password": 20786`, and a sentence has words with spaces between them.
-            is_setting = (
-                start[0].startswith("--") if separator == " " else not (is_quoted and value.isdigit())
-            )
-            if is_setting and is_credential(start[0], value):
+        name = start[0] if start else ""
+        if setting := (_OF_A_FLAG if name.startswith("--") else _OF_A_SETTING).match(text, end.end()):
+            is_quoted, value = setting.groups()
+            # A vocabulary has `"password": 20786`.
+            if not (is_quoted and value.isdigit()) and _fits_its_name(name, value):
                 return True
     return False
 
 
-def why_private(path: Path) -> str | None:
+def is_credential(name: str, value: object) -> bool:
+    """The value may be a whole command line, or a list."""
+    return _fits_its_name(name, str(value)) or _holds_credential(f"{name}: {value}", is_settings=True)
+
+
+def holds_credential(path: Path, *, is_data: bool = False) -> bool:
+    """In data, such as a log or a vocabulary, a word that looks random is no sign of one."""
+    with open(path, "rb") as file:
+        text = ""
+        while chunk := file.read(_CHUNK_BYTES):
+            is_settings = not (is_data or text or b"\0" in chunk) and len(chunk) <= MAX_SETTINGS_BYTES
+            # Latin-1 gives each byte a character, so that a binary log is searched too.
+            text = text[-_OVERLAP_BYTES:] + chunk.decode("latin-1")
+            if _holds_credential(text, is_settings=is_settings):
+                return True
+    return False
+
+
+def why_private(path: Path, *, is_data: bool = False) -> str | None:
     """Why a file must stay where it is, if it must. Nobody asks this of a checkpoint's own parts."""
     if path.name.startswith(".") and path.name != HYDRA:
         return "it is hidden"
@@ -75,12 +119,6 @@ def why_private(path: Path) -> str | None:
         return "it is more private than its directory"
     if path.is_dir():
         return None
-    if _SURE_NAME.search(path.stem):
+    if _SURE_NAME.search(path.stem) or re.fullmatch(_MAYBE, path.stem):
         return "its name says that it holds credentials"
-    with open(path, "rb") as file:
-        text = ""
-        while chunk := file.read(_CHUNK_BYTES):
-            # Latin-1 gives each byte a character, so that a binary log is searched too.
-            if _holds_credential(text := text[-_OVERLAP_BYTES:] + chunk.decode("latin-1")):
-                return "it holds a credential"
-    return None
+    return "it holds a credential" if holds_credential(path, is_data=is_data) else None

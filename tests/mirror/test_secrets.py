@@ -11,9 +11,10 @@ import ckptd
 from ckptd.system.acl import readers_of
 from ckptd.system.secrets import why_private
 from tests.inprocess import reconcile
-from tests.support import beside, make_run, save, save_directory
+from tests.support import SETTLED, backdate, beside, make_run, save, save_directory
 
 TOKEN = "hf_" + "aB" * 17
+RANDOM = "x7Kq2mPz9TbW4nRd8LcVyH3f"
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +39,14 @@ def usual_umask():
         "storage: postgresql://lab:invented@localhost/optuna\n",
         f"notes: see {TOKEN}\n",
         "-----BEGIN OPENSSH PRIVATE KEY-----\n",
+        '{"argv": ["train.py", "--hub-token", "invented"]}',
+        "args:\n  - --wandb-key\n  - 0123456789abcdef0123456789abcdef01234567\n",
+        '{"env": [{"name": "API_TOKEN", "value": "invented"}]}',
+        "env:\n- name: DB_PASSWORD\n  value: invented\n",
+        "password: >-\n  invented\n",
+        "password:\n  invented\n",
+        "notify: https://hooks.chat.invalid/services/T0/B0/XXXXXXXXXXXXXXXXXXXXXXXX\n",
+        f'{{"t": "{RANDOM}"}}',
     ],
 )
 def test_a_credential_is_found_however_it_is_written(tmp_path, text):
@@ -54,6 +63,12 @@ def test_a_credential_is_found_however_it_is_written(tmp_path, text):
         "api_key: ${oc.env:WANDB_API_KEY}\nmonitor_key: val/top1\nfirst_stage_key: jpg\npassword: ''\n",
         "step 3 ms/token: 12.5 loss per token: 0.31 the secret sauce\n",
         "tracking_uri: http://localhost:5000/a@b\n",
+        "git: 9fceb02d0ae598e95dc970b74767f19372d61af8\nrun: 123e4567-e89b-12d3-a456-426614174000\n",
+        f"run_id: {RANDOM}\noutput_dir: /data/runs/{RANDOM}\n",
+        '{"architectures": ["Wav2Vec2ForPreTraining", "Qwen2VLForConditionalGeneration"]}',
+        f'{{"serialized": "{RANDOM * 20}"}}',
+        "password:\nlr: 0.1\ncredentials:\n  file: keys\n",
+        '{"argv": ["--use-auth-token", "--lr", "3"], "words": ["password", "horse"]}',
     ],
 )
 def test_ordinary_settings_and_vocabularies_hold_none(tmp_path, text):
@@ -72,9 +87,11 @@ def project(tmp_path):
         "id_rsa": "-----BEGIN PRIVATE KEY-----\n",
         "latest": "ckpt_2.pt\n",
         "mine.yaml": "lr: 0.1\n",
+        "notes.txt": "ckpt_2.pt\nlog in with hunter2\n",
         "src/train.py": "print(1)\n",
         "src/keys.py": f"KEY = {TOKEN!r}\n",
-        "vocab.txt": "a\nb\n",
+        "token.json": '{"t": "invented"}',
+        "vocab.txt": f"a\n{RANDOM}\n",
     }
     for name, text in files.items():
         (run / name).parent.mkdir(exist_ok=True)
@@ -102,7 +119,33 @@ def test_the_mirror_takes_logs_pointers_and_settings_that_are_not_private(tmp_pa
         ".env": "it is hidden",
         "args.json": "it holds a credential",
         "mine.yaml": "it is more private than its directory",
+        "notes.txt": "it holds more than the name of a checkpoint",
+        "token.json": "its name says that it holds credentials",
     }
+
+
+def test_a_checkpoint_goes_whole_but_for_a_hidden_file_with_a_credential(tmp_path):
+    checkpoint = save_directory(tmp_path / "exp/a", 1)
+    (checkpoint / ".env").write_text(f"HF_TOKEN={TOKEN}\n")
+    (checkpoint / ".committed").write_text("rank 0\n")
+    backdate(checkpoint, SETTLED)
+    names = {".committed", "config.json", "model.safetensors", "trainer_state.json"}
+    assert mirrored(tmp_path) == {f"checkpoint-1/{name}" for name in names}
+    assert ckptd.plan(tmp_path / "exp").runs[0].mirror.waiting == 0
+    assert set(os.listdir(ckptd.fetch(tmp_path / "m/exp/a", tmp_path / "node"))) == names
+
+
+def test_top_shows_no_setting_that_holds_a_credential(tmp_path):
+    for name in "ab":
+        settings = {
+            "optimizer": name,
+            "cmd": f"train.py --hub-token invented-{name}",
+            "argv": ["--hub-token", f"invented-{name}"],
+            "env": [{"name": "API_TOKEN", "value": f"invented-{name}"}],
+            "notify": f"https://chat.invalid/{RANDOM}{name}",
+        }
+        (make_run(tmp_path / name, [1, 2], [0.2, 0.1]) / "config.json").write_text(json.dumps(settings))
+    assert [list(row.params) for row in ckptd.top(tmp_path, "val_loss")] == [["optimizer"]] * 2
 
 
 def test_include_adds_files_and_only_an_exact_path_sends_a_private_one(tmp_path):
