@@ -34,7 +34,19 @@ def _runs_above(path: Path) -> list[Path]:
 
 def _surveys_above(path: Path, config: PathLike | None, wait: bool = False) -> list[Survey]:
     setups = (Setup([run], config) for run in _runs_above(path))
-    return [each.survey for setup in setups for each in survey_all(setup, wait=wait, deep=False).runs]
+    surveys = [each.survey for setup in setups for each in survey_all(setup, wait=wait, deep=False).runs]
+    found = filter(None, (_checkpoint_in([survey], path) for survey in surveys))
+    roots = [survey.run.locate(each.path) for survey, each in found if _holds_runs(survey, each, config)]
+    return [each for each in surveys if all(each.run.path.is_relative_to(root) for root in roots)]
+
+
+def _holds_runs(survey: Survey, checkpoint: Checkpoint, config: PathLike | None) -> bool:
+    """From above, a root named `ckpt2` looks like one save. But a save holds no saves of other steps."""
+    if not (top := survey.run.locate(checkpoint.path)).is_dir() or checkpoint.held_only:
+        return False
+    below = survey_all(Setup([top], config), wait=False, read_logs=False, for_removal=False).runs
+    runs = (each.survey.run for each in below if each.survey.run.path != top)
+    return sum(each.step != checkpoint.step for run in runs for each in run.checkpoints) > 1
 
 
 def _checkpoint_in(surveys: list[Survey], path: Path) -> tuple[Survey, Checkpoint] | None:

@@ -161,3 +161,18 @@ def test_an_edit_that_damages_an_old_save_is_no_restart_and_can_be_repaired(tmp_
     assert (run / "ckpt_2.pt").read_bytes() == sound
     reconcile(run, config)
     assert ckptd.fetch(tmp_path / "m/run", tmp_path / "elsewhere").name == "ckpt_4.pt"
+
+
+def test_a_root_that_is_named_like_a_checkpoint_is_verified_whole(tmp_path):
+    runs = [train(tmp_path / "ckpt2" / name, 3) for name in "ab"]
+    support.ckptd("verify", tmp_path / "ckpt2")
+    rot(path_of(runs[1], 2))
+    assert str(path_of(runs[1], 2)) in support.ckptd("verify", tmp_path / "ckpt2", status=1).stdout
+    assert "is no checkpoint" in support.ckptd("pin", runs[0], status=2).stderr
+
+
+def test_roots_that_are_named_like_checkpoints_are_not_removed_as_such(tmp_path):
+    runs = [train(tmp_path / "exp" / name / "a", 3) for name in ("ckpt1", "ckpt2", "ckpt3")]
+    backdate(tmp_path, time.time() - 9e5)
+    reconcile(tmp_path / "exp", max_save=1)
+    assert all(path_of(run, 3).exists() for run in runs)

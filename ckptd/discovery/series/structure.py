@@ -204,11 +204,13 @@ def _inspect_directory(
         # Which file is the largest may change from save to save, so its tensors' names tell nothing.
         inspection = replace(inspection, not_averaged=inspection.not_averaged or problem, digests=(0, 0))
         top = [name for name in names if "/" not in name]
-        numbered = any(len(family.members) > 1 for family in inner_families(top))
+        below = inner_families({name.rpartition("/")[2] for name in names if "/" in name})
+        families = (*inner_families(top), *(each for each in below if each.says_progress))
+        numbered = any(len(family.members) > 1 for family in families)
         # Shards hold different tensors, and saves hold the same.
         are_shards = len({found[name].digests[0] for name in models} - {0}) == len(models)
         if numbered and not are_shards and not has_rank_file([inside(file) for file in files]):
-            problem = f"{listed(top, 3)} may be several saves or parts of one"
+            problem = f"{listed(top or names, 3)} may be several saves or parts of one"
             inspection = replace(inspection, state=State.UNREADABLE, problem=problem)
     return inspection, [models[0], *(name for name in directories if name != models[0])], weights
 
