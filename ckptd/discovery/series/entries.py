@@ -19,10 +19,11 @@ from ckptd.discovery.layout import (
 )
 from ckptd.discovery.siblings import holds_state, paired_directories
 from ckptd.model.layout import HELD
-from ckptd.model.vocabulary import holds_checkpoints, is_leftover, may_hold_tensors
-from ckptd.system.disk import GONE, Listing, list_below, list_directory
+from ckptd.model.vocabulary import TENSOR_SUFFIXES, holds_checkpoints, is_leftover, may_hold_tensors
+from ckptd.system.disk import GONE, Listing, find_file, list_below, list_directory
 
 _BUNDLE_PART = re.compile(r"(.+)\.(?:index|meta|data-\d{5}-of-\d{5})", re.DOTALL)
+_HIDDEN_AND_NUMBERED = re.compile(r"\.\D*\d")
 
 
 class Kind(Enum):
@@ -103,7 +104,9 @@ def _place(
     where = overlay + prefix
     bundles = defaultdict(list)
     for name in () if is_inside_a_save(listing.files) else exclusions.files(prefix, listing.files):
-        if not (may_hold_tensors(name) or policy.pattern) or is_leftover(name):
+        if not (may_hold_tensors(name) or policy.pattern):
+            continue
+        if is_leftover(name) and not _is_hidden_marker(run, where, name):
             continue
         if part := _BUNDLE_PART.fullmatch(name):
             bundles[part[1]].append(where + name)
@@ -118,6 +121,13 @@ def _place(
         if exclusions.enters(prefix + name):
             _add_directory(run, where, name, place, exclusions, policy)
     return place
+
+
+def _is_hidden_marker(run: str, where: str, name: str) -> bool:
+    """An empty `.epoch_3.ok`, but no `.epoch_3.pt` that is about to be written."""
+    if not _HIDDEN_AND_NUMBERED.match(name) or is_leftover(name[1:]) or name.endswith(TENSOR_SUFFIXES):
+        return False
+    return (file := find_file(run, where + name)) is not None and not file.size
 
 
 def _add_directory(
