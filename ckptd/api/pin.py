@@ -12,7 +12,7 @@ from ckptd.model.errors import NO_ROOM, CkptdError, CkptdWarning, UsageError
 from ckptd.model.layout import PINNED_COPIES
 from ckptd.model.run import Checkpoint, State
 from ckptd.model.text import size_text
-from ckptd.store import pin_copies, pins, trash
+from ckptd.store import homes, pin_copies, pins, trash
 from ckptd.store.averages import outputs
 from ckptd.store.files import locks
 from ckptd.store.files.directory import Directory
@@ -94,6 +94,9 @@ def unpin(
     if found:
         path = found[0].run.locate(found[1].name)
     around = homes_around(path)
+    for run in (*path.parents, *(Path(each) for each, _, _ in os.walk(path))):
+        if run not in around and pins.is_marked(run):
+            around[run] = homes.make(run, homes.proposed(run, beside=True, allows_hidden_entry=lambda: False))
     # A pin outlives a checkpoint that something else has deleted.
     dropped = [each for run, home in around.items() for each in _drop(run, home, {path, real}, restored)]
     if dropped or found:

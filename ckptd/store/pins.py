@@ -4,6 +4,8 @@ import os
 import time
 import zlib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
 
 from ckptd.model.errors import CkptdError
 from ckptd.model.layout import STATE
@@ -47,6 +49,13 @@ def _from_mark(run: Directory) -> Pins:
     except (OSError, zlib.error):
         return Pins()
     return records.decode(data, Pins, f"the attribute {_MARK} of {run.path}")
+
+
+def is_marked(run: Path) -> bool:
+    """Whether a directory carries pins, as a run does that was moved away from its home."""
+    with suppress(OSError), Directory.open(run) as directory:
+        return bool(_from_mark(directory).pins)
+    return False
 
 
 def mark_run(run: Directory, pinned: Pins) -> bool:
