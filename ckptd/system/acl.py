@@ -26,12 +26,28 @@ class Readers(NamedTuple):
         """Those who may not enter a directory cannot read what is in it."""
         return (self.mode & 0o111) << 2 if stat.S_ISDIR(self.mode) else self.mode & 0o444
 
+    @property
+    def is_open_to_all(self) -> bool:
+        return self.read_bits & 0o044 == 0o044
+
+
+def _entries(file: Path | str | int, name: str) -> list[tuple[int, int, int]]:
+    with suppress(OSError):
+        return list(_ENTRY.iter_unpack(os.getxattr(file, name)[len(_VERSION) :]))
+    return []
+
+
+def named_by_default(directory: Path | int) -> frozenset[tuple[int, int]]:
+    """The further readers that a new file in a directory gets, unless its group's bits are cleared."""
+    entries = _entries(directory, _DEFAULT)
+    return frozenset(
+        (tag, who) for tag, bits, who in entries if tag in (_NAMED_USER, _NAMED_GROUP) and bits & 4
+    )
+
 
 def readers_of(file: Path | str | int) -> Readers:
     status = os.stat(file)
-    try:
-        entries = list(_ENTRY.iter_unpack(os.getxattr(file, _ACCESS)[len(_VERSION) :]))
-    except OSError:
+    if not (entries := _entries(file, _ACCESS)):
         return Readers(status.st_mode, status.st_uid, status.st_gid)
     # With a list, the group's bits in the mode are only a mask on the group and on those who are named.
     mask, others = status.st_mode >> 3 & 7, status.st_mode & 7

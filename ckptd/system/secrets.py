@@ -114,8 +114,9 @@ def why_private(path: Path, *, is_data: bool = False) -> str | None:
     if path.name.startswith(".") and path.name != HYDRA:
         return "it is hidden"
     own, directory = readers_of(path), readers_of(path.parent)
-    is_open_to_all = own.read_bits & 0o044 == 0o044
-    if directory.read_bits & ~own.read_bits & 0o044 or not (is_open_to_all or directory.named <= own.named):
+    if directory.read_bits & ~own.read_bits & 0o044 or not (
+        own.is_open_to_all or directory.named <= own.named
+    ):
         return "it is more private than its directory"
     if path.is_dir():
         return None

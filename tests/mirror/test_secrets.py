@@ -11,7 +11,7 @@ import ckptd
 from ckptd.system.acl import readers_of
 from ckptd.system.secrets import why_private
 from tests.inprocess import reconcile
-from tests.support import SETTLED, backdate, beside, make_run, save, save_directory
+from tests.support import SETTLED, backdate, beside, home_of, make_run, save, save_directory
 
 TOKEN = "hf_" + "aB" * 17
 RANDOM = "x7Kq2mPz9TbW4nRd8LcVyH3f"
@@ -169,6 +169,7 @@ def test_what_is_fetched_of_a_private_run_is_private(tmp_path, closed):
     (tmp_path / closed).chmod(0o700)
     mirrored(tmp_path)
     assert stat.S_IMODE(ckptd.fetch(tmp_path / "m/exp/a", tmp_path / "node").stat().st_mode) == 0o600
+    assert stat.S_IMODE((home_of(tmp_path / "node") / ".ckptd/fetched.json").stat().st_mode) == 0o600
 
 
 def setfacl(*arguments):
@@ -196,3 +197,17 @@ def test_a_home_takes_no_readers_from_the_default_list_above_it(tmp_path):
     reconcile(run)
     assert (beside(run) / "averaged/last5").is_dir()
     assert not any(readers_of(each).named for each in (beside(run), *beside(run).rglob("*")))
+
+
+@pytest.mark.parametrize("is_named_by_sources", [False, True])
+def test_scores_take_a_reader_from_a_default_list_only_if_their_sources_have_it(
+    tmp_path, is_named_by_sources
+):
+    run = make_run(tmp_path / "exp/a", [1, 2], [0.2, 0.1])
+    (tmp_path / "m").mkdir()
+    setfacl("-m", "o::-,u:1234:r" if is_named_by_sources else "o::-", *run.iterdir())
+    setfacl("-d", "-m", "u:1234:rX", run, tmp_path / "m")
+    reconcile(run.parent, mirror=tmp_path / "m")
+    manifest = next((tmp_path / "m").rglob("manifests/*.json"))
+    written = (run / ".ckptd/facts.json", run / "averaged/last5.pt.json", manifest)
+    assert [bool(readers_of(each).named) for each in written] == [is_named_by_sources] * 3

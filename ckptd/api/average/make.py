@@ -31,6 +31,7 @@ from ckptd.store.averages.outputs import Occupant
 from ckptd.store.averages.publishing import publish
 from ckptd.store.files import access, records
 from ckptd.store.files.directory import Directory
+from ckptd.system.acl import named_by_default
 
 _THREADS = 2
 
@@ -235,7 +236,7 @@ def _write(
                 manifest,
                 may_replace,
                 older_than=min(file.stat().st_mtime for file in files) if is_in_run else None,
-                closed=access.closed_bits(scored_from, place.owner.st_gid),
+                closed=access.closed_bits(scored_from, place.owner.st_gid, named_by_default(place.fd)),
             )
 
 

@@ -27,7 +27,7 @@ from ckptd.remote.manifest import CopyManifest
 from ckptd.remote.protocol import Store
 from ckptd.remote.stores import open_store
 from ckptd.store import fetching, homes, pins, placeholders, state
-from ckptd.store.files import change_times, locks
+from ckptd.store.files import access, change_times, locks
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
 
@@ -225,6 +225,8 @@ def _bring(
     with _opened(target, own[copy.id].home_is_beside) as run, download.staging_in(run, STAGING) as staging:
 
         def remember() -> None:
+            fetched = (*run.files(STAGING), *(file for one in manifests for file in one.files))
+            access.restrict(run, [run.locate(file.path) for file in fetched], ())
             sightings = {name: each for one in manifests for name, each in sightings_of(one).items()}
             fetching.record(run, sightings, lineage.up_to(until), time.time())
             if not wanted.resumes and run.status(state.OWNER):

@@ -19,7 +19,7 @@ from ckptd.model.stored import Manifest
 from ckptd.store.files import access, records
 from ckptd.store.files.directory import Directory, temporary_name
 from ckptd.store.files.run_directory import RunDirectory
-from ckptd.system.acl import readers_of
+from ckptd.system.acl import named_by_default, readers_of
 
 PINNED = "pinned"
 _PINNED_NAME = re.compile(r"\.step\d+\.[0-9a-f]{6}")
@@ -110,13 +110,14 @@ def write_manifest(
     narrowed.write(file, records.encode(manifest, indent=1))
 
 
-def closed_like(place: Directory, name: str) -> int:
-    """The permission bits to withhold from a file that is to be no more readable than this one."""
+def closed_like(place: Directory, name: str, into: Directory | None = None) -> int:
+    """The permission bits to withhold from a file, made in `into`, that is no more readable than this one."""
     if place.status(name) is None:
         return 0
     with place.parent_of(name) as (parent, last):
         readers = readers_of(f"/proc/self/fd/{parent.fd}/{last}")
-    return access.closed_bits([readers], place.owner.st_gid) | 0o077 & ~readers.mode
+    named = named_by_default((into or place).fd)
+    return access.closed_bits([readers], place.owner.st_gid, named) | 0o077 & ~readers.mode
 
 
 def save_copy(place: Directory, name: str, *, link: bool = False) -> Path:

@@ -54,7 +54,7 @@ def publish(
             manifest = replace(manifest, mtime=_time_before(older_than, earlier.mtime if earlier else 0))
             _set_times(staging, name, manifest.mtime)
         # First, so that a full disk cannot part the average from its manifest.
-        closed |= outputs.closed_like(staging, name)
+        closed |= outputs.closed_like(staging, name, place)
         outputs.write_manifest(place, f".{name}{_NEXT_MANIFEST}", manifest, staging.files(name), closed)
     try:
         staging.move(name, place, f".{name}{_NEXT}", durable=False)

@@ -34,7 +34,7 @@ def write(run: RunDirectory, directory: Path, curves: Curves) -> None:
     with locks.editing(run), run.output_directory(directory, create=True) as opened:
         place = Directory(opened.fd, opened.path, opened)
         # These hold scores, as the state does.
-        place.mode &= ~outputs.closed_like(run, STATE)
+        place.mode &= ~outputs.closed_like(run, STATE, place)
         if (table := _table(curves)) != place.read(OWN_TABLE, records.MAX_RECORD_BYTES):
             place.write(OWN_TABLE, table, durable=False)
         with place.child(TENSORBOARD, create=True) as boards:

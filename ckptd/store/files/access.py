@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.layout import STATE
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
-from ckptd.system.acl import Readers, readers_of, set_readers
+from ckptd.system.acl import Readers, named_by_default, readers_of, set_readers
 from ckptd.system.files import give
 
 _GROUP, _OTHERS = 0o070, 0o007
@@ -57,7 +57,7 @@ def allowed(sources: Iterable[Readers], group: int) -> int:
 def finalise(staged: Path, sources: Sequence[Readers], group: int) -> None:
     """Sync a staged file or directory, and give it its sources' owner, this group and their permissions."""
     owners = {each.uid for each in sources if stat.S_ISREG(each.mode)}
-    lists = [each.named for each in sources if each.read_bits & 0o044 != 0o044]
+    lists = [each.named for each in sources if not each.is_open_to_all]
     named = frozenset.intersection(*lists) if lists else frozenset()
     owner = owners.pop() if len(owners) == 1 and os.geteuid() == 0 else -1
     for path in list(tree(staged)):
@@ -73,9 +73,14 @@ def finalise(staged: Path, sources: Sequence[Readers], group: int) -> None:
             os.close(fd)
 
 
-def closed_bits(sources: Iterable[Readers], group: int) -> int:
-    """All the permission bits of the group, and of others, where they cannot read one of the sources."""
+def closed_bits(sources: Sequence[Readers], group: int, named: Set[tuple[int, int]] = frozenset()) -> int:
+    """All the permission bits of the group, and of others, where they cannot read one of the sources.
+
+    `named` are those whom a file's access control list lets in. The group's bits are a mask on them too.
+    """
     mode = allowed(sources, group)
+    if not all(each.is_open_to_all or named <= each.named for each in sources):
+        mode &= ~_GROUP
     return sum(bits for bits in (_GROUP, _OTHERS) if not mode & bits & 0o444)
 
 
@@ -109,7 +114,8 @@ def restrict(run: RunDirectory, sources: Iterable[Path | str], manifests: Iterab
     if home.st_mode & (bits := closed_bits([owner], home.st_gid)) and run.home_path != run.path:
         with suppress(PermissionError):
             os.fchmod(run.home().fd, stat.S_IMODE(home.st_mode) & ~bits)
-    bits = closed_bits(guards(sources, run.home_path), state.st_gid)
+    named = readers_of(run.locate(STATE)).named | named_by_default(run.locate(STATE))
+    bits = closed_bits(guards(sources, run.home_path), state.st_gid, named)
     if not state.st_mode & bits:
         return
     # The directory comes last, since its mode tells the next pass that nothing is left to do.
@@ -117,6 +123,7 @@ def restrict(run: RunDirectory, sources: Iterable[Path | str], manifests: Iterab
         with suppress(FileNotFoundError, CkptdError), run.output_directory(manifest.parent) as directory:
             close(directory, manifest.name, bits)
     for file in run.files(STATE):
-        if file.path.endswith((".json", ".jsonl")) and "/files/" not in file.path:
+        # Below these lie checkpoints, whose own files keep their modes.
+        if file.path.endswith((".json", ".jsonl")) and {"files", "fetching"}.isdisjoint(file.path.split("/")):
             close(run, file.path, bits)
     close(run, STATE, bits)
