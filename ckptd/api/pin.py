@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptd.api.runs import PathLike, homes_around, located, run_or_checkpoint
-from ckptd.api.saves import numbered_at, save_at, with_home
+from ckptd.api.saves import kept_health, numbered_at, save_at, with_home
 from ckptd.api.trash import entries
+from ckptd.jobs.verify import check, damage_since
 from ckptd.model.errors import NO_ROOM, CkptdError, CkptdWarning, UsageError
 from ckptd.model.layout import PINNED_COPIES
 from ckptd.model.run import Checkpoint, State
@@ -64,6 +65,10 @@ def _copy(run: RunDirectory, survey: Survey, checkpoint: Checkpoint) -> str:
     later = f"{run.locate(checkpoint.path)} is pinned, but has no copy yet"
     if checkpoint.state is State.CHANGING:
         raise CkptdError(f"{later}, since it is still being written: pin it again once it is saved")
+    if (earlier := kept_health(survey, checkpoint)) and earlier.checksum:
+        found = check(run.locate, checkpoint, survey.policy.weights_key, full=earlier.full)
+        if damage := damage_since(earlier, found):
+            raise CkptdError(f"{later}, since it is damaged: {damage}. Try `ckptd verify --repair`")
     no_room = CkptdError(
         f"{later}: {size_text(checkpoint.size)} more would leave no room for the next saves. "
         "`ckptd watch` makes the copy once there is room"

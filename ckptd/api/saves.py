@@ -10,9 +10,11 @@ from ckptd.api.runs import PathLike, survey_all
 from ckptd.config.setup import Setup
 from ckptd.discovery.siblings import paired_directories
 from ckptd.formats import Inspection
+from ckptd.model.health import Health
 from ckptd.model.layout import AVERAGED, STATE, run_named_by
 from ckptd.model.run import Checkpoint, Run, State, stamp_of
-from ckptd.store import homes
+from ckptd.model.stored import health_of
+from ckptd.store import homes, verified
 from ckptd.store.files import access
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
@@ -112,6 +114,12 @@ def save_at(path: Path, config: PathLike | None) -> tuple[Survey, Checkpoint] | 
     """The checkpoint or the unnumbered weights that a real path is, or is part of, with its run."""
     surveys = _surveys_above(path, config, wait=True)
     return _checkpoint_in(surveys, path) or _unnumbered_in(surveys, path)
+
+
+def kept_health(survey: Survey, checkpoint: Checkpoint) -> Health | None:
+    """What `ckptd verify`, or else the run's daemon, found when it last read a checkpoint."""
+    found = survey.context.verified.get(verified.key_of(checkpoint))
+    return found or health_of(survey.context.facts, checkpoint.name, checkpoint.stamp)
 
 
 @contextmanager

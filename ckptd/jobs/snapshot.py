@@ -12,6 +12,7 @@ from ckptd.store.staging import STAGED_COPY
 
 
 class SnapshotKind(JobKind[Snapshot]):
+    rereads_inputs = True
     stages = True
 
     def perform(self, work: Work, job: Snapshot) -> Outcome:

@@ -45,9 +45,13 @@ def reread(work: Work, checkpoint: Checkpoint, *, full: bool) -> str:
         return ""
     found = check(work.run.locate, checkpoint, work.order.job.weights_key, full=full and earlier.full)
     work.health[checkpoint.stamp] = found
-    found = after(earlier, found)
-    damage = found.damage or ("" if earlier.optimizer_damage else found.optimizer_damage)
+    damage = damage_since(earlier, found)
     return damage and f"{checkpoint.name} is damaged: {damage}"
+
+
+def damage_since(earlier: Health, found: Health) -> str:
+    found = after(earlier, found)
+    return found.damage or ("" if earlier.optimizer_damage else found.optimizer_damage)
 
 
 class VerifyKind(JobKind[Verify]):

@@ -280,8 +280,9 @@ class TrashEntry(Stored, frozen=True, kw_only=True):
     slimmed: bool = False
     archived_to: str = ""
     sighting: Sighting | None = None
-    # Of a pin's copy: `stamp_of` all its files.
+    # Of a pin's copy: `stamp_of` all its files, and the XXH128 hash of each by its path.
     stamp: str = ""
+    hashes: dict[str, str] = {}
     # What is wrong with the stored record, where this one was made up from the files. It never expires then.
     problem: str = ""
 

@@ -164,6 +164,7 @@ def _snapshots(situation: Situation) -> Iterator[AnyJob]:
     lacking = {
         name for name, at in context.pinned_at.items() if situation.now >= at + PIN_COPY_WITHIN
     } - copied
+    lacking -= {name for each in situation.series for name in each.damaged}
     for each in (*run.checkpoints, *run.loose) if lacking else ():
         if each.name in lacking and each.state is State.COMPLETE:
             yield Snapshot(run=str(run.path), name=each.name, inputs=(each,), bytes=each.size)

@@ -4,10 +4,12 @@ A copy is a directory `pinned/<id>` that is laid out like an entry of the trash.
 """
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
+from xxhash import xxh3_128
 
 from ckptd.model.errors import CkptdError
 from ckptd.model.layout import PINNED_COPIES
@@ -42,20 +44,36 @@ def is_in_run(run: Directory, copy: TrashEntry) -> bool:
     return False
 
 
+def hashes_in(directory: Directory, members: Iterable[str], below: str = "") -> dict[str, str]:
+    """Of the files of a checkpoint, or of its copy that lies `below`."""
+    hashes = {}
+    for file in (each for member in members for each in directory.files(below + member)):
+        total = xxh3_128()
+        with open(directory.open_file(file.path), "rb") as reader:
+            while chunk := reader.read(1 << 20):
+                total.update(chunk)
+        hashes[file.path.removeprefix(below)] = total.hexdigest()
+    return hashes
+
+
+def hashes_of(run: Directory, copy: TrashEntry) -> dict[str, str]:
+    return hashes_in(run, copy.members, f"{PINNED_COPIES}/{copy.id}/files/")
+
+
+def renew(run: RunDirectory, copy: TrashEntry) -> None:
+    """Copy the checkpoint's files over those of its copy, which keeps its path."""
+    here, paths = f"{PINNED_COPIES}/{copy.id}", [each.path for one in copy.members for each in run.files(one)]
+    for path in paths:
+        run.copy(path, run, f"{here}/files/{path}")
+    access.finalise(run.locate(here), access.guards(map(run.locate, paths), run.home_path), run.owner.st_gid)
+
+
 def stage(run: RunDirectory, checkpoint: Checkpoint, staged: Directory, path: Path) -> None:
     """Copy the checkpoint's files into `staged`, which `path` leads to."""
     for file in checkpoint.files:
         run.copy(file.path, staged, f"files/{file.path}")
     if not all(map(run.has, checkpoint.files)):
         raise CkptdError(f"{run.locate(checkpoint.path)} changed while it was copied: try again")
-    sources = access.guards((run.locate(file.path) for file in checkpoint.files), run.home_path)
-    access.finalise(path, sources, run.owner.st_gid)
-
-
-def commit(run: Directory, checkpoint: Checkpoint, staged: str) -> TrashEntry:
-    """Make a staged copy count, unless there is one of the same save. The caller holds `locks.editing`."""
-    if existing := copy_of(run, checkpoint):
-        return existing
     entry = TrashEntry(
         id=trash.new_id(),
         name=checkpoint.name,
@@ -68,8 +86,19 @@ def commit(run: Directory, checkpoint: Checkpoint, staged: str) -> TrashEntry:
         expires=0.0,
         reasons=(),
         stamp=stamp_of(checkpoint.files),
+        hashes=hashes_in(staged, checkpoint.members, "files/"),
     )
-    records.write(run, f"{staged}/entry.json", entry)
+    records.write(staged, "entry.json", entry)
+    sources = access.guards((run.locate(file.path) for file in checkpoint.files), run.home_path)
+    access.finalise(path, sources, run.owner.st_gid)
+
+
+def commit(run: Directory, checkpoint: Checkpoint, staged: str) -> TrashEntry:
+    """Make a staged copy count, unless there is one of the same save. The caller holds `locks.editing`."""
+    if existing := copy_of(run, checkpoint):
+        return existing
+    if (entry := records.read(run, f"{staged}/entry.json", TrashEntry)) is None:
+        raise CkptdError(f"the copy of {checkpoint.name} in {staged} has gone")
     run.move(staged, run, f"{PINNED_COPIES}/{entry.id}")
     return entry
 

@@ -131,6 +131,30 @@ def test_repair_puts_the_good_copy_in_place(run, tmp_path, copy):
     assert (ckptd.best(run, "val_loss"), ckptd.latest(run)) == (path_of(run, 1), path_of(run, 4))
 
 
+def test_a_checkpoint_that_has_rotted_is_pinned_with_no_copy_until_it_is_repaired(run, tmp_path, clock):
+    sound, config = path_of(run, 1).read_bytes(), f'mirror.to = "{tmp_path}/m"'
+    reconcile(run, config)
+    rot_unseen(run, 1)
+    assert "is damaged" in support.ckptd("pin", path_of(run, 1), status=1).stderr
+    clock.advance(3600)
+    reconcile(run, config, may_fail=True)
+    assert not any(run.glob(".ckptd/pinned/*"))
+    support.ckptd("verify", run, "--repair")
+    assert pin.pin(path_of(run, 1))[2].read_bytes() == sound
+
+
+@pytest.mark.parametrize("is_in_run", [True, False])
+def test_rot_in_the_copy_of_a_pin_is_found_and_repaired_from_its_checkpoint(run, is_in_run):
+    sound, copy = path_of(run, 1).read_bytes(), pin.pin(path_of(run, 1))[2]
+    if not is_in_run:
+        path_of(run, 1).unlink()
+    support.ckptd("verify", run)
+    rot(copy)
+    assert str(copy) in support.ckptd("verify", run, status=1).stdout
+    support.ckptd("verify", run, "--repair", status=0 if is_in_run else 1)
+    assert (copy.read_bytes() == sound) == is_in_run
+
+
 def test_repair_with_no_good_copy_changes_nothing(run):
     reconcile(run)
     rot(path_of(run, 1))

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -18,14 +18,15 @@ from ckptd.model.copies import copied_path, is_url
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.health import Health, after
 from ckptd.model.run import Checkpoint, State
-from ckptd.model.stored import health_of
+from ckptd.model.stored import TrashEntry
 from ckptd.policy.mirror.good_copies import good_copy
 from ckptd.remote import catalogue
 from ckptd.remote.manifest import MANIFESTS
 from ckptd.remote.prefix import Prefix
 from ckptd.remote.stores import open_store
 from ckptd.remote.transfer import hash_of
-from ckptd.store import verified
+from ckptd.store import pin_copies, verified
+from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
 
 
@@ -73,6 +74,11 @@ def verify(
             _verify_run(survey, checkpoints, result, progress)
             for place in range(start, len(result.checked)) if repair else ():
                 result.checked[place] = _repaired(survey, result.checked[place], config, result)
+            damaged = {each.path for each in result.checked[start:] if each.damage}
+            for copy in survey.context.pin_copies:
+                is_asked = survey.run.path.is_relative_to(os.path.realpath(location))
+                if is_asked or any(each.name == copy.name for each in checkpoints):
+                    _verify_pin(survey, copy, damaged, result, repair=repair)
         if len(result.checked) + len(result.errors) == before:
             result.errors.append(f"no checkpoints were found in {given}")
     return result
@@ -96,6 +102,33 @@ def _repaired(survey: Survey, verdict: Verdict, config: PathLike | None, result:
     return next(
         (replace(each, good_copy=verdict.good_copy, repaired=not each.damage) for each in again.checked),
         verdict,
+    )
+
+
+def _verify_pin(
+    survey: Survey, copy: TrashEntry, damaged: Collection[str], result: Verification, *, repair: bool
+) -> None:
+    """A pin's copy is compared with its hashes. One that has none is compared with its checkpoint."""
+    path, original = (str(survey.run.locate(each)) for each in (pin_copies.path_of(copy), copy.path))
+    try:
+        with RunDirectory(survey.run.path, survey.run.home) as run:
+            found = pin_copies.hashes_of(run, copy)
+            may_serve = found != copy.hashes and original not in damaged and pin_copies.is_in_run(run, copy)
+            originals = pin_copies.hashes_in(run, copy.members) if may_serve else {}
+            if not (hashes := copy.hashes or originals):
+                result.warnings.append(f"{path} was not verified, since there is nothing to compare it with")
+                return
+            good_copy = original if found != hashes == originals else None
+            if repair and good_copy:
+                pin_copies.renew(run, copy)
+                found = pin_copies.hashes_of(run, copy)
+    except (CkptdError, OSError) as error:
+        result.errors.append(f"{path} could not be verified: {explained(error)}")
+        return
+    damage = None if found == hashes else "it differs from the checkpoint that was pinned"
+    repaired = bool(good_copy and not damage)
+    result.checked.append(
+        Verdict(path=path, damage=damage, good_copy=good_copy, compared=True, repaired=repaired)
     )
 
 
@@ -138,9 +171,7 @@ def _verify_run(
             progress(done, sum(each.size for each in checkpoints))
         done += checkpoint.size
         path, key = run.locate(checkpoint.path), verified.key_of(checkpoint)
-        earlier = survey.context.verified.get(key) or health_of(
-            survey.context.facts, checkpoint.name, checkpoint.stamp
-        )
+        earlier = saves.kept_health(survey, checkpoint)
         try:
             health = _reread(survey, checkpoint, earlier)
             differing = mirror.differing(checkpoint) if checkpoint.state is State.COMPLETE else None
