@@ -20,7 +20,6 @@ from ckptd.model.errors import CkptdError, DamagedError
 from ckptd.model.run import Run, State
 from ckptd.model.sweep import Param, Params
 from ckptd.model.vocabulary import holds_checkpoints
-from ckptd.scores.log_files import DATABASE
 from ckptd.system.disk import list_below, read_record
 from ckptd.system.secrets import HYDRA, is_credential
 
@@ -151,10 +150,7 @@ def _trackers(run: Run, places: Sequence[Path]) -> Iterator[tuple[Callable[[Path
     for name in dict.fromkeys(re.findall(r"/([0-9a-f]{32})/metrics/", logs)):
         log = next(each for each in run.log_files if name in each.parts)
         yield _mlflow_files, Path(*log.parts[: log.parts.index(name) + 1], "params")
-    origins = " ".join(text for each in run.checkpoints for text in each.score_origins.values())
-    for database in (each for each in run.log_files if each.name == DATABASE):
-        names = dict.fromkeys(re.findall(rf"{re.escape(DATABASE)}/(\w+)", origins))
-        yield from ((_mlflow_table, database / name) for name in reversed(names))
+    yield from ((_mlflow_table, each) for each in run.database_runs)
 
 
 def _wandb_config(path: Path) -> object:

@@ -239,6 +239,7 @@ class _Scan:
             doubt=scored.doubt,
             log_directories=scored.log_directories,
             log_files=scored.log_files,
+            database_runs=scored.database_runs,
             logs_changed_at=scored.logs_changed_at,
             logs_settle_at=scored.logs_settle_at,
             settles_in=self.scanner.settling.wait,

@@ -185,6 +185,8 @@ class Run(Struct, frozen=True, kw_only=True):
     log_directories: tuple[Path, ...] = ()
     # The logs that were read. What ckptd stores of them must be no more readable than they are.
     log_files: tuple[Path, ...] = ()
+    # The runs of MLflow databases among them, as `mlflow.db/<id>`, from the one nearest to the newest save.
+    database_runs: tuple[Path, ...] = ()
     # When a log that supplies a wanted metric last changed, and when an unfinished last line will count.
     logs_changed_at: float = 0.0
     logs_settle_at: float | None = None

@@ -50,6 +50,7 @@ class ScoredRun(Struct, frozen=True, kw_only=True):
     # Directories, other than the run, in which a change may bring a score.
     log_directories: tuple[Path, ...] = ()
     log_files: tuple[Path, ...] = ()
+    database_runs: tuple[Path, ...] = ()
     # When a log that supplies a wanted metric last changed, and when an unfinished last line will count.
     logs_changed_at: float = 0.0
     logs_settle_at: float | None = None

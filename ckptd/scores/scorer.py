@@ -184,6 +184,7 @@ class Scorer:
             warnings=tuple(dict.fromkeys(warnings + self._problems(suppliers, is_lacking))),
             log_directories=self._log_set.directories,
             log_files=self._files_with_scores(origins),
+            database_runs=tuple(path for path, _ in logs if path.parent.name == DATABASE),
             logs_changed_at=max([files.changed_at, *changes]),
             logs_settle_at=min(filter(None, settling), default=None),
             matched=frozenset(matched),
