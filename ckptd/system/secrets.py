@@ -37,8 +37,8 @@ _SHAPES = (
 _SHAPE = tuple(map(re.compile, _SHAPES))
 _NAME_END = re.compile(rf"(?:{_ALWAYS}|{_MAYBE})(?=\\?[\"']?[:=,\s])")
 _NAME_START = re.compile(r"[\w.-]*$")
-# What follows a name in `name: value`, `"name": "value"` or `NAME=value`. In YAML the value may have a line of
-# its own, and in a list of variables a key of its own: `{"name": "API_TOKEN", "value": "..."}`.
+# What follows a name in `name: value`, `"name": "value"` or `NAME=value`. In YAML the value may have a line
+# of its own, and in a list of variables a key of its own: `{"name": "API_TOKEN", "value": "..."}`.
 _ASSIGNED = (
     r"""(?:,?\s+|,)["']?value["']?[ \t]*:|:[ \t]*(?:[>|][-+]?)?\r?\n[ \t](?![ \t]*[^\s:]+:)\s*|[ \t]*[:=]"""
 )

@@ -187,11 +187,12 @@ def test_an_edit_that_damages_an_old_save_is_no_restart_and_can_be_repaired(tmp_
     assert ckptd.fetch(tmp_path / "m/run", tmp_path / "elsewhere").name == "ckpt_4.pt"
 
 
-def test_a_root_that_is_named_like_a_checkpoint_is_verified_whole(tmp_path):
-    runs = [train(tmp_path / "ckpt2" / name, 3) for name in "ab"]
-    support.ckptd("verify", tmp_path / "ckpt2")
+@pytest.mark.parametrize("root", ["ckpt2", "e4_old/e4"])
+def test_a_root_that_is_named_like_a_checkpoint_is_verified_whole(tmp_path, root):
+    runs = [train(tmp_path / root / name, 3) for name in "ab"]
+    support.ckptd("verify", tmp_path / root)
     rot(path_of(runs[1], 2))
-    assert str(path_of(runs[1], 2)) in support.ckptd("verify", tmp_path / "ckpt2", status=1).stdout
+    assert str(path_of(runs[1], 2)) in support.ckptd("verify", tmp_path / root, status=1).stdout
     assert "is no checkpoint" in support.ckptd("pin", runs[0], status=2).stderr
 
 
