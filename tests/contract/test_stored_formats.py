@@ -18,6 +18,11 @@ which gave 5, 4, 1, 3 and 2 in turn.
 
 `verified-1.tar.gz` has the directories 1 and 2. `ckptd verify` read them before and after a bit flipped
 in the 2nd.
+
+`rotation-1.tar.gz` had the files 1 to 8 of a trainer that keeps six, under a rule that keeps one. The 3rd to
+the 7th are placeholders, and the 8th was pinned.
+
+`pins-attribute-1.bin` is the extended attribute of a run in which `ckpt_1.pt` was pinned.
 """
 
 import os
@@ -32,11 +37,11 @@ from ckptd.api.evaluate.all_runs import evaluate
 from ckptd.api.trash import entries
 from ckptd.api.verify import reread
 from ckptd.model.jobs import Combine
-from ckptd.store import journal
+from ckptd.store import journal, state
 from ckptd.store.files.run_directory import RunDirectory
 from tests.daemon.test_crashes import after_each_crash
 from tests.inprocess import reconcile
-from tests.support import beside, home_of, save, steps_in, weight_of
+from tests.support import beside, home_of, make_run, save, steps_in, weight_of
 
 CONFIG = """
 keep = { max_save = 2, best_by = "val_loss", trash_for = "5000 weeks" }
@@ -171,3 +176,25 @@ def test_what_verify_found_in_version_1_still_counts_and_its_checksums_still_com
     assert ckptd.latest(run).name == "checkpoint-1"
     checked = reread.verify([str(run)], None, None).checked
     assert [(each.compared, bool(each.damage)) for each in checked] == [(True, False), (True, True)]
+
+
+def test_a_rotation_its_placeholders_and_a_pins_hashes_in_version_1_open_whole(tmp_path):
+    run = unpack("rotation-1", tmp_path)
+    [report] = ckptd.plan(run).runs
+    assert ([each.step for each in report.checkpoints], report.warnings) == ([8], [])
+    with RunDirectory(run, home_of(run)) as directory:
+        [rotation] = state.read_facts(directory).rotations.values()
+        made = {line.name for line in journal.entries(directory) if line.event == "placeholder"}
+    assert (rotation.rotates, rotation.queue[0].name) == (True, "ckpt_3.pt")
+    assert made >= {f"ckpt_{step}.pt" for step in range(3, 8)}
+    (run / "ckpt_8.pt").unlink()
+    checked = reread.verify([str(run)], None, None).checked
+    assert [(each.path, each.damage) for each in checked[-1:]] == [(str(report.pins[0].copy), None)]
+
+
+@pytest.mark.disk
+def test_the_pins_in_an_attribute_of_version_1_hold(tmp_path):
+    run = make_run(tmp_path / "run", [1, 2, 3])
+    os.setxattr(run, "user.ckptd.pins", Path(__file__).with_name("pins-attribute-1.bin").read_bytes())
+    reconcile(run, max_save=1)
+    assert steps_in(run) == [1, 3]
