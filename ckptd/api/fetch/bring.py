@@ -225,8 +225,10 @@ def _bring(
     with _opened(target, own[copy.id].home_is_beside) as run, download.staging_in(run, STAGING) as staging:
 
         def remember() -> None:
-            fetched = (*run.files(STAGING), *(file for one in manifests for file in one.files))
-            access.restrict(run, [run.locate(file.path) for file in fetched], ())
+            # A file that the run already has is not staged.
+            fetched = [file.path for one in manifests for file in one.files]
+            fetched += (file.path for file in run.files(STAGING))
+            access.restrict(run, map(run.locate, fetched), ())
             sightings = {name: each for one in manifests for name, each in sightings_of(one).items()}
             fetching.record(run, sightings, lineage.up_to(until), time.time())
             if not wanted.resumes and run.status(state.OWNER):
