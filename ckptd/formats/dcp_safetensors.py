@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from ckptd.formats.files import InputFile
-from ckptd.formats.joined import JoinedSource, known_layout
+from ckptd.formats.joined import JoinedSource, known_layout, replicas_among
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.logical import Tile, tiled
 from ckptd.formats.names import digests
@@ -27,6 +27,9 @@ from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.text import printable
 
 NAME = "dcp-safetensors"
+
+# For each tensor its parts, each with the file that holds it.
+_Tiles = dict[str, list[tuple[Path, Tile]]]
 
 
 class _PartPlace(msgspec.Struct):
@@ -46,7 +49,7 @@ def _files(path: Path) -> list[str]:
 
 
 def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
-    tiles: dict[str, list[Tile]] = defaultdict(list)
+    tiles: _Tiles = defaultdict(list)
     try:
         for name in _files(path):
             with InputFile(path / name) as file:
@@ -67,12 +70,13 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
 
 
 def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> JoinedSource:
-    tiles: dict[str, list[Tile]] = defaultdict(list)
+    tiles: _Tiles = defaultdict(list)
     names = _files(path)
     _require_last_ranks(path, names)
     for name in names:
         _add_tiles(open_rank_file(path / name, stack), tiles)
     source = JoinedSource(_joined(tiles), stack)
+    source.replicas = [each for name, parts in tiles.items() for each in replicas_among(name, parts)]
     source.paths.update(path / name for name in names)
     return source
 
@@ -93,21 +97,22 @@ def _require_last_ranks(path: Path, names: Sequence[str]) -> None:
                 )
 
 
-def _add_tiles(file: InputFile, tiles: dict[str, list[Tile]]) -> None:
-    opened = SafetensorsFile(file)
+def _add_tiles(file: InputFile, tiles: _Tiles) -> None:
+    opened = SafetensorsFile(file, is_model=True)
     if opened.missing or opened.refused:
         kind = CutShortError if opened.missing else DamagedError
         raise kind(f"{file.path.name}: {opened.missing or opened.refused}")
     with known_layout():
         places = msgspec.json.decode((opened.metadata or {})["DCP_SHARDING_INFO"], type=dict[str, _PartPlace])
         for name, tensor in opened.tensors.items():
-            tiles[name].append((places[name].saved_offsets, tensor))
+            tiles[name].append((file.path, (places[name].saved_offsets, tensor)))
 
 
-def _joined(tiles: dict[str, list[Tile]]) -> dict[str, Tensor]:
+def _joined(tiles: _Tiles) -> dict[str, Tensor]:
     tensors = {}
     with known_layout():
-        for name, pieces in tiles.items():
+        for name, parts in tiles.items():
+            pieces = [tile for _, tile in parts]
             ends = (
                 [at + size for at, size in zip(offsets, part.shape, strict=True)] for offsets, part in pieces
             )

@@ -12,7 +12,15 @@ from msgspec.structs import replace
 
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.inert import InertObject
-from ckptd.formats.joined import JoinedSource, RankFile, known_layout, not_averaged, require_whole
+from ckptd.formats.joined import (
+    JoinedSource,
+    RankFile,
+    counters_of,
+    known_layout,
+    not_averaged,
+    require_one_save,
+    require_whole,
+)
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.logical import chained
 from ckptd.formats.names import digests
@@ -61,6 +69,10 @@ class _Save:
     def __init__(self, files: Sequence[Path], stack: ExitStack) -> None:
         models, optimizers = _by_rank(files, "model"), _by_rank(files, "optim")
         self.first = RankFile(_all_ranks(models, "model", 1)[0], stack)
+        if (parts := self.first.tree.get("mp_world_size") or 1) > 1:
+            raise not_averaged(
+                f"{self.first.path.name} is one of {parts} tensor-parallel parts, which ckptd cannot join"
+            )
         self.shapes = _trained_shapes(self.first.tree)
         self.is_stage_3 = models[0].name.startswith("zero_pp")
         self.optimizers: list[Path] = []
@@ -133,14 +145,14 @@ def slim(path: Path, out: Path, weights_key: Sequence[str], slim_file: SlimFile)
 
 
 def _by_rank(files: Sequence[Path], kind: str) -> dict[int, Path]:
-    ranks = {}
+    ranks: dict[int, Path] = {}
     for file in files:
         if not (match := _DATA_PARALLEL.fullmatch(file.name)):
             raise not_averaged(
                 f"{file.name} shows tensor, pipeline or expert parallelism, which ckptd cannot join"
             )
-        if match["kind"] == kind:
-            ranks[int(match["rank"] or 0)] = file
+        if match["kind"] == kind and (first := ranks.setdefault(int(match["rank"] or 0), file)) != file:
+            raise not_averaged(f"{file.name} and {first.name} are the same rank's")
     return ranks
 
 
@@ -167,8 +179,10 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Joi
     with known_layout():
         save = _Save(_rank_files(path), stack)
         optimizers = [RankFile(file, stack) for file in save.optimizers]
+        require_one_save(optimizers, list(map(_optimizer_facts, optimizers)))
         joined = _masters(save.shapes, optimizers, save.is_stage_3) if optimizers else {}
         models = [save.first, *(RankFile(file, stack) for file in save.models[1:] if save.frozen)]
+        require_one_save(models, [counters_of(model.tree) for model in models])
         for name, shape in save.frozen.items():
             parts = [model.tensor(model.tree["frozen_param_fragments"][name]) for model in models]
             joined[name] = _cut(name, parts, shape, 0)
@@ -180,7 +194,26 @@ def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> Joi
             if name not in buffers and tensors[name].shape == (0,):
                 raise not_averaged(f"no rank saved {name!r}, which is neither frozen nor in the optimizer")
         tensors |= {name: tensors[original] for name, original in shared.items() if original in tensors}
-    return JoinedSource(tensors | joined, stack, [*models, *optimizers])
+        # From stage 2 on, DeepSpeed lists the frozen parameters unless it was told to exclude them.
+        is_unlisted = save.first.tree.get("frozen_param_shapes", {}) is None
+        stage = optimizers[0].tree["optimizer_state_dict"].get("zero_stage") if optimizers else 0
+        stage = stage.args[0] if type(stage) is InertObject else stage
+    source = JoinedSource(tensors | joined, stack, [*models, *optimizers])
+    source.may_lack_frozen, source.lacks_frozen = is_unlisted, is_unlisted and stage in (2, 3)
+    return source
+
+
+def _optimizer_facts(file: RankFile) -> dict[str, object]:
+    """What the ranks of one save have in common. An Adam of torch's keeps its step in a tensor."""
+    state = file.tree["optimizer_state_dict"]
+    facts = {"number of ranks": state["partition_count"]}
+    inner = state.get("base_optimizer_state") or state.get("optimizer_state_dict")
+    holders = (
+        [*inner.get("state", {}).values(), *inner.get("param_groups", ())] if isinstance(inner, dict) else []
+    )
+    for step in [each["step"] for each in holders if "step" in each][:1]:
+        facts["step"] = file.number(step)
+    return facts
 
 
 def _masters(

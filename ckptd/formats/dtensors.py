@@ -7,12 +7,22 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.files import InputFile
 from ckptd.formats.inert import Global, InertObject
-from ckptd.formats.joined import JoinedSource, RankFile, known_layout, not_averaged, require_whole
+from ckptd.formats.joined import (
+    JoinedSource,
+    RankFile,
+    Replica,
+    counters_of,
+    known_layout,
+    not_averaged,
+    replicas_among,
+    require_one_save,
+    require_whole,
+)
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.logical import Tile, tiled
 from ckptd.formats.names import digests, suggest_roles
@@ -21,7 +31,7 @@ from ckptd.formats.pytorch.index import TensorIndex
 from ckptd.formats.pytorch.views import is_tensor
 from ckptd.formats.ranks import has_rank_file
 from ckptd.formats.tensors import Shape, Tensor
-from ckptd.model.errors import UnsupportedError
+from ckptd.model.errors import CkptdError, UnsupportedError
 
 NAME = "dtensors"
 
@@ -48,10 +58,15 @@ def _is_optimizer(family: _Family) -> bool:
 def _model_family(path: Path, entries: Collection[str]) -> _Family | None:
     """verl's by their name, and others by what they hold. Several such families are several saves."""
     if verl := _families(name for name in entries if has_rank_file([name], "verl")):
-        return max(verl, key=_stated_ranks)
+        # A step that was saved again by another number of ranks leaves the earlier files in place.
+        return max(verl, key=lambda family: (_written(path, family), _stated_ranks(family)))
     others = (family for family in _families(entries) if not _is_optimizer(family))
     found = list(islice((each for each in others if _holds_dtensors(path / each[min(each)])), 2))
     return found[0] if len(found) == 1 else None
+
+
+def _written(path: Path, family: _Family) -> float:
+    return max((path / name).stat().st_mtime for name in family.values())
 
 
 def _holds_dtensors(path: Path) -> bool:
@@ -74,7 +89,11 @@ def _by_rank(path: Path) -> tuple[list[str], list[str]]:
     """The files of the model, and those of its optimizers, of which there may be none."""
     entries = os.listdir(path)
     model = _model_family(path, entries) or {0: ""}
-    ranks = _stated_ranks(model) or max(max(model) + 1, _ranks_in_mesh(path / model[min(model)]))
+    if not (ranks := _stated_ranks(model)):
+        ranks = _ranks_in_mesh(path / model[min(model)])
+        # Files beyond the mesh are an earlier save's if their own mesh is larger, and else another stage's.
+        if not (0 < ranks <= max(model) and _ranks_in_mesh(path / model[max(model)]) > ranks):
+            ranks = max(ranks, max(model) + 1)
     optimizers = [
         each for each in _families(entries) if _is_optimizer(each) and _stated_ranks(each) in (0, ranks)
     ]
@@ -125,21 +144,37 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
 
 
 def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> JoinedSource:
-    files = []
-    saves: dict[str, list[tuple[Tensor, _Split | None]]] = {}
+    _require_one_world(path)
+    files, facts = [], []
+    saves: dict[str, list[_Saved]] = {}
     first_names: dict[str, str] = {}
     with known_layout():
         for name in _by_rank(path)[0]:
             files.append(file := RankFile(path / name, stack))
             by_part: dict[Tensor, str] = {}
+            ranks = 0
             for key, record in _tensor_records(file):
-                part = file.tensor(record)
+                part, split = file.tensor(record), _split_of(key, record)
                 # The first rank shows which names are tied, since a later one's parts may be empty.
                 first_names.setdefault(key, by_part.setdefault(part, key))
-                saves.setdefault(key, []).append((part, _split_of(key, record)))
+                saves.setdefault(key, []).append(_Saved(file.path, part, split))
+                ranks = max(ranks, split.ranks if split else 0)
+            facts.append(counters_of(file.tree) | {"number of ranks": ranks})
             file.forget_tree()
-        tensors = {name: _joined(name, parts, len(files)) for name, parts in saves.items()}
-    return JoinedSource({name: tensors[first_names[name]] for name in tensors}, stack, files)
+        require_one_save(files, facts)
+        replicas: list[Replica] = []
+        tensors = {name: _joined(name, parts, len(files), replicas) for name, parts in saves.items()}
+    source = JoinedSource({name: tensors[first_names[name]] for name in tensors}, stack, files)
+    source.replicas = replicas
+    return source
+
+
+def _require_one_world(path: Path) -> None:
+    families = _families(name for name in os.listdir(path) if has_rank_file([name], "verl"))
+    families.sort(key=lambda family: -_written(path, family))
+    if families[1:] and _written(path, families[0]) == _written(path, families[1]):
+        names = " and ".join(family[min(family)] for family in families[:2])
+        raise not_averaged(f"{names} are of two saves, and their times do not show which is the later")
 
 
 def _tensor_records(file: RankFile) -> Iterator[tuple[str, InertObject]]:
@@ -184,16 +219,34 @@ def _split_of(name: str, record: InertObject) -> _Split | None:
     return None
 
 
-def _joined(name: str, saves: Sequence[tuple[Tensor, _Split | None]], ranks: int) -> Tensor:
+class _Saved(NamedTuple):
+    """What one rank saved of a tensor. A plain tensor has no split."""
+
+    path: Path
+    part: Tensor
+    split: _Split | None
+
+
+def _joined(name: str, saves: Sequence[_Saved], ranks: int, replicas: list[Replica]) -> Tensor:
     if len(saves) != ranks:
         raise not_averaged(f"only {len(saves)} of its {ranks} ranks have {name!r}")
-    splits = [split for _, split in saves if split]
-    if not splits:
-        if name.endswith("_flat_param") or any(tensor.shape != saves[0][0].shape for tensor, _ in saves):
+    paths, parts, splits = zip(*saves, strict=True)
+    if not any(splits):
+        if name.endswith("_flat_param") or any(part.shape != parts[0].shape for part in parts):
             raise not_averaged(f"the parts of {name!r} do not say where they belong")
-        return saves[0][0]
-    mesh = [max(column) + 1 for column in zip(*(split.coordinate for split in splits), strict=True)]
-    return tiled(name, splits[0].shape, _tiles(name, [tensor for tensor, _ in saves], splits, mesh))
+        replicas += replicas_among(name, ((each.path, ((), each.part)) for each in saves))
+        return saves[0].part
+    places = [split.coordinate for split in splits]
+    try:
+        tiles = list(_tiles(name, parts, splits, [max(column) + 1 for column in zip(*places, strict=True)]))
+        replicas += replicas_among(name, zip(paths, tiles, strict=True))
+        return tiled(name, splits[0].shape, tiles)
+    except CkptdError:
+        # A part of a larger mesh has each place several times, so this alone is no fault.
+        for path, place in zip(paths, places, strict=True):
+            if (first := paths[places.index(place)]) != path:
+                raise not_averaged(f"{path.name} and {first.name} are the same rank's") from None
+        raise
 
 
 def _tiles(

@@ -1,23 +1,69 @@
 """What the formats share whose model is joined from one file a rank. They are read, and never written."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+from msgspec import Struct
+
 from ckptd.formats import zips
 from ckptd.formats.checked import CheckedStorage, compare_on_closing
 from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import Blob, InputFile
+from ckptd.formats.files import Blob, InputFile, read_bytes
 from ckptd.formats.limits import CutShortError
+from ckptd.formats.logical import Tile
 from ckptd.formats.protocol import Values
 from ckptd.formats.pytorch import open_container
-from ckptd.formats.pytorch.views import TensorView, views_of
+from ckptd.formats.pytorch.containers import Zipped
+from ckptd.formats.pytorch.views import TensorView, is_tensor, views_of
 from ckptd.formats.reopened import open_rank_file
 from ckptd.formats.tensors import StoredTensor, Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import Contents
 from ckptd.model.text import printable
+
+_COUNTER = re.compile(r"(?:global_)?(?:steps?|epoch|iter(?:ation)?)")
+
+
+class Replica(Struct, frozen=True):
+    """A part of a tensor that a second rank saved too. Only the first rank's is averaged."""
+
+    name: str
+    first: tuple[Path, Tensor]
+    second: tuple[Path, Tensor]
+
+
+def replicas_among(name: str, parts: Iterable[tuple[Path, Tile]]) -> Iterator[Replica]:
+    # Each rank keeps its own statistics of a batch norm, and the first one's count.
+    if name.endswith((".running_mean", ".running_var")):
+        return
+    firsts: dict[object, tuple[Path, Tensor]] = {}
+    for path, (offsets, part) in parts:
+        if (first := firsts.setdefault((offsets, part.shape), (path, part)))[0] != path:
+            yield Replica(name, first, (path, part))
+
+
+def counters_of(tree: Any) -> dict[str, int]:
+    """The steps that stand at the top of a rank's file."""
+    return {key: value for key, value in tree.items() if type(value) is int and _COUNTER.fullmatch(str(key))}
+
+
+def require_one_save(files: Sequence["RankFile"], facts: Sequence[Mapping[str, object]]) -> None:
+    """Raise unless the files agree in each of their `facts`, and none is a copy of another."""
+    origins: dict[str, RankFile] = {}
+    for file, own in zip(files, facts, strict=True):
+        if key := next((key for key in own if facts[0].get(key, own[key]) != own[key]), None):
+            raise not_averaged(
+                f"{file.path.name} is of another save than {files[0].path.name}: "
+                f"its {key} is {own[key]}, not {facts[0][key]}"
+            )
+        if (
+            re.search(r"rank\D?\d", file.saved_as)
+            and (first := origins.setdefault(file.saved_as, file)) is not file
+        ):
+            raise not_averaged(f"{file.path.name} and {first.path.name} are the same rank's")
 
 
 class RankFile:
@@ -29,6 +75,8 @@ class RankFile:
         if self._container.missing:
             raise CutShortError(f"{printable(path.name)}: {self._container.missing}")
         self.tree = self._container.tree
+        # torch names the folder inside its zip after the file, so a copy shows what it was called.
+        self.saved_as = self._container.folder if isinstance(self._container, Zipped) else ""
         # Where the bytes of each storage are from which a tensor was taken.
         self._taken: dict[str, tuple[Blob, int]] = {}
         # Tied names share one tensor.
@@ -54,6 +102,15 @@ class RankFile:
         )
         return self._by_view.setdefault(view, tensor) if view.count else tensor
 
+    def number(self, value: Any) -> Any:
+        """A number in `tree`, which may be a tensor of one element."""
+        if not is_tensor(value):
+            return value
+        view = views_of(value)[""]
+        blob, offset, _ = self._container.locate(view.key)
+        data = memoryview(read_bytes(blob, offset + view.start, ITEM_SIZE[view.dtype]))
+        return data.cast("f")[0] if view.dtype == "float32" else int.from_bytes(data, "little")
+
     def forget_tree(self) -> None:
         """A pickle's tree is large, and the trees of all ranks together may be too large."""
         self.tree = self._container.tree = None
@@ -78,6 +135,9 @@ class JoinedSource:
         self.tensors, self._stack, self._files = tensors, stack, files
         # A check of this source covers these files, and not the others that lie beside them.
         self.paths = {file.path for file in files}
+        self.replicas: list[Replica] = []
+        # Whether frozen parameters were left out of the save: surely, or possibly.
+        self.lacks_frozen = self.may_lack_frozen = False
         for file in files:
             file.forget_tree()
 

@@ -19,6 +19,7 @@ _BARE_PARAMETER = re.compile(
     r"(?:in_proj_)?(?:weight|bias)(?:_\w+)?|running_(?:mean|var)|num_batches_tracked"
 )
 _ROLE_ENDINGS = ("mask", "_u", "_scale", "_scale_inv", "scales", "zero_point", "absmax", "SCB")
+_QUANT_STATE = ".quant_state.bitsandbytes__"
 MOMENTS = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col", "exp_inf"}
     | {"momentum_buffer", "square_avg", "acc_delta"}
@@ -83,10 +84,9 @@ def suggest_roles(names: Iterable[str]) -> bool:
     return any(name.endswith(_ROLE_ENDINGS) for name in names)
 
 
-def names_optimizer_state(name: str) -> bool:
-    """Whether a flat name, such as `optim.state.0.step` or `fc.weight.exp_avg`, is an optimizer's."""
-    parts = name.replace("/", ".").split(".")
-    return parts[-1] in MOMENTS or (len(parts) > 1 and OPTIMIZER_KEY.fullmatch(parts[0]) is not None)
+def packed_codes(names: Iterable[str]) -> set[str]:
+    """bitsandbytes stores 4-bit codes under any type that FSDP asks for. Their bits are no floats."""
+    return {name.partition(_QUANT_STATE)[0] for name in names if _QUANT_STATE in name}
 
 
 def names_a_score(name: str) -> bool:

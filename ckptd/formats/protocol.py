@@ -121,6 +121,14 @@ class NestedSource(Protocol):
         """Where the tensor's model is, and the model's own name for the tensor."""
 
 
+@runtime_checkable
+class MixedSource(Protocol):
+    """A source that may hold tensors which are neither weights nor an optimizer's."""
+
+    def rest(self) -> Mapping[str, Tensor | None]:
+        """Every tensor that is not among `tensors`. None stands for one that is training state."""
+
+
 # Writes one file anew, without its optimizer's state, at a second path.
 SlimFile = Callable[[Path, Path], None]
 

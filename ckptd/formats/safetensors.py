@@ -20,10 +20,10 @@ from ckptd.formats.names import (
     digests,
     is_under,
     names_a_model,
-    names_optimizer_state,
     part_of_a_model,
     suggest_roles,
 )
+from ckptd.formats.optimizers import optimizer_state
 from ckptd.formats.protocol import Inspection, Probe, Values
 from ckptd.formats.tensors import StoredTensor, Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
@@ -45,6 +45,8 @@ _DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"C{bits}": f"complex{bits}" for bits in (64, 128)},
 }
+# The bits of one element, in the types that pack several into a byte.
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
@@ -60,14 +62,17 @@ _decode_metadata = msgspec.json.Decoder(dict[str, str] | None).decode
 
 
 class SafetensorsFile:
-    def __init__(self, file: InputFile, weights_key: Sequence[str] = ()) -> None:
+    def __init__(self, file: InputFile, weights_key: Sequence[str] = (), is_model: bool = False) -> None:
+        """If it `is_model`, as in a model's directory, none of its tensors is taken for an optimizer's."""
         self._file = file
         length = int.from_bytes(file.read(0, 8), "little")
         limits.enforce(length, limits.MAX_HEADER_BYTES, "the size of its header")
         self.metadata, self._entries = _parse(file.read(8, length))
         self.stored = {name: _tensor(name, entry, file, 8 + length) for name, entry in self._entries.items()}
         self._end = 8 + length + _data_size(self._entries)
-        self.optimizer = {name for name in self.stored if names_optimizer_state(name)}
+        self.optimizer = (
+            set() if is_model else optimizer_state({name: t.shape for name, t in self.stored.items()})
+        )
         self.chosen = [name for name in self.stored if is_under(name, weights_key)] if weights_key else []
         names = self.chosen or [name for name in self.stored if name not in self.optimizer]
         self.optimizer -= set(self.chosen)
@@ -95,6 +100,10 @@ class SafetensorsFile:
             or (contents == "model" and name not in self.optimizer)
         }
         write_file(out, kept, self.metadata, values, self._entries)
+
+    def rest(self) -> dict[str, Tensor | None]:
+        others = self.stored.keys() - self.tensors.keys()
+        return {name: None if name in self.optimizer else self.stored[name] for name in others}
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self.stored.items() if name in self.optimizer}
@@ -141,8 +150,10 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
     )
 
 
-def open_source(path: Path, weights_key: Sequence[str], stack: ExitStack) -> SafetensorsFile:
-    source = SafetensorsFile(stack.enter_context(InputFile(path)), weights_key)
+def open_source(
+    path: Path, weights_key: Sequence[str], stack: ExitStack, is_model: bool = False
+) -> SafetensorsFile:
+    source = SafetensorsFile(stack.enter_context(InputFile(path)), weights_key, is_model)
     if source.missing:
         raise CutShortError(source.missing)
     if source.refused:
@@ -235,8 +246,11 @@ def _tensor(name: str, entry: HeaderEntry, file: InputFile, data_start: int) -> 
     limits.enforce(len(name), limits.MAX_NAME_LENGTH, "the length of a tensor's name")
     dtype = _DTYPES.get(entry.dtype)
     offset = data_start + start
-    if dtype is None:  # packed, as F4 is, or newer than this list
-        return StoredTensor(dtype="uint8", shape=(end - start,), kind="fixed", blob=file, offset=offset)
-    if min(entry.shape, default=0) < 0 or math.prod(entry.shape) * ITEM_SIZE[dtype] != end - start:
+    bits = 8 * ITEM_SIZE[dtype] if dtype else _PACKED_BITS.get(entry.dtype)
+    if bits is None:
+        raise DamagedError(f"its header is damaged ({name!r} has the unknown type {entry.dtype[:20]!r})")
+    if min(entry.shape, default=0) < 0 or math.prod(entry.shape) * bits != 8 * (end - start):
         raise DamagedError(f"its header is damaged (the shape of {name!r} does not fit its bytes)")
+    if dtype is None:
+        return StoredTensor(dtype="uint8", shape=(end - start,), kind="fixed", blob=file, offset=offset)
     return StoredTensor(dtype=dtype, shape=entry.shape, blob=file, offset=offset)

@@ -17,7 +17,7 @@ from pathlib import Path
 from ckptd import formats
 from ckptd.formats import orbax, pytorch
 from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.names import plain_names
+from ckptd.formats.names import packed_codes, plain_names
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError
 
@@ -53,11 +53,13 @@ def sample(path: Path, weights_key: Sequence[str] = ()) -> WeightSample:
 
 
 def sample_of(tensors: Mapping[str, Tensor]) -> WeightSample:
+    packed = packed_codes(tensors)
     matrices = {
         plain: tensor
         for name, plain in plain_names(tensors).items()
         if (tensor := tensors[name]).dtype in _CODES
         and tensor.kind == "weight"
+        and name not in packed
         and tensor.access != "whole"
         and len(tensor.shape) >= 2
         and tensor.nbytes

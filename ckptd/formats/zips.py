@@ -18,8 +18,8 @@ from ckptd.model.errors import DamagedError, UnsupportedError
 LOCAL_MAGIC = b"PK\x03\x04"
 _LOCAL = struct.Struct("<4sHHHHHIIIHH")
 _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
-# The magic number of each of these two, and the lengths of what follows it.
-_LOCAL_LENGTHS, _CENTRAL_LENGTHS = struct.Struct("<4s22xHH"), struct.Struct("<4s24xHHH12x")
+# The magic number of each of these two and the lengths of what follows it, with an entry's flags and disk.
+_LOCAL_LENGTHS, _CENTRAL_LENGTHS = struct.Struct("<4s22xHH"), struct.Struct("<4s4xH18xHHHH10x")
 _CENTRAL_PLACE = struct.Struct("<10xH4xIIIHH10xI")
 _END = struct.Struct("<4sHHHHIIH")
 _END64 = struct.Struct("<4sQHHIIQQQQ")
@@ -30,6 +30,8 @@ _WIDE = 0xFFFFFFFF
 ZIP64_FROM = _WIDE
 _STORED, _DEFLATED = 0, 8
 _UTF8_NAMES = 0x800
+# The flags of an entry that is encrypted or is a patch, which neither torch nor numpy reads.
+_UNREADABLE = 0x2061
 _FIRST_DATE = 0x21
 _ALIGNMENT = 64
 _DAMAGED_DIRECTORY = "its zip directory is damaged"
@@ -109,30 +111,36 @@ def _read_directory(file: InputFile) -> "_Directory":
             break
     else:
         raise CutShortError("it is cut short: the end of the zip archive is missing")
-    *_, size, start, _ = _END.unpack_from(tail, end)
+    _, disk, first_disk, here, count, size, start, _ = _END.unpack_from(tail, end)
     if end >= _LOCATOR.size and tail.startswith(_LOCATOR_MAGIC, end - _LOCATOR.size):
-        at = _LOCATOR.unpack_from(tail, end - _LOCATOR.size)[2]
-        *_, size, start = _END64.unpack(file.read(at, _END64.size))
+        *_, at, disks = _LOCATOR.unpack_from(tail, end - _LOCATOR.size)
+        magic, *_, disk, first_disk, here, count, size, start = _END64.unpack(file.read(at, _END64.size))
+        if magic != _END64_MAGIC or disks != 1:
+            raise DamagedError(_DAMAGED_DIRECTORY)
+    if disk or first_disk or here != count:
+        raise DamagedError(_DAMAGED_DIRECTORY)
     limits.enforce(size, limits.MAX_HEADER_BYTES, "the size of its zip directory")
-    return _Directory(file.read(start, size), start)
+    return _Directory(file.read(start, size), start, count)
 
 
 class _Directory(Mapping[str, ZipEntry]):
     """An entry is decoded only when it is asked for. An average never asks for those of the optimizer."""
 
-    def __init__(self, data: bytes, start: int) -> None:
+    def __init__(self, data: bytes, start: int, count: int) -> None:
         self._data, self._start = data, start
         # Where each one's record starts.
         self._entries: dict[str, int] = {}
         entries, lengths, fixed = self._entries, _CENTRAL_LENGTHS.unpack_from, _CENTRAL.size
         at, size = 0, len(data)
         while at < size:
-            magic, name, extra, comment = lengths(data, at)
-            if magic != _CENTRAL_MAGIC:
+            magic, flags, name, extra, comment, disk = lengths(data, at)
+            if magic != _CENTRAL_MAGIC or flags & _UNREADABLE or disk > 1:
                 raise DamagedError(_DAMAGED_DIRECTORY)
             end = at + fixed + name
             entries[data[at + fixed : end].decode("utf-8", "surrogateescape")] = at
-            at = end + extra + comment
+            at, count = end + extra + comment, count - 1
+        if count or at != size:
+            raise DamagedError(_DAMAGED_DIRECTORY)
 
     def __getitem__(self, name: str) -> ZipEntry:
         return self._decoded(self._entries[name])

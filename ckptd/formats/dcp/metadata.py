@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from ckptd.formats import limits, unpickle
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.files import InputFile, is_file_name, require_size
 from ckptd.formats.limits import CutShortError, LimitError
-from ckptd.formats.names import is_under, names_a_score, names_optimizer_state
+from ckptd.formats.names import is_under, names_a_model, names_a_score
+from ckptd.formats.optimizers import optimizer_state
+from ckptd.formats.pytorch import training
 from ckptd.formats.tensors import Shape
 from ckptd.model.errors import DamagedError
 from ckptd.model.text import printable
@@ -21,12 +24,10 @@ METADATA = ".metadata"
 MAX_CHUNKS = 1_000_000
 
 _OPTIMIZER_PART = re.compile(r"\b(?:state|param_groups)(?:\.|$)")
-_TRAINER_STATE = frozenset(
-    {"scheduler", "lr_scheduler", "lr_schedulers", "dataloader", "rng", "rng_state", "rng_states", "scaler"}
-    | {"rerun_state_machine_state"}
-)
-# Megatron numbers its optimizers if it has several, as it does for a mixture of experts.
-_CHAINED = re.compile(r"^(?:chained_\d+\.)+")
+# What lies under these keys is no weight, unless it is a model. No tensor is dropped for the key alone.
+_TRAINERS_KEY = re.compile(r"(?:lr_)?schedulers?|dataloader|rng(?:_states?)?|rerun_state_machine_state")
+# Megatron reserves this name. It numbers its optimizers if it has several, as for a mixture of experts.
+_MEGATRON_OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.")
 
 
 class SavedChunk(Struct, frozen=True, gc=False):
@@ -70,12 +71,47 @@ class Metadata:
         for name, item in () if (root / METADATA).is_file() else self.items.items():
             if item.dtype and sum(math.prod(chunk.sizes) for chunk in item.chunks) < math.prod(item.shape):
                 raise CutShortError(f"a rank's part of {name[:200]!r} is missing")
-        self.optimizer = _optimizer_state(self.items)
-        self.trainer_state = self.optimizer | {
-            name
-            for name in self.items
-            if not _TRAINER_STATE.isdisjoint(name.replace("/", ".").split(".")[:2])
-        }
+        is_megatron = (root / "common.pt").exists() or any(
+            name.startswith("common_state") for name in self.items
+        )
+        self.optimizer = _optimizer_state(self.items, is_megatron)
+        if not self.optimizer:
+            # A key inside a model's state dict is the model's, whatever it is called.
+            proposed = optimizer_state({name: item.shape for name, item in self.items.items()})
+            self.optimizer = {name for name in proposed if "opt" in self.split_name(name)[0].lower()}
+        self.trainer_state = set(self.optimizer)
+        # Tensors that are not averaged, though nothing shows them to be training state.
+        self._beside: set[str] = set()
+        self._sort_the_rest()
+
+    def split_name(self, name: str) -> tuple[str, str]:
+        """The container and the key in it. The metadata records the keys that were joined into each name."""
+        paths = self.tree.state.get("planner_data")
+        match paths.get(name) if isinstance(paths, dict) else None:
+            case (*_, str(own)) if name.endswith(own):
+                return name.removesuffix(own).removesuffix("."), own
+        return "", name
+
+    def _sort_the_rest(self) -> None:
+        containers: dict[str, dict[str, str]] = defaultdict(dict)
+        for name in self.items.keys() - self.optimizer:
+            container, key = self.split_name(name)
+            containers[container][key] = name
+        for container, names in containers.items():
+            is_model = names_a_model([key for key, name in names.items() if self.items[name].dtype])
+            for key, name in names.items():
+                item = self.items[name]
+                # Of a model's own keys, only one that has no dot can be the trainer's.
+                outer = [key.partition("/")[0]] if is_model else re.split("[./]", name)[:2]
+                is_proposed = any(map(_TRAINERS_KEY.fullmatch, outer)) and not (is_model and container)
+                if (not is_model and training.has_own_field(names)) or (
+                    is_proposed and (not item.dtype or training.is_generator(item.dtype, item.shape))
+                ):
+                    self.trainer_state.add(name)
+                elif (is_proposed and not is_model) or (
+                    not item.shape and names_a_score(key.rpartition(".")[2]) and not (is_model and "." in key)
+                ):
+                    self._beside.add(name)
 
     def chosen(self, weights_key: Sequence[str]) -> dict[str, SavedItem]:
         return {name: item for name, item in self.items.items() if item.dtype and is_under(name, weights_key)}
@@ -85,9 +121,7 @@ class Metadata:
         return self.chosen(weights_key) or {
             name: item
             for name, item in self.items.items()
-            if item.dtype
-            and name not in self.trainer_state
-            and (item.shape or not names_a_score(name.rpartition(".")[2]))
+            if item.dtype and name not in self.trainer_state and name not in self._beside
         }
 
     def _check_data(self, root: Path) -> None:
@@ -194,12 +228,14 @@ def _text(value: object) -> str:
     return value
 
 
-def _optimizer_state(names: Collection[str]) -> set[str]:
-    # An optimizer under any key shows itself by its parameter groups. An older torch saves them as one item.
-    roots = {f"{name}.".partition("param_groups.")[0] for name in names if ".param_groups." in f".{name}."}
+def _optimizer_state(items: Mapping[str, SavedItem], is_megatron: bool) -> set[str]:
+    # An optimizer under any key shows itself by its parameter groups, whose settings are no tensors.
+    # An older torch saves them as one item.
+    settings = (name for name, item in items.items() if not item.dtype and not name.endswith("_extra_state"))
+    roots = {f"{name}.".partition("param_groups.")[0] for name in settings if ".param_groups." in f".{name}."}
     return {
         name
-        for name in names
-        if names_optimizer_state(_CHAINED.sub("", name))
+        for name in items
+        if (is_megatron and _MEGATRON_OPTIMIZER.match(name))
         or any(name[: match.start()] in roots for match in _OPTIMIZER_PART.finditer(name))
     }

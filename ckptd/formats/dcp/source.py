@@ -82,12 +82,14 @@ class DistributedSource:
         return copy
 
     def split_name(self, name: str) -> tuple[str, str]:
-        """The metadata records the keys that were joined into each name."""
-        paths = self._metadata.tree.state.get("planner_data")
-        match paths.get(name) if isinstance(paths, dict) else None:
-            case (*_, str(own)) if name.endswith(own):
-                return name.removesuffix(own).removesuffix("."), own
-        return "", name
+        return self._metadata.split_name(name)
+
+    def rest(self) -> dict[str, Tensor | None]:
+        return {
+            name: None if name in self._metadata.trainer_state else self._reader.assemble(name, item, [])
+            for name, item in self._metadata.items.items()
+            if item.dtype and item.chunks and name not in self.tensors
+        }
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
         self._optimizer = {

@@ -1,6 +1,7 @@
 """NumPy's npz archives, compressed or not, and the Chainer snapshots that are made of them."""
 
 import re
+import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import islice
@@ -8,13 +9,15 @@ from pathlib import Path
 
 from ckptd.formats import limits, zips
 from ckptd.formats.files import InputFile, blocks
-from ckptd.formats.names import digests, is_under, names_a_model, names_a_score, names_optimizer_state
+from ckptd.formats.names import digests, is_under, names_a_model, names_a_score
 from ckptd.formats.npz.arrays import Array, read_arrays
+from ckptd.formats.optimizers import optimizer_state
 from ckptd.formats.protocol import Inspection, Probe, Values
 from ckptd.formats.streamed import write_zip
 from ckptd.formats.tensors import StoredTensor, Tensor
-from ckptd.model.errors import UnsupportedError
+from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import Contents
+from ckptd.model.text import printable
 
 NAME = "npz"
 
@@ -33,9 +36,10 @@ class NpzFile:
         numeric = [name for name, array in self.arrays.items() if array.dtype]
         chosen = [name for name in numeric if is_under(name, weights_key)]
         self.chainer = [name for name in self.arrays if _CHAINER_MODEL.match(name)]
-        self.optimizer = {
-            name for name in self.arrays if _CHAINER_OPTIMIZER.match(name) or names_optimizer_state(name)
-        }.difference(chosen, self.chainer)
+        found = optimizer_state({name: array.shape for name, array in self.arrays.items()})
+        self.optimizer = found.union(filter(_CHAINER_OPTIMIZER.match, self.arrays)).difference(
+            chosen, self.chainer
+        )
         names = (
             chosen
             or [name for name in self.chainer if self.arrays[name].dtype]
@@ -78,11 +82,28 @@ class NpzFile:
                 parts = blocks(array.blob, array.start, copied), values.chunks(tensor) if tensor else ()
                 add(name, array.entry.size, bool(array.entry.method), *parts)
 
+    def rest(self) -> dict[str, Tensor | None]:
+        others = {
+            name: each for name, each in self.arrays.items() if name not in self.tensors and each.is_plain
+        }
+        # All that a Chainer snapshot holds outside its models is its trainer's.
+        return {
+            name: None if name in self.optimizer or self.chainer else _tensor(each)
+            for name, each in others.items()
+        }
+
     def optimizer_tensors(self) -> dict[str, Tensor]:
         arrays = self.arrays.items()
         return {name: _tensor(array) for name, array in arrays if name in self.optimizer and array.is_plain}
 
     def verify(self, rest: bool) -> None:
+        # numpy reads through `zipfile`, which compares each entry's two headers.
+        try:
+            with open(self._archive.file.fd, "rb", closefd=False) as file, zipfile.ZipFile(file) as archive:
+                for entry in () if rest else archive.infolist():
+                    archive.open(entry).close()
+        except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+            raise DamagedError(f"numpy would refuse it ({printable(error)[:200]})") from None
         for member in self._members:
             if (member[:-4] in self.tensors) != rest:
                 self._archive.verify(member)

@@ -12,7 +12,8 @@ from msgspec import Struct
 from ckptd.formats import limits
 from ckptd.formats.files import InputFile, is_file_name, require_size
 from ckptd.formats.limits import CutShortError
-from ckptd.formats.names import OPTIMIZER_KEY, is_under
+from ckptd.formats.names import is_under
+from ckptd.formats.optimizers import OPTIMIZER_NAME, optimizer_state
 from ckptd.model.text import printable
 
 # The record of one save, and the description of one tree of arrays in it.
@@ -23,7 +24,6 @@ T = TypeVar("T")
 _MANIFEST = "manifest.ocdbt"
 _COMMITTED = "commit_success.txt"
 _TREE_HANDLER = re.compile(r"PyTree|Standard")
-_OPTIMIZER = re.compile(rf"opt(?:_?state)?|{OPTIMIZER_KEY.pattern}")
 # A store's manifests and the nodes of its index start with these bytes, two more, and their own length.
 _STORE_MAGIC = b"\x0c\xdb"
 
@@ -75,10 +75,6 @@ class Leaf(Struct, frozen=True):
         """A manager calls its only item "default", which is no name of the user's."""
         return self.stored_name if self.item in ("", "default") else f"{self.item}/{self.stored_name}"
 
-    @property
-    def is_optimizer(self) -> bool:
-        return any(map(_OPTIMIZER.fullmatch, (self.item, *self.keys)))
-
 
 class OrbaxSave:
     """Raises `CutShortError` unless the save is committed, and its stores are there."""
@@ -99,16 +95,17 @@ class OrbaxSave:
             for item, tree in self.trees.items()
             for label, leaf in tree.tree_metadata.items()
         ]
+        self._optimizer = optimizer_state({leaf.name: None for leaf in self.leaves})
 
     def weights(self, weights_key: Sequence[str]) -> list[Leaf]:
         """The arrays under these keys, or else all but the optimizer's."""
         arrays = [leaf for leaf in self.leaves if leaf.is_array]
         chosen = [leaf for leaf in arrays if is_under(leaf.name, weights_key)]
-        return chosen or [leaf for leaf in arrays if not leaf.is_optimizer]
+        return chosen or [leaf for leaf in arrays if leaf.name not in self._optimizer]
 
     def optimizer(self, weights_key: Sequence[str]) -> list[Leaf]:
         weights = set(self.weights(weights_key))
-        return [leaf for leaf in self.leaves if leaf.is_optimizer and leaf not in weights]
+        return [leaf for leaf in self.leaves if leaf.name in self._optimizer and leaf not in weights]
 
 
 def _read(path: Path, kind: type[T]) -> T:
@@ -129,7 +126,7 @@ def _items(root: Path, record: _Record) -> list[str]:
     handlers = record.item_handlers or {}
     for item, handler in handlers.items():
         # An optimizer's item may have been slimmed away.
-        is_needed = _TREE_HANDLER.search(handler) and not _OPTIMIZER.fullmatch(item)
+        is_needed = _TREE_HANDLER.search(handler) and not OPTIMIZER_NAME.fullmatch(item)
         if is_needed and not (is_file_name(item) and (root / item).is_dir()):
             raise CutShortError(f"its item {printable(item)} is missing")
     return [

@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from ckptd.formats.dtypes import FLOATS
 from ckptd.formats.joined import JoinedSource
 from ckptd.formats.names import names_a_score
+from ckptd.formats.optimizers import OPTIMIZER_NAME
 from ckptd.formats.orbax.layout import Leaf, OrbaxSave
 from ckptd.formats.orbax.store import Window, open_array, open_store
 from ckptd.formats.tensors import Tensor
 
 # Flax and the trainers on top of it keep a model under keys such as these.
-_WRAPPER = re.compile(r"params|model|variables|items|\w*state")
+_WRAPPER = re.compile(r"params|model|target|variables|items|\w*state")
 
 
 class OrbaxSource(JoinedSource):
@@ -26,11 +27,15 @@ class OrbaxSource(JoinedSource):
             for leaf, tensor in opened.items()
             if tensor.dtype in FLOATS and (tensor.shape or not names_a_score(leaf.stored_name))
         }
-        for leaf, tensor in opened.items():
-            tensor.kind = "weight" if (leaf.item, leaf.keys[0]) in models else "extra"
+        inside = {leaf: tensor for leaf, tensor in opened.items() if (leaf.item, leaf.keys[0]) in models}
+        # An optimizer that owns its model keeps its step beside it.
         self._wrappers = _shared_wrappers(
-            [leaf for leaf, tensor in opened.items() if tensor.kind == "weight"]
+            [leaf for leaf, t in inside.items() if t.shape or t.dtype in FLOATS]
         )
+        for leaf, tensor in opened.items():
+            tensor.kind = (
+                "weight" if leaf in inside and leaf.name.startswith(tuple(self._wrappers)) else "extra"
+            )
         super().__init__({leaf.name: tensor for leaf, tensor in opened.items()}, stack)
 
     def _open(self, leaf: Leaf) -> Tensor:
@@ -41,6 +46,11 @@ class OrbaxSource(JoinedSource):
     def split_name(self, name: str) -> tuple[str, str]:
         model = next((each for each in self._wrappers if name.startswith(each)), "")
         return model[:-1], name.removeprefix(model)
+
+    def rest(self) -> dict[str, Tensor | None]:
+        optimizer = set(self._save.optimizer(self._weights_key))
+        others = (leaf for leaf in self._save.leaves if leaf.is_array and leaf.name not in self.tensors)
+        return {leaf.name: None if leaf in optimizer else self._open(leaf) for leaf in others}
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
         leaves = self._save.optimizer(self._weights_key)
@@ -54,7 +64,7 @@ def _shared_wrappers(weights: Sequence[Leaf]) -> list[str]:
         leaves = [leaf for leaf in weights if leaf.item == item]
         start = leaves[0].name.removesuffix(leaves[0].stored_name)
         for keys in zip(*(leaf.keys[:-1] for leaf in leaves), strict=False):
-            if len(set(keys)) > 1 or not _WRAPPER.fullmatch(keys[0]):
+            if len(set(keys)) > 1 or not (_WRAPPER.fullmatch(keys[0]) or OPTIMIZER_NAME.fullmatch(keys[0])):
                 break
             start += f"{keys[0]}."
         starts.append(start)

@@ -21,6 +21,7 @@ from ckptd.model.errors import DamagedError, UnsupportedError
 # Writes each storage at its offset in an open file and, if asked, returns the CRC-32 of each.
 Fill = Callable[[int, Mapping[str, int], bool], Mapping[str, int]]
 
+_LEGACY_VERSION = 1001
 _LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
 _LEGACY_MAGIC = re.compile(
     rb"(?:\x80[\2-\5](?:\x95.{8})?\x8a\x0a%b|L%d)"
@@ -80,7 +81,7 @@ class Zipped:
         folder = pickle_folder(self._archive.entries)
         if folder is None:
             raise CutShortError("the save was interrupted: its pickle is missing")
-        self._folder = folder
+        self.folder = folder
         if (
             f"{folder}byteorder" in self._archive.entries
             and self._archive.read(f"{folder}byteorder", 16) == b"big"
@@ -95,18 +96,18 @@ class Zipped:
 
     def _find_missing(self) -> str:
         entries = self._archive.entries
-        found = entries.each([f"{self._folder}data/{key}" for key in self.storages])
+        found = entries.each([f"{self.folder}data/{key}" for key in self.storages])
         self._entries = dict(zip(self.storages, found, strict=True))
         for (key, storage), entry in zip(self.storages.items(), found, strict=True):
             if entry is None or entry.size != storage.nbytes:
                 return f"the save was interrupted: storage {key!r} is missing or has the wrong size"
-        if f"{self._folder}version" not in entries and f"{self._folder}.data/version" not in entries:
+        if f"{self.folder}version" not in entries and f"{self.folder}.data/version" not in entries:
             return "the save was interrupted: its version record is missing"
         return ""
 
     def locate(self, key: str) -> tuple[Blob, int, int | None]:
         """Where a storage's bytes start, and their CRC-32 if it was recorded."""
-        entry = self._archive.entries[f"{self._folder}data/{key}"]
+        entry = self._archive.entries[f"{self.folder}data/{key}"]
         return *self._archive.locate(entry), entry.crc or None
 
     def locate_all(self, keys: Collection[str]) -> list[tuple[Blob, int, int | None]]:
@@ -119,7 +120,7 @@ class Zipped:
         records = {"archive/data.pkl": pickle}
         room = limits.MAX_PICKLE_BYTES
         for name in self._archive.entries:
-            inner = name.removeprefix(self._folder)
+            inner = name.removeprefix(self.folder)
             if (
                 inner != name
                 and inner not in _NOT_COPIED
@@ -140,7 +141,15 @@ class Zipped:
 
     def verify(self, keys: Collection[str]) -> None:
         for key in keys:
-            self._archive.verify(f"{self._folder}data/{key}")
+            self._archive.verify(f"{self.folder}data/{key}")
+
+    def verify_records(self) -> None:
+        """torch reads its small records, such as the version, and refuses a file with entries elsewhere."""
+        for name in self._archive.entries:
+            if not name.startswith(self.folder):
+                raise DamagedError(f"its zip entry {name[:200]!r} lies outside its folder")
+            if not name.startswith((f"{self.folder}data/", f"{self.folder}data.pkl")):
+                self._archive.verify(name)
 
 
 class Legacy:
@@ -152,6 +161,8 @@ class Legacy:
         self._file = file
         references: list[Persistent] = []
         (_, self._version, self._system, self.tree, keys), at = _load_pickles(file, 0, 5, references)
+        if self._version != _LEGACY_VERSION:
+            raise DamagedError("its version is not one that torch reads")
         self.protocol = _protocol(file.read(0, 2))
         self.storages = storages_of(references)
         if (

@@ -30,6 +30,8 @@ class FoundTensor(Struct, eq=False):
     record: InertObject
     views: dict[str, TensorView]
     in_model: bool = False
+    # It belongs to a pickled module, but not to that module's state dict.
+    is_transient: bool = False
 
     @property
     def name(self) -> str:
@@ -58,7 +60,12 @@ class TensorIndex:
         self._tensors = 0
         # Nothing is left out of an object or of Lightning's hyperparameters, since loading needs all of them.
         self._in_settings = False
+        # What has an optimizer's name but not the form of torch's, with its path and its tensors.
+        self._proposed: list[tuple[str, Any, list[FoundTensor]]] = []
+        # The tensors of schedulers, loss scalers and generators.
+        self.other_state: list[FoundTensor] = []
         self._visit([tree] if is_tensor(tree) else tree, "", "", 0)
+        self._drop_proven_optimizers()
         self.is_optimizer_only = self.has_optimizer and id(tree) in self.training
         self.training.discard(id(tree))
 
@@ -69,6 +76,27 @@ class TensorIndex:
         # Tensors beside the models that may be learned too, such as a list of EMA parameters.
         self.extras = [] if chosen or not models else [found for found in loose if _may_be_learned(found)]
         self.has_weights = bool(chosen or models) or (self.has_optimizer and any(map(_may_be_learned, loose)))
+
+    def _drop_proven_optimizers(self) -> None:
+        """Moments have the shapes of a model outside them and, if they have parameters' names, its names."""
+        inside = {found for *_, held in self._proposed for found in held}
+        outside = [found for found in self._found if found not in inside]
+        shapes, keys = {found.shape for found in outside}, {found.key for found in outside}
+        for path, value, held in self._proposed:
+            if not training.is_state_dict(value) and all(
+                (found.key in keys and found.shape in shapes)
+                if found.in_model
+                else (found.is_single or found.shape in shapes or not outside)
+                for found in held
+            ):
+                dropped = set(held)
+                self._found = [found for found in self._found if found not in dropped]
+                self._drop_optimizer(value, path)
+
+    def beside(self) -> list[FoundTensor]:
+        """What is neither averaged nor training state, such as a score."""
+        averaged = {*self.weights, *self.extras}
+        return [found for found in self._found if found not in averaged]
 
     def optimizer_views(self) -> dict[str, TensorView]:
         """Every tensor inside an optimizer, by its path."""
@@ -118,11 +146,11 @@ class TensorIndex:
         )
         outer = self._in_settings
         self._in_settings |= key == "hyper_parameters" or (type(value) is InertObject and not value.entries)
-        if training.is_optimizer(value):
+        if _is_module(value):
+            self._module(value, path, "", depth, ())
+        elif training.is_optimizer(value):
             self._optimizers += 1
             self._drop_optimizer(value, path)
-        elif _is_module(value):
-            self._module(value, path, "", depth, ())
         else:
             before, optimizers = len(self._found), self._optimizers
             self._container(value, path, key, depth)
@@ -132,14 +160,14 @@ class TensorIndex:
                     del self._found[before:]
                     self._drop_optimizer(value, path)
             elif held and OPTIMIZER_KEY.fullmatch(key):
-                del self._found[before:]
-                self._drop_optimizer(value, path)
+                self._proposed.append((path, value, held))
             elif (
                 depth
                 and not outer
-                and training.is_other_state(key, value, top=depth == 1)
+                and training.is_other_state(key, value, depth == 1, any(map(_may_be_learned, held)))
                 and not any(found.in_model for found in held)
             ):
+                self.other_state += held
                 del self._found[before:]
                 self.training.add(id(value))
         self._in_settings = outer
@@ -165,14 +193,15 @@ class TensorIndex:
             self.training.add(id(value))
 
         mapping = mapping_of(value)
-        is_state_dict = type(value) is Ordered and "_metadata" in (mapping_of(value.state) or ())
-        if (others or not (is_state_dict or depth)) and not self._in_settings:
+        is_state_dict = training.is_state_dict(value)
+        if (others or not depth) and not is_state_dict and not self._in_settings:
             for found in tensors:
-                if training.is_generator(found.key, found.views[""]):
+                if training.is_lone_generator(found.key, found.views[""].dtype, found.shape):
+                    self.other_state.append(found)
                     self.training.add(id(found.record))
             tensors = [found for found in tensors if id(found.record) not in self.training]
         self._found += tensors
-        if others or not is_state_dict:
+        if not is_state_dict:
             tensors = [found for found in tensors if not _is_mixed_in(found, beside_others=bool(others))]
         is_model = mapping is not None and (
             is_state_dict
@@ -198,7 +227,7 @@ class TensorIndex:
             for key, value in children(state[part]):
                 self._count(1)
                 if is_tensor(value) and (found := self._add(path, prefix + key, value)):
-                    found.in_model = key not in transient
+                    found.in_model, found.is_transient = key not in transient, key in transient
                     self._found.append(found)
                 elif _is_module(value) and id(value) not in above:
                     self._module(value, path, f"{prefix}{key}.", depth + 3, (*above, id(module)))
@@ -207,6 +236,7 @@ class TensorIndex:
         self._seen.add(id(module))
         for key, value in children(state):
             if is_tensor(value) and (found := self._add(path, prefix + key, value)):
+                found.is_transient = True
                 self._found.append(found)
             elif key not in _MODULE_PARTS and type(value) in CONTAINERS and value:
                 self._visit(value, join(path, prefix + key), key, depth + 2)

@@ -207,8 +207,26 @@ class TorchSource:
         return StoredTensor(dtype="uint8", shape=(size,), crc=crc, blob=blob, offset=offset)
 
     def split_name(self, name: str) -> tuple[str, str]:
-        model, _, own = name.rpartition("/")
-        return model, own
+        return self._splits.get(name) or ("", name)
+
+    @cached_property
+    def _splits(self) -> dict[str, tuple[str, str]]:
+        index = self._index
+        return {
+            found.name + suffix: (found.name if found.is_transient else found.group, found.key + suffix)
+            for found in (*index.weights, *index.extras, *index.beside())
+            for suffix in found.views
+        }
+
+    def rest(self) -> dict[str, Tensor | None]:
+        self._read_what_was_skipped()
+        index = self._index
+        rest: dict[str, Tensor | None] = dict.fromkeys(index.optimizer_views())
+        rest |= dict.fromkeys(found.name for found in index.other_state)
+        for found in index.beside():
+            view = found.views[""]
+            rest[found.name] = _stored(view, "extra", _covers(self._container, view), self._locate(view.key))
+        return rest
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
         self._read_what_was_skipped()
@@ -228,6 +246,8 @@ class TorchSource:
             keys = [key for key in self._container.storages if key not in self._weights.keys]
         else:
             keys = [key for key in self._weights.keys if self._places[key][2]]
+            if isinstance(self._container, Zipped) and not self._is_like_another:
+                self._container.verify_records()
         self._container.verify([key for key in keys if key not in self._checked])
 
 

@@ -1,10 +1,11 @@
 """A model's directory as Transformers, PEFT, diffusers and Accelerate write it, sharded or not."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path, PurePath
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -13,8 +14,8 @@ from ckptd.formats.detection import detect, inspect_among
 from ckptd.formats.files import require_size
 from ckptd.formats.limits import CutShortError
 from ckptd.formats.names import part_of_a_model
-from ckptd.formats.protocol import Inspection, Probe, TensorSource, Values
-from ckptd.formats.sharded.layout import FILE_FORMATS, SAVE_MARKERS, WEIGHTS, ModelFiles
+from ckptd.formats.protocol import Inspection, MixedSource, NestedSource, Probe, TensorSource, Values
+from ckptd.formats.sharded.layout import CONFIGS, FILE_FORMATS, SAVE_MARKERS, WEIGHTS, ModelFiles, read_config
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import Contents, State
@@ -28,18 +29,24 @@ class ModelDirectory:
         self._layout, self._stack = layout, stack
         self._sources: dict[PurePath, TensorSource] = {}
         self.tensors: dict[str, Tensor] = {}
+        # For each tensor, the prefix of its model and its file.
+        self._holders: dict[str, tuple[str, PurePath]] = {}
         for part in layout.parts:
             for path, expected in part.files.items():
                 with _about(path):
-                    known = (
-                        safetensors if _inspected(layout.root / path).format == safetensors.NAME else pytorch
-                    )
-                    source = self._sources[path] = known.open_source(layout.root / path, (), stack)
+                    if _inspected(layout.root / path).format == safetensors.NAME:
+                        source: TensorSource = safetensors.open_source(
+                            layout.root / path, (), stack, part.is_named
+                        )
+                    else:
+                        source = pytorch.open_source(layout.root / path, (), stack)
+                    self._sources[path] = source
                     if absent := [name for name in expected if name not in source.tensors]:
                         raise DamagedError(f"it lacks {absent[0][:200]!r}, which the index expects of it")
                     for name, tensor in source.tensors.items():
                         if self.tensors.setdefault(part.prefix + name, tensor) is not tensor:
                             raise DamagedError(f"it holds {name!r}, and so does another file")
+                        self._holders[part.prefix + name] = part.prefix, path
 
     def write(self, out: Path, contents: Contents, values: Values) -> None:
         layout = self._layout
@@ -62,8 +69,32 @@ class ModelDirectory:
             source.write(out / path, "full" if contents == "full" else "model", values)
 
     def split_name(self, name: str) -> tuple[str, str]:
-        model, _, own = name.rpartition("/")
-        return model, own
+        prefix, path = self._holders[name]
+        source, name = self._sources[path], name.removeprefix(prefix)
+        inner, own = source.split_name(name) if isinstance(source, NestedSource) else ("", name)
+        return (prefix + inner).removesuffix("/"), own
+
+    def file_of(self, name: str) -> tuple[PurePath, TensorSource]:
+        path = self._holders[name][1]
+        return path, self._sources[path]
+
+    def write_further(self, names: Iterable[str], place: Callable[[PurePath], Path], values: Values) -> None:
+        """Write the models that hold these tensors as they are stored, each file at its `place`."""
+        prefixes = {self._holders[name][0] for name in names} - {""}
+        for part in (part for part in self._layout.parts if part.prefix in prefixes):
+            for path in part.files:
+                self._sources[path].write(place(path), "model", values)
+            if part.index:
+                shutil.copyfile(self._layout.root / part.index, place(part.index))
+
+    def rest(self) -> dict[str, Tensor | None]:
+        rest: dict[str, Tensor | None] = {}
+        for part in self._layout.parts:
+            for path in part.files:
+                for name, tensor in cast(MixedSource, self._sources[path]).rest().items():
+                    rest[part.prefix + name] = tensor
+                    self._holders[part.prefix + name] = part.prefix, path
+        return rest
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
@@ -74,6 +105,9 @@ class ModelDirectory:
         return found
 
     def verify(self, rest: bool) -> None:
+        for path in self._layout.others:
+            if path.name in CONFIGS:
+                read_config(self._layout.root / path)
         for path, source in self._sources.items():
             with _about(path):
                 source.verify(rest)
@@ -111,7 +145,7 @@ def inspect(path: Path, weights_key: Sequence[str]) -> Inspection:
         with _about(file):
             shards.append(_inspected(path / file))
     for file in layout.others:
-        if file.name in ("config.json", "adapter_config.json"):
+        if file.name in CONFIGS:
             require_size(path / file, 2)
     # A save that ended inside its optimizer must not take the place of one that can be resumed from.
     for file in layout.optimizers:

@@ -1,9 +1,11 @@
 """Sorts the files of a model's directory into weights, trainer state and the rest, mostly by name."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -13,13 +15,14 @@ from ckptd.formats.detection import inspect_among
 from ckptd.formats.files import InputFile, is_file_name, require_size
 from ckptd.formats.limits import CutShortError, LimitError
 from ckptd.formats.protocol import Format
-from ckptd.formats.ranks import RANKS_COPY
+from ckptd.formats.ranks import RANKS_COPY, has_rank_file
 from ckptd.model.errors import DamagedError
 from ckptd.model.layout import AVERAGED
 from ckptd.model.run import State
 from ckptd.model.text import printable
 
 FILE_FORMATS: tuple[Format, ...] = (safetensors, pytorch)
+CONFIG, ADAPTER_CONFIG = CONFIGS = ("config.json", "adapter_config.json")
 MAX_FILES = 20_000
 # Models lie in subdirectories such as `unet/` or `1_Pooling/`, and are looked for this far down.
 MAX_LEVELS = 2
@@ -58,13 +61,18 @@ class ModelPart(Struct, frozen=True):
     # Each file, with the tensors that the index expects of it.
     files: dict[PurePath, list[str]]
     index: PurePath | None = None
+    # Its files have a name under which a library loads a model, so they hold nothing else.
+    is_named: bool = True
 
 
 class ModelFiles:
-    """Raises `CutShortError` if a shard or an index is missing."""
+    """Raises `CutShortError` if a shard or an index is missing, unless it is asked `without_weights`.
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    If it `is_flat`, as for a run, neither its subdirectories nor its other files of tensors are listed.
+    """
+
+    def __init__(self, root: Path, without_weights: bool = False, is_flat: bool = False) -> None:
+        self.root, self._levels = root, 0 if is_flat else MAX_LEVELS
         self.parts: list[ModelPart] = []
         self.state: list[PurePath] = []
         self.rank_state: list[PurePath] = []
@@ -83,13 +91,15 @@ class ModelFiles:
                 candidates.setdefault(str(model), []).append((path, match))
             elif _STATE.fullmatch(path.name):
                 self.state.append(path)
+            elif without_weights and has_rank_file([path.name]):
+                self.rank_state.append(path)
             elif path.suffix in _TENSOR_FILES:
-                loose.append(path)
+                loose += [] if is_flat else [path]
             elif path.suffix not in _EXPORTS:
                 self.others.append(path)
-        if not candidates:
+        if not (candidates or without_weights):
             raise CutShortError("it holds no file of weights")
-        for name, found in candidates.items():
+        for name, found in () if without_weights else candidates.items():
             self.parts.append(self._part("" if name in ("model", "adapter_model") else f"{name}/", found))
         self.optimizers = [path for path in self.state if "optimizer" in path.name]
         for path in loose:
@@ -99,7 +109,7 @@ class ModelFiles:
 
     def _walk(self, directory: PurePath) -> Iterator[PurePath]:
         names = sorted(os.listdir(self.root / directory))
-        self._seen += len(names)
+        self._seen += len(names) * bool(self._levels)
         limits.enforce(self._seen, MAX_FILES, "the number of its files")
         for name in names:
             path = self.root / directory / name
@@ -109,11 +119,11 @@ class ModelFiles:
                 self.stamped.append(directory / name)
             if _NESTED_CHECKPOINT.fullmatch(name):
                 self.holds_checkpoints = True
-            elif RANKS_COPY.fullmatch(name):
+            elif RANKS_COPY.fullmatch(name) or _holds_unconsolidated(path):
                 self.rank_state.append(directory / name)
             elif path.is_file():
                 yield directory / name
-            elif path.is_dir() and not path.is_symlink() and len(directory.parts) < MAX_LEVELS:
+            elif path.is_dir() and not path.is_symlink() and len(directory.parts) < self._levels:
                 yield from self._walk(directory / name)
 
     def _part(self, prefix: str, found: list[tuple[PurePath, re.Match[str]]]) -> ModelPart:
@@ -137,12 +147,25 @@ class ModelFiles:
             return
         found = inspect_among(self.root / path, FILE_FORMATS)
         if found and (found.has_weights or found.state is State.INCOMPLETE):
-            self.parts.append(ModelPart(f"{path}/", {path: []}))
+            self.parts.append(ModelPart(f"{path}/", {path: []}, is_named=False))
         elif found and found.has_optimizer:
             self.state.append(path)
             self.optimizers.append(path)
         else:
             self.others.append(path)
+
+
+def _holds_unconsolidated(path: Path) -> bool:
+    """torch's writer for Hugging Face leaves the ranks' files there once it has consolidated them."""
+    return path.name == "sharded" and path.is_dir() and has_rank_file(os.listdir(path), "dcp-safetensors")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """As Transformers and PEFT read one. It is empty if there is no such file."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DamagedError(f"{printable(path)} is damaged ({printable(error)})") from None
 
 
 def _read_index(root: Path, path: PurePath) -> dict[str, list[str]]:

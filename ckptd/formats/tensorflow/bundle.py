@@ -173,7 +173,11 @@ def _optimizer_state(names: Collection[str]) -> set[str]:
     roots = {
         root
         for root, _, last in (path.rpartition("/") for path in paths)
-        if last == "_iterations" or (last == "iter" and f"{root}/learning_rate" in paths)
+        if last == "_iterations"
+        or (last == "iter" and f"{root}/learning_rate" in paths)
+        or (
+            last in ("iter", "iterations", "beta1_power") and OPTIMIZER_KEY.fullmatch(root.rpartition("/")[2])
+        )
     }
 
     def is_state(name: str) -> bool:
@@ -185,9 +189,6 @@ def _optimizer_state(names: Collection[str]) -> set[str]:
         if "/_trainable_variables/" in name:
             return False
         parts = _short(name).split("/")
-        return any(
-            OPTIMIZER_KEY.fullmatch(parts[end - 1]) or "/".join(parts[:end]) in roots
-            for end in range(1, len(parts))
-        )
+        return any("/".join(parts[:end]) in roots for end in range(1, len(parts)))
 
     return set(filter(is_state, names))
