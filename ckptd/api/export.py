@@ -31,11 +31,13 @@ def export(
     config: PathLike | None = None,
     progress: Callable[[int, int], None] | None = None,
     force: bool = False,
+    merge: bool = False,
 ) -> Path:
     """Write a checkpoint's weights as safetensors, under the model's own names. Returns `out`.
 
     With `best`, `checkpoint` is a run, whose best checkpoint by that metric is exported. `out` is one file if
-    its name ends in `.safetensors`, and otherwise a directory with the config and the tokenizer.
+    its name ends in `.safetensors`, and otherwise a directory with the model's other files. With `merge`, a
+    LoRA adapter is merged into its base. With `force`, it is written whatever its loader expects.
     """
     path = picks.best(checkpoint, best, series=series, config=config) if best else Path(checkpoint)
     if inputs.is_run(inputs.resolved(path), run_expected=False):
@@ -51,6 +53,7 @@ def export(
         config=config,
         progress=progress,
         force=force,
+        merge=merge,
     )
 
 

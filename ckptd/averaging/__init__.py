@@ -6,7 +6,17 @@ Importing it loads neither torch nor numpy. Only the kernel's twin and rare type
 
 from ckptd.averaging.health import QUICK_BYTES, check
 from ckptd.averaging.inputs import AccumulatorError
-from ckptd.averaging.operations import average, export, fold, slim
+from ckptd.averaging.operations import average, export, fold, require_same_model, slim
 from ckptd.averaging.sharing import together
 
-__all__ = ["QUICK_BYTES", "AccumulatorError", "average", "check", "export", "fold", "slim", "together"]
+__all__ = [
+    "QUICK_BYTES",
+    "AccumulatorError",
+    "average",
+    "check",
+    "export",
+    "fold",
+    "require_same_model",
+    "slim",
+    "together",
+]

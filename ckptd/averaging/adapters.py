@@ -9,7 +9,7 @@ import math
 import re
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,14 +24,13 @@ from ckptd.averaging.values import worst_value
 from ckptd.formats import safetensors
 from ckptd.formats.protocol import Values
 from ckptd.formats.samples import Relation, compare, sample_of
-from ckptd.formats.sharded.layout import ModelFiles
+from ckptd.formats.sharded.layout import ADAPTER_CONFIG, ModelFiles, read_config
 from ckptd.formats.tensors import LoadedTensor, Tensor
 from ckptd.model.errors import CkptdError, DamagedError
 from ckptd.model.run import Contents
 from ckptd.model.text import printable
 
-CONFIG = "adapter_config.json"
-_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?P<kind>\.weight|\.bias)?")
+FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?P<kind>\.weight|\.bias)?")
 # These name low-rank factors in PEFT, loralib, diffusers and kohya's scripts.
 _ANY_FACTOR = re.compile(r"lora[_.](?:embedding_)?(?:[ABab]|up|down)\b|hada_w\d|lokr_w\d")
 # What these adapters add is linear in their weights, so the plain mean is right.
@@ -45,23 +44,22 @@ _MUST_AGREE = ("fan_in_fan_out", "layer_replication", "alora_invocation_tokens",
 
 def must_be_joined(inputs: Sequence[Input]) -> bool:
     """Whether these inputs of different runs are adapters to join. Raises if they have no sound average."""
-    if (inputs[-1].path / CONFIG).is_file():
+    if (inputs[-1].path / ADAPTER_CONFIG).is_file():
         return _config(inputs[-1]).get("peft_type") not in _LINEAR_KINDS
     factors = [{name: t for name, t in each.tensors.items() if _ANY_FACTOR.search(name)} for each in inputs]
     for each, tensors in zip(inputs[:-1], factors, strict=False):
         if compare(sample_of(tensors), sample_of(factors[-1])) is Relation.UNRELATED:
             raise CkptdError(
                 f"{each.label} and {inputs[-1].label} hold LoRA factors of different runs, whose mean is "
-                f"meaningless. Name PEFT's directories, with their {CONFIG}, or merge each adapter first"
+                f"meaningless. Name PEFT's directories, with their {ADAPTER_CONFIG}, or merge each first"
             )
     return False
 
 
 def _config(adapter: Input) -> dict[str, Any]:
-    try:
-        return dict(json.loads((adapter.path / CONFIG).read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, RecursionError) as error:
-        raise DamagedError(f"cannot read the {CONFIG} of {adapter.label}: {printable(error)}") from None
+    if not (config := read_config(adapter.path / ADAPTER_CONFIG)):
+        raise DamagedError(f"cannot read the {ADAPTER_CONFIG} of {adapter.label}")
+    return config
 
 
 def _refusal(adapter: Input, why: str) -> CkptdError:
@@ -71,13 +69,20 @@ def _refusal(adapter: Input, why: str) -> CkptdError:
     )
 
 
-def _require_plain_lora(adapter: Input, config: dict[str, Any], newest: dict[str, Any]) -> None:
+def why_not_plain(config: Mapping[str, Any]) -> str:
+    """Why this adapter does more than add B·A to the base model as it was saved, if it does."""
     if config.get("peft_type") != "LORA":
-        raise _refusal(adapter, f"it is {config.get('peft_type')}, and only plain LoRA's ranks can be joined")
+        return f"it is {config.get('peft_type')}, not plain LoRA"
     if variant := next((key for key, value in config.items() if value and _VARIANT.fullmatch(key)), None):
-        raise _refusal(adapter, f"it sets {variant}, and only plain LoRA's ranks can be joined")
+        return f"it sets {variant}, so it is not plain LoRA"
     if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
-        raise _refusal(adapter, f"its init_lora_weights, {start}, may have changed the base model")
+        return f"its init_lora_weights, {start}, may have changed the base model"
+    return ""
+
+
+def _require_plain_lora(adapter: Input, config: dict[str, Any], newest: dict[str, Any]) -> None:
+    if why := why_not_plain(config):
+        raise _refusal(adapter, why)
     if key := next(
         (key for key in _MUST_AGREE if (config.get(key) or None) != (newest.get(key) or None)), None
     ):
@@ -88,7 +93,7 @@ def _require_plain_lora(adapter: Input, config: dict[str, Any], newest: dict[str
         raise _refusal(adapter, f"their base models differ ({' and '.join(sorted(bases))})")
 
 
-def _scaling(adapter: Input, config: dict[str, Any], module: str, rank: int) -> float:
+def scaling(config: Mapping[str, Any], module: str, rank: int) -> float:
     """What PEFT multiplies this module's product by."""
     try:
         alphas = (
@@ -100,7 +105,7 @@ def _scaling(adapter: Input, config: dict[str, Any], module: str, rank: int) -> 
             math.sqrt(rank) if config.get("use_rslora") else rank
         )
     except (regex.error, TimeoutError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise DamagedError(f"the {CONFIG} of {adapter.label} is damaged ({printable(error)})") from None
+        raise DamagedError(f"an {ADAPTER_CONFIG} is damaged ({printable(error)})") from None
 
 
 class JoinedAdapter:
@@ -112,10 +117,10 @@ class JoinedAdapter:
             raise CkptdError('no optimizer fits an adapter that joins several runs; use contents = "model"')
         configs = [_config(adapter) for adapter in adapters]
         self._config = configs[-1]
-        factors = {name: match for name in self._newest.tensors if (match := _FACTOR.fullmatch(name))}
+        factors = {name: match for name in self._newest.tensors if (match := FACTOR.fullmatch(name))}
         for adapter, config in zip(adapters, configs, strict=True):
             _require_plain_lora(adapter, config, self._config)
-            if not factors or set(filter(_FACTOR.fullmatch, adapter.tensors)) != factors.keys():
+            if not factors or set(filter(FACTOR.fullmatch, adapter.tensors)) != factors.keys():
                 raise _refusal(adapter, "they do not adapt the same modules")
         used = [each for each in zip(adapters, configs, weights, strict=True) if each[2]]
         self._ranks: dict[str, int] = {}
@@ -148,7 +153,7 @@ class JoinedAdapter:
                 worst = worst_value(name, tensor)
             if worst:
                 raise diverged(adapter, name, worst)
-            scaled.append((tensor, 1.0 if axis == 0 else weight * _scaling(adapter, config, module, rank[0])))
+            scaled.append((tensor, 1.0 if axis == 0 else weight * scaling(config, module, rank[0])))
         shape = list(scaled[-1][0].shape)
         if axis is not None:
             self._ranks[module] = shape[axis] = sum(tensor.shape[axis] for tensor, _ in scaled)
@@ -165,7 +170,7 @@ class JoinedAdapter:
         # With alpha equal to the rank PEFT scales by 1, since the scales are in the second factor already.
         changes = {"r": rank, "lora_alpha": rank, "rank_pattern": pattern, "alpha_pattern": pattern}
         config = self._config | changes | {"use_rslora": False, "init_lora_weights": True}
-        (out / CONFIG).write_text(json.dumps(config, indent=2))
+        (out / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
         tensors = {**self.others.stored, **self._joined}
         safetensors.write_file(out / "adapter_model.safetensors", tensors, {"format": "pt"}, values)
 

@@ -80,7 +80,11 @@ def numbers(tensor: Tensor, start: int = 0, count: int | None = None) -> Numbers
         # A bfloat16 is the upper half of a float32.
         is_half = tensor.dtype == "bfloat16"
         with np.errstate(invalid="ignore"):
-            narrow = (data.astype(np.uint32) << 16).view(np.float32) if is_half else data.view(tensor.dtype)
+            narrow = (
+                np.left_shift(data, 16, dtype=np.uint32).view(np.float32)
+                if is_half
+                else data.view(tensor.dtype)
+            )
             return narrow.astype(np.float64)
     load_torch()
     import torch
@@ -96,7 +100,8 @@ def mean_of(parts: Sequence[Tensor], weights: Sequence[float]) -> ComputedTensor
         total = last.copy()
         with np.errstate(invalid="ignore"):
             for part, weight in zip(parts[:-1], weights, strict=False):
-                total += (numbers(part, start, count) - last) * (weight / math.fsum(weights))
+                values = numbers(part, start, count)
+                total += np.where(values == last, 0, values - last) * (weight / math.fsum(weights))
         return total
 
     return ComputedTensor(dtype="float64", shape=parts[-1].shape, compute=compute, sources=parts)

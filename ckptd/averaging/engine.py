@@ -40,7 +40,7 @@ class Engine:
         targets_exist: bool = True,
         uncached: bool = False,
     ) -> None:
-        """Each key of `parts` becomes the mean of its parts. Other tensors are replaced, or else copied.
+        """A key of `parts` becomes the mean of its parts, or its one part. Others are replaced or copied.
 
         `targets_exist` is false where the keys only describe the output, and cannot be read.
         `progress` gets the bytes of the output that are done and due, on the caller's thread.
@@ -106,7 +106,7 @@ class Engine:
         readings = list(map(reading_of, parts))
         readings[-1].scans = True
         types = (FLOATS[target.dtype], *[reading.dtype for reading in readings])
-        output.formula = formula_of(types, self._weights, self._targets_exist)
+        output.formula = formula_of(types, self._weights if parts[1:] else (1.0,), self._targets_exist)
         return Request(parts, readings, output)
 
     def _conclude(self, requests: Sequence[Request]) -> None:

@@ -19,7 +19,7 @@ from ckptd.formats.dtypes import FLOATS
 from ckptd.formats.files import InputFile
 from ckptd.formats.joined import JoinedSource
 from ckptd.formats.limits import ChangedError
-from ckptd.formats.names import part_of_a_model, plain_names
+from ckptd.formats.names import packed_codes, part_of_a_model, plain_names
 from ckptd.formats.protocol import TensorSource
 from ckptd.formats.ranks import RANKS_COPY, has_rank_file
 from ckptd.formats.tensors import StoredTensor, Tensor
@@ -50,7 +50,12 @@ class _Checker:
             share = self.limit / max(1, sum(tensor.nbytes for tensor in first_names))
             worsts = [worst_value(name, tensor, share) for tensor, (name, _) in first_names.items()]
         found = zip(first_names.items(), worsts, strict=True)
-        return {plain: worst for (tensor, (_, plain)), worst in found if worst and _is_weight(tensor)}
+        packed = packed_codes(tensors)
+        return {
+            plain: worst
+            for (tensor, (name, plain)), worst in found
+            if worst and _is_weight(tensor) and name not in packed
+        }
 
     def _read_whole(self, names: Mapping[Tensor, str]) -> list[NonFinite | None]:
         def request(tensor: Tensor) -> Request:

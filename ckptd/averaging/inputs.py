@@ -10,10 +10,12 @@ from msgspec import Struct
 
 from ckptd import formats
 from ckptd.averaging.requests import ChecksumError
+from ckptd.averaging.values import are_equal
 from ckptd.formats.dtypes import FLOATS, REAL_PART
+from ckptd.formats.joined import JoinedSource
 from ckptd.formats.limits import ChangedError
 from ckptd.formats.names import part_of_a_model, plain_names
-from ckptd.formats.protocol import TensorSource
+from ckptd.formats.protocol import MixedSource, TensorSource
 from ckptd.formats.samples import Relation, compare, sample_of
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError
@@ -54,12 +56,25 @@ def open_source(
             raise UnsupportedError(problem)
         # The output gets new checksums, which would hide damage for good. The engine checks the rest.
         source.verify(False)
+        for each in source.replicas if isinstance(source, JoinedSource) else ():
+            if not are_equal(each.first[1], each.second[1]):
+                raise UnsupportedError(
+                    f"{each.second[0].name} and {each.first[0].name} differ in {each.name!r}, "
+                    "so they are not replicas of one save"
+                )
     except ChangedError:
         raise
     except (DamagedError, UnsupportedError) as error:
         kind = DamagedError if isinstance(error, DamagedError) else UnsupportedError
         raise kind(f"cannot read {printable(path)}: {printable(error)}") from error
     return source
+
+
+def tensors_of(source: TensorSource) -> tuple[dict[str, Tensor], list[str]]:
+    """Every tensor that is not training state, and the names of those that are."""
+    rest = source.rest() if isinstance(source, MixedSource) else dict.fromkeys(source.optimizer_tensors())
+    kept = {**source.tensors, **{name: tensor for name, tensor in rest.items() if tensor}}
+    return kept, [name for name in rest if name not in kept]
 
 
 @collector_paused()

@@ -12,16 +12,19 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptd.averaging.engine import Engine, Noticed, ReportBytes
-from ckptd.averaging.inputs import Input, naming_damage, open_inputs, open_source, unrelated
+from ckptd.averaging.inputs import Input, naming_damage, open_inputs, open_source, tensors_of, unrelated
 from ckptd.averaging.schemes import weights_for, weights_of_shares
+from ckptd.averaging.values import are_equal
 from ckptd.formats.joined import JoinedSource
 from ckptd.formats.protocol import TensorSource, Values
 from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.run import Contents, Export
+from ckptd.model.stored import Exported
 from ckptd.system.collector import collector_paused
 
 if TYPE_CHECKING:
@@ -37,6 +40,14 @@ class _Pace(NamedTuple):
     uncached: bool
 
 
+class Made(NamedTuple):
+    """What the user should know about an output, and the account of one that is an export."""
+
+    warning: str = ""
+    export: Exported | None = None
+    also_read: tuple[str, ...] = ()
+
+
 def average(
     inputs: Sequence[Path],
     out: Path,
@@ -50,13 +61,13 @@ def average(
     threads: int = 2,
     progress: ReportBytes | None = None,
     uncached: bool = False,
-) -> str:
+) -> Made:
     """The weighted mean of `inputs`, oldest first, in the format and the structure of the last.
 
     With `export`, it is written as plain safetensors instead.
     An input whose weight is zero is not opened, but the last gives its integers and structure all the same.
     LoRA adapters are joined by rank if they come from `several_runs`, or a user `named` unrelated ones.
-    Returns a warning, as when a user named inputs whose mean is unlikely to work.
+    There is a warning if a user named inputs whose mean is unlikely to work.
     """
     from ckptd.averaging import adapters
 
@@ -72,20 +83,26 @@ def average(
         exporter = None
         write: Callable[[Values], None]
         if (several_runs or warning) and len(opened) > 1 and adapters.must_be_joined(opened):
-            if export and (export.one_file or export.dtype):
+            if export and not export.merge and (export.one_file or export.dtype):
                 raise UsageError("adapters of several runs are joined into a directory, and stay float32")
             joined = adapters.JoinedAdapter(opened, shares, contents)
             matched, write, warning = joined.others, partial(joined.write, out), ""
+            if export and export.merge:
+                adapter = Path(stack.enter_context(TemporaryDirectory(dir=out.parent)), "joined")
+                _make(partial(joined.write, adapter), None, matched, shares, (), _Pace(threads, None, False))
+                return average(
+                    [adapter], out, export=export, threads=threads, progress=progress, uncached=uncached
+                )
         else:
             matched = _matched(opened, shares)
-            exporter, write = _writer(inputs[-1], source, out, contents, export, weights_key)
+            exporter, write = _writer(inputs[-1], source, out, contents, export, weights_key, stack)
         make = partial(_make, write, exporter, matched, shares, pace=_Pace(threads, progress, uncached))
         sparse = make(())
         # Pruning is rare, so it costs less to write a pruned model twice than to search every model first.
         if len(opened) > 1 and (pruned := matched.pruned(sparse if shares[-1] else None)):
             _remove(out)
             make(pruned)
-    return warning or (exporter.warning if exporter else "")
+    return _made(exporter, warning)
 
 
 def fold(
@@ -132,7 +149,7 @@ def export(
     threads: int = 2,
     progress: ReportBytes | None = None,
     uncached: bool = False,
-) -> None:
+) -> Made:
     """An accumulator's values in the format, the types and the structure of `newest`."""
     from ckptd.averaging import accumulator as accumulators
 
@@ -142,7 +159,7 @@ def export(
         opened = [running.means, Input(newest, source.tensors)]
         stack.enter_context(naming_damage(opened))
         matched = _matched(opened, [1, 0])
-        exporter, write = _writer(newest, source, out, contents, export, weights_key)
+        exporter, write = _writer(newest, source, out, contents, export, weights_key, stack)
         _make(
             write,
             exporter,
@@ -151,6 +168,13 @@ def export(
             accumulators.pruned(matched, running),
             _Pace(threads, progress, uncached),
         )
+    return _made(exporter)
+
+
+def _made(exporter: "ExportWriter | None", warning: str = "") -> Made:
+    if exporter is None:
+        return Made(warning)
+    return Made("; ".join(filter(None, [warning, exporter.warning])), exporter.record, exporter.also_read)
 
 
 def slim(path: Path, out: Path, *, weights_key: Sequence[str] = ()) -> None:
@@ -159,6 +183,15 @@ def slim(path: Path, out: Path, *, weights_key: Sequence[str] = ()) -> None:
         source = open_source(path, weights_key, stack)
         stack.enter_context(naming_damage([Input(path, source.tensors)]))
         source.write(out, "model", Engine({}, [], uncached=True))
+
+
+def require_same_model(original: Path, slimmed: Path, *, weights_key: Sequence[str] = ()) -> None:
+    """Raise unless a slim copy holds, bit for bit, every tensor of the original that is no training state."""
+    with ExitStack() as stack:
+        before, after = (tensors_of(open_source(each, weights_key, stack))[0] for each in (original, slimmed))
+        for name, tensor in before.items():
+            if name not in after or not are_equal(tensor, after[name]):
+                raise CkptdError(f"its slim copy would lose the tensor {name!r}, so the original stays")
 
 
 @collector_paused()
@@ -177,6 +210,7 @@ def _writer(
     contents: Contents,
     export: Export | None,
     weights_key: Sequence[str],
+    stack: ExitStack,
 ) -> tuple["ExportWriter | None", Callable[[Values], None]]:
     from ckptd.averaging.exporting import ExportWriter
 
@@ -186,7 +220,7 @@ def _writer(
         export = Export(one_file=False)
     if export is None:
         return None, partial(source.write, out, contents)
-    exporter = ExportWriter(path, source, export, weights_key)
+    exporter = ExportWriter(path, source, export, weights_key, stack)
     return exporter, partial(exporter.write, out)
 
 
@@ -203,7 +237,9 @@ def _make(
     if exporter:
         mixture, tensors = exporter.converted(matched, mixture), exporter.tensors
     noticed = _write(write, mixture, pace, targets_exist=exporter is None)
-    matched.refuse_non_finite(_names(tensors, noticed.non_finite), weights)
+    matched.refuse_non_finite(
+        [name for name in _names(tensors, noticed.non_finite) if name in matched.histories], weights
+    )
     for name in _names(tensors, noticed.too_large):
         raise CkptdError(
             f"the tensor {name!r} has a value that {tensors[name].dtype} cannot hold: use a wider dtype"

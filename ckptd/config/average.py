@@ -57,6 +57,8 @@ class Average(Table):
     """The type of exported weights: "float32", "bfloat16" or "float16". It implies "safetensors"."""
     max_shard_size: Size = Field("5GB", validate_default=True)
     """The size of an export's files."""
+    merge: bool = False
+    """Merge a LoRA adapter into its base, and write the whole model. It implies "safetensors"."""
     name: Annotated[str, Field(pattern=r"^[^/.\x00][^/\x00]*$")] | None = None
     """The output's name, without the suffix."""
     output_dir: OutputDirectory | None = None
@@ -100,7 +102,9 @@ class Average(Table):
             self._check_weights(self.weights)
         if self.dtype and self.format == "native":
             raise SettingsError('dtype needs format = "safetensors"', "--dtype needs --format safetensors")
-        if self.contents == "full" and (self.dtype or self.format == "safetensors"):
+        if self.merge and self.format == "native":
+            raise SettingsError('merge needs format = "safetensors"', "--merge needs --format safetensors")
+        if self.contents == "full" and (self.dtype or self.merge or self.format == "safetensors"):
             raise SettingsError(
                 'an export holds only weights, so it does not go with contents = "full"',
                 "an export holds only weights, so it does not go with --contents full",
@@ -120,10 +124,16 @@ class Average(Table):
         """How to write an average of this name, given what the newest input is, if not in its format."""
         one_file = name.lower().endswith(".safetensors")
         is_usual = output != "native" and not self._wants_native
-        if self.format == "safetensors" or self.dtype or (one_file and not is_safetensors) or is_usual:
+        if (
+            self.format == "safetensors"
+            or self.dtype
+            or self.merge
+            or (one_file and not is_safetensors)
+            or is_usual
+        ):
             # The default average is built without validation, so its size is still text.
             sizes = {key: getattr(self, key) for key in {"max_shard_size"} & self.model_fields_set}
-            return Export(one_file=one_file, dtype=self.dtype, **sizes)
+            return Export(one_file=one_file, dtype=self.dtype, merge=self.merge, **sizes)
         return None
 
     def refusal(self, output: Output) -> str:

@@ -74,7 +74,7 @@ class AverageKind(JobKind[Combine]):
                     raise
                 return Outcome(accumulator_damage=explained(error))
         outcome = maker.make()
-        work.finalise(out)
+        work.finalise(out, *maker.made.also_read)
         return outcome
 
     def _fold(self, work: Work, job: Combine, maker: AverageMaker, out: Path) -> Outcome:
@@ -97,8 +97,8 @@ class AverageKind(JobKind[Combine]):
             except CkptdError as error:
                 # The fold counts all the same, or a failing export would hold its inputs for ever.
                 return replace(outcome, error=explained(error))
-            work.finalise(out, *stored)
-        return outcome
+            work.finalise(out, *stored, *maker.made.also_read)
+        return replace(outcome, export=maker.made.export)
 
     def commit(
         self, daemon: ActingDaemon, run: RunDirectory, order: Order, job: Combine, outcome: Outcome
@@ -150,6 +150,7 @@ class AverageKind(JobKind[Combine]):
             evaluated="",
             weights_key=job.weights_key,
             dtype=job.recipe.dtype,
+            export=outcome.export,
         )
         scored: dict[str, object] = {"evaluating": True} if job.evaluator else {}
         if job.evaluator and outcome.metrics:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd import averaging
+from ckptd.averaging.operations import Made
 from ckptd.averaging.schemes import running_weights, weights_for
 from ckptd.jobs.scorer import Scorer
 from ckptd.model.errors import CkptdError
@@ -58,8 +59,8 @@ class AverageMaker:
         self._weights_key, self._threads, self._progress = weights_key, threads, progress
         self._written: Choice | None = None
         self._tried: list[Trial] = []
-        # What the user should know about the average that is at `out`.
-        self.warning = ""
+        # What is known of the average that is at `out`.
+        self.made = Made()
 
     def make(self) -> Outcome:
         """Leaves the average at `out`."""
@@ -69,7 +70,11 @@ class AverageMaker:
         metrics = self._scores(chosen) if self._scorer else {}
         self._write(chosen)
         return Outcome(
-            used=chosen, weights=tuple(self._weights(chosen)), tried=tuple(self._tried), metrics=metrics
+            used=chosen,
+            weights=tuple(self._weights(chosen)),
+            tried=tuple(self._tried),
+            metrics=metrics,
+            export=self.made.export,
         )
 
     def fold(self, earlier: Path | None, count: int, accumulator: Path) -> Outcome:
@@ -95,7 +100,7 @@ class AverageMaker:
 
     def export(self, accumulator: Path, newest: Path) -> dict[str, float]:
         """Leaves the accumulator's average at `out`, in the structure of `newest`. Returns its scores."""
-        averaging.export(
+        self.made = averaging.export(
             accumulator,
             newest,
             self._unfinished,
@@ -143,7 +148,7 @@ class AverageMaker:
             return self._out
         self.discard()
         origins = {self._candidates[position].origin for position in chosen}
-        self.warning = averaging.average(
+        self.made = averaging.average(
             [self._candidates[position].source for position in chosen],
             self._unfinished,
             weights=self._weights(chosen),

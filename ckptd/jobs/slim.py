@@ -27,6 +27,7 @@ class SlimKind(JobKind[Slim]):
         slim_file = partial(averaging.slim, weights_key=job.weights_key)
         if not isinstance(known := formats.format_of(source), SlimmedDirectory):
             slim_file(source, staged)
+            averaging.require_same_model(source, staged, weights_key=job.weights_key)
             _copy_times(source, staged)
             work.finalise(staged)
             return Outcome()
@@ -43,6 +44,7 @@ class SlimKind(JobKind[Slim]):
         # The other files are linked only now, since they keep their own permissions.
         for path in rest.keys() - folders.keys():
             os.link(path, rest[path], follow_symlinks=False)
+        averaging.require_same_model(source, staged, weights_key=job.weights_key)
         for path, copy in {source: staged, **folders}.items():
             _copy_times(path, copy)
             _sync(copy)

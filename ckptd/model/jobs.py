@@ -11,7 +11,7 @@ from ckptd.model.health import Health
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Contents, Export, digest
 from ckptd.model.sighting import Sighting
-from ckptd.model.stored import Accumulator, Manifest, Stored, Trial
+from ckptd.model.stored import Accumulator, Exported, Manifest, Stored, Trial
 
 # The name under which a bare number from `evaluate` is stored.
 BARE_SCORE = "score"
@@ -307,6 +307,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     # Why the accumulator cannot be continued, if the job found that out.
     accumulator_damage: str = ""
     tried: tuple[Trial, ...] = ()
+    export: Exported | None = None
     # Of a published average that was scored: the steps of its inputs.
     steps: tuple[int | None, ...] = ()
     metrics: dict[str, float] = {}

@@ -25,8 +25,12 @@ class Export(Struct, frozen=True, kw_only=True):
     one_file: bool
     dtype: ExportType | None = None
     max_shard_size: int = 5 * 10**9
-    # The directory to take the config and the tokenizer from.
+    # The saved model that gives the config and the other files, and that the export is compared with.
     like: str | None = None
+    # Write an adapter's whole model.
+    merge: bool = False
+    # Write it even if it is not what its loader expects.
+    force: bool = False
 
 
 class State(StrEnum):

@@ -206,6 +206,22 @@ class Compared(Struct, frozen=True, kw_only=True):
     logged: float | None
 
 
+class Exported(Struct, frozen=True, kw_only=True):
+    """What an export did with the newest input's tensors and files."""
+
+    # By their names in the input: why each was left out, and the name that each has in the output.
+    dropped: dict[str, str] = {}
+    renamed: dict[str, str] = {}
+    # The new type, by the name in the output.
+    cast: dict[str, str] = {}
+    # Why each was left out.
+    private_files: dict[str, str] = {}
+    # The directory of the model that gave the weights which the inputs lack.
+    base: str = ""
+    # What the output was checked against, as a sentence.
+    checked: str = ""
+
+
 class Manifest(Stored, frozen=True, kw_only=True):
     """`<output>.json`. The first five tuples run in parallel, oldest input first."""
 
@@ -239,6 +255,7 @@ class Manifest(Stored, frozen=True, kw_only=True):
     # What decides the model, beside the inputs and their weights.
     weights_key: tuple[str, ...] = ()
     dtype: str | None = None
+    export: Exported | None = None
 
 
 class Folded(Struct, frozen=True):

@@ -71,7 +71,7 @@ def test_a_fault_in_a_shared_read_fails_only_those_who_read_that_input(tmp_path,
         ]
     )
     assert isinstance(both.exception(), DamagedError) and "model_0" in str(both.exception())
-    assert (sound.result(), health.result()) == ("", check(inputs[2]))
+    assert (sound.result().warning, health.result()) == ("", check(inputs[2]))
     average(inputs[1:], tmp_path / "alone")
     assert (tmp_path / "sound").read_bytes() == (tmp_path / "alone").read_bytes()
     assert not (tmp_path / "all").exists()

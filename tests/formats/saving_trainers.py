@@ -85,6 +85,7 @@ def with_deepspeed(root, step):
             engine.backward(engine(torch.randint(11, (4,))))
             engine.step()
         engine.save_checkpoint(root / name)
+        engine.save_checkpoint(root / "unfrozen" / name, exclude_frozen_parameters=True)
         if name == "zero0":
             state = model.state_dict()
         elif name == "bf16":  # zero_to_fp32.py does not know this optimizer, so the engine itself is asked

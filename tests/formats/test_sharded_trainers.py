@@ -96,6 +96,16 @@ def test_the_daemon_averages_the_saves_of_two_and_three_ranks_into_safetensors(s
     assert_same(load_file(Path(average.output, "model.safetensors")), mean_of(*converted(saved, name)))
 
 
+@pytest.mark.parametrize("name", ["zero2", "zero3"])
+def test_a_save_without_its_frozen_parameters_takes_them_from_like(saved, tmp_path, name):
+    path, expected = saved / "unfrozen" / name / "global_step2", converted(saved, name)[-1]
+    with pytest.raises(CkptdError, match="exclude_frozen_parameters"):
+        exported(path, tmp_path)
+    like = ckptd.export(saved / name / "global_step1", tmp_path / "like")
+    with pytest.warns(UserWarning, match="2 frozen tensors came from"):
+        assert_same(exported(path, tmp_path, like=like), expected)
+
+
 def test_only_megatrons_average_can_have_its_own_layout(saved, tmp_path):
     out = ckptd.average(saves_of(saved / "megatron"), tmp_path / "out", format="native")
     assert {"common.pt", "metadata.json"} < set(os.listdir(out))

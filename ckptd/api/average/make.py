@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ckptd import formats
 from ckptd.api.average import inputs as average_inputs
-from ckptd.api.average.scratch import files_of, occupant_at, scratch_beside
+from ckptd.api.average.scratch import files_of, occupant_at, scratch_beside, seekable_place_for
 from ckptd.api.average.search_scores import compared_with, scorer_for
 from ckptd.api.runs import PathLike, as_paths
 from ckptd.api.saves import numbered_at
@@ -70,13 +70,15 @@ def average(
     max_shard_size: int | str | None = None,
     like: PathLike | None = None,
     compare: bool = False,
+    merge: bool = False,
 ) -> Path:
     """Average checkpoints into `out`, and write a manifest beside it as `<out>.json`. Returns `out`.
 
     `paths` are checkpoints, oldest first, or runs, from each of which `last`, `best`, `running` or `soup`
     chooses. The keywords are the keys of `[[watch.average]]`. `progress` gets the work done and the total.
-    Without `force`, only an earlier average that is unchanged and not pinned is replaced. With `compare`, a
-    search also scores the last and the best checkpoint, for `compared` in the manifest.
+    Without `force`, only an earlier average that is unchanged and not pinned is replaced, and an export
+    must be what its loader expects. With `compare`, a search also scores the last and the best checkpoint,
+    for `compared` in the manifest.
     """
     sources = list(map(average_inputs.resolved, as_paths(paths)))
     counted = best or last not in (None, "auto")
@@ -110,6 +112,7 @@ def average(
         "format": format,
         "dtype": dtype,
         "max_shard_size": max_shard_size,
+        "merge": merge,
     }
     given = {"average": [{key: value for key, value in table.items() if value is not None}]}
     policy = validate(Policy, given | {"evaluate": evaluate, "weights_key": weights_key}, None).completed()
@@ -136,13 +139,15 @@ def average(
     may_replace = partial(_may_replace, target, config=config, force=force)
     # Publishing asks again. This spares the work where the answer is known already.
     may_replace(occupant_at(target))
-    recipe = recipe_of(settings, _export(settings, target, candidates[-1], like))
+    recipe = recipe_of(settings, _export(settings, target, candidates[-1], like, force))
     rivals = _Rivals(checkpoints, max_evaluations) if compare and settings.searches else None
     _write(candidates, target, recipe, policy, progress, may_replace, rivals)
     return Path(out)
 
 
-def _export(settings: Average, out: Path, newest: Candidate, like: PathLike | None) -> Export | None:
+def _export(
+    settings: Average, out: Path, newest: Candidate, like: PathLike | None, force: bool
+) -> Export | None:
     if refusal := settings.refusal(newest.output):
         raise UsageError(f"{newest.source}: {refusal}")
     known = formats.format_of(newest.source)
@@ -151,9 +156,10 @@ def _export(settings: Average, out: Path, newest: Candidate, like: PathLike | No
         raise UsageError(
             f"{out.name} would hold only exported weights: for the inputs' format, use another name"
         )
-    if like is not None and (export is None or export.one_file):
-        raise UsageError("--like goes with --format safetensors and an output that is a directory")
-    return replace(export, like=str(average_inputs.resolved(like))) if export and like is not None else export
+    if like is not None and export is None:
+        raise UsageError("--like goes with --format safetensors")
+    model = None if like is None else str(average_inputs.resolved(like))
+    return export and replace(export, like=model, force=force)
 
 
 def manifest_of(out: Path) -> Manifest:
@@ -199,7 +205,10 @@ def _write(
             scorer.is_unchanged = lambda: list(map(_version, files)) == before
         staged = scratch / "new" / out.name
         staged.parent.mkdir()
-        outcome = _make(candidates, staged, recipe, policy.weights_key, scorer, progress)
+        with seekable_place_for(staged) as place_to_write:
+            outcome, also_read = _make(
+                candidates, place_to_write, recipe, policy.weights_key, scorer, progress
+            )
         for file, version in zip(files, before, strict=True):
             if _version(file) != version:
                 raise CkptdError(f"{file} changed while it was read, so nothing was written: try again")
@@ -211,7 +220,7 @@ def _write(
                 rivals.checkpoints, candidates, recipe, scorer, policy.weights_key, alone, rivals.most_calls
             )
         os.utime(staged)
-        access.finalise(staged, access.guards(files, out.parent), staged.stat().st_gid)
+        access.finalise(staged, access.guards([*files, *also_read], out.parent), staged.stat().st_gid)
         used = [candidates[position] for position in outcome.used]
         manifest = Manifest(
             inputs=tuple(str(each.source) for each in used),
@@ -224,6 +233,7 @@ def _write(
             compared=compared,
             metrics=outcome.metrics,
             knows_roles=True,
+            export=outcome.export,
         )
         scored_from = access.guards((path for each in used for path in each.score_sources), out.parent)
         # Among the checkpoints, it must not look like the newest of them.
@@ -251,16 +261,17 @@ def _make(
     keys: Sequence[str],
     scorer: Scorer | None,
     progress: Progress | None,
-) -> Outcome:
+) -> tuple[Outcome, Sequence[str]]:
     maker = AverageMaker(
         candidates, out, recipe, scorer, weights_key=keys, threads=_THREADS, progress=progress
     )
     # Inputs that a user brought together are compared with each other, so they are not folded one by one.
     if not recipe.running or candidates[0].origin is not None:
         outcome = maker.make()
-        if maker.warning:
-            warnings.warn(maker.warning, CkptdWarning, stacklevel=4)
-        return outcome
-    accumulator = out.parent.with_name("accumulator")
-    outcome = maker.fold(None, 0, accumulator)
-    return replace(outcome, metrics=maker.export(accumulator, candidates[-1].source))
+    else:
+        accumulator = out.parent.with_name("accumulator")
+        outcome = maker.fold(None, 0, accumulator)
+        outcome = replace(outcome, metrics=maker.export(accumulator, candidates[-1].source))
+    if maker.made.warning:
+        warnings.warn(maker.made.warning, CkptdWarning, stacklevel=4)
+    return replace(outcome, export=maker.made.export), maker.made.also_read

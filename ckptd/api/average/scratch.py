@@ -1,12 +1,14 @@
 """What `ckptd average` and `ckptd compat` share: a hidden directory to work in, beside their output."""
 
 import glob
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ckptd.model.errors import CkptdError, explained
+from ckptd.formats.files import created, write_at
+from ckptd.model.errors import NO_ROOM, CkptdError, explained
 from ckptd.model.layout import STATE
 from ckptd.store.averages.outputs import Occupant, occupant
 from ckptd.store.files.access import tree
@@ -22,6 +24,32 @@ def scratch_beside(out: Path) -> Iterator[Path]:
             yield Path(scratch)
     except OSError as error:
         raise CkptdError(f"{out} was not written: {explained(error)}") from error
+
+
+@contextmanager
+def seekable_place_for(staged: Path) -> Iterator[Path]:
+    """Where to write `staged`. A bucket's mount takes files only from start to end, so it gets a copy."""
+    probe = staged.with_name(".probe")
+    try:
+        with created(probe) as fd:
+            for offset in (1, 0):
+                write_at(fd, offset, b"\0")
+        can_seek = True
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            raise
+        can_seek = False
+    probe.unlink(missing_ok=True)
+    if can_seek:
+        yield staged
+        return
+    with tempfile.TemporaryDirectory(prefix="ckptd-") as directory:
+        (local := Path(directory, "new", staged.name)).parent.mkdir()
+        yield local
+        if local.is_dir():
+            shutil.copytree(local, staged, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(local, staged)
 
 
 def occupant_at(out: Path) -> Occupant:

@@ -26,7 +26,7 @@ def staged_average(
     """The average under the output's name, whole and on the disk, and the directory to publish it in."""
     with scratch_beside(out) as scratch, Directory.open(out.parent) as place:
         staged = scratch / out.name
-        if warning := average(inputs, staged, named=True, contents=contents, weights_key=weights_key):
+        if warning := average(inputs, staged, named=True, contents=contents, weights_key=weights_key).warning:
             warnings.warn(warning, CkptdWarning, stacklevel=1)
         files = (file for path in inputs for file in files_of(Path(os.path.realpath(path))))
         access.finalise(staged, access.guards(files, out.parent.resolve()), staged.stat().st_gid)

@@ -44,7 +44,7 @@ class TensorRole(Struct, frozen=True):
 
 
 def _is_fixed(name: str, model: Neighbours) -> bool:
-    return model.tensors[name].kind == "fixed"
+    return model.tensors[name].kind == "fixed" or name in model.packed
 
 
 def _is_observer_state(name: str, model: Neighbours) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from ckptd.formats.dtypes import FLOATS
+from ckptd.formats.names import packed_codes
 from ckptd.formats.tensors import Shape, Tensor
 
 
@@ -24,6 +25,7 @@ def is_real(tensor: Tensor) -> bool:
 class Neighbours:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = tensors
+        self.packed = packed_codes(tensors)
         self._modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in tensors.items():
             self._modules[name[: _cut(name)]][leaf_of(name)] = tensor

@@ -87,6 +87,19 @@ def is_coded(name: str, model: Neighbours) -> bool:
     return False
 
 
+def in_quantized_layers(tensors: Mapping[str, Tensor]) -> set[str]:
+    """All the tensors of the layers that hold both codes and scales."""
+    model = Neighbours(tensors)
+
+    def layer_of(name: str) -> str:
+        # bitsandbytes and quanto name a weight's parts as if they were inside it.
+        return re.sub(r"(?:^|\.)(?:weight\..*|[^.]*)$", "", name)
+
+    coded = {layer_of(name) for name in tensors if name in model.packed or is_coded(name, model)}
+    scaled = {layer_of(name) for name in tensors if _SCALE.search(leaf_of(name))}
+    return {name for name in tensors if (layer := layer_of(name)) in coded and layer in scaled}
+
+
 def with_real_values(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     """The tensors, with each weight of the known scheme as floats in place of its codes and its scale."""
     coded = [name for name, tensor in tensors.items() if tensor.dtype in _SIGNED_CODES]

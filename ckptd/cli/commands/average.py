@@ -52,6 +52,13 @@ def _report(out: Path, runs: int, settings: dict[str, Any]) -> None:
         note(f"Its scores: {listed(f'{name} {score_text(each)}' for name, each in manifest.metrics.items())}")
 
 
+def _report_check(out: Path) -> None:
+    from ckptd.api.average.make import manifest_of
+
+    if exported := manifest_of(out).export:
+        note(exported.checked)
+
+
 def _report_search(manifest: "Manifest", by: str) -> None:
     from ckptd.cli.views.screen import show
     from ckptd.cli.views.search import search_view, shortfall
@@ -66,8 +73,12 @@ def _report_search(manifest: "Manifest", by: str) -> None:
 def _export_options(command: options.Command) -> options.Command:
     for option in (
         click.option(
-            "--like", type=options.PATH, metavar="DIR", help="Take the config and tokenizer from here."
+            "--like",
+            type=options.PATH,
+            metavar="DIR",
+            help="The saved model to take the config from, and to check against.",
         ),
+        click.option("--merge", is_flag=True, help="Merge a LoRA adapter into its base model."),
         click.option(
             "--max-shard-size", metavar="SIZE", help="The size of an export's files.  [default: 5GB]"
         ),
@@ -130,7 +141,7 @@ def _export_options(command: options.Command) -> options.Command:
     "--format", type=click.Choice(["native", "safetensors"]), help="The inputs' own format, or plain weights."
 )
 @_export_options
-@click.option("--force", is_flag=True, help="Replace an OUT that is not an earlier, unchanged average.")
+@click.option("--force", is_flag=True, help="Replace any OUT, and export what its loader does not expect.")
 @options.series
 @options.config
 def average(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:
@@ -145,6 +156,7 @@ def average(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:
         written = make.average(paths, out, progress=progress, compare=True, **settings)
     _report(out, len(paths), settings)
     print_path(written)
+    _report_check(out)
 
 
 @click.command()
@@ -157,17 +169,18 @@ def average(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:
 @click.option(
     "--weights-key", multiple=True, metavar="KEY", help="The model to export, if there are several."
 )
-@click.option("--force", is_flag=True, help="Replace an OUT that is not an earlier, unchanged export.")
+@click.option("--force", is_flag=True, help="Replace any OUT, and export what its loader does not expect.")
 @options.series
 @options.config
 def export(checkpoint: Path, out: Path, **settings: Any) -> None:
     """Write a checkpoint's weights as plain safetensors.
 
-    The weights get the model's own names. A directory also gets the config and the tokenizer, so that
-    from_pretrained loads it.
+    The weights get the model's own names. A directory also gets the model's other files, so that
+    from_pretrained loads it. The last line says what the result was checked against.
     """
     from ckptd.api import export as exports
 
     with showing_warnings(), progress_bar("Exporting") as progress:
         written = exports.export(checkpoint, out, progress=progress, **settings)
     print_path(written)
+    _report_check(out)

@@ -190,6 +190,8 @@ def _inspect_directory(
     if any(found[name].not_averaged for name in models):
         optimizers = []
     directories = [name for name in models if name in shared]
+    # verl saves a copy of the adapter beside the ranks' files, which hold it too.
+    models = [name for name in models if name.rpartition("/lora_adapter/")[0] not in directories]
     models = [name for name in models if name in weights_key] or models
     inspection = replace(found[models[0]], optimizer_files=tuple(sorted(optimizers)))
     # No trainer would resume from an average of one part, so a model that can be served is of more use.

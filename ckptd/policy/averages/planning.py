@@ -104,7 +104,8 @@ class _Planner:
         self.folding, self.settings = _settings(average, policy)
         self.export = export_of(self.series, average)
         if self.export:
-            self.settings = digest(self.settings, self.export.dtype, self.export.max_shard_size)
+            merge = ["merge"] * self.export.merge
+            self.settings = digest(self.settings, self.export.dtype, self.export.max_shard_size, *merge)
         self.accumulator = (
             _accumulator(run, checked, average, context, self.folding) if average.running else None
         )
