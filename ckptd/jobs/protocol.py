@@ -76,6 +76,8 @@ class JobKind(Generic[J]):
     if_input_changed = "the work is dropped"
     # It passes its inputs on, so they are first compared with their checksums.
     rereads_inputs = False
+    # It makes hard links to its inputs' files, which moves their change times.
+    links_inputs = False
 
     def perform(self, work: Work, job: J) -> Outcome:
         raise NotImplementedError

@@ -21,6 +21,7 @@ from ckptd.store.staging import STAGED_COPY
 class SlimKind(JobKind[Slim]):
     rereads_inputs = True
     stages = True
+    links_inputs = True
 
     def perform(self, work: Work, job: Slim) -> Outcome:
         source, staged = work.source(job.inputs[0]), Path(STAGED_COPY)

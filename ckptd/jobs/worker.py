@@ -100,7 +100,7 @@ def _guarded(run: RunDirectory, order: Order, staging: Path) -> Outcome:
             changed.append(each.name)
             continue
         now = change_times.of(run, each)
-        touched += [each.name] * (now != ctime_ns)
+        touched += [each.name] * (now != ctime_ns and not kind.links_inputs)
         if each.stamp in work.health:
             health[each.stamp] = replace(work.health[each.stamp], ctime_ns=now)
     if changed:
