@@ -6,18 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptd.api.runs import PathLike, homes_around, located, run_or_checkpoint
-from ckptd.api.saves import kept_health, numbered_at, save_at, with_home
+from ckptd.api.saves import known_damage, numbered_at, save_at, with_home
 from ckptd.api.trash import entries
-from ckptd.jobs.verify import check, damage_since
 from ckptd.model.errors import NO_ROOM, CkptdError, CkptdWarning, UsageError
-from ckptd.model.layout import PINNED_COPIES
 from ckptd.model.run import Checkpoint, State
 from ckptd.model.text import size_text
-from ckptd.store import homes, pin_copies, pins, trash
+from ckptd.store import homes, pin_copies, pins
 from ckptd.store.averages import outputs
 from ckptd.store.files import locks
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
+from ckptd.store.scratch import scratch
 from ckptd.survey.survey import Survey
 
 UNPINNED = "unpinned"
@@ -65,26 +64,23 @@ def _copy(run: RunDirectory, survey: Survey, checkpoint: Checkpoint) -> str:
     later = f"{run.locate(checkpoint.path)} is pinned, but has no copy yet"
     if checkpoint.state is State.CHANGING:
         raise CkptdError(f"{later}, since it is still being written: pin it again once it is saved")
-    if (earlier := kept_health(survey, checkpoint)) and earlier.checksum:
-        found = check(run.locate, checkpoint, survey.policy.weights_key, full=earlier.full)
-        if damage := damage_since(earlier, found):
-            raise CkptdError(f"{later}, since it is damaged: {damage}. Try `ckptd verify --repair`")
+    if damage := known_damage(survey, checkpoint):
+        raise CkptdError(f"{later}, since it is damaged: {damage}. Try `ckptd verify --repair`")
     no_room = CkptdError(
         f"{later}: {size_text(checkpoint.size)} more would leave no room for the next saves. "
         "`ckptd watch` makes the copy once there is room"
     )
     if survey.room and survey.room.free < checkpoint.size + survey.plan.reserve:
         raise no_room
-    staged = f"{PINNED_COPIES}/{trash.new_id()}{pin_copies.PARTIAL}"
     try:
-        with run.child(staged, create=True) as directory:
-            pin_copies.stage(run, checkpoint, directory, directory.path)
-        with locks.editing(run):
-            return pin_copies.path_of(pin_copies.commit(run, checkpoint, staged))
+        with scratch(run) as private:
+            staged = f"{private.relative_to(run.home_path)}/copy"
+            with run.child(staged, create=True) as directory:
+                pin_copies.stage(run, checkpoint, directory, directory.path)
+            with locks.editing(run):
+                return pin_copies.path_of(pin_copies.commit(run, checkpoint, staged))
     except OSError as error:
         raise no_room if error.errno in NO_ROOM else error from None
-    finally:
-        run.delete(staged)
 
 
 def unpin(

@@ -1,16 +1,21 @@
 """Finds the save that a path names, with its run, for the commands that act on single saves."""
 
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ckptd import formats
 from ckptd.api.runs import PathLike, survey_all
 from ckptd.config.setup import Setup
 from ckptd.discovery.siblings import paired_directories
 from ckptd.formats import Inspection
-from ckptd.model.health import Health
+from ckptd.jobs.verify import check, damage_since
+from ckptd.model.errors import CkptdError
+from ckptd.model.health import Health, after
 from ckptd.model.layout import AVERAGED, STATE, run_named_by
 from ckptd.model.run import Checkpoint, Run, State, stamp_of
 from ckptd.model.stored import health_of
@@ -120,6 +125,25 @@ def kept_health(survey: Survey, checkpoint: Checkpoint) -> Health | None:
     """What `ckptd verify`, or else the run's daemon, found when it last read a checkpoint."""
     found = survey.context.verified.get(verified.key_of(checkpoint))
     return found or health_of(survey.context.facts, checkpoint.name, checkpoint.stamp)
+
+
+def read_again(survey: Survey, checkpoint: Checkpoint) -> Health:
+    """Compare a checkpoint with its checksums. New damage goes on record, if this user may write there."""
+    earlier = kept_health(survey, checkpoint)
+    found = check(
+        survey.run.locate, checkpoint, survey.policy.weights_key, full=bool(earlier and earlier.full)
+    )
+    health = replace(after(earlier, found), checked_at=time.time(), ctime_ns=checkpoint.ctime_ns)
+    if earlier and damage_since(earlier, found) and not earlier.damage:
+        with suppress(CkptdError, OSError), with_home(survey) as directory:
+            verified.add(directory, {verified.key_of(checkpoint): health}, saves_of(survey.run))
+    return health
+
+
+def known_damage(survey: Survey, checkpoint: Checkpoint) -> str:
+    """Only a checkpoint with a checksum on record is read for this."""
+    earlier = kept_health(survey, checkpoint)
+    return read_again(survey, checkpoint).damage if earlier and earlier.checksum else ""
 
 
 @contextmanager

@@ -26,13 +26,12 @@ from ckptd.model.vocabulary import COUNTED, is_alias, is_leftover, may_hold_tens
 from ckptd.remote.manifest import Pointer
 from ckptd.remote.sources import Source, source_of
 from ckptd.store.files.run_directory import RunDirectory
-from ckptd.system.secrets import HYDRA, why_private
+from ckptd.system.secrets import HYDRA, TOKENIZER, why_private
 
 MAX_FILE_BYTES, MAX_LOG_BYTES, MAX_FILES = 16 << 20, 64 << 20, 200
 _SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".hocon", ".pbtxt", ".jinja")
-_TOKENIZER = r"vocab\w*|merges|tokens|tokenizer|tiktoken|dict|bpe|spiece|sentencepiece"
 _TOKENIZER_OR_ARGUMENTS = re.compile(
-    rf"(?i)(?:.*[-_.])?(?:{_TOKENIZER}|args|opts?|hparams|config)"
+    rf"(?i)(?:.*[-_.])?(?:{TOKENIZER}|args|opts?|hparams|config)"
     r"(?:[-_.].*)?\.(?:txt|model|codes|vocab|bin)|.*\.(?:spm|tiktoken)"
 )
 
@@ -88,9 +87,7 @@ def _why_not(run: RunDirectory, path: str, is_loose: bool, wanted: SmallFiles) -
         os.close(run.open_file(path))
         if not is_loose or path in wanted.include:
             return None
-        words = words_of(Path(path).name)
-        is_data = path in wanted.logs or any(re.fullmatch(_TOKENIZER, word) for word in words)
-        reasons = (why_private(run.path / each, is_data=is_data) for each in _from_top(path))
+        reasons = (why_private(run.path / each, is_log=path in wanted.logs) for each in _from_top(path))
         return next(filter(None, reasons), None) or _why_no_pointer(run, path, wanted)
     except (CkptdError, OSError) as error:
         return explained(error)

@@ -1,46 +1,18 @@
 """Brings a copy into a directory. It is staged and checked first, and nothing that is there is replaced."""
 
-import fcntl
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from ckptd.model.errors import CkptdError
 from ckptd.model.text import size_text
 from ckptd.remote.manifest import CopiedFile, CopyManifest
 from ckptd.remote.protocol import Store
 from ckptd.remote.transfer import Meter, for_each, hash_of, receive
-from ckptd.store.files import locks
 from ckptd.store.files.access import allowed
 from ckptd.store.files.directory import Directory
 from ckptd.system.acl import Readers, set_readers
 from ckptd.system.room import room_of
-
-LOCK = "lock"
-
-
-def _locked(directory: Directory, relative: str) -> int:
-    while True:
-        # The process that had the lock deletes it, and the directory that it is in.
-        with suppress(FileNotFoundError):
-            with directory.child(relative, create=True) as staging:
-                fd = staging.open_file(LOCK, os.O_RDWR | os.O_CREAT)
-            locks.flock(fd, fcntl.LOCK_EX)
-            if (status := directory.status(f"{relative}/{LOCK}")) and os.path.samestat(status, os.fstat(fd)):
-                return fd
-            os.close(fd)
-        os.stat(directory.path)
-
-
-@contextmanager
-def staging_in(directory: Directory, relative: str) -> Iterator[Directory]:
-    """One process at a time has it, as each rank of a job may fetch. It outlives only a failure."""
-    with open(_locked(directory, relative), "rb"), directory.child(relative) as staging:
-        yield staging
-        for name in sorted(staging.names(), key=lambda name: name == LOCK):
-            staging.delete(name)
-    with suppress(OSError), directory.parent_of(relative) as (parent, name):
-        os.rmdir(name, dir_fd=parent.fd)
 
 
 def is_there(target: Directory, file: CopiedFile) -> bool | None:

@@ -15,13 +15,11 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.layout import PINNED_COPIES
 from ckptd.model.run import Checkpoint, stamp_of
 from ckptd.model.stored import TrashEntry
-from ckptd.store import journal, trash
+from ckptd.store import journal, scratch, trash
 from ckptd.store.files import access, records
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
 
-PARTIAL = ".partial"
-_ABANDONED_AFTER = 86400.0
 # An unpinned copy may be the only one, so it gets as long in the trash as what a first pass removes.
 _TRASH_FOR = 86400.0
 
@@ -112,8 +110,7 @@ def release(run: Directory, copy: TrashEntry) -> bool:
     """Returns whether it went to the trash, as the only one left. The caller holds `locks.editing`."""
     here = f"{PINNED_COPIES}/{copy.id}"
     if is_in_run(run, copy):
-        run.move(here, run, here + PARTIAL)
-        run.delete(here + PARTIAL)
+        scratch.discard(run, here)
         return False
     now = time.time()
     entry = replace(copy, time=now, expires=now + _TRASH_FOR, reasons=("the copy of a pin that was dropped",))
@@ -121,10 +118,3 @@ def release(run: Directory, copy: TrashEntry) -> bool:
     journal.append(run, trash.journal_line(entry))
     run.move(here, run, f"{trash.TRASH}/{copy.id}")
     return True
-
-
-def sweep(run: Directory) -> None:
-    """Delete what an interrupted `ckptd pin` left. A recent one may still be at work."""
-    for path in (f"{PINNED_COPIES}/{name}" for name in run.names(PINNED_COPIES) if name.endswith(PARTIAL)):
-        if (status := run.status(path)) and time.time() - status.st_ctime > _ABANDONED_AFTER:
-            run.delete(path)

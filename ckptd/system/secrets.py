@@ -47,6 +47,8 @@ _OF_A_SETTING = re.compile(rf"""(\\?["'])?(?:{_ASSIGNED}){_VALUE}""")
 # What follows a flag on a command line, or in a list of arguments in JSON or YAML.
 _OF_A_FLAG = re.compile(rf"""(\\?["'])?(?:=|\s+- |,\s*| ){_VALUE}""")
 
+# The words in the names of a tokenizer's files.
+TOKENIZER = r"vocab\w*|merges|tokens|tokenizer|tiktoken|dict|bpe|spiece|sentencepiece"
 # A longer word than this is encoded data.
 _LONG_WORD = re.compile(r"(?<![\w+/.-])[\w+/.-]{20,300}(?![\w+/.-])")
 # These settings label something, such as a run, and their values may well be random.
@@ -109,7 +111,7 @@ def holds_credential(path: Path, *, is_data: bool = False) -> bool:
     return False
 
 
-def why_private(path: Path, *, is_data: bool = False) -> str | None:
+def why_private(path: Path, *, is_log: bool = False) -> str | None:
     """Why a file must stay where it is, if it must. Nobody asks this of a checkpoint's own parts."""
     if path.name.startswith(".") and path.name != HYDRA:
         return "it is hidden"
@@ -122,4 +124,5 @@ def why_private(path: Path, *, is_data: bool = False) -> str | None:
         return None
     if _SURE_NAME.search(path.stem) or re.fullmatch(_MAYBE, path.stem):
         return "its name says that it holds credentials"
+    is_data = is_log or re.search(rf"(?i)(?<![a-z])(?:{TOKENIZER})(?![a-z])", path.name) is not None
     return "it holds a credential" if holds_credential(path, is_data=is_data) else None

@@ -31,7 +31,7 @@ def calls_of_one_pass(root, count, config):
         reconciler.reconcile()
     counts = []
     try:
-        for run in (first, make_run(live, [1, 2, 3], [0.9, 0.8, 0.7])):
+        for run in (first, first, make_run(live, [1, 2, 3], [0.9, 0.8, 0.7])):
             reconciler.schedule = Schedule()
             reconciler.schedule.after(run, 0)
             with cProfile.Profile() as profile:
@@ -41,7 +41,7 @@ def calls_of_one_pass(root, count, config):
     finally:
         for path in list(reconciler.controllers):
             reconciler.drop(path)
-    return counts
+    return counts[1:]
 
 
 @pytest.mark.parametrize("sizes", [(5, 50), pytest.param((200, 2000), marks=pytest.mark.slow)], ids=str)

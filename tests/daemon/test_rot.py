@@ -201,3 +201,14 @@ def test_roots_that_are_named_like_checkpoints_are_not_removed_as_such(tmp_path)
     backdate(tmp_path, time.time() - 9e5)
     reconcile(tmp_path / "exp", max_save=1)
     assert all(path_of(run, 3).exists() for run in runs)
+
+
+def test_the_commands_that_average_and_export_compare_their_inputs_with_the_checksums(run, tmp_path):
+    reconcile(run)
+    rot(path_of(run, 1))
+    with pytest.raises(ckptd.CkptdError, match=r"step_1\.safetensors is damaged"):
+        ckptd.export(path_of(run, 1), tmp_path / "one.safetensors")
+    rot(path_of(run, 2))
+    out = ckptd.average(run, tmp_path / "two.safetensors", best=2, by="val_loss")
+    assert support.manifest_of(out)["steps"] == [3, 4]
+    assert ckptd.best(run, "val_loss") == path_of(run, 4)

@@ -1,17 +1,19 @@
 """Turns what `ckptd average` was given, files or runs, into the checkpoints to average, oldest first."""
 
 import os
+import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from ckptd import formats
 from ckptd.api.picks import metrics_found, read_until_chosen, series_of
 from ckptd.api.runs import PathLike, one_run, survey_all
+from ckptd.api.saves import known_damage, read_again
 from ckptd.config.average import Average
 from ckptd.config.setup import Setup
 from ckptd.jobs.average_maker import Candidate
-from ckptd.jobs.verify import check
-from ckptd.model.errors import CkptdError, UsageError
+from ckptd.model.errors import CkptdError, DamagedError, UsageError
 from ckptd.model.layout import STATE
 from ckptd.model.run import Checkpoint, Run, State
 from ckptd.model.text import listed
@@ -38,8 +40,8 @@ def is_run(path: Path, run_expected: bool) -> bool:
 
 def _known(
     paths: Sequence[Path], weights_key: Sequence[str] = ()
-) -> list[tuple[str, Run, Checkpoint] | None]:
-    """For each path that is a checkpoint of a run: its series, the run, and its record."""
+) -> list[tuple[str, Run, Checkpoint, Survey] | None]:
+    """For each path that is a checkpoint of a run: its series, the run, its record and the run's survey."""
     parents = {path.parent for path in paths}
     known = {}
     flags = {"weights_key": list(weights_key)} if weights_key else {}
@@ -48,7 +50,7 @@ def _known(
         for series in run.series:
             for each in series.checkpoints:
                 for name in (each.path, each.source):
-                    known[run.locate(name)] = f"{run.path}/{series.key}", run, each
+                    known[run.locate(name)] = f"{run.path}/{series.key}", run, each, found.survey
     return [known.get(path) for path in paths]
 
 
@@ -79,6 +81,9 @@ def from_files(paths: Sequence[Path], average: Average, weights_key: Sequence[st
             raise CkptdError(
                 f"{found[1].locate(found[2].path)} is still being written: wait, or leave it out"
             )
+    for survey, checkpoint in ((found[3], found[2]) for found in known if found):
+        if damage := known_damage(survey, checkpoint):
+            raise DamagedError(f"{survey.run.locate(checkpoint.path)} is damaged: {damage}")
     if None in known or len({found[0] for found in known if found}) > 1:
         if average.stride or average.from_step is not None or average.to_step is not None:
             raise UsageError("--stride, --from-step and --to-step need checkpoints of one series, or a run")
@@ -107,12 +112,13 @@ def from_run(
         )
     if current[0].not_averaged:
         raise CkptdError(f"{path}: {current[0].not_averaged}")
-    run = survey.plan.run
+    run, started = survey.plan.run, time.time()
     inputs, checked = read_until_chosen(
         survey,
         current[0],
         lambda checked: select(checked, average).inputs,
-        lambda each: check(run.locate, each, survey.policy.weights_key),
+        partial(read_again, survey),
+        lambda health: health.checked_at >= started,
     )
     if not inputs:
         unscored = average.ranked and average.metric and checked.usable

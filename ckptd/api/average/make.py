@@ -83,17 +83,9 @@ def average(
     sources = list(map(average_inputs.resolved, as_paths(paths)))
     counted = best or last not in (None, "auto")
     chooses = bool(counted or (len(sources) == 1 and (last or running or soup)))
-    runs = [path for path in sources if average_inputs.is_run(path, run_expected=chooses)]
-    if not sources:
-        raise UsageError("name the checkpoints to average, or a run")
-    if runs and not (last or best or running or soup):
-        raise UsageError(
-            f"{runs[0]} is not a checkpoint. If it is a run, add --last N, or --best N --by METRIC"
-        )
-    if len(runs) < len(sources) and (runs or counted):
-        raise UsageError(
-            "--last and --best choose from runs: name only runs, or only checkpoints and neither"
-        )
+    runs = _runs_among(
+        sources, counted=bool(counted), has_choice=bool(last or best or running or soup), run_expected=chooses
+    )
     if not runs and not (last or running):
         last = len(sources)
     table = {
@@ -143,6 +135,24 @@ def average(
     rivals = _Rivals(checkpoints, max_evaluations) if compare and settings.searches else None
     _write(candidates, target, recipe, policy, progress, may_replace, rivals)
     return Path(out)
+
+
+def _runs_among(
+    sources: Sequence[Path], *, counted: bool, has_choice: bool, run_expected: bool
+) -> list[Path]:
+    """All of them or none. `counted`: the choice is of a number of checkpoints."""
+    runs = [path for path in sources if average_inputs.is_run(path, run_expected=run_expected)]
+    if not sources:
+        raise UsageError("name the checkpoints to average, or a run")
+    if runs and not has_choice:
+        raise UsageError(
+            f"{runs[0]} is not a checkpoint. If it is a run, add --last N, or --best N --by METRIC"
+        )
+    if len(runs) < len(sources) and (runs or counted):
+        raise UsageError(
+            "--last and --best choose from runs: name only runs, or only checkpoints and neither"
+        )
+    return runs
 
 
 def _export(

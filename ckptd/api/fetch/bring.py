@@ -30,6 +30,7 @@ from ckptd.store import fetching, homes, pins, placeholders, state
 from ckptd.store.files import access, change_times, locks
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
+from ckptd.store.scratch import LOCK, staging_in
 
 PathLike = str | os.PathLike[str]
 # Gets the bytes that are there so far, and the bytes in all.
@@ -210,7 +211,7 @@ def _bring(
     target.mkdir(parents=True, exist_ok=True)
     if copy.kind == "average":
         home = homes.existing_home(target) or target
-        with Directory.open(home) as directory, download.staging_in(directory, ".fetching") as staging:
+        with Directory.open(home) as directory, staging_in(directory, ".fetching") as staging:
             bring(store, [own[copy.id]], staging, directory, progress)
         return home / copied_path(copy.name)
     saves = [each.copy for each in own.values() if each.copy.kind == "checkpoint"]
@@ -222,7 +223,7 @@ def _bring(
     )
     # A run that resumes takes over all that there is. One from an earlier step branches off there.
     until = max(each.time for each in (saves if wanted.resumes else together))
-    with _opened(target, own[copy.id].home_is_beside) as run, download.staging_in(run, STAGING) as staging:
+    with _opened(target, own[copy.id].home_is_beside) as run, staging_in(run, STAGING) as staging:
 
         def remember() -> None:
             # A file that the run already has is not staged.
@@ -273,7 +274,7 @@ def bring(
     missing = [download.missing_from(target, each) for each in manifests]
     report = _counter(sum(file.size for files in missing for file in files), progress)
     # What an interrupted fetch of an older step has left would only take up room.
-    for name in set(staging.names()) - {download.LOCK, _SMALL_FILES, *(each.copy.id for each in manifests)}:
+    for name in set(staging.names()) - {LOCK, _SMALL_FILES, *(each.copy.id for each in manifests)}:
         staging.delete(name)
     with ExitStack() as stack:
         places = [stack.enter_context(staging.child(each.copy.id, create=True)) for each in manifests]

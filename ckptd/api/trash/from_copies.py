@@ -12,7 +12,6 @@ from ckptd.api.fetch.bring import STAGING, bring, sightings_of
 from ckptd.model.copies import Copy, below, copied_path, is_url
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.stored import JournalEntry, TrashEntry
-from ckptd.remote import download
 from ckptd.remote.catalogue import catalogue_of
 from ckptd.remote.manifest import CopyManifest
 from ckptd.remote.protocol import Store
@@ -24,6 +23,7 @@ from ckptd.store.files import locks
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.placeholders import is_placeholder
+from ckptd.store.scratch import staging_in
 
 
 class Copied(NamedTuple):
@@ -95,7 +95,7 @@ def _restore(run: RunDirectory, line: JournalEntry, location: str, path: str) ->
         with locks.editing(run):
             pins.add_restored(run, {copied_path(line.name): None} | sightings_of(manifest))
 
-    with download.staging_in(run, STAGING) as staging:
+    with staging_in(run, STAGING) as staging:
         bring(store, [manifest], staging, run, when_staged=pin)
     reason = f"from {below(location, path)}"
     with locks.editing(run):

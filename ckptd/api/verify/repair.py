@@ -21,6 +21,7 @@ from ckptd.store import held, journal, pin_copies, removal, trash
 from ckptd.store.files import access, change_times, locks
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
+from ckptd.store.scratch import staging_in
 from ckptd.survey.survey import Survey
 
 _DAMAGED = Reason("damaged", "it was damaged, and a good copy has taken its place")
@@ -28,7 +29,7 @@ _DAMAGED = Reason("damaged", "it was damaged, and a good copy has taken its plac
 
 def repair(survey: Survey, checkpoint: Checkpoint, copy: str) -> None:
     """The copy is staged and checked first. It has the times of the original, and so is the same save."""
-    with saves.with_home(survey) as run, download.staging_in(run, STAGING) as staging:
+    with saves.with_home(survey) as run, staging_in(run, STAGING) as staging:
         with staging.child("repair", create=True) as staged:
             members = _stage(survey, run, checkpoint, copy, staged)
             decision = for_a_day(

@@ -10,7 +10,7 @@ from ckptd.model.errors import CkptdError
 from ckptd.model.layout import AVERAGE_PREFIX, AVERAGED, OWN_TABLE, locate_text
 from ckptd.model.run import State
 from ckptd.policy.averages.planning import output_directory
-from ckptd.store import homes, pin_copies, pins, staging, state, upgrade
+from ckptd.store import homes, pins, scratch, staging, state, upgrade
 from ckptd.store.averages import publishing
 from ckptd.store.averages.score_files import TENSORBOARD
 from ckptd.store.files import access, locks
@@ -95,7 +95,7 @@ class Upkeep:
         """Finish or drop what an earlier daemon left half done."""
         with unless_full(), locks.editing(directory):
             state.sweep(directory)
-            pin_copies.sweep(directory)
+            scratch.clean(directory)
             with suppress(CkptdError):
                 pins.mark_run(directory, pins.read(directory))
         staging.clean(directory, self._queue.adopt(staging.recorded(directory), below))

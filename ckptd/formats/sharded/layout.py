@@ -22,7 +22,8 @@ from ckptd.model.run import State
 from ckptd.model.text import printable
 
 FILE_FORMATS: tuple[Format, ...] = (safetensors, pytorch)
-CONFIG, ADAPTER_CONFIG = CONFIGS = ("config.json", "adapter_config.json")
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIGS = (CONFIG, ADAPTER_CONFIG)
 MAX_FILES = 20_000
 # Models lie in subdirectories such as `unet/` or `1_Pooling/`, and are looked for this far down.
 MAX_LEVELS = 2
