@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptd.api.runs import Found, survey_all
+from ckptd.api.runs import survey_all
 from ckptd.api.scoring import metric_names
 from ckptd.config.setup import Setup
 from ckptd.model.errors import CkptdError, UsageError
@@ -15,6 +15,7 @@ from ckptd.model.vocabulary import is_held_out
 from ckptd.policy.ranking import likely_metric
 from ckptd.store import homes
 from ckptd.store.files.run_directory import RunDirectory
+from ckptd.survey.look import Found
 
 _TEMPLATE = """\
 # ckptd's policy for the runs in and below this directory.

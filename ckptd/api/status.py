@@ -6,10 +6,11 @@ from msgspec import Struct
 
 from ckptd.api.gone import Gone, best_gone, removals_of
 from ckptd.api.plan.report import report
-from ckptd.api.runs import Found, Surveyed
+from ckptd.api.runs import Surveyed
 from ckptd.api.scoring import best_of, newest_of, shown_metric
 from ckptd.api.totals import BudgetTotal, OwnerTotal, by_budget, by_owner
 from ckptd.model.report import AverageReport, MirrorReport, RunReport
+from ckptd.survey.look import Found
 from ckptd.survey.surveyor import user_name
 
 

@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ckptd.api.runs import Found
 from ckptd.survey.ledger import Ledger
+from ckptd.survey.look import Found
 from ckptd.survey.surveyor import user_name
 
 

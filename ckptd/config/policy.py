@@ -54,6 +54,10 @@ class Rules(Table):
     """How long a checkpoint that the log has passed over waits for its score."""
 
 
+# A rule's key is None until it is set. The other keys only modify a rule.
+_RULE_KEYS = [key for key, field in Rules.model_fields.items() if field.default is None]
+
+
 class Keep(Rules):
     trash_for: Duration = 900.0
     """How long a removal can be undone. "0s" deletes at once."""
@@ -65,8 +69,12 @@ class Keep(Rules):
     """Copy a checkpoint to this directory or URL, and verify the copy, before it is removed."""
 
     @property
+    def rules_set(self) -> set[str]:
+        return {key for key in _RULE_KEYS if getattr(self, key) is not None}
+
+    @property
     def has_rule(self) -> bool:
-        return any(rule is not None for rule in (self.max_save, self.last, self.every, self.within))
+        return bool(self.rules_set)
 
     @property
     def newest_places(self) -> int:

@@ -12,7 +12,7 @@ from ckptd.averaging import AccumulatorError, together
 from ckptd.jobs.average_maker import AverageMaker, Candidate
 from ckptd.jobs.evaluate import scorer_for
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
-from ckptd.jobs.scorer import Scorer
+from ckptd.jobs.scorer import ModelScorer
 from ckptd.jobs.verify import check, reread
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.evaluation import Subject
@@ -155,7 +155,7 @@ class AverageKind(JobKind[Combine]):
         scored: dict[str, object] = {"evaluating": True} if job.evaluator else {}
         if job.evaluator and outcome.metrics:
             key = job.evaluator.key_of_published(manifest)
-            Scorer(job.evaluator, {}, run).place(key, Subject.of_average(job.series, job.name, manifest))
+            ModelScorer(job.evaluator, {}, run).place(key, Subject.of_average(job.series, job.name, manifest))
             manifest, scored = replace(manifest, evaluated=key), {"metrics": outcome.metrics}
         _publish(daemon, run, order, job, manifest)
         daemon.say("info", "average", output=job.output, steps=list(manifest.steps), **scored)

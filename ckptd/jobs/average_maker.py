@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ckptd import averaging
 from ckptd.averaging.operations import Made
 from ckptd.averaging.schemes import running_weights, weights_for
-from ckptd.jobs.scorer import Scorer
+from ckptd.jobs.scorer import ModelScorer
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Outcome, Recipe
 from ckptd.model.metric import Metric
@@ -46,7 +46,7 @@ class AverageMaker:
         candidates: Sequence[Candidate],
         out: Path,
         recipe: Recipe,
-        scorer: Scorer | None,
+        scorer: ModelScorer | None,
         *,
         weights_key: Sequence[str],
         threads: int,

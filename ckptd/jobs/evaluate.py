@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
-from ckptd.jobs.scorer import Scorer
+from ckptd.jobs.scorer import ModelScorer
 from ckptd.model.evaluation import Subject
 from ckptd.model.jobs import Evaluate, EvaluateAverage, Evaluator, Order, Outcome
 from ckptd.model.run import stamp_of
@@ -15,8 +15,8 @@ from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.staging import STAGED_OUTPUT
 
 
-def scorer_for(work: Work, evaluator: Evaluator) -> Scorer:
-    scorer, files = Scorer(evaluator, {}, work.run), work.order.job.reads
+def scorer_for(work: Work, evaluator: Evaluator) -> ModelScorer:
+    scorer, files = ModelScorer(evaluator, {}, work.run), work.order.job.reads
     scorer.is_unchanged = lambda: all(work.run.has(file) for each in files for file in each.files)
     return scorer
 
@@ -82,7 +82,7 @@ class EvaluateAverageKind(JobKind[EvaluateAverage]):
                 return
             # A newer average may have taken its place meanwhile, and must not get these scores.
             key, scores = job.evaluator.key_of_published(manifest), {}
-            if (scorer := Scorer(job.evaluator, {}, run)).knows(key):
+            if (scorer := ModelScorer(job.evaluator, {}, run)).knows(key):
                 manifest = replace(manifest, metrics=job.evaluator.named(scorer.known[key]), evaluated=key)
                 file, scores = f"{output.name}.json", {"metrics": manifest.metrics}
                 outputs.write_manifest(place, file, manifest, files, outputs.closed_like(place, file))

@@ -14,7 +14,7 @@ from ckptd.store.files.directory import Directory
 from ckptd.system.command import run_command
 
 
-class Scorer:
+class ModelScorer:
     """Looks a model up in the run's records, and otherwise evaluates it and adds to them."""
 
     def __init__(

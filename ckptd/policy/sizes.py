@@ -58,7 +58,8 @@ def peak(
     run: Run, keep: Keep, averages: Sequence[Average], held: Sequence[Average], context: Context
 ) -> int | None:
     """The most disk that the policy will need, trash aside. `held` are the averages that hold inputs."""
-    if not keep.has_rule or keep.every:
+    # Any other rule may keep ever more as the run grows.
+    if not keep.has_rule or keep.rules_set - {"max_save", "last", "within"}:
         return None
     total = sum(each.size for each in context.pin_copies)
     for series in run.series:

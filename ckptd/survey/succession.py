@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.config.policy import Policy
+from ckptd.config.roots import Root
 from ckptd.config.validate import validate
 from ckptd.model.layout import LOCAL_CONFIG, run_named_by
 from ckptd.model.stored import Owner
@@ -23,13 +24,29 @@ class Succession(NamedTuple):
     owed_archive: str = ""
 
 
-def succession(policy: Policy, recorded: Policy, owed_archive: str, *, takeover: bool) -> Succession:
-    """A change to a daemon's own config is no `takeover`: whoever made it knew the policy before."""
-    takeover = takeover and differ(policy, recorded)
-    owed = dropped_archive(policy, recorded) if takeover else ""
-    return Succession(
-        takeover or is_stricter(policy, recorded), "" if policy.keep.archive_to else owed or owed_archive
-    )
+class Predecessor(NamedTuple):
+    """What the daemon that last acted on a run has left on record."""
+
+    policy: Policy = Policy.model_construct()
+    owed_archive: str = ""
+    # It had another config. Whoever changes a daemon's own config knew the policy before.
+    is_foreign: bool = False
+
+    @classmethod
+    def of(cls, owner: Owner | None, run: Path, root: Root, *, stood_by: bool = False) -> "Predecessor":
+        if owner is None:
+            return cls()
+        return cls(recorded_policy(owner, run), owner.owed_archive, stood_by or owner.config != root.config)
+
+    def succeeded_by(self, policy: Policy) -> Succession:
+        if policy is self.policy:
+            return Succession(owed_archive=self.owed_archive)
+        takeover = self.is_foreign and differ(policy, self.policy)
+        owed = dropped_archive(policy, self.policy) if takeover else ""
+        return Succession(
+            takeover or is_stricter(policy, self.policy),
+            "" if policy.keep.archive_to else owed or self.owed_archive,
+        )
 
 
 def conflict(run: RunDirectory, holder: Owner, other: Owner, local_config: Path | None) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy, Watch
+from ckptd.config.roots import Root
 from ckptd.discovery import References, Scanner
 from ckptd.discovery.layout import Exclusions
 from ckptd.discovery.runs.home_rule import allows_hidden_entry
@@ -72,8 +73,7 @@ class Surveyor:
     def __init__(
         self,
         path: Path,
-        root: Path,
-        relative: Path,
+        root: Root,
         remote: bool,
         references_of: Callable[[Path], References] | None,
         read_logs: bool = True,
@@ -85,8 +85,8 @@ class Surveyor:
         # The directory below which references matter to the plan.
         self._referred = path
         self.path = path
-        self.root = root
-        self.relative = relative
+        self.root = root.path
+        self.relative = root.label / path.relative_to(root.path)
         self.remote = remote
         self._read_logs, self._explains = read_logs, explains
         self.scanner: Scanner | None = None

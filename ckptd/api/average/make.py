@@ -21,7 +21,7 @@ from ckptd.config.location import local_path
 from ckptd.config.policy import Policy
 from ckptd.config.validate import validate
 from ckptd.jobs.average_maker import AverageMaker, Candidate, Progress
-from ckptd.jobs.scorer import Scorer
+from ckptd.jobs.scorer import ModelScorer
 from ckptd.model.errors import CkptdError, CkptdWarning, UsageError
 from ckptd.model.jobs import Outcome, Recipe
 from ckptd.model.run import Contents, Export, ExportType
@@ -269,7 +269,7 @@ def _make(
     out: Path,
     recipe: Recipe,
     keys: Sequence[str],
-    scorer: Scorer | None,
+    scorer: ModelScorer | None,
     progress: Progress | None,
 ) -> tuple[Outcome, Sequence[str]]:
     maker = AverageMaker(

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.jobs.average_maker import AverageMaker, Candidate
-from ckptd.jobs.scorer import Scorer
+from ckptd.jobs.scorer import ModelScorer
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Evaluator, Recipe
 from ckptd.model.layout import STATE
@@ -21,13 +21,13 @@ _THREADS = 2
 
 
 @contextmanager
-def scorer_for(candidates: Sequence[Candidate], evaluator: Evaluator | None) -> Iterator[Scorer | None]:
+def scorer_for(candidates: Sequence[Candidate], evaluator: Evaluator | None) -> Iterator[ModelScorer | None]:
     """It shares the records of the candidates' run, if they have one run and that has a home."""
     runs = {each.run for each in candidates}
     run = runs.pop() if len(runs) == 1 else None
     home = homes.existing_home(run) if run else None
     if evaluator is None or run is None or home is None:
-        yield Scorer(evaluator, {}) if evaluator else None
+        yield ModelScorer(evaluator, {}) if evaluator else None
         return
     with RunDirectory(run, home) as directory:
         known: dict[str, dict[str, float]] = {}
@@ -36,14 +36,14 @@ def scorer_for(candidates: Sequence[Candidate], evaluator: Evaluator | None) -> 
             known |= facts.evaluations if (facts := state.read_facts(directory)) else {}
             known |= {each.key: each.result for each in EvaluationReader().read(directory)}
             may_write = os.access(home / STATE, os.W_OK, effective_ids=True)
-        yield Scorer(evaluator, known, directory if may_write else None)
+        yield ModelScorer(evaluator, known, directory if may_write else None)
 
 
 def compared_with(
     checkpoints: Sequence[Candidate],
     candidates: Sequence[Candidate],
     recipe: Recipe,
-    scorer: Scorer,
+    scorer: ModelScorer,
     weights_key: Sequence[str],
     out: Path,
     most_calls: int | None,

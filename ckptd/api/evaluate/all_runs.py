@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ckptd.api.evaluate.one_run import Evaluated, Progress, RunEvaluation
-from ckptd.api.runs import Found, PathLike, survey_all
+from ckptd.api.runs import PathLike, survey_all
 from ckptd.config.average import Average
 from ckptd.config.policy import Policy
 from ckptd.config.setup import Setup, policy_flags
@@ -14,6 +14,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.text import listed
 from ckptd.policy.averages.planning import evaluator_of
 from ckptd.policy.evaluations.commands import Commands
+from ckptd.survey.look import Found
 
 _EXAMPLE = "as in: ckptd eval RUN -- python eval.py {checkpoint}"
 

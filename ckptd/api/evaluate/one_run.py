@@ -12,11 +12,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptd.api.picks import series_of
-from ckptd.api.runs import Found
 from ckptd.api.saves import with_home
 from ckptd.config.average import Average
 from ckptd.jobs.average_maker import AverageMaker, Candidate
-from ckptd.jobs.scorer import Scorer
+from ckptd.jobs.scorer import ModelScorer
 from ckptd.jobs.verify import check
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.evaluation import CHECKPOINT, Point, Subject
@@ -36,6 +35,7 @@ from ckptd.store.averages import score_files
 from ckptd.store.evaluations import EvaluationReader
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.scratch import scratch
+from ckptd.survey.look import Found
 from ckptd.system.room import room_of
 
 _THREADS = 2
@@ -134,7 +134,9 @@ class RunEvaluation:
             self._directory = stack.enter_context(RunDirectory(self._run.path, self._run.home))
             self._store = self._open_store(stack)
             known = {} if self._again else dict(self._facts.evaluations)
-            self._scorer = Scorer(self._evaluator, known, self._store, by=self._by or "", again=self._again)
+            self._scorer = ModelScorer(
+                self._evaluator, known, self._store, by=self._by or "", again=self._again
+            )
             for checked in self._series:
                 yield from self._score_series(checked.series, checked.usable)
             self._write_scores()

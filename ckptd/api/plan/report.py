@@ -6,7 +6,7 @@ from typing import Literal
 
 from ckptd.api.plan.explain import explanations
 from ckptd.api.plan.mirror import mirror_with_files
-from ckptd.api.runs import Found, PathLike, Surveyed, as_paths, survey_all
+from ckptd.api.runs import PathLike, Surveyed, as_paths, survey_all
 from ckptd.api.scoring import published_scores
 from ckptd.config.setup import Setup, policy_flags
 from ckptd.model.explanation import Explanation
@@ -24,6 +24,7 @@ from ckptd.policy.evaluations import curves
 from ckptd.policy.sizes import eviction_order
 from ckptd.store import pin_copies
 from ckptd.store.files.run_directory import RunDirectory
+from ckptd.survey.look import Found
 from ckptd.survey.survey import Survey
 
 

@@ -30,7 +30,7 @@ from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
 
 
-class Verdict(Struct, frozen=True, kw_only=True):
+class Checked(Struct, frozen=True, kw_only=True):
     # A checkpoint's path, or a copy's path or URL.
     path: str
     # Set if it is damaged.
@@ -43,7 +43,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
 
 
 class Verification(Struct, kw_only=True):
-    checked: list[Verdict] = []
+    checked: list[Checked] = []
     warnings: list[str] = []
     # What could not be read, and so may or may not be damaged.
     errors: list[str] = []
@@ -84,7 +84,7 @@ def verify(
     return result
 
 
-def _repaired(survey: Survey, verdict: Verdict, config: PathLike | None, result: Verification) -> Verdict:
+def _repaired(survey: Survey, verdict: Checked, config: PathLike | None, result: Verification) -> Checked:
     if not (verdict.damage and verdict.good_copy):
         return verdict
     from ckptd.api.verify.repair import repair
@@ -128,7 +128,7 @@ def _verify_pin(
     damage = None if found == hashes else "it differs from the checkpoint that was pinned"
     repaired = bool(good_copy and not damage)
     result.checked.append(
-        Verdict(path=path, damage=damage, good_copy=good_copy, compared=True, repaired=repaired)
+        Checked(path=path, damage=damage, good_copy=good_copy, compared=True, repaired=repaired)
     )
 
 
@@ -136,9 +136,9 @@ def _is_in_mirror(location: str) -> bool:
     return any((each / MANIFESTS).is_dir() for each in (Path(location), *Path(location).parents))
 
 
-def _of_copies(location: str) -> list[Verdict]:
+def _of_copies(location: str) -> list[Checked]:
     return [
-        Verdict(path=each.location, damage="; ".join(each.damage) or None, compared=True)
+        Checked(path=each.location, damage="; ".join(each.damage) or None, compared=True)
         for each in catalogue.verify(location)
     ]
 
@@ -189,7 +189,7 @@ def _verify_run(
         elif checkpoint.state is State.COMPLETE:
             found[key] = health
         result.checked.append(
-            Verdict(
+            Checked(
                 path=str(path),
                 damage=health.damage or None,
                 good_copy=(health.damage and good_copy(run, survey.context, checkpoint)) or None,

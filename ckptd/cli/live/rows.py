@@ -16,8 +16,8 @@ from ckptd.cli.views.words import span, tail
 from ckptd.model.metric import Metric
 from ckptd.model.mirror import MirrorPlan
 from ckptd.model.plan import AveragePlan, AverageState
+from ckptd.model.sweep import Verdict
 from ckptd.model.text import printable, score_text, size_text, steps_text
-from ckptd.policy.evaluations.curves import Verdict
 from ckptd.survey.survey import Survey
 
 # How far each running average has come, by its output.

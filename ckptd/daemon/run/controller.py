@@ -74,9 +74,7 @@ class RunController:
         self.log = RunLog(events, path)
         self.say = self.log.say
         self.lease = RunLease(self.log)
-        self.surveyor = Surveyor(
-            path, root.path, root.label / path.relative_to(root.path), remote, lambda _: references
-        )
+        self.surveyor = Surveyor(path, root, remote, lambda _: references)
         self.facts = self.surveyor.facts
         self.survey: Survey | None = None
         self.next_pass = NextPass()
@@ -163,7 +161,7 @@ class RunController:
             if self._upkeep.renamed_averages(directory, survey):
                 return False
             if self._upkeep.moved_in(directory, survey) or self._upkeep.upgraded(
-                directory, survey, lease.recorded
+                directory, survey, lease.recorded.policy
             ):
                 return False
             # The facts first, or a crash would lose that a stricter policy has begun a first pass.

@@ -15,11 +15,10 @@ from ckptd.store import state
 from ckptd.store.files import claim, locks, records
 from ckptd.store.files.directory import Directory, unless_full
 from ckptd.store.files.run_directory import RunDirectory
-from ckptd.survey.succession import Succession, conflict, recorded_policy, succession
+from ckptd.survey.succession import Predecessor, Succession, conflict, recorded_policy
 
 # Two daemons that agreed see an edit of a `ckptd.toml` at different times, which is no conflict yet.
 _AGREE_WITHIN = 60.0
-_NO_POLICY = Policy.model_construct()
 
 
 class RunLease:
@@ -29,15 +28,12 @@ class RunLease:
         self.refusals = 0
         # What to tell the user while another daemon acts under another policy.
         self.conflict = ""
-        self.recorded = _NO_POLICY
+        self.recorded = Predecessor()
         # The disk had no room for the lock, so the daemon acts without holding it.
         self.is_nominal = False
         self._log = log
         self._lease, self._standby = locks.Lease(), locks.LongLock()
         self._agreed_at: float | None = None
-        # The policy on record is another daemon's.
-        self._takes_over = False
-        self._owed_archive = ""
 
     @property
     def standing_by(self) -> bool:
@@ -78,10 +74,7 @@ class RunLease:
         return True
 
     def _read_record(self, run: Directory, root: Root) -> None:
-        owner = state.read_owner(run)
-        self.recorded = recorded_policy(owner, run.path) if owner else _NO_POLICY
-        self._takes_over = owner is not None and (self.standing_by or owner.config != root.config)
-        self._owed_archive = owner.owed_archive if owner else ""
+        self.recorded = Predecessor.of(state.read_owner(run), run.path, root, stood_by=self.standing_by)
 
     def _stand_by(self, run: RunDirectory, policy: Policy, root: Root) -> None:
         self.refusals += 1
@@ -110,12 +103,10 @@ class RunLease:
                 self._read_record(run, root)
         elif not self.acting:
             return Succession()
-        elif self._owed_archive and run.status(state.OWNER) is None:
+        elif self.recorded.owed_archive and run.status(state.OWNER) is None:
             # The user has deleted the record, to do without the archive.
             self._read_record(run, root)
-        if policy is self.recorded:
-            return Succession(owed_archive=self._owed_archive)
-        return succession(policy, self.recorded, self._owed_archive, takeover=self._takes_over)
+        return self.recorded.succeeded_by(policy)
 
     def _own_record(self, run: Directory, policy: Policy, root: Root, owed_archive: str = "") -> Owner:
         below = run.path.parts[len(root.path.parts) :]
@@ -132,10 +123,10 @@ class RunLease:
         )
 
     def record(self, run: Directory, policy: Policy, root: Root, owed_archive: str) -> None:
-        if policy is not self.recorded:
+        if policy is not self.recorded.policy:
             with unless_full():
                 state.write_owner(run, self._own_record(run, policy, root, owed_archive))
-                self.recorded, self._takes_over, self._owed_archive = policy, False, owed_archive
+                self.recorded = Predecessor(policy, owed_archive)
 
     def release(self) -> None:
         self.acting = False

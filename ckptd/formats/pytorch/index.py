@@ -191,7 +191,12 @@ class TensorIndex:
         self._count(others)
         if dropped and dropped == others and not tensors:
             self.training.add(id(value))
+        self._sort_tensors(value, tensors, path, key, depth, others)
 
+    def _sort_tensors(
+        self, value: Any, tensors: list[FoundTensor], path: str, key: str, depth: int, others: int
+    ) -> None:
+        """Of those that lie right in a container, beside this many `others` that are no tensors."""
         mapping = mapping_of(value)
         is_state_dict = training.is_state_dict(value)
         if (others or not depth) and not is_state_dict and not self._in_settings:

@@ -81,7 +81,7 @@ def metric_of(points: Sequence[Point], context: Context, policy: Policy) -> Metr
     return next((each for each in named if each.score(scores) is not None), None) or likely_metric(scores)
 
 
-class Verdict(Struct, frozen=True):
+class Comparison(Struct, frozen=True):
     """Whether the best average beats the best checkpoint."""
 
     # None if that cannot be told yet.
@@ -93,7 +93,7 @@ class Verdict(Struct, frozen=True):
     brief: str
 
 
-def verdict(run: Run, points: Sequence[Point], metric: Metric | None) -> Verdict | None:
+def verdict(run: Run, points: Sequence[Point], metric: Metric | None) -> Comparison | None:
     """None if no average has a score. Only evaluations are compared, and never the trainer's scores."""
     if metric is None:
         return None
@@ -116,7 +116,7 @@ def verdict(run: Run, points: Sequence[Point], metric: Metric | None) -> Verdict
             f"Whether averaging helps is not known yet: {name} has {metric.name} {score_text(score)}, "
             "and the same command has not scored the best checkpoint."
         )
-        return Verdict(None, score, text, "not known yet whether averaging helps")
+        return Comparison(None, score, text, "not known yet whether averaging helps")
     checkpoint, to_beat = singles[0]
     helps = metric.badness(score) < metric.badness(to_beat)
     does = "helps" if helps else "does not help"
@@ -134,7 +134,7 @@ def verdict(run: Run, points: Sequence[Point], metric: Metric | None) -> Verdict
     if len(wins) > 1:
         text += f" {average.model} beats the newest checkpoint at {sum(wins)} of {len(wins)} steps."
     brief = f"averaging {does}: {curve_name(run, average)} {shown}, best checkpoint {shown_to_beat}"
-    return Verdict(helps, score, text, brief)
+    return Comparison(helps, score, text, brief)
 
 
 def told_apart(first: float, second: float) -> tuple[str, str]:
