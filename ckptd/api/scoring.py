@@ -29,7 +29,7 @@ def published_scores(survey: Survey, output: Path) -> dict[str, float]:
     return published.manifest.metrics if published and published.intact else {}
 
 
-def verdict_on(survey: Survey) -> curves.Verdict | None:
+def verdict_on(survey: Survey) -> curves.Comparison | None:
     """Whether averaging helps the run."""
     run, context, policy = survey.plan.run, survey.context, survey.policy
     points = curves.points_of(run, context, policy)

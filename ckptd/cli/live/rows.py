@@ -16,8 +16,8 @@ from ckptd.cli.views.words import span, tail
 from ckptd.model.metric import Metric
 from ckptd.model.mirror import MirrorPlan
 from ckptd.model.plan import AveragePlan, AverageState
-from ckptd.model.sweep import Verdict
 from ckptd.model.text import printable, score_text, size_text, steps_text
+from ckptd.policy.evaluations.curves import Comparison
 from ckptd.survey.survey import Survey
 
 # How far each running average has come, by its output.
@@ -114,7 +114,7 @@ def _average_line(survey: Survey, average: AveragePlan, progress: Progress, asci
     return text(f"  {average.output.name}  ") + state + text(scored, "bold") + text(f"  {detail}", "dim")
 
 
-def _verdict_cell(verdict: Verdict | None) -> Text:
+def _verdict_cell(verdict: Comparison | None) -> Text:
     if verdict is None or verdict.helps is None:
         return text("-")
     words = "helps" if verdict.helps else "no help"
