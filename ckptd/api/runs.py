@@ -172,6 +172,11 @@ def runs_at(
     if runs:
         return exact or runs
     notes = [*found.warnings, *(hint for each in found.runs for hint in each.survey.run.hints)]
+    for each in (one.survey for one in found.runs if one.survey.context.facts.swept):
+        notes.append(
+            f"a sweep took those of {each.run.path}: `ckptd trash restore` may bring them back. "
+            f"To start anew, delete {each.run.home / STATE}"
+        )
     is_empty = not (notes or any(each.survey.run.loose or each.survey.run.doubt for each in found.runs))
     raise (EmptyRunError if is_empty else CkptdError)(
         "\n".join([f"no checkpoints were found in {path}", *notes])

@@ -68,10 +68,14 @@ def params_in(directory: Path) -> Params:
 
 
 def differing(tables: Sequence[Params]) -> list[str]:
-    """The keys whose values are not the same everywhere. A run with no settings at all is left out."""
+    """The keys whose values are not the same everywhere. A run with no settings at all is left out.
+
+    Those that take several values come before those that only some runs have.
+    """
     known = list(filter(None, tables))
     keys = dict.fromkeys(key for table in known for key in table)
-    return [key for key in keys if any(table.get(key) != known[0].get(key) for table in known)]
+    found = [key for key in keys if any(table.get(key) != known[0].get(key) for table in known)]
+    return sorted(found, key=lambda key: len({table[key] for table in known if key in table}) < 2)
 
 
 def _merged(sources: Iterable[tuple[Callable[[Path], object], Path]], problems: list[str]) -> Params:

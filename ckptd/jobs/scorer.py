@@ -2,16 +2,29 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from pathlib import Path
 
-from ckptd.model.errors import CkptdError
+from msgspec.structs import replace
+
+from ckptd.model.errors import CkptdError, ScriptChangedError
 from ckptd.model.evaluation import Evaluation, Subject
 from ckptd.model.jobs import BARE_SCORE, Evaluator
 from ckptd.store import evaluations
+from ckptd.store.files.access import tree
 from ckptd.store.files.directory import Directory
+from ckptd.survey import scales
 from ckptd.system.command import run_command
+
+_SCRIPTS = (".py", ".sh")
+
+
+class InputChangedError(CkptdError):
+    def __init__(self, model: Path) -> None:
+        super().__init__(
+            f"{model.name} changed while it was evaluated: the command must not write to its input"
+        )
 
 
 class ModelScorer:
@@ -24,16 +37,17 @@ class ModelScorer:
         run: Directory | None = None,
         *,
         by: str = "",
-        again: bool = False,
     ) -> None:
-        """`known` has results by key, and gets the new ones. With `again`, stored ones do not count."""
+        """`known` has results by key, and gets the new ones."""
         self.evaluator = evaluator
         self.known = known
         # How often the command has been run.
         self.calls = 0
         # Says whether the files that the model is made of are still those that its key stands for.
         self.is_unchanged: Callable[[], bool] = lambda: True
-        self._run, self._by, self._again = run, by, again
+        self._run, self._by = run, by
+        # The files that the command names and writes.
+        self._writes = scales.named_files(evaluator).keys() - evaluator.files.keys()
         self._reader, self._lines_read = evaluations.EvaluationReader(), 0
         # The latest record of each subject, and the last one that has a subject.
         self._placed: dict[Subject, Evaluation] = {}
@@ -44,7 +58,7 @@ class ModelScorer:
         for each in lines[self._lines_read :]:
             if each.subject:
                 self._placed[each.subject] = self._last = each
-            if each.command == self.evaluator.command and not self._again:
+            if each.command == self.evaluator.command:
                 self.known[each.key] = each.result
         self._lines_read = len(lines)
         return key in self.known
@@ -55,24 +69,63 @@ class ModelScorer:
             with evaluations.evaluating(self._run, key) if self._run else nullcontext():
                 # Another process may have evaluated it while this one waited.
                 if not self.knows(key):
-                    path = model()
-                    self.calls += 1
-                    result = evaluate(self.evaluator, path)
-                    if not self.is_unchanged():
-                        raise CkptdError("the model changed or vanished while it was evaluated")
-                    self.known[key] = result
+                    self.known[key] = self._evaluate(model())
                     self._append(self._record(key, subject))
-                    return result
+                    return self.known[key]
         if subject:
             self.place(key, subject)
         return self.known[key]
+
+    def _evaluate(self, model: Path) -> dict[str, float]:
+        if self.knows(self._key_of_change(model)):
+            raise InputChangedError(model)
+        self._require_unedited(self.evaluator.files)
+        before = scales.change_times(self.evaluator)
+        self.calls += 1
+        result = evaluate(self.evaluator, model)
+        # What changes while the command runs is its output, unless it is a script.
+        after, files = scales.change_times(self.evaluator), self.evaluator.files
+        self._require_unedited(name for name in files if name.endswith(_SCRIPTS))
+        self._writes = {name for name in after if after[name] != before.get(name)}
+        self.evaluator = replace(
+            self.evaluator, files={name: each for name, each in files.items() if name not in self._writes}
+        )
+        if self.is_unchanged():
+            return result
+        if not model.exists():
+            raise CkptdError("the model vanished while it was evaluated")
+        # Otherwise it would count as a new model, and be evaluated and changed for ever.
+        self.mark(self._key_of_change(model))
+        raise InputChangedError(model)
+
+    def _key_of_change(self, model: Path) -> str:
+        times = (each.stat().st_mtime_ns for each in tree(model)) if model.exists() else ()
+        return self.evaluator.key("changed", model.name, str(max(times, default=0)))
+
+    def _require_unedited(self, names: Iterable[str]) -> None:
+        now, program = scales.hashes_of(self.evaluator), self.evaluator.command[0]
+        for name in names:
+            # A cluster's node may have another build of the interpreter.
+            if now.get(name) != self.evaluator.files[name] and not (name == program and os.path.isabs(name)):
+                raise ScriptChangedError(
+                    f"{name} was edited meanwhile, so its scores would be on another scale"
+                )
+
+    def mark(self, key: str) -> None:
+        """Put a key with no scores on record. This also makes the scale its command's latest."""
+        self.known[key] = {}
+        self._append(self._record(key, None))
 
     def place(self, key: str, subject: Subject) -> None:
         """Put a known result on a curve. This also makes the command the run's latest again."""
         if not self.knows(key):
             return
         record, last = self._record(key, subject), self._last
-        if last is None or last.command != record.command or self._placed.get(subject) != record:
+        if (
+            last is None
+            or (last.command, last.scale) != (record.command, record.scale)
+            or self._placed.get(subject) != record
+        ):
             self._append(record)
 
     def _record(self, key: str, subject: Subject | None) -> Evaluation:
@@ -83,6 +136,10 @@ class ModelScorer:
             metric=self.evaluator.metric,
             by=self._by,
             subject=subject,
+            scale=self.evaluator.scale,
+            directory=scales.directory_of(self.evaluator),
+            files=self.evaluator.files,
+            writes=tuple(sorted(self._writes)),
         )
 
     def _append(self, record: Evaluation) -> None:
@@ -93,7 +150,7 @@ class ModelScorer:
 def evaluate(evaluator: Evaluator, model: Path) -> dict[str, float]:
     # Absolute, so that a file's name can never read as an option.
     arguments = [each.replace("{checkpoint}", os.path.abspath(model)) for each in evaluator.command]
-    line = run_command(arguments, evaluator.directory, evaluator.timeout)
+    line = run_command(arguments, evaluator.directory, evaluator.timeout, ends_children=True)
     try:
         if not line.startswith("{"):
             return {BARE_SCORE: float(line)}

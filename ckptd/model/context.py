@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ckptd.model.evaluation import Evaluation
 from ckptd.model.health import Health
-from ckptd.model.jobs import AnyJob
+from ckptd.model.jobs import AnyJob, Evaluator
 from ckptd.model.run import Checkpoint, File
 from ckptd.model.stored import Accumulator, Facts, Fetched, Manifest, TrashEntry
 from ckptd.model.sweep import Verdict
@@ -68,6 +68,8 @@ class Context(Struct, frozen=True, kw_only=True):
     facts: Facts = Facts()
     # The run's records of evaluations, oldest first. Their results are in `facts.evaluations` too.
     evaluations: tuple[Evaluation, ...] = ()
+    # The policy's `evaluate`, on the scale of its files as they are now.
+    evaluator: Evaluator | None = None
     fetched: Fetched | None = None
     # What `ckptd verify` found. `facts.health` includes it.
     verified: dict[str, Health] = {}

@@ -42,3 +42,7 @@ def explained(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error) if isinstance(error, CkptdError) else f"{type(error).__name__}: {error}"
+
+
+class ScriptChangedError(CkptdError):
+    """A file that an evaluation command names was edited after the evaluation was planned."""

@@ -1,6 +1,6 @@
 """What an evaluation command said of a model."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ckptd.model.run import Checkpoint
 from ckptd.model.stored import Manifest, Stored
@@ -54,6 +54,11 @@ class Evaluation(Stored, frozen=True, kw_only=True):
     by: str = ""
     # None for an average that a search only tried.
     subject: Subject | None = None
+    # As in `Evaluator`, with the directory that the command ran in, and the files that it names and writes.
+    scale: str = ""
+    directory: str = ""
+    files: dict[str, str] = field(default_factory=dict)
+    writes: tuple[str, ...] = ()
 
 
 class Point(Struct, frozen=True):

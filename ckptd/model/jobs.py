@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from msgspec import Struct, field
 
 from ckptd.model.copies import Copy, MirrorState
-from ckptd.model.errors import NO_ROOM, explained
+from ckptd.model.errors import NO_ROOM, ScriptChangedError, explained
 from ckptd.model.health import Health
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Contents, Export, digest
@@ -28,10 +28,14 @@ class Evaluator(Struct, frozen=True):
     timeout: float
     # The metric that a bare number stands for.
     metric: str = BARE_SCORE
+    # Tells its results from those of the same words with another script or directory. See `survey.scales`.
+    scale: str = ""
+    # The hash of each file that its arguments name, but for those that it is known to write.
+    files: dict[str, str] = {}
 
     def key(self, *subject: str) -> str:
         """Where the result for a checkpoint's identity, or a trial's inputs and settings, is stored."""
-        return digest(self.command, *subject)
+        return digest(self.command, *filter(None, [self.scale]), *subject)
 
     def key_of_average(
         self,
@@ -133,6 +137,10 @@ class Evaluate(Job, frozen=True, kw_only=True):
     # The key of the checkpoint's series.
     of_series: str = ""
 
+    @property
+    def signature(self) -> str:
+        return digest(self.inputs[0].identity, self.evaluator.scale)
+
 
 class EvaluateAverage(Job, frozen=True, kw_only=True, tag="evaluate average"):
     """Score the average that is published at `output`."""
@@ -148,7 +156,7 @@ class EvaluateAverage(Job, frozen=True, kw_only=True, tag="evaluate average"):
 
     @property
     def signature(self) -> str:
-        return self.stamp
+        return digest(self.stamp, self.evaluator.scale)
 
 
 class Slim(Job, frozen=True, kw_only=True):
@@ -321,4 +329,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, error: BaseException) -> "Outcome":
-        return cls(error=explained(error), no_room=isinstance(error, OSError) and error.errno in NO_ROOM)
+        return cls(
+            error=explained(error),
+            transient=isinstance(error, ScriptChangedError),
+            no_room=isinstance(error, OSError) and error.errno in NO_ROOM,
+        )

@@ -1,5 +1,7 @@
 """What runs are compared by, in `top` and in a sweep."""
 
+from pathlib import Path
+
 from msgspec import Struct
 
 from ckptd.model.metric import Metric
@@ -66,6 +68,8 @@ class Standing(Struct, frozen=True, kw_only=True):
     spared: str = ""
     # Among the models that its own rules keep.
     best: BestModels = BestModels()
+    # Of the weights of its best checkpoint, which a copy of the run has too.
+    fingerprint: str = ""
     # By `Model.path`: the files of those models, with absolute paths.
     files: dict[str, tuple[File, ...]] = {}
     # The paths of the checkpoints that this depends on, and that no worker has read yet.
@@ -91,3 +95,5 @@ class Verdict(Struct, frozen=True, kw_only=True):
     is_relied_on: bool = False
     # The files of the better runs' models, with absolute paths. They must still be there when anything goes.
     relies_on: tuple[File, ...] = ()
+    # The best of those runs.
+    winner: Path | None = None

@@ -137,7 +137,7 @@ def _verifications(
 def _evaluations(
     situation: Situation, checked: CheckedSeries, unscored: Sequence[Checkpoint]
 ) -> Iterator[AnyJob]:
-    if evaluator := evaluator_of(situation.policy):
+    if evaluator := evaluator_of(situation.policy, situation.context):
         for each in unscored:
             if each.name not in checked.unverified:
                 # A job each, so that one that cannot be scored does not block the rest.

@@ -106,7 +106,7 @@ class Look:
             except (CkptdError, PermissionError) as error:
                 doubt = doubt or explained(error)
             if owner and recorded:
-                policy = recorded
+                policy, surveyor.has_own_policy = recorded, False
                 surveyor.root = owner.root_of(surveyor.path)
                 surveyor.relative = Path(owner.relative)
             elif _has_settings(policy):

@@ -18,11 +18,11 @@ from ckptd.discovery.runs.home_rule import allows_hidden_entry
 from ckptd.model.context import Context, FailedWrite
 from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.health import latest_of
-from ckptd.model.jobs import AnyJob
+from ckptd.model.jobs import AnyJob, Evaluator
 from ckptd.model.layout import HELD, PINNED_COPIES, home_apart
 from ckptd.model.run import Checkpoint, Run, stand_in
 from ckptd.model.stored import Pins, TrashEntry
-from ckptd.policy.averages.planning import output_directory
+from ckptd.policy.averages.planning import evaluator_of, output_directory
 from ckptd.policy.evaluations.commands import with_records
 from ckptd.store import (
     fetching,
@@ -39,6 +39,7 @@ from ckptd.store.evaluations import EvaluationReader
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.facts import after_scan
+from ckptd.survey.scales import with_scale
 from ckptd.survey.survey import Survey
 from ckptd.system.room import Room, room_of
 
@@ -88,6 +89,8 @@ class Surveyor:
         self.root = root.path
         self.relative = root.label / path.relative_to(root.path)
         self.remote = remote
+        # False where the policy is one that a daemon has recorded.
+        self.has_own_policy = True
         self._read_logs, self._explains = read_logs, explains
         self.scanner: Scanner | None = None
         # Until it `has_home`, `home` is where one would be made, or the one that it had under another name.
@@ -197,7 +200,12 @@ class Surveyor:
             owed_archive=owed_archive,
             no_trash=homes.why_no_trash(self.path, self.home, wanted_inside=policy.home == "inside"),
         )
-        context = with_records(run, context, policy, context.evaluations)
+        context = with_records(
+            run,
+            replace(context, evaluator=self._evaluator(directory, policy, context)),
+            policy,
+            context.evaluations,
+        )
         if owed_archive:
             warnings.append(
                 "nothing is removed, since the policy that this one took over from copied checkpoints to "
@@ -249,6 +257,17 @@ class Surveyor:
         """On the file system that ckptd writes to for this run."""
         is_apart = self.has_home and self.home == home_apart(self.path)
         return room_of((directory.home() if is_apart else directory).fd, directory.owner)
+
+    def _evaluator(self, directory: RunDirectory, policy: Policy, context: Context) -> Evaluator | None:
+        if (evaluator := evaluator_of(policy)) is None:
+            return None
+        if not self.has_own_policy:
+            # Its files may be on another machine, so the scale is the one that its daemon last used.
+            scales = (
+                each.scale for each in reversed(context.evaluations) if each.command == evaluator.command
+            )
+            return replace(evaluator, scale=next(scales, ""))
+        return with_scale(evaluator, context.evaluations, directory)
 
     def _evict_only(self, run: Run, policy: Policy) -> frozenset[str]:
         if not policy.limits.evict_only:

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from ckptd.config.roots import Root
 from ckptd.discovery import References
-from ckptd.discovery.params import params_of
+from ckptd.discovery.params import differing, params_of
 from ckptd.discovery.runs.versions import trainings, version_of
 from ckptd.model.context import Context
 from ckptd.model.layout import IN_HOME, run_named_by
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, stand_in
 from ckptd.model.sweep import Standing, Swept, Verdict
+from ckptd.model.text import listed, printable
 from ckptd.policy.best_models import last_step
 from ckptd.policy.retention.trash import is_swept
 from ckptd.policy.sweep import verdicts
@@ -89,10 +90,21 @@ class Sweeps:
             entrants = [_training(scope, parts, standings) for parts in trainings(standings)]
             rest = f" (among the runs in {root.below} only, though the sweep is all of {scope})"
             for path, verdict in verdicts.verdicts(entrants, metric, keep_runs).items():
-                found[path] = replace(
-                    verdict, words=verdict.words + rest * (not scope.is_relative_to(root.below))
+                words = (
+                    verdict.words
+                    + self._differences(path, verdict)
+                    + rest * (not scope.is_relative_to(root.below))
                 )
+                found[path] = replace(verdict, words=words)
         return found
+
+    def _differences(self, run: Path, verdict: Verdict) -> str:
+        """The settings in which a run that is to go differs from the best, such as its data set."""
+        if verdict.winner not in self._surveys or not self._surveys[run].run.checkpoints:
+            return ""
+        own, best = (params_of(self._surveys[each].plan.run)[0] for each in (run, verdict.winner))
+        keys = [f"{key} ({own.get(key)}, not {best.get(key)})" for key in differing([own, best])]
+        return f"; it differs from the best in {printable(listed(keys, 8))}" * bool(keys)
 
 
 def _training(scope: Path, parts: list[Path], standings: Mapping[Path, Standing]) -> verdicts.Training:

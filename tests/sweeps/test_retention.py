@@ -57,6 +57,7 @@ def test_runs_outside_the_best_give_up_all_their_models_and_stay_in_top(exp):
     going |= {each for run in plan.values() for each in run.removed_averages}
     assert plan["c"].checkpoints[-1].reasons[0] == (
         "outside the sweep's 2 best runs by val_loss: its best is 0.75, while b has 0.125, d has 0.25"
+        "; it differs from the best in lr (0.75, not 0.125)"
     )
     passes = reconcile(exp, config)
     assert {each["checkpoint"] for each in passes.seen("remove")} == set(map(str, going))

@@ -16,6 +16,7 @@ from ckptd.model.stored import Compared
 from ckptd.store import homes, state
 from ckptd.store.evaluations import EvaluationReader
 from ckptd.store.files.run_directory import RunDirectory
+from ckptd.survey.scales import with_scale
 
 _THREADS = 2
 
@@ -34,7 +35,9 @@ def scorer_for(candidates: Sequence[Candidate], evaluator: Evaluator | None) -> 
         may_write = False
         with suppress(PermissionError, CkptdError):
             known |= facts.evaluations if (facts := state.read_facts(directory)) else {}
-            known |= {each.key: each.result for each in EvaluationReader().read(directory)}
+            records = EvaluationReader().read(directory)
+            known |= {each.key: each.result for each in records}
+            evaluator = with_scale(evaluator, records, directory)
             may_write = os.access(home / STATE, os.W_OK, effective_ids=True)
         yield ModelScorer(evaluator, known, directory if may_write else None)
 

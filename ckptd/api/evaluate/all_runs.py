@@ -28,6 +28,7 @@ def evaluate(
     series: str | None = None,
     config: PathLike | None = None,
     again: bool = False,
+    timeout: str | None = None,
     report: Callable[[Progress], None] = lambda progress: None,
 ) -> Evaluated:
     """With no `command`, the config's `evaluate` is run. `again` disregards stored results."""
@@ -36,13 +37,22 @@ def evaluate(
     setup = Setup(paths, config)
     if not command and not any(watch.evaluate for watch in setup.config.watch):
         raise UsageError(f"give the command that scores a model after --, {_EXAMPLE}")
+    seconds = (
+        None if timeout is None else validate(Policy, {"evaluate_timeout": timeout}, None).evaluate_timeout
+    )
     asked = validate(Policy, policy_flags(average=average), None).average or ()
     ranks_by = next((each.by or by for each in asked if each.ranked), None)
     surveyed = survey_all(setup, by=ranks_by, for_removal=False)
     result = Evaluated(rows=[], runs=[], failures=[], warnings=list(surveyed.warnings))
     runs = [
         RunEvaluation(
-            found, _evaluator(found, command, by), _averages(found, asked, by), series, by, again, result
+            found,
+            _evaluator(found, command, by, seconds),
+            _averages(found, asked, by),
+            series,
+            by,
+            again,
+            result,
         )
         for found in surveyed.runs
         if found.survey.plan.decisions
@@ -61,10 +71,12 @@ def evaluate(
             break
     if surveyed.failed:
         result.failures.append("not every run could be read")
+    if not (result.rows or result.failures):
+        result.failures.append("nothing was scored")
     return result
 
 
-def _evaluator(found: Found, command: Sequence[str], by: str | None) -> Evaluator:
+def _evaluator(found: Found, command: Sequence[str], by: str | None, seconds: float | None) -> Evaluator:
     survey = found.survey
     directory, timeout = None, 0.0
     if not command:
@@ -73,7 +85,12 @@ def _evaluator(found: Found, command: Sequence[str], by: str | None) -> Evaluato
             raise UsageError(f"the config sets no evaluate for {survey.run.path}: give a command after --")
         command, directory, timeout = configured.command, configured.directory, configured.timeout
     known = Commands(survey.run, survey.context, survey.policy).bare_metric(tuple(command))
-    return Evaluator(tuple(command), directory, timeout, Metric.parse(by).name if by else known)
+    return Evaluator(
+        tuple(command),
+        directory,
+        timeout if seconds is None else seconds,
+        Metric.parse(by).name if by else known,
+    )
 
 
 def _averages(found: Found, asked: Sequence[Average], by: str | None) -> list[Average]:

@@ -15,7 +15,7 @@ from ckptd.api.picks import series_of
 from ckptd.api.saves import with_home
 from ckptd.config.average import Average
 from ckptd.jobs.average_maker import AverageMaker, Candidate
-from ckptd.jobs.scorer import ModelScorer
+from ckptd.jobs.scorer import InputChangedError, ModelScorer
 from ckptd.jobs.verify import check
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.evaluation import CHECKPOINT, Point, Subject
@@ -36,6 +36,7 @@ from ckptd.store.evaluations import EvaluationReader
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.scratch import scratch
 from ckptd.survey.look import Found
+from ckptd.survey.scales import with_scale
 from ckptd.system.room import room_of
 
 _THREADS = 2
@@ -133,10 +134,14 @@ class RunEvaluation:
         with ExitStack() as stack:
             self._directory = stack.enter_context(RunDirectory(self._run.path, self._run.home))
             self._store = self._open_store(stack)
-            known = {} if self._again else dict(self._facts.evaluations)
-            self._scorer = ModelScorer(
-                self._evaluator, known, self._store, by=self._by or "", again=self._again
+            self._evaluator = with_scale(
+                self._evaluator, self._survey.context.evaluations, self._directory, again=self._again
             )
+            self._scorer = ModelScorer(
+                self._evaluator, dict(self._facts.evaluations), self._store, by=self._by or ""
+            )
+            if self._again:
+                self._scorer.mark(self._evaluator.key("again"))
             for checked in self._series:
                 yield from self._score_series(checked.series, checked.usable)
             self._write_scores()
@@ -263,7 +268,7 @@ class RunEvaluation:
         try:
             metrics = self._evaluator.named(result_of(subject))
         except (OSError, CkptdError) as error:
-            if self._is_there(inputs):
+            if self._is_there(inputs) or isinstance(error, InputChangedError):
                 self._failures += 1
                 self._result.failures.append(f"{name}: {explained(error)}")
             else:
@@ -289,7 +294,7 @@ class RunEvaluation:
         yield Progress(name, True, metrics if is_new else None)
 
     def _write_scores(self) -> None:
-        if self._store is None or not self._rows:
+        if self._store is None or not (self._rows or self._again):
             return
         survey, policy = self._survey, self._survey.policy
         # Where another user's record says that averages go is no place for this user to write to.
@@ -297,7 +302,11 @@ class RunEvaluation:
         name = policy.output_dir if is_trusted else AVERAGED
         directory = output_directory(self._store.home_path, survey.context.relative, name)
         try:
-            context = with_records(survey.run, survey.context, policy, self._reader.read(self._store))
+            # The policy's command may be this one, on a new scale.
+            own = self._evaluator if self._evaluator.command == policy.evaluate else survey.context.evaluator
+            context = with_records(
+                survey.run, replace(survey.context, evaluator=own), policy, self._reader.read(self._store)
+            )
             run = evaluations.with_evaluations(survey.run, context, policy)
             score_files.write(
                 self._store, directory, curves.by_name(run, curves.points_of(run, context, policy))

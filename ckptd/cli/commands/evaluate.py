@@ -93,7 +93,8 @@ def _reporting() -> Iterator[Callable[["Progress"], None]]:
     metavar="SPEC",
     help="Also score last:N or best:N[:METRIC] as it would have been at each step. Repeatable.",
 )
-@click.option("--again", is_flag=True, help="Disregard stored scores, as after a change to the script.")
+@click.option("--again", is_flag=True, help="Disregard stored scores, as after a change to the data.")
+@click.option("--timeout", metavar="DURATION", help="The time limit of each call of COMMAND, such as 10m.")
 @options.series
 @options.config
 @options.as_json

@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.daemon.queue.executors.protocol import Executor
-from ckptd.model.jobs import AnyJob, Order, Outcome, lane_of, share_inputs
+from ckptd.model.jobs import AnyJob, Evaluate, Order, Outcome, lane_of, share_inputs
 
 Key = tuple[str, str, str, str]
 
@@ -180,6 +180,10 @@ class Queue:
         with self._lock:
             entries = itertools.chain.from_iterable(lane.waiting.values() for lane in self._lanes.values())
             return sum(len(jobs) for owner, jobs in entries if watch in (None, owner))
+
+    def has_evaluations(self, run: Path) -> bool:
+        with self._lock:
+            return str(run) in self._lanes[Evaluate.lane].waiting
 
     def has_work(self, watch: Path) -> bool:
         with self._lock:

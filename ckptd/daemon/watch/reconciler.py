@@ -16,7 +16,7 @@ from ckptd.daemon.run.next_pass import RETRY_AFTER
 from ckptd.daemon.watch.schedule import Schedule, jittered, poll_interval
 from ckptd.discovery import References
 from ckptd.model.errors import CkptdError, explained
-from ckptd.model.jobs import AnyJob
+from ckptd.model.jobs import AnyJob, Evaluate
 from ckptd.store.homes import HomeFinder
 from ckptd.survey.ledger import Ledger
 from ckptd.survey.survey import Survey
@@ -161,7 +161,11 @@ class Reconciler:
         queue = self._shared.queue
         for order, outcome in queue.collect(self.root.below):
             controller = self.controllers[Path(order.job.run)]
-            self.schedule.after(controller.path, 0)
+            if isinstance(order.job, Evaluate) and queue.has_evaluations(controller.path):
+                # A pass for each score would take time in proportion to the square of their number.
+                self.schedule.changed(controller.path, only_written=True)
+            else:
+                self.schedule.after(controller.path, 0)
             with self._isolated(controller):
                 controller.finish(order, outcome)
             self._shared.writes[self.root.below] += bool(order.job.bytes)

@@ -39,9 +39,12 @@ class Planned(Struct, frozen=True, kw_only=True):
     wake_at: float | None = None
 
 
-def evaluator_of(policy: Policy) -> Evaluator | None:
+def evaluator_of(policy: Policy, context: Context | None = None) -> Evaluator | None:
+    """Only a run's `context` knows the scale."""
     if policy.evaluate is None:
         return None
+    if context and context.evaluator:
+        return context.evaluator
     metric = next((each.name for each in policy.wanted_metrics), BARE_SCORE)
     directory = str(policy.evaluate_dir) if policy.evaluate_dir else None
     return Evaluator(policy.evaluate, directory, policy.evaluate_timeout, metric)
@@ -245,7 +248,7 @@ class _Planner:
             folding=self.folding,
             newest=newest,
             ordinal=max(each.ordinal for each in checked.usable),
-            evaluator=evaluator_of(policy),
+            evaluator=evaluator_of(policy, self.situation.context),
             accumulator=self.accumulator,
             keeps_earlier=self._keeps_earlier(),
             publish=publish,

@@ -13,7 +13,7 @@ from ckptd.model.context import Context, Output
 from ckptd.model.evaluation import Evaluation
 from ckptd.model.jobs import BARE_SCORE, Evaluator
 from ckptd.model.metric import Metric
-from ckptd.model.run import Run
+from ckptd.model.run import Run, digest
 from ckptd.policy.averages.planning import evaluator_of
 
 Command = tuple[str, ...]
@@ -22,12 +22,18 @@ Command = tuple[str, ...]
 class Commands:
     def __init__(self, run: Run, context: Context, policy: Policy) -> None:
         self._results = context.facts.evaluations
-        own, recorded = evaluator_of(policy), context.facts.evaluated_by
+        own, recorded = evaluator_of(policy, context), context.facts.evaluated_by
         self._daemons = recorded.command if recorded else None
         # What a bare number stands for, by command in order of precedence, and the names that each printed.
         bare: dict[Command, str] = {own.command: own.metric} if own else {}
         printed: dict[Command, set[str]] = {}
+        # Of each command only the latest scale counts, since the others are of an earlier script.
+        self._scales = {own.command: own.scale} if own else {}
+        self._latest: dict[Command, Evaluation] = {}
         for each in reversed(context.evaluations):
+            if self._scales.setdefault(each.command, each.scale) != each.scale:
+                continue
+            self._latest.setdefault(each.command, each)
             # A search's trials alone do not make its command one of the run's.
             if each.subject:
                 if bare.get(each.command, BARE_SCORE) == BARE_SCORE:
@@ -35,7 +41,10 @@ class Commands:
                 printed.setdefault(each.command, set()).update(each.result)
         if recorded:
             bare.setdefault(recorded.command, recorded.metric)
-        self._evaluators = [Evaluator(command, None, 0, metric) for command, metric in bare.items()]
+        self._evaluators = [
+            Evaluator(command, None, 0, metric, self._scales.get(command, ""))
+            for command, metric in bare.items()
+        ]
         self._sources: dict[str, Command] = {}
         for evaluator in self._evaluators:
             names = printed.get(evaluator.command) or self._printed_for_checkpoints(run, evaluator)
@@ -55,13 +64,21 @@ class Commands:
         return next((each.metric for each in self._evaluators if each.command == command), BARE_SCORE)
 
     def source_of(self, metric: Metric) -> Command:
-        """Empty if no command gives the metric."""
-        return self._sources.get(metric.name.casefold(), ())
+        """The command that gives the metric, with a hash of its directory and files. Empty if none does."""
+        command = self._sources.get(metric.name.casefold(), ())
+        latest = self._latest.get(command)
+        return (
+            (*command, digest(latest.directory, *sorted(latest.files.items())))
+            if latest and latest.directory
+            else command
+        )
 
-    def scores_from(self, command: Command, result: dict[str, float]) -> dict[str, float]:
-        """The scores in a result that no other command has precedence for."""
-        evaluator = next((each for each in self._evaluators if each.command == command), None)
-        return self._own(command, evaluator.named(result)) if evaluator else {}
+    def scores_from(self, record: Evaluation) -> dict[str, float]:
+        """The scores in a record that no other command or later script has precedence for."""
+        found = (
+            each for each in self._evaluators if (each.command, each.scale) == (record.command, record.scale)
+        )
+        return next((self._own(each.command, each.named(record.result)) for each in found), {})
 
     def _own(self, command: Command | None, scores: dict[str, float]) -> dict[str, float]:
         return {

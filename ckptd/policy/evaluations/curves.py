@@ -31,7 +31,7 @@ def points_of(run: Run, context: Context, policy: Policy) -> list[Point]:
         if record.subject:
             # The latest comes last.
             scores = by_subject.pop(record.subject, {})
-            by_subject[record.subject] = scores | commands.scores_from(record.command, record.result)
+            by_subject[record.subject] = scores | commands.scores_from(record)
     left = {
         (series.key, each.step, each.time)
         for series in run.series

@@ -63,7 +63,7 @@ def not_yet_comparable(situation: Situation, checked: CheckedSeries, metric: Met
 
 def unevaluated(situation: Situation, checked: CheckedSeries) -> list[Checkpoint]:
     """The checkpoints that nothing has scored, and those to be compared with what only `evaluate` scored."""
-    if (evaluator := evaluator_of(situation.policy)) is None:
+    if (evaluator := evaluator_of(situation.policy, situation.context)) is None:
         return []
     metrics, outputs = situation.policy.wanted_metrics, situation.context.outputs.values()
     rivals: set[str] = set()
@@ -86,7 +86,7 @@ def unevaluated(situation: Situation, checked: CheckedSeries) -> list[Checkpoint
 
 def of_averages(situation: Situation, averages: Sequence[Planned]) -> Iterator[EvaluateAverage]:
     """The jobs that score published averages. An average never waits for its score."""
-    if (evaluator := evaluator_of(situation.policy)) is None:
+    if (evaluator := evaluator_of(situation.policy, situation.context)) is None:
         return
     for each in averages:
         plan, published = each.plan, situation.context.outputs.get(each.plan.output)

@@ -16,6 +16,7 @@ from ckptd.policy.averages.planning import Planned
 from ckptd.policy.best_models import best_models
 from ckptd.policy.evaluations import scores
 from ckptd.policy.evaluations.commands import Commands
+from ckptd.policy.ranking import ranked
 from ckptd.policy.retention import decisions as retention
 from ckptd.policy.retention import protections
 from ckptd.policy.situation import Situation
@@ -86,6 +87,14 @@ def standing_of(
         doubt=_trouble(situation) or pending,
         spared=_spared(situation),
         best=best,
+        fingerprint=next(
+            (
+                run.sightings[each.name].fingerprint
+                for each in ranked(usable, metric)[:1]
+                if each.name in run.sightings
+            ),
+            "",
+        ),
         files=_files_of(situation, best),
         unverified=frozenset(
             each.path
@@ -139,6 +148,12 @@ def _ending(situation: Situation, swept: Swept | None) -> tuple[float | None, st
         return None, f"it has not ended: {lacking}, and its trainer has recorded no end", 0.0
     if at <= situation.context.facts.copied_at:
         return None, f"it is a copy, which may be about to train on: touch {marker or 'a done.marker'}", 0.0
+    if (fetched := situation.context.fetched) and at <= fetched.at:
+        return (
+            None,
+            f"it was fetched after it ended, and may be about to train on: touch {marker or 'a done.marker'}",
+            0.0,
+        )
     # A job that resumes the run logs long before it saves.
     if (logged_at := run.ending.logged_at) > at + _LOGS_FOR:
         live_until = logged_at + situation.activity.live_for

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from msgspec.structs import replace
 from ckptd.model.metric import Metric
 from ckptd.model.sweep import BestModels, Model, Standing, Verdict
 from ckptd.model.text import listed, score_text
+
+# A share beside a percentage is at least this many times smaller. So is a loss that is too good to be true.
+_UNITS_APART, _TOO_GOOD = 20, 30
 
 
 class Training(Struct, frozen=True, eq=False):
@@ -40,14 +44,14 @@ def verdicts(trainings: Sequence[Training], metric: Metric, keep_runs: int) -> d
     """
     found = {each: Verdict(words=f"not compared: {why}") for each in trainings if (why := _left_out(each))}
     ranking = [each for each in trainings if each not in found]
-    orders = [
-        _order(group, metric, lambda best: best.by_evaluate) for group in _compared_by_evaluate(ranking)
-    ]
-    for order in orders:
-        found |= _judged(order, metric, keep_runs)
+    orders = []
+    for group in _compared_by_evaluate(ranking):
+        order, judged = _judged(_order(group, metric, lambda best: best.by_evaluate), metric, keep_runs)
+        orders.append(order)
+        found |= judged
     staying = [each for each in ranking if not (each in found and found[each].is_out)]
-    orders.append(order := _order(staying, metric, lambda best: best.by_trainer))
-    by_trainer = _judged(order, metric, keep_runs)
+    order, by_trainer = _judged(_order(staying, metric, lambda best: best.by_trainer), metric, keep_runs)
+    orders.append(order)
     winners = next((each[:keep_runs] for each in orders if len(each) >= keep_runs), None)
     for each in (one for one in ranking if one not in found):
         if any(one.needs_evaluate for one in each.scored):
@@ -104,15 +108,39 @@ def _order(
     return sorted((min(each, key=key) for each in places if each), key=key)
 
 
-def _judged(order: Sequence[_Place], metric: Metric, keep_runs: int) -> dict[Training, Verdict]:
-    found, winners, rank = {}, order[:keep_runs], 0
-    for index, (training, model, _) in enumerate(order):
-        rank = rank if index and model.score == order[index - 1].model.score else index + 1
-        words = f"#{rank} by {metric.name}, with {score_text(model.score)}, so it stays"
+def _judged(
+    order: Sequence[_Place], metric: Metric, keep_runs: int
+) -> tuple[list[_Place], dict[Training, Verdict]]:
+    """Those that take a place, and the verdicts on all. A copy of a run shares its place."""
+    doubted, why = _doubted([each.model.score for each in order], metric)
+    found = {
+        each.training: Verdict(words=f"not compared: its {score_text(each.model.score)} {why}")
+        for each in order[:doubted]
+    }
+    places: dict[object, _Place] = {}
+    ranks: dict[float, int] = {}
+    for each in order[doubted:]:
+        ranks.setdefault(each.model.score, len(places) + 1)
+        places.setdefault((each.model.score, each.standing.fingerprint or each.training), each)
+    placed = list(places.values())
+    for training, model, _ in order[doubted:]:
+        words = f"#{ranks[model.score]} by {metric.name}, with {score_text(model.score)}, so it stays"
+        is_out = ranks[model.score] > keep_runs
         found[training] = (
-            Verdict(words=words) if rank <= keep_runs else _out(training, model, winners, metric)
+            _out(training, model, placed[:keep_runs], metric) if is_out else Verdict(words=words)
         )
-    return found
+    return placed, found
+
+
+def _doubted(scores: Sequence[float], metric: Metric) -> tuple[int, str]:
+    """How many of the first scores cannot be compared with the rest, and why. The best comes first."""
+    for count, pair in enumerate(pairwise(scores), 1):
+        low, high = sorted(pair)
+        if 0 < low <= 1 < high <= 100 and high >= _UNITS_APART * low and "loss" not in metric.name.casefold():
+            return count, f"may be in other units than {score_text(pair[1])}"
+        if not metric.maximize and low >= 0 and high > _TOO_GOOD * low and 2 * count <= len(scores):
+            return count, f"is too far ahead of the next, {score_text(high)}, to be believed"
+    return 0, ""
 
 
 def _out(training: Training, own: Model | None, winners: Sequence[_Place], metric: Metric) -> Verdict:
@@ -126,6 +154,7 @@ def _out(training: Training, own: Model | None, winners: Sequence[_Place], metri
         words=f"outside the sweep's {best_runs(len(winners))} by {metric.name}: {its}{better}",
         is_out=True,
         waits_for="" if is_sure else "verified",
+        winner=next(iter(winners[0].training.parts)),
         relies_on=tuple(file for each in winners for file in each.standing.files[each.model.path]),
     )
 
