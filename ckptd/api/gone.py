@@ -46,7 +46,7 @@ def best_gone(survey: Survey, removals: Sequence[Removal], metric: Metric, than:
         if each.step is not None
         and not (each.slim or each.state == "restored" or each.path in present or "diverged" in each.reasons)
         # What an earlier training left in the same directory is no part of this one.
-        and each.time > emptied_at
+        and (each.saved_at or each.time) > emptied_at
         and not any(series.has_left(each.step, each.time) for series in run.series)
         and (score := metric.score(each.metrics)) is not None
         and metric.ranks(each.metrics)

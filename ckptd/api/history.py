@@ -37,6 +37,8 @@ class Removal(Struct, frozen=True, kw_only=True):
     left_because: str | None = None
     # Set where its record in the trash cannot be read.
     warning: str | None = None
+    # When the trainer saved it, if that is on record.
+    saved_at: float | None = None
 
 
 class Removals(Struct, frozen=True):
@@ -57,6 +59,7 @@ def removal_of(run: Path, home: Path, record: TrashEntry | JournalEntry) -> Remo
         metrics=record.metrics,
         size=record.size,
         time=record.time,
+        saved_at=record.saved_at,
         reasons=list(record.reasons),
         slim=record.slimmed if isinstance(record, TrashEntry) else record.event == "slim",
         archived_to=record.archived_to or None,

@@ -1,6 +1,5 @@
 """`ckptd.best` and `ckptd.latest`: one path, for scripts."""
 
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -63,18 +62,16 @@ def _average(survey: Survey, name: str, series: str | None, missing_ok: bool) ->
     ]
     # One from before the run gained a second series has no label, and is out of date.
     matches = [each.output for each in survey.plan.averages if each.output in matches] or matches
-    ended_at = survey.context.facts.emptied_at or -math.inf
-    matches = [each for each in matches if not 0 < survey.context.outputs[each].manifest.newest <= ended_at]
+    if not missing_ok and matches and all(survey.context.outputs[each].is_earlier for each in matches):
+        raise CkptdError(f"{matches[0]} is of an earlier training, and this one has no such average yet")
+    matches = [each for each in matches if not survey.context.outputs[each].is_earlier]
     if len(matches) > 1:
         raise UsageError(
             f"several averages are named {name} ({listed(each.name for each in matches)}): add --series"
         )
     if not (matches or missing_ok):
         known = (
-            f"it has {listed(each.name for each in published)}"
-            + ", of which those of an earlier training do not count" * (ended_at > 0)
-            if published
-            else "`ckptd watch` makes them"
+            f"it has {listed(each.name for each in published)}" if published else "`ckptd watch` makes them"
         )
         raise CkptdError(f"{survey.run.path} has no average named {name}: {known}")
     return next(iter(matches), None)

@@ -94,6 +94,8 @@ class Facts(Stored, frozen=True, kw_only=True):
     known_files: tuple[File, ...] = ()
     # The time of the last save of an earlier training in the same directory. It tells the two apart.
     emptied_at: float | None = None
+    # When ckptd first saw this training. None if an earlier release did.
+    found_at: float | None = None
     # The identities of the checkpoints that have lost their optimizer state.
     slimmed: tuple[str, ...] = ()
     # When the run was found to be a copy. A marker that came with it does not end it for a sweep.
@@ -303,6 +305,10 @@ class TrashEntry(Stored, frozen=True, kw_only=True):
     # What is wrong with the stored record, where this one was made up from the files. It never expires then.
     problem: str = ""
 
+    @property
+    def saved_at(self) -> float | None:
+        return self.sighting.time if self.sighting else None
+
 
 class JournalEntry(Stored, frozen=True, kw_only=True):
     """One line of `journal.jsonl`. A removal is written before it happens, and "undo" takes it back."""
@@ -319,6 +325,8 @@ class JournalEntry(Stored, frozen=True, kw_only=True):
     reasons: tuple[str, ...] = ()
     metrics: dict[str, float] = {}
     archived_to: str = ""
+    # When the trainer saved it, if that is on record.
+    saved_at: float | None = None
 
 
 class Seen(Stored, frozen=True, kw_only=True):

@@ -197,6 +197,7 @@ def _archives(situation: Situation, decisions: Sequence[Decision]) -> Iterator[A
                 destination=below(archive, situation.context.relative),
                 weights_key=situation.policy.weights_key,
                 series_key=each.series,
+                found_at=situation.context.facts.found_at,
                 sighting=situation.run.sightings.get(each.checkpoint.name),
             )
 

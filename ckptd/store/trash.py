@@ -105,6 +105,7 @@ def journal_line(entry: TrashEntry) -> JournalEntry:
         reasons=entry.reasons,
         metrics=entry.metrics,
         archived_to=entry.archived_to,
+        saved_at=entry.saved_at,
     )
 
 

@@ -41,13 +41,16 @@ def after_scan(
     inode = state.inode(directory)
     is_copy = facts.inode not in (0, inode) and _has_no_new_save(facts, run)
     is_first_pass = (stricter and facts.sightings) or _has_new_series(facts, run)
+    ended_at = earlier_training_ended_at(run, facts)
+    is_new = ended_at is not None or (bool(run.histories) and not facts.histories)
     return replace(
         _updated(facts, run, entries),
         inode=inode,
         rotations=_rotations(directory, facts, run, entries, policy),
         copied_at=time.time() if is_copy else facts.copied_at,
         first_pass_at=time.time() if is_first_pass else facts.first_pass_at,
-        emptied_at=earlier_training_ended_at(run, facts) or facts.emptied_at,
+        emptied_at=ended_at or facts.emptied_at,
+        found_at=time.time() if is_new else facts.found_at,
         evaluated_by=facts.evaluated_by or _first_evaluator(directory, facts, policy),
     )
 

@@ -15,13 +15,13 @@ from ckptd.config.roots import Root
 from ckptd.discovery import References, Scanner
 from ckptd.discovery.layout import Exclusions
 from ckptd.discovery.runs.home_rule import allows_hidden_entry
-from ckptd.model.context import Context, FailedWrite
+from ckptd.model.context import Context, FailedWrite, Output
 from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.health import latest_of
 from ckptd.model.jobs import AnyJob, Evaluator
 from ckptd.model.layout import HELD, PINNED_COPIES, home_apart
 from ckptd.model.run import Checkpoint, Run, stand_in
-from ckptd.model.stored import Pins, TrashEntry
+from ckptd.model.stored import Facts, Pins, TrashEntry
 from ckptd.policy.averages.planning import evaluator_of, output_directory
 from ckptd.policy.evaluations.commands import with_records
 from ckptd.store import (
@@ -190,6 +190,7 @@ class Surveyor:
         context = replace(
             context,
             facts=replace(self.facts.current, health=latest_of(self.facts.current.health, reread)),
+            outputs=_of_this_training(context.outputs, self.facts.current),
             pins=frozenset(pinned.pins),
             pinned_at={
                 name: pinned.pinned_at.get(name, 0.0) for name in pinned.pins if not pinned.is_restored(name)
@@ -318,6 +319,14 @@ class Surveyor:
             verified=verified.read(directory),
             relative=self.relative,
         )
+
+
+def _of_this_training(published: dict[Path, Output], facts: Facts) -> dict[Path, Output]:
+    ended_at = facts.emptied_at or 0
+    return {
+        path: replace(each, intact=False, is_earlier=True) if 0 < each.manifest.newest <= ended_at else each
+        for path, each in published.items()
+    }
 
 
 def _held(directory: RunDirectory) -> Iterator[Checkpoint]:

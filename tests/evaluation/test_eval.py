@@ -125,7 +125,8 @@ def test_a_checkpoint_that_goes_meanwhile_is_left_out(run, script):
 def test_a_model_that_changes_while_it_is_evaluated_gets_no_score(run):
     result = evaluate([make_run(run, [1])], ["sh", "-c", 'touch "$0"; echo 1', "{checkpoint}"])
     assert result.rows == []
-    assert not (home_of(run) / ".ckptd/evaluations.jsonl").exists()
+    assert "must not write to its input" in result.failures[0]
+    assert scores_in(run) == [{}]
 
 
 def test_a_window_over_removed_saves_is_pointed_out(run, script):

@@ -19,6 +19,12 @@ def names_in(directory, pattern="*"):
     return sorted(path.name for path in directory.glob(pattern) if not path.name.startswith("."))
 
 
+def is_held(checkpoint):
+    """A checkpoint may be a file, a directory, or the prefix of TensorFlow's files."""
+    files = (checkpoint, *checkpoint.glob("**/*"), *checkpoint.parent.glob(f"{checkpoint.name}.*"))
+    return ".ckptd" in checkpoint.parts or any(each.is_file() and each.stat().st_nlink > 1 for each in files)
+
+
 class Live:
     """The daemon keeps and averages the best two, or with no metric the newest two. The newest stays too.
 
@@ -83,12 +89,11 @@ class Live:
     def _is_idle(self):
         assert [each for each in self.daemon.events if each["level"] == "error"] == []
         run = self.plan()
-        held = {path.name for path in (run.home / ".ckptd/held").glob("*")}
         return (
             all(each.action == "keep" for each in run.checkpoints)
             and not any("still changing" in each.reasons for each in run.checkpoints)
             and all(each.state in ("current", "waiting") for each in run.averages)
-            and (not self._holds or all(path.name in held for each in run.averages for path in each.inputs))
+            and (not self._holds or all(is_held(path) for each in run.averages for path in each.inputs))
         )
 
     def check_average(self, steps, **options):

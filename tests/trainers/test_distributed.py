@@ -20,7 +20,7 @@ def test_the_best_saves_of_two_ranks_stay_also_across_a_resume(live):
 
 
 def test_the_daemon_lives_with_a_script_that_removes_its_own_saves(live):
-    run = live("val_loss")
+    run = live("val_loss", "hold = false")
     run.train(keep=2)
     assert names_in(run.root, "step_*") == ["step_5", "step_6"]
     run.check_average([5, 6])

@@ -27,8 +27,8 @@ def test_without_rotation_the_best_stay_also_across_a_resume(live):
     assert run.daemon.seen("warning") == []
 
 
-def test_the_default_rotation_starves_the_average_and_the_warning_names_save_top_k(live):
-    run = live("val_loss")
+def test_with_no_holds_rotation_starves_the_average_and_the_warning_names_save_top_k(live):
+    run = live("val_loss", "hold = false")
     run.train()
     run.check_warned("save_top_k=-1")
     directory = run.root / "lightning_logs/version_0/checkpoints"
@@ -41,19 +41,19 @@ def test_the_default_rotation_starves_the_average_and_the_warning_names_save_top
 
 
 def test_held_inputs_outlive_the_default_rotation(live):
-    run = live("val_loss", "hold = true")
+    run = live("val_loss")
     run.train()
     directory = run.root / "lightning_logs/version_0/checkpoints"
     assert (names_in(directory, "*.ckpt"), names_in(beside(directory) / ".ckptd/held")) == (
         saves(6),
-        saves(1, 4),
+        saves(1, 4, 6),
     )
     run.check_average([2, 8])
 
     run.resume(saving={"dirpath": directory}, resume=ckptd.latest(directory))
     assert (names_in(directory, "*.ckpt"), names_in(beside(directory) / ".ckptd/held")) == (
         saves(8),
-        saves(1, 7),
+        saves(1, 7, 8),
     )
     run.check_average([2, 14])
     assert run.starvation() == ""

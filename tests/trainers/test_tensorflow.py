@@ -39,8 +39,8 @@ def test_without_rotation_the_best_stay_also_across_a_resume(live, api, files, s
 
 
 @both_savers
-def test_rotation_takes_the_best_and_the_warning_names_max_to_keep(live, api, files, stride, rotation):
-    run = live("val_loss")
+def test_with_no_holds_rotation_takes_the_best_and_a_warning_says_so(live, api, files, stride, rotation):
+    run = live("val_loss", "hold = false")
     run.train(api=api, **rotation)
     run.check_warned("max_to_keep=None")
     assert names_in(run.root, "*ckpt*") == files(4, 6)

@@ -1,16 +1,19 @@
 """`ckptd trash`: list, restore and empty, beside a running daemon too."""
 
-from collections.abc import Iterator
+import math
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptd.api.runs import PathLike, homes_around, run_or_checkpoint
-from ckptd.model.errors import CkptdError, UsageError
+from ckptd.model.errors import CkptdError, CkptdWarning, UsageError
 from ckptd.model.layout import locate
-from ckptd.model.stored import TrashEntry
-from ckptd.store import journal, trash
+from ckptd.model.stored import JournalEntry, TrashEntry
+from ckptd.model.text import listed
+from ckptd.store import journal, state, trash
 from ckptd.store.files import locks
 from ckptd.store.files.run_directory import RunDirectory
 
@@ -71,8 +74,20 @@ def restore(where: PathLike) -> Iterator[tuple[Trashed, str]]:
         # A run that is gone comes back no more readable than its home is.
         run.mkdir(home.stat().st_mode & 0o7777, exist_ok=True)
         with RunDirectory(run, home) as directory, locks.editing(directory):
-            restored = list(trash.restore(directory, [each.entry for each in found]))
+            is_wanted = _is_wanted(directory, where)
+            entries = [each.entry for each in found]
+            restored = list(trash.restore(directory, list(filter(is_wanted, entries))))
+        if earlier := [each.name for each in entries if not is_wanted(each)]:
+            text = f"{listed(earlier)} in {run} is of an earlier training: name it to restore it"
+            warnings.warn(text, CkptdWarning, stacklevel=2)
         yield from ((Trashed(run, home, entry), problem) for entry, problem in restored)
+
+
+def _is_wanted(run: RunDirectory, where: PathLike) -> Callable[[TrashEntry | JournalEntry], bool]:
+    """A whole run gets back only what its present training has lost."""
+    facts = state.read_facts(run) if run.path.is_relative_to(run_or_checkpoint(where)) else None
+    ended_at = (facts and facts.emptied_at) or -math.inf
+    return lambda removal: (removal.saved_at or removal.time or math.inf) > ended_at
 
 
 def _from_copies(where: PathLike) -> list[tuple[Trashed, str]]:
@@ -83,7 +98,8 @@ def _from_copies(where: PathLike) -> list[tuple[Trashed, str]]:
     results: list[tuple[Trashed, str]] = []
     for run, home in homes_around(path).items():
         with RunDirectory(run, home) as directory:
-            wanted = from_copies.with_copies(directory, path)
+            is_wanted = _is_wanted(directory, where)
+            wanted = [each for each in from_copies.with_copies(directory, path) if is_wanted(each.removal)]
         if wanted:
             run.mkdir(home.stat().st_mode & 0o7777, exist_ok=True)
             with RunDirectory(run, home) as directory:

@@ -1,5 +1,6 @@
 """Surveys one run, and acts on its plan. All of it happens on the thread of the run's watch."""
 
+import math
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -47,6 +48,7 @@ from ckptd.system import clock
 _SECOND_TRY_AFTER = 0.1
 _CACHE_EVERY = 60.0
 _MAX_HOME_CHANGES = 4
+_DELETION_TAKES = 2.0
 
 
 def _prepared(directory: RunDirectory, along: list[Order]) -> list[Order]:
@@ -86,7 +88,8 @@ class RunController:
         self._dry_run = dry_run
         # An earlier daemon has logged why each of the checkpoints stays.
         self._explained_before = False
-        self._has_acted = False
+        self._has_acted = self._has_record = False
+        self._keeps_off_until = -math.inf
         # By the key of each running job: `Remover.renewals` when it started.
         self._renewals_at: dict[Key, int] = {}
         self._repeats = Repeats()
@@ -120,10 +123,14 @@ class RunController:
                 self.close()
                 self.log.say_once("role", "warning", "skipped", reason=reason)
                 return True
-            if lease.acting and not (
-                lease.still_holds(directory) and (surveyor.has_home or lease.is_nominal)
-            ):
+            if lease.acting and not self._still_acts(directory):
                 self._stop_acting()
+                # Someone may be deleting the run, and a new file in it would make that fail.
+                self._keeps_off_until = clock.monotonic() + _DELETION_TAKES
+            if (wait := self._keeps_off_until - clock.monotonic()) > 0:
+                self.next_pass.within(wait, unfinished=True)
+                self.survey = None
+                return True
             if not (lease.acting or self._dry_run):
                 if not surveyor.has_home and surveyor.holds_saves and not problem:
                     if homes.existing_home(self.path):
@@ -169,6 +176,11 @@ class RunController:
                 self.facts.save(directory)
             lease.record(directory, policy, self.root, owed_archive)
         return True
+
+    def _still_acts(self, directory: RunDirectory) -> bool:
+        had_record, self._has_record = self._has_record, directory.status(homes.RECORD) is not None
+        has_home = self.lease.is_nominal or (self.surveyor.has_home and self._has_record >= had_record)
+        return self.lease.still_holds(directory) and has_home
 
     def _begin_acting(self, directory: RunDirectory, policy: Policy) -> None:
         """Take over what earlier daemons left."""

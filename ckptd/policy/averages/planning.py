@@ -200,9 +200,7 @@ class _Planner:
                 and accumulator_name(self.series.key, self.average.title) in context.accumulators
             )
         start = latest_break(self.series, self.average)
-        return bool(
-            self.published and _is_of_earlier_training(run, self.checked, self.published, context, start)
-        )
+        return bool(self.published and _is_of_earlier_training(run, self.checked, self.published, start))
 
     def _due(self, wake_at: float | None, *, may_publish: bool) -> Planned:
         average, context, policy = self.average, self.situation.context, self.situation.policy
@@ -283,16 +281,14 @@ def _accumulator(
     return found
 
 
-def _is_of_earlier_training(
-    run: Run, checked: CheckedSeries, published: Output, context: Context, start: float
-) -> bool:
+def _is_of_earlier_training(run: Run, checked: CheckedSeries, published: Output, start: float) -> bool:
     """Whether none of an average's inputs is left, and the run has started anew since it was made."""
-    manifest, emptied_at = published.manifest, context.facts.emptied_at
+    manifest = published.manifest
     if any(each.identity in manifest.identities for each in run.checkpoints):
         return False
     last = max((step for step in manifest.steps if step is not None), default=-1)
     restarted = checked.series.has_left(last, manifest.newest)
-    return restarted or last < start or (emptied_at is not None and manifest.newest <= emptied_at)
+    return restarted or last < start or published.is_earlier
 
 
 def _lost_inputs(run: Run, checked: CheckedSeries, published: Output, count: int) -> bool:

@@ -1,5 +1,6 @@
 """A run's evaluated models as curves over its steps, and what they say about averaging."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -43,6 +44,7 @@ def points_of(run: Run, context: Context, policy: Policy) -> list[Point]:
         (subject.series, subject.model, subject.step): Point(subject, scores)
         for subject, scores in by_subject.items()
         if scores
+        and subject.saved > (context.facts.emptied_at or -math.inf)
         and (subject.series, subject.step, subject.saved) not in left
         and not any(each.leaves(subject.step, subject.saved) for each in rewinds.get(subject.series, ()))
     }

@@ -197,9 +197,9 @@ def _with_deletions(
 
 
 def may_go_on(situation: Situation) -> bool:
-    """Whether ckptd has seen the run live, and its trainer may still save again."""
+    """Whether ckptd has seen the run live, and its trainer may still save again, if only in a later job."""
     is_quiet = situation.now >= situation.activity.newest + QUIET_FOR
-    return bool(situation.context.facts.rotations) and not (situation.activity.ended_by or is_quiet)
+    return bool(situation.context.facts.rotations) and not (situation.activity.is_done or is_quiet)
 
 
 def _awaited(situation: Situation, rotation: Rotation) -> dict[str, Reason]:
