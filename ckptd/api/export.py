@@ -1,6 +1,7 @@
 """`ckptd.export`: one checkpoint as plain safetensors."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ckptd.api.average.make import average
 from ckptd.api.runs import PathLike
 from ckptd.discovery.layout import numbered_directory
 from ckptd.formats.ranks import has_rank_file
-from ckptd.model.errors import UsageError
+from ckptd.model.errors import CkptdWarning, UsageError
 from ckptd.model.run import ExportType
 
 # A directory with more sharded directories than this is a run.
@@ -32,14 +33,22 @@ def export(
     progress: Callable[[int, int], None] | None = None,
     force: bool = False,
     merge: bool = False,
+    include_averages: bool = False,
 ) -> Path:
     """Write a checkpoint's weights as safetensors, under the model's own names. Returns `out`.
 
-    With `best`, `checkpoint` is a run, whose best checkpoint by that metric is exported. `out` is one file if
+    With `best`, `checkpoint` is a run, whose best checkpoint by that metric is exported. With
+    `include_averages`, the averages that have been evaluated compete too. `out` is one file if
     its name ends in `.safetensors`, and otherwise a directory with the model's other files. With `merge`, a
     LoRA adapter is merged into its base. With `force`, it is written whatever its loader expects.
     """
-    path = picks.best(checkpoint, best, series=series, config=config) if best else Path(checkpoint)
+    if include_averages and not best:
+        raise UsageError("--include-averages goes with --best METRIC")
+    path = Path(checkpoint)
+    if best:
+        path, notes, _ = picks.best_with_notes(checkpoint, best, include_averages, series, config)
+        for text in notes:
+            warnings.warn(text, CkptdWarning, stacklevel=2)
     if inputs.is_run(inputs.resolved(path), run_expected=False):
         path = _only_model_in(path)
     return average(

@@ -69,6 +69,9 @@ def verbosity_options() -> list[click.Parameter]:
 paths = click.argument("paths", nargs=-1, type=PATH, metavar="[PATH]...")
 config = click.option("-c", "--config", type=PATH, metavar="FILE", help="The config file.")
 series = click.option("--series", metavar="NAME", help="Which series, where a run has several: G or D.")
+include_averages = click.option(
+    "--include-averages", is_flag=True, help="Averages that `evaluate` has scored compete too."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 _POLICY = (

@@ -23,7 +23,7 @@ class ArchiveKind(JobKind[Archive]):
             name=checkpoint.name,
             time=checkpoint.time,
             # No mirror's run has this name, so none prunes the copy, even if the two share a prefix.
-            lineage=Lineage(f"{ARCHIVE_RUN}{digest(str(run.path), *filter(None, [job.found_at]))[:8]}"),
+            lineage=Lineage(f"{ARCHIVE_RUN}{digest(str(run.path), *filter(None, [job.training]))[:8]}"),
             origin=origin,
             identity=checkpoint.identity,
             contents=contents_of(checkpoint),

@@ -169,8 +169,8 @@ class Archive(Job, frozen=True, kw_only=True):
     # For the copy's manifest.
     series_key: str = ""
     sighting: Sighting | None = None
-    # `Facts.found_at`, which tells the trainings of one directory apart.
-    found_at: float | None = None
+    # A time that tells its training from the others in the same directory.
+    training: float | None = None
 
 
 class SmallFiles(Struct, frozen=True, kw_only=True):

@@ -188,6 +188,7 @@ def await_archive(situation: Situation, decisions: Sequence[Decision]) -> list[D
 
 
 def _archives(situation: Situation, decisions: Sequence[Decision]) -> Iterator[AnyJob]:
+    facts = situation.context.facts
     for each in decisions:
         if each.waits_for == "archived" and (archive := situation.keep.archive_to):
             yield Archive(
@@ -197,7 +198,9 @@ def _archives(situation: Situation, decisions: Sequence[Decision]) -> Iterator[A
                 destination=below(archive, situation.context.relative),
                 weights_key=situation.policy.weights_key,
                 series_key=each.series,
-                found_at=situation.context.facts.found_at,
+                training=facts.found_at
+                if each.checkpoint.time > (facts.emptied_at or 0)
+                else facts.emptied_at,
                 sighting=situation.run.sightings.get(each.checkpoint.name),
             )
 

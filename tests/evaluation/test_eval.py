@@ -248,3 +248,15 @@ def test_evaluations_survive_a_copy_that_loses_times(run, script, tmp_path):
         backdate(path, SETTLED + 500 + int(path.stem[5:]))
     save(copy / "ckpt_30.pt", 31, at=SETTLED + 600)
     assert scores_in(copy) == [{"val_loss": 6}, {"val_loss": 2}, {}]
+
+
+@pytest.mark.parametrize(("steps", "weight"), [([4, 16], 10), ([4, 9], 9)])
+def test_the_last_line_exports_the_best_of_all_runs(tmp_path, monkeypatch, script, steps, weight):
+    from safetensors.torch import load_file
+
+    monkeypatch.chdir(tmp_path)
+    make_run(tmp_path / "my runs/a", [1, 2])
+    make_run(tmp_path / "my runs/b", steps)
+    shown = command("eval", "my runs", "--by", "val_loss", "--average", "last:2", "--", *script.command())
+    command(*shlex.split(shown.stdout.splitlines()[-1])[1:])
+    assert {each.flatten()[0].item() for each in load_file("winner/model.safetensors").values()} == {weight}

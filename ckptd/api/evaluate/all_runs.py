@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ckptd.api.evaluate.one_run import Evaluated, Progress, RunEvaluation
+from ckptd.api.evaluate.one_run import Evaluated, Progress, RunEvaluation, Winner
 from ckptd.api.runs import PathLike, survey_all
 from ckptd.config.average import Average
 from ckptd.config.policy import Policy
@@ -71,9 +71,27 @@ def evaluate(
             break
     if surveyed.failed:
         result.failures.append("not every run could be read")
+    if len({each.command for each in runs}) == 1:
+        result.winner = _winner(result)
     if not (result.rows or result.failures):
         result.failures.append("nothing was scored")
     return result
+
+
+def _winner(result: Evaluated) -> Winner | None:
+    compared_by = {each.by for each in result.runs if each.by}
+    if len(result.runs) < 2 or len(compared_by) != 1:
+        return None
+    metric = Metric.parse(compared_by.pop())
+    scored = (each for each in result.rows if metric.ranks(each.metrics))
+    row = min(
+        scored, key=lambda each: (metric.badness(metric.score(each.metrics) or 0), -each.step), default=None
+    )
+    if row is None:
+        return None
+    # An average that was only scored is not on the disk, so it is made from its inputs.
+    make = ["export"] if row.path else ["average", "--format", "safetensors"]
+    return Winner(row=row, by=str(metric), export=["ckptd", *make, *map(str, row.inputs), "-o", "winner"])
 
 
 def _evaluator(found: Found, command: Sequence[str], by: str | None, seconds: float | None) -> Evaluator:

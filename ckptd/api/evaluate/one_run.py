@@ -56,6 +56,7 @@ class Row(Struct, frozen=True, kw_only=True):
     # The checkpoint. An average has no file, and has the steps of its inputs instead.
     path: Path | None = None
     steps: list[int] = []
+    inputs: list[Path] = []
 
 
 class RunSummary(Struct, frozen=True, kw_only=True):
@@ -71,11 +72,20 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     evaluations: int
 
 
-class Evaluated(Struct, frozen=True, kw_only=True):
+class Winner(Struct, frozen=True, kw_only=True):
+    row: Row
+    by: str
+    # The arguments of the command that exports it.
+    export: list[str]
+
+
+class Evaluated(Struct, kw_only=True):
     rows: list[Row]
     runs: list[RunSummary]
     failures: list[str]
     warnings: list[str]
+    # The best model of all, where several runs were scored by one command.
+    winner: Winner | None = None
 
 
 class Progress(NamedTuple):
@@ -122,6 +132,10 @@ class RunEvaluation:
     @property
     def gave_up(self) -> bool:
         return self._failures >= _MAX_FIRST_FAILURES and not self._rows
+
+    @property
+    def command(self) -> tuple[object, ...]:
+        return self._evaluator.command, self._evaluator.directory
 
     def _averages_of(self, series: Series) -> Sequence[Average]:
         return () if series.superseded or series.not_averaged else self._averages
@@ -287,6 +301,7 @@ class RunEvaluation:
                 metrics=metrics,
                 path=path,
                 steps=[each.step for each in inputs],
+                inputs=[self._run.locate(each.path) for each in inputs],
             )
         )
         if is_new := self._scorer.calls > calls:

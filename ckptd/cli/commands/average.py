@@ -165,6 +165,7 @@ def average(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:
 @click.option(
     "--best", type=options.metric, metavar="METRIC[:min|:max]", help="Export the run's best by this."
 )
+@options.include_averages
 @_export_options
 @click.option(
     "--weights-key", multiple=True, metavar="KEY", help="The model to export, if there are several."

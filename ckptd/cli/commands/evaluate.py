@@ -117,8 +117,12 @@ def eval(ctx: click.Context, /, paths: tuple[Path, ...], as_json: bool, **settin
     else:
         from ckptd.cli.views.evaluate import evaluate_view
         from ckptd.cli.views.screen import show
+        from ckptd.model.text import printable
 
         show(evaluate_view(result))
+        if result.winner:
+            # Not wrapped, so that it can be pasted.
+            click.echo(printable(shlex.join(result.winner.export)))
     for each in result.warnings:
         complain(f"warning: {each}")
     for each in result.failures:

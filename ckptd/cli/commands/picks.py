@@ -17,7 +17,7 @@ from ckptd.cli.output import note, print_path
     metavar="METRIC[:min|:max]",
     help="By default, what the run's policy ranks by.",
 )
-@click.option("--include-averages", is_flag=True, help="Averages that `evaluate` has scored compete too.")
+@options.include_averages
 @options.series
 @options.config
 def best(run: Path, by: str | None, include_averages: bool, series: str | None, config: Path | None) -> None:

@@ -80,3 +80,12 @@ def evaluate_view(result: Evaluated) -> Iterator[RenderableType]:
         if place:
             yield text("")
         yield from _run(run, rows)
+    if winner := result.winner:
+        row, metric = winner.row, Metric.parse(winner.by)
+        yield text("")
+        yield prose(
+            text(
+                f"The best is {row.model} at step {row.step} of {short(row.run)}, with {metric.name} {score_text(metric.score(row.metrics))}. To export it:",
+                "bold",
+            )
+        )
