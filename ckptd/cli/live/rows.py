@@ -117,8 +117,9 @@ def _average_line(survey: Survey, average: AveragePlan, progress: Progress, asci
 def _verdict_cell(verdict: Comparison | None) -> Text:
     if verdict is None or verdict.helps is None:
         return text("-")
+    # With no score, since the column beside it has the trainer's, which is another scale.
     words = "helps" if verdict.helps else "no help"
-    return text(f"{words} {score_text(verdict.score)}", _VERDICT_STYLES[verdict.helps])
+    return text(words, _VERDICT_STYLES[verdict.helps])
 
 
 def roomy_height(survey: Survey) -> int:

@@ -83,9 +83,6 @@ def evaluate_view(result: Evaluated) -> Iterator[RenderableType]:
     if winner := result.winner:
         row, metric = winner.row, Metric.parse(winner.by)
         yield text("")
-        yield prose(
-            text(
-                f"The best is {row.model} at step {row.step} of {short(row.run)}, with {metric.name} {score_text(metric.score(row.metrics))}. To export it:",
-                "bold",
-            )
-        )
+        score = f"{metric.name} {score_text(metric.score(row.metrics))}"
+        words = f"The best is {row.model} at step {row.step} of {short(row.run)}, with {score}. To export it:"
+        yield prose(text(words, "bold"))
