@@ -139,7 +139,7 @@ class Evaluate(Job, frozen=True, kw_only=True):
 
     @property
     def signature(self) -> str:
-        return digest(self.inputs[0].identity, self.evaluator.scale)
+        return digest(*(each.identity for each in self.inputs), self.evaluator.scale)
 
 
 class EvaluateAverage(Job, frozen=True, kw_only=True, tag="evaluate average"):
