@@ -2,13 +2,19 @@
 
 import json
 import os
-from collections.abc import Sequence
+import shutil
+from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import tomlkit
 
 from ckptd.api.runs import survey_all
 from ckptd.api.scoring import metric_names
+from ckptd.config.policy import Keep, Policy
+from ckptd.config.roots import local_policy
 from ckptd.config.setup import Setup
+from ckptd.config.validate import read_toml
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.layout import LOCAL_CONFIG, home_beside, is_home_name
 from ckptd.model.vocabulary import is_held_out
@@ -41,6 +47,8 @@ class Draft(NamedTuple):
     text: str
     # Why its rules are commented out, if they are.
     caveat: str
+    # Its text is that of the file that is there, with the flags added.
+    extends: bool
 
 
 def _rules(runs: Sequence[Found]) -> tuple[list[str], str]:
@@ -75,19 +83,64 @@ def _place_for(path: Path) -> Path:
     return path
 
 
-def draft(path: Path) -> Draft:
-    runs = [each for each in survey_all(Setup([path])).runs if each.survey.plan.decisions]
-    rules, caveat = _rules(runs)
-    if any(each.watched for each in runs):
+def _for_file(flags: Mapping[str, Any], path: Path, file: Path, runs: Sequence[Found]) -> dict[str, Any]:
+    """The flags as keys of a `ckptd.toml`. A log is named from the runs, so that the project can move."""
+    if of_watch := flags.keys() - Policy.model_fields.keys():
+        raise UsageError(f"{file}: {min(of_watch)} may only be set in the main config file")
+    table = local_policy(file, flags).as_table()
+    top = Path(os.path.realpath(path))
+    places = [each.survey.run.path for each in runs] or [top]
+    for source in table.get("metrics", ()):
+        logs = [os.path.normpath(place / source["file"]) for place in places]
+        if (above := os.path.commonpath([top, *logs])) != str(top):
+            raise UsageError(f"a {LOCAL_CONFIG} names only logs below it: run `ckptd init` on {above}")
+        if runs and len(names := set(map(os.path.relpath, logs, places))) == 1:
+            source["file"] = names.pop()
+    return table
+
+
+def _add(table: MutableMapping[str, Any], keys: Mapping[str, Any], file: Path) -> None:
+    for key, value in keys.items():
+        if isinstance(value, dict) and isinstance(table.get(key), dict):
+            _add(table[key], value, file)
+        elif key in table and table[key] != value:
+            raise UsageError(f"{file} sets {key} already, and init overwrites nothing: edit it")
+        else:
+            table[key] = value
+
+
+def draft(path: Path, flags: Mapping[str, Any]) -> Draft:
+    runs = [each for each in survey_all(Setup([path], None, flags)).runs if each.survey.plan.decisions]
+    file = _place_for(path) / LOCAL_CONFIG
+    table = _for_file(flags, path, file, runs)
+    given = Keep.model_construct(**table.get("keep", {}))
+    if given.has_rule or given.best_by:
+        rules, caveat = [] if given.has_rule else ["max_save = 5  # the 5 best"], ""
+    else:
+        rules, caveat = _rules(runs)
+    if rules and any(each.watched for each in runs):
         caveat = "a daemon is watching, and would apply them at once"
     text = _TEMPLATE.format(
         caveat=f"# The rules are commented out, since {caveat}.\n" * bool(caveat),
         rules="\n".join(f"# {rule}" if caveat else rule for rule in rules),
     )
-    return Draft(path, _place_for(path) / LOCAL_CONFIG, runs, text, caveat)
+    if extends := bool(flags) and file.is_file():
+        local_policy(file, read_toml(file))
+        text, caveat = file.read_text(encoding="utf-8-sig"), ""
+    document = tomlkit.parse(text)
+    _add(document, table, file)
+    return Draft(path, file, runs, document.as_string(), caveat, extends)
 
 
 def write(drafted: Draft) -> None:
+    if drafted.extends:
+        # A daemon may read it at any moment, and must never see half of it.
+        staged = drafted.file.with_name(f".{LOCAL_CONFIG}.{os.getpid()}")
+        with open(staged, "x", encoding="utf-8") as file:
+            shutil.copymode(drafted.file, staged)
+            file.write(drafted.text)
+        os.replace(staged, drafted.file)
+        return
     run = Path(os.path.realpath(drafted.directory))
     if drafted.file.parent != drafted.directory:
         if problem := homes.why_no_sibling(run):

@@ -89,6 +89,7 @@ _EXAMPLES = {
     "init": """
         ckptd init exp
         ckptd init exp --print
+        ckptd init exp --max-save 3 --best-by val_loss
     """,
     "check": """
         ckptd check -c config.toml

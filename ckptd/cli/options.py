@@ -103,6 +103,15 @@ _POLICY = (
         "--mirror", metavar="URL", help="Keep verified copies there: s3://, gs://, az:// or a directory."
     ),
     click.option(
+        "--log", type=PATH, multiple=True, metavar="FILE", help="Read scores from this log. Repeatable."
+    ),
+    click.option(
+        "--pattern",
+        multiple=True,
+        metavar="P",
+        help="Checkpoints' names, such as 'net_{step}.t7'. Repeatable.",
+    ),
+    click.option(
         "--set",
         "settings",
         multiple=True,

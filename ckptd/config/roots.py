@@ -53,7 +53,7 @@ class Root:
         self._base = InForce(self._merge({}, None).under(limits))
         if any(
             keep.archive_to and Path(keep.archive_to).is_relative_to(self.path)
-            for keep in (watch.keep, watch.done.keep)
+            for keep in (self.policy.keep, self.policy.done.keep)
         ):
             raise UsageError(f"archive_to must be outside {self.path}, or the archive would be pruned too")
         if (mirror := self.policy.mirror) and Path(mirror.to, label).is_relative_to(self.path):
@@ -160,7 +160,7 @@ class Root:
             limits, globs = replace(limits, evict_only=evict_only), ()
         if exclude := with_layer(above.policy.exclude, globs, max(0, levels_up)):
             table["exclude"] = list(exclude)
-        if self.watch.evict and (limits.budget or limits.min_free):
+        if self.policy.evict and (limits.budget or limits.min_free):
             table["evict"] = True
             if (table.get("settle_for") or 0) > _LONGEST_LOCAL_SETTLING:
                 del table["settle_for"]
@@ -173,13 +173,7 @@ class Root:
     def _read_local(self, file: Path, raw: dict[str, Any]) -> dict[str, Any]:
         if "watch" in raw:
             raise UsageError(f"{file}: a {LOCAL_CONFIG} takes [keep], not [watch.keep]: drop the prefix")
-        local = validate(Policy, raw, file, file.parent)
-        named = local.model_fields_set | local.keep.model_fields_set | local.done.keep.model_fields_set
-        if forbidden := [key for key in _MAIN_CONFIG_ONLY if key in named]:
-            raise UsageError(f"{file}: {forbidden[0]} may only be set in the main config file")
-        for path in (*local.output_dirs, local.join or "."):
-            if os.path.isabs(path) or ".." in PurePosixPath(path).parts:
-                raise UsageError(f"{file}: only the main config file may name a path outside the run: {path}")
+        local = local_policy(file, raw)
         table = local.as_table()
         if local.exclude and self.path in (directory := run_named_by(file.parent)).parents:
             prefix = directory.relative_to(self.path)
@@ -189,9 +183,23 @@ class Root:
     def _merge(self, local: Mapping[str, Any], origin: object) -> Policy:
         table = overlaid(overlaid(self.watch.as_table(), local), self._flags)
         try:
-            return (validate(Policy, table, origin) if table else Policy.model_construct()).completed()
+            # The watch and the other flags were checked when they were read.
+            merged = validate(Policy, table, origin or "--set") if table else Policy.model_construct()
+            return merged.completed()
         except SettingsError as error:
             raise (error if origin is None else UsageError(f"{origin}: {error}")) from None
+
+
+def local_policy(file: Path, raw: Mapping[str, Any]) -> Policy:
+    """Refuse what a `ckptd.toml` may not hold."""
+    local = validate(Policy, raw, file, file.parent)
+    named = local.model_fields_set | local.keep.model_fields_set | local.done.keep.model_fields_set
+    if forbidden := [key for key in _MAIN_CONFIG_ONLY if key in named]:
+        raise UsageError(f"{file}: {forbidden[0]} may only be set in the main config file")
+    for path in (*local.output_dirs, local.join or "."):
+        if os.path.isabs(path) or ".." in PurePosixPath(path).parts:
+            raise UsageError(f"{file}: only the main config file may name a path outside the run: {path}")
+    return local
 
 
 def _is_home_of(run: Path) -> bool:
@@ -202,10 +210,14 @@ def _is_home_of(run: Path) -> bool:
 
 
 def overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """A table that is laid over a list of tables, as by `--set metrics.offset=1`, changes each of them."""
     merged = dict(under)
     for key, value in over.items():
-        is_table = isinstance(value, dict) and isinstance(under.get(key), dict)
-        merged[key] = overlaid(under[key], value) if is_table else value
+        below = under.get(key) if isinstance(value, dict) else None
+        if isinstance(below, list) and below and all(isinstance(each, dict) for each in below):
+            merged[key] = [overlaid(each, value) for each in below]
+        else:
+            merged[key] = overlaid(below, value) if isinstance(below, dict) else value
     return merged
 
 

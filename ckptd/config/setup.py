@@ -52,7 +52,9 @@ def policy_flags(
     average: str | Sequence[str] = (),
     home: str | None = None,
     mirror: str | os.PathLike[str] | None = None,
-    settings: Sequence[str] = (),
+    log: Sequence[str | os.PathLike[str]] = (),
+    pattern: str | Sequence[str] = (),
+    settings: str | Sequence[str] = (),
 ) -> dict[str, Any]:
     """The policy flags as a table of the config."""
     keep = {"max_save": max_save, "best_by": best_by or None, "last": keep_last, "every": keep_every}
@@ -64,26 +66,50 @@ def policy_flags(
     texts = [average] if isinstance(average, str) else list(average)
     if texts:
         flags["average"] = [] if [text.lower() for text in texts] == ["none"] else list(map(_average, texts))
+    if log:
+        flags["metrics"] = [{"file": _log_file(os.fspath(each))} for each in log]
+    if pattern:
+        flags["pattern"] = pattern
     flags = validate(Policy, flags, None).as_table() if flags else {}
-    for text in settings:
-        flags = overlaid(flags, _setting(text))
+    for text in [settings] if isinstance(settings, str) else settings:
+        table = _setting(text)
+        if isinstance(logs := table.get("metrics"), list) and logs and isinstance(flags.get("metrics"), list):
+            # Each of several hints may name a log.
+            table["metrics"] = flags["metrics"] + logs
+        flags = overlaid(flags, table)
     return flags
 
 
+def _log_file(name: str) -> str:
+    """A file that the shell would find is that one. Any other name counts from each run, as in a config."""
+    if not name.strip():
+        raise UsageError("--log: name a file")
+    return (
+        os.path.join(os.path.realpath(os.path.dirname(name)), os.path.basename(name))
+        if os.path.lexists(name)
+        else name
+    )
+
+
 def _setting(text: str) -> dict[str, Any]:
-    """`KEY=VALUE` as a table. A value that is not TOML is text, so that the shell needs no second quotes."""
+    """`KEY=VALUE` as a table. Only a list, a table or a quoted text is TOML, so the rest needs no quotes."""
     import tomllib
 
     key, equals, given = (part.strip() for part in text.partition("="))
-    keys = key.removeprefix("watch.").split(".")
-    if not equals or tuple(keys) not in key_paths(Watch) or keys == ["path"]:
-        close = get_close_matches(key, [".".join(path) for path in key_paths(Watch)], n=1) if equals else []
-        raise UsageError(
-            f"--set {text}: " + (f"did you mean {close[0]}?" if close else "write a watch's KEY=VALUE")
-        )
-    value: Any = given
-    with suppress(tomllib.TOMLDecodeError):
-        value = tomllib.loads(f"value = {given}")["value"]
+    keys = key.lower().replace("-", "_").removeprefix("watch.").split(".")
+    known = [".".join(path) for path in key_paths(Watch) if path != ("path",)]
+    if not equals or not given:
+        raise UsageError(f"--set {text}: write KEY=VALUE, such as keep.last=3")
+    if ".".join(keys) not in known:
+        close = [each for each in known if each.endswith(f".{key}")] or get_close_matches(key, known, n=1)
+        advice = f"did you mean {close[0]}?" if close else "`ckptd check --schema local` lists the keys"
+        raise UsageError(f"--set {text}: {key} cannot be set; {advice}")
+    value: Any = os.path.expanduser(given)
+    if given.startswith(("[", "{", '"', "'")):
+        with suppress(tomllib.TOMLDecodeError):
+            value = tomllib.loads(f"value = {given}")["value"]
+        if value == given and given[0] + given[-1] == "[]":
+            raise UsageError(f'--set {text}: a list is written as in TOML, such as \'{key}=["a", "b"]\'')
     for name in reversed(keys):
         value = {name: value}
     return cast(dict[str, Any], value)
@@ -172,8 +198,7 @@ class Setup:
 
     def require_extras(self) -> None:
         """Refuse at the start, rather than at the first upload, a URL that needs what is not installed."""
-        require_extra(self.flags.get("mirror", {}).get("to"))
-        for watch in self.config.watch:
+        for watch in (*self.config.watch, *(root.policy for root in self.roots())):
             for location in (
                 watch.mirror and watch.mirror.to,
                 watch.keep.archive_to,

@@ -16,6 +16,7 @@ from ckptd.discovery.series.entries import Entry, Kind, Place
 from ckptd.discovery.timeline.clocks import likely_time
 from ckptd.discovery.trainers.base import ParsedFiles
 from ckptd.model.errors import DamagedError
+from ckptd.model.explanation import Hint
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import listed, size_text
@@ -86,33 +87,43 @@ def loose_entries(run: Path, unnumbered: Sequence[Entry], policy: Policy) -> lis
     return named + sorted(likely, key=lambda entry: entry.name)
 
 
-def hints_of(run: Path, policy: Policy, assembly: SeriesFinder, loose: Sequence[Checkpoint]) -> list[str]:
+def hints_of(run: Path, policy: Policy, assembly: SeriesFinder, loose: Sequence[Checkpoint]) -> list[Hint]:
     hints = [
-        f"{entry.name} holds weights, but its name does not show its place in a series: "
-        f'pattern = "{pattern}" would make one'
+        Hint(
+            f"{entry.name} holds weights, but its name does not show its place in a series: "
+            f'pattern = "{pattern}" would make one',
+            ("--pattern", pattern),
+        )
         for pattern, entry in assembly.near_misses.items()
     ]
     hints += _never_pruned(run, assembly.left_over)
     if assembly.series:
         return hints + _join_hints(run, policy)
     hints += [
-        f"{group.key} holds tensors, but none named as a model's weights are: if these are checkpoints, set "
-        f'weights_key to the key that holds the weights, or pattern = "{group.pattern}"'
+        Hint(
+            f"{group.key} holds tensors, but none named as a model's weights are: if these are checkpoints, "
+            f'set weights_key to the key that holds the weights, or pattern = "{group.pattern}"',
+            ("--pattern", group.pattern),
+        )
         for group in assembly.weightless[:3]
     ]
     hints += [
-        f'{group.key} is in no format that ckptd knows: pattern = "{group.pattern}" would prune it'
+        Hint(
+            f'{group.key} is in no format that ckptd knows: pattern = "{group.pattern}" would prune it',
+            ("--pattern", group.pattern),
+        )
         for group in assembly.unknown_format[:3]
     ]
     # Several files that differ in a number are folds or seeds, and a config marks an exported model.
     is_one_model = len({re.sub(r"\d+", "", each.name) for each in loose}) == len(loose)
     if loose and is_one_model and not (hints or policy.capture or find_file(run, "config.json")):
         name = max(loose, key=lambda each: each.time).name
-        hints.append(f'{name} has no step in its name: if each save overwrites it, set capture = "{name}"')
+        why = f'{name} has no step in its name: if each save overwrites it, set capture = "{name}"'
+        hints.append(Hint(why, ("--set", f"capture={name}")))
     return hints
 
 
-def _never_pruned(run: Path, groups: Sequence[Group]) -> list[str]:
+def _never_pruned(run: Path, groups: Sequence[Group]) -> list[Hint]:
     """One warning for the numbered files that pile up beside or in place of checkpoints."""
     sizes = {}
     for group in groups:
@@ -123,17 +134,18 @@ def _never_pruned(run: Path, groups: Sequence[Group]) -> list[str]:
     if not sizes:
         return []
     keys, size = listed(sorted(sizes), 3), size_text(sum(sizes.values()))
-    return [f"the files {keys} take {size}; they are no checkpoints, so they are never removed"]
+    return [Hint(f"the files {keys} take {size}; they are no checkpoints, so they are never removed")]
 
 
-def _join_hints(run: Path, policy: Policy) -> list[str]:
+def _join_hints(run: Path, policy: Policy) -> list[Hint]:
     version = re.fullmatch(r"version_([0-9]{1,9})", run.parent.name)
     if policy.join or not version:
         return []
     neighbours = (f"version_{int(version[1]) + offset}/{run.name}" for offset in (-1, 1))
     if not any(os.path.isdir(run.parent.parent / neighbour) for neighbour in neighbours):
         return []
-    return ['if the version_N directories are one requeued job, join = "version_*" makes them one run']
+    why = 'if the version_N directories are one requeued job, join = "version_*" makes them one run'
+    return [Hint(why, ("--set", "join=version_*"))]
 
 
 def marker_time(run: Path, places: Sequence[Place], marker: str | None) -> float | None:

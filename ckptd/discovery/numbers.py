@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from functools import lru_cache
 
-from ckptd.model.vocabulary import COUNTED, is_score_word, names_a_score, unit_of, word_set, words_of
+from ckptd.model.vocabulary import COUNTED, MODELS, is_score_word, names_a_score, unit_of, word_set, words_of
 
 # In a file's name these are units too. A log's column of that name is something else.
 _SHORT_UNITS = {"eps": "epoch", "epoc": "epoch", "gs": "step", "ba": "step"}
@@ -31,7 +31,6 @@ class Role(Enum):
     FIXED = auto()
 
 
-_MODEL = word_set("model models net weights params save g d gen disc generator discriminator ema")
 _FIXED = word_set(
     "fold folds cv seed seeds sd rank shard layer layers part split trial run exp experiment version ver v "
     "worker gpu node proc client task class label subject member ensemble expert agent head heads block dim "
@@ -64,7 +63,7 @@ def _role_of_integer(before: str, after: str, is_last: bool) -> Role:
     leading, trailing = _LAST_WORD.search(before), _FIRST_WORD.match(after)
     word, glued = (leading[1].lower(), not leading[2]) if leading else ("", False)
     role = _role_of_word(word)
-    if word in _MODEL and not _COLLECTIONS.isdisjoint(words_of(before)[-2:-1]) and is_last:
+    if word in MODELS and not _COLLECTIONS.isdisjoint(words_of(before)[-2:-1]) and is_last:
         role = Role.FIXED
     if trailing:
         unit, touches = trailing[2].lower(), not trailing[1]
@@ -76,12 +75,12 @@ def _role_of_integer(before: str, after: str, is_last: bool) -> Role:
         if unit == "k" and touches:
             return role or Role.STEP
         if touches and not (owned and role):
-            return unit_role or (role or Role.BARE if unit in _MODEL or unit == "th" else Role.FIXED)
+            return unit_role or (role or Role.BARE if unit in MODELS or unit == "th" else Role.FIXED)
         counts = unit_role in (Role.EPOCH, Role.STEP) or unit in ("fold", "seed")
         # In `agent_5000_steps` the number belongs to the word after it.
         if unit_role and counts and not owned and (role in (None, Role.COUNT) or unit.endswith("steps")):
             return unit_role
-    if role or not glued or word in _MODEL:
+    if role or not glued or word in MODELS:
         return role or Role.BARE
     if _ARCHITECTURE.search(word):
         return Role.FIXED

@@ -38,7 +38,7 @@ from ckptd.discovery.timeline.history import Timeline
 from ckptd.discovery.timeline.stamps import with_own_stamps
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.trainers.base import Need, ParsedFiles, RunView, Trainer
-from ckptd.model.explanation import EntryVerdict, Explanation, ScoreOrigin
+from ckptd.model.explanation import EntryVerdict, Explanation, Hint, ScoreOrigin
 from ckptd.model.layout import CAPTURED, locate
 from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.sighting import History, Sighting
@@ -178,7 +178,7 @@ class _Scan:
         self.exclusions = Exclusions(scanner.root, scanner.run, policy)
         self.clues: dict[str, Clues] = {}
         # By a family's key, why its files are not one training's saves.
-        self.no_series: dict[str, str] = {}
+        self.no_series: dict[str, Hint] = {}
 
     def assemble(self) -> tuple[list[Place], SeriesFinder]:
         places = list_places(str(self.path), str(self.home), self.exclusions, self.policy)
@@ -186,7 +186,8 @@ class _Scan:
 
     def verdicts(self, run: Run, places: list[Place], found: SeriesFinder) -> tuple[EntryVerdict, ...]:
         averages = own_averages(self.scanner.records, places)
-        return Verdicts(run, found, self.exclusions, self.no_series, averages).of(places)
+        no_series = {key: hint.why for key, hint in self.no_series.items()}
+        return Verdicts(run, found, self.exclusions, no_series, averages).of(places)
 
     def run(self, places: list[Place], found: SeriesFinder, read_logs: bool) -> Run:
         saves = {save.item.entry.name: save for group in found.series for save in group.saves}
@@ -235,7 +236,11 @@ class _Scan:
             loose=loose,
             pointers={each.path: tuple(sorted(each.targets)) for each in pointers},
             warnings=(*warnings, *(scored.warnings if series else ())),
-            hints=(*self.no_series.values(), *hints_of(self.path, self.policy, found, loose)),
+            hints=(
+                *self.no_series.values(),
+                *(scored.hints if series else ()),
+                *hints_of(self.path, self.policy, found, loose),
+            ),
             doubt=scored.doubt,
             log_directories=scored.log_directories,
             log_files=scored.log_files,

@@ -1,5 +1,6 @@
 """How a run was understood, for `ckptd plan --explain`. Paths are relative to the run."""
 
+import shlex
 from pathlib import Path
 
 from msgspec import Struct
@@ -43,4 +44,8 @@ class Hint(Struct, frozen=True):
     """What to add to the command that was just typed, so that ckptd understands a directory."""
 
     why: str
+    # Empty where no setting would help.
     flags: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.why}; add {shlex.join(self.flags)}" if self.flags else self.why

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ckptd.model.explanation import Explanation
+from ckptd.model.explanation import Explanation, Hint
 
 
 class CheckpointReport(Struct, frozen=True, kw_only=True):
@@ -133,6 +133,8 @@ class RunReport(Struct, frozen=True, kw_only=True):
     # Under a sweep: where the run stands in it and why, and the averages that go because of that.
     sweep: str | None = None
     removed_averages: list[Path] = []
+    # Flags to add to the command, each with its reason, which is among the `warnings` too.
+    hints: list[Hint] = []
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -141,3 +143,5 @@ class Report(Struct, frozen=True, kw_only=True):
     warnings: list[str]
     # Only with `--explain`.
     explanations: list[Explanation] = []
+    # Those of all runs.
+    hints: list[Hint] = []

@@ -9,6 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ckptd.model.explanation import Hint
 from ckptd.model.layout import locate
 from ckptd.model.sighting import History, Rewind, Sighting
 
@@ -180,9 +181,9 @@ class Run(Struct, frozen=True, kw_only=True):
     loose: tuple[Checkpoint, ...] = ()
     # By each small file that names saves, such as `last_checkpoint`: the names of those saves.
     pointers: dict[str, tuple[str, ...]] = {}
-    # Trouble that the user should know of, and near misses with the setting that would claim them.
+    # Trouble that the user should know of, and near misses with the flags that would claim them.
     warnings: tuple[str, ...] = ()
-    hints: tuple[str, ...] = ()
+    hints: tuple[Hint, ...] = ()
     # Set when a failed read leaves the picture unsure. Nothing is removed or averaged then.
     doubt: str = ""
     # Absolute directories, other than the run, in which a change may bring a score.

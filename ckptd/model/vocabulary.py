@@ -10,6 +10,7 @@ def word_set(text: str) -> frozenset[str]:
 
 
 COUNTED = word_set("checkpoint ckpt chkpt chkpnt ckp snapshot episode episodes round kimg milestone")
+MODELS = word_set("model models net weights params save g d gen disc generator discriminator ema")
 _ALIAS = word_set("best last latest final top")
 _AVERAGE = word_set("avg ave average averaged soup merged")
 _OPTIMIZER = re.compile(r"opt|optim[a-z]*|opimizer|adamw?|sgd")

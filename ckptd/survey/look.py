@@ -60,7 +60,7 @@ def _has_settings(policy: Policy) -> bool:
 
 def _budget_of(root: Root, run: Path, owner: Owner | None) -> WatchBudget | None:
     """The config's, or where the command was given none, the one that the run's daemon recorded."""
-    top, size, evict = root.path, root.watch.budget, root.watch.evict
+    top, size, evict = root.path, root.watch.budget, root.policy.evict
     if owner and not _has_settings(root.policy):
         top, size, evict = owner.root_of(run), owner.limits.budget, bool(owner.policy.get("evict"))
     return WatchBudget(top, size, evict) if size and top.is_relative_to(root.below) else None

@@ -73,7 +73,7 @@ def test_an_empty_directory_gets_advice():
     os.mkdir("exp")
     output = ckptd("plan", "exp").stdout
     assert "No checkpoints were found in exp" in output
-    assert "pattern =" in output
+    assert "--pattern" in output
 
 
 def test_names_stay_text_in_the_table_and_the_plot(odd_name):

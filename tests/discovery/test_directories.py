@@ -172,7 +172,7 @@ def test_join_makes_one_run_of_a_requeued_job(tmp_path):
     logs = tmp_path / "logs"
     save_all(logs / "version_9/checkpoints", "step=10.ckpt", "step=20.ckpt", ago=DAY)
     save_all(logs / "version_10/checkpoints", "step=30.ckpt")
-    assert "join" in scan(logs / "version_9/checkpoints").hints[0]
+    assert "join" in scan(logs / "version_9/checkpoints").hints[0].why
 
     assert runs_below(tmp_path, join="version_*") == ["logs"]
     assert run_of(tmp_path, logs / "version_9/checkpoints", lambda _: policy(join="version_*")) == logs

@@ -140,7 +140,7 @@ def test_large_numbered_files_that_are_never_pruned_get_one_warning_with_their_s
     for name in ("replay_1.dat", "replay_2.dat", "dump_1.dat", "dump_2.dat"):
         os.truncate(write(tmp_path / name, "in no known format"), 100_000_000)
     (hint,) = scan(tmp_path).hints
-    assert "dump_{step}.dat, replay_{step}.dat" in hint and "400" in hint
+    assert "dump_{step}.dat, replay_{step}.dat" in hint.why and "400" in hint.why
 
 
 def test_each_optimizer_goes_with_the_model_that_it_is_named_for(tmp_path):
@@ -212,7 +212,7 @@ def test_an_overwritten_file_is_loose_and_gets_a_hint(tmp_path, name):
     save(tmp_path / name)
     run = scan(tmp_path)
     assert (run.series, [each.name for each in run.loose]) == ((), [name])
-    assert f'capture = "{name}"' in run.hints[0]
+    assert f'capture = "{name}"' in run.hints[0].why
     assert scan(tmp_path, capture=name).hints == ()
 
 
@@ -225,14 +225,14 @@ def test_the_file_that_capture_names_is_always_loose(tmp_path):
 
 def test_weights_key_claims_tensors_with_odd_names(tmp_path):
     save_all(tmp_path, "model_1.pt", "model_2.pt", content={"theta": {"a": torch.ones(2, 2)}})
-    assert "weights_key" in scan(tmp_path).hints[0]
+    assert "weights_key" in scan(tmp_path).hints[0].why
     assert steps(scan(tmp_path, weights_key="theta")) == {"model_{step}.pt": [1, 2]}
 
 
 def test_a_pattern_claims_an_unknown_format_for_retention_only(tmp_path):
     for step in (1, 2):
         (tmp_path / f"tree_epoch{step}.pkl").write_bytes(pickle.dumps(list(range(50))))
-    assert 'pattern = "tree_epoch{step}.pkl"' in scan(tmp_path).hints[0]
+    assert 'pattern = "tree_epoch{step}.pkl"' in scan(tmp_path).hints[0].why
     run = scan(tmp_path, pattern="tree_epoch{step}.pkl")
     assert states(run) == ["COMPLETE"] * 2
     assert run.series[0].not_averaged

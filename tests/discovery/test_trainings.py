@@ -47,7 +47,7 @@ def test_seeds_are_no_series_until_a_pattern_says_so(tmp_path, order, extra, wat
         run = scan(tmp_path, run) if watched else None
     run = scan(tmp_path, run)
     assert run.series == ()
-    assert 'pattern = "model_{step}.pt"' in run.hints[0]
+    assert 'pattern = "model_{step}.pt"' in run.hints[0].why
     assert len(scan(tmp_path, run, pattern="model_{step}.pt").checkpoints) == len(order)
 
 

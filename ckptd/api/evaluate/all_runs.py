@@ -58,7 +58,7 @@ def evaluate(
         if found.survey.plan.decisions
     ]
     if not runs:
-        hints = (hint for found in surveyed.runs for hint in found.survey.run.hints)
+        hints = (hint.why for found in surveyed.runs for hint in found.survey.run.hints)
         raise CkptdError(
             "\n".join([f"no checkpoints were found in {listed(paths)}", *result.warnings, *hints])
         )

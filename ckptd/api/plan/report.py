@@ -39,6 +39,9 @@ def plan(
     average: str | Sequence[str] = (),
     home: Literal["inside", "beside"] | None = None,
     mirror: PathLike | None = None,
+    log: PathLike | Sequence[PathLike] = (),
+    pattern: str | Sequence[str] = (),
+    set: str | Sequence[str] = (),
     explain: bool = False,
 ) -> Report:
     """What `ckptd watch` would do now with the runs below `paths`. Nothing is written.
@@ -46,7 +49,9 @@ def plan(
     The keywords are the policy flags. With none and no config, each run shows the policy that its daemon
     recorded. `explain` adds how each directory was understood.
     """
-    flags = policy_flags(max_save, best_by, keep_last, keep_every, average, home, mirror)
+    flags = policy_flags(
+        max_save, best_by, keep_last, keep_every, average, home, mirror, as_paths(log), pattern, set
+    )
     setup = Setup(as_paths(paths), config, flags)
     surveyed = survey_all(setup, explains=explain)
     return report(surveyed, explanations(setup, surveyed) if explain else ())
@@ -64,7 +69,8 @@ def report(surveyed: Surveyed, explained: Iterable[Explanation] = ()) -> Report:
         for place, (run, each) in enumerate(eviction_order(evictable), 1)
     }
     runs = [_run_report(each, order) for each in surveyed.runs]
-    return Report(runs=runs, warnings=surveyed.warnings, explanations=list(explained))
+    hints = list(dict.fromkeys(hint for run in runs for hint in run.hints))
+    return Report(runs=runs, warnings=surveyed.warnings, explanations=list(explained), hints=hints)
 
 
 def _pin_reports(survey: Survey) -> list[PinReport]:
@@ -134,7 +140,8 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
         path=run.path,
         home=run.home,
         pins=_pin_reports(found.survey),
-        warnings=[*plan.warnings, *plan.run.hints],
+        warnings=list(dict.fromkeys([*plan.warnings, *(hint.why for hint in run.hints)])),
+        hints=[hint for hint in run.hints if hint.flags],
         checkpoints=checkpoints,
         averages=averages,
         purges=[

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -34,7 +34,7 @@ def _what_was_found(drafted: "Draft") -> Iterator["RenderableType"]:
                 for each in run.series
             ),
             ("metrics", listed(sorted(metric_names(run))) or "none found"),
-            *(("note", each) for each in (*run.warnings, *run.hints)),
+            *(("note", str(each)) for each in (*run.warnings, *run.hints)),
         )
     if more := drafted.runs[_MOST_RUNS:]:
         yield text(f"and {counted(len(more), 'more run')}")
@@ -43,19 +43,21 @@ def _what_was_found(drafted: "Draft") -> Iterator["RenderableType"]:
 
 @click.command()
 @click.argument("path", type=options.PATH)
+@options.policy
 @click.option("--print", "only_print", is_flag=True, help="Print the config, and write nothing.")
-def init(path: Path, only_print: bool) -> None:
+def init(path: Path, only_print: bool, **policy: Any) -> None:
     """Look at a directory, and write a first config.
 
     It says which trainer, series and metrics it found, and writes a ckptd.toml into PATH, or into
-    PATH.ckptd where a trainer might trip over it. It overwrites nothing.
+    PATH.ckptd where a trainer might trip over it. Policy flags go into that file,
+    also where it exists. It overwrites nothing.
     """
     from ckptd.api.init import draft, write
     from ckptd.cli.views.screen import advice, prose, show, text
-    from ckptd.config.setup import Setup
+    from ckptd.config.setup import Setup, policy_flags
     from ckptd.policy.describe import describe
 
-    drafted = draft(path)
+    drafted = draft(path, policy_flags(**policy))
     if only_print:
         click.echo(drafted.text, nl=False)
         return

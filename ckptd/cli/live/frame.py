@@ -93,7 +93,7 @@ def _event(event: Event, scene: Scene) -> Text:
 def _warnings(scene: Scene, console: Console, room: int) -> list[Text]:
     """Those that hold now come before those that happened."""
     standing = [(survey, each) for survey in scene.surveys for each in survey.plan.warnings]
-    standing += [(survey, each) for survey in scene.surveys for each in survey.plan.run.hints]
+    standing += [(survey, str(each)) for survey in scene.surveys for each in survey.plan.run.hints]
     lines: list[Text] = []
     for place, (survey, words) in enumerate(standing):
         if len(lines) >= room - 1 and place:

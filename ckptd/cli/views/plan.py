@@ -1,5 +1,6 @@
 """A plan, for a person."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -181,7 +182,10 @@ def _run(run: RunReport, own_policy: bool, unfold: bool) -> Iterator[RenderableT
             yield text(f"{below(pin.path, run.path)} is pinned{fate}. Its copy: {short(pin.copy)}")
     if series:
         yield prose(_outcome([run]))
-    yield from map(warning, run.warnings)
+    for words in run.warnings:
+        yield warning(words)
+        for hint in (each for each in run.hints if each.why == words):
+            yield text("  add: ") + text(shlex.join(hint.flags), "bold")
 
 
 def nothing_found(roots: Sequence[Path]) -> Iterator[RenderableType]:
@@ -189,8 +193,8 @@ def nothing_found(roots: Sequence[Path]) -> Iterator[RenderableType]:
     yield prose(
         text(
             "ckptd looks at any depth for numbered files or directories that hold a model's weights, such "
-            "as epoch_3.pt or checkpoint-500. If yours are named otherwise, put a line such as "
-            'pattern = "net_{step}.t7" in a ckptd.toml there. `ckptd plan --explain` shows what each '
+            "as epoch_3.pt or checkpoint-500. If yours are named otherwise, add --pattern with their name, "
+            "and {step} in place of the number. `ckptd plan --explain` shows what each "
             "entry was taken for, and `ckptd watch` can start before the first save."
         )
     )

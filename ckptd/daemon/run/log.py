@@ -88,7 +88,7 @@ class RunLog:
                 "would remove",
                 {**self.about(each.checkpoint), "reason": each.reasons[0]},
             )
-        for text in plan.run.hints:
+        for text in map(str, plan.run.hints):
             notes[text] = "info", "hint", {"reason": text}
         for average in plan.averages:
             fields = {"output": str(average.output)}

@@ -18,6 +18,7 @@ from ckptd.discovery.series.stepless import stepless_families
 from ckptd.discovery.series.structure import UNKNOWN
 from ckptd.model.run import State
 from ckptd.model.vocabulary import (
+    MODELS,
     TENSOR_SUFFIXES,
     is_alias,
     is_average,
@@ -270,8 +271,7 @@ class SeriesFinder:
                 self.weightless.append(group)
             elif not whole:
                 unproven.append((group, [each for each in sample if _is_not_whole(each)]))
-                is_named = group.family.says_progress and group.key.endswith(TENSOR_SUFFIXES)
-                if is_named and found and not any(map(_is_not_whole, sample)):
+                if _is_named_like_saves(group) and found and not any(map(_is_not_whole, sample)):
                     self.unknown_format.append(group)
         self._add_unread(unproven)
         for group, has_optimizer in companions:
@@ -357,6 +357,13 @@ def _join(save: Save, key: str, companion: Item) -> None:
     inspection = companion.reading.inspection
     if save.state is State.COMPLETE and inspection.state is not State.COMPLETE and not _is_marker(companion):
         save.state, save.problem = inspection.state, f"{companion.entry.name}: {inspection.problem}"
+
+
+def _is_named_like_saves(group: Group) -> bool:
+    """True of `epoch_3.pkl`, and of several `model_3.pdparams`, but not of `shard_3.dat`."""
+    if group.family.says_progress:
+        return len(group.members) > 1 or group.key.endswith(TENSOR_SUFFIXES)
+    return len(group.members) > 1 and not MODELS.isdisjoint(words_of(group.key))
 
 
 def _likeliest_first(group: Group) -> tuple[bool, bool, str]:

@@ -16,6 +16,7 @@ from ckptd.discovery.series.assembly import Group
 from ckptd.discovery.series.records import steps_text
 from ckptd.formats import Inspection
 from ckptd.formats.samples import Relation, WeightSample, compare, sample
+from ckptd.model.explanation import Hint
 from ckptd.model.run import Checkpoint, Series, State
 from ckptd.model.sighting import Chain, Sighting
 
@@ -116,19 +117,20 @@ class Trainings:
         chain = self._chain(checkpoint)
         return inspection.digests[0], _shapes(inspection), chain.first_step if chain else -1
 
-    def why_no_series(self) -> str:
-        """Empty unless the files are a collection of models, or the parts of one."""
+    def why_no_series(self) -> Hint | None:
+        """None unless the files are a collection of models, or the parts of one."""
         whole = [] if self._is_progress else [each for part in self._whole for each in part]
         chains = list(filter(None, map(self._chain, whole)))
         if len(whole) < 2 or any(chain.has_related for chain in chains):
-            return ""
+            return None
         models = set(map(self._model, whole))
         if len(models) < len(whole) and not any(chain.follows_break for chain in chains):
-            return ""
+            return None
         if len({model[0] for model in models}) > 1:
-            return f"the files {self._key} hold different tensors, so they are no series and all stay"
+            return Hint(f"the files {self._key} hold different tensors, so they are no series and all stay")
         have = "other shapes" if len({model[1] for model in models}) > 1 else "unrelated weights"
-        return f"the files {self._key} have {have}, so they are no series and all stay{self._advice()}"
+        why = f"the files {self._key} have {have}, so they are no series and all stay{self._advice()}"
+        return Hint(why, ("--pattern", self._pattern) if self._advice() else ())
 
     def _advice(self) -> str:
         """A pattern takes the step from the name, and so cannot help where that has none."""
