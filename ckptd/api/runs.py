@@ -69,10 +69,12 @@ def _look_at_all(looks: dict[Path, Look], wait: bool) -> tuple[list[Found], dict
         looks = {path: looks[path] for path in settling}
     # A renamed run's home still has the old name, which is no second run.
     in_use = {each.survey.run.home for path, each in found.items() if os.path.lexists(path)}
+    # A directory such as `3/` is searched for runs, and may turn out to be a checkpoint.
+    saves = {path / save.name for path, each in found.items() for save in each.survey.run.checkpoints}
     return [
         each
         for path, each in sorted(found.items())
-        if os.path.lexists(path) or each.survey.run.home not in in_use
+        if (os.path.lexists(path) or each.survey.run.home not in in_use) and path not in saves
     ], errors
 
 

@@ -1,15 +1,17 @@
 """Judges directories by names alone: which to leave out, which are one save, which join into one run."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from ckptd.config.excludes import exclude_layers
 from ckptd.config.policy import Policy
-from ckptd.discovery.names import Family, Numbered, sort_names
+from ckptd.discovery.names import Family, Numbered, is_unbroken, sort_names
 from ckptd.discovery.numbers import Role
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.formats.ranks import has_rank_file
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 # Levels below the root. It also ends a loop made of bind mounts.
 MAX_DEPTH = 32
 
+_MAX_BARE_DIRECTORIES = 1000
+_OF_A_RUN = (STATE, AVERAGED, LOCAL_CONFIG)
 _SOFTWARE = frozenset({"__pycache__", "node_modules", "site-packages", "dist-packages", "lost+found"})
 # Lightning makes a directory of all that precedes a slash in a metric's name: epoch=3-val/loss=0.4.ckpt.
 _BEFORE_SLASH = re.compile(r"(?:epoch|step)=\d+[^=]*[A-Za-z]$|(?:epoch|step)=\d+.*[-_][A-Za-z]\w*$")
@@ -132,15 +136,31 @@ def is_save(name: str, listing: Listing, patterns: tuple[str, ...]) -> bool:
     if family is None:
         return False
     entries = {*listing.files, *listing.directories}
-    if not entries.isdisjoint((STATE, AVERAGED, LOCAL_CONFIG)):
+    if not entries.isdisjoint(_OF_A_RUN):
         return False
     if family.claimed or any(trainer.marks(name, entries) for trainer in TRAINERS):
         return True
     if not (family.says_progress or _is_bare_step(name, listing)) or _SETTINGS.search(family.key):
         return False
+    return holds_one_save(listing, family.members[0].step)
+
+
+def holds_one_save(listing: Listing, step: int) -> bool:
+    entries = {*listing.files, *listing.directories}
     if any(map(_spans_a_run, entries)):
         return False
-    return is_inside_a_save(listing.files) or not _holds_other_saves(entries, family.members[0].step)
+    return is_inside_a_save(listing.files) or not _holds_other_saves(entries, step)
+
+
+def bare_directories(names: Collection[str], list_one: Callable[[str], Listing]) -> list[Family]:
+    """Families such as `0/`, `1/` and `2/` with no run among them. Only their contents can show a series."""
+    families = sort_names(names).families.values() if len(names) <= _MAX_BARE_DIRECTORIES else ()
+    return [
+        replace(family, is_candidate=True, is_guessed=True, needs_counter=True)
+        for family in families
+        if family.role in (Role.BARE, Role.GLUED)
+        and all(holds_one_save(list_one(each.name), each.step) for each in family.members)
+    ]
 
 
 def _is_bare_step(name: str, listing: Listing) -> bool:
@@ -151,7 +171,11 @@ def _is_bare_step(name: str, listing: Listing) -> bool:
 
 def _spans_a_run(entry: str) -> bool:
     """Whether only a whole run would have this entry: a log, a best model or a place for checkpoints."""
-    if entry == "checkpoints" or entry.startswith(("events.out", "version_")) or entry.endswith(".log"):
+    if (
+        entry in (*_OF_A_RUN, "checkpoints")
+        or entry.startswith(("events.out", "version_"))
+        or entry.endswith(".log")
+    ):
         return True
     return entry.endswith(TENSOR_SUFFIXES) and is_alias(entry)
 
@@ -165,7 +189,7 @@ def _holds_other_saves(entries: Collection[str], step: int) -> bool:
 
 
 def _counts_parts(numbers: Collection[int]) -> bool:
-    return min(numbers) <= 1 and max(numbers) - min(numbers) == len(numbers) - 1
+    return min(numbers) <= 1 and is_unbroken(numbers)
 
 
 def inner_families(entries: Collection[str]) -> Sequence[Family]:

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import pairwise
 
 from msgspec import Struct
@@ -30,6 +31,9 @@ _DUPLICATE = re.compile(r"-v\d+(?=\.ckpt$)")
 _LABELS = {Role.EPOCH: "epoch", Role.STEP: "step"}
 # Stored records hold 64-bit integers.
 MAX_STEP_DIGITS = 15
+# More names than this, none of which says progress, are data.
+_MAX_CANDIDATES = 5000
+_LIKELIEST = (Role.STEP, Role.EPOCH, Role.COUNT, Role.BARE, Role.GLUED, Role.TAG, Role.FIXED)
 
 NameRow = tuple[str, Sequence[str]]
 
@@ -50,6 +54,10 @@ class Family(Struct, kw_only=True):
     claimed: bool = False
     # Its names only seem to belong together, so its weights have to agree.
     is_guessed: bool = False
+    # Its words do not show a series, as in `CP0.pth`. Its files have to, and one or two are too few.
+    is_candidate: bool = False
+    # Such names mostly count something else, as `fold_1.pt` does. A stored counter or a log has to fit them.
+    needs_counter: bool = False
 
     @property
     def says_progress(self) -> bool:
@@ -61,6 +69,17 @@ class SortedNames(Struct):
     unnumbered: list[str] = []
     # Names that may be a series, by the `pattern` that would make them one.
     near_misses: dict[str, list[str]] = {}
+    # The names that formed no family, or nearly one each, and how many families they did form.
+    unclear: list[tuple["_Table", int]] = []
+
+    def candidates(self, known: Collection[str]) -> Iterator[Family]:
+        """Other ways to read the unclear names, the likeliest first."""
+        for table, formed in self.unclear:
+            for family in table.candidates():
+                if family.key not in self.families and (
+                    family.key in known or len(family.members) > 1 + bool(formed)
+                ):
+                    yield family
 
     def add(self, family: Family) -> None:
         known = self.families.setdefault(family.key, family)
@@ -71,6 +90,15 @@ class SortedNames(Struct):
 def without_numbers(name: str) -> str:
     """What the names of one series have in common."""
     return _DIGITS.sub("#", name)
+
+
+def is_evenly_spaced(numbers: Iterable[int]) -> bool:
+    return len({later - earlier for earlier, later in pairwise(sorted(numbers))}) == 1
+
+
+def is_unbroken(numbers: Collection[int]) -> bool:
+    """True of 1, 2, 3, as folds, parts and places in a ranking are numbered."""
+    return max(numbers) - min(numbers) == len(numbers) - 1
 
 
 def sort_names(
@@ -86,8 +114,15 @@ def sort_names(
         numbers = parts[1::2]
         shapes[parts[::2], tuple(map(str.isdigit, numbers))].append((name, numbers))
     for (texts, integers), rows in shapes.items():
-        if not (integers and _Table(texts, roles_of(texts, integers), rows).sort_into(sorting, known)):
+        table, before = _Table(texts, roles_of(texts, integers), rows), len(sorting.families)
+        if not integers or is_average(" ".join(texts)):
             sorting.unnumbered += (name for name, _ in rows)
+            continue
+        if not table.sort_into(sorting, known):
+            sorting.unnumbered += (name for name, _ in rows)
+        formed = len(sorting.families) - before
+        if len(rows) <= _MAX_CANDIDATES and (not formed or 2 * formed > len(rows)):
+            sorting.unclear.append((table, formed))
     return sorting
 
 
@@ -95,7 +130,11 @@ def stepless_key(name: str) -> tuple[str, bool]:
     """The name with * for a date, a score and Lightning's `-v1`, and whether it has a score."""
     parts = _NUMBER.split(_DUPLICATE.sub("", name))
     numbers = parts[1::2]
-    roles = roles_of(tuple(parts[::2]), tuple(map(str.isdigit, numbers)))
+    said = roles_of(tuple(parts[::2]), tuple(map(str.isdigit, numbers)))
+    roles = [
+        Role.SCORE if role is Role.FRACTION and _is_precise(number) else role
+        for number, role in zip(numbers, said, strict=True)
+    ]
     parts[1::2] = [
         "*" if role is Role.SCORE or _TIMESTAMP.fullmatch(number) else number
         for number, role in zip(numbers, roles, strict=True)
@@ -136,8 +175,6 @@ class _Table:
     def sort_into(self, sorting: SortedNames, known: Collection[str]) -> bool:
         """Add the families that these names form. False if no number in them counts progress."""
         words = " ".join(self.texts)
-        if is_average(words):
-            return False
         self._correct_roles()
         counters = self._labelled_counters()
         if not counters and (not is_alias(words) or self._has_scores_and_no_ranks()):
@@ -151,6 +188,58 @@ class _Table:
         if len(families) == len(self.rows) == len(self._values(counters[-1])) > 2:
             self._suggest(counters[-1], sorting)
         return True
+
+    def candidates(self) -> Iterator[Family]:
+        """Take each number in turn for the step. Only a setting, such as a seed, parts the names."""
+        columns = range(len(self.roles))
+        dates = {each for each in columns if self._is_date(each)}
+        fractions = {
+            each for each in self._columns(Role.FRACTION) if any(map(_is_precise, self._values(each)))
+        }
+        wild = {*dates, *fractions, *self._columns(*_LIKELIEST[:-1])}
+        for step in (each for role in _LIKELIEST for each in reversed(self._columns(role))):
+            if step in dates or not all(map(_is_whole, self._values(step))):
+                continue
+            # In `fold1_epoch9.pt` the fold is no step.
+            if self.roles[step] is Role.FIXED and self._columns(*_LIKELIEST[:3]):
+                continue
+            for family in self.families([step], set(), wild):
+                steps = {each.step for each in family.members}
+                table = self._of(family)
+                varying = {each for each in wild - {step} if len(table._values(each)) > 1}
+                unexplained = [
+                    each for each in varying - dates - fractions if not table._counts_with(step, each)
+                ]
+                if len(steps) < len(family.members) or any(
+                    is_unbroken(set(map(_whole, table._values(each)))) or not is_evenly_spaced(steps)
+                    for each in unexplained
+                ):
+                    continue
+                is_ranking = (
+                    is_alias(" ".join(self.texts)) and is_unbroken(steps) and not family.says_progress
+                )
+                family.needs_counter = family.role is Role.FIXED or is_ranking or bool(unexplained)
+                family.is_candidate, family.is_guessed = True, family.needs_counter or bool(varying)
+                yield family
+
+    def _counts_with(self, step: int, other: int) -> bool:
+        """Whether a word calls the other number a counter, or it keeps pace with the step."""
+        return self.roles[other] in _LABELS or self._moves_with(step, other, is_date=False)
+
+    def _is_date(self, column: int) -> bool:
+        values = self._values(column)
+        return self.roles[column] is Role.FIXED and all(
+            _TIMESTAMP.fullmatch(each) or _DAY.fullmatch(each) for each in values
+        )
+
+    def _of(self, family: Family) -> "_Table":
+        return _Table(
+            self.texts, self.roles, [(each.name, self._numbers[each.name]) for each in family.members]
+        )
+
+    @cached_property
+    def _numbers(self) -> dict[str, Sequence[str]]:
+        return dict(self.rows)
 
     def _has_scores_and_no_ranks(self) -> bool:
         """True of `best_model_9_val_acc=0.83.pt`, but not of `best_1_acc=0.9.pt` and `best_2_acc=0.8.pt`."""
@@ -172,12 +261,7 @@ class _Table:
             if column in counters or not (is_date or role in (Role.BARE, Role.COUNT, Role.TAG, Role.GLUED)):
                 continue
             families = self.families(counters, free, {column})
-            numbers = dict(self.rows)
-            tables = [
-                _Table(self.texts, self.roles, [(each.name, numbers[each.name]) for each in family.members])
-                for family in families
-            ]
-            several = [table for table in tables if len(table.rows) > 1]
+            several = [self._of(family) for family in families if len(family.members) > 1]
             is_exact = not is_date and all(table._is_proportional(step, column) for table in several)
             is_shown = several and (
                 is_exact or all(table._moves_with(step, column, is_date) for table in several)
@@ -324,6 +408,11 @@ class _Table:
         # The steps start again in each epoch, so neither number alone gives the order or a log's row.
         width = 10 ** len(str(max(step for _, _, step in both)))
         return [Numbered(name, epoch * width + step, {}) for name, epoch, step in both]
+
+
+def _is_precise(fraction: str) -> bool:
+    """True of 0.91, as scores are written, but not of a rate such as 0.001."""
+    return len(fraction.partition("e")[0].replace(".", "").lstrip("-0")) > 1
 
 
 def _is_whole(number: str) -> bool:

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from functools import lru_cache
 
-from ckptd.model.vocabulary import COUNTED, MODELS, is_score_word, names_a_score, unit_of, word_set, words_of
+from ckptd.model.vocabulary import (
+    COUNTED,
+    MODELS,
+    is_held_out,
+    is_score_word,
+    names_a_score,
+    unit_of,
+    word_set,
+    words_of,
+)
 
 # In a file's name these are units too. A log's column of that name is something else.
 _SHORT_UNITS = {"eps": "epoch", "epoc": "epoch", "gs": "step", "ba": "step"}
@@ -35,7 +44,8 @@ _FIXED = word_set(
     "fold folds cv seed seeds sd rank shard layer layers part split trial run exp experiment version ver v "
     "worker gpu node proc client task class label subject member ensemble expert agent head heads block dim "
     "size hidden width depth bs lr wd dropout alpha beta gamma lambda temp sigma ratio stage phase level "
-    "scale rep repeat id idx index chunk sample speaker of job k n tp pp dp mp ws consolidated shot bit bits"
+    "scale rep repeat id idx index chunk sample speaker of job k n x tp pp dp mp ws consolidated shot bit "
+    "bits"
 )
 # In `ensemble_model_2` the number counts what the first word names.
 _COLLECTIONS = word_set("ensemble member expert fold seed client worker shard trial")
@@ -59,10 +69,12 @@ def _role_of_word(word: str) -> Role | None:
     return Role.BATCH if word == "batch" else None
 
 
-def _role_of_integer(before: str, after: str, is_last: bool) -> Role:
+def _role_of_integer(before: str, after: str, is_first: bool, is_last: bool) -> Role:
     leading, trailing = _LAST_WORD.search(before), _FIRST_WORD.match(after)
     word, glued = (leading[1].lower(), not leading[2]) if leading else ("", False)
     role = _role_of_word(word)
+    if role is Role.STEP and not is_first and is_held_out(" ".join(words_of(before)[-2:-1])):
+        return Role.SCORE  # `eval_step_8` is new at each save, as a score is
     if word in MODELS and not _COLLECTIONS.isdisjoint(words_of(before)[-2:-1]) and is_last:
         role = Role.FIXED
     if trailing:
@@ -73,7 +85,7 @@ def _role_of_integer(before: str, after: str, is_last: bool) -> Role:
         if unit == "of" and role not in (Role.EPOCH, Role.STEP):
             return Role.FIXED
         if unit == "k" and touches:
-            return role or Role.STEP
+            return role or Role.BARE
         if touches and not (owned and role):
             return unit_role or (role or Role.BARE if unit in MODELS or unit == "th" else Role.FIXED)
         counts = unit_role in (Role.EPOCH, Role.STEP) or unit in ("fold", "seed")
@@ -103,7 +115,7 @@ def _role_of_fraction(earlier: str, before: str) -> Role:
 def roles_of(texts: tuple[str, ...], integers: Sequence[bool]) -> tuple[Role, ...]:
     """The role of each number in a name, from the texts before, between and after the numbers."""
     return tuple(
-        _role_of_integer(texts[index], texts[index + 1], index == len(integers) - 1)
+        _role_of_integer(texts[index], texts[index + 1], index == 0, index == len(integers) - 1)
         if integer
         else _role_of_fraction(texts[index - 1] if index else "", texts[index])
         for index, integer in enumerate(integers)

@@ -25,13 +25,14 @@ from ckptd.discovery.needs.references import References
 from ckptd.discovery.needs.set_aside import SetAside
 from ckptd.discovery.runs.home_rule import takes_no_entries
 from ckptd.discovery.series.assembly import Group, Save, SeriesFinder
+from ckptd.discovery.series.candidates import counts_progress
 from ckptd.discovery.series.checkpoints import checkpoint_of, clues_of, files_of
-from ckptd.discovery.series.entries import Entry, Place, list_places
+from ckptd.discovery.series.entries import Entry, Kind, Place, list_places
 from ckptd.discovery.series.parts import not_resumable
 from ckptd.discovery.series.reader import Reader
 from ckptd.discovery.series.records import labels_of, rewind_warnings, split_series, with_needs
 from ckptd.discovery.series.settling import Settling
-from ckptd.discovery.series.trainings import Trainings, counts_progress
+from ckptd.discovery.series.trainings import Trainings
 from ckptd.discovery.series.unfinished import unfinished_saves
 from ckptd.discovery.timeline.clocks import likely_time
 from ckptd.discovery.timeline.history import Timeline
@@ -178,7 +179,8 @@ class _Scan:
         self.exclusions = Exclusions(scanner.root, scanner.run, policy)
         self.clues: dict[str, Clues] = {}
         # By a family's key, why its files are not one training's saves.
-        self.no_series: dict[str, Hint] = {}
+        self.no_series: dict[str, str] = {}
+        self.hints: list[Hint] = []
 
     def assemble(self) -> tuple[list[Place], SeriesFinder]:
         places = list_places(str(self.path), str(self.home), self.exclusions, self.policy)
@@ -186,8 +188,7 @@ class _Scan:
 
     def verdicts(self, run: Run, places: list[Place], found: SeriesFinder) -> tuple[EntryVerdict, ...]:
         averages = own_averages(self.scanner.records, places)
-        no_series = {key: hint.why for key, hint in self.no_series.items()}
-        return Verdicts(run, found, self.exclusions, no_series, averages).of(places)
+        return Verdicts(run, found, self.exclusions, self.no_series, averages).of(places)
 
     def run(self, places: list[Place], found: SeriesFinder, read_logs: bool) -> Run:
         saves = {save.item.entry.name: save for group in found.series for save in group.saves}
@@ -237,7 +238,7 @@ class _Scan:
             pointers={each.path: tuple(sorted(each.targets)) for each in pointers},
             warnings=(*warnings, *(scored.warnings if series else ())),
             hints=(
-                *self.no_series.values(),
+                *self.hints,
                 *(scored.hints if series else ()),
                 *hints_of(self.path, self.policy, found, loose),
             ),
@@ -360,12 +361,17 @@ class _Scan:
         series = []
         warnings: list[str] = []
         for group in groups:
-            is_progress = not compare or self._counts_progress(group, scored.matched)
-            trainings = Trainings(group, parts[group.key], self.timeline.sightings, is_progress=is_progress)
+            is_counted = self._counts_progress(group, scored.matched)
+            trainings = Trainings(
+                group, parts[group.key], self.timeline.sightings, is_counted=is_counted, compares=compare
+            )
             if compare:
                 trainings.compare_new_saves(self._locate, self.policy.weights_key)
             if hint := trainings.why_no_series():
-                self.no_series[group.key] = hint
+                self.no_series[group.key] = hint.why
+                # Numbered directories are mostly experiments, which need no remark.
+                is_directory = group.family.is_candidate and group.members[0][1].kind is Kind.DIRECTORY
+                self.hints += [hint] * (not is_directory or trainings.only_lacks_counter)
                 continue
             split, others = trainings.split()
             series += split
@@ -374,9 +380,8 @@ class _Scan:
 
     def _counts_progress(self, group: Group, matched: Collection[str]) -> bool:
         """Whether a pattern, a word, a log or a stored counter shows that the number in the names does."""
-        if group.family.is_guessed:
-            return False
-        if group.family.claimed or group.family.says_progress or group.key in matched:
+        family = group.family
+        if family.claimed or (family.says_progress and not family.is_candidate) or group.key in matched:
             return True
         clues = [self.clues[save.item.entry.name] for save in group.saves]
         stored = [field_counters(each) | each.row for each in clues]

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
-from itertools import repeat
+from itertools import combinations, repeat
 from operator import lt
 from pathlib import Path
 
@@ -27,6 +27,7 @@ _MIN_VALUES = 12
 _CODES = {"float64": "d", "float32": "f", "float16": "e", "bfloat16": "f"}
 # These are correlations after Fisher's transform, under which chance has a known spread.
 _NO_MORE_THAN_CHANCE, _COMMON_START, _SUCCESSIVE = map(math.atanh, (0.15, 0.25, 0.8))
+_MORE_THAN_SIBLINGS = 0.65
 
 # The first values of some of the matrices, by plain name.
 WeightSample = Mapping[str, Sequence[float]]
@@ -96,6 +97,24 @@ def compare(first: WeightSample, second: WeightSample) -> Relation:
     if median < min(max(_NO_MORE_THAN_CHANCE, 3 * spread), _SUCCESSIVE - 2.5 * spread):
         return Relation.UNRELATED
     return Relation.UNKNOWN
+
+
+def moves_on(samples: Sequence[WeightSample]) -> bool | None:
+    """Whether the distance between samples grows with their lag. None if the weights do not tell.
+
+    Of three saves of one training, the outer two are about as far apart, squared, as the two inner pairs
+    together. Of three models that were fine-tuned from one start, they are half as far apart as that.
+    """
+    names = [name for name in samples[-1] if all(len(set(each.get(name, ()))) > 2 for each in samples)]
+    points = [[value for name in names for value in each[name]] for each in samples]
+    points = [each for each in points if len(each) == len(points[-1]) and all(abs(x) < 1e30 for x in each)]
+    apart = {(i, j): math.dist(points[i], points[j]) ** 2 for i, j in combinations(range(len(points)), 2)}
+    shares = [
+        apart[i, k] / inner
+        for i, j, k in combinations(range(len(points)), 3)
+        if (inner := apart[i, j] + apart[j, k])
+    ]
+    return statistics.median(shares) > _MORE_THAN_SIBLINGS if shares else None
 
 
 def _correlation(first: Sequence[float], second: Sequence[float]) -> tuple[float, int] | None:

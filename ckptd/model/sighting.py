@@ -13,6 +13,8 @@ class Chain(Struct, frozen=True, array_like=True):
     follows_break: bool = False
     # Two neighbours up to this save, in this chain or an earlier one, were seen to be related.
     has_related: bool = False
+    # The files were seen to be one training's, which those that pruning leaves may be too few to show.
+    is_series: bool = False
 
 
 class Sighting(Struct, frozen=True, kw_only=True, omit_defaults=True):

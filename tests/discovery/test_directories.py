@@ -45,7 +45,7 @@ def test_a_directory_named_for_progress_is_one_checkpoint(tmp_path):
 def test_numbered_experiments_are_never_checkpoints(tmp_path, form):
     save_all(tmp_path, *(f"{form.format(n)}/model.pt" for n in (1, 2, 3)))
     assert scan(tmp_path).series == ()
-    assert "." not in runs_below(tmp_path)
+    assert {form.format(n) for n in (1, 2, 3)} <= set(runs_below(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from ckptd.config.policy import Policy
 from ckptd.discovery.layout import (
     MAX_DEPTH,
     Exclusions,
+    bare_directories,
     inner_families,
     is_environment,
     is_inside_a_save,
@@ -179,6 +180,10 @@ def _classify(root: Path, directory: Path, listing: Listing, policy: Policy) -> 
         (may_hold_tensors(name) or policy.pattern) and not is_leftover(name) and not exclusions.excludes(name)
         for name in listing.files
     )
+    if not is_candidate and len(children) > 2:
+        with suppress(OSError):
+            families = bare_directories(children, lambda name: list_directory(directory / name))
+            is_candidate = any(len(each.members) > 2 for each in families)
     return is_candidate and not is_inside_a_save(listing.files), children
 
 

@@ -4,14 +4,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from difflib import SequenceMatcher
-from itertools import pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptd.discovery.layout import stepless_directory
-from ckptd.discovery.names import Family, Numbered, sort_names, stepless_key
+from ckptd.discovery.layout import bare_directories, stepless_directory
+from ckptd.discovery.names import Family, Numbered, sort_names
 from ckptd.discovery.numbers import Role
+from ckptd.discovery.series.candidates import SAMPLE, by_stored_step, worth_comparing
 from ckptd.discovery.series.entries import Entry, Kind, Place
 from ckptd.discovery.series.reader import Item, Reader
 from ckptd.discovery.series.stepless import stepless_families
@@ -21,7 +21,6 @@ from ckptd.model.vocabulary import (
     MODELS,
     TENSOR_SUFFIXES,
     is_alias,
-    is_average,
     is_output,
     names_only_training_state,
     names_resume_state,
@@ -30,8 +29,6 @@ from ckptd.model.vocabulary import (
     words_of,
 )
 
-# A family is judged by this many of its members, so that a million feature files cost no more than eight.
-SAMPLE = 8
 # A directory whose first so many families hold no weights is data.
 MAX_FAMILIES_WITHOUT_WEIGHTS = 200
 # Training state is looked for in this many of a run's subdirectories, unless one is as large as a data set.
@@ -102,15 +99,7 @@ class SeriesFinder:
             )
             if dated := {member.name for family in stepless for member in family.members}:
                 names = [name for name in names if name not in dated]
-            sorting = sort_names(names, patterns, {key.removeprefix(place.scope) for key in self._known_keys})
-            by_contents = self._by_stored_step(
-                {name: entries[name] for name in sorting.unnumbered}, place.scope
-            )
-            claimed = {member.name for family in by_contents for member in family.members}
-            self.unnumbered += (entries[name] for name in sorting.unnumbered if name not in claimed)
-            for pattern, missed in sorting.near_misses.items():
-                self._note_near_miss(pattern, entries[min(missed)])
-            for family in (*sorting.families.values(), *by_contents, *stepless):
+            for family in (*self._families(place, names, patterns), *stepless):
                 key = place.scope + family.key
                 for member in family.members:
                     entry = entries[member.name]
@@ -138,6 +127,31 @@ class SeriesFinder:
             group for group in groups.values() if taken.isdisjoint(entry.name for _, entry in group.members)
         ]
 
+    def _families(self, place: Place, names: Iterable[str], patterns: Sequence[str]) -> list[Family]:
+        """Those that the names show, and those that the files may yet."""
+        entries, known = place.entries, {key.removeprefix(place.scope) for key in self._known_keys}
+        sorting = sort_names(names, patterns, known)
+        possible = list(sorting.candidates(known))
+        if not (sorting.families or place.prefix):
+            possible += (directories := bare_directories(place.others, self._reader.listing))
+            bare = (each.name for family in directories for each in family.members)
+            entries = entries | {name: Entry(name, name, Kind.DIRECTORY) for name in bare}
+        found = list(worth_comparing(possible, self._reader, entries, known))
+        taken = {member.name for family in found for member in family.members}
+        place.entries |= {name: entries[name] for name in taken}
+        place.others = [name for name in place.others if name not in taken]
+        found += by_stored_step(
+            self._reader, {name: entries[name] for name in sorting.unnumbered if name not in taken}, known
+        )
+        taken.update(member.name for family in found for member in family.members)
+        self.unnumbered += (entries[name] for name in sorting.unnumbered if name not in taken)
+        for pattern, missed in sorting.near_misses.items():
+            if taken.isdisjoint(missed):
+                self._note_near_miss(pattern, entries[min(missed)])
+        for family in sorting.families.values() if taken else ():
+            family.members = [each for each in family.members if each.name not in taken]
+        return [*sorting.families.values(), *found]
+
     def _is_copy_of_best(self, group: Group) -> bool:
         """A lone `best_acc_epoch_4.pth` beside a series is a copy that its trainer replaces."""
         if len(group.members) > 1 or group.family.claimed or group.key in self._known_keys:
@@ -154,44 +168,6 @@ class SeriesFinder:
             found, unfinished = stepless_families(self._reader, key, entries)
             families += found
             self._lacking_progress |= unfinished
-        return families
-
-    def _by_stored_step(self, entries: dict[str, Entry], scope: str) -> list[Family]:
-        """Series whose names have a date, a score or nothing, as Lightning's `foo.ckpt` and `foo-v1.ckpt`.
-
-        Separate trainings leave such names too. So the stored steps must rise with time, and evenly, unless a
-        score shows that a save was made only when it improved.
-        """
-        alike = defaultdict(list)
-        for name, entry in entries.items():
-            if (
-                entry.kind is Kind.FILE
-                and name.endswith(TENSOR_SUFFIXES)
-                and not (is_alias(name) or is_average(name))
-            ):
-                alike[stepless_key(name)].append(name)
-        families = []
-        for (key, has_score), names in alike.items():
-            is_known = scope + key in self._known_keys
-            items = (self._reader.read(entries[name]) for name in names[:SAMPLE])
-            if (
-                "*" not in key
-                or (len(names) < 3 and not is_known)
-                or not any(each and each.reading.counters for each in items)
-            ):
-                continue
-            readings = {name: item.reading for name in names if (item := self._reader.read(entries[name]))}
-            unit = "step" if any("step" in each.counters for each in readings.values()) else "epoch"
-            saves = sorted(
-                (each.mtime_ns, each.counters[unit], name)
-                for name, each in readings.items()
-                if unit in each.counters
-            )
-            rises = [later[1] - earlier[1] for earlier, later in pairwise(saves)]
-            is_shown = len(rises) > 1 and min(rises) > 0 and (has_score or len(set(rises)) == 1)
-            if saves and (is_known or is_shown):
-                members = [Numbered(name, step, {}) for _, step, name in saves]
-                families.append(Family(key=key, members=members, role=Role.COUNT, is_guessed=True))
         return families
 
     def _add_state_directories(self, place: Place) -> None:

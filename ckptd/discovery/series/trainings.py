@@ -1,54 +1,54 @@
 """Tells the saves of one training from files that only share their name pattern: shards, seeds, other models.
 
 Files with other tensor names are never one series. Where the number in the names is known to count progress,
-nothing else is asked. Otherwise the shapes must agree, and the weights must not be unrelated.
+nothing else is asked. Otherwise the shapes must agree, and the weights must be neither unrelated
+nor all equally far apart.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import pairwise
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ckptd.discovery.series.assembly import Group
+from ckptd.discovery.series.candidates import SAMPLE
 from ckptd.discovery.series.records import steps_text
 from ckptd.formats import Inspection
-from ckptd.formats.samples import Relation, WeightSample, compare, sample
+from ckptd.formats.samples import Relation, WeightSample, compare, moves_on, sample
 from ckptd.model.explanation import Hint
 from ckptd.model.run import Checkpoint, Series, State
 from ckptd.model.sighting import Chain, Sighting
 
 # Where only the weights can show that files are a series, each of so many new ones is compared.
 MAX_COMPARED_ONE_BY_ONE = 64
-
-
-def counts_progress(steps: Sequence[int], stored: Sequence[Mapping[str, int]]) -> bool:
-    """Whether a counter in the saves keeps pace with the number in their names. Five seeds' epochs do not."""
-    for unit in {unit for each in stored for unit in each}:
-        pairs = sorted({(step, each[unit]) for step, each in zip(steps, stored, strict=True) if unit in each})
-        if len(pairs) < 2 or not all(a < b and x < y for (a, x), (b, y) in pairwise(pairs)):
-            continue
-        (first, low), (last, high) = pairs[0], pairs[-1]
-        is_line = all(
-            (value - low) * (last - first) == (high - low) * (step - first) for step, value in pairs
-        )
-        # Any two points lie on a line, so theirs must also begin where the training did.
-        from_start = abs(low - first) <= 1 and high - low == last - first
-        from_start |= any(low * (last + start) == high * (first + start) for start in (0, 1))
-        if is_line and (from_start or len(pairs) > 2):
-            return True
-    return False
+# From so many bare numbers on, their weights must move on as a training's do.
+_FEWEST_BARE = 5
+_UNCOUNTED = "have numbers that no stored counter and no log fits"
 
 
 class Trainings:
     """The saves of one name pattern, in the parts that rewinds made of them."""
 
     def __init__(
-        self, group: Group, parts: Sequence[Series], sightings: dict[str, Sighting], *, is_progress: bool
+        self,
+        group: Group,
+        parts: Sequence[Series],
+        sightings: dict[str, Sighting],
+        *,
+        is_counted: bool,
+        compares: bool,
     ) -> None:
-        self._key, self._parts, self._sightings, self._is_progress = group.key, parts, sightings, is_progress
+        """`is_counted`: a pattern, a word, a stored counter or a log shows that the numbers count progress.
+
+        Unless it `compares`, the weights are taken to agree.
+        """
+        family = self._family = group.family
+        self._key, self._parts, self._sightings = group.key, parts, sightings
+        self._is_progress = not compares or (is_counted and not family.is_guessed)
+        self._lacks_counter, self._stands_still = family.needs_counter and not is_counted, False
         self._pattern = group.pattern
         self._inspections = {save.item.entry.name: save.item.reading.inspection for save in group.saves}
         self._whole = [[each for each in part.checkpoints if each.state is State.COMPLETE] for part in parts]
@@ -76,6 +76,27 @@ class Trainings:
                     if start < end:
                         self._link(whole[start - 1] if start else None, whole[start:end], relation)
                     start = end + 1
+        self._follow(lambda each: sampled(each.source))
+
+    def _follow(self, sampled: Callable[[Checkpoint], WeightSample]) -> None:
+        """Tell a training's saves from models that were fine-tuned from one start, and store the verdict."""
+        whole, family = self._whole[-1], self._family
+        fewest = 3 if family.is_candidate else math.inf if family.is_guessed else _FEWEST_BARE
+        if not self._was_series() and not self._is_progress and len(whole) >= fewest:
+            spread = whole[:: -math.ceil(len(whole) / SAMPLE)]
+            self._stands_still = moves_on(list(map(sampled, spread))) is False
+        is_tried = family.is_candidate if self._is_progress else len(whole) >= fewest
+        if whole and (self._was_series() or is_tried) and not self.why_no_series():
+            for each in whole:
+                if (chain := self._chain(each)) and not chain.is_series:
+                    self._sightings[each.name] = replace(
+                        self._sightings[each.name], chain=replace(chain, is_series=True)
+                    )
+
+    def _was_series(self) -> bool:
+        return any(
+            (chain := self._chain(each)) and chain.is_series for whole in self._whole for each in whole
+        )
 
     def _chain(self, checkpoint: Checkpoint) -> Chain | None:
         return self._sightings[checkpoint.name].chain
@@ -121,16 +142,29 @@ class Trainings:
         """None unless the files are a collection of models, or the parts of one."""
         whole = [] if self._is_progress else [each for part in self._whole for each in part]
         chains = list(filter(None, map(self._chain, whole)))
-        if len(whole) < 2 or any(chain.has_related for chain in chains):
-            return None
         models = set(map(self._model, whole))
-        if len(models) < len(whole) and not any(chain.follows_break for chain in chains):
+        is_one_chain = len(models) < len(whole) and not any(chain.follows_break for chain in chains)
+        if len(whole) < 2 or any(chain.has_related for chain in chains) or is_one_chain:
+            if self._stands_still:
+                return self._hint(
+                    "are all equally far apart, as models that were fine-tuned from one start are"
+                )
+            if self._lacks_counter and not self._was_series():
+                return self._hint(_UNCOUNTED)
             return None
         if len({model[0] for model in models}) > 1:
             return Hint(f"the files {self._key} hold different tensors, so they are no series and all stay")
-        have = "other shapes" if len({model[1] for model in models}) > 1 else "unrelated weights"
-        why = f"the files {self._key} have {have}, so they are no series and all stay{self._advice()}"
+        return self._hint(
+            "have other shapes" if len({model[1] for model in models}) > 1 else "have unrelated weights"
+        )
+
+    def _hint(self, cause: str) -> Hint:
+        why = f"the files {self._key} {cause}, so they are no series and all stay{self._advice()}"
         return Hint(why, ("--pattern", self._pattern) if self._advice() else ())
+
+    @property
+    def only_lacks_counter(self) -> bool:
+        return self.why_no_series() == self._hint(_UNCOUNTED)
 
     def _advice(self) -> str:
         """A pattern takes the step from the name, and so cannot help where that has none."""

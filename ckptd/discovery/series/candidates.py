@@ -1,0 +1,110 @@
+"""Finds series whose names alone do not show one, such as `agent_16.pt`, `CP0.pth` or `net_acc0.91.pt`."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, pairwise
+
+from ckptd.discovery.names import Family, Numbered, is_evenly_spaced, is_unbroken, stepless_key
+from ckptd.discovery.numbers import Role
+from ckptd.discovery.series.entries import Entry, Kind
+from ckptd.discovery.series.reader import Reader
+from ckptd.discovery.series.structure import Reading
+from ckptd.model.vocabulary import TENSOR_SUFFIXES, is_alias, is_average
+
+# A family is judged by this many of its members, so that a million feature files cost no more than eight.
+SAMPLE = 8
+_MAX_TRIED = 32
+
+
+def counts_progress(steps: Sequence[int], stored: Sequence[Mapping[str, int]]) -> bool:
+    """Whether a counter in the saves keeps pace with the number in their names. Five seeds' epochs do not."""
+    for unit in {unit for each in stored for unit in each}:
+        pairs = sorted({(step, each[unit]) for step, each in zip(steps, stored, strict=True) if unit in each})
+        if len(pairs) < 2 or not all(a < b and x < y for (a, x), (b, y) in pairwise(pairs)):
+            continue
+        (first, low), (last, high) = pairs[0], pairs[-1]
+        is_line = all(
+            (value - low) * (last - first) == (high - low) * (step - first) for step, value in pairs
+        )
+        # Any two points lie on a line, so theirs must also begin where the training did.
+        from_start = abs(low - first) <= 1 and high - low == last - first
+        from_start |= any(low * (last + start) == high * (first + start) for start in (0, 1))
+        if is_line and (from_start or len(pairs) > 2):
+            return True
+    return False
+
+
+def worth_comparing(
+    possible: Iterable[Family], reader: Reader, entries: Mapping[str, Entry], known: Collection[str]
+) -> Iterator[Family]:
+    """Of the ways to read some names, the best for each name. Their weights are still to be compared."""
+    ranked = []
+    likely = [each for each in possible if len(each.members) > 1 or each.key in known]
+    for family in islice(sorted(likely, key=lambda each: each.key not in known), _MAX_TRIED):
+        members = sorted(family.members, key=lambda each: each.step)
+        items = ((each.step, reader.read(entries[each.name])) for each in members[-SAMPLE:])
+        readings = {
+            step: item.reading for step, item in items if item and item.reading.inspection.has_weights
+        }
+        if rank := (3 if family.key in known else _evidence(family, readings)):
+            ranked.append((rank, family))
+    taken: set[str] = set()
+    for _, family in sorted(ranked, key=lambda each: -each[0]):
+        if taken.isdisjoint(names := [each.name for each in family.members]):
+            taken.update(names)
+            yield family
+
+
+def _evidence(family: Family, readings: Mapping[int, Reading]) -> int:
+    """2 if a stored counter fits the numbers, 1 if a log or the weights may yet show a series, or else 0."""
+    steps, stored = list(readings), [each.counters for each in readings.values()]
+    is_in_order = all(one.mtime_ns <= next_.mtime_ns for one, next_ in pairwise(readings.values()))
+    if family.role is Role.FIXED and len(steps) > 1 and is_unbroken(steps):
+        # `task_1.pt` to `task_5.pt` store steps that rise evenly too, and a log may have five epochs.
+        stored = [
+            {unit: n for unit, n in each.items() if abs(n - step) <= 1}
+            for step, each in zip(steps, stored, strict=True)
+        ]
+        return 2 * (len(steps) > 2 and all(stored) and counts_progress(steps, stored))
+    if family.is_guessed and (len(steps) < 3 or not (is_in_order or family.role is Role.FIXED)):
+        return 0
+    if counts_progress(steps, stored):
+        return 2
+    return len(steps) > 2 and (is_evenly_spaced(steps) or not family.needs_counter)
+
+
+def by_stored_step(reader: Reader, entries: Mapping[str, Entry], known: Collection[str]) -> list[Family]:
+    """Series whose names have a date, a score or nothing, as Lightning's `foo.ckpt` and `foo-v1.ckpt`.
+
+    Separate trainings leave such names too. So the stored steps must rise with time, and evenly, unless a
+    score shows that a save was made only when it improved.
+    """
+    alike = defaultdict(list)
+    for name, entry in entries.items():
+        if entry.kind is Kind.FILE and name.endswith(TENSOR_SUFFIXES) and not is_average(name):
+            alike[stepless_key(name)].append(name)
+    families = []
+    for (key, has_score), names in alike.items():
+        if "*" not in key or (len(names) < 3 and key not in known) or (is_alias(key) and not has_score):
+            continue
+        items = (reader.read(entries[name]) for name in names[:SAMPLE])
+        # A trainer that ckptd knows looks after its own best saves.
+        if not any(
+            each and each.reading.counters and not (each.reading.trainer and is_alias(key)) for each in items
+        ):
+            continue
+        readings = {name: item.reading for name in names if (item := reader.read(entries[name]))}
+        unit = "step" if any("step" in each.counters for each in readings.values()) else "epoch"
+        saves = sorted(
+            (each.mtime_ns, each.counters[unit], name)
+            for name, each in readings.items()
+            if unit in each.counters
+        )
+        rises = [later[1] - earlier[1] for earlier, later in pairwise(saves)]
+        is_shown = len(rises) > 1 and min(rises) > 0 and (has_score or len(set(rises)) == 1)
+        if saves and (key in known or is_shown):
+            members = [Numbered(name, step, {}) for _, step, name in saves]
+            families.append(
+                Family(key=key, members=members, role=Role.COUNT, is_guessed=True, is_candidate=has_score)
+            )
+    return families

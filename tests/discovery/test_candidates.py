@@ -1,0 +1,143 @@
+"""A series is shown by its files, and what only looks like one stays."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.discovery.runs import age, save, scan, steps, write
+from tests.support import once, plan
+
+SCORES = [0.412, 0.538, 0.611, 0.657, 0.702]
+
+
+def draws(seed):
+    return torch.randn(6, 32, 16, generator=torch.Generator().manual_seed(seed))
+
+
+def one_training():
+    return [{"fc.weight": draws(0)[0] + 0.02 * each} for each in draws(1).cumsum(0)]
+
+
+def fine_tunes():
+    return [{"fc.weight": draws(0)[0] + 0.02 * each} for each in draws(1)]
+
+
+def seeds():
+    return [{"fc.weight": each} for each in draws(1)]
+
+
+def lay_out(path, form, numbers, states, stored=None):
+    for index, (n, state) in enumerate(zip(numbers, states(), strict=False)):
+        name = form.format(n=n, score=SCORES[index], other=(70, 20, 55, 31, 64)[index], seen=n * 64, at=n * 4)
+        save(path / name, {"model": state, **({"epoch": stored(n)} if stored else {})})
+        age(path / name.partition("/")[0], 6000 - 600 * index)
+
+
+def log(path, numbers):
+    write(path / "log.csv", "epoch,val_loss\n" + "".join(f"{n},{1 / (n + 1):.3f}\n" for n in numbers))
+
+
+def found(path):
+    return list(steps(scan(path)).values())
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "agent_{n}.pt",
+        "ckpt-best-{n:03}.pth",
+        "CP{n}.pth",
+        "x.checkpoint.{score}_{n}",
+        "net_{n}_{other}.pt",
+        "epoch_{n}_acc{other}_{other}.pt",
+        "{n}/model.pt",
+        "model_{n}/weights.pt",
+    ],
+)
+@pytest.mark.parametrize("evidence", ["counter", "log"])
+def test_a_counter_or_a_log_makes_a_series_whatever_the_words(tmp_path, form, evidence):
+    numbers = [2, 4, 6, 8, 10]
+    lay_out(tmp_path, form, numbers, one_training, (lambda n: n + 1) if evidence == "counter" else None)
+    if evidence == "log":
+        log(tmp_path, numbers)
+    assert found(tmp_path) == [numbers]
+    once(tmp_path, "--max-save", 1, "--average", "none")
+    (tmp_path / "log.csv").unlink(missing_ok=True)
+    (run,) = plan(tmp_path)
+    assert ([each["step"] for each in run["checkpoints"]], run["hints"]) == ([10], [])
+
+
+def test_three_counters_in_one_name_are_one_series(tmp_path):
+    lay_out(tmp_path / "a", "epoch_{n}_train_step_{at}_eval_step_{seen}/net.pt", [1, 2, 3], one_training)
+    lay_out(tmp_path / "b", "epoch{n}_iter{seen}_step{at}.pt", [1, 2, 3], one_training)
+    assert found(tmp_path / "a") == found(tmp_path / "b") == [[4, 8, 12]]
+
+
+@pytest.mark.parametrize(
+    "form", ["CP{n}.pth", "best_model_{n}.pth", "net_{score}_{n}.pt", "{score}_epoch{n}.pt"]
+)
+def test_with_neither_an_unknown_word_is_a_bare_number(tmp_path, form):
+    for states, series in ((one_training, [[0, 3, 4]]), (fine_tunes, []), (seeds, [])):
+        lay_out(tmp_path, form, [0, 3, 4], states)
+        assert found(tmp_path) == series
+
+
+@pytest.mark.parametrize("word", ["fold", "seed", "task", "stage", "lr", "agent"])
+@pytest.mark.parametrize("states", [one_training, fine_tunes, seeds])
+@pytest.mark.parametrize("stored", [None, lambda n: 30, lambda n: 30 * n])
+def test_a_word_that_counts_something_else_means_no_series(tmp_path, word, states, stored):
+    lay_out(tmp_path, word + "_{n}.pt", range(1, 6), states, stored)
+    log(tmp_path, range(1, 6))
+    assert found(tmp_path) == []
+
+
+@pytest.mark.parametrize("form", ["seed_{n}.pt", "{n}/model.pt", "best_{n}.pt"])
+@pytest.mark.parametrize("states", [fine_tunes, seeds])
+def test_a_counter_and_a_log_that_fit_by_chance_make_no_series_of_seeds(tmp_path, form, states):
+    lay_out(tmp_path, form, range(1, 6), states, lambda n: n)
+    log(tmp_path, range(1, 6))
+    assert found(tmp_path) == []
+
+
+@pytest.mark.parametrize("form", ["fold{other}_epoch{n}.pt", "lr{score}_epoch{n}.pt", "epoch{n}_{other}.pt"])
+def test_the_best_epochs_of_several_trainings_stay_apart(tmp_path, form):
+    lay_out(tmp_path, form, [9, 14, 22], one_training, lambda n: n)
+    assert sorted(found(tmp_path)) == [[9], [14], [22]]
+
+
+def test_five_bare_numbers_must_move_on(tmp_path):
+    lay_out(tmp_path, "model_{n}.pt", range(5), fine_tunes)
+    run = scan(tmp_path)
+    assert (run.series, run.hints[0].flags) == ((), ("--pattern", "model_{step}.pt"))
+    assert len(scan(tmp_path, run, pattern="model_{step}.pt").checkpoints) == 5
+
+
+@pytest.mark.parametrize("form", ["agent_{n}.pt", "net_{n}_{other}.pt", "{n}/model.pt"])
+def test_in_doubt_all_stay_and_the_hint_makes_the_series(tmp_path, form):
+    lay_out(tmp_path, form, [10, 20, 30], one_training)
+    run = scan(tmp_path)
+    (hint,) = run.hints
+    assert run.series == ()
+    assert list(steps(scan(tmp_path, run, pattern=hint.flags[1])).values()) == [[10, 20, 30]]
+
+
+def test_numbered_experiments_get_no_hint_and_one_with_a_log_is_no_save(tmp_path):
+    lay_out(tmp_path / "a", "{n}/model.pt", range(3), seeds)
+    assert scan(tmp_path / "a").hints == ()
+    shutil.rmtree(tmp_path / "a")
+    lay_out(tmp_path, "{n}/model.pt", range(3), one_training, lambda n: n)
+    write(tmp_path / "1/train.log")
+    assert found(tmp_path) == []
+
+
+def test_thousands_that_count_classes_are_no_steps(tmp_path):
+    for name, classes in (("convnext_base_1k.pth", 10), ("convnext_base_22k.pth", 22)):
+        save(tmp_path / name, {"head.weight": draws(0)[0][:classes]})
+    assert found(tmp_path) == []
+
+
+@pytest.mark.parametrize("form", ["best_model_{score}.pth", "net_{score}.pth"])
+def test_names_that_differ_only_in_a_score_go_by_the_stored_counter(tmp_path, form):
+    lay_out(tmp_path, form, [1, 2, 5, 9], one_training, lambda n: n)
+    assert found(tmp_path) == [[1, 2, 5, 9]]
