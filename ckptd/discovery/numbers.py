@@ -55,6 +55,8 @@ _FIRST_WORD = re.compile(r"([-_ ]?)([A-Za-z]+)")
 
 
 def _role_of_word(word: str) -> Role | None:
+    if word in COUNTED:
+        return Role.COUNT
     unit = unit_of(word) or _SHORT_UNITS.get(word)
     if unit == "epoch" or word.endswith("epoch"):
         return Role.EPOCH
@@ -62,8 +64,6 @@ def _role_of_word(word: str) -> Role | None:
         return Role.STEP
     if word in _FIXED or word.endswith(("fold", "seed")):
         return Role.FIXED
-    if word in COUNTED:
-        return Role.COUNT
     if is_score_word(word):
         return Role.SCORE
     return Role.BATCH if word == "batch" else None

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Literal
 
-from ckptd.model.vocabulary import names_a_score, unit_of, words_of
+from ckptd.model.vocabulary import names_a_score, phase_of, unit_of, words_of
 
 # A "group" tells apart things that are measured side by side, and a "part" numbers the pieces of one score.
 ColumnRole = Literal["step", "epoch", "clock", "label", "split", "group", "part", "other", "score"]
@@ -14,7 +14,8 @@ GROUP = "seed|fold|trial|run|head|task|dataloader|loader|class|member|agent|mode
 _STEPS: tuple[str, ...]
 _STEPS = ("globalstep", "globalsteps", "numupdates", "step", "steps", "iteration", "iterations", "iter")
 _STEPS += ("iters", "itr", "it", "update", "updates", "nupdates", "trainstep", "trainingstep", "currentsteps")
-_EPOCHS = ("epoch", "epochs", "ep", "currentepoch", "epochnum", "epochid", "epochidx")
+# A round has epochs, and an epoch has episodes.
+_EPOCHS = ("round", "epoch", "epochs", "ep", "currentepoch", "epochnum", "epochid", "epochidx")
 _CLOCKS = {"time", "timestamp", "walltime", "elapsed", "runtime", "duration", "date", "eta", "second"}
 _CLOCKS |= {"seconds", "sec", "secs"}
 _LABELS = {"checkpoint", "ckpt", "file", "filename", "path", "model", "name", "checkpointpath", "modelpath"}
@@ -48,6 +49,20 @@ def role_of(name: str) -> tuple[ColumnRole, int]:
     if _CLOCKS.intersection(words_of(name)):
         return "clock", 0
     return "other" if plain in _OTHERS else "score", 0
+
+
+@lru_cache(maxsize=4096)
+def is_wanted(name: str, wanted: frozenset[str]) -> bool:
+    """Whether one of the metrics that the user has named is this quantity, in whichever phase."""
+    return bool(wanted) and _quantity(name) in map(_quantity, wanted)
+
+
+def _quantity(name: str) -> str:
+    words = re.findall(r"[^\W\d_]+|\d+", name.lower())
+    # The first word of `last/loss` picks among the values at one step.
+    return "".join(
+        word for word in words[name.startswith(("first/", "last/", "mean/")) :] if not phase_of(word)
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -1,14 +1,22 @@
-"""One bare number a line. A row's place is all that says what it belongs to."""
+"""One bare number a line, whose place is all that says what it belongs to, or a counter and a number."""
 
 import re
 
 from ckptd.logs.decimals import decimal_mark
+from ckptd.logs.names import is_wanted
 from ckptd.logs.reader import Head, LineReader
-from ckptd.logs.row import LogRow, bare_row
+from ckptd.logs.row import NUMBER, LogRow, bare_row
+from ckptd.model.vocabulary import names_a_score
+
+# With no point in the second number, `1,5` and `1 500` may be one number.
+_COUNTED = re.compile(rf"\s*(\d{{1,15}})(?:\.0+)?(?:\s*[,;]\s*|\s+)(?!\d+\s*$)({NUMBER})%?\s*")
 
 
 def recognise(head: Head) -> LineReader | None:
-    lines = head.lines[:20]
+    lines, stem = head.lines[:20], head.path.stem
+    is_named = head.name or names_a_score(stem) or is_wanted(stem, head.wanted)
+    if is_named and lines and all(map(_COUNTED.fullmatch, lines[:-1] or lines)):
+        return CountedNumbers(head)
     # A space may separate thousands, but it far more often separates two columns.
     if any(re.fullmatch(r"[\d.,\s]*\d\s+\d[\d.,\s]*", line) for line in lines[:2]):
         return None
@@ -19,6 +27,12 @@ def recognise(head: Head) -> LineReader | None:
     if head.suffix == ".csv" and "," in lines[titles] and '"' not in lines[titles]:
         return None
     return BareNumbers(head, lines[titles - 1].strip('# "') if titles else "")
+
+
+class CountedNumbers(LineReader):
+    def parse(self, line: str) -> LogRow | None:
+        found = _COUNTED.fullmatch(line)
+        return LogRow({self._name: float(found[2])}, step=float(found[1])) if found else None
 
 
 class BareNumbers(LineReader):

@@ -31,7 +31,16 @@ Ending = Literal["whole", "unsure", "cut"]
 class Head:
     """The start of a file, by which its format is recognised, and what the config says of the file."""
 
-    def __init__(self, path: PurePath, data: bytes, source: MetricSource | None, part: str = "") -> None:
+    def __init__(
+        self,
+        path: PurePath,
+        data: bytes,
+        source: MetricSource | None,
+        part: str = "",
+        wanted: frozenset[str] = frozenset(),
+    ) -> None:
+        # The metrics that the user has named, which are read even if ckptd has never heard of them.
+        self.wanted = wanted
         # Which run to read, of a file that holds several.
         self.part = part
         self.path, self.data, self.suffix = path, data, path.suffix.lower()
@@ -58,6 +67,7 @@ class LogReader(ABC):
 
     def __init__(self, head: Head) -> None:
         self._step_column, self._name = head.step, head.name or head.path.stem
+        self._wanted = head.wanted
         # The bytes before this have been turned into rows.
         self.offset = 0
         # More rows can be read from `offset` on, if the file grows.

@@ -51,6 +51,8 @@ class LogRow(Struct, gc=False):
     columns: tuple[str, str] = ("", "")
     # The text of each value that can be read in two ways, by metric.
     ambiguous: dict[str, str] | None = None
+    # The second number of each name that has two. They become another row at the same step.
+    second: dict[str, float] | None = None
 
 
 def number(cell: object) -> float | None:

@@ -9,12 +9,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
+from msgspec.structs import replace
+
 from ckptd.config.sources import MetricSource
 from ckptd.logs.batch import TakeBatches
 from ckptd.logs.decimals import AMBIGUOUS
 from ckptd.logs.reader import HEAD_BYTES, Head, LogReader
 from ckptd.logs.registry import reader_for
 from ckptd.logs.row import LogRow
+from ckptd.logs.trackers.mlflow import has_live_log
 
 # This much of the start, and of what was read last, must be unchanged for a file to count as appended to.
 _GUARD_BYTES = 4096
@@ -29,6 +32,14 @@ class Tail:
         self.mtime = self.changed_at = 0.0
         self._seen: tuple[int, int, int, int] | None = None
         self._guard = 0
+        self._wanted: frozenset[str] = frozenset()
+
+    def ask_for(self, metrics: frozenset[str]) -> None:
+        """Free text gives a metric of an unknown name only if that is asked for, so it may be read again."""
+        if not metrics <= self._wanted:
+            self._wanted |= metrics
+            if self.reader and self.reader.is_prose:
+                self.forget()
 
     def forget(self) -> None:
         """Make the next read start from the beginning."""
@@ -41,7 +52,7 @@ class Tail:
 
     def is_current(self, status: os.stat_result) -> bool:
         # A database that was caught in the middle of a write may not change again when that ends.
-        if self.reader and self.reader.is_database and self.reader.problem:
+        if self.reader and self.reader.is_database and (self.reader.problem or has_live_log(self.path)):
             return False
         return self._seen == _version(status) and (self.settles_at is None or time.time() < self.settles_at)
 
@@ -66,7 +77,13 @@ class Tail:
                 self.forget()
                 if reader is None:
                     reader = reader_for(
-                        Head(self.path, os.pread(descriptor, HEAD_BYTES, 0), self._source, self._part)
+                        Head(
+                            self.path,
+                            os.pread(descriptor, HEAD_BYTES, 0),
+                            self._source,
+                            self._part,
+                            self._wanted,
+                        )
                     )
                     start(reader)
                 # A modification time in the future comes from a wrong clock.
@@ -77,6 +94,8 @@ class Tail:
                     for name, text in row.ambiguous.items() if row.ambiguous else ():
                         reader.problem = f"{text!r} under {name!r} {AMBIGUOUS}"
                     add(row)
+                    if row.second:
+                        add(replace(row, values=row.second, ambiguous=None))
                 self._guard, reader.take = _guard(file, reader.offset), None
         finally:
             os.close(descriptor)

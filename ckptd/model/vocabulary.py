@@ -179,9 +179,19 @@ _PHASES = {
     "test": "test(?:ing)?",
 }
 PHASE = "|".join(_PHASES.values())
+HELD_OUT = ("val", "test")
+EPOCH = "epoch|episode|round|ep"
+STEP = "iteration|timestep|update|step|iter|itr|it"
+_WHICH = "num|n|global|cur|curr|current|train(?:ing)?|completed|optim|optimizer|micro|env"
+_NUMBER_OF = "num|number|count|idx|id|no|done"
 _COUNTER = re.compile(
-    rf"(?:num|n|global|cur|curr|current|train(?:ing)?|completed|optim|optimizer|micro|env|(?:{SPLIT})num)?"
-    r"(?:(epoch|ep$)|step|it(?:er|eration|r|$)|update|(?:total)?timestep)s?(?:num|number|count|idx|id|no|done)?"
+    rf"(?!(?:ep|it)(?:s|{_NUMBER_OF})|n(?:um)?(?:episode|round)s)(?:{_WHICH}|(?:{SPLIT})num|total(?=time))?"
+    rf"(?:({EPOCH})|{STEP})s?(?:{_NUMBER_OF})?"
+)
+# In a sentence most plurals are settings, as in `epochs: 100`.
+COUNTER_IN_TEXT = (
+    rf"global[_ ](?:{STEP})s?|(?:[a-z]{{1,10}}_)?num_updates|(?:num_|total_)?timesteps"
+    rf"|(?:(?:{_WHICH})_)?(?:{EPOCH}|{STEP})(?:_(?:{_NUMBER_OF}))?"
 )
 # A stage tells `ckpt_pre` from `ckpt_main`.
 CHECKPOINTS = re.compile(

@@ -71,7 +71,7 @@ class LogSet:
         self.found = [*entries[:MAX_LOGS], *((path, None) for path in shared)]
         for entry in self.found:
             try:
-                if log := self._current(entry, known.get(entry), numbers, ranked):
+                if log := self._current(entry, known.get(entry), numbers, frozenset(wanted)):
                     self._followed[entry] = log
             except (FileNotFoundError, NotADirectoryError):
                 self._unread[entry] = "it does not exist"
@@ -116,12 +116,14 @@ class LogSet:
         return [Path(os.path.normpath(self._run / name)) for name in names]
 
     def _current(
-        self, entry: LogKey, log: Log | None, numbers: Callable[[], Sequence[int]], ranked: bool
+        self, entry: LogKey, log: Log | None, numbers: Callable[[], Sequence[int]], wanted: frozenset[str]
     ) -> Log | None:
-        path, source = entry
+        (path, source), ranked = entry, bool(wanted)
         # One run of a database is named as if it were a file in it.
         path, part = (path.parent, path.name) if path.parent.name == DATABASE else (path, "")
         status = os.stat(path)
+        if log:
+            log.tail.ask_for(wanted)
         if log and log.tail.is_current(status):
             return log
         if not stat.S_ISREG(status.st_mode):
@@ -139,5 +141,6 @@ class LogSet:
             return None
         if log is None or log.tail.path != target:
             log = Log(target, source, part)
+            log.tail.ask_for(wanted)
         log.read(numbers)
         return log

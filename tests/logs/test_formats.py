@@ -196,6 +196,18 @@ def test_bare_numbers_end_at_a_line_that_would_shift_them(tmp_path):
         ("epoch 3 val_loss: 0.5 (best val_loss: 0.2)", None, 3, {"val_loss": 0.5}),
         ("step 1,000 loss: 0.5", 1000, None, {"loss": 0.5}),
         ("{'eval_loss': 0.5, 'epoch': 2.0}", None, 2, {"eval_loss": 0.5}),
+        ("Epoch 3 PSNR: 30.1dB, SSIM (%): 91.5", None, 3, {"PSNR": 30.1, "SSIM": 91.5}),
+        ("epoch 3 acc: 45/50", None, 3, {"acc": 0.9}),
+        ("Epoch 3 Test: loss: 0.5, Accuracy: 3010/10000 (30%)", None, 3,
+         {"test_loss": 0.5, "test_accuracy": 30.1}),
+        ("epoch 3 acc: 85.2% (852/1000), f1: 0.85 (85.0%)", None, 3, {"acc": 85.2, "f1": 0.85}),
+        ("Episode 7, Eval Reward: 30.1 +/- 2.5", None, 7, {"eval_reward": 30.1}),
+        ("Round 2, local epoch 5, acc 0.5", None, 2, {"acc": 0.5}),
+        ("itr 40 BLEU score: 30.1", 40, None, {"BLEU_score": 30.1}),
+        ("epoch 3 | val loss 0.5 | ema val loss 0.4", None, 3, {"val_loss": 0.5, "val_ema_loss": 0.4}),
+        ("epoch 3 KL loss: 0.1, recon loss: 0.4", None, 3, {"KL_loss": 0.1, "recon_loss": 0.4}),
+        ("[metric][batch=4]: metrics/eval/loss: 0.9", 4, None, {"metrics/eval/loss": 0.9}),
+        ("step 4 loss 0.9 0.52 s/it", 4, None, {"loss": 0.9}),
     ],
 )  # fmt: skip
 def test_free_text_with_a_counter_and_named_scores(tmp_path, line, step, epoch, values):
@@ -212,11 +224,46 @@ def test_free_text_with_a_counter_and_named_scores(tmp_path, line, step, epoch, 
         "Epoch 3: val_loss improved from 0.6 to 0.5",
         "Epoch 3:  50%|#####     | 5/10 [00:01<00:01, val_loss=0.5]",
         "epoch 3 loss: 0.7 loss: 0.5",
-        "epoch 3 acc: 45/50",
+        "epoch 3 acc: 50/45",
+        "epoch 3 reward: 1.5k",
+        "epochs: 3 loss: 0.5",
     ],
 )
 def test_free_text_that_could_mislead_gives_no_row(tmp_path, line):
     assert follow(tmp_path, "train.log", f"Starting\n{line}\n").rows == []
+
+
+@pytest.mark.parametrize("form", ["{} ({})", "{} -> {}", "{}/{}", "{} {}", "{}, {}", "{}% ({}%)"])
+@pytest.mark.parametrize("rest", ["", " | lr 0.1", "  lr: 0.1"])
+def test_a_name_with_two_numbers_gives_two_rows_at_one_step(tmp_path, form, rest):
+    follower = follow(tmp_path, "train.log", f"Epoch 3 acc 0.1 val_loss: {form.format(0.9, 0.7)}{rest}\n")
+    assert (scores(follower), scores(follower, "acc")) == ([(3, 0.9), (3, 0.7)], [(3, 0.1)])
+
+
+@pytest.mark.parametrize(
+    ("words", "asked", "name"),
+    [
+        ("wobble: {}", "wobble", "wobble"),
+        ("Valid Edit Distance = {}mm", "val_edit_distance", "valid_edit_distance"),
+        ("mean episode length {}", "Mean Episode Length", "mean_episode_length"),
+        ("H5 index: {}%", "h5_index", "h5_index"),
+    ],
+)
+@pytest.mark.parametrize("count", [3, 300])
+def test_an_unknown_quantity_is_read_once_it_is_asked_for(tmp_path, words, asked, name, count):
+    rows = [(n, n + 0.5) for n in range(count)]
+    follower = follow(tmp_path, "train.log", "".join(f"step {n}, {words.format(x)}\n" for n, x in rows))
+    assert follower.rows == []
+    follower.tail.ask_for(frozenset([asked.casefold()]))
+    follower.read()
+    assert scores(follower, name) == rows
+
+
+@pytest.mark.parametrize("form", ["{} {}", "{}\t{}", "{:.4f}, {}", "{};{}"])
+def test_a_counter_and_a_number_take_the_name_of_their_file(tmp_path, form):
+    text = "".join(form.format(*row) + "\n" for row in SCORES)
+    assert scores(follow(tmp_path, "val_loss.csv", text)) == SCORES
+    assert scores(follow(tmp_path, "log.txt", text, name="val_loss")) == SCORES
 
 
 def test_espnet2_results_with_commas_inside_durations(tmp_path):

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from itertools import chain, groupby
+from itertools import chain, groupby, repeat
 from operator import attrgetter, call, itemgetter
 from typing import NamedTuple
 
 from ckptd.logs import espnet
+from ckptd.logs.names import is_wanted
 from ckptd.logs.text.shape import MAX_CACHED_LENGTH, ZEROS, LineShape, shape_of
-from ckptd.model.vocabulary import names_a_score, phase_of
+from ckptd.model.vocabulary import HELD_OUT, names_a_score, phase_of
 
-HELD_OUT = ("val", "test")
 _AT_A_TIME = 64
 _SPECIAL = ("\x1b", "\x08", "%|", espnet.MARK)
 
@@ -27,12 +27,14 @@ class LineKind(NamedTuple):
 SILENT, IRREGULAR = LineKind("silent"), LineKind("irregular")
 
 
-def leading_rows(lines: Sequence[str]) -> tuple[int, list[int], list[tuple[str, ...]]]:
+def leading_rows(
+    lines: Sequence[str], wanted: frozenset[str]
+) -> tuple[int, list[int], list[tuple[str, ...]]]:
     """How many of the first lines are silent or of one kind, and the places and the parts of the latter."""
     count, key = 0, ""
     places: list[int] = []
     parts: list[tuple[str, ...]] = []
-    for found, group in groupby(_kinds_of(lines), attrgetter("key")):
+    for found, group in groupby(_kinds_of(lines, wanted), attrgetter("key")):
         if found == IRREGULAR.key or (key and found not in (key, SILENT.key)):
             break
         getters = list(map(attrgetter("parts"), group))
@@ -44,41 +46,46 @@ def leading_rows(lines: Sequence[str]) -> tuple[int, list[int], list[tuple[str, 
     return count, places, parts
 
 
-def _kinds_of(lines: Sequence[str]) -> Iterator[LineKind]:
+def _kinds_of(lines: Sequence[str], wanted: frozenset[str]) -> Iterator[LineKind]:
     """A few at a time, since the caller may stop at any."""
     return chain.from_iterable(
-        _kinds_in(lines[at : at + _AT_A_TIME]) for at in range(0, len(lines), _AT_A_TIME)
+        _kinds_in(lines[at : at + _AT_A_TIME], wanted) for at in range(0, len(lines), _AT_A_TIME)
     )
 
 
-def _kinds_in(lines: Sequence[str]) -> Iterator[LineKind]:
+def _kinds_in(lines: Sequence[str], wanted: frozenset[str]) -> Iterator[LineKind]:
     zeroed = "\n".join(lines).encode().translate(ZEROS).split(b"\n")
     if max(map(len, zeroed)) > MAX_CACHED_LENGTH:
-        return (_kind_of(each) if len(each) <= MAX_CACHED_LENGTH else IRREGULAR for each in zeroed)
-    return map(_kind_of, zeroed)
+        return (_kind_of(each, wanted) if len(each) <= MAX_CACHED_LENGTH else IRREGULAR for each in zeroed)
+    return map(_kind_of, zeroed, repeat(wanted))
 
 
 @lru_cache(maxsize=1024)
-def _kind_of(zeroed: bytes) -> LineKind:
+def _kind_of(zeroed: bytes, wanted: frozenset[str]) -> LineKind:
     line = zeroed.decode()
     if any(each in line for each in _SPECIAL):
         return IRREGULAR
-    shape = shape_of(line)
-    names = [line[name] for _, name, _ in shape.pairs]
+    shape = shape_of(line, wanted)
+    names = [line[each.name] for each in shape.pairs]
     if shape.changes_model or shape.file:
         return IRREGULAR
-    if not (shape.counters or shape.phase or any("0" in name or names_a_score(name) for name in names)):
+    if not (
+        shape.counters
+        or shape.phase
+        or any("0" in name or names_a_score(name) or is_wanted(name, wanted) for name in names)
+    ):
         return SILENT
-    numbers = [value for _, value, _ in shape.counters] + [value for _, _, value in shape.pairs]
+    numbers = [value for _, value, _ in shape.counters] + [each.value for each in shape.pairs]
     has_total = shape.batch or any(line[total] for _, _, total in shape.counters)
     if (
         not (shape.counters and shape.pairs)
-        or any("," in line[each] for each in numbers)
+        or any("," in line[each] or "/" in line[each] for each in numbers)
+        or any(line[each.second] for each in shape.pairs)
         # Whether such a line counts depends on its numbers, since it may be about one batch of an evaluation.
         or (has_total and phase_of(shape.phase) in HELD_OUT)
     ):
         return IRREGULAR
-    texts = [each for each in (*(name for _, name, _ in shape.pairs), *shape.words) if "0" in line[each]]
+    texts = [each for each in (*(pair.name for pair in shape.pairs), *shape.words) if "0" in line[each]]
     return LineKind(_key(line, shape), itemgetter(*numbers, *texts))
 
 
@@ -86,7 +93,7 @@ def _key(line: str, shape: LineShape) -> str:
     counters = [(name, "." in line[value], bool(line[total])) for name, value, total in shape.counters]
     pairs = [
         (phase, line[name], sum(word.stop <= name.start for word in shape.words))
-        for phase, name, _ in shape.pairs
+        for phase, name, *_ in shape.pairs
     ]
     words = [line[each] for each in shape.words]
     return repr((counters, pairs, words, shape.phase, shape.late_phase, bool(shape.batch), shape.has_rank))

@@ -11,12 +11,12 @@ from operator import itemgetter
 
 from ckptd.logs import espnet
 from ckptd.logs.batch import MIN_ROWS, RowBatch, batch_like, column_of
-from ckptd.logs.names import role_of
+from ckptd.logs.names import is_wanted, role_of
 from ckptd.logs.reader import Head, LineReader
 from ckptd.logs.row import LogRow, phased, row_of
-from ckptd.logs.text.kinds import HELD_OUT, leading_rows
-from ckptd.logs.text.shape import LineShape, shape_of
-from ckptd.model.vocabulary import names_a_score, phase_of, split_phase, words_of
+from ckptd.logs.text.kinds import leading_rows
+from ckptd.logs.text.shape import LineShape, Pair, shape_of
+from ckptd.model.vocabulary import HELD_OUT, names_a_score, phase_of, split_phase, words_of
 
 _COLOUR = re.compile(r"\x1b\[[\d;?]{0,20}[A-Za-z]|\x08+")
 _BAR = re.compile(r"%\|[^\]]*+\]?")
@@ -50,8 +50,14 @@ class FreeText(LineReader):
         if "%|" in line:
             # A progress bar shows the last scores that it was given, which are those of the epoch before.
             *_, bar, line = _BAR.split(line)
-            self._advance({name: bar[value] for name, value, _ in shape_of(bar).counters if name == "epoch"})
-        shape = shape_of(line)
+            self._advance(
+                {
+                    name: bar[value]
+                    for name, value, _ in shape_of(bar, self._wanted).counters
+                    if _is_epoch(name)
+                }
+            )
+        shape = shape_of(line, self._wanted)
         row = self._row(line, shape)
         if shape.changes_model:
             self._counters, self._phase = {}, ""
@@ -60,7 +66,7 @@ class FreeText(LineReader):
         return row
 
     def offer(self, lines: Sequence[str], numbers: Sequence[int]) -> int | None:
-        count, places, parts = leading_rows(lines)
+        count, places, parts = leading_rows(lines, self._wanted)
         if not places:
             return count or None
         first, last = lines[places[0]], lines[places[-1]]
@@ -68,12 +74,12 @@ class FreeText(LineReader):
         if (
             len(places) < MIN_ROWS // 2
             or self._heading
-            or (shape_of(last).batch and phase_of(self._phase) in HELD_OUT)
+            or (shape_of(last, self._wanted).batch and phase_of(self._phase) in HELD_OUT)
         ):
             return None
         row = copy.copy(self).parse(last)
         batch = row and _batch(
-            row, last, places, [list(map(itemgetter(at), parts)) for at in range(len(parts[0]))]
+            row, last, places, [list(map(itemgetter(at), parts)) for at in range(len(parts[0]))], self._wanted
         )
         if not (batch and self._give([batch], lines, numbers)):
             return 0
@@ -83,14 +89,15 @@ class FreeText(LineReader):
         return count
 
     def _row(self, line: str, shape: LineShape) -> LogRow | None:
-        scores = [pair for pair in shape.pairs if _is_score(line[pair[1]])]
+        scores = [pair for pair in shape.pairs if _is_score(line[pair.name], self._wanted)]
         phase, label = shape.phase, line[shape.file] if shape.file else ""
         if not (scores or phase or label or shape.counters):
             return None
         counters, batch = self._own_counters(line, shape)
         is_held_out = phase_of(phase or self._phase) in HELD_OUT
         heading = self._heading if not phase and counters.items() <= self._counters.items() else frozenset()
-        cells = _cells(line, scores, shape.late_phase or ("" if counters or phase else self._phase))
+        fallback = shape.late_phase or ("" if counters or phase else self._phase)
+        cells = _cells(line, scores, fallback)
         if scores or not shape.has_aside:
             self._advance(counters)
             if phase:
@@ -99,7 +106,7 @@ class FreeText(LineReader):
                 self._counters, self._label = {}, label
         # The scores of an evaluation that is still under way are those of some of its batches.
         is_unfinished = batch is not None and float(batch[0]) < float(batch[1])
-        is_of_batch = batch is not None and is_held_out and counters.keys() <= {"epoch"}
+        is_of_batch = batch is not None and is_held_out and all(map(_is_epoch, counters))
         if not scores or (is_unfinished and (is_of_batch or not counters)):
             return None
         if not counters and shape.after:
@@ -110,9 +117,14 @@ class FreeText(LineReader):
         if row:
             row.label, row.is_carried, row.is_part = label, is_carried, shape.has_rank
             row.is_phased = bool(phase or (is_carried and self._phase))
-            row.tags = heading | _tags(line, shape, scores[0][1].start)
+            row.tags = heading | _tags(line, shape, scores[0].name.start)
             # If a summary follows, this tag keeps the last batch's score from passing for it.
             row.tags |= {"batch"} if is_of_batch else set()
+            if any(line[each.second] for each in scores):
+                seconds = _cells(line, [each._replace(value=each.second) for each in scores], fallback)
+                row.second = {
+                    name: float(text) for name, text in seconds.items() if text and name in row.values
+                }
         return row
 
     def _own_counters(self, line: str, shape: LineShape) -> tuple[dict[str, str], tuple[str, str] | None]:
@@ -130,7 +142,10 @@ class FreeText(LineReader):
             if shape.batch[0].start < first.start and (batch[1] == self._batches or batch[0] == line[first]):
                 batch = None
         for name, at, total_at in reversed(shape.counters):
-            value, total = line[at].replace(",", ""), line[total_at].strip("/ ") if name != "epoch" else ""
+            value, total = (
+                line[at].replace(",", ""),
+                line[total_at].strip("/ ") if not _is_epoch(name) else "",
+            )
             if total and phase_of(shape.phase) not in HELD_OUT:
                 self._total = total
             if total and self._total not in ("", total):
@@ -144,8 +159,13 @@ class FreeText(LineReader):
             return
         if not counters.items() <= self._counters.items():
             self._phase, self._label, self._heading = "", "", frozenset()
-        is_new_epoch = counters.get("epoch", self._counters.get("epoch")) != self._counters.get("epoch")
-        self._counters = counters if is_new_epoch else self._counters | counters
+        is_new_epoch = any(
+            _is_epoch(name) and self._counters.get(name) != counters[name] for name in counters
+        )
+        staying = {
+            name: value for name, value in self._counters.items() if _is_epoch(name) or not is_new_epoch
+        }
+        self._counters = staying | counters
 
     def _carried(self, cells: dict[str, str | None], line: str) -> dict[str, str]:
         """The counters above a line that has none.
@@ -164,9 +184,11 @@ class FreeText(LineReader):
         return {name: value for name, value in self._counters.items() if name in known}
 
 
-def _batch(row: LogRow, line: str, places: Sequence[int], parts: list[list[str]]) -> RowBatch | None:
+def _batch(
+    row: LogRow, line: str, places: Sequence[int], parts: list[list[str]], wanted: frozenset[str]
+) -> RowBatch | None:
     """`parts` has a column for each counter, each pair, and each name or word with a digit."""
-    shape = shape_of(line)
+    shape = shape_of(line, wanted)
     counters, rest = parts[: len(shape.counters)], parts[len(shape.counters) :]
     values, texts = rest[: len(shape.pairs)], rest[len(shape.pairs) :]
     names = [name for name, _, _ in shape.counters]
@@ -174,7 +196,9 @@ def _batch(row: LogRow, line: str, places: Sequence[int], parts: list[list[str]]
         each.count(each[0]) < len(each) for each in texts
     ):
         return None
-    scores = [each for each, (_, name, _) in zip(values, shape.pairs, strict=True) if _is_score(line[name])]
+    scores = [
+        each for each, pair in zip(values, shape.pairs, strict=True) if _is_score(line[pair.name], wanted)
+    ]
     try:
         columns = list(map(column_of, (*counters, *scores)))
     except ValueError:
@@ -183,20 +207,33 @@ def _batch(row: LogRow, line: str, places: Sequence[int], parts: list[list[str]]
 
 
 @lru_cache(maxsize=4096)
-def _is_score(name: str) -> bool:
-    return names_a_score(name) and role_of(name)[0] == "score"
+def _is_score(name: str, wanted: frozenset[str]) -> bool:
+    return (names_a_score(name) or is_wanted(name, wanted)) and role_of(name)[0] == "score"
 
 
-def _cells(line: str, scores: list[tuple[str, slice, slice]], phase: str) -> dict[str, str | None]:
+def _is_epoch(counter: str) -> bool:
+    return role_of(counter)[0] == "epoch"
+
+
+def _cells(line: str, scores: list[Pair], phase: str) -> dict[str, str | None]:
     """The text of each score by its name, or None if it comes twice. `phase` is for those that have none."""
-    if phase and any(split_phase(line[name])[0] for _, name, _ in scores):
+    names = ["_".join(word for word in line[each.name].split() if not phase_of(word)) for each in scores]
+    if phase and any(split_phase(name)[0] for name in names):
         phase = ""
     cells: dict[str, str | None] = {}
-    for own_phase, at, value in scores:
-        name, its_phase = line[at], own_phase or phase
-        name = phased(its_phase, name.lower()) if its_phase and not split_phase(name)[0] else name
-        cells[name] = None if name in cells else line[value]
+    for bare, pair in zip(names, scores, strict=True):
+        its_phase = pair.phase or phase
+        name = phased(its_phase, bare.lower()) if its_phase and not split_phase(bare)[0] else bare
+        cells[name] = None if name in cells else _divided(line[pair.value])
     return cells
+
+
+def _divided(text: str) -> str | None:
+    """`45/50` is 0.9, and `45/50 (90%` is 90, since the per cent that is printed may be rounded."""
+    if "/" not in text:
+        return text
+    count, total = map(int, re.findall(r"\d+", text)[:2])
+    return str((100 if "%" in text else 1) * count / total) if count <= total > 0 else None
 
 
 def _tags(line: str, shape: LineShape, end: int) -> frozenset[str]:

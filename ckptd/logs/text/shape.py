@@ -5,30 +5,51 @@ whose digits are all zeros, and it gives positions.
 """
 
 import re
+from collections import Counter
 from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from ckptd.logs.names import GROUP
+from ckptd.logs.names import GROUP, is_wanted, role_of
 from ckptd.logs.row import NUMBER
-from ckptd.model.vocabulary import PHASE
+from ckptd.model.vocabulary import (
+    COUNTER_IN_TEXT,
+    EPOCH,
+    PHASE,
+    STEP,
+    names_a_measure,
+)
 
 _COUNTER = re.compile(
-    r"\b(epoch|global[_ ](?:step|iter)|step|iteration|iter(?:_num)?|(?:[a-z]{1,10}_)?num_updates"
-    r"|(?:num_)?timesteps)\b"
+    # Composer starts each line with `[batch=4]`, which counts the whole training's steps.
+    rf"(?<!s/)\b({COUNTER_IN_TEXT}|(?<=\[)batch(?==))\b"
     r"(?:\([a-z]{1,10}\))?['\"]?[\s:=#\[\"']{0,12}(\d{1,3}(?:,\d{3}){1,4}|\d{1,15}(?:\.\d+)?)"
     r"(?!\w|,\d{3}|\.\d)( {0,2}/ {0,9}\d{1,15})?",
     re.I,
 )
-_AFTER = re.compile(r"\bafter (\d{1,15}) (epoch|step|iteration)s?\b", re.I)
+_AFTER = re.compile(rf"\bafter (\d{{1,15}}) ({EPOCH}|{STEP})s?\b", re.I)
 _PHASE = rf"(?<![/.@-])({PHASE})\b(?![/@-]|\.\w)"
+_DECIMAL = r"[-+]?\d+\.\d+(?:e[-+]?\d+)?"
+# A count of a total, a number with commas, or a plain one. A unit may follow, but no multiplier such as k.
+_VALUE = (
+    r"(?P<value>(?<=[:= ])\d{1,12} ?/ ?\d{1,12}(?: ?[(=] ?[\d.]{1,20} ?%)?(?![\w/]|\.\d)"
+    rf"|(?:[-+]?\d{{1,9}}(?:,\d{{1,20}}){{1,4}}(?:\.\d+)?|{NUMBER})(?![\w/:]|[.,]\d)"
+    rf"|{_DECIMAL}(?=(?!(?-i:[kKMGBe])\b)[a-z]{{1,4}}\b|[/,]{_DECIMAL}))"
+    # `0.9 (0.7)`, `0.9 -> 0.7`, `0.9/0.7` and `0.9 0.7` do not say which of the two is the score.
+    rf"(?:(?P<percent>%)?(?: {{0,8}}(?:\(|[-=]+>|\N{{RIGHTWARDS ARROW}}|[/,]) {{0,8}}| {{1,8}})"
+    rf"(?P<second>{_DECIMAL})"
+    r"(?(percent)%?)(?= {0,8}(?:$|[)\],;|\t])"
+    r"| {1,8}(?:- )?[a-z][\w@/ -]{0,40}[:= ] {0,8}[-\d]))?"
+)
 _PART = re.compile(
-    rf"\b(?:{_PHASE}|(?<![/.@-])([A-Za-z][\w/.@-]{{0,60}}+(?:\([A-Z]\))?)(?: (?:value|is|was|of))?['\"]?"
-    rf"(?:\s{{0,8}}[:=]\s{{0,8}}| {{1,8}})(?:(?:tensor|np\.float\d\d)\(|['\"])?"
-    rf"([-+]?\d{{1,9}}(?:,\d{{1,20}}){{1,4}}(?:\.\d+)?|{NUMBER})"
-    r"(?![\w/:]|[.,]\d))",
+    rf"\b(?:{_PHASE}|(?<![/.@-])([A-Za-z][\w/.@-]{{0,60}}+(?:\([A-Z]\))?)(?: ?[(\[](?:%|[a-z]{{1,4}})[)\]])?"
+    r"(?: (?:value|is|was|of))?['\"]?"
+    rf"(?:\s{{0,8}}[:=]\s{{0,8}}| {{1,8}})(?:(?:tensor|np\.float\d\d)\(|['\"])?{_VALUE})",
     re.I,
 )
+_WORD_BEFORE = re.compile(r"(?<![\w/.@-])[A-Za-z][\w@-]{0,30} $")
+_MAX_WORDS = 5
 # A phase that is given in one of these ways holds for the scores before it too.
 _LATE_PHASE = re.compile(
     rf"(?:[(\[]|\bon (?:the )?|\b(?:split|phase|mode|stage)['\"]? ?[:=] ?['\"]?)"
@@ -38,7 +59,7 @@ _LATE_PHASE = re.compile(
 # The phase may also stand between a score's name and its value: `accuracy on the 500 test images: 0.9`.
 _INNER_PHASE = re.compile(
     rf"\b([A-Za-z][\w@-]{{0,60}}+)(?: of the \w{{1,20}})? (?:on|for|over) (?:the )?(?:\d{{1,9}} )?{_PHASE}"
-    rf"(?: [a-z]{{1,12}})?(?: is | ?[:=] {{0,8}})({NUMBER})(?![\w/:]|[.,]\d)",
+    rf"(?: [a-z]{{1,12}})?(?: is | ?[:=] {{0,8}}){_VALUE}",
     re.I,
 )
 _HEADING = re.compile(rf"\b{_PHASE}", re.I)
@@ -61,13 +82,22 @@ ZEROS = bytes.maketrans(b"123456789", b"000000000")
 MAX_CACHED_LENGTH = 1000
 
 
+class Pair(NamedTuple):
+    """A name that a number follows, with the last phase before it."""
+
+    phase: str
+    name: slice
+    value: slice
+    # Empty unless the name has two numbers.
+    second: slice
+
+
 class LineShape(Struct, frozen=True, gc=False):
     """All but the last three fields are about the part of the line before any word such as "best"."""
 
     # The name of each counter, and where its value and its total are.
     counters: list[tuple[str, slice, slice]]
-    # Each name that a number follows: the last phase before it, and where the two are.
-    pairs: list[tuple[str, slice, slice]]
+    pairs: list[Pair]
     # The last phase in the line, and the one that holds for the scores before it.
     phase: str
     late_phase: str
@@ -83,12 +113,13 @@ class LineShape(Struct, frozen=True, gc=False):
     loaded: slice | None
 
 
-def shape_of(line: str) -> LineShape:
+def shape_of(line: str, wanted: frozenset[str]) -> LineShape:
+    """`wanted` holds the metrics that the user has named, which may have several words."""
     zeroed = line.encode().translate(ZEROS)
-    return _cached(zeroed) if len(zeroed) <= MAX_CACHED_LENGTH else _shape(zeroed)
+    return (_cached if len(zeroed) <= MAX_CACHED_LENGTH else _shape)(zeroed, wanted)
 
 
-def _shape(zeroed: bytes) -> LineShape:
+def _shape(zeroed: bytes, wanted: frozenset[str]) -> LineShape:
     whole = zeroed.decode()
     aside = _ASIDE.search(whole)
     line, loads = whole[: aside.start()] if aside else whole, bool(aside and aside[1])
@@ -98,23 +129,28 @@ def _shape(zeroed: bytes) -> LineShape:
         if part[1]:
             phases.append(part[1].lower())
         else:
-            pairs.append((phases[-1], _at(part, 2), _at(part, 3)))
-    pairs += ((each[2].lower(), _at(each, 1), _at(each, 3)) for each in _INNER_PHASE.finditer(rest))
+            pairs.append(Pair(phases[-1], _at(part, 2), _at(part, "value"), _at(part, "second")))
+    pairs += (
+        Pair(each[2].lower(), _at(each, 1), _at(each, "value"), _at(each, "second"))
+        for each in _INNER_PHASE.finditer(rest)
+    )
     headings = _HEADING.findall(line)
     late = _LATE_PHASE.search(line[-60:]) if len(phases) == 2 else None
     # mmengine puts the phase inside the counter: `Epoch(val) [3]`.
     inner = headings[0].lower() if headings and len(phases) == 1 else ""
     batch, after = _BATCH.search(rest), _AFTER.search(line)
     return LineShape(
-        counters=[(each[1].lower(), _at(each, 2), _at(each, 3)) for each in _COUNTER.finditer(line)],
-        pairs=pairs,
+        counters=[(_counter(each[1]), _at(each, 2), _at(each, 3)) for each in _COUNTER.finditer(line)],
+        pairs=_with_whole_names(
+            rest, pairs, frozenset(each.encode().translate(ZEROS).decode() for each in wanted)
+        ),
         phase=headings[-1].lower() if headings else "",
         late_phase=late[1].lower() if late else inner,
         batch=(_at(batch, 1), _at(batch, 2)) if batch else None,
-        after=(_at(after, 1), after[2].lower()) if after else None,
+        after=(_at(after, 1), _counter(after[2])) if after else None,
         file=_file_in(line),
         words=[_at(each, 0) for each in _TAG.finditer(rest) if not _DATE_WORD.fullmatch(each[0].lower())],
-        has_rank=bool(_RANK.search(line.lower())),
+        has_rank=bool(_RANK.search(rest.lower())),
         has_aside=bool(aside),
         changes_model=loads or bool(_END.search(whole)),
         loaded=_file_in(whole) if loads else None,
@@ -124,7 +160,37 @@ def _shape(zeroed: bytes) -> LineShape:
 _cached = lru_cache(maxsize=1024)(_shape)
 
 
-def _at(found: re.Match[str], group: int) -> slice:
+def _counter(word: str) -> str:
+    return word.lower() if role_of(word)[0] in ("step", "epoch") else "step"
+
+
+def _with_whole_names(line: str, pairs: list[Pair], wanted: frozenset[str]) -> list[Pair]:
+    """A name is one word, unless it takes more to tell it: `BLEU score`, or `KL loss` beside `loss`."""
+    uses = Counter((each.phase, line[each.name].lower()) for each in pairs)
+    whole = []
+    for pair in pairs:
+        names = [pair.name]
+        while len(names) < _MAX_WORDS and (
+            word := _WORD_BEFORE.search(line, max(0, names[-1].start - 32), names[-1].start)
+        ):
+            names.append(slice(word.start(), pair.name.stop))
+        last, *longer = (line[each] for each in names)
+        if asked := [each for each in names if is_wanted(line[each], wanted)]:
+            name = asked[0]
+        elif (
+            longer
+            and not names_a_measure(last)
+            and names_a_measure(longer[0])
+            and line[pair.name.stop] != " "
+        ):
+            name = names[1]
+        else:
+            name = names[0]
+        whole.append(pair._replace(name=names[-1] if uses[pair.phase, last.lower()] > 1 else name))
+    return whole
+
+
+def _at(found: re.Match[str], group: int | str) -> slice:
     return slice(*found.span(group))
 
 

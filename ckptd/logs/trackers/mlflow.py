@@ -90,6 +90,11 @@ def runs_in(path: Path) -> dict[str, tuple[float, float]] | None:
     }
 
 
+def has_live_log(path: PurePath) -> bool:
+    """Whether a database is open in WAL mode. Its newest rows are then in a file beside it."""
+    return os.path.isfile(f"{path}-wal") and os.path.isfile(f"{path}-shm")
+
+
 def query(path: PurePath, statement: str, *values: object) -> list[Any] | None:
     """Read with no lock, which the trainer could have to wait for. None if it wrote in the meantime."""
     import sqlite3
@@ -100,7 +105,9 @@ def query(path: PurePath, statement: str, *values: object) -> list[Any] | None:
 
     try:
         before = version()
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable=1", uri=True)) as database:
+        # In WAL mode no reader holds up a writer.
+        options = "mode=ro" if has_live_log(path) else "mode=ro&immutable=1"
+        with closing(sqlite3.connect(f"{path.as_uri()}?{options}", timeout=0, uri=True)) as database:
             database.set_progress_handler(lambda: 1, _MAX_INSTRUCTIONS)
             rows = database.execute(statement, values).fetchall()
         return rows if version() == before and not before[2] else None
