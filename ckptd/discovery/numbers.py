@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from ckptd.model.vocabulary import (
     COUNTED,
+    DIRECTIONS,
     MODELS,
     is_held_out,
     is_score_word,
@@ -49,6 +50,9 @@ _FIXED = word_set(
 )
 # In `ensemble_model_2` the number counts what the first word names.
 _COLLECTIONS = word_set("ensemble member expert fold seed client worker shard trial")
+_BEFORE_DIGITS = {
+    word.rstrip("0123456789") for pair in DIRECTIONS for each in pair for word in each if not word.isalpha()
+}
 _ARCHITECTURE = re.compile(r"(res|dense|dark|reg|mobile|hr)net|resnext|vgg|wrn|yolo|gpt|llama|vit|^top$|^fp$")
 _LAST_WORD = re.compile(r"([A-Z]?[a-z]+|[A-Z]+)([-_=.: ]{0,2})$")
 _FIRST_WORD = re.compile(r"([-_ ]?)([A-Za-z]+)")
@@ -101,7 +105,11 @@ def _role_of_integer(before: str, after: str, is_first: bool, is_last: bool) -> 
 
 def _role_of_fraction(earlier: str, before: str) -> Role:
     leading = _LAST_WORD.search(before)
-    if leading is None and earlier.lower().endswith(("_f", "-f", "top", "map", "@")):
+    if leading is None and (
+        earlier.endswith("@")
+        or not _BEFORE_DIGITS.isdisjoint(words_of(earlier)[-1:])
+        or earlier.lower().endswith("map")
+    ):
         return Role.SCORE  # a digit ends the metric's name: val_f1=0.9
     if re.search(r"(?:mAP|mIoU)[-_=]?$", before):
         return Role.SCORE

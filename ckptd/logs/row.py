@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ckptd.logs.decimals import AmbiguousNumberError, decimal
 from ckptd.logs.names import role_of
-from ckptd.model.vocabulary import names_a_score, phase_of, words_of
+from ckptd.model.vocabulary import ANY_TENSOR_SUFFIX, names_a_score, phase_of, words_of
 
 NUMBER = r"[-+]?(?:(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b)"
 _WORD = re.compile(r"[A-Za-z][\w-]{0,30}")
@@ -17,9 +17,7 @@ _WORD = re.compile(r"[A-Za-z][\w-]{0,30}")
 _DECORATED = re.compile(r"\(?[-+]?\d[\d.,]*+\)?[-*]?(?: ?\N{PLUS-MINUS SIGN}.*)?")
 _TAG = re.compile(r"(?!(?:true|false|yes|no|none|null|na)$)[a-z][\w .+-]{0,40}")
 _NUMBERED_NAME = re.compile(r"(?=.*\d)(?=.*[A-Za-z]).{1,1000}")
-_SAVE_NAME = re.compile(
-    r"(?i)(?:checkpoint|ckpt|snapshot|epoch|step|iter)[-_=]?\d|\.(?:pth?|ckpt|pkl|safetensors)$"
-)
+_SAVE_NAME = re.compile(rf"(?i)(?:checkpoint|ckpt|snapshot|epoch|step|iter)[-_=]?\d|(?:{ANY_TENSOR_SUFFIX})$")
 # A column with one of these words is about another checkpoint than the one that the row measures.
 _OTHER_SAVE = {"best", "last", "latest", "resume", "resumed", "init", "from", "prev", "previous", "base"}
 _OTHER_SAVE |= {"pretrained", "teacher", "parent", "restore", "restored"}

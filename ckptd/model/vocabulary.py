@@ -9,7 +9,8 @@ def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-COUNTED = word_set("checkpoint ckpt chkpt chkpnt ckp snapshot episode episodes round kimg milestone")
+_SAVES = word_set("checkpoint ckpt chkpt chkpnt ckp snapshot")
+COUNTED = _SAVES | word_set("episode episodes round kimg milestone")
 MODELS = word_set("model models net weights params save g d gen disc generator discriminator ema")
 _ALIAS = word_set("best last latest final top")
 _AVERAGE = word_set("avg ave average averaged soup merged")
@@ -25,6 +26,7 @@ TENSOR_SUFFIXES = (
     *(".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar", ".t7", ".pkl", ".npz"),
     *(".h5", ".hdf5", ".keras", ".distcp", ".model", ".chkpt", ".torch"),
 )
+ANY_TENSOR_SUFFIX = "|".join(map(re.escape, TENSOR_SUFFIXES))
 # What a run produces, as opposed to what it is resumed or loaded from.
 _OUTPUTS = word_set(
     "png jpg jpeg gif svg pdf bmp tif tiff webp eps html wav flac mp3 ogg mp4 avi mov ply obj nii "
@@ -193,9 +195,10 @@ COUNTER_IN_TEXT = (
     rf"global[_ ](?:{STEP})s?|(?:[a-z]{{1,10}}_)?num_updates|(?:num_|total_)?timesteps"
     rf"|(?:(?:{_WHICH})_)?(?:{EPOCH}|{STEP})(?:_(?:{_NUMBER_OF}))?"
 )
+DIRECTORY_WORDS = _SAVES | word_set("model weight save")
 # A stage tells `ckpt_pre` from `ckpt_main`.
 CHECKPOINTS = re.compile(
-    r"(?i)(?:(?:saved?|model|net)[-_]?)?(?:checkpoints?|ckpts?|chkpts?|snapshots?|models?|weights|saves?)"
+    rf"(?i)(?:(?:saved?|trained|model|net)[-_]?)?(?:{'|'.join(sorted(DIRECTORY_WORDS))})s?"
     r"(?:[-_](?:dir|(?P<stage>[a-z]+)))?"
 )
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from ckptd.logs.trackers.tensorboard import EVENT_FILE
 from ckptd.model.layout import AVERAGED, STATE, home_beside, is_home_name, is_own_log
-from ckptd.model.vocabulary import CHECKPOINTS, SPLIT, names_a_score, words_of
+from ckptd.model.vocabulary import ANY_TENSOR_SUFFIX, CHECKPOINTS, SPLIT, names_a_score, words_of
 
 MAX_LOGS = 256
 MAX_DIRECTORIES = 256
@@ -27,7 +27,7 @@ _LOG_WORD = re.compile(
     rf"{SPLIT}|logs?|logdir|tb|tblogs?|tensorboard|runs|summary|summaries|metrics?|events|csv|history|scores?"
     r"|scalars|results?|stats|progress|state|newbob|rates|nohup|stdout"
 )
-_WEIGHTS = re.compile(r".*\.(?:pt|pth|ckpt|safetensors|index|h5|keras|t7|pth\.tar)|checkpoint[-_]\d+")
+_WEIGHTS = re.compile(rf".*(?:{ANY_TENSOR_SUFFIX}|\.index)|checkpoint[-_]\d+")
 _ALWAYS = re.compile(r"(?i).*\.(?:csv|tsv|jsonl|ndjson|log|out|txt)(?:\.\d{1,3})?")
 _BY_NAME = re.compile(r"(?i)[^.]*|.*\.(?:json|npy|data|dat|scores)")
 _NEVER = re.compile(r"(?i)(?:vocab|merges|tokens|requirements|readme|license|latest|checkpoint_\d).*")

@@ -13,7 +13,7 @@ _ASSIGNED = re.compile(
     rf"((?:(?<![a-z])(?:neg(?:ative)?|minus)-)?[a-z][\w/@]*)=({_VALUE}|-?\d+(?:e-\d+)?)", re.I
 )
 _ADJOINED = re.compile(
-    rf"(?<![a-z])((?:best[_-]?)?(?:(?:neg(?:ative|ated)?|minus)[_-]?)?(?:(?:{SPLIT})[_.-]?)?(?:(?:neg(?:ative|ated)?|minus)[_-]?)?(?:f1|[a-z]+(?:\d(?=[_-]))?))[_-]?({_VALUE})",
+    rf"(?<![a-z])((?:best[_-]?)?(?:(?:neg(?:ative|ated)?|minus)[_-]?)?(?:(?:{SPLIT})[_.-]?)?(?:(?:neg(?:ative|ated)?|minus)[_-]?)?(?:f1|[a-z]+(?:\d\d?(?=[_-]))?))[_-]?({_VALUE})",
     re.I,
 )
 _SETTINGS = {"args", "config", "cfg", "hparams", "hyper", "params", "opt", "opts", "optimizer", "optim"}

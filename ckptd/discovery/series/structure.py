@@ -21,7 +21,7 @@ from ckptd.formats.ranks import has_rank_file
 from ckptd.model.errors import DamagedError
 from ckptd.model.run import File, State, stamp_of
 from ckptd.model.text import listed
-from ckptd.model.vocabulary import TENSOR_SUFFIXES, may_hold_tensors, names_resume_state
+from ckptd.model.vocabulary import TENSOR_SUFFIXES, holds_checkpoints, may_hold_tensors, names_resume_state
 from ckptd.scores.clues import Clues
 from ckptd.scores.own import field_counters, parse_scores_in_name
 
@@ -205,7 +205,7 @@ def _inspect_directory(
         )
         # Which file is the largest may change from save to save, so its tensors' names tell nothing.
         inspection = replace(inspection, not_averaged=inspection.not_averaged or problem, digests=(0, 0))
-        top = [name for name in names if "/" not in name]
+        top = [Path(name).name for name in names if all(map(holds_checkpoints, Path(name).parts[:-1]))]
         below = inner_families({name.rpartition("/")[2] for name in names if "/" in name})
         families = (*inner_families(top), *(each for each in below if each.says_progress))
         numbered = any(len(family.members) > 1 for family in families)

@@ -14,6 +14,7 @@ from msgspec import Struct
 from ckptd.logs.names import GROUP, is_wanted, role_of
 from ckptd.logs.row import NUMBER
 from ckptd.model.vocabulary import (
+    ANY_TENSOR_SUFFIX,
     COUNTER_IN_TEXT,
     EPOCH,
     PHASE,
@@ -64,9 +65,10 @@ _INNER_PHASE = re.compile(
 )
 _HEADING = re.compile(rf"\b{_PHASE}", re.I)
 _BATCH = re.compile(r"(?:\[|^|\bbatch[ :]{0,3}) {0,9}(\d{1,12}) ?/ {0,9}(\d{1,12})\b", re.I)
+_FILE_END = re.compile(re.sub(r"\d", "0", ANY_TENSOR_SUFFIX) + r"|(?:checkpoint|ckpt)[-_]\d+")
 _FILE = re.compile(
     r"(?<![\w=./-])(?=[\w=./-]{0,300}\d)[\w=./-]{0,300}?"
-    r"(?:\.(?:pth?|ckpt|safetensors)(?:\.tar)?|(?:checkpoint|ckpt)[-_]\d+)(?![\w=-]|\.\w)"
+    rf"(?:{_FILE_END.pattern})(?![\w=-]|\.\w)"
 )
 # What follows these words is about another step than the line's own, or is a setting.
 _ASIDE = re.compile(r"\b(?:best|improved?|previous|(resum\w+|load(?:ed|ing)|restor\w+|namespace))\b", re.I)
@@ -195,6 +197,5 @@ def _at(found: re.Match[str], group: int | str) -> slice:
 
 
 def _file_in(line: str) -> slice | None:
-    has_hint = ".pt" in line or "ckpt" in line or "checkpoint" in line or ".safetensors" in line
-    found = list(_FILE.finditer(line)) if has_hint else []
+    found = list(_FILE.finditer(line)) if _FILE_END.search(line) else []
     return _at(found[0], 0) if len(found) == 1 else None
