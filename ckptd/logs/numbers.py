@@ -15,7 +15,7 @@ _COUNTED = re.compile(rf"\s*(\d{{1,15}})(?:\.0+)?(?:\s*[,;]\s*|\s+)(?!\d+\s*$)({
 def recognise(head: Head) -> LineReader | None:
     lines, stem = head.lines[:20], head.path.stem
     is_named = head.name or names_a_score(stem) or is_wanted(stem, head.wanted)
-    if is_named and lines and all(map(_COUNTED.fullmatch, lines[:-1] or lines)):
+    if is_named and 2 * sum(bool(_counted(line)) for line in lines) > len(lines):
         return CountedNumbers(head)
     # A space may separate thousands, but it far more often separates two columns.
     if any(re.fullmatch(r"[\d.,\s]*\d\s+\d[\d.,\s]*", line) for line in lines[:2]):
@@ -29,9 +29,13 @@ def recognise(head: Head) -> LineReader | None:
     return BareNumbers(head, lines[titles - 1].strip('# "') if titles else "")
 
 
+def _counted(line: str) -> re.Match[str] | None:
+    return _COUNTED.fullmatch(line.replace('"', "").rstrip(",; "))
+
+
 class CountedNumbers(LineReader):
     def parse(self, line: str) -> LogRow | None:
-        found = _COUNTED.fullmatch(line)
+        found = _counted(line)
         return LogRow({self._name: float(found[2])}, step=float(found[1])) if found else None
 
 

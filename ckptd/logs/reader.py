@@ -196,4 +196,4 @@ def _lines_of(text: str, first: int) -> tuple[list[str], list[int]]:
 
 
 def decoded(data: bytes) -> str:
-    return data.decode("utf-8-sig", errors="replace")
+    return data.decode("utf-8-sig", errors="replace").replace("\N{NO-BREAK SPACE}", " ")

@@ -259,7 +259,7 @@ def test_an_unknown_quantity_is_read_once_it_is_asked_for(tmp_path, words, asked
     assert scores(follower, name) == rows
 
 
-@pytest.mark.parametrize("form", ["{} {}", "{}\t{}", "{:.4f}, {}", "{};{}"])
+@pytest.mark.parametrize("form", ["{} {}", "{}\t{}", "{:.4f}, {}", "{};{};", '"{}","{}"', "{}\xa0{}"])
 def test_a_counter_and_a_number_take_the_name_of_their_file(tmp_path, form):
     text = "".join(form.format(*row) + "\n" for row in SCORES)
     assert scores(follow(tmp_path, "val_loss.csv", text)) == SCORES
