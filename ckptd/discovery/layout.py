@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from ckptd.config.excludes import exclude_layers
 from ckptd.config.policy import Policy
-from ckptd.discovery.names import Family, Numbered, is_unbroken, sort_names
-from ckptd.discovery.numbers import Role
+from ckptd.discovery.names import Family, Numbered, sort_names
+from ckptd.discovery.numbers import Role, is_unbroken
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.formats.ranks import has_rank_file
 from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, STATE, is_home_name

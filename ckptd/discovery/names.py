@@ -8,29 +8,25 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from ckptd.discovery.numbers import Role, roles_of
+from ckptd.discovery.numbers import (
+    DAY,
+    MAX_STEP_DIGITS,
+    NUMBER,
+    TIMESTAMP,
+    Role,
+    is_evenly_spaced,
+    is_precise,
+    is_unbroken,
+    is_whole,
+    roles_of,
+    whole_part,
+)
 from ckptd.model.vocabulary import is_alias, is_average, words_of
 
-_DATE = r"20\d\d[-_][01]\d[-_][0-3]\d(?:[-_T ]\d\d(?:[-_:.]?\d\d){1,2})?(?!\d)|20\d{6}[-_T]\d{6}(?!\d)"
-_SIGN = r"(?:(?<=[=_-])-)?"
-_NUMBER = re.compile(
-    rf"(?=[-\dni])(?<!\.[th])(?<!\.hdf)"
-    rf"({_DATE}|{_SIGN}\d+(?:\.\d+(?:e[-+]\d+)?|e-\d+)|\d+|(?<=[=_-])-?(?:nan|inf)(?![a-z]))",
-    re.ASCII,
-)
-_TIMESTAMP = re.compile(rf"{_DATE}|20[1-9]\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{{4}}|\d{{6}})?|1[5-9]\d{{7}}[1-9]")
-# A day with the year last, or with a year of two digits first. Only a number that no word explains is one.
-_DAY = re.compile(
-    r"(?:{day}{month}|{month}{day})20[1-3]\d|[12]\d{month}{day}".format(
-        day=r"(?:0[1-9]|[12]\d|3[01])", month=r"(?:0[1-9]|1[0-2])"
-    )
-)
 _DIGITS = re.compile(r"[0-9]+")
 # Lightning adds this to a name that is already taken.
 _DUPLICATE = re.compile(r"-v\d+(?=\.ckpt$)")
 _LABELS = {Role.EPOCH: "epoch", Role.STEP: "step"}
-# Stored records hold 64-bit integers.
-MAX_STEP_DIGITS = 15
 # More names than this, none of which says progress, are data.
 _MAX_CANDIDATES = 5000
 _LIKELIEST = (Role.STEP, Role.EPOCH, Role.COUNT, Role.BARE, Role.GLUED, Role.TAG, Role.FIXED)
@@ -92,15 +88,6 @@ def without_numbers(name: str) -> str:
     return _DIGITS.sub("#", name)
 
 
-def is_evenly_spaced(numbers: Iterable[int]) -> bool:
-    return len({later - earlier for earlier, later in pairwise(sorted(numbers))}) == 1
-
-
-def is_unbroken(numbers: Collection[int]) -> bool:
-    """True of 1, 2, 3, as folds, parts and places in a ranking are numbered."""
-    return max(numbers) - min(numbers) == len(numbers) - 1
-
-
 def sort_names(
     names: Iterable[str], patterns: Sequence[str] = (), known: Collection[str] = ()
 ) -> SortedNames:
@@ -110,7 +97,7 @@ def sort_names(
         names = _claim(pattern, names, sorting)
     shapes: defaultdict[tuple[tuple[str, ...], tuple[bool, ...]], list[NameRow]] = defaultdict(list)
     for name in names:
-        parts = tuple(_NUMBER.split(_DUPLICATE.sub("", name) if "-v" in name else name))
+        parts = tuple(NUMBER.split(_DUPLICATE.sub("", name) if "-v" in name else name))
         numbers = parts[1::2]
         shapes[parts[::2], tuple(map(str.isdigit, numbers))].append((name, numbers))
     for (texts, integers), rows in shapes.items():
@@ -128,15 +115,15 @@ def sort_names(
 
 def stepless_key(name: str) -> tuple[str, bool]:
     """The name with * for a date, a score and Lightning's `-v1`, and whether it has a score."""
-    parts = _NUMBER.split(_DUPLICATE.sub("", name))
+    parts = NUMBER.split(_DUPLICATE.sub("", name))
     numbers = parts[1::2]
     said = roles_of(tuple(parts[::2]), tuple(map(str.isdigit, numbers)))
     roles = [
-        Role.SCORE if role is Role.FRACTION and _is_precise(number) else role
+        Role.SCORE if role is Role.FRACTION and is_precise(number) else role
         for number, role in zip(numbers, said, strict=True)
     ]
     parts[1::2] = [
-        "*" if role is Role.SCORE or _TIMESTAMP.fullmatch(number) else number
+        "*" if role is Role.SCORE or TIMESTAMP.fullmatch(number) else number
         for number, role in zip(numbers, roles, strict=True)
     ]
     key = "".join(parts)
@@ -194,11 +181,11 @@ class _Table:
         columns = range(len(self.roles))
         dates = {each for each in columns if self._is_date(each)}
         fractions = {
-            each for each in self._columns(Role.FRACTION) if any(map(_is_precise, self._values(each)))
+            each for each in self._columns(Role.FRACTION) if any(map(is_precise, self._values(each)))
         }
         wild = {*dates, *fractions, *self._columns(*_LIKELIEST[:-1])}
         for step in (each for role in _LIKELIEST for each in reversed(self._columns(role))):
-            if step in dates or not all(map(_is_whole, self._values(step))):
+            if step in dates or not all(map(is_whole, self._values(step))):
                 continue
             # In `fold1_epoch9.pt` the fold is no step.
             if self.roles[step] is Role.FIXED and self._columns(*_LIKELIEST[:3]):
@@ -211,7 +198,7 @@ class _Table:
                     each for each in varying - dates - fractions if not table._counts_with(step, each)
                 ]
                 if len(steps) < len(family.members) or any(
-                    is_unbroken(set(map(_whole, table._values(each)))) or not is_evenly_spaced(steps)
+                    is_unbroken(set(map(whole_part, table._values(each)))) or not is_evenly_spaced(steps)
                     for each in unexplained
                 ):
                     continue
@@ -229,7 +216,7 @@ class _Table:
     def _is_date(self, column: int) -> bool:
         values = self._values(column)
         return self.roles[column] is Role.FIXED and all(
-            _TIMESTAMP.fullmatch(each) or _DAY.fullmatch(each) for each in values
+            TIMESTAMP.fullmatch(each) or DAY.fullmatch(each) for each in values
         )
 
     def _of(self, family: Family) -> "_Table":
@@ -248,7 +235,7 @@ class _Table:
         return (
             len(bare) == 1
             and bool(scores)
-            and max(map(_whole, self._values(bare[0]))) > max(len(self.rows), 3)
+            and max(map(whole_part, self._values(bare[0]))) > max(len(self.rows), 3)
         )
 
     def _with_second_counter(
@@ -257,7 +244,7 @@ class _Table:
         """The families if a date, or a number that no word explains, moves with the counter."""
         step = counters[-1]
         for column, role in enumerate(self.roles):
-            is_date = role is Role.FIXED and all(map(_TIMESTAMP.fullmatch, self._values(column)))
+            is_date = role is Role.FIXED and all(map(TIMESTAMP.fullmatch, self._values(column)))
             if column in counters or not (is_date or role in (Role.BARE, Role.COUNT, Role.TAG, Role.GLUED)):
                 continue
             families = self.families(counters, free, {column})
@@ -274,12 +261,12 @@ class _Table:
 
     def _moves_with(self, counter: int, other: int, is_date: bool) -> bool:
         """Whether three or more names rise in both columns, and a number at a steady pace as no seed does."""
-        rows = sorted((_whole(numbers[counter]), numbers[other]) for _, numbers in self.rows)
+        rows = sorted((whole_part(numbers[counter]), numbers[other]) for _, numbers in self.rows)
         if len(rows) < 3 or any(first[0] == second[0] for first, second in pairwise(rows)):
             return False
         if is_date:
             return all(first[1] < second[1] for first, second in pairwise(rows))
-        rises = [(b - a, _whole(y) - _whole(x)) for (a, x), (b, y) in pairwise(rows)]
+        rises = [(b - a, whole_part(y) - whole_part(x)) for (a, x), (b, y) in pairwise(rows)]
         paces = [rise / steps for steps, rise in rises]
         return all(rise > 1 for _, rise in rises) and max(paces) <= 1.1 * min(paces)
 
@@ -290,7 +277,7 @@ class _Table:
         return {numbers[column] for _, numbers in self.rows}
 
     def _pairs(self, first: int, second: int) -> list[tuple[int, int]]:
-        return sorted({(_whole(numbers[first]), _whole(numbers[second])) for _, numbers in self.rows})
+        return sorted({(whole_part(numbers[first]), whole_part(numbers[second])) for _, numbers in self.rows})
 
     def _rises_with(self, outer: int, inner: int) -> bool:
         return all(earlier[1] < later[1] for earlier, later in pairwise(self._pairs(outer, inner)))
@@ -301,14 +288,14 @@ class _Table:
             if role in (Role.SCORE, Role.FIXED):
                 continue
             values = self._values(column)
-            if (role not in _LABELS and all(map(_TIMESTAMP.fullmatch, values))) or (
+            if (role not in _LABELS and all(map(TIMESTAMP.fullmatch, values))) or (
                 role in (Role.BARE, Role.GLUED)
-                and (all(map(_DAY.fullmatch, values)) or self._is_minor_version(column))
+                and (all(map(DAY.fullmatch, values)) or self._is_minor_version(column))
             ):
                 role = Role.FIXED
             elif role is Role.FRACTION:
                 continue
-            elif not all(map(_is_whole, values)):
+            elif not all(map(is_whole, values)):
                 role = Role.FIXED
             elif role is Role.BATCH:
                 role = Role.FIXED if all(int(value).bit_count() == 1 for value in values) else Role.BARE
@@ -325,7 +312,7 @@ class _Table:
         if epochs and steps:
             epoch, step = epochs[-1], steps[-1]
             # In step2_epoch5 the "step" may be a stage, in each of which the epochs start again.
-            is_stage = step < epoch and max(map(_whole, self._values(step))) < 10
+            is_stage = step < epoch and max(map(whole_part, self._values(step))) < 10
             return [epoch] if is_stage else [epoch, step]
         if not (epochs or steps):
             return []
@@ -353,8 +340,8 @@ class _Table:
             return columns[-2:]
         if len(varying) == 1:
             # model_1_1000 and model_2_1000 are the last saves of two seeds; model_7_42 is a step and a seed.
-            constant = _whole(self.rows[0][1][last])
-            if constant % 10 or constant < max(map(_whole, self._values(varying[0]))):
+            constant = whole_part(self.rows[0][1][last])
+            if constant % 10 or constant < max(map(whole_part, self._values(varying[0]))):
                 return varying
         elif len(varying) == 2 and self._rises_with(*varying):
             return varying
@@ -400,25 +387,11 @@ class _Table:
         label = _LABELS.get(self.roles[inner], "")
         scale = 1000 if re.match(r"[kK](?![a-zA-Z])", self.texts[inner + 1]) else 1
         if self.roles[outer] is not Role.EPOCH or outer == inner:
-            steps = ((name, _whole(numbers[inner]) * scale) for name, numbers in self.rows)
+            steps = ((name, whole_part(numbers[inner]) * scale) for name, numbers in self.rows)
             return [Numbered(name, step, {label: step}) for name, step in steps]
-        both = [(name, _whole(row[outer]), _whole(row[inner]) * scale) for name, row in self.rows]
+        both = [(name, whole_part(row[outer]), whole_part(row[inner]) * scale) for name, row in self.rows]
         if self.texts[inner].endswith("step=") or self._rises_with(outer, inner):
             return [Numbered(name, step, {"epoch": epoch, label: step}) for name, epoch, step in both]
         # The steps start again in each epoch, so neither number alone gives the order or a log's row.
         width = 10 ** len(str(max(step for _, _, step in both)))
         return [Numbered(name, epoch * width + step, {}) for name, epoch, step in both]
-
-
-def _is_precise(fraction: str) -> bool:
-    """True of 0.91, as scores are written, but not of a rate such as 0.001."""
-    return len(fraction.partition("e")[0].replace(".", "").lstrip("-0")) > 1
-
-
-def _is_whole(number: str) -> bool:
-    whole, _, fraction = number.partition(".")
-    return whole.isdigit() and len(whole.lstrip("0")) <= MAX_STEP_DIGITS and not fraction.strip("0")
-
-
-def _whole(number: str) -> int:
-    return int(number.partition(".")[0])

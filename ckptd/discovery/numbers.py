@@ -1,9 +1,10 @@
 """What each number in a file's name stands for, by the words beside it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from enum import Enum, auto
 from functools import lru_cache
+from itertools import pairwise
 
 from ckptd.model.vocabulary import (
     COUNTED,
@@ -17,6 +18,22 @@ from ckptd.model.vocabulary import (
     words_of,
 )
 
+_DATE = r"20\d\d[-_][01]\d[-_][0-3]\d(?:[-_T ]\d\d(?:[-_:.]?\d\d){1,2})?(?!\d)|20\d{6}[-_T]\d{6}(?!\d)"
+_SIGN = r"(?:(?<=[=_-])-)?"
+NUMBER = re.compile(
+    rf"(?=[-\dni])(?<!\.[th])(?<!\.hdf)"
+    rf"({_DATE}|{_SIGN}\d+(?:\.\d+(?:e[-+]\d+)?|e-\d+)|\d+|(?<=[=_-])-?(?:nan|inf)(?![a-z]))",
+    re.ASCII,
+)
+TIMESTAMP = re.compile(rf"{_DATE}|20[1-9]\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{{4}}|\d{{6}})?|1[5-9]\d{{7}}[1-9]")
+# A day with the year last, or with a year of two digits first. Only a number that no word explains is one.
+DAY = re.compile(
+    r"(?:{day}{month}|{month}{day})20[1-3]\d|[12]\d{month}{day}".format(
+        day=r"(?:0[1-9]|[12]\d|3[01])", month=r"(?:0[1-9]|1[0-2])"
+    )
+)
+# Stored records hold 64-bit integers.
+MAX_STEP_DIGITS = 15
 # In a file's name these are units too. A log's column of that name is something else.
 _SHORT_UNITS = {"eps": "epoch", "epoc": "epoch", "gs": "step", "ba": "step"}
 
@@ -128,3 +145,26 @@ def roles_of(texts: tuple[str, ...], integers: Sequence[bool]) -> tuple[Role, ..
         else _role_of_fraction(texts[index - 1] if index else "", texts[index])
         for index, integer in enumerate(integers)
     )
+
+
+def is_precise(fraction: str) -> bool:
+    """True of 0.91, as scores are written, but not of a rate such as 0.001."""
+    return len(fraction.partition("e")[0].replace(".", "").lstrip("-0")) > 1
+
+
+def is_whole(number: str) -> bool:
+    whole, _, fraction = number.partition(".")
+    return whole.isdigit() and len(whole.lstrip("0")) <= MAX_STEP_DIGITS and not fraction.strip("0")
+
+
+def whole_part(number: str) -> int:
+    return int(number.partition(".")[0])
+
+
+def is_evenly_spaced(numbers: Iterable[int]) -> bool:
+    return len({later - earlier for earlier, later in pairwise(sorted(numbers))}) == 1
+
+
+def is_unbroken(numbers: Collection[int]) -> bool:
+    """True of 1, 2, 3, as folds, parts and places in a ranking are numbered."""
+    return max(numbers) - min(numbers) == len(numbers) - 1

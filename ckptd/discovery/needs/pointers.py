@@ -13,7 +13,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ckptd.discovery.names import MAX_STEP_DIGITS, without_numbers
+from ckptd.discovery.names import without_numbers
+from ckptd.discovery.numbers import MAX_STEP_DIGITS
 from ckptd.discovery.series.entries import Place
 from ckptd.discovery.trainers.base import ParsedFiles
 from ckptd.model.errors import DamagedError
