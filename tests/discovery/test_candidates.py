@@ -141,3 +141,14 @@ def test_thousands_that_count_classes_are_no_steps(tmp_path):
 def test_names_that_differ_only_in_a_score_go_by_the_stored_counter(tmp_path, form):
     lay_out(tmp_path, form, [1, 2, 5, 9], one_training, lambda n: n)
     assert found(tmp_path) == [[1, 2, 5, 9]]
+
+
+@pytest.mark.parametrize("form", ["agent_{n}.pt", "CP{n}.pth", "net_{score}_{n}.pt", "{n}/model.pt"])
+def test_a_series_that_is_pruned_as_it_grows_stays_one(tmp_path, form):
+    run = tmp_path / "run"
+    for index, (n, state) in enumerate(zip([2, 4, 6, 8, 10], one_training(), strict=False)):
+        name = form.format(n=n, score=SCORES[index])
+        save(run / name, {"model": state, "epoch": n})
+        age(run / name.partition("/")[0], 6000 - 600 * index)
+        once(run, "--max-save", 1, "--average", "none")
+    assert [each.name for each in run.iterdir() if each.name != ".ckptd"] == [name.partition("/")[0]]

@@ -207,6 +207,7 @@ def test_bare_numbers_end_at_a_line_that_would_shift_them(tmp_path):
         ("epoch 3 | val loss 0.5 | ema val loss 0.4", None, 3, {"val_loss": 0.5, "val_ema_loss": 0.4}),
         ("epoch 3 KL loss: 0.1, recon loss: 0.4", None, 3, {"KL_loss": 0.1, "recon_loss": 0.4}),
         ("[metric][batch=4]: metrics/eval/loss: 0.9", 4, None, {"metrics/eval/loss": 0.9}),
+        ("Epoch: [3][20/500] Loss 0.9 (0.7)", None, 3, {"Loss": 0.9}),
         ("step 4 loss 0.9 0.52 s/it", 4, None, {"loss": 0.9}),
     ],
 )  # fmt: skip

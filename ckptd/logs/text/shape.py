@@ -19,6 +19,7 @@ from ckptd.model.vocabulary import (
     EPOCH,
     PHASE,
     STEP,
+    is_held_out,
     names_a_measure,
 )
 
@@ -141,6 +142,9 @@ def _shape(zeroed: bytes, wanted: frozenset[str]) -> LineShape:
     # mmengine puts the phase inside the counter: `Epoch(val) [3]`.
     inner = headings[0].lower() if headings and len(phases) == 1 else ""
     batch, after = _BATCH.search(rest), _AFTER.search(line)
+    if batch and not is_held_out(line):
+        # Each line of a training's progress may have a running mean, which measures no checkpoint.
+        pairs = [each._replace(second=slice(0, 0)) for each in pairs]
     return LineShape(
         counters=[(_counter(each[1]), _at(each, 2), _at(each, 3)) for each in _COUNTER.finditer(line)],
         pairs=_with_whole_names(
