@@ -72,7 +72,10 @@ class Trainings:
         for whole in self._whole:
             start = 0
             for end, checkpoint in enumerate([*whole, None]):
-                if checkpoint is None or self._chain(checkpoint):
+                chain = checkpoint and self._chain(checkpoint)
+                # Until there were three, each may have been a series of its own, with no neighbour.
+                was_alone = end and checkpoint and self._family.is_guessed and chain == Chain(checkpoint.step)
+                if checkpoint is None or (chain and not was_alone):
                     if start < end:
                         self._link(whole[start - 1] if start else None, whole[start:end], relation)
                     start = end + 1
