@@ -1,10 +1,12 @@
 """Free text with no config, such as `Iteration: 200 loss: 0.123456 1.500sec`.
 
-A line with scores and no counter takes its counters and its phase from the lines above it.
+A line with scores and no counter takes its counters and its phase from the lines above it. In a log
+with no counter at all, its place is what says which checkpoint it measures.
 """
 
 import copy
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import itemgetter
@@ -21,6 +23,8 @@ from ckptd.model.vocabulary import HELD_OUT, names_a_score, phase_of, split_phas
 _COLOUR = re.compile(r"\x1b\[[\d;?]{0,20}[A-Za-z]|\x08+")
 _BAR = re.compile(r"%\|[^\]]*+\]?")
 _MAX_LINE = 20_000
+# Fewer values of a metric with no counter are a final result, and no history.
+_FEWEST_LINES = 3
 
 
 class FreeText(LineReader):
@@ -38,8 +42,9 @@ class FreeText(LineReader):
         # The words of the line that announced the phase.
         self._heading: frozenset[str] = frozenset()
         self._is_of_evaluation = {phase_of(word) for word in words_of(head.path.stem)} - {""} == {"val"}
-        # By metric, the counters that were known when it first came without one. See `_carried`.
-        self._known: dict[str, frozenset[str]] = {}
+        # By metric and kind of line, the counters known when it first came without one. See `_carried`.
+        self._known: dict[tuple[str, str], frozenset[str]] = {}
+        self._goes_by_place = _is_history_without_counters(head)
 
     def parse(self, line: str) -> LogRow | None:
         if espnet.MARK in line:
@@ -97,6 +102,8 @@ class FreeText(LineReader):
         is_held_out = phase_of(phase or self._phase) in HELD_OUT
         heading = self._heading if not phase and counters.items() <= self._counters.items() else frozenset()
         fallback = shape.late_phase or ("" if counters or phase else self._phase)
+        if self._goes_by_place and self._is_of_evaluation and not (counters or label):
+            fallback = fallback or "val"
         cells = _cells(line, scores, fallback)
         if scores or not shape.has_aside:
             self._advance(counters)
@@ -112,8 +119,10 @@ class FreeText(LineReader):
         if not counters and shape.after:
             counters = {shape.after[1]: line[shape.after[0]]}
         if is_carried := not counters and not label:
-            counters, label = self._carried(cells, line), self._label
-        row = row_of([*counters.items(), *cells.items()], self._step_column) if counters or label else None
+            counters, label = self._carried(cells, line, line[scores[0].name]), self._label
+        self._goes_by_place &= not (counters or label or self._counters)
+        is_placed = counters or label or (self._goes_by_place and not (shape.has_rank or batch))
+        row = row_of([*counters.items(), *cells.items()], self._step_column) if is_placed else None
         if row:
             row.label, row.is_carried, row.is_part = label, is_carried, shape.has_rank
             row.is_phased = bool(phase or (is_carried and self._phase))
@@ -167,7 +176,7 @@ class FreeText(LineReader):
         }
         self._counters = staying | counters
 
-    def _carried(self, cells: dict[str, str | None], line: str) -> dict[str, str]:
+    def _carried(self, cells: dict[str, str | None], line: str, spelt: str) -> dict[str, str]:
         """The counters above a line that has none.
 
         A log may print a counter after the scores that it belongs to. The first such scores then have no
@@ -175,13 +184,23 @@ class FreeText(LineReader):
         """
         known = frozenset(self._counters)
         for name in cells:
-            known &= self._known.setdefault(name, frozenset(self._counters))
+            known &= self._known.setdefault((name, spelt), frozenset(self._counters))
             # A name such as `val_loss`, printed in full, cannot be taken for the training's `loss`.
             if name not in line if split_phase(name)[0] else self._counters:
                 self.uncounted.add(name)
             elif self._is_of_evaluation and not split_phase(name)[0]:
                 self.uncounted.add(f"val_{name}")
         return {name: value for name, value in self._counters.items() if name in known}
+
+
+def _is_history_without_counters(head: Head) -> bool:
+    uses = Counter[tuple[str, str]]()
+    for line in head.lines:
+        shape = shape_of(line[:_MAX_LINE], head.wanted)
+        if shape.counters or shape.after:
+            return False
+        uses.update((each.phase, line[each.name]) for each in shape.pairs)
+    return any(count >= _FEWEST_LINES and _is_score(name, head.wanted) for (_, name), count in uses.items())
 
 
 def _batch(
