@@ -47,17 +47,17 @@ def load_config(file: Path) -> Config:
 def policy_flags(
     max_save: int | None = None,
     best_by: str | Sequence[str] = (),
-    keep_last: int | None = None,
-    keep_every: int | None = None,
     average: str | Sequence[str] = (),
     home: str | None = None,
     mirror: str | os.PathLike[str] | None = None,
     log: Sequence[str | os.PathLike[str]] = (),
     pattern: str | Sequence[str] = (),
     settings: str | Sequence[str] = (),
+    **rules: object,
 ) -> dict[str, Any]:
-    """The policy flags as a table of the config."""
-    keep = {"max_save": max_save, "best_by": best_by or None, "last": keep_last, "every": keep_every}
+    """The policy flags as a table of the config. Each of the `rules` is `keep_KEY`, for `keep.KEY`."""
+    keep: dict[str, object] = {"max_save": max_save, "best_by": best_by or None}
+    keep |= {name.removeprefix("keep_"): value for name, value in rules.items()}
     flags: dict[str, Any] = {"home": home} if home else {}
     if mirror is not None:
         flags["mirror"] = {"to": location_of(mirror)}

@@ -50,7 +50,16 @@ def plan(
     recorded. `explain` adds how each directory was understood.
     """
     flags = policy_flags(
-        max_save, best_by, keep_last, keep_every, average, home, mirror, as_paths(log), pattern, set
+        max_save,
+        best_by,
+        average,
+        home,
+        mirror,
+        as_paths(log),
+        pattern,
+        set,
+        keep_last=keep_last,
+        keep_every=keep_every,
     )
     setup = Setup(as_paths(paths), config, flags)
     surveyed = survey_all(setup, explains=explain)
