@@ -98,26 +98,32 @@ def _role_of_integer(before: str, after: str, is_first: bool, is_last: bool) -> 
         return Role.SCORE  # `eval_step_8` is new at each save, as a score is
     if word in MODELS and not _COLLECTIONS.isdisjoint(words_of(before)[-2:-1]) and is_last:
         role = Role.FIXED
-    if trailing:
-        unit, touches = trailing[2].lower(), not trailing[1]
-        # In `5_loss_0.3` the word belongs to the number after it.
-        owned = not is_last and len(after) - trailing.end() <= 1
-        unit_role = _role_of_word(unit)
-        if unit == "of" and role not in (Role.EPOCH, Role.STEP):
-            return Role.FIXED
-        if unit == "k" and touches:
-            return role or Role.BARE
-        if touches and not (owned and role):
-            return unit_role or (role or Role.BARE if unit in MODELS or unit == "th" else Role.FIXED)
-        counts = unit_role in (Role.EPOCH, Role.STEP) or unit in ("fold", "seed")
-        # In `agent_5000_steps` the number belongs to the word after it.
-        if unit_role and counts and not owned and (role in (None, Role.COUNT) or unit.endswith("steps")):
-            return unit_role
+    if trailing and (by_unit := _role_by_unit(trailing, after, role, is_last)):
+        return by_unit
     if role or not glued or word in MODELS:
         return role or Role.BARE
     if _ARCHITECTURE.search(word):
         return Role.FIXED
     return Role.EPOCH if word == "e" else Role.TAG if len(word) <= 2 else Role.GLUED
+
+
+def _role_by_unit(trailing: re.Match[str], after: str, role: Role | None, is_last: bool) -> Role | None:
+    """What the word after a number says of it, if that outranks the `role` by the word before."""
+    unit, touches = trailing[2].lower(), not trailing[1]
+    # In `5_loss_0.3` the word belongs to the number after it.
+    owned = not is_last and len(after) - trailing.end() <= 1
+    unit_role = _role_of_word(unit)
+    if unit == "of" and role not in (Role.EPOCH, Role.STEP):
+        return Role.FIXED
+    if unit == "k" and touches:
+        return role or Role.BARE
+    if touches and not (owned and role):
+        return unit_role or (role or Role.BARE if unit in MODELS or unit == "th" else Role.FIXED)
+    counts = unit_role in (Role.EPOCH, Role.STEP) or unit in ("fold", "seed")
+    # In `agent_5000_steps` the number belongs to the word after it.
+    if unit_role and counts and not owned and (role in (None, Role.COUNT) or unit.endswith("steps")):
+        return unit_role
+    return None
 
 
 def _role_of_fraction(earlier: str, before: str) -> Role:

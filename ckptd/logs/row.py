@@ -125,17 +125,8 @@ def row_of(
                 row.ambiguous = (row.ambiguous or {}) | {name: str(cell)}
             continue
         if value is None:
-            if (
-                isinstance(cell, str)
-                and role == "score"
-                and _DECORATED.fullmatch(cell)
-                and names_a_score(name)
-            ):
-                row.ambiguous = (row.ambiguous or {}) | {name: cell}
-            elif isinstance(cell, str) and role == "step":
-                row.label = cell if chosen else row.label
-            elif isinstance(cell, str) and role not in ("other", "clock"):
-                texts.append((name, cell))
+            if isinstance(cell, str):
+                texts += _take_word(row, name, cell, role, may_label=bool(chosen))
         elif role == "score":
             row.values[name] = value
         elif not math.isfinite(value):
@@ -156,11 +147,27 @@ def row_of(
         chosen and not (epochs if is_by_epoch else steps) and not row.label
     ):
         return None
+    return _with_counters(row, sorted(steps), sorted(epochs))
+
+
+def _take_word(row: LogRow, name: str, cell: str, role: str, *, may_label: bool) -> list[tuple[str, str]]:
+    """Take in a cell that is no number. Returns it if it is a text that may tag the row."""
+    if role == "score" and _DECORATED.fullmatch(cell) and names_a_score(name):
+        row.ambiguous = (row.ambiguous or {}) | {name: cell}
+    elif role == "step":
+        row.label = cell if may_label else row.label
+    elif role not in ("other", "clock"):
+        return [(name, cell)]
+    return []
+
+
+def _with_counters(
+    row: LogRow, steps: list[tuple[int, str, float]], epochs: list[tuple[int, str, float]]
+) -> LogRow:
+    """Each counter is a rank, a name and a value, and the first of its kind counts."""
     if steps:
-        steps.sort()
         row.step, row.counters = steps[0][2], {name: value for _, name, value in steps[1:]} or None
     if epochs:
-        epochs.sort()
         row.epoch = epochs[0][2]
     row.columns = steps[0][1] if steps else "", epochs[0][1] if epochs else ""
     return row

@@ -54,11 +54,16 @@ def _known(
     return [known.get(path) for path in paths]
 
 
-def _require_whole(directory: Path, run: Run, checkpoint: Checkpoint) -> None:
-    """The one file that stands for a plain directory may hold only a part of its weights."""
-    for series in run.series:
+def _require_usable(path: Path, survey: Survey, checkpoint: Checkpoint) -> None:
+    run = survey.plan.run
+    # The one file that stands for a plain directory may hold only a part of its weights.
+    for series in run.series if path != run.locate(checkpoint.source) else ():
         if series.not_averaged and checkpoint in series.checkpoints:
-            raise CkptdError(f"{directory}: {series.not_averaged}")
+            raise CkptdError(f"{path}: {series.not_averaged}")
+    if checkpoint.state is State.CHANGING:
+        raise CkptdError(f"{run.locate(checkpoint.path)} is still being written: wait, or leave it out")
+    if damage := known_damage(survey, checkpoint):
+        raise DamagedError(f"{run.locate(checkpoint.path)} is damaged: {damage}")
 
 
 def from_files(paths: Sequence[Path], average: Average, weights_key: Sequence[str]) -> list[Candidate]:
@@ -75,15 +80,8 @@ def from_files(paths: Sequence[Path], average: Average, weights_key: Sequence[st
     for position, (path, found) in enumerate(zip(paths, known, strict=True)):
         origin = found[0] if found else nearby.get(path) or nearby.get(path.parent) or str(path)
         candidates[position] = candidates[position]._replace(origin=origin)
-        if found and path != candidates[position].source:
-            _require_whole(path, found[1], found[2])
-        if found and found[2].state is State.CHANGING:
-            raise CkptdError(
-                f"{found[1].locate(found[2].path)} is still being written: wait, or leave it out"
-            )
-    for survey, checkpoint in ((found[3], found[2]) for found in known if found):
-        if damage := known_damage(survey, checkpoint):
-            raise DamagedError(f"{survey.run.locate(checkpoint.path)} is damaged: {damage}")
+        if found:
+            _require_usable(path, found[3], found[2])
     if None in known or len({found[0] for found in known if found}) > 1:
         if average.stride or average.from_step is not None or average.to_step is not None:
             raise UsageError("--stride, --from-step and --to-step need checkpoints of one series, or a run")

@@ -13,7 +13,7 @@ from ckptd import formats
 from ckptd.discovery.layout import inner_families, may_be_slashed
 from ckptd.discovery.series.entries import Entry, Kind
 from ckptd.discovery.trainers import TRAINERS
-from ckptd.discovery.trainers.base import InspectedSave, Notes
+from ckptd.discovery.trainers.base import InspectedSave, Notes, Trainer
 from ckptd.formats import Inspection
 from ckptd.formats.files import InputFile
 from ckptd.formats.orbax import ORBAX_RECORD
@@ -86,14 +86,7 @@ def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequ
     trainer = next((each for each in TRAINERS if each.wrote(inspected)), None)
     notes = Notes()
     if trainer and inspection.state is State.COMPLETE:
-        try:
-            notes = trainer.notes(inspected)
-        except DamagedError as error:
-            inspection = replace(inspection, state=State.INCOMPLETE, problem=str(error))
-        if trainer.not_averaged and not inspection.has_weights:
-            inspection = replace(
-                inspection, has_weights=inspection.has_tensors, not_averaged=trainer.not_averaged
-            )
+        notes, inspection = _as_its_trainer_reads_it(trainer, inspected, inspection)
 
     inner = [file.path.removeprefix(entry.path) for file in files] if entry.listing else []
     if inner and all(names_resume_state(name) and "model" not in name for name in inner):
@@ -118,6 +111,21 @@ def read_entry(run: Path, entry: Entry, files: Sequence[File], weights_key: Sequ
     )
 
 
+def _as_its_trainer_reads_it(
+    trainer: Trainer, save: InspectedSave, inspection: Inspection
+) -> tuple[Notes, Inspection]:
+    notes = Notes()
+    try:
+        notes = trainer.notes(save)
+    except DamagedError as error:
+        inspection = replace(inspection, state=State.INCOMPLETE, problem=str(error))
+    if trainer.not_averaged and not inspection.has_weights:
+        inspection = replace(
+            inspection, has_weights=inspection.has_tensors, not_averaged=trainer.not_averaged
+        )
+    return notes, inspection
+
+
 def _chosen_name(entry: Entry) -> str:
     *parents, name = entry.name.split("/")
     return f"{parents[-1]}/{name}" if parents and may_be_slashed(parents[-1]) else name
@@ -133,17 +141,10 @@ def _largest(files: Sequence[File]) -> list[File]:
     return sorted(files, key=lambda file: (-file.size, file.path))[:MAX_FILES_READ]
 
 
-def _inspect_directory(
-    run: Path, entry: Entry, files: Sequence[File], weights_key: Sequence[str]
-) -> tuple[Inspection, list[str], list[File]]:
-    """The verdict on all of it, where its model and further directories of weights are, and their files."""
-
-    def inside(file: File) -> str:
-        return file.path[len(entry.path) + 1 :]
-
-    if whole := formats.inspect(run / entry.path, weights_key):
-        holders = set(whole.weight_files)
-        return whole, [], [file for file in files if inside(file) in holders]
+def _parts_of(
+    files: Sequence[File], inside: Callable[[File], str]
+) -> tuple[dict[str, list[File]], set[str], list[str]]:
+    """The files of each part, the parts that are directories, and those of them that are Orbax's."""
     # Each part is a file, or a directory of ranks' files, none of which can be read alone.
     shared = {
         inside(file).rpartition("/")[0]
@@ -161,6 +162,21 @@ def _inspect_directory(
         directory = next((tree[:-1] for tree in trees if inside(file).startswith(tree)), directory)
         if directory in shared or may_hold_tensors(name):
             parts[directory if directory in shared else inside(file)].append(file)
+    return parts, shared, trees
+
+
+def _inspect_directory(
+    run: Path, entry: Entry, files: Sequence[File], weights_key: Sequence[str]
+) -> tuple[Inspection, list[str], list[File]]:
+    """The verdict on all of it, where its model and further directories of weights are, and their files."""
+
+    def inside(file: File) -> str:
+        return file.path[len(entry.path) + 1 :]
+
+    if whole := formats.inspect(run / entry.path, weights_key):
+        holders = set(whole.weight_files)
+        return whole, [], [file for file in files if inside(file) in holders]
+    parts, shared, trees = _parts_of(files, inside)
     largest = sorted(parts, key=lambda name: (-sum(file.size for file in parts[name]), name))[:MAX_FILES_READ]
     found = {name: _inspect_file(run / entry.path / name, parts[name], weights_key) for name in largest}
     models = [name for name in found if found[name].has_weights]
@@ -184,11 +200,7 @@ def _inspect_directory(
     if not models:
         tensors = [file for name in found if found[name].has_tensors for file in parts[name]]
         return Inspection(format=UNKNOWN, has_tensors=bool(tensors)), [], tensors
-    optimizers = [name for name in found if found[name].has_optimizer and name not in models]
-    optimizers += (f"{name}/{inner}" for name in models for inner in found[name].optimizer_files)
-    # Beside weights that cannot be read, an optimizer's files may hold the only whole copy of them.
-    if any(found[name].not_averaged for name in models):
-        optimizers = []
+    optimizers = _optimizer_files(found, models)
     directories = [name for name in models if name in shared]
     # verl saves a copy of the adapter beside the ranks' files, which hold it too.
     models = [name for name in models if name.rpartition("/lora_adapter/")[0] not in directories]
@@ -198,23 +210,41 @@ def _inspect_directory(
     if models[0] in shared and inspection.output == "native":
         inspection = replace(inspection, output="either")
     if len(models) > 1:
-        names = sorted(models)
-        problem = (
-            f"its weights are in several files ({listed(names, 3)}): average each with `ckptd average`, "
-            "or name one in weights_key"
+        inspection = _with_several_models(
+            inspection, {name: found[name] for name in models}, list(map(inside, files))
         )
-        # Which file is the largest may change from save to save, so its tensors' names tell nothing.
-        inspection = replace(inspection, not_averaged=inspection.not_averaged or problem, digests=(0, 0))
-        top = [Path(name).name for name in names if all(map(holds_checkpoints, Path(name).parts[:-1]))]
-        below = inner_families({name.rpartition("/")[2] for name in names if "/" in name})
-        families = (*inner_families(top), *(each for each in below if each.says_progress))
-        numbered = any(len(family.members) > 1 for family in families)
-        # Shards hold different tensors, and saves hold the same.
-        are_shards = len({found[name].digests[0] for name in models} - {0}) == len(models)
-        if numbered and not are_shards and not has_rank_file([inside(file) for file in files]):
-            problem = f"{listed(top or names, 3)} may be several saves or parts of one"
-            inspection = replace(inspection, state=State.UNREADABLE, problem=problem)
     return inspection, [models[0], *(name for name in directories if name != models[0])], weights
+
+
+def _optimizer_files(found: dict[str, Inspection], models: list[str]) -> list[str]:
+    optimizers = [name for name in found if found[name].has_optimizer and name not in models]
+    optimizers += (f"{name}/{inner}" for name in models for inner in found[name].optimizer_files)
+    # Beside weights that cannot be read, an optimizer's files may hold the only whole copy of them.
+    if any(found[name].not_averaged for name in models):
+        return []
+    return optimizers
+
+
+def _with_several_models(
+    inspection: Inspection, models: dict[str, Inspection], files: list[str]
+) -> Inspection:
+    names = sorted(models)
+    problem = (
+        f"its weights are in several files ({listed(names, 3)}): average each with `ckptd average`, "
+        "or name one in weights_key"
+    )
+    # Which file is the largest may change from save to save, so its tensors' names tell nothing.
+    inspection = replace(inspection, not_averaged=inspection.not_averaged or problem, digests=(0, 0))
+    top = [Path(name).name for name in names if all(map(holds_checkpoints, Path(name).parts[:-1]))]
+    below = inner_families({name.rpartition("/")[2] for name in names if "/" in name})
+    families = (*inner_families(top), *(each for each in below if each.says_progress))
+    numbered = any(len(family.members) > 1 for family in families)
+    # Shards hold different tensors, and saves hold the same.
+    are_shards = len({each.digests[0] for each in models.values()} - {0}) == len(models)
+    if numbered and not are_shards and not has_rank_file(files):
+        problem = f"{listed(top or names, 3)} may be several saves or parts of one"
+        inspection = replace(inspection, state=State.UNREADABLE, problem=problem)
+    return inspection
 
 
 def _fingerprint(locate: Callable[[str], Path], files: Sequence[File]) -> str:

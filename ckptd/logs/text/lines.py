@@ -101,39 +101,64 @@ class FreeText(LineReader):
         counters, batch = self._own_counters(line, shape)
         is_held_out = phase_of(phase or self._phase) in HELD_OUT
         heading = self._heading if not phase and counters.items() <= self._counters.items() else frozenset()
-        fallback = shape.late_phase or ("" if counters or phase else self._phase)
-        if self._goes_by_place and self._is_of_evaluation and not (counters or label):
-            fallback = fallback or "val"
+        fallback = self._fallback_phase(shape, has_counters=bool(counters))
         cells = _cells(line, scores, fallback)
         if scores or not shape.has_aside:
-            self._advance(counters)
-            if phase:
-                self._phase, self._heading = phase, frozenset() if scores else _tags(line, shape, len(line))
-            if label and not counters and not scores and is_held_out and "sav" not in line.lower():
-                self._counters, self._label = {}, label
+            self._follow(line, shape, counters, has_scores=bool(scores), is_held_out=is_held_out)
         # The scores of an evaluation that is still under way are those of some of its batches.
         is_unfinished = batch is not None and float(batch[0]) < float(batch[1])
         is_of_batch = batch is not None and is_held_out and all(map(_is_epoch, counters))
         if not scores or (is_unfinished and (is_of_batch or not counters)):
             return None
-        if not counters and shape.after:
-            counters = {shape.after[1]: line[shape.after[0]]}
-        if is_carried := not counters and not label:
-            counters, label = self._carried(cells, line, line[scores[0].name]), self._label
-        self._goes_by_place &= not (counters or label or self._counters)
-        is_placed = counters or label or (self._goes_by_place and not (shape.has_rank or batch))
-        row = row_of([*counters.items(), *cells.items()], self._step_column) if is_placed else None
+        row = self._placed(line, shape, counters, cells, line[scores[0].name], has_batch=batch is not None)
         if row:
-            row.label, row.is_carried, row.is_part = label, is_carried, shape.has_rank
-            row.is_phased = bool(phase or (is_carried and self._phase))
             row.tags = heading | _tags(line, shape, scores[0].name.start)
             # If a summary follows, this tag keeps the last batch's score from passing for it.
             row.tags |= {"batch"} if is_of_batch else set()
-            if any(line[each.second] for each in scores):
-                seconds = _cells(line, [each._replace(value=each.second) for each in scores], fallback)
-                row.second = {
-                    name: float(text) for name, text in seconds.items() if text and name in row.values
-                }
+            row.second = _second_numbers(line, scores, fallback, row)
+        return row
+
+    def _fallback_phase(self, shape: LineShape, *, has_counters: bool) -> str:
+        """The phase of the scores that have none of their own."""
+        phase = shape.late_phase or ("" if has_counters or shape.phase else self._phase)
+        is_validation = self._goes_by_place and self._is_of_evaluation and not (has_counters or shape.file)
+        return phase or "val" * is_validation
+
+    def _follow(
+        self, line: str, shape: LineShape, counters: dict[str, str], *, has_scores: bool, is_held_out: bool
+    ) -> None:
+        """Remember what a line says of those below it."""
+        self._advance(counters)
+        if shape.phase:
+            self._phase, self._heading = (
+                shape.phase,
+                frozenset() if has_scores else _tags(line, shape, len(line)),
+            )
+        if shape.file and not counters and not has_scores and is_held_out and "sav" not in line.lower():
+            self._counters, self._label = {}, line[shape.file]
+
+    def _placed(
+        self,
+        line: str,
+        shape: LineShape,
+        counters: dict[str, str],
+        cells: dict[str, str | None],
+        spelt: str,
+        *,
+        has_batch: bool,
+    ) -> LogRow | None:
+        """The row, if the line or those above it say where in the training it belongs."""
+        label = line[shape.file] if shape.file else ""
+        if not counters and shape.after:
+            counters = {shape.after[1]: line[shape.after[0]]}
+        if is_carried := not counters and not label:
+            counters, label = self._carried(cells, line, spelt), self._label
+        self._goes_by_place &= not (counters or label or self._counters)
+        is_placed = counters or label or (self._goes_by_place and not (shape.has_rank or has_batch))
+        row = row_of([*counters.items(), *cells.items()], self._step_column) if is_placed else None
+        if row:
+            row.label, row.is_carried, row.is_part = label, is_carried, shape.has_rank
+            row.is_phased = bool(shape.phase or (is_carried and self._phase))
         return row
 
     def _own_counters(self, line: str, shape: LineShape) -> tuple[dict[str, str], tuple[str, str] | None]:
@@ -191,6 +216,13 @@ class FreeText(LineReader):
             elif self._is_of_evaluation and not split_phase(name)[0]:
                 self.uncounted.add(f"val_{name}")
         return {name: value for name, value in self._counters.items() if name in known}
+
+
+def _second_numbers(line: str, scores: list[Pair], phase: str, row: LogRow) -> dict[str, float] | None:
+    if not any(line[each.second] for each in scores):
+        return None
+    seconds = _cells(line, [each._replace(value=each.second) for each in scores], phase)
+    return {name: float(text) for name, text in seconds.items() if text and name in row.values}
 
 
 def _is_history_without_counters(head: Head) -> bool:

@@ -87,14 +87,7 @@ def standing_of(
         doubt=_trouble(situation) or pending,
         spared=_spared(situation),
         best=best,
-        fingerprint=next(
-            (
-                run.sightings[each.name].fingerprint
-                for each in ranked(usable, metric)[:1]
-                if each.name in run.sightings
-            ),
-            "",
-        ),
+        fingerprint=_fingerprint(run, ranked(usable, metric)),
         files=_files_of(situation, best),
         unverified=frozenset(
             each.path
@@ -119,6 +112,11 @@ def _lasting(situation: Situation, averages: Sequence[Planned]) -> tuple[list[De
     keep = policy.keep_when_done if will_freeze else policy.keep
     later = replace(situation, keep=keep, context=replace(context, in_flight=()))
     return retention.decide(later, [] if will_freeze or policy.average is None else averages)
+
+
+def _fingerprint(run: Run, order: Sequence[Checkpoint]) -> str:
+    sighting = run.sightings.get(order[0].name) if order else None
+    return sighting.fingerprint if sighting else ""
 
 
 def _files_of(situation: Situation, best: BestModels) -> dict[str, tuple[File, ...]]:
