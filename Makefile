@@ -37,6 +37,7 @@ bench: $(VENV)/.trainers
 	$(BIN)/python benchmarks/averaging_cost.py
 	$(BIN)/python benchmarks/sharded.py
 	$(BIN)/python benchmarks/merging.py
+	$(BIN)/python -m benchmarks.scores
 	$(BIN)/python benchmarks/watching.py
 	$(BIN)/python benchmarks/watching_speed.py
 

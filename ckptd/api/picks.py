@@ -14,12 +14,12 @@ from ckptd.jobs.verify import check
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.health import Health
 from ckptd.model.layout import AVERAGE_PREFIX
-from ckptd.model.metric import Metric
+from ckptd.model.metric import AUTO, Metric
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.text import listed
 from ckptd.policy.evaluations import scores as evaluations
 from ckptd.policy.health import CheckedSeries, checked_series
-from ckptd.policy.ranking import ranked
+from ckptd.policy.ranking import is_in_doubt, ranked, under_each_reading
 from ckptd.survey.survey import Survey
 
 
@@ -37,6 +37,8 @@ def series_of(survey: Survey, series: str | None) -> list[CheckedSeries]:
 def metric_for(survey: Survey, by: str | None) -> Metric:
     if by is None and not survey.policy.wanted_metrics:
         raise UsageError(f"name the metric to rank by with --by. {metrics_found(survey)}")
+    if by == AUTO:
+        return Metric.parse(survey.run.auto_metric or AUTO)
     return survey.policy.wanted_metrics[0] if by is None else Metric.parse(by)
 
 
@@ -268,7 +270,18 @@ def notes_on_best(
 
 def best_in(survey: Survey, by: str | None, include_averages: bool, series: str | None) -> Path:
     metric = metric_for(survey, by)
-    checkpoints = ranked((each for checked in series_of(survey, series) for each in checked.usable), metric)
+    usable = [each for checked in series_of(survey, series) for each in checked.usable]
+    checkpoints = ranked(usable, metric)
+    if is_in_doubt(usable, metric) and not checkpoints:
+        bests = {
+            next((each.path for each in ranked(one, metric)), "none") for one in under_each_reading(usable)
+        }
+        if len(usable) == 1 or (len(bests) == 1 and bests != {"none"}):
+            return survey.run.locate(usable[0].path if len(usable) == 1 else bests.pop())
+        doubt = (
+            f"the best by {metric.name} in {survey.run.path} depends on how the log is read: {listed(bests)}"
+        )
+        raise CkptdError("\n".join([doubt, *map(str, survey.run.hints)]))
     models = {survey.run.locate(each.path): each.metrics for each in checkpoints[:1]}
     averages = _scored_averages(survey, metric, series) if include_averages else {}
     # Only `evaluate` scores averages, so they compete with checkpoints on its scale or not at all.
@@ -277,5 +290,5 @@ def best_in(survey: Survey, by: str | None, include_averages: bool, series: str 
     scores = {path: score for path, each in models.items() if (score := metric.score(each)) is not None}
     if not scores:
         notes = [f"nothing in {survey.run.path} has a score for {metric.name}. {metrics_found(survey)}"]
-        raise CkptdError("\n".join([*notes, *survey.run.warnings]))
+        raise CkptdError("\n".join([*notes, *survey.run.warnings, *map(str, survey.run.hints)]))
     return min(scores, key=lambda path: metric.badness(scores[path]))

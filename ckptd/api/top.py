@@ -15,13 +15,13 @@ from ckptd.config.setup import Setup
 from ckptd.discovery.params import differing, params_of
 from ckptd.discovery.runs.versions import trainings
 from ckptd.model.errors import CkptdError, UsageError
-from ckptd.model.metric import Metric
+from ckptd.model.metric import AUTO, Metric
 from ckptd.model.sweep import BestModels, Model, Params
 from ckptd.model.text import listed, short
 from ckptd.policy.best_models import best_models, on_one_scale
 from ckptd.policy.evaluations.commands import Commands
 from ckptd.policy.health import checked_series
-from ckptd.policy.ranking import likely_metric
+from ckptd.policy.ranking import is_in_doubt, likely_metric
 from ckptd.policy.sweep.standing import swept_record
 from ckptd.survey.survey import Survey
 
@@ -89,7 +89,7 @@ def top(
         metric_names(each.plan.run) or {name for one in removals[each.run.path] for name in one.metrics}
         for each in surveys
     ]
-    metric = Metric.parse(by) if by else wanted_by(surveys) or _likely(names)
+    metric = Metric.parse(by) if by and by != AUTO else wanted_by(surveys) or _likely(names)
     if any(metric not in each.policy.wanted_metrics for each in surveys):
         # Only a metric that is wanted is looked for in every log.
         surveys, warnings = _surveys(setup, str(metric))
@@ -99,7 +99,7 @@ def top(
         for each, model in zip(surveys, models, strict=True)
     }
     if all(each.score is None for each in entries.values()):
-        raise CkptdError(f"no run has a score for {metric.name}. {_found(names)}")
+        raise CkptdError("\n".join([f"no run has a score for {metric.name}. {_found(names)}", *notes]))
     rows = _rows(entries, metric, warnings)
     return Top(metric=str(metric), rows=rows[:n], warnings=[*warnings, *notes])
 
@@ -157,6 +157,12 @@ def best_of_each(
         "the trainer's scores: score every run's best checkpoint with the same command"
     ] * bool(left_out)
     notes += (f"{short(each.run.path)}: {each.run.doubt}" for each in surveys if each.run.doubt)
+    notes += (
+        f"{short(each.run.path)} is left out, since its best {metric.name} depends on how its log is read: "
+        "`ckptd plan` has a hint for each reading"
+        for each, model in zip(surveys, models, strict=True)
+        if not model and is_in_doubt(each.run.checkpoints, metric)
+    )
     return models, notes
 
 

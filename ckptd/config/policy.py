@@ -2,7 +2,7 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import PrivateAttr, field_validator, model_validator
 
@@ -27,7 +27,7 @@ from ckptd.config.values import (
 )
 from ckptd.model.errors import SettingsError
 from ckptd.model.layout import AVERAGED
-from ckptd.model.metric import Metric
+from ckptd.model.metric import AUTO, Metric
 from ckptd.model.stored import Limits
 
 DEFAULT_INPUTS = 5
@@ -43,7 +43,7 @@ class Rules(Table):
     max_save: Count | None = None
     """Keep the N best by each of `best_by`, or the N newest if there is no `best_by`."""
     best_by: MetricNames = ()
-    """A metric or several, each as NAME, NAME:min or NAME:max."""
+    """A metric or several, each as NAME, NAME:min or NAME:max, or "auto"."""
     last: Count | None = None
     """Keep the newest N. The newest one always stays."""
     every: Count | None = None
@@ -277,6 +277,19 @@ class Policy(Table):
         for_sweep = [self.sweep.by] if self.sweep and self.sweep.by else []
         names = dict.fromkeys([*self.keep.best_by, *by, *self.done.keep.best_by, *mirrored, *for_sweep])
         return [Metric.parse(name) for name in names]
+
+    def with_auto(self, metric: str) -> Self:
+        """`metric` takes the place of `auto`, wherever that stands. An empty one changes nothing."""
+
+        def resolved(value: Any, key: str = "") -> Any:
+            if isinstance(value, Table):
+                changed = {name: new for name, old in value if (new := resolved(old, name)) != old}
+                return value.model_copy(update=changed) if changed else value
+            if isinstance(value, tuple):
+                return tuple(resolved(each, key) for each in value)
+            return metric if key in ("by", "best_by") and value == AUTO else value
+
+        return cast(Self, resolved(self)) if metric else self
 
     def also_wanting(self, metric: Metric) -> Self:
         """Only a metric that is wanted is read from every source, and explained where it is missing."""

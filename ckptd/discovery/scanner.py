@@ -23,6 +23,7 @@ from ckptd.discovery.needs.links import nearby_links, needed_by
 from ckptd.discovery.needs.pointers import Pointer, find_pointers
 from ckptd.discovery.needs.references import References
 from ckptd.discovery.needs.set_aside import SetAside
+from ckptd.discovery.runs.finder import is_run
 from ckptd.discovery.runs.home_rule import takes_no_entries
 from ckptd.discovery.series.assembly import Group, Save, SeriesFinder
 from ckptd.discovery.series.candidates import counts_progress
@@ -35,6 +36,7 @@ from ckptd.discovery.series.settling import Settling
 from ckptd.discovery.series.trainings import Trainings
 from ckptd.discovery.series.unfinished import unfinished_saves
 from ckptd.discovery.timeline.clocks import likely_time
+from ckptd.discovery.timeline.copies import are_times_believed
 from ckptd.discovery.timeline.history import Timeline
 from ckptd.discovery.timeline.stamps import with_own_stamps
 from ckptd.discovery.trainers import TRAINERS
@@ -204,7 +206,7 @@ class _Scan:
         self.timeline.find_removed(saves, self.policy.pattern)
         series = tuple(each for group in found.series for each in self._series(group, labels[group.key]))
         scored = (
-            self._score(series, views)
+            self._score(found.series, series, views)
             if read_logs
             else ScoredRun(series=series, sightings=self.timeline.sightings)
         )
@@ -243,6 +245,7 @@ class _Scan:
                 *hints_of(self.path, self.policy, found, loose),
             ),
             doubt=scored.doubt,
+            auto_metric=scored.auto_metric,
             log_directories=scored.log_directories,
             log_files=scored.log_files,
             database_runs=scored.database_runs,
@@ -274,7 +277,9 @@ class _Scan:
         own += (need for trainer, view in views for need in trainer.needed(view.over(series)))
         return own, others
 
-    def _score(self, series: Sequence[Series], views: list[tuple[Trainer, RunView]]) -> ScoredRun:
+    def _score(
+        self, groups: Sequence[Group], series: Sequence[Series], views: list[tuple[Trainer, RunView]]
+    ) -> ScoredRun:
         clues = dict(self.clues)
         for trainer, view in views:
             trainer.correct_clues(view.over(series), clues)
@@ -282,9 +287,12 @@ class _Scan:
         # Imported here, since `ckptd latest` reads no logs and has to start quickly.
         from ckptd.scores.scorer import Scorer
 
-        self.scanner.scorer = self.scanner.scorer or Scorer(self.path, self.scanner.root)
+        self.scanner.scorer = self.scanner.scorer or Scorer(self.path, self.scanner.root, is_run)
+        timeline = self.timeline
+        histories = timeline.histories_to_keep(groups)
+        are_timed = are_times_believed(histories[group.key] for group in groups)
         return self.scanner.scorer.score(
-            self.policy, series, clues, logs, self.timeline.before, self.timeline.sightings
+            self.policy, series, clues, logs, timeline.before, timeline.sightings, are_timed=are_timed
         )
 
     def _assemble(self, places: list[Place]) -> SeriesFinder:

@@ -3,12 +3,15 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 from msgspec import Struct
 
 from ckptd.model.errors import UsageError
-from ckptd.model.vocabulary import DIRECTIONS, UNNAMED, measure_words, spaced, word_set
+from ckptd.model.vocabulary import DIRECTIONS, UNNAMED, measure_words, phase_of, spaced, word_set
+
+# In place of a metric's name, it leaves the choice to each run.
+AUTO = "auto"
 
 # These can be below zero by themselves. A negative value of any other measure has been negated.
 _SIGNED = word_set(
@@ -20,6 +23,30 @@ _SIGNED = word_set(
 _DERIVED = word_set("std stderr stddev var variance gap drop")
 _NEGATION = re.compile(r"(?<![a-z\d])(?:neg|negative|negated|minus)(?![a-z])|(?:^|/)1?-(?=[a-z])")
 _INVERSION = re.compile(r"(?<![a-z])(?:inv|inverse|reciprocal)(?![a-z])")
+
+
+_SHORT_FORMS = {"accuracy": "acc", "error": "err", "perplexity": "ppl", "losses": "loss", "rew": "reward"}
+# These say how a score was gathered or filed, and not what it measures.
+_FILLERS = word_set("avg average mean epoch main metric metrics score set")
+
+
+@lru_cache(maxsize=4096)
+def meaning_of(name: str) -> tuple[str, frozenset[str]]:
+    """The phase and the quantity. They are alike in `val_acc`, `Accuracy/dev` and `Validation Accuracy`."""
+    words = re.findall(r"[^\W\d_]+|\d+", name.lower())
+    if not any(map(phase_of, words)) and any(map(phase_of, spaced(name).split())):
+        words = re.findall(r"[^\W\d_]+|\d+", spaced(name))
+    phases = {phase_of(word) for word in words} - {""}
+    quantity = frozenset(_SHORT_FORMS.get(word, word) for word in words if not phase_of(word))
+    # `eval/train_loss` is measured on the training data.
+    phase = next((each for each in ("train", "test", "val") if each in phases), "")
+    return phase, quantity - _FILLERS or quantity
+
+
+def phases_for(name: str) -> tuple[str, ...]:
+    """Those in which a name is looked for, in turn. One with no phase never finds the training's."""
+    phase = meaning_of(name)[0]
+    return (phase,) if phase else ("val", "test", "")
 
 
 def _measure_is_higher(name: str) -> bool | None:
@@ -59,6 +86,8 @@ class Metric(Struct, frozen=True):
         if name and colon and direction.lower() in ("min", "max"):
             return cls(name, direction.lower() == "max")
         name = text.strip()
+        if name == AUTO:
+            return cls(name, False)
         if (higher := _is_higher(name)) is None:
             raise UsageError(
                 f"cannot tell whether a lower or a higher {name!r} is better: "
@@ -67,7 +96,7 @@ class Metric(Struct, frozen=True):
         return cls(name, higher)
 
     def __str__(self) -> str:
-        return f"{self.name}:{'max' if self.maximize else 'min'}"
+        return AUTO if self.name == AUTO else f"{self.name}:{'max' if self.maximize else 'min'}"
 
     def score(self, metrics: Mapping[str, float]) -> float | None:
         """The value under this name, in any letter case if only one spelling is there."""

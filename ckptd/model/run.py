@@ -85,6 +85,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     starts_anew: bool = False
 
     metrics: dict[str, float] = {}
+    # By a metric whose log has several readings: its score under each, or None where one gives it none.
+    readings: dict[str, tuple[float | None, ...]] = {}
     # Where each score that something is ranked by is from: "log.csv, line 7, epoch 3".
     score_origins: dict[str, str] = {}
     # What `evaluate` said of it, and those of these scores that fill gaps in `metrics`.
@@ -144,6 +146,8 @@ class Series(Struct, frozen=True, kw_only=True):
     rewinds: tuple[Rewind, ...] = ()
     # By metric, with its direction: the step and the score of the best logged save that is not there.
     logged_best: dict[str, tuple[int, float]] = {}
+    # By a metric that is ranked by: the other spelling under which it was found.
+    spellings: dict[str, str] = {}
 
     def has_left(self, step: int, time: float) -> bool:
         """Whether a rewind has left behind the save with this step and time."""
@@ -186,6 +190,8 @@ class Run(Struct, frozen=True, kw_only=True):
     hints: tuple[Hint, ...] = ()
     # Set when a failed read leaves the picture unsure. Nothing is removed or averaged then.
     doubt: str = ""
+    # The metric that `auto` stands for, with its direction, if one is evident.
+    auto_metric: str = ""
     # Absolute directories, other than the run, in which a change may bring a score.
     log_directories: tuple[Path, ...] = ()
     # The logs that were read. What ckptd stores of them must be no more readable than they are.

@@ -10,7 +10,7 @@ Packed = dict[str, float | str]
 
 
 # Goes up when a release reads logs better, so that scores which an earlier one stored are read again.
-REVISION = 1
+REVISION = 2
 
 
 class Alignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -28,6 +28,8 @@ class Alignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The log was seen to end where the saves did, so it stands even if the log later runs far past them.
     is_confirmed: bool = False
     revision: int = 0
+    # All other readings were refuted, perhaps by checkpoints that are gone by now.
+    is_sole: bool = False
 
     def row(self, number: int) -> float:
         # Rounding lets a scale such as 1/3 give whole numbers.
@@ -43,13 +45,15 @@ class StoredScores(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Scores once matched from a log, which outlive it."""
 
     values: Packed = {}
-    # The log was ahead of the checkpoint, so a row that follows a restart replaces these values.
+    # Only 0.1 and 0.2 set it.
     provisional: bool = False
     # What the log says at this step about an earlier save, and that save's fingerprint if it is known.
     stale: Packed = {}
     stale_fingerprint: str = ""
     # Kept with every checkpoint of the series, since the first ones, which were the evidence, are removed.
     alignments: tuple[Alignment, ...] = ()
+    # What `auto` was taken for, with its direction. It stays, so that a new metric changes no ranking.
+    auto_metric: str = ""
 
 
 def packed(scores: Mapping[str, float]) -> Packed:

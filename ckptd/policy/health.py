@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ckptd.model.health import Health
 from ckptd.model.run import Checkpoint, Run, Series, State
 from ckptd.model.stored import Facts
+from ckptd.policy.ranking import under_each_reading
 
 _PARAMETER = re.compile(r"(^|[./_:])(weights?|bias|kernel|gamma|beta|embeddings?|[wb]\d*)($|[/_:])", re.I)
 
@@ -50,6 +51,16 @@ class CheckedSeries(Struct, frozen=True, kw_only=True):
 
     def only_verified(self) -> "CheckedSeries":
         return replace(self, verified_only=True)
+
+    def under_each_reading(self) -> list["CheckedSeries"]:
+        """Itself, or where its logs have several readings, one with the scores of each."""
+        if not any(each.readings for each in self.usable):
+            return [self]
+        pairs = zip(*map(under_each_reading, (self.usable, self.series.checkpoints)), strict=True)
+        return [
+            replace(self, usable=usable, series=replace(self.series, checkpoints=every))
+            for usable, every in pairs
+        ]
 
     def fills_place(self, checkpoint: Checkpoint) -> bool:
         return not self.verified_only or (

@@ -12,6 +12,7 @@ from ckptd.policy.evaluations import scores
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.jobs import Admission
 from ckptd.policy.mirror.good_copies import good_copy
+from ckptd.policy.ranking import is_in_doubt
 from ckptd.policy.retention.decisions import ranking_metrics
 from ckptd.policy.situation import Situation
 
@@ -23,6 +24,8 @@ def notes(
     if run.doubt:
         yield Note(f"nothing is removed or averaged: {run.doubt}")
     yield from map(Note, run.warnings)
+    if run.auto_metric:
+        yield Note(f"auto stands for {run.auto_metric}")
     if situation.context.no_trash:
         yield Note(situation.context.no_trash, "no trash")
     for key, step in plan.diverged_at.items():
@@ -64,9 +67,13 @@ def _about_series(situation: Situation, checked: CheckedSeries, metrics: Sequenc
     healths = (context.facts.health.get(each.stamp) for each in checked.usable)
     if unread := next((health.unread for health in healths if health and health.unread), ""):
         yield f"{series.key} is verified by structure only: {unread}"
+    for name, spelling in () if series.superseded else series.spellings.items():
+        yield f"{name} is read from {spelling}"
     found = sorted({name for each in series.checkpoints for name in each.metrics})
     for metric in metrics if checked.usable and not series.superseded and not policy.evaluate else ():
-        if all(metric.score(each.metrics) is None for each in series.checkpoints):
+        if is_in_doubt(series.checkpoints, metric):
+            yield f"{metric.name} of {series.key} has several readings, so the rules keep the best under each"
+        elif all(metric.score(each.metrics) is None for each in series.checkpoints):
             close = get_close_matches(metric.name, found, n=1)
             yield (
                 f"no checkpoint named like {series.key} has a score for {metric.name}, so nothing goes. "

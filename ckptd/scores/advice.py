@@ -1,9 +1,13 @@
-"""Warnings about scores that have two readings, each with the setting that chooses one."""
+"""Hints for scores that are missing or in doubt, each with the flags that settle it."""
 
+import glob
 import json
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection, Iterator, Sequence
 
 from ckptd.logs.decimals import AMBIGUOUS
+from ckptd.model.explanation import Hint
+from ckptd.model.metric import AUTO, Metric
 from ckptd.model.scores import Alignment
 from ckptd.model.text import listed
 from ckptd.scores.log import LABEL
@@ -11,97 +15,103 @@ from ckptd.scores.matching import Match
 from ckptd.scores.saves import Saves
 from ckptd.scores.source import ScoreSource, Track
 
-WHERE = "at the top of the ckptd.toml in the run's home (or use [[watch.metrics]])"
+MAX_HINTS = 8
+_PICKED = {
+    "first": "the first of two numbers at a step",
+    "last": "the last of two numbers at a step",
+    "positive": "only the numbers above zero, the others standing for no validation",
+    "mean": "every number, also a 0 or a -1",
+}
 
 
-def table(saves: Saves, source: ScoreSource, **keys: str | float | None) -> str:
-    """A line of TOML to paste. Where the run has several series, it applies to this one alone."""
+def naming_log(saves: Saves, source: ScoreSource, **keys: str | float | None) -> tuple[str, ...]:
+    """Where the run has several series, the flags apply to this one alone."""
     given = source.settings.model_dump(exclude_none=True) if source.settings else {}
-    given |= {"file": source.pattern, **keys} | (
-        {"series": saves.series_names[0]} if saves.has_neighbours else {}
-    )
-    pairs = (
-        f"{key} = {json.dumps(value, ensure_ascii=False)}"
-        for key, value in given.items()
-        if value is not None
-    )
-    return f"metrics = [{{ {', '.join(pairs)} }}]"
+    given |= {
+        "file": source.pattern,
+        **keys,
+        "series": saves.series_names[0] if saves.has_neighbours else None,
+    }
+    given = {key: value for key, value in given.items() if value is not None}
+    if len(given) == 1 and not glob.has_magic(source.pattern):
+        return "--log", os.path.normpath(saves.run / source.pattern)
+    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in given.items())
+    return "--set", f"metrics=[{{{','.join(pairs)}}}]"
 
 
-def about_alignment(
-    saves: Saves, source: ScoreSource, track: Track, name: str, possible: Sequence[Alignment]
-) -> str:
-    index = max(0, len(saves.all) - 2)
-    save = saves.all[index].checkpoint.name
-    readings = []
-    for alignment in possible:
-        if (number := saves.numberings[alignment.number].numbers[index]) is None:
-            continue
-        column = track.column_name(alignment.counter) if len(track.key.counters) > 1 else None
-        # With a scale, the table goes by the number in the name and by nothing that the checkpoint stores.
-        is_named = alignment.number.startswith("name:") and (len(possible) > 1 or alignment.scale != 1)
-        has_rivals = any(each.number != alignment.number or each.scale != 1 for each in possible)
-        scale = alignment.scale if is_named and has_rivals else None
-        line = table(
-            saves,
-            source,
-            offset=alignment.offset,
-            scale=scale and _plain(scale),
-            **({"step": column} if column else {}),
-        )
-        readings.append(
-            f"if it is the row with {alignment.counter} {_plain(alignment.row(number))}, put `{line}`"
-        )
-    start = f"cannot tell which row of {source.title} holds {name} of {save}"
-    if readings:
-        return f"{start}: {'; '.join(readings)} {WHERE}"
-    return (
-        f"{start}: their numbers do not match. If some rows do measure these saves, put "
-        f"`{table(saves, source)}` {WHERE}, "
-        "and add the offset and the scale for which row = (number in the name - offset) * scale"
+def ranking_by(best_by: Sequence[str], metric: Metric, name: str) -> tuple[str, ...]:
+    """Flags that put `name` in the place of `metric`. A further `--best-by` would only add to it."""
+    if not metric.has_usual_direction and metric.name != AUTO and not name.endswith((":min", ":max")):
+        name = str(Metric(name, metric.maximize))
+    names = [name if each == str(metric) else each for each in best_by]
+    value = name if len(names) == 1 else json.dumps(names, ensure_ascii=False)
+    return ("--set", f"keep.best_by={value}") if str(metric) in best_by else ()
+
+
+def about_row(saves: Saves, source: ScoreSource, track: Track, alignment: Alignment, name: str) -> Hint:
+    numbering = saves.numberings[alignment.number]
+    number = numbering.sorted[-2:][0]
+    save = saves.all[numbering.numbers.index(number)].checkpoint.name
+    # With a scale, a table goes by the number in the name, and by nothing that the checkpoint stores.
+    named = next((each for each in saves.numberings.values() if each.origin == "name"), numbering)
+    is_named = named.counts_like(numbering) and named.numbers[numbering.numbers.index(number)] is not None
+    offset = alignment.offset + (named.top - numbering.top if is_named else 0)
+    needs_scale = alignment.scale != 1 or (is_named and len(saves.numberings) > 1)
+    column = track.column_name(alignment.counter) if len(track.key.counters) > 1 else None
+    return Hint(
+        f"{name} of {save} may be at {alignment.counter} {alignment.row(number):.15g} of {source.title}",
+        naming_log(
+            saves, source, offset=offset, scale=alignment.scale if needs_scale else None, step=column or None
+        ),
     )
 
 
-def _plain(number: float) -> float:
-    return int(number) if number == int(number) else number
+def about_readings(saves: Saves, metric: Metric, matches: Sequence[Match]) -> Iterator[Hint]:
+    """One for each way in which these readings differ."""
+    for match in matches:
+        source, name = match.source, match.track.key.name
+        alike = [each for each in matches if each.source is source]
+        if any(each.track.key.name != name for each in matches):
+            yield Hint(
+                f"{metric.name} may be {name} of {source.title}", ranking_by(saves.best_by, metric, name)
+            )
+        elif any(each.track.key != match.track.key for each in alike):
+            yield Hint(
+                f"{source.title} has two kinds of row with {name}: pick one with a regex in [[watch.metrics]]"
+            )
+        elif len(alike) < len(matches):
+            yield Hint(
+                f"the logs disagree on {metric.name}, and {source.title} may be right",
+                naming_log(saves, source),
+            )
+        if any(each.track is match.track and each.alignment != match.alignment for each in alike):
+            yield about_row(saves, source, match.track, match.alignment, metric.name)
+        if any(each.pick != match.pick for each in alike):
+            pick = match.pick or "mean"
+            why = f"{metric.name} in {source.title} may be {_PICKED[pick]}"
+            yield Hint(why, ranking_by(saves.best_by, metric, f"{pick}/{metric.name}"))
 
 
-def about_owner(saves: Saves, source: ScoreSource) -> str:
-    return (
-        f"{source.title} does not say which of the trainings in this directory it measures: "
-        f"if it is that of {saves.all[0].checkpoint.name}, put `{table(saves, source)}` {WHERE}"
-    )
+def about_alternatives(
+    saves: Saves, source: ScoreSource, metric: Metric, names: Sequence[str], usable: Collection[str]
+) -> Iterator[Hint]:
+    start = f"{metric.name} stands for more than one thing in {source.title}"
+    for name in names[:MAX_HINTS]:
+        if name in usable:
+            yield Hint(f"{start}, such as {name}", ranking_by(saves.best_by, metric, name))
+        else:
+            yield Hint(f"{start}, and nothing shows at which step each {name} was measured")
 
 
-def about_disagreement(
-    saves: Saves, one: ScoreSource, other: ScoreSource | None, name: str, save: str
-) -> str:
-    if other and other.is_of_evaluation and not one.is_of_evaluation:
-        one, other = other, one
-    second = other.title if other else "the log that was read before"
-    start = f"{one.title} and {second} disagree on {name} of {save}"
-    return f"{start}, so neither is used: if {one.title} is the right one, put `{table(saves, one)}` {WHERE}"
-
-
-def about_alternatives(source: ScoreSource, name: str, names: Sequence[str], usable: Collection[str]) -> str:
-    start = f"{name} stands for more than one thing in {source.title}"
-    if unplaced := [each for each in names if each not in usable]:
-        others = " or ".join(each for each in names if each in usable)
-        return (
-            f"{start}, and nothing shows at which step each {unplaced[0]} was measured. Print the step "
-            f"on its line, or rank by {others} if that is what you mean"
-        )
-    return f"{start}: rank by {' or '.join(names[:8])}"
-
-
-def about_unclear(match: Match, name: str, saves: Sequence[str]) -> str:
+def about_unclear(saves: Saves, match: Match, metric: Metric) -> Iterator[Hint]:
     unclear = next(iter(match.unclear.values()))
-    start = f"{match.source.title} has no one {name} for {listed(saves, 3)}"
+    names = listed([saves.all[index].checkpoint.name for index in match.unclear], 3)
+    start = f"{match.source.title} has no one {metric.name} for {names}"
     if unclear.text:
-        return f"{start}: {unclear.text!r} {AMBIGUOUS}"
-    if match.alignment.counter == LABEL:
-        return f"{start}: the rows that name it disagree, or have a number that {AMBIGUOUS}"
-    return (
-        f"{start}, but {unclear.first:.6g} and {unclear.last:.6g}: rank by first/{name} or last/{name}, "
-        f"or by mean/{name} if they are parts of one score"
-    )
+        yield Hint(f"{start}: {unclear.text!r} {AMBIGUOUS}")
+    elif match.alignment.counter == LABEL:
+        yield Hint(f"{start}: the rows that name it disagree, or have a number that {AMBIGUOUS}")
+    else:
+        for pick in ("first", "last", "mean"):
+            why = f"{start}, but {unclear.count}, of which the {pick} may count"
+            yield Hint(why, ranking_by(saves.best_by, metric, f"{pick}/{metric.name}"))

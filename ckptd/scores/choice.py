@@ -1,62 +1,89 @@
-"""Chooses one source for each metric of a series, and gives each checkpoint its scores."""
+"""Gives each checkpoint of a series its scores, from the logs, from what is stored, and from itself."""
 
 from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from ckptd.logs.trackers.tensorboard import EVENT_FILE
-from ckptd.model.metric import Metric
+from ckptd.model.explanation import Hint
+from ckptd.model.metric import AUTO, Metric, meaning_of, phases_for
 from ckptd.model.scores import REVISION, Alignment, StoredScores, packed
 from ckptd.model.text import listed
 from ckptd.scores import advice
+from ckptd.scores.agreement import Agreement
 from ckptd.scores.direction import why_backwards
-from ckptd.scores.gathering import Gathering
 from ckptd.scores.log import LABEL
 from ckptd.scores.logged_best import logged_bests
 from ckptd.scores.matching import Match
-from ckptd.scores.offsets import agree
+from ckptd.scores.naming import Naming
 from ckptd.scores.outdated import disproved
 from ckptd.scores.own import is_listed
 from ckptd.scores.saves import Saves
-from ckptd.scores.segment import same
-from ckptd.scores.source import CONFIGURED
+from ckptd.scores.segment import agree, same
+from ckptd.scores.source import CONFIGURED, ScoreSource
 
 
 class Choice:
     """The lists are by a checkpoint's index among the saves."""
 
     def __init__(
-        self, saves: Saves, gathered: Gathering, configured: Collection[str], wanted: Sequence[Metric]
+        self,
+        saves: Saves,
+        sources: Sequence[ScoreSource],
+        configured: Collection[str],
+        wanted: Sequence[Metric],
+        uncounted: Collection[str],
     ) -> None:
-        self._saves, self._wanted = saves, {metric.name.casefold() for metric in wanted}
-        self.warnings: list[str] = []
+        """`uncounted` holds the metrics of lines that have no counter."""
+        # A direction that the user set against the name is beyond doubt, and goes before the usual one.
+        ordered = sorted(wanted, key=lambda each: not each.has_usual_direction)
+        self._saves, self._wanted = saves, {metric.name.casefold(): metric for metric in ordered}
+        self.hints: list[Hint] = []
         self.alignments = dict(saves.remembered)
         self._logged = [dict(save.stored) for save in saves.all]
         self._stale = [dict(save.stale) for save in saves.all]
-        self._provisional = {index for index, save in enumerate(saves.all) if save.provisional}
         self.skipped: list[tuple[str, ...]] = [()] * len(saves.all)
         # Why a checkpoint has to stay: a wanted score is in the log, but could not be read for certain.
         self.needed: list[tuple[str, ...]] = [()] * len(saves.all)
-        # Metrics, in lower case, for which the checkpoints' own fields and names are not consulted.
-        self._claimed: set[str] = set()
-        self._doubts = gathered.doubts
-        self._forget_what_no_longer_holds(gathered, configured)
-        chosen = {name: self._choose(name, each) for name, each in gathered.matches.items() if each}
-        self._matched = {name.casefold() for name in chosen}
-        taken = self._taken = {name: match for name, match in chosen.items() if match}
+        # By a metric whose readings differ: the scores under each.
+        self._readings: dict[str, list[dict[int, float]]] = {}
+        # A checkpoint's own trainer_state.json is surer than the run's, which may be an earlier training's.
+        if any(save.clues.own_scores for save in saves.all):
+            sources = [
+                each for each in sources if each.settings or not each.title.endswith("trainer_state.json")
+            ]
+        own = {name.casefold() for save in saves.all for name in (*save.own, *save.clues.name_scores)}
+        naming = Naming(sources, self._wanted, own, uncounted)
+        self.spellings: dict[str, str] = {}
+        self.agreements = {
+            name: Agreement(saves, name, tracks, self._wanted.get(name.casefold()))
+            for name, tracks in naming.tracks.items()
+        }
+        for metric in self._wanted.values():
+            self._respell_logged(metric, naming)
+        self._forget_what_no_longer_holds(sources, configured)
+        taken = self._taken = {name: match for name in self.agreements if (match := self._choose(name))}
         for name, match in taken.items():
-            self._take(name, match, taken)
-        self._claimed |= {name.casefold() for name in self.alignments}
-        self.is_matched = any(self._counts_the_saves(name, taken.get(name)) for name in self.alignments)
+            self._take(name, match)
+        self.is_matched = any(map(self._counts_the_saves, self.alignments))
+        # Metrics, in lower case, for which the checkpoints' own fields and names are not consulted.
+        told = (name for name, each in self.agreements.items() if each.tracks[0][0].settings)
+        self._claimed = {name.casefold() for name in (*self.alignments, *told)}
+        self._claimed |= {name.casefold() for name in self._readings if name.casefold() not in own}
+        self._readings = {
+            name: each for name, each in self._readings.items() if name.casefold() in self._claimed
+        }
         self.metrics = self._with_own_scores()
         self.logged_best = logged_bests(saves, taken, wanted)
-        # A direction that the user set against the name is beyond doubt, and goes before the usual one.
-        by_name = {
-            each.name.casefold(): each
-            for each in sorted(wanted, key=lambda each: not each.has_usual_direction)
+        for metric in self._wanted.values():
+            self._check(metric, naming)
+
+    def readings(self, index: int) -> dict[str, tuple[float | None, ...]]:
+        """As `Checkpoint.readings`."""
+        return {
+            metric.name if metric else name: tuple(each.get(index) for each in readings)
+            for name, readings in self._readings.items()
+            if (metric := self._wanted.get(name.casefold())) or AUTO in self._wanted
         }
-        for metric in by_name.values():
-            self._check(metric)
 
     def origins(self, index: int) -> dict[str, str]:
         """Where each wanted score of a checkpoint is from, in words."""
@@ -64,11 +91,13 @@ class Choice:
         for name, value in self.metrics[index].items() if self._wanted else ():
             if name.casefold() not in self._wanted:
                 continue
-            if name not in self._logged[index]:
+            if name in self._readings:
+                found[name] = "every reading of the logs"
+            elif name not in self._logged[index]:
                 is_in_file = name in save.clues.file_scores
                 found[name] = (
                     "its name"
-                    if name not in save.own
+                    if self.spellings.get(name, name) not in save.own
                     else "its file of scores"
                     if is_in_file
                     else "its own fields"
@@ -86,7 +115,7 @@ class Choice:
                 )
         return found
 
-    def stored(self) -> list[StoredScores | None]:
+    def stored(self, auto_metric: str) -> list[StoredScores | None]:
         metrics: dict[Alignment, list[str]] = {}
         for name, alignment in sorted(self.alignments.items()):
             metrics.setdefault(replace(alignment, metrics=()), []).append(name)
@@ -94,164 +123,153 @@ class Choice:
         return [
             StoredScores(
                 values=packed(values),
-                provisional=index in self._provisional,
                 stale=packed(stale),
                 stale_fingerprint=save.stale_fingerprint if stale else "",
                 alignments=alignments,
+                auto_metric=auto_metric,
             )
-            if alignments or values or stale
+            if alignments or values or stale or auto_metric
             else None
-            for index, (save, values, stale) in enumerate(
-                zip(self._saves.all, self._logged, self._stale, strict=True)
-            )
+            for save, values, stale in zip(self._saves.all, self._logged, self._stale, strict=True)
         ]
 
-    def _forget_what_no_longer_holds(self, gathered: Gathering, configured: Collection[str]) -> None:
+    def _respell_logged(self, metric: Metric, naming: Naming) -> None:
+        """A log's other spelling counts where nothing with the very name can be a score."""
+        literal = [
+            each for name, each in self.agreements.items() if name.casefold() == metric.name.casefold()
+        ]
+        if any(each.matches or each.tracks[0][0].settings for each in literal):
+            return
+        if found := naming.by_meaning(metric.name):
+            agreement = Agreement(self._saves, metric.name, [each[:2] for each in found], metric)
+            if agreement.matches or not literal:
+                self.agreements[metric.name] = agreement
+            if names := {
+                name for _, _, name in found if any(each.track.key.name in name for each in agreement.matches)
+            }:
+                self.spellings[metric.name] = " or ".join(sorted(names))
+
+    def _forget_what_no_longer_holds(
+        self, sources: Sequence[ScoreSource], configured: Collection[str]
+    ) -> None:
         for name, known in self._saves.remembered.items():
-            is_unconfigured = known.log.startswith(CONFIGURED) and known.log not in configured
+            agreement = self.agreements.get(name)
+            is_configured = known.log.startswith(CONFIGURED)
+            is_replaced = agreement and not is_configured and agreement.tracks[0][0].settings
             if (
-                is_unconfigured
+                (is_configured and known.log not in configured)
+                or is_replaced
                 or not is_listed(name, self._wanted)
-                or (name.casefold(), known.log) in gathered.ambiguous
             ):
                 self._forget(name)
-            elif its_sources := [each for each in gathered.sources if each.name == known.log]:
-                its_matches = [
-                    each for each in gathered.matches.get(name, ()) if each.source.name == known.log
+            elif its_sources := [each for each in sources if each.name == known.log]:
+                matches = [
+                    each for each in (agreement.matches if agreement else ()) if each.source.name == known.log
                 ]
-                indexes = disproved(self._saves, name, known, its_sources, its_matches)
+                indexes = disproved(self._saves, name, known, its_sources, matches)
                 if indexes is None:
                     self._forget(name)
                 for index in indexes or ():
                     self._logged[index].pop(name, None)
 
-    def _choose(self, name: str, matches: list[Match]) -> Match | None:
-        known = self.alignments.get(name)
-        if configured := [each for each in matches if each.source.settings]:
-            matches = [each for each in configured if each.source.name == configured[0].source.name]
-            if known and known.log != matches[0].source.name:
-                self._forget(name)
-                known = None
-        elif known and known.log.startswith(CONFIGURED):
-            return None
-        if any(each.source.held_out for each in matches):
-            matches = [each for each in matches if each.source.held_out or not each.source.mixed_units]
-        # A row that sums up an epoch is its score, and the row of the epoch's last batch is not.
-        summaries = {each.source for each in matches if each.counters == ("epoch",) and each.values}
-        matches = [
-            each
-            for each in matches
-            if each.source not in summaries
-            or each.alignment.counter != "epoch"
-            or each.counters == ("epoch",)
-        ]
-
-        def merit(match: Match) -> tuple[int, bool]:
-            # One log may be flushed a little later than another.
-            lead = (known is not None and known.log == match.source.name) + (not match.source.rounded)
-            count = len(match.values) + len(match.unclear)
-            return count + lead if count else 0, not match.source.rounded
-
-        chosen = max(matches, key=merit)
-        for other in matches:
-            if other is not chosen and (index := chosen.disagreement(other.values)) is not None:
-                self._refuse(name, chosen, other, index)
-                return None
-        if known and known.log != chosen.source.name:
-            stored = {index: each[name] for index, each in enumerate(self._logged) if name in each}
-            if chosen.source.held_out and known.log.endswith(EVENT_FILE):
-                self._forget(name)
-            elif (index := chosen.disagreement(stored)) is not None:
-                self._refuse(name, chosen, None, index)
-                return None
-        return chosen
-
-    def _refuse(self, name: str, chosen: Match, other: Match | None, index: int) -> None:
-        self._claimed.add(name.casefold())
-        save = self._saves.all[index].checkpoint.name
-        if (
-            other
-            and name in self.alignments
-            and index in chosen.values
-            and self._logged[index].get(name) is not None
+    def _choose(self, name: str) -> Match | None:
+        """What the readings agree on. If they differ, they are noted, and nothing new is stored."""
+        agreement, known = self.agreements[name], self.alignments.get(name)
+        if not agreement.matches or (
+            known and known.log.startswith(CONFIGURED) and not agreement.tracks[0][0].settings
         ):
-            # Both logs are there to be read again, so nothing is lost by believing neither.
-            self._forget(name)
-        if other and other.source is chosen.source:
-            text = (
-                f"{chosen.source.title} has two kinds of row with {name}, "
-                f"which give {chosen.values[index]:.6g} and "
-                f"{other.values[index]:.6g} for {save}: pick one kind with a regex in [[watch.metrics]]"
-            )
-        else:
-            text = advice.about_disagreement(
-                self._saves, chosen.source, other.source if other else None, name, save
-            )
-        self._warn(name, text)
+            return None
+        stored = {index: each[name] for index, each in enumerate(self._logged) if name in each}
+        chosen, log = agreement.agreed(), known and known.log
+        if chosen and (chosen.source.name == log or not chosen.contradicts(stored)):
+            return chosen
+        readings = []
+        for match in agreement.matches:
+            fresh = {
+                index: each for index, each in match.values.items() if not self._is_stale(name, match, index)
+            }
+            readings.append(fresh | stored if match.source.name == log and not match.pick else fresh)
+        metric = self._wanted.get(name.casefold())
+        if stored and all(each.source.name != log for each in agreement.matches):
+            readings.append(stored)
+            source = agreement.matches[0].source
+            why = f"the log that was read before disagrees on {name}, and {source.title} may be right"
+            agreement.hints.append(Hint(why, advice.naming_log(self._saves, source)))
+        self._readings[name] = readings
+        agreement.hints += advice.about_readings(self._saves, metric, agreement.matches) if metric else ()
+        for match in agreement.matches:
+            self._keep_unread(name, match)
+        return None
 
     def _forget(self, name: str) -> None:
         del self.alignments[name]
         for values in self._logged:
             values.pop(name, None)
 
-    def _take(self, name: str, match: Match, matches: dict[str, Match]) -> None:
-        self.alignments[name] = replace(match.alignment, log=match.source.name, revision=REVISION)
-        for index in match.stale:
-            self._stale[index][name] = match.values[index]
-        self._provisional |= match.ahead
+    def _take(self, name: str, match: Match) -> None:
+        self.alignments[name] = replace(match.alignment, log=match.source.name, revision=REVISION, metrics=())
         for index, value in match.values.items():
-            logged, stale = self._logged[index], self._stale[index]
-            if name in stale:
-                if same(stale[name], value) and not self._is_new_row(index, match, matches):
-                    continue
-                del stale[name]
-            if name not in logged or index in match.revised:
-                logged[name] = value
+            if not self._is_stale(name, match, index):
+                self._stale[index].pop(name, None)
+                if name not in self._logged[index] or index in match.revised:
+                    self._logged[index][name] = value
         for index in match.skipped:
             if name not in self._logged[index]:
                 self.skipped[index] += (name,)
         for index in match.unclear:
             self._logged[index].pop(name, None)
-            if name.casefold() in self._wanted:
-                self.needed[index] += (f"its {name} has two readings",)
+        self._keep_unread(name, match)
+
+    def _keep_unread(self, name: str, match: Match) -> None:
+        """A checkpoint stays if its row is there, but cannot be read or may be another save's."""
+        if (metric := self._wanted.get(name.casefold())) is None:
+            return
+        saves, reason = self._saves.all, f"its {name} has two readings"
+        unsure = [index for index in sorted(match.unsure) if name not in self._logged[index]]
+        for index in (*match.unclear, *unsure):
+            self.needed[index] += () if reason in self.needed[index] else (reason,)
         if match.unclear:
-            names = [self._saves.all[index].checkpoint.name for index in match.unclear]
-            self._warn(name, advice.about_unclear(match, name, names))
-        if names := [
-            self._saves.all[i].checkpoint.name for i in sorted(match.unsure) if name not in self._logged[i]
-        ]:
-            self._warn(
-                name,
-                f"{name} in {match.source.title} may be from the other side of a restart for "
-                f"{listed(names, 3)}: unscored until the log has a row that is surely its own",
+            self.hints += advice.about_unclear(self._saves, match, metric)
+        if unsure:
+            names = listed([saves[index].checkpoint.name for index in unsure], 3)
+            self.hints.append(
+                Hint(f"{name} in {match.source.title} may be from the other side of a restart for {names}")
             )
 
-    def _is_new_row(self, index: int, match: Match, matches: dict[str, Match]) -> bool:
-        """A score equal to the overwritten checkpoint's, in a row that is nevertheless a new one."""
+    def _is_stale(self, name: str, match: Match, index: int) -> bool:
+        """The score is that of the checkpoint which this one overwrote, and its row is not new."""
         stale = self._saves.all[index].stale
-        return index in match.repeated or any(
-            other.source is match.source
-            and index in other.values
-            and name in stale
-            and not same(stale[name], other.values[index])
-            for name, other in matches.items()
+        if name not in stale or not same(stale[name], match.values[index]) or index in match.repeated:
+            return False
+        return all(
+            same(stale[other], each.values[index])
+            for other in stale.keys() & self.agreements.keys()
+            for each in self.agreements[other].matches
+            if each.source is match.source
+            and each.alignment.is_like(match.alignment)
+            and index in each.values
         )
 
-    def _counts_the_saves(self, name: str, match: Match | None) -> bool:
+    def _counts_the_saves(self, name: str) -> bool:
         """A log with a counter has a row for nearly each save, and it ends, or once ended, where they do."""
         alignment, count = self.alignments[name], len(self._logged)
-        if alignment.counter == "line" or sum(name in each for each in self._logged) < max(
-            2, 0.8 * (count - 1)
-        ):
+        scored, match = sum(name in each for each in self._logged), self._taken.get(name)
+        if alignment.counter == "line" or scored < max(2, 0.8 * (count - 1)):
             return False
         if alignment.counter == LABEL:
-            return match is not None and len(match.counters) > 1
-        return alignment.is_confirmed or (match is not None and match.ends_with_the_saves)
+            return match is not None and len(match.track.key.counters) > 1
+        return alignment.is_confirmed
 
     def _with_own_scores(self) -> list[dict[str, float]]:
         saves = self._saves.all
-        claimed = self._claimed | {name for name, (source, _) in self._doubts.items() if source.settings}
-        metrics = [dict(values) for values in self._logged]
+        claimed, metrics = set(self._claimed), [dict(values) for values in self._logged]
+        for name, (first, *others) in self._readings.items():
+            for index, found in enumerate(metrics):
+                found.pop(name, None)
+                if index in first and all(
+                    index in each and same(first[index], each[index]) for each in others
+                ):
+                    found[name] = first[index]
         for found, save in zip(metrics, saves, strict=True):
             # A log that is written for the eye rounds what the trainer's own record has in full.
             for name, exact in (save.clues.own_scores or {}).items():
@@ -270,18 +288,48 @@ class Choice:
                 found.update((name, value) for name, value in table.items() if name in names)
         return metrics
 
-    def _check(self, metric: Metric) -> None:
+    def _check(self, metric: Metric, naming: Naming) -> None:
         """Say why a wanted metric is missing, and withhold one that would be ranked backwards."""
         name = metric.name.casefold()
+        is_missing = all(metric.score(each) is None for each in self.metrics)
+        if is_missing and name in naming.alternatives:
+            source, names = naming.alternatives[name]
+            self.hints += advice.about_alternatives(self._saves, source, metric, names, naming.tracks)
+        elif is_missing and name not in self._claimed:
+            self._respell_own(metric)
         scores = [score for each in self.metrics if (score := metric.score(each)) is not None]
-        if name in self._doubts and name not in self._matched and (not scores or name in self._claimed):
-            self.warnings.append(self._doubts[name][1])
-        if text := why_backwards(metric, self._saves.all, scores, is_logged=name in self._claimed):
-            self.warnings.append(text)
+        for key, agreement in self.agreements.items():
+            if key.casefold() == name and (not scores or key in self._readings):
+                self.hints += agreement.hints
+                scores += [] if scores else self._readings.get(key, [{}])[-1].values()
+        spelling = Metric(self.spellings.get(metric.name, metric.name), metric.maximize)
+        if hints := why_backwards(metric, spelling, self._saves, scores, is_logged=name in self._claimed):
+            self.hints += hints
+            self._readings = {key: each for key, each in self._readings.items() if key.casefold() != name}
             self.metrics = [
                 {key: value for key, value in each.items() if key.casefold() != name} for each in self.metrics
             ]
 
-    def _warn(self, name: str, text: str) -> None:
-        if name.casefold() in self._wanted:
-            self.warnings.append(text)
+    def _respell_own(self, metric: Metric) -> None:
+        """Find it among the checkpoints' own scores, under another spelling."""
+        names = {name for each in self.metrics for name in each if name.casefold() not in self._claimed}
+        for phase in phases_for(metric.name):
+            # A score may be nested, as in `loss_dict/loss`.
+            found = sorted(
+                name
+                for name in names
+                if meaning_of(name)[0] == phase
+                and meaning_of(metric.name)[1]
+                in (meaning_of(name)[1], meaning_of(name.rpartition("/")[2])[1])
+            )
+            if len(found) == 1:
+                self.spellings[metric.name] = found[0]
+                for scores in (each for each in self.metrics if found[0] in each):
+                    scores[metric.name] = scores[found[0]]
+                return
+            if found:
+                self.hints += (
+                    Hint(f"{metric.name} may be {each}", advice.ranking_by(self._saves.best_by, metric, each))
+                    for each in found
+                )
+                return

@@ -8,8 +8,8 @@ from ckptd.model.explanation import Hint
 from ckptd.model.run import Series
 from ckptd.model.sighting import Sighting
 
-# Times closer than this may be the work of a copy, and say nothing about what came first.
-COPY_SECONDS = 600.0
+# The longest that writing a checkpoint may take, after its score was logged.
+SAVING_SECONDS = 600.0
 
 
 class Clues(Struct, frozen=True, kw_only=True):
@@ -26,6 +26,8 @@ class Clues(Struct, frozen=True, kw_only=True):
     own_scores: dict[str, float] | None = None
     # The scores among those that the trainer maximises, each with what it holds if its name misleads.
     maximized: dict[str, str] = {}
+    # The metric by which its trainer chooses its own best.
+    monitor: str = ""
     # The scores in a small file beside it or inside it.
     file_scores: dict[str, float] = {}
     # The numbers, and lists of numbers, that the checkpoint holds, with "/" between nested keys.
@@ -58,3 +60,5 @@ class ScoredRun(Struct, frozen=True, kw_only=True):
     matched: frozenset[str] = frozenset()
     # Set if a log that may supply a wanted metric could not be read.
     doubt: str = ""
+    # What `auto` stands for, with its direction.
+    auto_metric: str = ""

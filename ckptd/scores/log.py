@@ -58,6 +58,8 @@ class Log:
         # Counts the reads, so that what was worked out from the log can be reused until the next.
         self.version = 0
         self._is_rereading = False
+        # By the last row of each segment: when it was first seen in the file, and whether it came just then.
+        self._arrivals: dict[tuple[object, ...], tuple[float, bool]] = {}
         self._start(None)
 
     def _start(self, reader: LogReader | None) -> None:
@@ -87,6 +89,17 @@ class Log:
                 break
             self._is_rereading = True
             self.tail.reader = None
+        self._date_segments()
+
+    def _date_segments(self) -> None:
+        """A row with no time was written by the time that the file had when the row was first seen."""
+        known, self._arrivals = self._arrivals, {}
+        last_line = max((each[-1].last.line for each in self.segments.values()), default=0)
+        for key, segments in self.segments.items():
+            for each in segments:
+                row = key, each.last.line, each.epochs[-1], each.steps[-1], repr(each.values[-1])
+                seen = known.get(row, (self.tail.mtime, each.last.line == last_line > 0))
+                self._arrivals[row] = each.written, each.is_timed = (each.ended, True) if each.ended else seen
 
     @property
     def problem(self) -> str:

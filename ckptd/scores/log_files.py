@@ -3,15 +3,15 @@
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct
 
 from ckptd.logs.trackers.tensorboard import EVENT_FILE
-from ckptd.model.layout import AVERAGED, STATE, home_beside, is_home_name, is_own_log
-from ckptd.model.vocabulary import ANY_TENSOR_SUFFIX, CHECKPOINTS, SPLIT, names_a_score, words_of
+from ckptd.model.layout import AVERAGED, is_home_name, is_own_log
+from ckptd.model.vocabulary import CHECKPOINTS, names_a_score, phase_of, words_of
 
 MAX_LOGS = 256
 MAX_DIRECTORIES = 256
@@ -21,13 +21,12 @@ _RACY_SECONDS = 2.0
 
 DATABASE = "mlflow.db"
 # The directories of trackers hold the logs of many runs, and are not searched like others.
-_STORES = ("wandb", "mlruns")
+STORES = ("wandb", "mlruns")
 VERSION = re.compile(r"version_\d+")
 _LOG_WORD = re.compile(
-    rf"{SPLIT}|logs?|logdir|tb|tblogs?|tensorboard|runs|summary|summaries|metrics?|events|csv|history|scores?"
+    r"logs?|logdir|tb|tblogs?|tensorboard|runs|summary|summaries|metrics?|events|csv|history|scores?"
     r"|scalars|results?|stats|progress|state|newbob|rates|nohup|stdout"
 )
-_WEIGHTS = re.compile(rf".*(?:{ANY_TENSOR_SUFFIX}|\.index)|checkpoint[-_]\d+")
 _ALWAYS = re.compile(r"(?i).*\.(?:csv|tsv|jsonl|ndjson|log|out|txt)(?:\.\d{1,3})?")
 _BY_NAME = re.compile(r"(?i)[^.]*|.*\.(?:json|npy|data|dat|scores)")
 _NEVER = re.compile(r"(?i)(?:vocab|merges|tokens|requirements|readme|license|latest|checkpoint_\d).*")
@@ -37,14 +36,12 @@ class LogListing(Struct, frozen=True):
     mtime_ns: int | None
     logs: tuple[Path, ...] = ()
     directories: tuple[str, ...] = ()
-    # It holds checkpoints, so its logs are theirs.
-    is_run: bool = False
     # The names of its JSON and YAML files.
     documents: frozenset[str] = frozenset()
 
 
 def _is_log_like(name: str) -> bool:
-    return any(_LOG_WORD.fullmatch(word) for word in words_of(name)) or names_a_score(name)
+    return any(_LOG_WORD.fullmatch(word) or phase_of(word) for word in words_of(name)) or names_a_score(name)
 
 
 def _may_be_log(name: str) -> bool:
@@ -63,14 +60,18 @@ def _may_be_log(name: str) -> bool:
 
 
 class LogFinder:
-    def __init__(self, run: Path, root: Path) -> None:
-        self._run, self._root = run, root
+    def __init__(self, run: Path, root: Path, is_run: Callable[[Path], bool]) -> None:
+        """`is_run` says whether a directory holds checkpoints, so that its logs are theirs."""
+        self._run, self._root, self.is_run = run, root, is_run
         self._listings: dict[Path, LogListing] = {}
         self._visited: dict[Path, LogListing] = {}
         self.errors: list[OSError] = []
 
+    def is_in_root(self, path: Path) -> bool:
+        return path.is_relative_to(self._root)
+
     def may_read(self, path: Path) -> bool:
-        return path.is_relative_to(self._root) or path.is_relative_to(self._run.parent)
+        return self.is_in_root(path) or path.is_relative_to(self._run.parent)
 
     def target(self, path: Path) -> Path | None:
         """The file that a path leads to, unless a symlink takes it out of the root."""
@@ -116,24 +117,24 @@ class LogFinder:
         if VERSION.fullmatch(top.name) and self.may_read(top.parent):
             for name in self.listing(top.parent).directories:
                 later = VERSION.fullmatch(name) and (len(name), name) > (len(top.name), top.name)
-                if later and not self.listing(top.parent / name).is_run:
+                if later and not self.is_run(top.parent / name):
                     yield top.parent / name
 
     def _with_log_directories(self, top: Path, depth: int, skip: set[str]) -> Iterator[Path]:
         """`top`, its log-like subdirectories, and all below those that is not another run."""
         yield top
         names = self.listing(top).directories
-        level = [top / name for name in names if name not in skip and _is_log_like(name)]
-        level += [top / name for name in names if name not in skip and VERSION.fullmatch(name)]
+        level = [
+            top / name
+            for name in names
+            if name not in skip and (_is_log_like(name) or VERSION.fullmatch(name))
+        ]
         for _ in range(depth):
             level = [each for each in level[:MAX_DIRECTORIES] if each != self._run]
-            level = [each for each in level if not self.listing(each).is_run]
+            level = [each for each in level if not self.is_run(each)]
             yield from level
             level = [
-                each / name
-                for each in level
-                for name in self.listing(each).directories
-                if name not in _STORES
+                each / name for each in level for name in self.listing(each).directories if name not in STORES
             ]
 
     def _stage(self) -> str:
@@ -167,19 +168,15 @@ class LogFinder:
 
 
 def _read(directory: Path, mtime_ns: int | None, most: int | None) -> LogListing:
-    logs, directories, is_run = [], [], os.path.isdir(home_beside(directory))
-    documents = set()
+    logs, directories, documents = [], [], set()
     with os.scandir(directory) as entries:
         for entry in islice(entries, most):
             name = entry.name
             if name.endswith((".json", ".yaml", ".yml")):
                 documents.add(name)
-            if name == STATE or _WEIGHTS.fullmatch(name):
-                is_run = True
-            elif entry.is_dir(follow_symlinks=False):
+            if entry.is_dir(follow_symlinks=False):
                 if name != AVERAGED and not name.startswith(".") and not is_home_name(name):
                     directories.append(name)
-                    is_run |= name == "checkpoints" and bool(os.listdir(entry.path))
             elif _may_be_log(name):
                 logs.append(directory / name)
-    return LogListing(mtime_ns, tuple(sorted(logs)), tuple(sorted(directories)), is_run, frozenset(documents))
+    return LogListing(mtime_ns, tuple(sorted(logs)), tuple(sorted(directories)), frozenset(documents))

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ckptd.config.sources import MetricSource
 from ckptd.model.explanation import LogVerdict
-from ckptd.model.layout import is_own_log
+from ckptd.model.layout import STATE, is_own_log
 from ckptd.scores.clues import Logs
 from ckptd.scores.log import Log
 from ckptd.scores.log_files import DATABASE, MAX_LOGS, LogFinder
-from ckptd.scores.shared_logs import SharedLogs
+from ckptd.scores.shared_logs import SharedLogs, Span
 
 # While nothing is ranked by a score, a larger log is not worth the time that its first read takes.
 MAX_UNASKED_BYTES = 4 << 20
@@ -30,8 +30,8 @@ class LogSet:
         self.looks_further = False
         # All that were found, read or not.
         self.found: list[LogKey] = []
-        # How a table would name each shared log that has scores, but that nothing shows to be this run's.
-        self.unclaimed: list[str] = []
+        # Each shared log that has scores, but that nothing shows to be this run's.
+        self.unclaimed: list[Path] = []
         self.directories: tuple[Path, ...] = ()
         # Logs and directories that are there, but could not be read.
         self.failures: dict[LogKey, str] = {}
@@ -43,13 +43,15 @@ class LogSet:
         self,
         sources: Sequence[MetricSource],
         logs: Logs,
-        own: set[str],
+        names: Collection[str],
         numbers: Callable[[], Sequence[int]],
         wanted: Collection[str],
-        span: tuple[float, float],
+        span: Span,
     ) -> None:
-        """`wanted` holds the metrics that are ranked by, and `span` the oldest and the newest save's time."""
+        """`names` are those of the saves, and `wanted` holds the metrics that are ranked by."""
         self.warnings, self._unread, ranked = [], {}, bool(wanted)
+        own = {name.rpartition("/")[0] for name in names if not name.startswith(STATE)} - {""}
+        self._shared.saves = {self._run / name for name in {name.partition("/")[0] for name in names}}
         paths, places = self._finder.find(logs.directories if logs.usable else (), own)
         self.failures = {(Path(each.filename), None): str(each.strerror) for each in self._finder.errors}
         if logs.usable:
@@ -64,7 +66,7 @@ class LogSet:
         entries += [(path, None) for path in paths if path not in configured]
         if len(entries) > MAX_LOGS and ranked:
             self.warnings.append(
-                f"only {MAX_LOGS} of {len(entries)} logs are read: name the right one in [[watch.metrics]]"
+                f"only {MAX_LOGS} of {len(entries)} logs are read: name the right one with --log"
             )
         shared = [path for each in self._shared.candidates for path in each.logs if path not in configured]
         known, self._followed = self._followed, {}
@@ -78,15 +80,13 @@ class LogSet:
             except OSError as error:
                 self.failures[entry] = str(error.strerror)
         read = {path: self._followed[path, None] for path in shared if (path, None) in self._followed}
-        chosen = self._shared.chosen(read, span)
+        chosen, scored = self._shared.sort_out(read, wanted, span)
         others = read.keys() - {path for each in chosen for path in each.logs}
         self.logs = {
             entry: log for entry, log in self._followed.items() if entry[1] or entry[0] not in others
         }
         self.unclaimed = [
-            os.path.relpath(each.pattern, self._run)
-            for each in self._shared.candidates
-            if not chosen and any(path in read and read[path].segments for path in each.logs)
+            each.pattern for each in scored if each not in chosen and (each.is_far or not chosen)
         ]
         places += [*self._shared.stores, *(each.directory for each in chosen or self._shared.candidates)]
         self.directories = tuple(
@@ -113,7 +113,13 @@ class LogSet:
         if glob.has_magic(source.file) and not os.path.lexists(self._run / source.file):
             names = sorted(glob.glob(source.file, root_dir=self._run, recursive=True))
             names = [name for name in names if not is_own_log(os.path.basename(name))]
-        return [Path(os.path.normpath(self._run / name)) for name in names]
+        paths = [Path(os.path.normpath(self._run / name)) for name in names]
+        # `--log` reaches every run below the root, but a log that lies in one of them is that one's.
+        return [each for each in paths if not (os.path.isabs(source.file) and self._is_anothers(each))]
+
+    def _is_anothers(self, log: Path) -> bool:
+        places = (each for each in log.parents if not self._run.is_relative_to(each))
+        return not log.is_relative_to(self._run) and any(map(self._finder.is_run, places))
 
     def _current(
         self, entry: LogKey, log: Log | None, numbers: Callable[[], Sequence[int]], wanted: frozenset[str]

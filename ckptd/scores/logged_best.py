@@ -29,10 +29,10 @@ def logged_bests(
 
 
 def _best(saves: Saves, match: Match, metric: Metric) -> tuple[int, float] | None:
-    segment, counter = match.segment, match.alignment.counter
     rows = {index: row for index, (_, _, row) in match.places.items() if row is not None}
-    if segment is None or not rows or counter not in segment.counters:
+    if not rows or match.pick:
         return None
+    segment, counter = match.track.segments[-1], match.alignment.counter
     newest = max(rows)
     column, last = segment.column(counter), rows[newest]
     if (own := segment.index(counter, last)) is None:

@@ -1,41 +1,33 @@
-"""Reads one metric off one source for each checkpoint, and weighs that against what is stored."""
+"""Reads the scores that one reading gives the checkpoints."""
 
+import math
 import posixpath
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
 
 from msgspec import Struct
 
 from ckptd.model.scores import Alignment
-from ckptd.scores.clues import COPY_SECONDS
+from ckptd.scores.clues import SAVING_SECONDS
 from ckptd.scores.log import LABEL
-from ckptd.scores.offsets import agree
+from ckptd.scores.readings import Reading
 from ckptd.scores.restarts import SegmentOrder
 from ckptd.scores.saves import KnownSave, Saves
-from ckptd.scores.segment import Segment, Unclear, same
-from ckptd.scores.source import FileSegment, ScoreSource, Track
+from ckptd.scores.segment import Segment, Unclear, agree, same
+from ckptd.scores.source import ScoreSource, Track
 
 
-class Match(Struct, kw_only=True):
-    """What one source says of one metric. Checkpoints go by their index among the saves."""
+class Match(Struct, kw_only=True, eq=False):
+    """What one reading says of one metric. Checkpoints go by their index among the saves."""
 
     source: ScoreSource
+    track: Track
     alignment: Alignment
-    # The counters that the rows have.
-    counters: tuple[str, ...]
-    # The rows since the log's last restart.
-    segment: Segment | None = None
-    ends_with_the_saves: bool = False
+    # Which of several values at one step it takes.
+    pick: str = ""
     values: dict[int, float] = {}
-    # The counter's name in the log, and for each value the file, the line or 0, and that counter's number.
-    column: str = ""
+    # For each value the file, the line or 0, and the number of its row.
     places: dict[int, tuple[str, int, float | None]] = {}
     # The log has a row for these, but no one value.
     unclear: dict[int, Unclear] = {}
-    # They appeared below an older save that this log scored: the trainer went back, and its log has not yet.
-    stale: set[int] = set()
-    # The log was already past these when they were saved, so a restart may yet bring their real rows.
-    ahead: set[int] = set()
     # The log has rows on both sides of these.
     skipped: set[int] = set()
     # The log has a row at their number, but it may be from the other side of a restart.
@@ -46,67 +38,61 @@ class Match(Struct, kw_only=True):
     repeated: set[int] = set()
 
     def origin(self, index: int) -> str:
-        file, line, row = self.places[index]
-        place = "which names it" if row is None else f"{self.column} {row:.15g}"
+        (file, line, row), counter = self.places[index], self.alignment.counter
+        place = "which names it"
+        if row is not None:
+            place = (
+                f"{'value' if counter == 'line' else self.track.column_name(counter) or counter} {row:.15g}"
+            )
         return f"{file}, line {line}, {place}" if line else f"{file}, {place}"
 
-    def disagreement(self, values: dict[int, float]) -> int | None:
-        common = (index for index in self.values if index in values)
-        return next((index for index in common if not agree(self.values[index], values[index])), None)
+    def is_like(self, other: "Match") -> bool:
+        return self.values.keys() == other.values.keys() and all(
+            same(each, other.values[index]) for index, each in self.values.items()
+        )
+
+    def contradicts(self, values: dict[int, float]) -> bool:
+        return any(not agree(value, values[index]) for index, value in self.values.items() if index in values)
 
 
-def match_track(saves: Saves, source: ScoreSource, track: Track, alignment: Alignment, name: str) -> Match:
-    counter, numbers = alignment.counter, saves.numberings[alignment.number].numbers
-    rows = [None if each is None else alignment.row(each) for each in numbers]
-    order = SegmentOrder(track.parts, counter, saves, rows)
-    match = Match(source=source, alignment=alignment, counters=track.key.counters, segment=track.segments[-1])
-    match.column = "value" if counter == "line" else track.column_name(counter) or counter
-    numbering = saves.numberings[alignment.number]
-    match.ends_with_the_saves = 0 <= order.highs[-1] - alignment.row(numbering.top) <= 1
-    placed = zip(reversed(rows), reversed(saves.all), strict=True)
-    scored = [(row, save) for row, save in placed if row is not None and name in save.stored]
-    scored_to = scored[0][0] if scored else 0.0
-    for index, (save, row) in enumerate(zip(saves.all, rows, strict=True)):
-        if row is None:
-            continue
-        at = order.index_of(save, row)
+def match_rows(reading: Reading, name: str, pick: str) -> Match:
+    saves, counter, order = reading.saves, reading.counter, SegmentOrder(reading)
+    match = Match(source=reading.source, track=reading.track, alignment=reading.alignment, pick=pick)
+    changed: set[int] = set()
+    scored_to = max((row for index, row in order.rows.items() if name in saves.all[index].stored), default=0)
+    for index, row in order.rows.items():
+        save, at = saves.all[index], order.segment_of.get(index)
         if at is None or order.parts[at].empty:
-            if any(value is not None for value in _values(order.parts, counter, row)):
-                match.unsure.add(index)
+            match.unsure |= {index} if reading.track.at(counter, row) is not None else set()
             continue
         segment = order.parts[at].segment
-        found = segment.index(counter, row)
-        if found is not None and (unclear := segment.doubt_at(found)):
+        if (found := segment.index(counter, row)) is None:
+            goes_on = row < order.highs[at] or any(low > row for low in order.lows[at + 1 :])
+            match.skipped |= {index} if goes_on and not segment.missed else set()
+            continue
+        if counter == "epoch" and _is_at_another_step(save, segment, found):
+            continue
+        value, unclear = segment.values[found], segment.doubt_at(found)
+        if unclear and (unclear.text or pick not in ("first", "last", "mean")):
             match.unclear[index] = unclear
             continue
-        if found is not None and counter == "epoch" and _is_at_another_step(save, segment, found):
-            continue
-        if found is None:
-            goes_on = row < order.highs[at] or any(low > row for low in order.lows[at + 1 :])
-            if goes_on and not segment.missed:
-                match.skipped.add(index)
-            continue
-        value = match.values[index] = segment.values[found]
+        if unclear:
+            value = {"first": unclear.first, "last": unclear.last}.get(pick, value)
+        value = match.values[index] = math.nan if pick == "positive" and value <= 0 else value
         match.places[index] = order.parts[at].file, segment.lines[found] if segment.lines else 0, row
-        if save.arrived and _follows_higher(save, row, scored, order.parts[at:], counter, name):
-            match.stale.add(index)
         stored = save.stored.get(name)
-        if stored is None and order.is_ahead(save, at):
-            match.ahead.add(index)
         if not save.stale and (stored is None or same(stored, value)):
             continue
-        others = list(_values(order.parts, counter, row))
+        others = [None if part.empty else part.segment.at(counter, row) for part in order.parts]
         if any(each is not None and same(value, each) for each in others[:at]):
             match.repeated.add(index)
-        if stored is None or save.overtaken or save.superseded:
+        if stored is None or save.overtaken or save.superseded or stored in others:
             continue
-        if any(each is not None and same(stored, each) for each in others):
-            # Once the log is past the step, a checkpoint from before the restart would be overwritten.
-            if save.provisional and row < order.highs[at] and stored in others[:at]:
-                match.revised.add(index)
-        # The log was corrected, not begun anew: a new one would not yet reach the highest scored save.
-        elif order.highs[at] >= scored_to and (len(segment.values) > 1 or source.mixed_units):
-            match.revised.add(index)
+        changed.add(index)
+    # The log was corrected, not begun anew: it reaches the highest scored save, and has other scores still.
+    is_same_log = any(saves.all[index].stored.get(name) == value for index, value in match.values.items())
+    if changed and ((is_same_log and reading.end >= scored_to) or reading.source.mixed_units):
+        match.revised = changed
     return match
 
 
@@ -114,26 +100,6 @@ def _is_at_another_step(save: KnownSave, segment: Segment, index: int) -> bool:
     """The row is the last of the save's epoch, but was logged after the step in the save's name."""
     step = save.clues.name_counters.get("step")
     return step is not None and "step" in segment.counters and step + 1 < segment.steps[index] < 2 * step
-
-
-def _follows_higher(
-    save: KnownSave,
-    row: float,
-    scored: Sequence[tuple[float, KnownSave]],
-    parts: Sequence[FileSegment],
-    counter: str,
-    name: str,
-) -> bool:
-    """These segments scored a higher step that was saved earlier. `scored` has the highest first."""
-    return any(
-        other.checkpoint.time < save.checkpoint.time
-        and other.stored[name] in _values(parts, counter, its_row)
-        for its_row, other in takewhile(lambda pair: pair[0] > row, scored)
-    )
-
-
-def _values(parts: Sequence[FileSegment], counter: str, row: float) -> Iterator[float | None]:
-    return (None if part.empty else part.segment.at(counter, row) for part in parts)
 
 
 def match_labels(saves: Saves, source: ScoreSource, track: Track) -> Match | None:
@@ -145,16 +111,14 @@ def match_labels(saves: Saves, source: ScoreSource, track: Track) -> Match | Non
     for label in track.labelled:
         for part in dict.fromkeys(label.split("/")[-3:]):
             by_name.setdefault(part, []).append(label)
-    match = Match(
-        source=source, alignment=Alignment(number="name:", counter=LABEL), counters=track.key.counters
-    )
+    match = Match(source=source, track=track, alignment=Alignment(number="name:", counter=LABEL))
     oldest = min(save.checkpoint.time for save in saves.all)
     for index, save in enumerate(saves.all):
         path = save.checkpoint.name
         name = posixpath.basename(path)
         labels = by_name.get(name) or by_name.get(posixpath.splitext(name)[0], [])
         if len(labels) > 1:
-            whole = f"{saves.run_name}/{path}"
+            whole = f"{saves.run.name}/{path}"
             labels = [each for each in labels if f"/{each}".endswith(f"/{whole}")] or [
                 each for each in labels if f"/{each}".endswith(f"/{path}")
             ]
@@ -165,7 +129,7 @@ def match_labels(saves: Saves, source: ScoreSource, track: Track) -> Match | Non
             return None
         if value is None:
             match.unclear[index] = Unclear()
-        elif oldest <= source.mtime < save.checkpoint.time - COPY_SECONDS:
+        elif oldest <= source.mtime < save.checkpoint.time - SAVING_SECONDS:
             match.unsure.add(index)
         else:
             match.values[index] = value

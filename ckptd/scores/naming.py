@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
+from ckptd.model.metric import meaning_of, phases_for
 from ckptd.model.vocabulary import phase_of, split_phase
 from ckptd.scores.own import is_listed
 from ckptd.scores.ownership import Whose
@@ -36,17 +37,28 @@ class Naming:
         for source, track, name in named:
             for each in self._spellings(source, track, name):
                 self._add(each, source, track)
-        taken = {*own, *self.alternatives, *(name.casefold() for name in self.tracks)}
-        for source in sources:
-            self._add_aliases(source, [(track, name) for each, track, name in named if each is source], taken)
+        self._named, self._own = named, own
 
     def _add(self, name: str, source: ScoreSource, track: Track) -> None:
         if is_listed(name, self._wanted):
             self.tracks.setdefault(name, []).append((source, track))
-        for pick in PICKS if self._wanted else ():
-            if f"{pick}/{name}".casefold() in self._wanted:
-                parts = [replace(part, segment=part.segment.picked(pick)) for part in track.parts]
-                self.tracks.setdefault(f"{pick}/{name}", []).append((source, replace(track, parts=parts)))
+
+    def by_meaning(self, wanted: str) -> list[tuple[ScoreSource, Track, str]]:
+        """The tracks of a name with a pick, or else of its other spellings, each with its own name."""
+        pick, _, name = wanted.partition("/")
+        pick, name = (pick, name) if pick in PICKS and name else ("", wanted)
+        if wanted.casefold() in {*self._own, *self.alternatives}:
+            return []
+        found = [each for each in self._named if pick and each[2].casefold() == name.casefold()]
+        for phase in phases_for(name):
+            found = found or [
+                (source, track, each)
+                for source, track, each in self._named
+                if each.casefold() != name.casefold()
+                and meaning_of(each)[1] == meaning_of(name)[1]
+                and (meaning_of(each)[0] or source.phase or _implied_phase(source, each, phase)) == phase
+            ]
+        return [(source, replace(track, pick=pick), each) for source, track, each in found]
 
     def _instead(self, name: str, source: ScoreSource, *others: str) -> None:
         known = self.alternatives.setdefault(name.casefold(), (source, []))[1]
@@ -102,34 +114,15 @@ class Naming:
         )
         if is_shared or qualified.casefold() in self._wanted:
             names.append(qualified)
-        if source.held_out and f"val_{name}".casefold() in self._wanted:
-            names.append(f"val_{name}")
         return names
 
-    def _add_aliases(
-        self, source: ScoreSource, named: list[tuple[Track, str]], taken: Collection[str]
-    ) -> None:
-        """Offer `val_loss` for `validation_loss`, and `psnr` where only the evaluation has one."""
-        spellings: dict[str, dict[str, str]] = {}
-        for _, name in named:
-            phase, bare = split_phase(name)
-            spellings.setdefault(bare.casefold(), {})[name] = phase
-        for track, name in named:
-            phase, bare = split_phase(name)
-            phases = list(spellings[bare.casefold()].values())
-            is_phased = track.key.name in source.phased or name != track.key.name
-            aliases = []
-            if phase == "val" and phases.count("val") == 1 and (is_phased or source.is_prose):
-                aliases.append((f"val_{bare}", is_phased))
-            if phase in ("val", "test") and is_phased and len(phases) == 1:
-                aliases.append((bare, False))
-            if not phase and source.is_prose and "val" in phases:
-                aliases.append((f"train_{bare}", False))
-            if not phase and source.is_prose and source.is_of_evaluation:
-                aliases.append((f"val_{bare}", False))
-            for alias, is_always_listed in aliases:
-                if alias.casefold() not in taken and (is_always_listed or alias.casefold() in self._wanted):
-                    self._add(alias, source, track)
+
+def _implied_phase(source: ScoreSource, name: str, phase: str) -> str:
+    """A bare `loss` is the training's where the log also has a validation's."""
+    held_out = ("val", meaning_of(name)[1])
+    return "train" * (
+        phase == "train" and any(meaning_of(each.key.name) == held_out for each in source.tracks)
+    )
 
 
 def _has_one(source: ScoreSource, name: str) -> bool:

@@ -3,29 +3,36 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from statistics import median_low
+
+# From this many steps between saves on, a number is no count of epochs.
+STEP_STRIDE = 10
 
 
 class Numbering:
     """`name` is where the numbers are from, their unit if known, and perhaps a key: "field:step:iter_num"."""
 
-    def __init__(self, name: str, numbers: list[int | None], is_live: Sequence[bool]) -> None:
-        self.name = name
+    def __init__(self, name: str, numbers: list[int | None], times: Sequence[float | None]) -> None:
+        """Both lists are by a save's index. A save that a restart has left behind has no time."""
+        self.name, self.numbers = name, numbers
         self.origin, self.unit = name.split(":")[:2]
-        # By a checkpoint's index among the saves.
-        self.numbers = numbers
         self.sorted = sorted({each for each in numbers if each is not None})
-        live = {each for each, counts in zip(numbers, is_live, strict=True) if each is not None and counts}
-        # Without those that a rewind left behind.
-        self.live = sorted(live) or self.sorted
         self.top, self.stride = self.sorted[-1], stride_of(self.sorted)
         # How far apart the saves are at present.
         self.gap = max(1, self.top - self.sorted[-2] if len(self.sorted) > 1 else self.top, self.stride)
-        self.is_even = len({later - earlier for earlier, later in pairwise(self.sorted)}) <= 1
+        pairs = zip(numbers, times, strict=True)
+        self.times = {each: time for each, time in pairs if each is not None and time is not None}
+        self.live = sorted(self.times) or self.sorted
+        # The seconds from one number to the next, or 0 if that is unknown.
+        paces = [
+            (two - one) / (high - low) for (low, one), (high, two) in pairwise(sorted(self.times.items()))
+        ]
+        self.pace = max(0.0, median_low(paces[-9:] or [0.0]))
 
     def counts_like(self, other: "Numbering") -> bool:
         """The two differ by at most one, as a count from 0 does from a count from 1."""
         pairs = zip(self.numbers, other.numbers, strict=True)
-        return all(abs(one - two) <= 1 for one, two in pairs if one is not None and two is not None)
+        return self is other or all(abs(a - b) <= 1 for a, b in pairs if a is not None and b is not None)
 
 
 def stride_of(numbers: Sequence[int]) -> int:
@@ -34,13 +41,3 @@ def stride_of(numbers: Sequence[int]) -> int:
         return abs(numbers[0])
     regular = numbers[:-1] if len(numbers) > 3 else numbers
     return math.gcd(*(later - earlier for earlier, later in pairwise(regular)))
-
-
-def base_of(numbers: Sequence[int]) -> int | None:
-    """Whether they count from 0 or from 1: 5, 10, 15 are from 1, and 4, 9, 14 from 0."""
-    first, stride = numbers[0], stride_of(numbers)
-    if first in (0, 1):
-        return first
-    if stride < 2:
-        return None
-    return {0: 1, stride - 1: 0}.get(first % stride)

@@ -30,13 +30,12 @@ def disproved(
     numbering = saves.numberings.get(known.number)
     numbers = {index: numbering.numbers[index] if numbering else None for index in stored}
     rows = {index: known.row(number) for index, number in numbers.items() if number is not None}
-    segments = [
-        (track, each) for track in tracks for each in track.segments if known.counter in each.counters
-    ]
+    segments = [each for track in tracks for each in track.segments if known.counter in each.counters]
     still_holds = any(each.alignment.is_like(known) for each in matches)
     if not still_holds:
-        own = [each for track, each in segments if track.key.name in name]
-        values = ((stored[index], each.at(known.counter, row)) for index, row in rows.items() for each in own)
+        values = (
+            (stored[index], each.at(known.counter, row)) for index, row in rows.items() for each in segments
+        )
         if not stored and (matches or not known.is_confirmed):
             return None
         if any(value is not None and same(was, value) for was, value in values):
@@ -46,10 +45,9 @@ def disproved(
     if not numbering or any(each.alignment.counter == LABEL for each in matches):
         return None if matches else []
     # An earlier release may have stored a value that is in no row, such as the mean of two.
-    columns = [each.column(known.counter) for _, each in segments]
+    columns = [each.column(known.counter) for each in segments]
     if not columns:
-        # It took any event tag that starts with `epoch_` for one of Keras's, and gave it another name.
-        return None if any(each.key.name == f"epoch_{name.removeprefix('val_')}" for each in tracks) else []
+        return []
     low, high = min(each[0] for each in columns), max(each[-1] for each in columns)
     if high < max(rows.values(), default=high):
         return []

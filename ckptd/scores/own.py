@@ -50,7 +50,11 @@ def field_scores(clues: Clues, wanted: Collection[str]) -> dict[str, float]:
         if key.casefold() in wanted or _is_score_field(key):
             scores[key] = value
     if wanted and "/" in "".join(clues.fields):
-        leaves = [(key.rpartition("/")[2], value) for key, value in clues.fields.items() if "/" in key]
+        leaves = [
+            (key.rpartition("/")[2], value)
+            for key, value in clues.fields.items()
+            if "/" in key and not is_running_best(key)
+        ]
         for leaf, value in leaves:
             if leaf.casefold() in wanted and sum(leaf == other for other, _ in leaves) == 1:
                 scores.setdefault(leaf, value)

@@ -8,13 +8,18 @@ from functools import lru_cache
 from pathlib import Path
 
 from ckptd.logs.names import role_of
-from ckptd.model.vocabulary import names_a_score, phase_of
+from ckptd.model.vocabulary import (
+    TENSOR_SUFFIXES,
+    holds_checkpoints,
+    is_alias,
+    names_a_score,
+    phase_of,
+    word_set,
+)
 from ckptd.system.disk import cached_by_directory, list_directory
 
 # These words are in the names of saves and of logs alike, and say nothing about whose they are.
-_COMMON = {"model", "models", "net", "checkpoint", "checkpoints", "ckpt", "snapshot", "weights", "state"}
-_COMMON |= {"best", "last", "log", "logs", "metrics", "version", "v", "rank"}
-_COMMON |= {"pt", "pth", "out", "csv", "json", "txt", "tar", "bin"}
+_COMMON = word_set("net state log logs metrics version v rank out csv json txt")
 # Saves that differ in the number after one of these words come from different trainings.
 _TRAINING = re.compile(r"(seed|fold|trial|run|exp|rep|lr)=.*")
 _TOKEN = re.compile(r"([a-z]+)(?:[-_=]?(\d{1,30}(?:\.\d+|e-\d+)?))?|(\d{1,30})")
@@ -39,9 +44,13 @@ def marks_in(text: str) -> frozenset[str]:
         if word and (names_a_score(word + digits) or role_of(word)[0] in ("step", "epoch")):
             continue
         number = (digits or bare) and f"{float(digits or bare):.15g}"
-        is_telling = word and word not in _COMMON and not phase_of(word)
+        is_telling = word and not (word in _COMMON or _is_general(word))
         marks |= {word if is_telling else "", number, f"{word}={number}" if word and number else ""}
     return frozenset(marks - {""})
+
+
+def _is_general(word: str) -> bool:
+    return bool(phase_of(word)) or holds_checkpoints(word) or is_alias(word) or f".{word}" in TENSOR_SUFFIXES
 
 
 def _trainings(marks: Iterable[str]) -> dict[str, str]:

@@ -1,134 +1,125 @@
 """Which segment of a log was being written when a checkpoint was saved."""
 
+import math
 from collections.abc import Sequence
 
-from ckptd.scores.clues import COPY_SECONDS
-from ckptd.scores.saves import KnownSave, Saves
-from ckptd.scores.source import FileSegment
+from ckptd.scores.clues import SAVING_SECONDS
+from ckptd.scores.numbering import STEP_STRIDE
+from ckptd.scores.readings import Reading
 
-_FLUSH_SECONDS = 5.0
+# No training starts again and saves sooner than this.
+_RESTART_SECONDS = 5.0
 
 
 class SegmentOrder:
-    """The segments of one metric, set against the saves. `rows` holds each save's number in the log."""
+    """The segments of one metric, set against the saves, which go by their index."""
 
-    def __init__(
-        self, parts: Sequence[FileSegment], counter: str, saves: Saves, rows: Sequence[float | None]
-    ) -> None:
-        self.parts = [part for part in parts if counter in part.segment.counters]
-        columns = [part.segment.column(counter) for part in self.parts]
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._saves, numbering = reading, reading.saves, reading.numbering
+        self.parts = [each for each in reading.track.parts if reading.counter in each.segment.counters]
+        columns = [part.segment.column(reading.counter) for part in self.parts]
         self.lows, self.highs = [column[0] for column in columns], [column[-1] for column in columns]
-        self._placed = [(row, save) for row, save in zip(rows, saves.all, strict=True) if row is not None]
-        self._rewound_at = saves.rewound_at
-        self._top = max((row for row, save in self._placed if not save.superseded), default=0.0)
-        self._newest = max((save.checkpoint.time for _, save in self._placed), default=0.0)
-        self._first_after_rewind = self._find_rewind()
-        self._has_directories = len({part.directory for part in self.parts}) > 1
-        self._has_saves = [
-            len(self.parts) > 1 and any(low <= row <= high for row, _ in self._placed)
-            for low, high in zip(self.lows, self.highs, strict=True)
-        ]
-
-    def _find_rewind(self) -> int:
-        """The index of the first segment that is newer than the superseded checkpoints."""
-        left = [row for row, save in self._placed if save.superseded]
-        if self._rewound_at is None or not left or not self.parts:
-            return 0
-        count, end = len(self.parts), max(left)
-        times = (save.checkpoint.time for _, save in self._placed)
-        resumed_at = min((time for time in times if time > self._rewound_at), default=self._rewound_at)
-        if self.highs[-1] >= end > self._top or self.parts[-1].mtime < (self._rewound_at + resumed_at) / 2:
-            return count
-        restarts = [index for index in range(1, count) if self.lows[index] <= self.highs[index - 1]]
-        if not restarts:
-            return 0
-        old = max(
-            (index for index in range(restarts[-1]) if self.highs[index] >= end), default=restarts[-1] - 1
+        numbers = enumerate(numbering.numbers)
+        self.rows = {index: reading.alignment.row(each) for index, each in numbers if each is not None}
+        self._times = [save.checkpoint.time for save in self._saves.all]
+        # The seconds of an epoch, or from one save to the next where the names count steps.
+        self._epoch = numbering.pace * (numbering.stride if numbering.stride >= STEP_STRIDE else 1)
+        # A log that ends with the saves and is older than all of them was put there first, by hand.
+        is_put = (
+            len(self._times) > 1 and reading.end == reading.top and self.parts[-1].mtime < min(self._times)
         )
-        return min(index for index in restarts if index > old)
+        self._are_timed = self._saves.are_timed and not is_put
+        # The segment of each save. One that is left out belongs to none, or it cannot be told to which.
+        self.segment_of: dict[int, int] = {}
+        groups: dict[tuple[int, ...], list[int]] = {}
+        has_directories = len({part.directory for part in self.parts}) > 1
+        for save in self.rows:
+            related = self._related(save) if has_directories else range(len(self.parts))
+            groups.setdefault(tuple(related), []).append(save)
+        for indexes, saves in groups.items():
+            for position in reversed(range(len(indexes))):
+                saves = self._assign(saves, indexes[position], indexes[:position])
 
-    def index_of(self, save: KnownSave, row: float) -> int | None:
-        """None if the checkpoint belongs to no segment, or if it cannot be told to which."""
-        if len(self.parts) == 1 and self._rewound_at is None:
-            return None if row < self.lows[0] or self._is_long_over(save, 0) else 0
-        indexes: Sequence[int] = range(len(self.parts))
-        if self._has_directories:
-            indexes = self._related(save, row)
-        for position in range(len(indexes) - 1, -1, -1):
-            index = indexes[position]
-            if row < self.lows[index]:
-                continue
-            if self._rewound_at is not None:
-                is_new = index >= self._first_after_rewind
-                if save.checkpoint.time > self._rewound_at:
-                    if not is_new:
-                        return None
-                elif is_new and (index or save.superseded):
-                    continue
-            rivals = [each for each in indexes[:position] if self.highs[each] >= row] if position else None
-            verdict = self._is_within(save, row, index, rivals[-1]) if rivals else True
-            if verdict is None or (verdict and self._is_long_over(save, index)):
-                return None
-            if verdict:
-                return index
-        return None
-
-    def _related(self, save: KnownSave, row: float) -> list[int]:
+    def _related(self, save: int) -> list[int]:
         """The log beside a checkpoint is its own. Another directory's counts only as its continuation."""
-        name = save.checkpoint.name
-        indexes = range(len(self.parts))
-        own = [
-            i
-            for i in indexes
-            if self.parts[i].directory == ".." or name.startswith(f"{self.parts[i].directory}/")
-        ]
-        own = own or [index for index in indexes if self.parts[index].directory == "."]
-        if not own:
-            return list(indexes)
-        if any(self.highs[index] >= row for index in own):
-            return own
-        for index in range(own[-1] + 1, len(self.parts)):
-            if self.lows[index] <= self.lows[own[0]]:
-                break
-            own.append(index)
+        name = self._saves.all[save].checkpoint.name
+        places = list(enumerate(part.directory for part in self.parts))
+        own = [index for index, place in places if place == ".." or name.startswith(f"{place}/")]
+        own = own or [index for index, place in places if place == "."] or [index for index, _ in places]
+        if all(self.highs[index] < self.rows[save] for index in own):
+            for index in range(own[-1] + 1, len(self.parts)):
+                if self.lows[index] <= self.lows[own[0]]:
+                    break
+                own.append(index)
         return own
 
-    def _is_long_over(self, save: KnownSave, index: int) -> bool:
-        """The log went beyond every checkpoint, and had stopped long before this one was saved."""
-        part = self.parts[index]
-        return self.highs[index] > self._top and save.checkpoint.time > part.mtime + COPY_SECONDS
+    def _assign(self, saves: list[int], index: int, earlier: Sequence[int]) -> list[int]:
+        """Give a segment its saves, and return those that are from before it."""
+        low, high, rows = self.lows[index], self.highs[index], self.rows
+        saves = [each for each in saves if not self._is_after(each, index)]
+        if not saves or self._is_of_next_training(index):
+            return saves
+        left_behind = self._left_behind(saves)
+        latest = [each for each in saves if each not in left_behind]
+        has_saves = self._has_saves(latest, index)
+        # Another series may have written it.
+        is_shared = self._saves.has_neighbours and low == self.lows[0]
+        before = []
+        for save in saves:
+            row, is_below_newest = rows[save], rows[save] < rows[latest[-1]]
+            has_rival = any(self.lows[each] <= row <= self.highs[each] for each in earlier)
+            if row < low or save in left_behind or (row > high and has_rival and not has_saves):
+                before.append(save)
+            elif self._are_timed:
+                self.segment_of |= {save: index} if has_saves or not has_rival else {}
+            elif has_rival and row > high + self._reading.gap:
+                before.append(save)
+            elif not has_rival or not (is_shared or row > high or (row == high and is_below_newest)):
+                # Without times, the saves at the segment's end may or may not have been overwritten yet.
+                self.segment_of[save] = index
+        return before
 
-    def _is_within(self, save: KnownSave, row: float, index: int, rival: int) -> bool | None:
-        """Whether it was saved after the restart that began this segment, or None if that is unknown."""
-        part, earlier, time = self.parts[index], self.parts[rival], save.checkpoint.time
-        if earlier.segment.began - COPY_SECONDS < time <= part.segment.ended and earlier.segment.began:
-            if time <= earlier.segment.ended:
-                return False
-            if time >= part.segment.began:
-                return True
-        elif earlier.mtime < part.mtime and self._is_of_earlier_file(time, earlier.mtime, part.mtime):
+    def _is_of_next_training(self, index: int) -> bool:
+        """Each series that began anew after this one ended has one of the log's last segments."""
+        written = self.parts[-1].segment.written
+        followers = sum(began < written for began in self._saves.followers) if self._are_timed else 0
+        starts = [each for each, low in enumerate(self.lows) if low <= self.lows[0]]
+        return followers > 0 and index >= starts[-min(followers, len(starts))]
+
+    def _is_after(self, save: int, index: int) -> bool:
+        """The segment was past this save's row well before the save was made, so the training went back."""
+        if not self._are_timed or self.rows[save] > self.highs[index]:
             return False
-        if self._rewound_at is not None and time > self._rewound_at:
+        slack = min(0.6 * self._epoch or math.inf, _RESTART_SECONDS)
+        if self.rows[save] == self.highs[index]:
+            slack = min(max(0.6 * self._epoch or math.inf, _RESTART_SECONDS), SAVING_SECONDS)
+        return self._times[save] > self.parts[index].segment.written + slack
+
+    def _left_behind(self, saves: Sequence[int]) -> set[int]:
+        """Those that were followed by a save at a lower row."""
+        found, lowest = set(), math.inf
+        for save in sorted(saves, key=self._times.__getitem__, reverse=True) if self._are_timed else ():
+            if self.rows[save] > lowest:
+                found.add(save)
+            lowest = min(lowest, self.rows[save])
+        return found
+
+    def _has_saves(self, latest: Sequence[int], index: int) -> bool:
+        """Whether the newest save was made while this segment was written, and not before it began."""
+        if not self._are_timed:
             return True
-        if row > self.highs[index]:
-            if save.overtaken or (not self._has_saves[index] and time < part.mtime):
-                return False
-            return None
-        if save.overtaken:
-            return None
-        # The row may be ahead of the save that will overwrite this checkpoint.
-        if row == self.highs[index] and any(
-            other > row and later.checkpoint.time > time for other, later in self._placed
+        reading, newest = self._reading, latest[-1]
+        ahead = self.highs[index] - self.rows[newest]
+        since = self.parts[index].segment.written - self._times[newest]
+        if self.rows[newest] < self.lows[index] or (
+            -ahead > max(reading.gap, reading.row_stride) and since > 0
         ):
-            return None
-        return True
+            return False
+        if not self._epoch or not self._is_last_in_file(index):
+            return True
+        expected = reading.numbering.pace * max(ahead, 0) / reading.alignment.scale
+        return since <= 1.3 * expected + 1.5 * self._epoch
 
-    def _is_of_earlier_file(self, time: float, earlier: float, later: float) -> bool:
-        """The times are not a copy's if the two files are far apart, or if a save came after the first."""
-        if later - earlier > COPY_SECONDS:
-            return time <= earlier + _FLUSH_SECONDS
-        return time <= earlier < self._newest
-
-    def is_ahead(self, save: KnownSave, index: int) -> bool:
-        """The log had gone beyond every checkpoint before this one was saved, as an earlier run's has."""
-        return self.highs[index] > self._top and save.checkpoint.time > self.parts[index].mtime
+    def _is_last_in_file(self, index: int) -> bool:
+        following = self.parts[index + 1 : index + 2]
+        return all(each.file != self.parts[index].file for each in following)

@@ -1,11 +1,13 @@
 """The checkpoints of one name pattern, with all that is known of each before a log is read."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ckptd.config.policy import Policy
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.scores import REVISION, Alignment, StoredScores, unpacked
@@ -15,6 +17,7 @@ from ckptd.scores.numbering import Numbering
 from ckptd.scores.own import field_counters, field_scores
 
 _NO_CLUES = Clues()
+_RESTING_SECONDS = 3600.0
 
 
 class KnownSave(Struct, frozen=True, kw_only=True, gc=False):
@@ -23,12 +26,9 @@ class KnownSave(Struct, frozen=True, kw_only=True, gc=False):
     superseded: bool
     # A lower step of its series was saved later.
     overtaken: bool
-    # It has appeared since the last scan, under a name that was not in use then.
-    arrived: bool
     stored: dict[str, float]
     # The metrics among those that an earlier release read.
     outdated: frozenset[str]
-    provisional: bool
     stale: dict[str, float]
     stale_fingerprint: str
     own: dict[str, float]
@@ -43,17 +43,23 @@ class Saves:
         clues: Mapping[str, Clues],
         before: Mapping[str, Sighting],
         sightings: Mapping[str, Sighting],
-        wanted: Collection[str],
+        policy: Policy,
         *,
-        run_name: str,
-        has_neighbours: bool,
+        run: Path,
+        neighbours: Sequence[Series],
+        are_timed: bool,
+        idle: float,
     ) -> None:
-        self.run_name = run_name
+        """`neighbours` are the run's other series. `are_timed` says that the files' times can be believed."""
+        self.run, self.are_timed, self.best_by = run, are_timed, policy.keep.best_by
+        wanted = {metric.name.casefold() for metric in policy.wanted_metrics}
         # What `series` in `[[watch.metrics]]` may call it, and whether the run has other series.
-        self.series_names, self.has_neighbours = (series[-1].label, series[-1].key), has_neighbours
+        self.series_names, self.has_neighbours = (series[-1].label, series[-1].key), bool(neighbours)
         self.all: list[KnownSave] = []
         # The stored alignment of each metric. That of the newest checkpoint is read last, and so wins.
         self.remembered: dict[str, Alignment] = {}
+        # What `auto` was taken for.
+        self.auto_metric = ""
         seen: tuple[Alignment, ...] = ()
         outdated: frozenset[str] = frozenset()
         for each in sorted(series, key=lambda each: not each.superseded):
@@ -61,6 +67,7 @@ class Saves:
             for checkpoint in each.checkpoints:
                 name = checkpoint.name
                 memory = _memory(checkpoint, before.get(name), sightings.get(name))
+                self.auto_metric = memory.auto_metric or self.auto_metric
                 if memory.alignments and memory.alignments != seen:
                     seen = memory.alignments
                     self.remembered |= {metric: one for one in seen for metric in one.metrics}
@@ -72,11 +79,9 @@ class Saves:
                     checkpoint=checkpoint,
                     clues=its_clues,
                     superseded=each.superseded,
-                    overtaken=checkpoint.time < latest,
-                    arrived=bool(before) and name not in before and not memory.alignments,
+                    overtaken=are_timed and checkpoint.time < latest,
                     stored=unpacked(memory.values),
                     outdated=outdated,
-                    provisional=memory.provisional,
                     stale=unpacked(memory.stale),
                     stale_fingerprint=memory.stale_fingerprint,
                     own=its_clues.file_scores | field_scores(its_clues, wanted),
@@ -84,8 +89,13 @@ class Saves:
                 self.all.append(save)
                 latest = max(latest, checkpoint.time)
         self.all.sort(key=lambda save: save.checkpoint.step)
-        # Saves up to this time are from before the latest rewind.
-        self.rewound_at = max((save.checkpoint.time for save in self.all if save.superseded), default=None)
+        newest = max((save.checkpoint for save in self.all), key=lambda each: each.time)
+        firsts = (min(each.checkpoints, key=lambda one: one.time) for each in neighbours)
+        # When each series began that counts its steps anew after this one's newest save.
+        self.followers = [
+            each.time for each in firsts if each.time > newest.time and each.step <= newest.step
+        ]
+        self.is_at_rest = not are_timed or is_at_rest([save.checkpoint.time for save in self.all], idle)
 
     @cached_property
     def numberings(self) -> dict[str, Numbering]:
@@ -97,11 +107,14 @@ class Saves:
                     found[key] = [None] * len(self.all)
                 found[key][index] = number
         order = ("row:step", "row:epoch", "name:step", "name:epoch", "name:", "field:step", "field:epoch")
-        is_live = [not save.superseded for save in self.all]
+        times = [
+            None if (save.superseded and self.are_timed) or save.overtaken else save.checkpoint.time
+            for save in self.all
+        ]
         keys = [key for key in order if key in found]
-        numberings = {key: Numbering(key, found[key], is_live) for key in keys}
+        numberings = {key: Numbering(key, found[key], times) for key in keys}
         for key in sorted(found.keys() - keys):
-            other = Numbering(key, found[key], is_live)
+            other = Numbering(key, found[key], times)
             if all(other.numbers != each.numbers for each in numberings.values()):
                 numberings[key] = other
         # A field that is the same in every save is a setting.
@@ -131,6 +144,12 @@ class Saves:
             )
             for start in (0, 1)
         )
+
+
+def is_at_rest(times: Sequence[float], idle: float) -> bool:
+    """Whether the save after these is long overdue, when the run has written nothing for `idle` seconds."""
+    *earlier, newest = sorted(times)[-2:]
+    return idle > (3 * (newest - earlier[0]) if earlier else _RESTING_SECONDS)
 
 
 def numbers_of(checkpoint: Checkpoint, clues: Clues) -> dict[str, int]:
@@ -164,8 +183,9 @@ def _memory(checkpoint: Checkpoint, old: Sighting | None, new: Sighting | None) 
             stale=old.scores.stale | old.scores.values,
             stale_fingerprint=old.fingerprint if old.scores.values else old.scores.stale_fingerprint,
             alignments=old.scores.alignments,
+            auto_metric=old.scores.auto_metric,
         )
     # The same weights were written again, and were seen half written in between.
     if new and memory.stale_fingerprint and memory.stale_fingerprint == new.fingerprint:
-        return StoredScores(values=memory.stale | memory.values, alignments=memory.alignments)
+        return replace(memory, values=memory.stale | memory.values, stale={}, stale_fingerprint="")
     return memory

@@ -13,7 +13,7 @@ from ckptd.logs.reader import decoded
 from ckptd.logs.row import number
 from ckptd.model.errors import DamagedError
 from ckptd.model.run import Checkpoint
-from ckptd.scores.clues import COPY_SECONDS
+from ckptd.scores.clues import SAVING_SECONDS
 from ckptd.scores.log_files import LogFinder
 from ckptd.scores.own import is_score_in_file
 from ckptd.system.disk import read_record
@@ -91,7 +91,7 @@ class ScoreFiles:
             self.settles_at = changed_at + tail.SETTLE_SECONDS
             return {}
         # A file that is much older than the checkpoint is about an earlier save of that name.
-        if status.st_mtime < saved_at - COPY_SECONDS and is_beside:
+        if status.st_mtime < saved_at - SAVING_SECONDS and is_beside:
             return {}
         self.changed_at = max(self.changed_at, changed_at if numbers else 0.0)
         return numbers

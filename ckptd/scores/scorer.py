@@ -1,40 +1,51 @@
 """Gives a run's checkpoints their scores, scan after scan."""
 
-import json
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
-from ckptd.model.explanation import LogVerdict
-from ckptd.model.layout import STATE
+from ckptd.model.explanation import Hint, LogVerdict
+from ckptd.model.metric import AUTO, Metric
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.sighting import Sighting
-from ckptd.model.text import listed
-from ckptd.scores.advice import WHERE
+from ckptd.scores.advice import MAX_HINTS, ranking_by
+from ckptd.scores.auto import evident_metrics
 from ckptd.scores.choice import Choice
 from ckptd.scores.clues import Clues, Logs, ScoredRun
-from ckptd.scores.gathering import Gathering
 from ckptd.scores.log_files import DATABASE, LogFinder
 from ckptd.scores.log_set import LogSet
 from ckptd.scores.ownership import Ownership
-from ckptd.scores.saves import Saves, numbers_of
+from ckptd.scores.saves import Saves, is_at_rest, numbers_of
 from ckptd.scores.score_files import ScoreFiles
-from ckptd.scores.source import configured_name, is_trackers, source_name, sources_of
+from ckptd.scores.shared_logs import Span
+from ckptd.scores.source import configured_name, source_name, sources_of
+
+
+class _Given(Struct, frozen=True):
+    policy: Policy
+    series: tuple[Series, ...]
+    clues: dict[str, Clues]
+    before: dict[str, Sighting]
+    sightings: dict[str, Sighting]
+    are_timed: bool
+    auto_metric: str = ""
 
 
 class Scorer:
     """One for each run, kept between scans, since it remembers how far each log has been read."""
 
-    def __init__(self, run: Path, root: Path) -> None:
+    def __init__(self, run: Path, root: Path, is_run: Callable[[Path], bool]) -> None:
         self._run = run
-        finder = LogFinder(run, root)
+        finder = LogFinder(run, root, is_run)
         self._log_set, self._score_files = LogSet(run, finder), ScoreFiles(run, finder)
-        self._needs_trackers = False
-        self._policy: Policy | None = None
+        self._needs_far_logs = False
+        self._refuted: dict[str, list[str]] = {}
         self._wanted: frozenset[str] = frozenset()
         self._last: tuple[tuple[object, ...], ScoredRun] | None = None
 
@@ -46,50 +57,71 @@ class Scorer:
         logs: Logs,
         before: Mapping[str, Sighting],
         sightings: Mapping[str, Sighting],
+        *,
+        are_timed: bool,
     ) -> ScoredRun:
-        """`before` is what was stored before this scan, and `sightings` what this scan saw."""
+        """`before` is what was stored before this scan, and `sightings` what this scan saw.
+
+        `are_timed` says that the times of the saves are the training's, and not those of a copy.
+        """
+        given = _Given(policy, tuple(series), dict(clues), dict(before), dict(sightings), are_timed)
+        if all(metric.name != AUTO for metric in policy.wanted_metrics):
+            return self._score(given, logs)
+        stored = (each.scores.auto_metric for each in before.values() if each.scores)
+        if not (chosen := next(filter(None, stored), "")):
+            first = self._score(given, logs)
+            names = {
+                name
+                for each in first.series
+                for one in each.checkpoints
+                for name in (*one.metrics, *one.readings)
+            }
+            if len(found := evident_metrics(clues, names)) != 1:
+                hints = (
+                    Hint(
+                        f"auto may stand for {each.name}",
+                        ranking_by(policy.keep.best_by, Metric.parse(AUTO), str(each)),
+                    )
+                    for each in found[:MAX_HINTS]
+                )
+                return replace(first, hints=(*first.hints, *hints))
+            chosen = str(found[0])
+        return self._score(replace(given, policy=policy.with_auto(chosen), auto_metric=chosen), logs)
+
+    def _score(self, given: _Given, logs: Logs) -> ScoredRun:
+        policy, series, clues, before = given.policy, given.series, given.clues, given.before
         checkpoints = [checkpoint for each in series for checkpoint in each.checkpoints]
         if not checkpoints:
-            return ScoredRun(series=tuple(series), sightings=dict(sightings))
-        if policy is not self._policy:
-            self._policy = policy
-            self._wanted = frozenset(metric.name.casefold() for metric in policy.wanted_metrics)
+            return ScoredRun(series=series, sightings=given.sightings)
+        self._wanted = frozenset(metric.name.casefold() for metric in policy.wanted_metrics)
         numbers = cache(lambda: _possible_rows(policy, checkpoints, clues, before))
-        own = {each.name.rpartition("/")[0] for each in checkpoints if not each.name.startswith(STATE)} - {""}
         log_set, files = self._log_set, self._score_files
-        times = [each.time for each in checkpoints]
+        span = Span.of(checkpoints, is_believed=given.are_timed)
         for is_retry in (False, True):
-            log_set.refresh(policy.metrics, logs, own, numbers, self._wanted, (min(times), max(times)))
+            log_set.refresh(
+                policy.metrics, logs, [each.name for each in checkpoints], numbers, self._wanted, span
+            )
             files.refresh(checkpoints, self._wanted)
             with_files = {
                 name: replace(clues.get(name, Clues()), file_scores=each)
                 for name, each in files.scores.items()
             }
-            clues = {**clues, **with_files}
+            given = replace(given, clues=clues | with_files)
             versions = [(log, log.version) for log in log_set.logs.values()]
-            state = (
-                versions,
-                log_set.failures,
-                log_set.warnings,
-                log_set.directories,
-                log_set.unclaimed,
-                files.changed_at,
-                files.settles_at,
-            )
-            given = (
-                policy.wanted_metrics,
-                policy.metrics,
-                tuple(series),
-                dict(clues),
-                dict(before),
-                dict(sightings),
-            )
-            if self._last and self._last[0] == (state, given):
+            idle = time.time() - max([span.last, *(log.tail.mtime for log in log_set.logs.values())])
+            resting = [
+                is_at_rest([one.time for one in each.checkpoints], idle)
+                for each in series
+                if each.checkpoints
+            ]
+            places = log_set.failures, log_set.warnings, log_set.directories, log_set.unclaimed
+            state = versions, places, files.changed_at, files.settles_at, resting, given
+            if self._last and self._last[0] == state:
                 break
-            self._last = (state, given), self._match(policy, series, clues, before, sightings)
+            self._last = state, self._match(given, idle)
             incomplete = [log for log in log_set.logs.values() if log.missed(self._wanted)]
-            # The stores of trackers further up serve many runs, so they are read only where they are needed.
-            widens = self._needs_trackers and not log_set.looks_further
+            # Logs further away may serve many runs, so they are read only where they are needed.
+            widens = self._needs_far_logs and not log_set.looks_further
             log_set.looks_further |= widens
             if is_retry or not (incomplete or widens):
                 break
@@ -99,73 +131,87 @@ class Scorer:
         return replace(self._last[1], sightings=dict(self._last[1].sightings))
 
     def log_verdicts(self) -> tuple[LogVerdict, ...]:
-        return tuple(self._log_set.verdicts())
+        """Each log's note also gives the reasons against the readings that were refuted."""
+        notes = {
+            path: "; ".join(dict.fromkeys(reasons)) for path, reasons in self._refuted.items() if reasons
+        }
+        return tuple(
+            replace(each, note=f"refuted readings: {notes[each.path]}")
+            if each.path in notes and not each.note
+            else each
+            for each in self._log_set.verdicts()
+        )
 
     def rest(self) -> None:
         """Forget the last result, unless working it out again would read a log from its start."""
         if not any(log.missed(self._wanted) for log in self._log_set.logs.values()):
             self._last = None
 
-    def _match(
-        self,
-        policy: Policy,
-        series: Sequence[Series],
-        clues: Mapping[str, Clues],
-        before: Mapping[str, Sighting],
-        sightings: Mapping[str, Sighting],
-    ) -> ScoredRun:
+    def _match(self, given: _Given, idle: float) -> ScoredRun:
+        policy, series = given.policy, given.series
         configured = {configured_name(source) for source in policy.metrics}
         groups: dict[str, list[Series]] = {}
         for each in series:
             if each.checkpoints:
                 groups.setdefault(each.key, []).append(each)
         scored: dict[str, Checkpoint] = {}
-        updated = dict(sightings)
-        warnings = list(self._log_set.warnings)
+        updated = dict(given.sightings)
+        hints: list[Hint] = []
+        self._refuted = {}
         suppliers: set[str] = set()
         origins: set[str] = set()
-        logged: dict[str, dict[str, tuple[int, float]]] = {}
-        logs, matched = self._log_set.logs, set()
+        choices: dict[str, Choice] = {}
+        logs = self._log_set.logs
         uncounted = {name for log in logs.values() if log.tail.reader for name in log.tail.reader.uncounted}
         for key, group in groups.items():
             saves = Saves(
                 group,
-                clues,
-                before,
-                sightings,
-                self._wanted,
-                run_name=self._run.name,
-                has_neighbours=len(groups) > 1,
+                given.clues,
+                given.before,
+                given.sightings,
+                policy,
+                run=self._run,
+                neighbours=[each for other, its in groups.items() if other != key for each in its],
+                are_timed=given.are_timed,
+                idle=idle,
             )
             sources = sources_of(self._run, logs, saves, Ownership(self._run, key, groups))
-            choice = Choice(
-                saves, Gathering(saves, sources, self._wanted, uncounted), configured, policy.wanted_metrics
-            )
-            warnings += choice.warnings
-            logged[key] = choice.logged_best
-            if choice.is_matched:
-                matched.add(key)
+            choice = choices[key] = Choice(saves, sources, configured, policy.wanted_metrics, uncounted)
+            hints += choice.hints
+            for agreement in choice.agreements.values():
+                self._refuted |= agreement.refuted
             origins |= {one.log for one in choice.alignments.values()}
             suppliers |= {
                 one.log for name, one in choice.alignments.items() if name.casefold() in self._wanted
             }
             results = zip(
-                saves.all, choice.metrics, choice.skipped, choice.needed, choice.stored(), strict=True
+                saves.all,
+                choice.metrics,
+                choice.skipped,
+                choice.needed,
+                choice.stored(given.auto_metric or saves.auto_metric),
+                strict=True,
             )
             for index, (save, metrics, skipped, needed, stored) in enumerate(results):
                 name = save.checkpoint.name
                 scored[name] = replace(
                     save.checkpoint,
                     metrics=metrics,
+                    readings=choice.readings(index),
                     skipped=skipped,
                     score_origins=choice.origins(index),
                     needed=(*save.checkpoint.needed, *needed),
                 )
                 if name in updated and updated[name].scores != stored:
                     updated[name] = replace(updated[name], scores=stored)
-        found = {name.casefold() for name in {name for each in scored.values() for name in each.metrics}}
+        found = {
+            name.casefold()
+            for name in {name for each in scored.values() for name in (*each.metrics, *each.readings)}
+        }
         is_lacking = bool(self._wanted - found)
-        self._needs_trackers = is_lacking or any(map(is_trackers, suppliers))
+        known = {source_name(self._run, entry) for entry in self._log_set.found}
+        self._needs_far_logs = is_lacking or bool(suppliers - known)
+        hints += map(self._about_unclaimed, self._log_set.unclaimed[:MAX_HINTS] if is_lacking else ())
         files = self._score_files
         changes = [
             log.tail.changed_at for entry, log in logs.items() if source_name(self._run, entry) in suppliers
@@ -176,19 +222,32 @@ class Scorer:
                 replace(
                     each,
                     checkpoints=tuple(scored[one.name] for one in each.checkpoints),
-                    logged_best={} if each.superseded else logged.get(each.key, {}),
+                    logged_best=choices[each.key].logged_best
+                    if each.checkpoints and not each.superseded
+                    else {},
+                    spellings=choices[each.key].spellings if each.checkpoints else {},
                 )
                 for each in series
             ),
             sightings=updated,
-            warnings=tuple(dict.fromkeys(warnings + self._problems(suppliers, is_lacking))),
+            warnings=tuple(
+                dict.fromkeys(self._log_set.warnings + self._problems(policy, suppliers, is_lacking))
+            ),
+            hints=tuple(dict.fromkeys(hints)),
             log_directories=self._log_set.directories,
             log_files=self._files_with_scores(origins),
             database_runs=tuple(path for path, _ in logs if path.parent.name == DATABASE),
             logs_changed_at=max([files.changed_at, *changes]),
             logs_settle_at=min(filter(None, settling), default=None),
-            matched=frozenset(matched),
+            matched=frozenset(key for key, each in choices.items() if each.is_matched),
+            auto_metric=given.auto_metric,
             doubt=self._doubt(suppliers, is_lacking),
+        )
+
+    def _about_unclaimed(self, log: Path) -> Hint:
+        return Hint(
+            f"{os.path.relpath(log, self._run)} has scores, and may have measured this run",
+            ("--log", str(log)),
         )
 
     def _files_with_scores(self, origins: set[str]) -> tuple[Path, ...]:
@@ -200,7 +259,7 @@ class Scorer:
                 paths.append(path.parent if path.parent.name == DATABASE else path)
         return tuple(dict.fromkeys(paths + self._score_files.files))
 
-    def _problems(self, suppliers: set[str], is_lacking: bool) -> list[str]:
+    def _problems(self, policy: Policy, suppliers: set[str], is_lacking: bool) -> list[str]:
         """What is wrong with the logs that matter. While a wanted metric is nowhere, any might."""
         problems = []
         for entry, log in self._log_set.logs.items():
@@ -210,17 +269,11 @@ class Scorer:
                 problem = "no row has a score; check step and regex in [[watch.metrics]]"
             if problem and (settings or is_lacking or source_name(self._run, entry) in suppliers):
                 problems.append(f"{os.path.relpath(path, self._run)}: {problem}")
-        if is_lacking and (unclaimed := self._log_set.unclaimed):
-            problems.append(
-                f"nothing shows that {listed(unclaimed, 3)} measured this run: if the first did, "
-                f"put `metrics = [{{ file = {json.dumps(unclaimed[0], ensure_ascii=False)} }}]` "
-                f"{WHERE}"
-            )
-        if is_lacking and self._policy:
+        if is_lacking:
             present = {settings for _, settings in (*self._log_set.logs, *self._log_set.failures)}
             problems += [
                 f"no log matches file = {settings.file!r} of [[watch.metrics]], which is relative to the run"
-                for settings in self._policy.metrics
+                for settings in policy.metrics
                 if settings not in present
             ]
         return problems

@@ -19,8 +19,8 @@ from ckptd.model.vocabulary import names_a_score
 RECENT_ROWS = 2048
 # More numbered rows than this at one step are batches.
 _MAX_NUMBERED = 32
-# The ways in which a user can choose among several values at one step.
-PICKS = ("first", "last", "mean")
+# The ways in which a user can choose among several values at one step, or leave out placeholders.
+PICKS = ("first", "last", "mean", "positive")
 
 
 class Unclear(Struct, gc=False):
@@ -29,6 +29,7 @@ class Unclear(Struct, gc=False):
     first: float = math.nan
     last: float = math.nan
     text: str = ""
+    count: int = 0
 
 
 class Segment:
@@ -44,6 +45,8 @@ class Segment:
         self.generation = generation
         # The wall times of the first and the last row, where the format has them.
         self.began = self.ended = row.time
+        # The time by which the last row had been written, and whether that is the row's own time.
+        self.written, self.is_timed = 0.0, False
         # The last row, and the tags that every row has.
         self.last, self.tags = row, row.tags
         # By a row's epoch and step.
@@ -162,7 +165,7 @@ class Segment:
         if self._is_mixed or (
             self._count <= (_MAX_NUMBERED if self._is_numbered else few) and not row.is_part
         ):
-            self.unclear[place] = Unclear(self._first, value)
+            self.unclear[place] = Unclear(self._first, value, count=self._count)
         else:
             self.unclear.pop(place, None)
 
@@ -195,16 +198,6 @@ class Segment:
     def doubt_at(self, index: int) -> Unclear | None:
         return self.unclear.get((self.epochs[index], self.steps[index])) if self.unclear else None
 
-    def picked(self, pick: str) -> Self:
-        """A copy in which each step with several values has the one that the user chose."""
-        chosen = copy.copy(self)
-        chosen.values = array("d", self.values)
-        chosen.unclear = {place: each for place, each in self.unclear.items() if each.text}
-        for index in range(len(self.values)) if pick != "mean" else ():
-            if unclear := self.doubt_at(index):
-                chosen.values[index] = unclear.first if pick == "first" else unclear.last
-        return chosen
-
     def merged(self, others: Sequence[Self]) -> Self | None:
         """These segments as one, if no step is in two of them: the rows were only written out of order."""
         segments = [self, *others]
@@ -228,7 +221,7 @@ class Segment:
         whole.values, whole.times = array("d", map(rows.__getitem__, places)), array("d")
         whole.lines = array("q", [lines[place] for place in places] if self.lines else ())
         whole.unclear = {place: why for each in segments for place, why in each.unclear.items()}
-        whole.ended = segments[-1].ended
+        whole.ended, whole.written, whole.is_timed = segments[-1].ended, segments[-1].written, False
         return whole if "step" not in self.counters or list(whole.steps) == sorted(whole.steps) else None
 
     @property
@@ -270,3 +263,15 @@ class Segment:
 
 def same(one: float, other: float) -> bool:
     return one == other or (one != one and other != other)
+
+
+def agree(one: float, other: float) -> bool:
+    """Equal, but for float32 or for the rounding of whichever has fewer decimals."""
+    if not (math.isfinite(one) and math.isfinite(other)):
+        return same(one, other)
+    if math.isclose(one, other, rel_tol=1e-6):
+        return True
+    decimals = next(
+        (count for count in range(2, 9) if round(one, count) == one or round(other, count) == other), 9
+    )
+    return abs(one - other) <= 0.51 * 10.0**-decimals

@@ -4,37 +4,65 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from itertools import islice, pairwise
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptd.logs.row import number
 from ckptd.logs.trackers import mlflow
 from ckptd.logs.trackers.tensorboard import EVENT_FILE
 from ckptd.model.errors import DamagedError
+from ckptd.model.metric import AUTO, meaning_of
+from ckptd.model.run import Checkpoint
 from ckptd.model.vocabulary import CHECKPOINTS
-from ckptd.scores.clues import COPY_SECONDS
+from ckptd.scores.clues import SAVING_SECONDS
 from ckptd.scores.log import Log
-from ckptd.scores.log_files import DATABASE, LogFinder
+from ckptd.scores.log_files import DATABASE, MAX_DIRECTORIES, STORES, LogFinder
+from ckptd.scores.ownership import marks_in
+from ckptd.scores.segment import PICKS
 from ckptd.system.disk import cached_by_directory, list_directory, read_record
 
 # Of a store with more runs than this, those that ended nearest to the newest save are read.
 MAX_CANDIDATES = 16
 _MAX_LISTED, _MAX_METRIC_FILES, _MAX_PARAMETERS = 2000, 12, 200
-_MAX_ENTRIES = 200
+_MAX_ENTRIES, _MAX_DEPTH = 200, 6
 _DATED = re.compile(r"\d{4}-?\d\d-?\d\d")
 
 
+class Span(Struct, frozen=True):
+    """The times of a run's oldest and newest save, and whether they can be believed."""
+
+    first: float
+    last: float
+    is_believed: bool
+    # The longest time between two saves.
+    pause: float
+    # The newest save's step, and the seconds for each step.
+    step: int
+    pace: float
+
+    @classmethod
+    def of(cls, checkpoints: Sequence[Checkpoint], *, is_believed: bool) -> "Span":
+        saves = sorted(checkpoints, key=lambda each: each.time)
+        first, last = saves[0], saves[-1]
+        pause = max((later.time - earlier.time for earlier, later in pairwise(saves)), default=0.0)
+        pace = (last.time - first.time) / max(last.step - first.step, 1)
+        return cls(first.time, last.time, is_believed, pause, last.step, pace)
+
+
 class SharedLog(Struct, frozen=True):
-    """One run of a tracker, or one directory of logs whose name does not say that it is this run's."""
+    """One run of a tracker, or a log whose place does not say that it is this run's."""
 
     logs: tuple[Path, ...]
     # What `file` in `[[watch.metrics]]` has to be to name them, and where a change shows.
     pattern: Path
     directory: Path
-    # It is further up than the logs are looked for, so only naming the run makes it the run's.
+    # It is outside the places of the run's own logs. These are the other runs that are as near to it, or
+    # None if there are too many to tell.
     is_far: bool = False
+    rivals: tuple[Path, ...] | None = ()
     # The files that hold its settings, where the logs do not.
     settings: tuple[Path, ...] = ()
 
@@ -47,48 +75,77 @@ class SharedLogs:
         # The directories in which a new candidate may appear.
         self.stores: list[Path] = []
         self._is_sole = False
+        # The run's saves, which the caller sets. The other runs that a search has met, and how many more
+        # directories it may enter.
+        self.saves: Collection[Path] = ()
+        self._rivals: list[Path] = []
+        self._left = 0
 
-    def find(
-        self, looked_in: Collection[Path], wanted: Collection[str], span: tuple[float, float], *, far: bool
-    ) -> None:
-        """`span` holds the times of the oldest and the newest save. `far`: look further up too."""
+    def find(self, looked_in: Collection[Path], wanted: Collection[str], span: Span, *, far: bool) -> None:
+        """`far`: look everywhere below the root, and not just for trackers' files beside the run."""
         run, self.stores = self._run, []
         near = [run, run.parent] if CHECKPOINTS.fullmatch(run.name) else [run]
-        found = [each for top in near for each in self._directories(top, looked_in)]
-        # A store may also be in a directory of logs, as `logs/wandb`.
-        inner = [each for each in looked_in if each.parent in near]
-        for top in dict.fromkeys([*near, *inner, *(run.parents[:3] if far else ())]):
-            if self._finder.may_read(top):
-                found += self._tracked(top, wanted, is_far=top not in near and top not in inner)
-        self._is_sole = len(found) == 1
-        recent = [
-            (abs(ended - span[1]), each)
-            for ended, each in found
-            if ended >= span[0] - COPY_SECONDS or self._is_sole
+        found: list[tuple[float, SharedLog]] = []
+        self._rivals, self._left = [], MAX_DIRECTORIES
+        tops = [
+            each for each in (run, *run.parents) if each in near or (far and self._finder.is_in_root(each))
         ]
-        self.candidates = [each for _, each in sorted(recent, key=lambda pair: pair[0])[:MAX_CANDIDATES]]
+        for top, below in zip(tops, [None, *tops], strict=False):
+            directories = list(self._below(top, below, _MAX_DEPTH if far else 2))
+            rivals = tuple(self._rivals) if self._left > 0 else None
+            for directory in directories:
+                is_near = top in near and (
+                    directory == top or (directory.parent == top and directory in looked_in)
+                )
+                logs = [*self._tracked(directory, wanted, is_far=not is_near)] if far or is_near else []
+                logs += (
+                    self._logs_in(directory, top if top in near else None)
+                    if directory not in looked_in
+                    else ()
+                )
+                found += (
+                    (ended, replace(each, rivals=rivals)) for ended, each in logs if far or not each.is_far
+                )
+        self._is_sole = sum(not each.is_far for _, each in found) == 1
+        recent = [
+            (each.is_far, abs(ended - span.last), each)
+            for ended, each in found
+            if ended >= span.first - SAVING_SECONDS
+            or not span.is_believed
+            or (self._is_sole and not each.is_far)
+        ]
+        self.candidates = [each for *_, each in sorted(recent, key=lambda one: one[:2])[:MAX_CANDIDATES]]
 
-    def _directories(self, top: Path, looked_in: Collection[Path]) -> Iterator[tuple[float, SharedLog]]:
-        """Directories that are named by a date, and those of any name that hold event files."""
-        listing = partial(self._finder.listing, most=_MAX_ENTRIES)
-        for name in self._finder.listing(top).directories[-_MAX_LISTED:]:
-            directory = top / name
-            # A numbered directory is a save, and there may be thousands of those.
-            is_dated = bool(_DATED.search(name))
-            if directory in looked_in or directory == self._run or (name[-1].isdigit() and not is_dated):
-                continue
-            below = [directory / each for each in listing(directory).directories[:16] if is_dated]
-            if any(listing(each).is_run for each in (directory, *below)):
-                continue
-            logs = [
-                log
-                for each in (directory, *below)
-                for log in listing(each).logs
-                if is_dated or EVENT_FILE in log.name
-            ]
-            if logs:
-                pattern = directory / f"*{EVENT_FILE}*" if not is_dated else logs[0]
-                yield _last_change(logs), SharedLog(tuple(logs), pattern, logs[-1].parent)
+    def _below(self, top: Path, searched: Path | None, depth: int) -> Iterator[Path]:
+        """`top` and the directories below it that are no other run's, which go to `_rivals`."""
+        level = [top]
+        for _ in range(depth + 1):
+            yield from level
+            below = (
+                each / name for each in level for name in self._finder.listing(each, _MAX_ENTRIES).directories
+            )
+            # The directories of this run's saves are no rivals, and there may be thousands of them.
+            others = (
+                each
+                for each in below
+                if each != searched and each.name not in STORES and each not in self.saves
+            )
+            level = list(islice(others, max(self._left, 0)))
+            self._left -= len(level)
+            runs = set(filter(self._finder.is_run, level))
+            self._rivals += sorted(runs)
+            level = [each for each in level if each not in runs]
+
+    def _logs_in(self, directory: Path, near: Path | None) -> Iterator[tuple[float, SharedLog]]:
+        """Trackers write event files, or a directory named by a date, beside the run."""
+        logs = self._finder.listing(directory, _MAX_ENTRIES).logs
+        parts = directory.relative_to(near).parts if near else ()
+        is_dated = 0 < len(parts) < 3 and bool(_DATED.search(parts[0]))
+        if events := tuple(each for each in logs if EVENT_FILE in each.name):
+            is_far = len(parts) != 1 and not is_dated
+            yield _last_change(events), SharedLog(events, directory / f"*{EVENT_FILE}*", directory, is_far)
+        for log in (each for each in logs if each not in events):
+            yield _last_change([log]), SharedLog((log,), log, directory, not is_dated)
 
     def _tracked(
         self, top: Path, wanted: Collection[str], *, is_far: bool
@@ -110,7 +167,10 @@ class SharedLogs:
                 run = self.stores[-1] / name
                 if logs := _metric_files(run / "metrics", wanted):
                     settings = (run / "params", run / "tags/mlflow.runName")
-                    yield _last_change(logs), SharedLog(logs, logs[0], logs[0].parent, is_far, settings)
+                    yield (
+                        _last_change(logs),
+                        SharedLog(logs, logs[0], logs[0].parent, is_far, settings=settings),
+                    )
         if os.path.isfile(top / DATABASE):
             self.stores.append(top)
             for name, (_, ended) in self._runs_in(top / DATABASE).items():
@@ -129,16 +189,22 @@ class SharedLogs:
                 self._databases[path] = version, runs
         return self._databases.get(path, (0, {}))[1]
 
-    def chosen(self, logs: Mapping[Path, Log], span: tuple[float, float]) -> list[SharedLog]:
-        """Those that the surest kind of evidence speaks for."""
+    def sort_out(
+        self, logs: Mapping[Path, Log], wanted: Collection[str], span: Span
+    ) -> tuple[list[SharedLog], list[SharedLog]]:
+        """Those that the surest kind of evidence speaks for, and all that have what is wanted."""
         read = [(each, [logs[path] for path in each.logs if path in logs]) for each in self.candidates]
-        read = [(each, its) for each, its in read if any(log.segments or log.labelled for log in its)]
-        timely = [(each, its) for each, its in read if _overlaps(its, span)]
+        read = [(each, its) for each, its in read if _has_scores(its, wanted if each.is_far else ())]
+        timely = [(each, its) for each, its in read if _overlaps(its, span, is_far=each.is_far)]
         # A copy keeps the times in a log, and loses those of the saves.
-        copied = [(each, its) for each, its in read if self._is_sole and _is_copied(its, span)]
+        copied = [
+            (each, its) for each, its in read if not span.is_believed and (self._is_sole or each.is_far)
+        ]
         verdicts = [(each, self._names(each, its)) for each, its in timely or copied]
         named = [each for each, verdict in verdicts if verdict]
-        return named or [each for each, verdict in verdicts if verdict is None and not each.is_far]
+        unnamed = [each for each, verdict in verdicts if verdict is None]
+        unclaimed = [each for each in unnamed if not each.is_far or (timely and _is_uncontested(each, span))]
+        return named or unclaimed, [each for each, _ in read]
 
     def _names(self, candidate: SharedLog, logs: Sequence[Log]) -> bool | None:
         """True if its settings or its title name this run, and False if they name one beside it."""
@@ -150,7 +216,16 @@ class SharedLogs:
         # A bare number among the settings is no directory, even if one is named so.
         ends = {text.rstrip("/").rpartition("/")[2] for text in texts if number(text) is None}
         if not CHECKPOINTS.fullmatch(own.name):
-            return own.name in ends or None
+            if not texts and candidate.is_far:
+                # A plain log has only its path to tell, and only by what sets the runs' paths apart.
+                ends = {
+                    each.name
+                    for each in (own, *(candidate.rivals or ()))
+                    if _is_named(candidate.pattern, each)
+                }
+            is_anothers = any(each.name in ends for each in candidate.rivals or ())
+            is_anothers |= any(Path(text).parent.name == own.parent.name for text in texts)
+            return True if own.name in ends and (texts or not is_anothers) else False if is_anothers else None
         beside = set(filter(CHECKPOINTS.fullmatch, self._finder.listing(own.parent).directories))
         return own.name in ends if len(beside) > 1 and beside & ends else None
 
@@ -193,13 +268,40 @@ def _times(logs: Sequence[Log]) -> tuple[float, float] | None:
     return (min(each.began for each in segments), max(each.ended for each in segments)) if segments else None
 
 
-def _overlaps(logs: Sequence[Log], span: tuple[float, float]) -> bool:
+def _overlaps(logs: Sequence[Log], span: Span, *, is_far: bool) -> bool:
     """It was being written while the saves were. Where rows have no times, its last change has to do."""
-    if (times := _times(logs)) is None:
-        return max(log.tail.mtime for log in logs) >= span[0] - COPY_SECONDS
-    return times[0] <= span[1] and times[1] >= span[0]
+    if (times := _times(logs)) is not None:
+        return times[0] <= span.last and times[1] >= span.first
+    changed = max(log.tail.mtime for log in logs)
+    if is_far:
+        # A log that goes on after the newest save has to have taken about as long as its further rows do.
+        rows = (each[-1] for log in logs for each in log.segments.values())
+        ahead = {0.0, *(end - span.step for each in rows for end in (each.epochs[-1], each.steps[-1]))}
+        since = changed - span.last
+        is_explained = any(abs(since - span.pace * each) <= 2 * span.pause + 0.2 * since for each in ahead)
+        return span.is_believed and changed >= span.first and (since <= 0 or is_explained)
+    return not span.is_believed or changed >= span.first - SAVING_SECONDS
 
 
-def _is_copied(logs: Sequence[Log], span: tuple[float, float]) -> bool:
-    times, mtime = _times(logs), max(log.tail.mtime for log in logs)
-    return times is not None and mtime > times[1] + COPY_SECONDS and abs(mtime - span[1]) < COPY_SECONDS
+def _has_scores(logs: Sequence[Log], wanted: Collection[str]) -> bool:
+    quantities = {meaning_of(name.removeprefix(f"{pick}/"))[1] for name in wanted for pick in PICKS}
+    names = (key.name for log in logs for key in (*log.segments, *log.labelled))
+    return any(not wanted or AUTO in wanted or meaning_of(name)[1] in quantities for name in names)
+
+
+def _is_named(log: Path, run: Path) -> bool:
+    marks = marks_in(run.name)
+    return bool(marks) and marks <= marks_in(os.path.relpath(log, os.path.commonpath([log, run])))
+
+
+def _is_uncontested(candidate: SharedLog, span: Span) -> bool:
+    """No other run that is as near to it was being written while this one and the log were."""
+    until = max(span.last, _last_change(candidate.logs))
+    for rival in candidate.rivals or ():
+        places = [rival, *(rival / name for name in _directories_in(rival) if CHECKPOINTS.fullmatch(name))]
+        times = [
+            _last_change([each]) for place in places for each in islice(place.glob("[!.]*"), _MAX_LISTED)
+        ]
+        if times and min(times) <= until + span.pause and max(times) >= span.first:
+            return False
+    return candidate.rivals is not None

@@ -13,9 +13,10 @@ from ckptd.config.sources import MetricSource
 from ckptd.logs.names import GROUP
 from ckptd.logs.trackers.tensorboard import EVENT_FILE
 from ckptd.model.run import digest
-from ckptd.model.vocabulary import SPLIT, phase_of, words_of
+from ckptd.model.scores import Alignment
+from ckptd.model.vocabulary import is_held_out, phase_of, words_of
 from ckptd.scores.log import Labelled, Log, TrackKey
-from ckptd.scores.log_files import DATABASE, VERSION
+from ckptd.scores.log_files import VERSION
 from ckptd.scores.log_set import LogKey
 from ckptd.scores.ownership import Ownership, Whose
 from ckptd.scores.saves import Saves
@@ -54,6 +55,8 @@ class Track(Struct, eq=False):
     whose: Whose
     parts: list[FileSegment] = []
     labelled: dict[str, Labelled] = {}
+    # One of `PICKS`, if the metric's name has one.
+    pick: str = ""
 
     @property
     def segments(self) -> list[Segment]:
@@ -62,6 +65,11 @@ class Track(Struct, eq=False):
     @property
     def counters(self) -> list[str]:
         return [each for each in self.key.counters if all(each in one.counters for one in self.segments)]
+
+    def at(self, counter: str, row: float) -> float | None:
+        """The value in the latest segment that has this row."""
+        values = (each.at(counter, row) for each in reversed(self.segments))
+        return next((value for value in values if value is not None), None)
 
     def column_name(self, counter: str) -> str:
         step, epoch = self.segments[-1].last.columns
@@ -86,10 +94,14 @@ class ScoreSource(Struct, frozen=True, kw_only=True, eq=False):
     qualifier: str
     # It is an event file in a directory such as `eval`.
     held_out: bool
+    # Whether the checkpoints' own scores prove an alignment. That holds for all the tracks.
+    proofs: dict[Alignment, bool] = {}
 
     @property
-    def is_of_evaluation(self) -> bool:
-        return self.held_out or {phase_of(word) for word in words_of(self.qualifier)} - {""} == {"val"}
+    def phase(self) -> str:
+        """What its file or its directory is named for, as `val.log` is for "val"."""
+        phases = {phase_of(word) for word in words_of(self.qualifier)} - {""}
+        return "val" if self.held_out else phases.pop() if len(phases) == 1 else ""
 
 
 def source_name(run: Path, entry: LogKey) -> str:
@@ -101,11 +113,6 @@ def source_name(run: Path, entry: LogKey) -> str:
     if VERSION.fullmatch(path.parent.name):
         directory = "version_*"
     return _VARYING.sub("", f"{directory}/{EVENT_FILE if EVENT_FILE in name else name}")
-
-
-def is_trackers(name: str) -> bool:
-    """Whether the source of this name is a tracker's run."""
-    return name.endswith(("wandb/*", f"{DATABASE}/*")) or "/*/metrics/" in name
 
 
 def configured_name(settings: MetricSource) -> str:
@@ -213,7 +220,7 @@ def _source(
     (path, settings), log = files[-1]
     reader, title = log.tail.reader, os.path.relpath(path, run)
     is_events = EVENT_FILE in path.name
-    qualifier = path.parent.name if is_events or re.fullmatch(SPLIT, path.parent.name) else path.stem
+    qualifier = path.parent.name if is_events or phase_of(path.parent.name) else path.stem
     pattern = glob.escape(title)
     if is_whole:
         pattern = re.sub(rf"{EVENT_FILE}.*", f"{EVENT_FILE}*", pattern)
@@ -231,13 +238,17 @@ def _source(
         is_prose=bool(reader and reader.is_prose),
         phased={each for _, log in files for each in log.phased},
         qualifier=qualifier,
-        held_out=is_events and path.parent != run and bool(re.fullmatch(r"(e?val|dev).*", qualifier)),
+        held_out=is_events and path.parent != run and is_held_out(qualifier),
     )
 
 
 def _in_order(segments: list[Segment], saves: Saves) -> list[Segment]:
     """Evaluations come in any order. That is no restart if neither the saves nor any row show one."""
-    merged = segments[0].merged(segments[1:]) if len(segments) > 1 and saves.rewound_at is None else None
+    merged = (
+        segments[0].merged(segments[1:])
+        if len(segments) > 1 and not any(each.superseded for each in saves.all)
+        else None
+    )
     return [merged] if merged else segments
 
 

@@ -218,7 +218,7 @@ class Surveyor:
             doubt=unreadable or doubt or run.doubt,
             warnings=(*run.warnings, *warnings, *self._about_home(directory, policy, context)),
         )
-        self._last = Survey(run, context, policy, self.room(directory), self._last)
+        self._last = Survey(run, context, policy.with_auto(run.auto_metric), self.room(directory), self._last)
         return self._last
 
     def _scan(

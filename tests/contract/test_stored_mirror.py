@@ -9,7 +9,7 @@ from ckptd.remote.catalogue import verify
 from tests.contract.test_stored_formats import unpack
 from tests.inprocess import reconcile
 from tests.mirror.support import mirrored, steps, train
-from tests.support import weight_of
+from tests.support import backdate, weight_of
 
 
 def test_a_mirror_in_format_1_is_verified_fetched_and_taken_over(tmp_path):
@@ -18,5 +18,7 @@ def test_a_mirror_in_format_1_is_verified_fetched_and_taken_over(tmp_path):
     assert weight_of(ckptd.fetch(to / "run", tmp_path / "best", best="val_loss")) == 2
     assert (tmp_path / "best/latest.txt").read_text() == "ckpt_2.pt"
     assert weight_of(ckptd.fetch(to / "run", tmp_path / "best", average="last2")) == 2.5
-    reconcile(train(run, {4: 0.4}), mirrored(to, 'max_save = 1, best_by = "val_loss"'))
+    train(run, {4: 0.4})
+    backdate(run / "log.csv", (run / "ckpt_4.pt").stat().st_mtime)
+    reconcile(run, mirrored(to, 'max_save = 1, best_by = "val_loss"'))
     assert steps(to) == [2, 4]

@@ -163,7 +163,7 @@ def test_the_daemon_and_searches_share_the_records(run, script):
 
 
 def test_a_command_that_a_daemon_recorded_in_the_run_is_never_run(run, script, tmp_path):
-    reconcile(make_run(run, [1], [0.5]), script.config(), best_by="val_loss")
+    reconcile(make_run(run, [100], [0.5]), script.config(), best_by="val_loss")
     (tmp_path / "other").mkdir()
     with pytest.raises(ckptd.UsageError, match="sets no evaluate"):
         evaluate([run], (), config=configured(tmp_path / "other", script.config()))

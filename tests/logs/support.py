@@ -6,6 +6,9 @@ import time
 import msgspec
 
 from ckptd.config.policy import Policy
+from ckptd.config.roots import overlaid
+from ckptd.config.setup import policy_flags
+from ckptd.discovery.runs.finder import is_run
 from ckptd.logs.tail import Tail
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.sighting import Sighting
@@ -70,7 +73,7 @@ class Trial:
         self.configure(best_by, **policy)
         self.checkpoints, self.clues, self.fingerprints, self.superseded = {}, {}, {}, set()
         self.now = time.time() - 100 * HOUR
-        self.saves = 0
+        self.saves, self.are_timed = 0, True
         self.restart(keep_state=False)
 
     def configure(self, best_by="val_loss", **policy):
@@ -78,7 +81,7 @@ class Trial:
         self.policy = Policy.model_validate({"keep": {"best_by": best_by or []}, **policy})
 
     def restart(self, *, keep_state=True):
-        self.scorer = Scorer(self.path, self.root)
+        self.scorer = Scorer(self.path, self.root, is_run)
         self.sightings = self.sightings if keep_state else {}
 
     def wait(self, seconds):
@@ -113,6 +116,13 @@ class Trial:
     def append(self, name, text):
         return self.write(name, text, "a")
 
+    def follow(self, hint):
+        """Add a hint's flags to the settings so far."""
+        flag, value = hint.flags
+        flags = policy_flags(log=[value]) if flag == "--log" else policy_flags(settings=[value])
+        self.policy = Policy.model_validate(overlaid(self.policy.as_table(), flags))
+        return self.scan()
+
     def inputs(self):
         series, seen = [], {}
         for superseded in (True, False):
@@ -132,11 +142,11 @@ class Trial:
 
     def scan(self):
         """The wanted metric by step, for the checkpoints that have it."""
-        self.scored = self.scorer.score(*self.inputs())
+        self.scored = self.scorer.score(*self.inputs(), are_timed=self.are_timed)
         stored = msgspec.json.encode(self.scored.sightings)
         self.sightings = msgspec.json.decode(stored, type=dict[str, Sighting])
         self.found = {each.step: each for series in self.scored.series for each in series.checkpoints}
-        self.warnings = "\n".join(self.scored.warnings)
+        self.warnings = "\n".join([*self.scored.warnings, *map(str, self.scored.hints)])
         metrics = self.policy.wanted_metrics
         scores = (
             {step: metrics[0].score(each.metrics) for step, each in self.found.items()} if metrics else {}

@@ -87,7 +87,7 @@ class Outcome:
     # Wrong scores, and needed checkpoints that were removed.
     faults: list[str] = field(default_factory=list)
     is_fully_scored: bool = True
-    # The files are also those of a training with other scores, and one that is far more usual.
+    # The files are also those of a training with other scores, and one that is more usual.
     has_twin: bool = False
 
 
@@ -98,7 +98,9 @@ class Training:
         # By a checkpoint's name: its validation's result, and whether the log still has a row for that.
         self.truth: dict[str, float | None] = {}
         self.logged: set[float] = set()
-        self.last_name = self.last_row = None
+        # The results that a kill kept out of the log. No file tells what they were.
+        self.never_logged: set[float | None] = {None}
+        self.last_name = self.last_row = self.begun_anew_at = None
 
     def events(self) -> Iterator[None]:
         """Pauses after each write, which is when a watcher looks."""
@@ -114,6 +116,7 @@ class Training:
                 if script.truncates:
                     self.log.unlink(missing_ok=True)
                     self.logged.clear()
+                    self.begun_anew_at = first
             is_killed = script.is_killed and model == script.models[-1]
             yield from self._attempt(model, saved, first, script.epochs, is_killed=is_killed)
 
@@ -137,6 +140,7 @@ class Training:
                     continue
                 yield
                 if is_killed and epoch == last and rng.random() < script.validating:
+                    self.never_logged |= {value} - self.logged
                     return
 
     def _counter(self, epoch, part=None):
@@ -189,13 +193,13 @@ class Training:
             os.utime(path, (self.now, self.now))
 
     def has_twin(self):
-        """A copy whose names and rows end on one number by chance is that of a training that had no offset.
+        """Whether a copy has, by chance, just the files of a training whose names and rows count alike.
 
-        A copy in which a checkpoint was about to be overwritten, or just was, may hide which one it holds.
+        The two end on one number, or a log that counts from 0 was begun anew at its row 1.
         """
         script = self.script
-        is_shifted = script.names_from != script.rows_from and self.last_name == self.last_row
-        return script.seen == "copy" and is_shifted
+        seems_alike = self.last_name == self.last_row or (script.rows_from, self.begun_anew_at) == (0, 2)
+        return script.seen == "copy" and script.names_from != script.rows_from and seems_alike
 
 
 def simulate(seed: int, run: Path) -> Outcome:
@@ -212,7 +216,7 @@ def simulate(seed: int, run: Path) -> Outcome:
         memory = found.sightings, found.histories
         decisions = plan(found, Context(), POLICY, training.now).decisions
         going = {each.checkpoint.name for each in decisions if each.remove}
-        outcome.faults += _faults(found, going, training.truth)
+        outcome.faults += _faults(found, going, training)
         for name in going:
             (run / name).unlink()
         return found
@@ -232,12 +236,15 @@ def simulate(seed: int, run: Path) -> Outcome:
     return outcome
 
 
-def _faults(run, going, truth):
+def _faults(run, going, training):
+    truth = training.truth
     for series in run.series:
         for each in series.checkpoints:
             score = each.metrics.get("val_loss")
             if score is not None and score == score and score != truth[each.name]:
                 yield f"{each.name} is read as {score}, and is {truth[each.name]}"
         names = [each.name for each in series.checkpoints]
-        best = sorted((name for name in names if truth[name] is not None), key=truth.get)[:BEST]
+        best = sorted((name for name in names if truth[name] not in training.never_logged), key=truth.get)[
+            :BEST
+        ]
         yield from (f"{name} is removed" for name in sorted(going & {*best, names[-1]}))

@@ -25,26 +25,23 @@ def log(trial, rows, counter="epoch"):
     ("steps", "counter", "rows"),
     [
         ([1, 2, 3], "epoch", [1, 2, 3]),
-        ([0, 1, 2], "epoch", [0, 1, 2, 3]),
         ([1, 2, 3], "epoch", [1, 2]),
         ([1, 2, 7], "epoch", range(1, 50)),
         ([3, 4, 5], "epoch", range(1, 6)),
         ([3, 4, 5], "epoch", range(6)),
         ([5, 10, 15], "epoch", range(1, 18)),
-        ([4, 9, 14], "epoch", range(18)),
+        ([4, 9, 14], "epoch", range(15)),
         (range(1, 11), "epoch", [5, 10]),
         (range(10), "epoch", [4, 9]),
         ([100, 200, 300], "step", range(1, 350)),
-        ([100, 200, 300], "step", range(350)),
-        ([2, 4, 6], "step", range(8)),
-        ([0, 100, 200], "step", range(1, 250)),
         ([300, 400], "iteration", range(0, 500, 50)),
         ([200], "step", [100, 200, 300]),
         ([100, 200, 300], "step", [200]),
         ([100, 200, 300, 333], "step", [100, 200, 300, 333]),
     ],
 )
-def test_an_ordinary_log_needs_no_config(trial, steps, counter, rows):
+def test_an_ordinary_log_needs_no_config_and_no_times(trial, steps, counter, rows):
+    trial.are_timed = False
     trial.save(*steps)
     log(trial, rows, counter)
     assert trial.scan() == {step: score_of(step) for step in steps if step in rows}
@@ -52,28 +49,66 @@ def test_an_ordinary_log_needs_no_config(trial, steps, counter, rows):
 
 
 @pytest.mark.parametrize(
-    ("steps", "counter", "rows"),
+    ("steps", "counter", "rows", "offsets"),
     [
-        ([1, 2, 3], "epoch", [0, 1, 2]),
-        ([1, 2, 3], "epoch", [0, 1, 2, 3]),
-        ([0, 1, 2], "epoch", [1, 2, 3]),
-        ([0, 1, 2], "epoch", [1, 2]),
-        ([5, 10, 15], "epoch", range(15)),
-        ([4, 9, 14], "epoch", range(1, 17)),
-        ([100, 200, 300], "step", [99, 199, 299]),
-        ([100, 200, 300], "step", [95, 205, 290]),
-        ([1, 2, 3], "step", [100, 200, 300]),
+        ([1, 2, 3], "epoch", [0, 1, 2], [0, 1]),
+        ([1, 2, 3], "epoch", [0, 1, 2, 3], [0, 1]),
+        ([0, 1, 2], "epoch", [0, 1, 2, 3], [0, -1]),
+        ([0, 1, 2], "epoch", [1, 2, 3], [0, -1]),
+        ([0, 1, 2], "epoch", [1, 2], [0, -1]),
+        ([2, 4, 6], "step", range(8), [0, 1, -1]),
+        ([100, 200, 300], "step", range(350), [0, 1]),
+        ([0, 100, 200], "step", range(1, 250), [0, -1]),
     ],
 )
-def test_an_unknown_offset_gives_no_score_and_names_the_setting(trial, steps, counter, rows):
+def test_each_offset_that_survives_is_a_reading_with_a_hint(trial, steps, counter, rows, offsets):
+    trial.are_timed = False
     trial.save(*steps)
     log(trial, rows, counter)
     assert trial.scan() == {}
-    assert "[[watch.metrics]]" in trial.warnings
-    assert "offset" in trial.warnings
+    assert trial.found[steps[1]].readings == {"val_loss": tuple(score_of(steps[1] - n) for n in offsets)}
+    for hint, offset in zip(trial.scored.hints, offsets, strict=True):
+        trial.configure()
+        assert trial.follow(hint) == {n: score_of(n - offset) for n in steps if n - offset in rows}
+        assert trial.warnings == ""
     trial.configure("acc")
     trial.scan()
     assert trial.warnings == ""
+
+
+@pytest.mark.parametrize(
+    ("steps", "counter", "rows", "offset"),
+    [([100, 200, 300], "step", [99, 199, 299], 1), ([4, 9, 14], "epoch", [5, 10, 15], -1)],
+)
+def test_rows_that_only_one_offset_meets_need_no_times(trial, steps, counter, rows, offset):
+    trial.are_timed = False
+    trial.save(*steps)
+    log(trial, rows, counter)
+    assert trial.scan() == {step: score_of(step - offset) for step in steps}
+
+
+def test_rows_beside_the_saves_give_no_score_and_say_so(trial):
+    trial.save(100, 200, 300)
+    log(trial, [95, 205, 290], "step")
+    assert trial.scan() == {}
+    assert "no row of log.csv" in trial.warnings
+
+
+@pytest.mark.parametrize(
+    ("steps", "rows", "offset"),
+    [
+        (range(5), range(6), -1),
+        (range(1, 4), range(1, 5), -1),
+        (range(9), range(8), 1),
+        (range(2, 10), range(1, 9), 1),
+    ],
+)
+def test_the_last_row_belongs_to_the_save_that_was_written_with_it(trial, steps, rows, offset):
+    for step in steps:
+        trial.wait(600)
+        trial.save(step)
+    log(trial, rows)
+    assert trial.scan() == {n: score_of(n - offset) for n in steps if n - offset in rows}
 
 
 def test_a_configured_offset_counts_and_replaces_what_was_stored(trial):
@@ -137,17 +172,18 @@ def test_an_alignment_outlives_the_checkpoints_that_showed_it(trial):
     trial.scan()
     trial.remove(0)
     trial.save(2)
+    trial.wait(1)
     log(trial, range(4))
     trial.restart()
     assert trial.scan() == {1: score_of(1), 2: score_of(2)}
 
 
-def test_equal_ends_prove_nothing_while_a_row_may_be_due(trial):
+def test_times_outweigh_equal_ends(trial):
     trial.save(3)
     log(trial, range(1, 5))
     trial.wait(100)
     trial.save(4)
-    assert trial.scan() == {}
+    assert trial.scan() == {3: score_of(4)}
 
 
 @pytest.mark.parametrize("steps", [[0, 1, 2], [1, 2, 3], [100, 200, 300]])
@@ -181,7 +217,7 @@ def test_captured_checkpoints_go_by_their_own_counters(trial):
 
 
 def test_skipped_means_scores_on_both_sides(trial):
-    trial.save(1, 2, 3, 4, 5)
+    trial.save(1, 2, 3, 4)
     trial.write(
         "log.csv", csv_text([(1, 9, ""), (2, 9, 0.5), (3, 9, ""), (4, 9, 0.4)], "epoch,loss,val_loss")
     )

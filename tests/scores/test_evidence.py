@@ -5,12 +5,12 @@ import json
 import os
 import re
 import time
-import tomllib
 
 import pytest
 import torch
 from msgspec.structs import replace
 
+from ckptd.config.setup import policy_flags
 from ckptd.logs import tail
 from ckptd.model.errors import UsageError
 from ckptd.model.metric import Metric
@@ -37,10 +37,6 @@ def lines(template, start=""):
 def ranked_by(trial, metric):
     trial.configure(metric)
     return trial.scan()
-
-
-def tables_in(warnings):
-    return [tomllib.loads(line)["metrics"] for line in re.findall(r"`(metrics = .*?)`", warnings)]
 
 
 def found(run, metric):
@@ -219,7 +215,7 @@ def test_a_sign_that_goes_against_the_name_withholds_the_score(tmp_path, name, m
     run = scan(tmp_path, keep={"best_by": metric})
     assert len(found(run, metric)) == (0 if advice else 4)
     if advice:
-        assert f"rank by {advice}" in "".join(run.warnings)
+        assert ("--set", f"keep.best_by={advice}") in [hint.flags for hint in run.hints]
         assert len(found(scan(tmp_path, keep={"best_by": advice}), advice[:-4])) == 4
 
 
@@ -240,7 +236,7 @@ def test_what_fairseq_maximises_is_not_ranked_as_a_loss(tmp_path, where):
         )
     run = scan(tmp_path, keep={"best_by": "val_loss"})
     assert found(run, "val_loss") == {}
-    assert "bleu" in "".join(run.warnings).lower()
+    assert "bleu" in run.hints[0].why.lower()
     assert list(found(scan(tmp_path, keep={"best_by": "val_loss:max"}), "val_loss").values()) == [10, 30, 20]
     assert len(found(run, "bleu")) == (3 if told else 0)
 
@@ -294,23 +290,25 @@ def test_of_two_step_columns_the_one_that_ends_with_the_saves_counts(tmp_path):
         ([1, 3, 5], "epoch", range(1, 7), [2, 4, 6]),
     ],
 )
-def test_names_and_rows_that_count_different_things_get_a_table_to_paste(
-    tmp_path, steps, counter, rows, right
-):
+def test_names_and_rows_that_count_different_things_get_a_hint(tmp_path, steps, counter, rows, right):
     trial = Trial(tmp_path)
+    trial.are_timed = False
     trial.save(*steps)
     trial.write("log.csv", csv_text({row: row for row in rows}, f"{counter},val_loss"))
     assert trial.scan() == {}
-    trial.configure(metrics=tables_in(trial.warnings)[0])
-    assert (trial.scan(), trial.warnings) == (dict(zip(steps, right, strict=True)), "")
+    followed = []
+    for hint in trial.scored.hints:
+        trial.configure()
+        followed.append((trial.follow(hint), trial.warnings))
+    assert (dict(zip(steps, right, strict=True)), "") in followed
 
 
-def test_a_pasted_table_takes_the_last_row_of_each_epoch(trial):
+def test_a_hint_takes_the_last_row_of_each_epoch(trial):
+    trial.are_timed = False
     rows = [(epoch, 10 * epoch + part, epoch + part / 8) for epoch in range(4) for part in range(8)]
     trial.write("log.csv", csv_text(rows, "epoch,step,val_loss"))
     assert trial.scan() == {}
-    trial.configure(metrics=tables_in(trial.warnings)[0])
-    assert trial.scan() == {epoch + 1: epoch + 7 / 8 for epoch in range(4)}
+    assert trial.follow(trial.scored.hints[-1]) == {epoch + 1: epoch + 7 / 8 for epoch in range(4)}
 
 
 def test_a_log_may_run_far_past_a_trainer_that_saves_only_records(tmp_path):
@@ -350,7 +348,7 @@ def test_saves_within_an_epoch_do_not_take_its_score(tmp_path):
 
 def test_rows_and_saves_that_take_turns_belong_together(tmp_path):
     trial = Trial(tmp_path)
-    write_events(tmp_path, [("val_loss", 10 * n, n) for n in range(1, 6)], start=trial.now + 0.5)
+    write_events(tmp_path, [("val_loss", 10 * n, n) for n in range(1, 6)], start=trial.now + 0.9)
     trial.save(0, 1, 2, 3, 4)
     assert trial.scan() == {n - 1: n for n in range(1, 6)}
     trial.wait(DAY)
@@ -396,7 +394,7 @@ def two_trainings(root, one, other):
         by_name = [
             {n: values[key] for n in VAL if (key := f"{name}_epoch{n}.pt") in values} for name in (one, other)
         ]
-        return by_name, "\n".join(run.warnings)
+        return by_name, run.hints
 
     return scores
 
@@ -409,15 +407,15 @@ def test_each_training_takes_the_log_with_its_name(tmp_path, one, other):
     assert scores()[0] == scores(metrics=table)[0] == [VAL, {}]
     write(tmp_path / f"logs/{other}.csv", csv_text(TRAIN))
     for metrics in ([], table, [{"file": "../logs/*.csv"}]):
-        assert scores(metrics=metrics) == ([VAL, TRAIN], "")
+        assert scores(metrics=metrics) == ([VAL, TRAIN], ())
 
 
 def test_a_log_that_names_neither_seed_needs_a_table_for_one_series(tmp_path):
     scores = two_trainings(tmp_path, "seed1", "seed2")
     write(tmp_path / "log.csv", csv_text(VAL))
-    values, warnings = scores()
+    values, hints = scores()
     assert values == [{}, {}]
-    assert scores(metrics=tables_in(warnings)[0])[0] == [VAL, {}]
+    assert scores(**policy_flags(settings=hints[0].flags[1:]))[0] == [VAL, {}]
 
 
 def test_seeds_that_share_one_log_each_take_their_rows(tmp_path):
@@ -425,7 +423,7 @@ def test_seeds_that_share_one_log_each_take_their_rows(tmp_path):
     path = write(tmp_path / "log.csv", lines("1,{n},{v}", "seed,epoch,val_loss\n"))
     assert scores()[0] == [VAL, {}]
     write(path, path.read_text() + lines("2,{n},{t}"))
-    assert scores() == ([VAL, TRAIN], "")
+    assert scores() == ([VAL, TRAIN], ())
 
 
 @pytest.mark.parametrize(("one", "other"), [("seed1", "seed2"), ("alice", "bob")])

@@ -96,11 +96,12 @@ def test_after_a_rewind_each_side_takes_its_own_segment(trial, keep_state, appen
 @with_and_without_state
 def test_after_a_rewind_a_log_begun_anew_scores_only_the_new_side(trial, keep_state):
     trial.wait(24 * HOUR)
-    trial.save(1, 2)
-    trial.superseded = {3, 4, 5}
-    trial.write("log.csv", csv_text({1: 0.85, 2: 0.75, 3: 0.65}))
+    trial.save(1, 2, 3)
+    trial.superseded = {4, 5}
+    trial.wait(0.5)
+    trial.write("log.csv", csv_text({1: 0.85, 2: 0.75, 3: 0.65, 4: 0.55}))
     trial.restart(keep_state=keep_state)
-    assert trial.scan() == (OLD if keep_state else {}) | {1: 0.85, 2: 0.75}
+    assert trial.scan() == (OLD if keep_state else {}) | {1: 0.85, 2: 0.75, 3: 0.65}
 
 
 @with_and_without_state
@@ -123,6 +124,7 @@ def test_yesterdays_log_does_not_score_a_fresh_run(trial):
 def test_a_copy_that_lost_its_times_keeps_its_scores(trial):
     trial.wait(24 * HOUR)
     trial.save(3, 5, 1, 4, 2)
+    trial.are_timed = False
     trial.restart(keep_state=False)
     assert trial.scan() == OLD
 
@@ -181,6 +183,7 @@ def test_under_random_restarts_every_score_is_the_checkpoints_own(tmp_path, row_
                 if truncates:
                     trial.write("log.csv", csv_text({}))
             step, value = step + 1, rng.random()
+            trial.wait(60)
             for action in ("row", "save") if row_first else ("save", "row"):
                 if action == "row":
                     trial.append("log.csv", f"{step},{value}\n")

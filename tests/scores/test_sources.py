@@ -93,7 +93,10 @@ def test_logs_that_disagree_give_no_score_until_one_is_named(trial):
     trial.write("fold1.csv", csv_text(LOGGED))
     trial.write("fold2.csv", csv_text({1: 0.1, 2: 0.9}))
     assert trial.scan() == {}
-    assert all(word in trial.warnings for word in ("fold1.csv", "fold2.csv", "[[watch.metrics]]"))
+    assert trial.found[1].readings == {"val_loss": (0.5, 0.1)}
+    first, second = trial.scored.hints
+    assert first.flags == ("--log", str(trial.path / "fold1.csv"))
+    assert (trial.follow(second), trial.warnings) == ({1: 0.1, 2: 0.9}, "")
     trial.configure("fold1/val_loss")
     assert (trial.scan(), trial.warnings) == (LOGGED, "")
 
@@ -111,17 +114,17 @@ def test_of_event_files_with_one_tag_the_evaluation_counts(trial):
     ("run", "log", "found"),
     [
         ("exp", "logs/csv/log.csv", True),
-        ("exp", "data/log.csv", False),
-        ("exp", "../log.csv", False),
+        ("exp", "data/log.csv", True),
+        ("exp", "../log.csv", True),
         ("exp/checkpoints", "../log.csv", True),
         ("exp/checkpoints", "../logs/log.csv", True),
         ("exp/checkpoints", "../lightning_logs/version_0/metrics.csv", True),
         ("exp/checkpoints/a", "../../logs/a/log.csv", True),
-        ("exp/checkpoints/a", "../../logs/b/log.csv", False),
+        ("exp/checkpoints/a", "../../../../log.csv", False),
     ],
 )
 def test_where_logs_are_looked_for(tmp_path, run, log, found):
-    trial = Trial(tmp_path / run, root=tmp_path)
+    trial = Trial(tmp_path / "root" / run, root=tmp_path / "root")
     trial.save(1, 2)
     path = trial.write(log, csv_text(LOGGED))
     assert trial.scan() == (LOGGED if found else {})
@@ -157,8 +160,8 @@ def test_a_sibling_version_counts_only_if_it_resumes_this_one(tmp_path, rows, th
 def test_joined_directories_each_score_their_own_checkpoints(tmp_path):
     trial = Trial(tmp_path)
     trial.save(1, 2, name="version_0/checkpoints/{}.ckpt")
-    trial.save(3, name="version_1/checkpoints/{}.ckpt")
     trial.write("version_0/metrics.csv", csv_text(LOGGED))
+    trial.save(3, name="version_1/checkpoints/{}.ckpt")
     trial.write("version_1/metrics.csv", csv_text({2: 9, 3: 0.1}))
     assert (trial.scan(), trial.warnings) == (LOGGED | {3: 0.1}, "")
 
@@ -245,11 +248,13 @@ def test_a_checkpoint_that_comes_long_after_its_row_still_gets_it(tmp_path):
     trial.write("log.csv", "step,loss\n" + dense(1, 20_000))
     trial.scan()
     trial.save(200, row={"step": 200})
+    trial.append("log.csv", dense(20_000, 20_001))
     assert trial.scan() == {100: 100.5, 200: 200.5}
 
 
 def test_a_trainers_own_record_makes_a_rounded_score_exact(trial):
     trial.save(1, own_scores={"val_loss": 0.51234, "eval_runtime": 3.0})
+    trial.save(2)
     trial.write("train.log", "epoch 1 val_loss 0.512\nepoch 2 val_loss 0.257\n")
     assert trial.scan() == {1: 0.51234, 2: 0.257}
     assert trial.found[1].metrics.keys() == {"val_loss"}

@@ -2,12 +2,10 @@
 
 import json
 import os
-import re
 import sqlite3
 import struct
 import subprocess
 import sys
-import tomllib
 import zlib
 from contextlib import closing
 
@@ -114,15 +112,17 @@ def test_of_runs_at_the_same_time_the_one_that_names_the_directory_counts(tmp_pa
 
 @stores
 @pytest.mark.parametrize("shifts", [(0, 0.1), (-HOUR, HOUR)])
-def test_where_several_or_none_fit_a_table_chooses(tmp_path, store, shifts):
+def test_where_several_or_none_fit_a_hint_chooses(tmp_path, store, shifts):
     trial, rows = trained(tmp_path)
     for number, values in enumerate((VAL, OTHER)):
         store(tmp_path, number, rows(values, shifts[number]), "")
     assert trial.scan() == {}
-    [table] = tomllib.loads(re.search(r"`(metrics = .*?)`", trial.warnings)[1])["metrics"]
-    trial.configure(metrics=[table])
-    is_second = "id1" in table["file"] or "0" * 31 + "1" in table["file"]
-    assert (trial.scan(), trial.warnings) == (OTHER if is_second else VAL, "")
+    followed = []
+    for hint in trial.scored.hints:
+        trial.configure()
+        followed.append((trial.follow(hint), trial.warnings))
+    assert (VAL, "") in followed or shifts[0] < 0
+    assert (OTHER, "") in followed
 
 
 @stores
@@ -136,6 +136,7 @@ def test_a_resumed_training_may_have_a_new_run(tmp_path, store):
 @stores
 def test_a_copy_that_lost_its_times_keeps_its_only_run(tmp_path, store):
     trial, rows = trained(tmp_path)
+    trial.are_timed = False
     os.utime(store(tmp_path, 1, rows(VAL, -DAY), ""), (trial.now, trial.now))
     assert trial.scan() == VAL
 

@@ -104,7 +104,7 @@ class TestNeitherTouchedNorAReason:
     def test_logging_again_since_its_marker(self, exp, pair, which):
         age(exp, DAY)
         with open(pair[which] / "log.csv", "a") as log:
-            log.write("4,0.9\n")
+            log.write("4,\n")
         check_nothing_goes(exp, pair[which], "may have been resumed")
         backdate(pair[which] / "log.csv", time.time() - DAY / 2)
         reconcile(exp, sweep())

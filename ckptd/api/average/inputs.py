@@ -118,6 +118,9 @@ def from_run(
         partial(read_again, survey),
         lambda health: health.checked_at >= started,
     )
+    if select(checked, average).in_doubt:
+        doubt = f"the best by {average.by} in {run.path} depend on how the log is read"
+        raise CkptdError("\n".join([doubt, *map(str, run.hints)]))
     if not inputs:
         unscored = average.ranked and average.metric and checked.usable
         why = (

@@ -20,7 +20,7 @@ from ckptd.discovery.layout import (
 )
 from ckptd.discovery.siblings import holds_state, paired_directories
 from ckptd.model.layout import LOCAL_CONFIG, STATE, home_beside, is_home_name, run_named_by
-from ckptd.model.vocabulary import holds_checkpoints, is_leftover, may_hold_tensors
+from ckptd.model.vocabulary import TENSOR_SUFFIXES, holds_checkpoints, is_leftover, may_hold_tensors
 from ckptd.system.disk import (
     GONE,
     Listing,
@@ -105,6 +105,34 @@ def _links_to_runs(root: Path, listing: Listing, policy: Policy) -> Iterator[Pat
                 family.says_progress for family in inner_families(entries)
             ):
                 yield root / name
+
+
+def is_run(directory: Path) -> bool:
+    """Whether a directory holds weights, itself or in its `checkpoints`, so that its logs are about those."""
+    try:
+        return (
+            _holds_weights(str(directory))
+            or _has_home_beside(directory)
+            or any(_holds_weights(str(directory / name)) for name in _checkpoint_directories(str(directory)))
+        )
+    except OSError:
+        return False
+
+
+@cached_by_directory
+def _checkpoint_directories(directory: str) -> list[str]:
+    return list(filter(holds_checkpoints, list_directory(directory).directories))
+
+
+@cached_by_directory
+def _holds_weights(directory: str) -> bool:
+    listing = list_directory(directory)
+    return (
+        STATE in listing.directories
+        or any(name.endswith((*TENSOR_SUFFIXES, ".index")) for name in listing.files)
+        or any(family.says_progress for family in inner_families(listing.files))
+        or any(_is_save_at(Path(directory), name, Policy.model_construct()) for name in listing.directories)
+    )
 
 
 def run_of(root: Path, directory: Path, policy_at: PolicyAt) -> Path | None:

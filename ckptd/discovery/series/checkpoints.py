@@ -76,6 +76,7 @@ def clues_of(save: Save) -> Clues:
         name_counters=save.counters,
         name_scores=reading.name_scores,
         own_scores=reading.notes.own_scores,
+        monitor=reading.notes.monitor,
         maximized=reading.notes.maximized,
         fields=reading.inspection.fields,
         histories=reading.inspection.histories,

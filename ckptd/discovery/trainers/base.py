@@ -57,6 +57,7 @@ class Notes(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     row: dict[str, int] = {}
     own_scores: dict[str, float] | None = None
     maximized: dict[str, str] = {}
+    monitor: str = ""
     scores_final: bool = False
     # A score in its name is that of an earlier save.
     stale_name: bool = False

@@ -33,6 +33,7 @@ class Fairseq(Trainer):
         return Notes(
             row=row,
             own_scores={"val_loss": score} | ({metric: score} if metric else {}),
+            monitor="val_loss",
             maximized={"val_loss": metric or "a score such as BLEU"} if is_maximized else {},
         )
 

@@ -46,6 +46,7 @@ class Lightning(Trainer):
             row={} if row is None else {"step": row},
             # Of several callbacks, all but one hold the score of an earlier save.
             own_scores=scores if _is_alone(texts) and not before_validation else {},
+            monitor=next(iter(monitors.values())) if len(set(monitors.values())) == 1 else "",
             maximized={monitor: "" for key, monitor in monitors.items() if "'mode': 'max'" in key},
             stale_name=before_validation,
             best=tuple(_texts(state.get("best_model_path") for state in states.values())),

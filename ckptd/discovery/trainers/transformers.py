@@ -39,11 +39,19 @@ class Transformers(Trainer):
                 if type(value) in (int, float) and key not in ("step", "epoch")
             }
             best = state.get("best_model_checkpoint")
+            # The state has the best value of the metric that is monitored, but not its name.
+            cells = (cell for row in state.get("log_history") or () for cell in row.items())
+            monitors = {
+                key
+                for key, value in cells
+                if key.startswith("eval_") and value == state.get("best_metric") is not None
+            }
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             raise DamagedError(f"its {_STATE} is cut short or damaged") from None
         return Notes(
             row={"step": step},
             own_scores=scores,
+            monitor=monitors.pop() if len(monitors) == 1 else "",
             # It evaluates before it saves.
             scores_final=not any(key.startswith("eval_") for key in scores),
             best=(best,) if isinstance(best, str) else (),

@@ -143,6 +143,9 @@ class _Planner:
         average, checked, situation = self.average, self.checked, self.situation
         if refusal := self._refusal():
             return replace(refusal, selection=Selection(()))
+        if self.selection.in_doubt:
+            note = "the readings of the log choose different inputs: a hint of `ckptd plan` settles that"
+            return self._planned(AverageState.WAITING, note, waits_for="one reading")
         folded = self.accumulator.folded if self.accumulator else ()
         identities = (*(each.identity for each in folded), *(each.identity for each in self.inputs))
         if current := self._current(identities):

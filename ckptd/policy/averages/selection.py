@@ -9,7 +9,7 @@ from ckptd.config.average import Average
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.stored import Accumulator
 from ckptd.policy.health import CheckedSeries
-from ckptd.policy.ranking import ranked
+from ckptd.policy.ranking import is_in_doubt, ranked
 
 
 class Selection(Struct, frozen=True):
@@ -17,6 +17,8 @@ class Selection(Struct, frozen=True):
     inputs: tuple[Checkpoint, ...]
     # Not inputs now, but the window will need them.
     upcoming: tuple[Checkpoint, ...] = ()
+    # Where readings of the logs choose different inputs there are none, and these are what any would choose.
+    in_doubt: tuple[Checkpoint, ...] = ()
 
 
 def latest_break(series: Series, average: Average) -> float:
@@ -35,6 +37,14 @@ def select(checked: CheckedSeries, average: Average, accumulator: Accumulator | 
     window = window_of(checked, average)
     if average.count is None:
         return Selection(tuple(_unfolded(checked, window, average.stride or 1, accumulator)))
+    if average.ranked and average.metric and is_in_doubt(window, average.metric):
+        choices = [
+            {one.name for one in select(each, average).inputs} for each in checked.under_each_reading()
+        ]
+        union = tuple(each for each in window if any(each.name in choice for choice in choices))
+        return (
+            Selection(union) if all(each == choices[0] for each in choices) else Selection((), in_doubt=union)
+        )
     order = ranked(window, average.metric) if average.ranked and average.metric else window[::-1]
     chosen = list(checked.first(average.count, _spaced(checked, order, average.stride or 1)))
     inputs = tuple(sorted(chosen, key=lambda each: each.step))

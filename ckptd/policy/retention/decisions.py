@@ -85,7 +85,7 @@ def _inputs(checked: CheckedSeries, averages: Sequence[Planned]) -> Explained:
         reason = Reason("input", "input of {subject}", name)
         if planned.average.running:
             reason = Reason("not folded", "not yet folded into {subject}", name)
-        yield from ((each, reason) for each in selection.inputs)
+        yield from ((each, reason) for each in (*selection.inputs, *selection.in_doubt))
         yield from ((each, Reason("input", "next input of {subject}", name)) for each in selection.upcoming)
 
 
@@ -112,7 +112,12 @@ def _protected(
         *(protections.troubled(checked) for checked in all_series),
         *(protections.claimed(checked, situation.context) for checked in all_series),
         rotation.protected(situation),
-        *(protections.unscored(one, metric, before) for one in all_series for metric in metrics),
+        *(
+            protections.unscored(one, metric, before)
+            for checked in all_series
+            for one in checked.under_each_reading()
+            for metric in metrics
+        ),
         (
             (
                 each,

@@ -9,7 +9,7 @@ from ckptd.model.plan import Reason
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import duration_text
 from ckptd.policy.health import CheckedSeries
-from ckptd.policy.ranking import ranked
+from ckptd.policy.ranking import is_in_doubt, ranked
 
 Explained = Iterator[tuple[Checkpoint, Reason]]
 
@@ -40,9 +40,12 @@ class BestRule:
 
     def keeps(self, checked: CheckedSeries, keep: Keep, newest: float) -> Explained:
         for metric in keep.metrics:
-            for rank, each in enumerate(checked.first(keep.max_save or 1, ranked(checked.usable, metric)), 1):
-                worth = (BEST, -rank) if rank > 1 else None
-                yield each, Reason("best", "best {subject} #{number}", metric.name, rank, worth)
+            is_sure = not is_in_doubt(checked.usable, metric)
+            wording = "best {subject} #{number}" + ("" if is_sure else " under one reading")
+            for one in checked.under_each_reading():
+                for rank, each in enumerate(one.first(keep.max_save or 1, ranked(one.usable, metric)), 1):
+                    worth = (BEST, -rank) if rank > 1 else None
+                    yield each, Reason("best", wording, metric.name, rank, worth)
 
     def passes_over(self, checked: CheckedSeries, keep: Keep, going: Sequence[Checkpoint]) -> Explained:
         outside = f"{{subject}} ranks #{{number}}, outside the best {keep.max_save or 1}"
@@ -54,6 +57,8 @@ class BestRule:
                     if metric.score(each.metrics) is None
                     else "its {subject} is not finite"
                 )
+                if metric.name in each.readings:
+                    unranked = "not among the best by {subject} under any reading"
                 wording = outside if each.name in ranks else unranked
                 yield each, Reason("not best", wording, metric.name, ranks.get(each.name, 0))
 

@@ -16,7 +16,7 @@ from ckptd.policy.averages.planning import Planned
 from ckptd.policy.best_models import best_models
 from ckptd.policy.evaluations import scores
 from ckptd.policy.evaluations.commands import Commands
-from ckptd.policy.ranking import ranked
+from ckptd.policy.ranking import is_in_doubt, ranked
 from ckptd.policy.retention import decisions as retention
 from ckptd.policy.retention import protections
 from ckptd.policy.situation import Situation
@@ -184,6 +184,8 @@ def unscored(situation: Situation, metric: Metric) -> list[Checkpoint]:
 
 
 def _awaited_score(situation: Situation, metric: Metric) -> str:
+    if is_in_doubt(situation.run.checkpoints, metric):
+        return f"its {metric.name} has several readings"
     if any(metric.ranks(each.metrics) for each in situation.run.checkpoints):
         for each in unscored(situation, metric):
             if metric.score(each.metrics) is None:

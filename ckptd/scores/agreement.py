@@ -1,0 +1,146 @@
+"""Finds the readings of one metric that survive in all its logs, and whether they agree."""
+
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ckptd.model.explanation import Hint
+from ckptd.model.metric import Metric
+from ckptd.model.scores import REVISION
+from ckptd.scores import advice
+from ckptd.scores.matching import Match, match_labels, match_rows
+from ckptd.scores.ownership import Whose
+from ckptd.scores.readings import Reading, propose, trainers_reading
+from ckptd.scores.refutations import is_confirmed, refute
+from ckptd.scores.saves import Saves
+from ckptd.scores.source import ScoreSource, Track
+
+Tracks = Sequence[tuple[ScoreSource, Track]]
+
+
+class Agreement:
+    """`metric` is None unless something is ranked by this name."""
+
+    def __init__(self, saves: Saves, name: str, tracks: Tracks, metric: Metric | None) -> None:
+        self._saves, self._name, self._metric = saves, name, metric
+        # For the tracks of which no reading survives.
+        self.hints: list[Hint] = []
+        # By a log's title: why each other reading of a wanted metric is refuted.
+        self.refuted: dict[str, list[str]] = {}
+        self.tracks = tracks = _meant(tracks)
+        labelled = (match_labels(saves, source, track) for source, track in tracks if track.labelled)
+        found = [[match] for match in labelled if match]
+        # Where rows have counters and also name these saves, the names alone count.
+        decided = {match.source for [match] in found if len(match.track.key.counters) > 1}
+        found += (self._survivors(*pair) for pair in tracks if pair[1].parts and pair[0] not in decided)
+        # A row that sums up an epoch is its score, and the row of the epoch's last batch is not.
+        summed = {
+            one.source
+            for each in found
+            for one in each
+            if one.track.key.counters == ("epoch",) and one.values
+        }
+        self._by_track = [
+            each
+            for each in filter(None, found)
+            if each[0].source not in summed
+            or each[0].alignment.counter != "epoch"
+            or len(each[0].track.key.counters) == 1
+        ]
+        self.matches = [match for each in self._by_track for match in each]
+
+    def _survivors(self, source: ScoreSource, track: Track) -> list[Match]:
+        saves, name = self._saves, self._name
+        if track.whose is Whose.UNKNOWN:
+            why = f"{source.title} may measure {saves.all[0].checkpoint.name}, or another training beside it"
+            self.hints.append(Hint(why, advice.naming_log(saves, source)))
+            return []
+        known = saves.remembered.get(name)
+        is_current = known and known.log == source.name and known.revision == REVISION and known.is_sole
+        readings, reasons = trainers_reading(saves, source, track), dict[Reading, str]()
+        if readings is None:
+            readings, reasons = refute(propose(saves, source, track, known if is_current else None))
+        if source.settings and source.settings.is_mapped:
+            # The user gave the offset, and it counts from the first of the numbers that fit the log.
+            readings = sorted(readings, key=lambda each: abs(each.end - each.top) > each.gap)[:1]
+        # A name and a stored counter often give the same rows.
+        readings = list({(each.counter, *each.rows): each for each in reversed(readings)}.values())[::-1]
+        matches = [each for reading in readings for each in self._picked(reading)]
+        if (
+            readings
+            and readings[0].meets_a_row
+            and all(each is readings[0] or each.counter != readings[0].counter for each in readings)
+        ):
+            for match in matches:
+                match.alignment = replace(
+                    match.alignment, is_sole=True, is_confirmed=is_confirmed(readings[0])
+                )
+        if self._metric:
+            self._explain(source, track, reasons, has_survivors=bool(matches))
+        return matches
+
+    def _explain(
+        self, source: ScoreSource, track: Track, reasons: dict[Reading, str], *, has_survivors: bool
+    ) -> None:
+        self.refuted.setdefault(source.title, []).extend(reasons.values())
+        likeliest = [] if has_survivors else [each for each in reversed(reasons) if each.meets_a_row]
+        plain = [each for each in likeliest if not each.is_scaled and not each.alignment.offset]
+        for each in dict.fromkeys(
+            [*(each for each in likeliest if reasons[each] == reasons[likeliest[0]]), *plain[:1]][
+                -advice.MAX_HINTS :
+            ]
+        ):
+            hint = advice.about_row(self._saves, source, track, each.alignment, self._name)
+            self.hints.append(replace(hint, why=f"{hint.why}, though {reasons[each]}"))
+        if not has_survivors and not likeliest:
+            self.hints.append(Hint(f"no row of {source.title} with {self._name} is at a checkpoint's number"))
+
+    def _picked(self, reading: Reading) -> list[Match]:
+        """Two numbers at a step are two readings. So is a 0 or a -1, which may stand for no validation."""
+        match = match_rows(reading, self._name, reading.track.pick)
+        if not self._metric or match.pick:
+            return [match]
+        if match.unclear and all(each.count == 2 for each in match.unclear.values()):
+            return [match_rows(reading, self._name, pick) for pick in ("first", "last")]
+        if self._metric.maximize or not any(value in (0, -1) for value in match.values.values()):
+            return [match]
+        others = [each for each in reading.segment.values if each not in (0, -1) and math.isfinite(each)]
+        may_stand_in = not others or (min(others) > 0 and not all(each.is_integer() for each in others))
+        return [match, match_rows(reading, self._name, "positive")] if may_stand_in else [match]
+
+    def agreed(self) -> Match | None:
+        """The fullest of the tracks whose readings all agree, unless another track contradicts it."""
+        known = self._saves.remembered.get(self._name)
+
+        def merit(match: Match) -> tuple[int, bool]:
+            # One log may be flushed a little later than another.
+            lead = (known is not None and known.log == match.source.name) + (not match.source.rounded)
+            count = len(match.values) + len(match.unclear)
+            return count + lead if count else 0, not match.source.rounded
+
+        unanimous = (
+            first for first, *others in self._by_track if all(each.is_like(first) for each in others)
+        )
+        chosen = max(unanimous, key=merit, default=None)
+        if chosen is None or (
+            not chosen.values and not chosen.unclear and any(each.values for each in self.matches)
+        ):
+            return None
+        is_contradicted = any(all(one.contradicts(chosen.values) for one in each) for each in self._by_track)
+        return None if is_contradicted else chosen
+
+
+def _meant(tracks: Tracks) -> Tracks:
+    """A configured log goes first, then a series' own, and then an evaluation's."""
+    if configured := [source.name for source, _ in tracks if source.settings]:
+        tracks = [(source, track) for source, track in tracks if source.name == configured[0]]
+    tracks = [(source, track) for source, track in tracks if track.whose is Whose.OWN] or tracks
+    if any(source.phase == "val" for source, _ in tracks):
+        has_events = any(source.held_out for source, _ in tracks)
+        return [
+            (source, track)
+            for source, track in tracks
+            if source.phase == "val" or not (source.phase or (has_events and source.mixed_units))
+        ]
+    return tracks

@@ -1,0 +1,162 @@
+"""Proposes every way in which the rows of a track may belong to the saves."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+
+from ckptd.logs.names import role_of
+from ckptd.model.scores import Alignment
+from ckptd.scores.numbering import STEP_STRIDE, Numbering, stride_of
+from ckptd.scores.saves import Saves
+from ckptd.scores.source import ScoreSource, Track
+
+# Only the latest so many saves and rows are weighed.
+SAMPLE = 50
+_TIMED_ROWS = 5
+# Without a pace, only a row this near to it is known to be its own.
+_AT_ONCE_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class Reading:
+    saves: Saves
+    source: ScoreSource
+    track: Track
+    alignment: Alignment
+    # It is the one that was stored for this metric.
+    is_stored: bool = False
+
+    def __post_init__(self) -> None:
+        self.numbering = self.saves.numberings[self.alignment.number]
+        self.counter, self.is_scaled = self.alignment.counter, self.alignment.scale != 1
+        # The rows since the log's last restart, the last of those, and the range of all rows.
+        self.segment = self.track.segments[-1]
+        columns = [each.column(self.counter) for each in self.track.segments]
+        self.end = columns[-1][-1]
+        self.low, self.high = min(each[0] for each in columns), max(each[-1] for each in columns)
+        # The row of the newest save, and how far apart the saves are in rows.
+        self.top = self.alignment.row(self.numbering.live[-1])
+        self.gap = self.numbering.gap * self.alignment.scale
+        # By how many numbers of the names a rival of this reading differs from it.
+        self.shift = max(1, self.numbering.stride) if self.is_scaled else 1
+
+    @cached_property
+    def row_stride(self) -> int:
+        """One row does not show it, unless it is at a high step."""
+        is_unknown = self.low == self.high and (self.low < STEP_STRIDE or self.counter == "epoch")
+        return 1 if is_unknown else stride_of(_recent_rows(self.track, self.counter))
+
+    @cached_property
+    def rows(self) -> list[float]:
+        return [self.alignment.row(number) for number in self.numbering.sorted[-SAMPLE:]]
+
+    @cached_property
+    def meets_a_row(self) -> bool:
+        segments = self.track.segments
+        return any(each.may_have(self.counter, row) for row in reversed(self.rows) for each in segments)
+
+    @cached_property
+    def lag(self) -> float | None:
+        """How long after their saves the latest rows were written, in epochs or else in saves.
+
+        It is only an upper bound unless `segment.is_timed`. None where times cannot tell rivals apart.
+        """
+        segment, numbering = self.segment, self.numbering
+        # Rivals are one apart, or as far as the spacing that the rows and the saves have in common.
+        apart = self.shift if self.is_scaled else math.gcd(self.row_stride, numbering.stride) or 1
+        counts_steps = numbering.stride >= STEP_STRIDE and self.counter != "epoch" and apart == 1
+        if counts_steps or not (self.saves.are_timed or (self.is_scaled and segment.times)):
+            return None
+        times = segment.times[-_TIMED_ROWS:] or [segment.written]
+        lags = map(self._lag_of, segment.column(self.counter)[-len(times) :], times)
+        known = [each for each in lags if each is not None]
+        return median(known) / apart if known else None
+
+    def _lag_of(self, row: float, time: float) -> float | None:
+        number, numbering = row / self.alignment.scale + self.alignment.offset, self.numbering
+        if not numbering.pace or len(numbering.times) < 3:
+            # The time between just two saves may be that of a restart, so there is no pace to go by.
+            at_once = (
+                each for each, saved in numbering.times.items() if abs(time - saved) < _AT_ONCE_SECONDS
+            )
+            is_slow = numbering.pace > 10 * _AT_ONCE_SECONDS
+            return next((each - number for each in at_once if is_slow or each == row), None)
+        at = bisect_left(numbering.live, number)
+        nearest = min(numbering.live[max(at - 1, 0) : at + 1], key=lambda each: abs(each - number))
+        if abs(number - nearest) > numbering.stride + 2 * self.shift:
+            return None
+        return (time - numbering.times[nearest]) / numbering.pace - (number - nearest)
+
+
+def _recent_rows(track: Track, counter: str) -> list[int]:
+    return sorted({int(row) for each in track.segments for row in each.column(counter)[-SAMPLE:]})
+
+
+def propose(saves: Saves, source: ScoreSource, track: Track, stored: Alignment | None) -> list[Reading]:
+    alignments = [
+        each
+        for numbering in _numberings(saves, source)
+        for counter in track.counters
+        for each in _alignments(numbering, source, track, counter)
+    ]
+    readings = [Reading(saves, source, track, each) for each in alignments]
+    if stored and stored.number in saves.numberings and stored.counter in track.counters:
+        others = [each for each in readings if not each.alignment.is_like(stored)]
+        return [Reading(saves, source, track, stored, is_stored=True), *others]
+    return readings
+
+
+def trainers_reading(saves: Saves, source: ScoreSource, track: Track) -> list[Reading] | None:
+    """None unless the trainer's module knows the row. A track without that counter has no reading."""
+    settings = source.settings
+    if settings and (settings.step or settings.is_mapped):
+        return None
+    exact = [each for each in saves.numberings.values() if each.origin == "row"]
+    if source.is_prose and "epoch" in track.counters and track.segments[0].epochs[0] > 0:
+        # Keras prints epochs from 1, as in its names, while it logs them from 0.
+        named = saves.numberings.get("name:epoch") or saves.numberings.get("name:")
+        exact = [each for each in exact if each.unit != "epoch" or not named or each.top == named.top]
+    fitting = [each for each in exact if each.unit in track.counters][:1]
+    if not fitting and (settings or not exact):
+        return None
+    return [
+        Reading(saves, source, track, Alignment(number=each.name, counter=each.unit, is_confirmed=True))
+        for each in fitting
+    ]
+
+
+def _numberings(saves: Saves, source: ScoreSource) -> list[Numbering]:
+    # A configured offset is from the checkpoint's number as the user sees it, not from the trainer's row.
+    numberings = [each for each in saves.numberings.values() if each.origin != "row"]
+    settings = source.settings
+    if settings and settings.scale is not None:
+        return [each for each in numberings if each.origin == "name"][:1] or numberings[:1]
+    if settings and settings.step and role_of(settings.step)[0] == "epoch":
+        in_unit = [each for each in numberings if each.unit == "epoch"]
+        return [each for each in numberings if each.name == "name:"] + in_unit if in_unit else numberings
+    return numberings
+
+
+def _alignments(numbering: Numbering, source: ScoreSource, track: Track, counter: str) -> Iterator[Alignment]:
+    settings, stride = source.settings, numbering.stride
+    if settings and settings.step and "epoch" in track.key.counters and counter != "epoch":
+        return
+    mappings = [(offset, 1.0) for offset in (0, 1, -1)]
+    if settings and settings.is_mapped:
+        mappings = [(settings.offset or 0, settings.scale or 1.0)]
+    elif numbering.origin == "name" and len(numbering.sorted) > 1:
+        # Each save may have one row, or as many as make the two end together.
+        rows = _recent_rows(track, counter)
+        saved = numbering.top + stride * (numbering.sorted[0] == 0)
+        scales = (stride_of(rows) / stride, round(rows[-1] / saved) if saved > 0 else 0)
+        mappings += [
+            (offset, float(scale))
+            for scale in dict.fromkeys(scales)
+            if 0 < scale != 1
+            for offset in (0, stride, -stride)
+        ]
+    for offset, scale in mappings:
+        yield Alignment(number=numbering.name, counter=counter, offset=offset, scale=scale)

@@ -1,0 +1,313 @@
+"""Refutes the readings of a track that the files speak against. Nothing here breaks a tie.
+
+Each function of `REFUTATIONS` gets a reading and all that still stand, and returns its reason or nothing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+from ckptd.logs.names import is_running_best
+from ckptd.scores.numbering import STEP_STRIDE
+from ckptd.scores.readings import Reading
+from ckptd.scores.segment import agree
+
+Rivals = Sequence[Reading]
+
+# Two counters of one training in different units differ by a factor of two or more, less a little lag.
+_OTHER_UNIT = 1.8
+# In epochs: a row comes shortly before its save, or after it and a validation.
+_EARLIEST, _NEAR_BEFORE, _NEAR_AFTER, _LATEST = -0.6, -0.2, 0.4, 0.8
+_OWN_SCORES, _MISSES = 8, 4
+# How well a count fits where a training begins: not at all, only with an entry from before it, or plainly.
+_UNFIT, _BEFORE_TRAINING, _PLAIN = range(3)
+
+
+def _is_even(numbers: Sequence[float]) -> bool:
+    return len({later - earlier for earlier, later in pairwise(numbers)}) <= 1
+
+
+def _counts_something_else(reading: Reading, _: Rivals) -> str:
+    """What the two counters are called, and what else the checkpoints hold."""
+    numbering, counter, source, track = reading.numbering, reading.counter, reading.source, reading.track
+    unit, settings = numbering.unit, source.settings
+    is_told = settings and (settings.step or settings.regex or settings.is_mapped)
+    if counter == "line" or (is_told and (len(track.key.counters) == 1 or reading.is_scaled)):
+        return ""
+    if counter == "epoch" and not reading.is_scaled and not reading.saves.end_epochs(numbering):
+        return "the checkpoints are not at the ends of epochs"
+    if track.key.is_carried and counter != "epoch":
+        steps = reading.segment.column(counter)[-20:]
+        if not _is_even(steps[1:-1] if len(steps) > 4 else steps):
+            return "the step above each score is only the last one that happened to be printed"
+    if reading.is_scaled:
+        return "both count epochs" if unit == counter == "epoch" else ""
+    if unit and (unit == "epoch") != (counter == "epoch") and "epoch" in track.key.counters:
+        # A name such as `iter_21.pt` may count epochs all the same.
+        is_shown = _is_near(reading) and reading.end == reading.top
+        return "" if is_shown else "one counts epochs and the other steps"
+    return ""
+
+
+def _own_scores_agree(reading: Reading) -> bool:
+    """A score in the checkpoints or their names is in the log at these rows, under whichever name."""
+    if (known := reading.source.proofs.get(reading.alignment)) is not None:
+        return known
+    pairs = zip(reading.numbering.numbers[-_OWN_SCORES:], reading.saves.all[-_OWN_SCORES:], strict=True)
+    own: dict[str, list[tuple[float, float]]] = {}
+    for number, save in pairs:
+        for name, score in (save.clues.name_scores | save.own).items():
+            if number is not None and not is_running_best(name):
+                own.setdefault(name, []).append((reading.alignment.row(number), score))
+    is_proven = False
+    for track in reading.source.tracks:
+        for name, scores in own.items() if track.parts and reading.counter in track.counters else ():
+            logged = ((score, track.at(reading.counter, row)) for row, score in scores)
+            found = [(score, value) for score, value in logged if value is not None]
+            is_enough = len({score for score, _ in found}) >= (2 if name == track.key.name else 3)
+            is_enough |= name == track.key.name and len(scores) == len(found) == 1
+            is_proven |= is_enough and all(agree(*pair) for pair in found)
+    return reading.source.proofs.setdefault(reading.alignment, is_proven)
+
+
+def _is_near(reading: Reading) -> bool:
+    return reading.segment.is_timed and reading.lag is not None and _NEAR_BEFORE <= reading.lag <= _NEAR_AFTER
+
+
+def _is_sure(reading: Reading) -> bool:
+    """The user or the checkpoints vouch for it, however far its log reaches."""
+    settings = reading.source.settings
+    return (
+        bool(settings and settings.is_mapped) or reading.alignment.is_confirmed or _own_scores_agree(reading)
+    )
+
+
+def is_confirmed(reading: Reading) -> bool:
+    """Whether a sole survivor will stand even if its log later runs far past the saves."""
+    is_level = len(reading.numbering.sorted) > 2 and 0 <= reading.end - reading.top < reading.gap
+    return is_level or reading.alignment.is_confirmed or _own_scores_agree(reading)
+
+
+def _own_scores_differ(reading: Reading, rivals: Rivals) -> str:
+    is_refuted = not _own_scores_agree(reading) and any(map(_own_scores_agree, rivals))
+    return "the checkpoints' own scores are in other rows" * is_refuted
+
+
+def _meets_no_row(reading: Reading, _: Rivals) -> str:
+    """Saves 100, 200 never meet rows 101, 201. Saves 2, 4 may yet meet rows 3, 6."""
+    if reading.meets_a_row or _is_sure(reading):
+        return ""
+    saves = reading.numbering.stride if len(reading.rows) > 1 or reading.top >= STEP_STRIDE else 1
+    grid = math.gcd(reading.row_stride, round(saves * reading.alignment.scale)) or 1
+    misses = sum(reading.low < row < reading.high for row in reading.rows)
+    is_refuted = (reading.rows[0] - reading.low) % grid or misses >= (1 if saves >= STEP_STRIDE else _MISSES)
+    return "no checkpoint has a row" if is_refuted else ""
+
+
+def _is_far(reading: Reading) -> bool:
+    # The offset is left out, since a count from 0 and one from 1 are in the same unit.
+    top, gap = reading.numbering.top * reading.alignment.scale, reading.gap
+    return reading.end >= max(top + 2 * gap - (gap > 2), _OTHER_UNIT * top, 3)
+
+
+def _is_behind(reading: Reading) -> bool:
+    return reading.high < reading.alignment.row(reading.numbering.live[-2:][0]) - 1
+
+
+def _are_records(reading: Reading) -> bool:
+    """The saves are at just those rows that beat all earlier rows, as where a script saves only its best."""
+    rows, segment = reading.rows, reading.segment
+    if len(rows) < 3 or _is_even(rows):
+        return False
+    for sign in (1, -1):
+        best, records = math.inf, []
+        for row, value in zip(segment.column(reading.counter), segment.values, strict=True):
+            if sign * value < best:
+                best = sign * value
+                records += [row] if row >= rows[0] else []
+        if records == rows:
+            return True
+    return False
+
+
+def _runs_far_past(reading: Reading, _: Rivals) -> str:
+    """Saves 400, 800 and rows up to 3200 count different things, unless the training went on unsaved."""
+    numbering = reading.numbering
+    if not _is_far(reading) or _is_sure(reading):
+        return ""
+    is_irregular = not _is_even(numbering.sorted)
+    if reading.counter == "epoch" and not reading.is_scaled and (numbering.unit == "epoch" or is_irregular):
+        return ""
+    since = reading.segment.written - numbering.times.get(numbering.live[-1], 0)
+    expected = numbering.pace * (reading.end - reading.top) / reading.alignment.scale
+    # A log that ended before the newest save is an earlier training's, and gives that save no score.
+    is_explained = reading.saves.are_timed and (
+        0.7 * expected < since < 1.3 * expected or since < -expected - 1
+    )
+    return "" if is_explained or _are_records(reading) else "the log runs far past the checkpoints"
+
+
+def _stops_far_short(reading: Reading, rivals: Rivals) -> str:
+    """A late evaluation stops short too, but its rows are at saves, and no other counter ends with them."""
+    if not _is_behind(reading) or reading.is_stored:
+        return ""
+    level = [
+        each for each in rivals if not (_is_behind(each) or _is_far(each) or _is_same_unit(each, reading))
+    ]
+    is_between = reading.low < reading.high and reading.row_stride < reading.numbering.stride
+    is_outdone = any(not each.is_scaled and each.meets_a_row for each in level)
+    # Lines have no numbers of their own, so there must be about one for each save.
+    is_short = reading.counter == "line" or (is_between and _OTHER_UNIT * reading.high <= reading.top)
+    return (
+        "the log stops far short of the checkpoints"
+        if is_outdone or (is_short and not _is_sure(reading))
+        else ""
+    )
+
+
+def _is_same_unit(one: Reading, other: Reading) -> bool:
+    is_alike = (one.counter, one.alignment.scale) == (other.counter, other.alignment.scale)
+    return is_alike and one.numbering.counts_like(other.numbering)
+
+
+def _ends_elsewhere(reading: Reading, rivals: Rivals) -> str:
+    """A scale is made to fit, so it counts only where the two end together and nothing plainer does."""
+    if not reading.is_scaled or _is_sure(reading):
+        return ""
+    has_plain = any(not (each.is_scaled or _is_behind(each)) and each.meets_a_row for each in rivals)
+    is_level = abs(reading.end - reading.top) <= reading.gap and reading.meets_a_row
+    return "" if is_level and not has_plain else "the log does not end with the checkpoints"
+
+
+def _first_save_has_no_row(reading: Reading, _: Rivals) -> str:
+    """Only a checkpoint 0 is from before the training. Times may show that the log was begun anew."""
+    is_refuted = _lacks_first_row(reading) and not _is_sure(reading) and not _is_near(reading)
+    return "checkpoint 1 would have no row" * is_refuted
+
+
+def _lacks_first_row(reading: Reading) -> bool:
+    has_first = reading.shift in reading.numbering.sorted[:2]
+    return has_first and reading.low < reading.high and _counts_from_two(reading)
+
+
+def _counts_from_two(reading: Reading) -> bool:
+    one = reading.shift * reading.alignment.scale
+    return reading.alignment.offset == reading.shift and reading.row_stride <= reading.low == one
+
+
+def _written_with_another_save(reading: Reading, rivals: Rivals) -> str:
+    """A row and its save are seconds apart, and other saves an epoch away."""
+    if reading.lag is None or reading.alignment.is_confirmed:
+        return ""
+    # A file's time shows a row to be too early even if other lines came after it.
+    is_early = reading.lag < _EARLIEST and any(
+        _EARLIEST <= each.lag < _LATEST for each in rivals if each.lag is not None
+    )
+    is_late = reading.lag > _LATEST and any(_is_near(each) and not _lacks_first_row(each) for each in rivals)
+    return "its rows were written with other checkpoints" * (is_early or is_late)
+
+
+def _is_not_the_stored_one(reading: Reading, rivals: Rivals) -> str:
+    is_refuted = not reading.is_stored and any(each.is_stored for each in rivals)
+    return "checkpoints that are gone by now spoke against it" * is_refuted
+
+
+def _misses_the_records(reading: Reading, rivals: Rivals) -> str:
+    is_refuted = not _are_records(reading) and any(map(_are_records, rivals))
+    return "the checkpoints are at other rows, which set records" * is_refuted
+
+
+def _names_count_from_two(reading: Reading, rivals: Rivals) -> str:
+    return "the names would count from 2" * (
+        _counts_from_two(reading) and len(rivals) > 1 and not _is_near(reading)
+    )
+
+
+def _fit(first: float, stride: float, base: int) -> int:
+    """How well a count that begins at `first` fits counting from `base`: 5, 10 from 1, and 4, 9 from 0."""
+    if first in (base, max(stride, 1) - 1 + base):
+        return _PLAIN
+    return _BEFORE_TRAINING if first == 0 else _UNFIT
+
+
+def _start(reading: Reading) -> int:
+    numbering, shift = reading.numbering, reading.shift
+    if len(numbering.sorted) == 1 and (numbering.top < STEP_STRIDE or reading.counter == "epoch"):
+        # One save does not show how far apart they are.
+        return _UNFIT
+    in_rows, offset = shift * reading.alignment.scale, reading.alignment.offset // shift
+    names = numbering.sorted[0] / shift, numbering.stride / shift
+    rows = reading.low / in_rows, reading.row_stride / in_rows
+    bases = [(base + offset, base) for base in (0, 1) if base + offset in (0, 1)]
+    return max((min(_fit(*names, one), _fit(*rows, other)) for one, other in bases), default=_UNFIT)
+
+
+def _ends_together(reading: Reading) -> bool:
+    """Equal last numbers prove nothing while a row or a save may still be due."""
+    if reading.end != reading.top or not reading.saves.is_at_rest:
+        return False
+    numbering = reading.numbering
+    early_by = numbering.times.get(numbering.top, 0) - reading.segment.written
+    if reading.saves.are_timed and 0 < -_EARLIEST * numbering.pace < early_by:
+        return False
+    # A last row that came much later is no proof, unless the whole log may have been written late.
+    if (reading.alignment.offset or reading.low > 1) and reading.segment.is_timed and (reading.lag or 0) > 2:
+        return False
+    others = (each for each in reading.source.tracks if each.parts and each.key.counters[-1:] != ("line",))
+    return reading.counter != "epoch" or all(each.segments[-1].epochs[-1] <= reading.end for each in others)
+
+
+def _fits_the_ends_worse(reading: Reading, rivals: Rivals) -> str:
+    """Saves 1, 2, 3 belong to rows 1, 2, 3. With rows 0 to 3, each end speaks for another reading."""
+    start, ends = _start(reading), _ends_together(reading)
+    # A training with more rows than saves may stop between two saves.
+    ends |= (
+        start > _UNFIT and reading.row_stride < reading.gap and 0 < reading.end - reading.top < reading.gap
+    )
+    for rival in rivals:
+        if rival is reading or not _is_same_unit(rival, reading):
+            continue
+        its_start, its_end = _start(rival), _ends_together(rival)
+        is_better = its_start >= start and its_end >= ends and (its_end > ends or its_start > start == _UNFIT)
+        # To set equal numbers aside takes both ends, and a copy may be from between a row and its save.
+        is_trusted = reading.saves.are_timed or start == _UNFIT or reading.counter == "line"
+        may_win = (
+            not rival.alignment.offset or reading.alignment.offset or (its_start and its_end and is_trusted)
+        )
+        if is_better and may_win and not _is_near(reading):
+            return "the checkpoints and the rows begin or end apart"
+    return ""
+
+
+def _scale_is_a_guess(reading: Reading, _: Rivals) -> str:
+    if not reading.is_scaled or _is_sure(reading) or reading.is_stored:
+        return ""
+    is_counted = reading.counter == "line" and _start(reading) and _ends_together(reading)
+    is_shown = is_counted or (_is_near(reading) and reading.end == reading.top)
+    return "" if is_shown else "nothing shows that the two count in this proportion"
+
+
+REFUTATIONS: tuple[Callable[[Reading, Rivals], str], ...] = (
+    _counts_something_else,
+    _own_scores_differ,
+    _meets_no_row,
+    _runs_far_past,
+    _stops_far_short,
+    _ends_elsewhere,
+    _first_save_has_no_row,
+    _written_with_another_save,
+    _is_not_the_stored_one,
+    _misses_the_records,
+    _names_count_from_two,
+    _fits_the_ends_worse,
+    _scale_is_a_guess,
+)
+
+
+def refute(readings: Rivals) -> tuple[list[Reading], dict[Reading, str]]:
+    """The survivors, and the reason against each of the others. Those that stood longest come last."""
+    standing, reasons = list(readings), dict[Reading, str]()
+    for refutation in REFUTATIONS:
+        reasons |= {each: why for each in reversed(standing) if (why := refutation(each, standing))}
+        standing = [each for each in standing if each not in reasons]
+    return standing, reasons
