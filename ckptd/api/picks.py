@@ -17,10 +17,13 @@ from ckptd.model.layout import AVERAGE_PREFIX
 from ckptd.model.metric import AUTO, Metric
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.text import listed
+from ckptd.policy.best_models import best_among
 from ckptd.policy.evaluations import scores as evaluations
 from ckptd.policy.health import CheckedSeries, checked_series
 from ckptd.policy.ranking import is_in_doubt, ranked, under_each_reading
 from ckptd.survey.survey import Survey
+
+_BETTER_AVERAGE = "the average {} has a better score: --include-averages takes it"
 
 
 def series_of(survey: Survey, series: str | None) -> list[CheckedSeries]:
@@ -217,6 +220,11 @@ def best_with_notes(
     if len(surveys) == 1:
         found = best_in(surveys[0], by, include_averages, series)
         notes = list(notes_on_best(surveys[0], by, include_averages, series))
+        if (
+            not include_averages
+            and (better := best_in(surveys[0], by, True, series)) in surveys[0].context.outputs
+        ):
+            notes.append(_BETTER_AVERAGE.format(better))
         return Pick(found, notes, is_slimmed(surveys[0], found))
     from ckptd.api.top import best_of_each, wanted_by
 
@@ -232,6 +240,10 @@ def best_with_notes(
         notes.append(f"these runs have no score for {metric.name}: {listed(unscored, 3)}")
     survey, model = min(scored, key=lambda pair: metric.badness(pair[1].score))
     found = survey.run.locate(model.path)
+    if not include_averages:
+        rivals = filter(None, best_of_each(surveys, metric, include_averages=True, series=series)[0])
+        if (winner := best_among(rivals, metric)) and winner.is_average:
+            notes.append(_BETTER_AVERAGE.format(winner.path))
     return Pick(found, notes, is_slimmed(survey, found))
 
 

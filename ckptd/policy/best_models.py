@@ -24,21 +24,23 @@ def best_models(
         score = metric.score(scores)
         return [Model(path, step, score, is_average)] if score is not None and metric.ranks(scores) else []
 
-    order = ranked(checkpoints, metric)
-    own = [each for each in order if not metric.ranks(each.only_evaluated)]
+    checkpoints = list(checkpoints)
+    own = ranked((each for each in checkpoints if metric.score(each.only_evaluated) is None), metric)
     averages = [
         model
         for path, each in outputs.items()
         if each.intact
         for model in scored(str(path), last_step(each), each.manifest.metrics, True)
     ]
-    evaluated = [model for each in order for model in scored(each.path, each.step, each.evaluated)]
+    newest_first = sorted(checkpoints, key=lambda each: (-each.step, -each.time, each.name))
+    evaluated = [model for each in newest_first for model in scored(each.path, each.step, each.evaluated)]
     is_complete = all(metric.score(each.evaluated) is not None for each in own[:1])
+    best = best_among([*evaluated, *averages], metric)
     return BestModels(
         by_trainer=scored(own[0].path, own[0].step, own[0].metrics)[0] if own else None,
-        by_evaluate=best_among([*evaluated, *averages], metric) if is_complete else None,
+        by_evaluate=best if is_complete else None,
         command=command,
-        needs_evaluate=bool(averages) or len(own) < len(order),
+        needs_evaluate=bool(averages) or any(metric.ranks(each.only_evaluated) for each in checkpoints),
         scales_differ=bool(evaluated) and any(evaluations.notes(run, [metric])),
     )
 

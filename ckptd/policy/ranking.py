@@ -1,7 +1,6 @@
 """Which model is best."""
 
-import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
@@ -32,11 +31,7 @@ def is_in_doubt(checkpoints: Iterable[Checkpoint], metric: Metric) -> bool:
 
 
 def ranked(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
-    """Those with a finite score, best first. Of two equal scores the later ranks first.
-
-    The trainer's scores give the order of those that it scored. One that only `evaluate` scored goes before
-    such a checkpoint if `evaluate` scored that worse. The list ends where readings of the logs first differ.
-    """
+    """Those with a finite score, best first. It ends where readings of the logs first differ."""
     checkpoints = list(checkpoints)
     if is_in_doubt(checkpoints, metric):
         places = zip(*(ranked(each, metric) for each in under_each_reading(checkpoints)), strict=False)
@@ -44,20 +39,42 @@ def ranked(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint
             lambda place: len({(each.name, metric.score(each.metrics)) for each in place}) == 1, places
         )
         return [first for first, *_ in agreed]
+    return orders(checkpoints, metric)[0]
 
-    def place(checkpoint: Checkpoint, scores: dict[str, float]) -> tuple[object, ...]:
-        score = metric.score(scores)
-        if score is None:
-            return ()
-        return metric.badness(score), -checkpoint.step, -checkpoint.time, checkpoint.name
 
-    scored = (each for each in checkpoints if metric.ranks(each.metrics))
-    order = sorted(scored, key=lambda each: place(each, each.metrics))
-    evaluated = [each for each in order if each.only_evaluated and metric.ranks(each.only_evaluated)]
-    if not evaluated:
-        return order
-    others = [each for each in order if not metric.ranks(each.only_evaluated)]
-    return list(heapq.merge(others, evaluated, key=lambda each: place(each, each.evaluated)))
+def orders(checkpoints: Sequence[Checkpoint], metric: Metric) -> list[list[Checkpoint]]:
+    """The trainer's scores and those of `evaluate` are two scales, whose orders are never merged.
+
+    There is one order if one scale covers all. Otherwise there are two, and the first has the best.
+    """
+    own = by_trainer(checkpoints, metric)
+    if not any(metric.ranks(each.only_evaluated) for each in checkpoints if each.only_evaluated):
+        return [own]
+    evaluated = _in_order(checkpoints, metric, lambda each: each.evaluated)
+    is_covered = [metric.score(each.evaluated) is not None for each in own]
+    if all(is_covered):
+        return [evaluated]
+    return [evaluated, own] if is_covered[0] else [own, evaluated]
+
+
+def by_trainer(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
+    own = (
+        each
+        for each in checkpoints
+        if not (each.only_evaluated and metric.score(each.only_evaluated) is not None)
+    )
+    return _in_order(own, metric, lambda each: each.metrics)
+
+
+def _in_order(
+    checkpoints: Iterable[Checkpoint], metric: Metric, scores_of: Callable[[Checkpoint], dict[str, float]]
+) -> list[Checkpoint]:
+    """Of two equal scores the later ranks first."""
+
+    def place(each: Checkpoint) -> tuple[object, ...]:
+        return metric.badness(metric.score(scores_of(each)) or 0), -each.step, -each.time, each.name
+
+    return sorted((each for each in checkpoints if metric.ranks(scores_of(each))), key=place)
 
 
 def likely_metric(names: Iterable[str]) -> Metric | None:

@@ -71,7 +71,35 @@ def _own_scores_agree(reading: Reading) -> bool:
 
 
 def _is_near(reading: Reading) -> bool:
-    return reading.segment.is_timed and reading.lag is not None and _NEAR_BEFORE <= reading.lag <= _NEAR_AFTER
+    """Its rows came with its saves. A file's time, which a late flush moves, shows no count from 2."""
+    segment = reading.segment
+    if not segment.times and _counts_from_two(reading) and reading.end == reading.numbering.top:
+        return False
+    return segment.is_timed and reading.lag is not None and _NEAR_BEFORE <= reading.lag <= _NEAR_AFTER
+
+
+def _is_exact(reading: Reading) -> bool:
+    """The rows are at the very numbers of the saves, and the last did not come before its save."""
+    numbering = reading.numbering
+    if reading.alignment.offset or reading.is_scaled or len(reading.track.segments) > 1:
+        return False
+    rows = numbering.sorted[0], numbering.sorted[-1], numbering.stride
+    # A log that is older than all the saves was put there by hand.
+    is_early = (reading.lag or 0) < _EARLIEST and reading.segment.written >= min(
+        numbering.times.values(), default=0
+    )
+    return (
+        len(numbering.sorted) > 2 and rows == (reading.low, reading.end, reading.row_stride) and not is_early
+    )
+
+
+def _another_fits_exactly(reading: Reading, rivals: Rivals) -> str:
+    """Only the time of its rows can speak for a reading then."""
+    is_timely = reading.lag is not None and _EARLIEST <= reading.lag < _LATEST
+    is_refuted = not (_is_exact(reading) or is_timely or reading.is_stored or _is_sure(reading)) and any(
+        _is_exact(each) and _is_same_unit(each, reading) for each in rivals
+    )
+    return "under another reading, the rows have just the checkpoints' numbers" * is_refuted
 
 
 def _is_sure(reading: Reading) -> bool:
@@ -204,6 +232,7 @@ def _written_with_another_save(reading: Reading, rivals: Rivals) -> str:
         _EARLIEST <= each.lag < _LATEST for each in rivals if each.lag is not None
     )
     is_late = reading.lag > _LATEST and any(_is_near(each) and not _lacks_first_row(each) for each in rivals)
+    is_late &= bool(reading.segment.times) or not _is_exact(reading)
     return "its rows were written with other checkpoints" * (is_early or is_late)
 
 
@@ -295,6 +324,7 @@ REFUTATIONS: tuple[Callable[[Reading, Rivals], str], ...] = (
     _stops_far_short,
     _ends_elsewhere,
     _first_save_has_no_row,
+    _another_fits_exactly,
     _written_with_another_save,
     _is_not_the_stored_one,
     _misses_the_records,

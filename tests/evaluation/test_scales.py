@@ -84,3 +84,16 @@ def test_children_end_with_the_command_which_may_print_any_amount(run, tmp_path)
 def test_a_command_is_stopped_at_its_timeout(run, tmp_path):
     write_script(tmp_path, "sleep 600")
     assert "time limit" in evaluate([make_run(run, [1])], COMMAND, timeout="0.1s").failures[0]
+
+
+@pytest.mark.parametrize(
+    ("evaluated", "kept", "best"), [("1234", [2, 4], 2), ("34", [1, 3, 4], 1), ("134", [3, 4], 3)]
+)
+def test_each_scale_keeps_its_own_best_until_one_covers_all(run, tmp_path, evaluated, kept, best):
+    make_run(run, [1, 2, 3, 4])
+    (run / "log.csv").write_text("step,val_loss\n1,0.1\n2,0.2\n4,0.9\n")
+    write_script(tmp_path, f"echo {evaluated} | grep -q $n && echo 0.5 0.3 0.4 0.95 | cut -d' ' -f$n")
+    evaluate([run], COMMAND, by="val_loss")
+    reconcile(run, max_save=1, best_by="val_loss", average="none")
+    assert steps_in(run) == kept
+    assert ckptd.best(run) == ckptd.top(run)[0].path == run / f"ckpt_{best}.pt"

@@ -79,8 +79,8 @@ def test_scores_are_no_more_readable_than_the_checkpoints(run, script):
 @pytest.mark.parametrize(
     ("steps", "helps", "cell", "line"),
     [
-        ([2, 8, 14], True, "helps", "averaging helps: last2 1, best checkpoint 2"),
-        ([2, 10, 14], False, "no help", "averaging does not help: last2 2, best checkpoint 0"),
+        ([2, 8, 14], True, "helps 1", "averaging helps: last2 1, best checkpoint 2"),
+        ([2, 10, 14], False, "no help 2", "averaging does not help: last2 2, best checkpoint 0"),
     ],
 )
 def test_the_plan_and_the_live_view_say_whether_averaging_helps(run, script, steps, helps, cell, line):
@@ -94,7 +94,7 @@ def test_the_plan_and_the_live_view_say_whether_averaging_helps(run, script, ste
 
     assert f"last2.pt  current  val_loss {cell[-1]}" in view(True)[2]
     assert view(True)[3].strip() == line
-    assert cell in view(False)[1]
+    assert view(False)[1].rstrip().endswith(cell[:-2])
 
 
 def test_the_trainers_scores_are_no_evidence_for_or_against_averaging(run, script):

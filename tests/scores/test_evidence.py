@@ -10,6 +10,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+import ckptd
 from ckptd.config.setup import policy_flags
 from ckptd.logs import tail
 from ckptd.model.errors import UsageError
@@ -17,6 +18,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.scores import packed
 from tests.discovery.runs import DAY, save, scan, weights, write
 from tests.logs.support import Follower, Trial, csv_text, write_events
+from tests.support import SETTLED, backdate, save
 
 VAL = {1: 0.9, 2: 0.4, 3: 0.7, 4: 0.6}
 TRAIN = {1: 2.5, 2: 2.25, 3: 1.75, 4: 1.5}
@@ -653,3 +655,16 @@ def test_the_last_printed_step_is_not_an_evaluations_step_unless_they_keep_time(
     ]
     trial.write("train.log", "".join(f"{text}\n" for _, text in sorted(events)))
     assert trial.scan() == {}
+
+
+@pytest.mark.parametrize(("first", "log_at"), [(1, 100), (1, 400), (1, -9000), (0, -9000), (0, 400)])
+def test_rows_at_just_the_numbers_of_the_saves_are_theirs_whenever_the_log_was_flushed(
+    tmp_path, first, log_at
+):
+    steps = range(first, 4)
+    for step in steps:
+        save(tmp_path / f"ckpt_{step}.pt", step, at=SETTLED - 100 * (3 - step))
+    (tmp_path / "log.csv").write_text("epoch,val_loss\n" + "".join(f"{step},{step + 1}\n" for step in steps))
+    backdate(tmp_path / "log.csv", SETTLED + log_at)
+    found = ckptd.plan(tmp_path, best_by="val_loss").runs[0].checkpoints
+    assert [each.metrics for each in found] == [{"val_loss": step + 1} for step in steps]

@@ -68,8 +68,11 @@ def unevaluated(situation: Situation, checked: CheckedSeries) -> list[Checkpoint
     metrics, outputs = situation.policy.wanted_metrics, situation.context.outputs.values()
     rivals: set[str] = set()
     for metric in metrics:
-        if not_yet_comparable(situation, checked, metric):
-            rivals |= {each.name for each in _trainers_best(situation, checked, metric)}
+        if any(metric.ranks(each.only_evaluated) for each in checked.usable):
+            # The newest stays too, and one scale has to cover all that stay.
+            rivals |= {
+                each.name for each in (*_trainers_best(situation, checked, metric), checked.usable[-1])
+            }
         elif any(metric.score(output.manifest.metrics) is not None for output in outputs):
             rivals |= {each.name for each in ranked(checked.usable, metric)[:1]}
     return [

@@ -9,7 +9,7 @@ from ckptd.model.plan import Reason
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import duration_text
 from ckptd.policy.health import CheckedSeries
-from ckptd.policy.ranking import is_in_doubt, ranked
+from ckptd.policy.ranking import is_in_doubt, orders, ranked
 
 Explained = Iterator[tuple[Checkpoint, Reason]]
 
@@ -42,15 +42,19 @@ class BestRule:
         for metric in keep.metrics:
             is_sure = not is_in_doubt(checked.usable, metric)
             wording = "best {subject} #{number}" + ("" if is_sure else " under one reading")
-            for one in checked.under_each_reading():
-                for rank, each in enumerate(one.first(keep.max_save or 1, ranked(one.usable, metric)), 1):
+            found = [
+                (one, order) for one in checked.under_each_reading() for order in orders(one.usable, metric)
+            ]
+            for one, order in found:
+                for rank, each in enumerate(one.first(keep.max_save or 1, order), 1):
                     worth = (BEST, -rank) if rank > 1 else None
                     yield each, Reason("best", wording, metric.name, rank, worth)
 
     def passes_over(self, checked: CheckedSeries, keep: Keep, going: Sequence[Checkpoint]) -> Explained:
         outside = f"{{subject}} ranks #{{number}}, outside the best {keep.max_save or 1}"
         for metric in keep.metrics:
-            ranks = {each.name: rank for rank, each in enumerate(ranked(checked.usable, metric), 1)}
+            found = [ranked(checked.usable, metric), *orders(checked.usable, metric)[1:]]
+            ranks = {each.name: rank for order in reversed(found) for rank, each in enumerate(order, 1)}
             for each in going:
                 unranked = (
                     "no {subject} is coming"
