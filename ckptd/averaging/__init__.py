@@ -5,7 +5,7 @@ Importing it loads neither torch nor numpy. Only the kernel's twin and rare type
 """
 
 from ckptd.averaging.health import QUICK_BYTES, check
-from ckptd.averaging.inputs import AccumulatorError
+from ckptd.averaging.inputs import AccumulatorError, require_keys
 from ckptd.averaging.operations import average, export, fold, require_same_model, slim
 from ckptd.averaging.sharing import together
 
@@ -16,6 +16,7 @@ __all__ = [
     "check",
     "export",
     "fold",
+    "require_keys",
     "require_same_model",
     "slim",
     "together",

@@ -1,5 +1,6 @@
 """Opens the inputs of an average, and finds each tensor of the newest in all the others."""
 
+import re
 import resource
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,12 +15,12 @@ from ckptd.averaging.values import are_equal
 from ckptd.formats.dtypes import FLOATS, REAL_PART
 from ckptd.formats.joined import JoinedSource
 from ckptd.formats.limits import ChangedError
-from ckptd.formats.names import part_of_a_model, plain_names
+from ckptd.formats.names import is_under, part_of_a_model, plain_names
 from ckptd.formats.protocol import MixedSource, TensorSource
 from ckptd.formats.samples import Relation, compare, sample_of
 from ckptd.formats.tensors import Tensor
-from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError
-from ckptd.model.text import printable
+from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError, UsageError
+from ckptd.model.text import listed, printable
 from ckptd.system.collector import collector_paused
 
 
@@ -75,6 +76,23 @@ def tensors_of(source: TensorSource) -> tuple[dict[str, Tensor], list[str]]:
     rest = source.rest() if isinstance(source, MixedSource) else dict.fromkeys(source.optimizer_tensors())
     kept = {**source.tensors, **{name: tensor for name, tensor in rest.items() if tensor}}
     return kept, [name for name in rest if name not in kept]
+
+
+def require_keys(path: Path, weights_key: Sequence[str]) -> None:
+    """Formats pass over a key that matches nothing, since a watch's key may cover files that lack it."""
+    # A key may have chosen this file or directory among those of a checkpoint, as "actor" does for verl.
+    if not (keys := [key for key in weights_key if not str(path).endswith(f"/{key}")]):
+        return
+    with ExitStack() as stack:
+        chosen = open_source(path, weights_key, stack).tensors
+        if absent := [key for key in keys if not any(is_under(name, [key]) for name in chosen)]:
+            names = tensors_of(open_source(path, (), stack))[0]
+            ends = ((name, end) for name in names for end in enumerate(re.finditer(r"[/.]|$", name)))
+            outermost_first = sorted({(depth, name[: end.start()]) for name, (depth, end) in ends})
+            raise UsageError(
+                f"{printable(path)} has no weights under {absent[0]!r}. "
+                f"Its keys are {printable(listed([key for _, key in outermost_first], 20))}"
+            )
 
 
 @collector_paused()

@@ -149,6 +149,9 @@ def holds_one_save(listing: Listing, step: int) -> bool:
     entries = {*listing.files, *listing.directories}
     if any(map(_spans_a_run, entries)):
         return False
+    if "modules.json" in entries:
+        # sentence-transformers numbers the modules of one model, as in `1_Pooling/` and `query_2_Dense/`.
+        entries = {entry for entry in entries if not re.fullmatch(r"(?:\w+_)?\d+_[A-Z]\w*", entry)}
     return is_inside_a_save(listing.files) or not _holds_other_saves(entries, step)
 
 

@@ -257,6 +257,23 @@ def test_a_run_gives_its_models_files_but_neither_its_logs_nor_its_other_saves(t
     assert files_in(out) == {"config.json", "source.spm", "model.safetensors"}
 
 
+@pytest.mark.parametrize("config", ["run", "run/checkpoint-1", "like"])
+@pytest.mark.parametrize("tokenizer", ["run", "run/checkpoint-1"])
+def test_like_supplies_only_what_the_checkpoint_and_its_run_lack(tmp_path, config, tokenizer):
+    (tmp_path / "run").mkdir()
+    as_directory(nn.Linear(2, 2), save := tmp_path / "run/checkpoint-1")
+    own = {"tokenizer.json", "additional_chat_templates/new.jinja"}
+    stale = {"chat_template.jinja", "added_tokens.json", "additional_chat_templates/old.jinja"}
+    put(tmp_path / "like", "config.json", "preprocessor_config.json", "tokenizer.json", *stale)
+    put(tmp_path / tokenizer, *own)
+    (tmp_path / tokenizer / "tokenizer.json").write_text("own")
+    (tmp_path / "run/config.json").write_text('{"lr": 0.1}')
+    (tmp_path / config / "config.json").write_text('{"model_type": "right"}')
+    out = ckptd.export(save, tmp_path / "out", like=tmp_path / "like")
+    assert files_in(out) == own | {"config.json", "preprocessor_config.json", "model.safetensors"}
+    assert (out / "tokenizer.json").read_text() == "own" and "right" in (out / "config.json").read_text()
+
+
 def test_an_export_is_no_more_readable_than_the_model_that_it_is_like(tmp_path):
     put(like := tmp_path / "like", "config.json")
     like.chmod(0o700)

@@ -57,6 +57,23 @@ def test_a_model_of_another_size_is_refused_unless_forced(tmp_path, llama, save,
     assert account_of(out).checked.startswith("Forced")
 
 
+def test_a_checkpoint_keeps_its_own_config_and_must_still_fit_like(tmp_path):
+    model = build(rope_parameters={"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4})
+    model.save_pretrained(saved := tmp_path / "saved")
+    build().save_pretrained(tmp_path / "base")
+    out = ckptd.export(saved, tmp_path / "out", like=tmp_path / "base")
+    torch.testing.assert_close(computed(type(model).from_pretrained(out)), computed(model))
+    build(intermediate_size=32).config.save_pretrained(tmp_path / "other")
+    with pytest.raises(CkptdError, match="has the shape"):
+        ckptd.export(saved, tmp_path / "out", like=tmp_path / "other")
+
+
+def test_weights_are_loaded_in_their_own_type_and_not_in_that_of_like(tmp_path, llama):
+    build().bfloat16().save_pretrained(tmp_path / "base")
+    out = ckptd.export(tmp_path / "state.pt", tmp_path / "out", like=tmp_path / "base")
+    torch.testing.assert_close(computed(type(llama).from_pretrained(out)), computed(llama))
+
+
 def test_a_missing_head_is_noticed_where_the_config_names_no_class(tmp_path, llama):
     llama.config.save_pretrained(tmp_path)
     torch.save({k: v for k, v in llama.state_dict().items() if "lm_head" not in k}, tmp_path / "state.pt")

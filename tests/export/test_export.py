@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import ckptd
 from ckptd.model.errors import CkptdError, CkptdWarning, UsageError
@@ -76,6 +76,38 @@ def test_of_several_models_one_is_chosen(tmp_path):
         exported(tmp_path, tree)
     assert list(exported(tmp_path, tree, weights_key="G")) == ["model.fc.weight"]
     assert list(exported(tmp_path, tree, weights_key="G/model")) == ["fc.weight"]
+
+
+def test_a_key_that_matches_nothing_is_an_error_that_lists_the_keys(tmp_path):
+    tree = {"model": {"fc.weight": torch.ones(2)}, "ema": {"shadow": [torch.zeros(2)]}}
+    paths = save_all(tmp_path, [tree, tree])
+    with pytest.raises(UsageError, match=r"under 'ema_model'\. Its keys are ema, model, ema/shadow"):
+        ckptd.export(paths[0], tmp_path / "out.safetensors", weights_key="ema_model")
+    with pytest.raises(UsageError, match="under 'model/f'"):
+        ckptd.average(paths, tmp_path / "out.pt", weights_key=["ema", "model/f"])
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_a_key_may_name_a_file_of_the_checkpoint(tmp_path):
+    for name, value in (("net.pt", 1), ("ema.pt", 2)):
+        for step in (1, 2):
+            (save := tmp_path / f"run/step_{step}").mkdir(parents=True, exist_ok=True)
+            support.save(save / name, value)
+            support.backdate(save, support.SETTLED)
+    out = ckptd.average(tmp_path / "run", tmp_path / "out.safetensors", last=2, weights_key="ema.pt")
+    assert load_file(out)["fc.bias"].tolist() == [2] * 4
+
+
+def test_numbered_modules_of_a_sentence_encoder_are_parts_of_one_checkpoint(tmp_path):
+    for step in (1, 2):
+        for module in ("", "1_Pooling", "2_Dense", "3_Normalize"):
+            (tmp_path / f"run/checkpoint-{step}" / module).mkdir(parents=True)
+        (save := tmp_path / f"run/checkpoint-{step}").joinpath("modules.json").write_text("[]")
+        for directory in (save, save / "2_Dense"):
+            save_file({"fc.weight": torch.full((2,), float(step))}, directory / "model.safetensors")
+        support.backdate(save, support.SETTLED)
+    out = ckptd.average(tmp_path / "run", tmp_path / "out", last=2)
+    assert load_file(out / "2_Dense/model.safetensors")["fc.weight"].tolist() == [1.5, 1.5]
 
 
 def test_the_command_exports_a_runs_best(tmp_path):

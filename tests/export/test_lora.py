@@ -30,6 +30,8 @@ KINDS = {
     "transposed square": ("GPT2LMHeadModel", {"target_modules": ["attn.c_proj"]}),
     "transposed and not": ("GPT2LMHeadModel", {"target_modules": ["c_proj", "lm_head"]}),
     "biases": ("BertForMaskedLM", {"target_modules": ["query"], "lora_bias": True, "bias": "lora_only"}),
+    "classifier's biases": ("RobertaForSequenceClassification", {"task_type": "SEQ_CLS", "bias": "all"}),
+    "classifier's bias": ("BertForSequenceClassification", {"task_type": "SEQ_CLS", "bias": "all"}),
     "convolution": (
         "ResNetForImageClassification",
         {"target_modules": ["convolution"], "modules_to_save": ["normalization"]},
@@ -169,11 +171,43 @@ def test_an_adapter_with_a_new_classifier_merges_into_a_classifier(tmp_path, sav
     assert account_of(out).checked.endswith(f"{kind}ForSequenceClassification")
 
 
-def test_only_lora_is_taken_out_of_its_model(tmp_path):
+def test_a_whole_classifier_merges_though_its_base_had_another_head(tmp_path):
+    import peft
+    import transformers
+
+    build("BertForMaskedLM").save_pretrained(tmp_path / "base")
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    model = peft.get_peft_model(load(tmp_path / "base", num_labels=3), peft.LoraConfig(task_type="SEQ_CLS"))
+    disturbed(model, model.parameters()).peft_config["default"].save_pretrained(tmp_path / "run")
+    torch.save(model.state_dict(), tmp_path / "run/state.pt")
+    assert_close(load(ckptd.export(tmp_path / "run/state.pt", tmp_path / "out", merge=True)), model)
+
+
+@pytest.mark.parametrize("name", [LLAMA, "BertForMaskedLM"])
+def test_an_adapter_of_the_headless_model_merges_into_the_base_with_its_head(tmp_path, name):
+    import peft
+    import transformers
+
+    build(name).save_pretrained(tmp_path / "base")
+    load = transformers.AutoModel.from_pretrained
+    model = peft.get_peft_model(load(tmp_path / "base"), peft.LoraConfig(task_type="FEATURE_EXTRACTION"))
+    disturbed(model, model.parameters()).save_pretrained(tmp_path / "adapter")
+    assert_close(load(ckptd.export(tmp_path / "adapter", tmp_path / "out", merge=True)), model)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "settings"),
+    [
+        (LLAMA, "IA3", {"modules_to_save": ["norm"]}),
+        (LLAMA, "PROMPT_TUNING", {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2}),
+        ("GPT2LMHeadModel", "PREFIX_TUNING", {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2}),
+    ],
+)
+def test_only_lora_is_taken_out_of_its_model(tmp_path, name, kind, settings):
     import peft
 
-    model = adapted(tmp_path, config=peft.IA3Config(modules_to_save=["norm"]))
-    with pytest.raises(CkptdError, match="IA3 adapter"):
+    model = adapted(tmp_path, name, config=peft.get_peft_config({"peft_type": kind, **settings}))
+    with pytest.raises(CkptdError, match=f"{kind} adapter"):
         ckptd.export(as_verl_saves(model, tmp_path / "actor"), tmp_path / "out")
 
 
@@ -182,6 +216,7 @@ def test_added_tokens_come_with_their_tokenizer(tmp_path):
 
     build().save_pretrained(tmp_path / "base")
     (tmp_path / "base/tokenizer.json").write_text('"old"')
+    (tmp_path / "base/chat_template.jinja").write_text("old")
     model = type(build()).from_pretrained(tmp_path / "base")
     model.resize_token_embeddings(40, mean_resizing=False)
     model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False))
@@ -189,7 +224,7 @@ def test_added_tokens_come_with_their_tokenizer(tmp_path):
     (tmp_path / "adapter/tokenizer.json").write_text('"new"')
     out = ckptd.export(tmp_path / "adapter", tmp_path / "out", merge=True)
     assert_close(whole(model, out), model)
-    assert (out / "tokenizer.json").read_text() == '"new"'
+    assert (out / "tokenizer.json").read_text() == '"new"' and not (out / "chat_template.jinja").exists()
 
 
 @pytest.mark.parametrize(
@@ -199,6 +234,7 @@ def test_added_tokens_come_with_their_tokenizer(tmp_path):
         ("VeraConfig", {"r": 2}, "it is VERA"),
         ("LoraConfig", {"init_lora_weights": "pissa"}, "pissa"),
         ("LoraConfig", {"trainable_token_indices": [3]}, "trainable_token_indices"),
+        ("LoraConfig", {"lora_bias": True}, "sets lora_bias, and .* has no bias"),
         ("PromptTuningConfig", {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2}, "it is PROMPT_TUNING"),
     ],
 )

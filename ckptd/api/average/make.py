@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from ckptd import formats
+from ckptd import averaging, formats
 from ckptd.api.average import inputs as average_inputs
 from ckptd.api.average.scratch import files_of, occupant_at, scratch_beside, seekable_place_for
 from ckptd.api.average.search_scores import compared_with, scorer_for
@@ -108,7 +108,7 @@ def average(
     }
     given = {"average": [{key: value for key, value in table.items() if value is not None}]}
     policy = validate(Policy, given | {"evaluate": evaluate, "weights_key": weights_key}, None).completed()
-    settings = policy.averages[0]
+    settings, given_keys = policy.averages[0], policy.weights_key
 
     candidates = [] if runs else average_inputs.from_files(sources, settings, policy.weights_key)
     checkpoints = list(candidates)
@@ -119,6 +119,7 @@ def average(
         policy = policy.model_copy(update={"weights_key": survey.policy.weights_key})
     if not candidates:
         raise UsageError("no checkpoint lies between --from-step and --to-step")
+    averaging.require_keys(candidates[-1].source, given_keys)
     if len({each.run for each in candidates}) > 1:
         # An identity tells saves apart only within one run.
         candidates, checkpoints = (

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ckptd.averaging.exporting.account import OUTSIDE, Account
-from ckptd.averaging.exporting.casting import to_cast
+from ckptd.averaging.exporting.casting import to_cast, type_to_state
 from ckptd.averaging.exporting.model import ExportedModel
 from ckptd.averaging.planning import Inputs, Mixture
 from ckptd.formats import safetensors
@@ -154,10 +154,9 @@ class ExportWriter:
         if isinstance(self._source, ModelDirectory):
             self._source.write_further(self._account.further, made_room_for, values)
         config = self._model.config
-        if self._settings.dtype and "model_type" in config:
-            config = _with_dtype(
-                {"dtype": None} | config if "torch_dtype" not in config else config, self._settings.dtype
-            )
+        dtype = self._settings.dtype or type_to_state(self._written, config)
+        if dtype and "model_type" in config:
+            config = _with_dtype({"dtype": None} | config if "torch_dtype" not in config else config, dtype)
         if (out / CONFIG).exists() and config != read_config(out / CONFIG):
             (out / CONFIG).write_text(json.dumps(config, indent=2))
 

@@ -45,7 +45,14 @@ class Base:
             for name, t in self.tensors.items()
             if name in first or name.rpartition(".")[0] not in unused
         }
-        return {name: stored for stored, name in first.items()}, used | tied
+        stored_as = {name: stored for stored, name in first.items()}
+        # The model may have been trained without the head that it was saved with.
+        headless = {
+            name: whole for name in names if name not in origins and (whole := loaded.body + name) in origins
+        }
+        return stored_as | {
+            name: stored_as.get(whole, whole) for name, whole in headless.items()
+        }, used | tied
 
     def differences(self, tensors: Mapping[str, Tensor]) -> list[str]:
         shapes = {

@@ -1,15 +1,27 @@
-"""Decides which tensors an export's `dtype` applies to."""
+"""Decides which tensors an export's `dtype` applies to, and which type its config states."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from ckptd.averaging.exporting.loader import Loaded
 from ckptd.averaging.roles.neighbours import is_real
 from ckptd.averaging.roles.quantized import in_quantized_layers
 from ckptd.formats.dtypes import ITEM_SIZE
 from ckptd.formats.tensors import Tensor
+
+
+def type_to_state(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> str | None:
+    """The weights' usual type, if the config would have them loaded in a type that none of them has."""
+    counts: Counter[str] = Counter()
+    for tensor in filter(is_real, tensors.values()):
+        counts[tensor.dtype] += math.prod(tensor.shape)
+    stated = config.get("dtype") or config.get("torch_dtype")
+    if not stated or str(stated) in counts or in_quantized_layers(tensors):
+        return None
+    return max((each for each in counts if ITEM_SIZE[each] > 1), key=counts.__getitem__, default=None)
 
 
 def to_cast(tensors: Mapping[str, Tensor], dtype: str, loaded: Callable[[], Loaded]) -> set[str]:

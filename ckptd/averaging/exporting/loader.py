@@ -32,9 +32,15 @@ class Loaded(Struct, kw_only=True):
     misshapen: list[str] = []
     # For each name in the model, the given tensor that it holds unchanged. Tied names have the same one.
     origins: dict[str, str] = {}
+    # What the names of the model without its head begin with.
+    body: str = ""
     # Patterns for the names that stay float32 in a model of any 16-bit type, and in one of float16.
     always_wide: list[str] = []
     wide_in_float16: list[str] = []
+
+    @property
+    def fits(self) -> bool:
+        return bool(self.by) and not self.problems
 
     @property
     def problems(self) -> list[str]:
@@ -136,6 +142,7 @@ def _load_as(
         unexpected=sorted(tensors if is_too_bare else report["unexpected_keys"]),
         misshapen=sorted(misshapen(*each) for each in report["mismatched_keys"]),
         origins={name: origin for name, origin in origins if origin},
+        body=prefix,
         always_wide=list(getattr(model, "_keep_in_fp32_modules_strict", None) or ()),
         wide_in_float16=list(getattr(model, "_keep_in_fp32_modules", None) or ()),
     )

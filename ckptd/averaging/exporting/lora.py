@@ -25,6 +25,7 @@ _LIVE = re.compile(
     r"\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta|modules_to_save)\.(?!(?:weight|bias)$)([^.]+)"
 )
 _WRAPPED = re.compile(r"\.(?:token_adapter\.)?(?:base_layer|original_module)(?=\.)")
+_COPY = re.compile(r"\.(?:modules_to_save|original_module)(?=\.)")
 _CLASSIFIER = re.compile(r"(?:classifier|score|qa_outputs)\.(?:\w+\.)?weight")
 _TASKS = {
     "SEQ_CLS": "ForSequenceClassification",
@@ -41,6 +42,11 @@ def is_adapted(names: Collection[str]) -> bool:
     return has_layers and all(name.startswith(PREFIX) for name in names)
 
 
+def has_prompt_encoder(names: Collection[str]) -> bool:
+    """Whether these are the names of a model that PEFT has wrapped for prompt learning."""
+    return {"base_model", "prompt_encoder"} <= {name.partition(".")[0] for name in names}
+
+
 def split(names: Collection[str], config: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
     """The adapter's names as PEFT's files have them, less their `PREFIX`; and the base's own names."""
     if outer := next(
@@ -52,6 +58,8 @@ def split(names: Collection[str], config: Mapping[str, Any]) -> tuple[dict[str, 
         None,
     ):
         raise CkptdError(f"PEFT's model lies inside {outer!r}: reach it with --weights-key")
+    # With `bias="all"`, PEFT's file repeats the bias of a saved module, and holds the untrained one too.
+    names = [name for name in names if (bare := _COPY.sub("", name)) == name or bare not in names]
     live = {match[2] for name in names if (match := _LIVE.search(name))}
     if len(live) > 1:
         raise CkptdError(
@@ -60,7 +68,7 @@ def split(names: Collection[str], config: Mapping[str, Any]) -> tuple[dict[str, 
     is_lora = config.get("peft_type") == "LORA"
     # PEFT's own file has a base layer only for an embedding, and never an adapter's name.
     has_base = any(name.endswith(".base_layer.weight") for name in names) and bool(live or not is_lora)
-    if has_base and not is_lora:
+    if (has_base or has_prompt_encoder(names)) and not is_lora:
         raise CkptdError(
             f"it holds a {config.get('peft_type')} adapter, and only LoRA is taken out of its model"
         )
@@ -159,6 +167,8 @@ def merged(
         if stored in quantized or (stored in base and not is_real(base[stored]) and is_real(adapter[name])):
             raise cannot_merge(f"{target!r} is quantized in its base; name the unquantized model with --like")
         module, is_factor, part = name.rpartition(".lora_")
+        if part == "B.bias" and stored not in base:
+            raise cannot_merge(f"it sets lora_bias, and {module!r} has no bias in its base")
         if is_factor and stored not in base:
             raise cannot_merge(
                 f"its base has no {target!r}; name the model that it was trained on with --like"

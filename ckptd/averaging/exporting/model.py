@@ -60,8 +60,11 @@ class ExportedModel:
         # PEFT's own file holds nothing but the adapter, of whatever kind.
         self._is_pefts = any(places.own[0].glob("adapter_model.*")) and not has_model(places.own[0])
         has_prefix = any(name.startswith(lora.PREFIX) for name in self.tensors)
+        may_be_adapted = has_prefix or lora.has_prompt_encoder(self.tensors)
         is_adapted = (
-            self._is_pefts or lora.is_adapted(self.tensors) or (has_prefix and places.holding(ADAPTER_CONFIG))
+            self._is_pefts
+            or lora.is_adapted(self.tensors)
+            or (may_be_adapted and places.holding(ADAPTER_CONFIG))
         )
         if settings.merge and not is_adapted:
             raise CkptdError(f"{self._label} holds no adapter of PEFT's, so there is nothing to merge")
@@ -81,18 +84,19 @@ class ExportedModel:
         ):
             self.warnings.append(f"the further modules of {self.base.directory} were left out")
 
-    def _use_config_in(self, *directories: Path | None) -> None:
-        """The first of these directories that has one gives the config."""
-        found = next((each for each in directories if each and (each / CONFIG).is_file()), None)
+    def _use_files(self, other: Path | None) -> None:
+        """Take the checkpoint's config and other files, and from the `other` model those that it lacks."""
+        if self._settings.one_file and not (other or self._settings.merge):
+            return
+        found = self._places.config_directory(other)
         self.config = read_config(found / CONFIG) if found else {}
-        if found and not self._settings.one_file:
-            # Where an adapter was trained with added tokens, its own tokenizer has them.
-            self.files = self._places.files([found, self._places.own[0] if self._settings.merge else None])
+        if self._settings.one_file:
+            return
+        self.files = self._places.files(found, other)
+        self.files.pop(PurePath(ADAPTER_CONFIG), None)
+        if found:
             self.files[PurePath(CONFIG)] = found / CONFIG
-            self.files.pop(PurePath(ADAPTER_CONFIG), None)
-        elif not self._settings.one_file:
-            self.files = self._places.files(self._places.own[:1])
-            self.files.pop(PurePath(ADAPTER_CONFIG), None)
+        else:
             self.warnings.append(
                 "no config.json was found, so the export has none; --like DIR says where one is"
             )
@@ -103,7 +107,7 @@ class ExportedModel:
             raise CkptdError(
                 f"{printable(like)} is an adapter, and {self._label} is not: --like names a whole model"
             )
-        self._use_config_in(like or (None if self._settings.one_file else self._places.holding(CONFIG)))
+        self._use_files(like)
         self.base = Base(like, self._stack) if like and has_model(like) else None
         if isinstance(source, JoinedSource) and source.may_lack_frozen and self.base:
             stored, tensors = self.base.in_terms_of(self.tensors, self.config)
@@ -153,7 +157,7 @@ class ExportedModel:
             for name, own in adapter.items()
         }
         self._rename(names, "a weight of the base model")
-        self.files = self._places.files([self._like, *self._places.own[1::-1], directory])
+        self.files = self._places.files(directory, self._like)
         # With a model's config beside it, the directory would pass for a whole model.
         self.files.pop(PurePath(CONFIG), None)
         self.is_adapter = True
@@ -166,7 +170,7 @@ class ExportedModel:
         names, inside = lora.split(self.tensors, config)
         adapter = {own: self.tensors[name] for name, own in names.items()}
         targets, found = lora.targets(adapter), self._base_directory(config)
-        self._use_config_in(self._like, self._places.holding(CONFIG) if inside else None, found)
+        self._use_files(self._like if self._like and (self._like / CONFIG).is_file() else found)
         base, stored = {own: self.tensors[name] for name, own in inside.items()}, dict[str, str]()
         is_named = found is not None and found == self._like
         if found and has_model(found) and (is_named or not inside):
@@ -175,8 +179,13 @@ class ExportedModel:
             name = config.get("base_model_name_or_path")
             raise lora.cannot_merge(f"its base, {name}, is not on this machine; name it with --like")
         vocabulary = self._setting("vocab_size")
+        with_head = self.config | lora.head_settings(adapter, config, self.config)
+        # A checkpoint that holds the whole model may have a config that describes its head already.
+        if with_head != self.config and not (inside and loader.load(self.config, base).fits):
+            self.config = with_head
         if self.base and (not inside or in_quantized_layers(base)):
-            self.config |= lora.head_settings(adapter, config, self.config)
+            if "quantization_config" not in self.base.config:
+                self.config.pop("quantization_config", None)
             # Where an embedding is tied to the head, the adapter changes only one of the two.
             changed = (self.base.tensors.get(name) for name in targets.values())
             may_be_tied = self._is_tied is not False and any(
@@ -200,7 +209,9 @@ class ExportedModel:
             self.sums |= {base[name]: self._value(tensor)} if is_real(tensor) else {}
         outputs = inside | {name: stored.get(targets[own], targets[own]) for name, own in names.items()}
         self.dropped |= {
-            name: "replaced by the base's" for name, own in self.names.items() if own not in outputs
+            name: "replaced by the base's or the adapter's"
+            for name, own in self.names.items()
+            if own not in outputs
         }
         self.names = {name: outputs[own] for name, own in self.names.items() if own in outputs}
 
@@ -291,6 +302,11 @@ class ExportedModel:
         is_as_base = self.base and self._settings.merge and not problems and self.config == self.base.config
         if is_as_base or (self.base and not self.loaded.by):
             return weights, problems
+        if self._like and not self._settings.merge and (problems or not self.base):
+            # The checkpoint's own config does not excuse it from fitting the model that the user named.
+            theirs = loader.load(read_config(self._like / CONFIG), self.tensors)
+            if misfits := theirs.problems if theirs.by else problems:
+                return f"the model in {self._like}", misfits
         if not self.loaded.by:
             lacking = ["it was saved with exclude_frozen_parameters, so its frozen parameters are missing"]
             return ("a whole model", lacking) if self._lacks_frozen else ("", [])

@@ -76,7 +76,7 @@ def _export_options(command: options.Command) -> options.Command:
             "--like",
             type=options.PATH,
             metavar="DIR",
-            help="The saved model to take the config from, and to check against.",
+            help="The saved model to check against, and to take missing files from.",
         ),
         click.option("--merge", is_flag=True, help="Merge a LoRA adapter into its base model."),
         click.option(
