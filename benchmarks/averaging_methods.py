@@ -14,7 +14,7 @@ import torch
 
 import ckptd.averaging
 from ckptd import formats
-from ckptd.formats.files import reserve
+from ckptd.formats.common.files import reserve
 
 BLOCK = 1 << 19
 # The floor's threads take this much of one input at a time.

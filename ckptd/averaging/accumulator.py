@@ -16,11 +16,11 @@ from ckptd.averaging.planning import Inputs, Mixture
 from ckptd.averaging.roles import pruning
 from ckptd.averaging.values import worst_value
 from ckptd.formats import safetensors
-from ckptd.formats.dtypes import FLOATS, REAL_PART
-from ckptd.formats.files import InputFile, write_at
-from ckptd.formats.names import plain_names
+from ckptd.formats.common.dtypes import FLOATS, REAL_PART
+from ckptd.formats.common.files import InputFile, write_at
+from ckptd.formats.common.names import plain_names
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.protocol import Values
-from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.text import printable
 

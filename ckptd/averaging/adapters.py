@@ -22,10 +22,10 @@ from ckptd.averaging.inputs import Input, naming
 from ckptd.averaging.planning import Inputs, diverged
 from ckptd.averaging.values import worst_value
 from ckptd.formats import safetensors
+from ckptd.formats.common.tensors import LoadedTensor, Tensor
 from ckptd.formats.protocol import Values
 from ckptd.formats.samples import Relation, compare, sample_of
 from ckptd.formats.sharded.layout import ADAPTER_CONFIG, ModelFiles, read_config
-from ckptd.formats.tensors import LoadedTensor, Tensor
 from ckptd.model.errors import CkptdError, DamagedError
 from ckptd.model.run import Contents
 from ckptd.model.text import printable

@@ -13,7 +13,7 @@ from ckptd.averaging.kernel import Formula, Read
 from ckptd.averaging.pieces import Bundle, Chunk, Layout
 from ckptd.averaging.requests import Reading
 from ckptd.averaging.values import scan, worst_of
-from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.common.dtypes import ITEM_SIZE
 from ckptd.model.health import NonFinite
 from ckptd.system.libraries import load_torch
 

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.tensors import Tensor
 from ckptd.system.libraries import load_torch
 
 Numbers = NDArray[Any]

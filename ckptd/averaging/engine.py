@@ -8,9 +8,9 @@ from ckptd.averaging import passes, sharing
 from ckptd.averaging.arithmetic import ChunkAverager
 from ckptd.averaging.kernel import formula_of
 from ckptd.averaging.requests import Output, OutputFile, Request, compare_checksums, reading_of
-from ckptd.formats.dtypes import FLOATS
-from ckptd.formats.files import reserve
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.dtypes import FLOATS
+from ckptd.formats.common.files import reserve
+from ckptd.formats.common.tensors import Tensor
 
 ReportBytes = Callable[[int, int], None]
 

@@ -15,14 +15,14 @@ from ckptd.averaging import sharing
 from ckptd.averaging.inputs import allow_open_files
 from ckptd.averaging.requests import Request, reading_of
 from ckptd.averaging.values import is_zero, mismatch, worst_value
-from ckptd.formats.dtypes import FLOATS
-from ckptd.formats.files import InputFile
+from ckptd.formats.common.dtypes import FLOATS
+from ckptd.formats.common.files import InputFile
+from ckptd.formats.common.limits import ChangedError
+from ckptd.formats.common.names import packed_codes, part_of_a_model, plain_names
+from ckptd.formats.common.tensors import StoredTensor, Tensor
 from ckptd.formats.joined import JoinedSource
-from ckptd.formats.limits import ChangedError
-from ckptd.formats.names import packed_codes, part_of_a_model, plain_names
 from ckptd.formats.protocol import TensorSource
 from ckptd.formats.ranks import RANKS_COPY, has_rank_file
-from ckptd.formats.tensors import StoredTensor, Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.health import Health, NonFinite
 from ckptd.model.text import printable

@@ -12,13 +12,13 @@ from msgspec import Struct
 from ckptd import formats
 from ckptd.averaging.requests import ChecksumError
 from ckptd.averaging.values import are_equal
-from ckptd.formats.dtypes import FLOATS, REAL_PART
+from ckptd.formats.common.dtypes import FLOATS, REAL_PART
+from ckptd.formats.common.limits import ChangedError
+from ckptd.formats.common.names import is_under, part_of_a_model, plain_names
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.joined import JoinedSource
-from ckptd.formats.limits import ChangedError
-from ckptd.formats.names import is_under, part_of_a_model, plain_names
 from ckptd.formats.protocol import MixedSource, TensorSource
 from ckptd.formats.samples import Relation, compare, sample_of
-from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError, UsageError
 from ckptd.model.text import listed, printable
 from ckptd.system.collector import collector_paused

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 from msgspec import Struct
 
 from ckptd.averaging import building
-from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.common.dtypes import ITEM_SIZE
 from ckptd.model.health import NonFinite
 
 # `kernel.c` has the same lists.

@@ -19,9 +19,9 @@ from ckptd.averaging.engine import Engine, Noticed, ReportBytes
 from ckptd.averaging.inputs import Input, naming_damage, open_inputs, open_source, tensors_of, unrelated
 from ckptd.averaging.schemes import weights_for, weights_of_shares
 from ckptd.averaging.values import are_equal
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.joined import JoinedSource
 from ckptd.formats.protocol import TensorSource, Values
-from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.run import Contents, Export
 from ckptd.model.stored import Exported

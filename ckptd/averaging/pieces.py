@@ -8,8 +8,8 @@ from msgspec import Struct
 from ckptd.averaging import kernel
 from ckptd.averaging.kernel import Formula
 from ckptd.averaging.requests import Output, Reading, Request
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import InputFile
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.files import InputFile
 from ckptd.system.collector import collector_paused
 
 if TYPE_CHECKING:

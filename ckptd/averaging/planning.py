@@ -11,9 +11,9 @@ from ckptd.averaging.inputs import AccumulatorError, Input, align, match, naming
 from ckptd.averaging.roles import TensorRole, Treatment, pruning, quantized, roles_of
 from ckptd.averaging.roles.neighbours import Neighbours, is_real
 from ckptd.averaging.values import digest_of, worst_value
-from ckptd.formats.names import plain_names
+from ckptd.formats.common.names import plain_names
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.samples import sample_of
-from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError, DamagedError
 from ckptd.system.collector import collector_paused
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 from msgspec import Struct
 
 from ckptd.averaging.pieces import Chunk
-from ckptd.formats.files import PAGE
+from ckptd.formats.common.files import PAGE
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor

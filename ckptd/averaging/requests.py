@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from ckptd.averaging.checksums import Checksummed
 from ckptd.averaging.kernel import Formula
-from ckptd.formats.dtypes import FLOATS
-from ckptd.formats.files import InputFile, write_at
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.dtypes import FLOATS
+from ckptd.formats.common.files import InputFile, write_at
+from ckptd.formats.common.tensors import Tensor
 from ckptd.model.errors import DamagedError
 from ckptd.model.health import NonFinite
 from ckptd.system import page_cache

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 
 from ckptd.averaging.kernel import Formula
-from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.common.dtypes import ITEM_SIZE
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from zlib_ng import zlib_ng
 
 from ckptd.averaging import kernel
-from ckptd.formats.dtypes import FLOATS, INFINITY_BITS, ITEM_SIZE
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.dtypes import FLOATS, INFINITY_BITS, ITEM_SIZE
+from ckptd.formats.common.tensors import Tensor
 from ckptd.model.errors import DamagedError
 from ckptd.model.health import NonFinite
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ckptd.formats import read_tree
-from ckptd.formats.files import InputFile
-from ckptd.formats.inert import InertObject, mapping_of
+from ckptd.formats.common.files import InputFile
+from ckptd.formats.common.inert import InertObject, mapping_of
 from ckptd.logs.reader import HEAD_BYTES, Head
 from ckptd.logs.trackers import mlflow, wandb
 from ckptd.model.errors import CkptdError, DamagedError

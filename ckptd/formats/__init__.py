@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from ckptd.formats.common.files import InputFile
 from ckptd.formats.detection import detect, inspect_among
-from ckptd.formats.files import InputFile
 from ckptd.formats.protocol import Format, Inspection, TensorSource
 from ckptd.model.errors import UnsupportedError
 

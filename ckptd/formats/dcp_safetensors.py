@@ -13,16 +13,16 @@ from pathlib import Path
 
 import msgspec
 
-from ckptd.formats.files import InputFile
+from ckptd.formats.common.files import InputFile
+from ckptd.formats.common.limits import CutShortError
+from ckptd.formats.common.logical import Tile, tiled
+from ckptd.formats.common.names import digests
+from ckptd.formats.common.reopened import open_rank_file
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.joined import JoinedSource, known_layout, replicas_among
-from ckptd.formats.limits import CutShortError
-from ckptd.formats.logical import Tile, tiled
-from ckptd.formats.names import digests
 from ckptd.formats.protocol import Inspection, Probe
 from ckptd.formats.ranks import has_rank_file
-from ckptd.formats.reopened import open_rank_file
 from ckptd.formats.safetensors import SafetensorsFile
-from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.text import printable
 

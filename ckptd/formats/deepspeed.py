@@ -10,8 +10,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.inert import InertObject
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.inert import InertObject
+from ckptd.formats.common.limits import CutShortError
+from ckptd.formats.common.logical import chained
+from ckptd.formats.common.names import digests
+from ckptd.formats.common.tensors import Shape, Tensor
 from ckptd.formats.joined import (
     JoinedSource,
     RankFile,
@@ -21,13 +25,9 @@ from ckptd.formats.joined import (
     require_one_save,
     require_whole,
 )
-from ckptd.formats.limits import CutShortError
-from ckptd.formats.logical import chained
-from ckptd.formats.names import digests
 from ckptd.formats.protocol import Inspection, Probe, SlimFile
 from ckptd.formats.pytorch.views import is_tensor
 from ckptd.formats.ranks import has_rank_file
-from ckptd.formats.tensors import Shape, Tensor
 from ckptd.model.errors import UnsupportedError
 
 NAME = "deepspeed"

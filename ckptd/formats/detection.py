@@ -5,8 +5,8 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptd.formats.files import InputFile
-from ckptd.formats.limits import CutShortError
+from ckptd.formats.common.files import InputFile
+from ckptd.formats.common.limits import CutShortError
 from ckptd.formats.protocol import Format, Inspection, Probe
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import State

@@ -9,9 +9,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import InputFile
-from ckptd.formats.inert import Global, InertObject
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.files import InputFile
+from ckptd.formats.common.inert import Global, InertObject
+from ckptd.formats.common.limits import CutShortError
+from ckptd.formats.common.logical import Tile, tiled
+from ckptd.formats.common.names import digests, suggest_roles
+from ckptd.formats.common.tensors import Shape, Tensor
 from ckptd.formats.joined import (
     JoinedSource,
     RankFile,
@@ -23,14 +27,10 @@ from ckptd.formats.joined import (
     require_one_save,
     require_whole,
 )
-from ckptd.formats.limits import CutShortError
-from ckptd.formats.logical import Tile, tiled
-from ckptd.formats.names import digests, suggest_roles
 from ckptd.formats.protocol import Inspection, Probe
 from ckptd.formats.pytorch.index import TensorIndex
 from ckptd.formats.pytorch.views import is_tensor
 from ckptd.formats.ranks import has_rank_file
-from ckptd.formats.tensors import Shape, Tensor
 from ckptd.model.errors import CkptdError, UnsupportedError
 
 NAME = "dtensors"

@@ -8,18 +8,18 @@ from typing import Any, NoReturn
 
 from msgspec import Struct
 
-from ckptd.formats import zips
-from ckptd.formats.checked import CheckedStorage, compare_on_closing
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import Blob, InputFile, read_bytes
-from ckptd.formats.limits import CutShortError
-from ckptd.formats.logical import Tile
+from ckptd.formats.common import zips
+from ckptd.formats.common.checked import CheckedStorage, compare_on_closing
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.files import Blob, InputFile, read_bytes
+from ckptd.formats.common.limits import CutShortError
+from ckptd.formats.common.logical import Tile
+from ckptd.formats.common.reopened import open_rank_file
+from ckptd.formats.common.tensors import StoredTensor, Tensor
 from ckptd.formats.protocol import Values
 from ckptd.formats.pytorch import open_container
 from ckptd.formats.pytorch.containers import Zipped
 from ckptd.formats.pytorch.views import TensorView, is_tensor, views_of
-from ckptd.formats.reopened import open_rank_file
-from ckptd.formats.tensors import StoredTensor, Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import Contents
 from ckptd.model.text import printable

@@ -14,16 +14,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptd.formats import limits, pytorch
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import BLOCK, Blob, InputFile, blocks, created, read_through, write_at
-from ckptd.formats.inert import Global, InertObject, Persistent
-from ckptd.formats.limits import CutShortError, LimitError
+from ckptd.formats import pytorch
+from ckptd.formats.common import limits
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.files import BLOCK, Blob, InputFile, blocks, created, read_through, write_at
+from ckptd.formats.common.inert import Global, InertObject, Persistent
+from ckptd.formats.common.limits import CutShortError, LimitError
+from ckptd.formats.common.unpickle import load_at
 from ckptd.formats.protocol import Inspection, Probe
 from ckptd.formats.pytorch.containers import Fill, is_legacy
 from ckptd.formats.pytorch.source import TorchSource
 from ckptd.formats.pytorch.views import Storage, storage_of
-from ckptd.formats.unpickle import load_at
 from ckptd.model.errors import DamagedError, UnsupportedError
 
 NAME = "pickle"

@@ -15,7 +15,7 @@ from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.tensors import Tensor
 from ckptd.model.run import Contents, Output, State
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from ckptd.formats import limits
-from ckptd.formats.dtypes import FLOATS, ITEM_SIZE
-from ckptd.formats.files import InputFile, created, read_through, write_at
-from ckptd.formats.limits import CutShortError, LimitError
-from ckptd.formats.names import (
+from ckptd.formats.common import limits
+from ckptd.formats.common.dtypes import FLOATS, ITEM_SIZE
+from ckptd.formats.common.files import InputFile, created, read_through, write_at
+from ckptd.formats.common.limits import CutShortError, LimitError
+from ckptd.formats.common.names import (
     ONE_RANK,
     digests,
     is_under,
@@ -23,9 +23,9 @@ from ckptd.formats.names import (
     part_of_a_model,
     suggest_roles,
 )
-from ckptd.formats.optimizers import optimizer_state
+from ckptd.formats.common.optimizers import optimizer_state
+from ckptd.formats.common.tensors import StoredTensor, Tensor
 from ckptd.formats.protocol import Inspection, Probe, Values
-from ckptd.formats.tensors import StoredTensor, Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import Contents, State
 from ckptd.model.text import printable

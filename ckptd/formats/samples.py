@@ -16,9 +16,9 @@ from pathlib import Path
 
 from ckptd import formats
 from ckptd.formats import orbax, pytorch
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.names import packed_codes, plain_names
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.names import packed_codes, plain_names
+from ckptd.formats.common.tensors import Tensor
 from ckptd.model.errors import CkptdError
 
 MAX_TENSORS = 24

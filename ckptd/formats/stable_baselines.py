@@ -8,14 +8,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptd.formats import limits, pytorch, zips
-from ckptd.formats.files import InputFile, blocks
-from ckptd.formats.limits import CutShortError
+from ckptd.formats import pytorch
+from ckptd.formats.common import limits, zips
+from ckptd.formats.common.files import InputFile, blocks
+from ckptd.formats.common.limits import CutShortError
+from ckptd.formats.common.streamed import write_zip
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.protocol import Inspection, Probe, Values
 from ckptd.formats.pytorch.containers import Container
 from ckptd.formats.pytorch.source import TorchSource
-from ckptd.formats.streamed import write_zip
-from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError
 from ckptd.model.run import Contents
 

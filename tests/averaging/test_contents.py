@@ -17,7 +17,7 @@ import torch
 
 from ckptd import formats
 from ckptd.averaging import average, check, slim
-from ckptd.formats import zips
+from ckptd.formats.common import zips
 from ckptd.model.errors import DamagedError
 from tests.averaging.saving import (
     TORCH_SAVERS,

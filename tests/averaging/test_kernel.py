@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptd.averaging import building, kernel, twin
-from ckptd.formats.dtypes import ITEM_SIZE
+from ckptd.formats.common.dtypes import ITEM_SIZE
 from tests.averaging.saving import SAVERS, save_all, trained
 from tests.support import examples
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import ckptd
 from ckptd import averaging
-from ckptd.formats import names, optimizers
+from ckptd.formats.common import names, optimizers
 from ckptd.formats.dcp import metadata
 from ckptd.formats.pytorch import training
 from ckptd.formats.pytorch.index import _MODEL_KEY

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptd.formats.checked import CheckedStorage
-from ckptd.formats.logical import tiled
-from ckptd.formats.tensors import StoredTensor
+from ckptd.formats.common.checked import CheckedStorage
+from ckptd.formats.common.logical import tiled
+from ckptd.formats.common.tensors import StoredTensor
 from ckptd.model.errors import DamagedError
 
 

@@ -14,11 +14,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptd.formats import limits, unpickle
-from ckptd.formats.inert import Global, mapping_of
-from ckptd.formats.limits import CutShortError, LimitError
-from ckptd.formats.repickle import dumps
-from ckptd.formats.unpickle import loads
+from ckptd.formats.common import limits, unpickle
+from ckptd.formats.common.inert import Global, mapping_of
+from ckptd.formats.common.limits import CutShortError, LimitError
+from ckptd.formats.common.repickle import dumps
+from ckptd.formats.common.unpickle import loads
 from ckptd.model.errors import DamagedError
 from tests.support import examples
 

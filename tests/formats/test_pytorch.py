@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from ckptd.formats import Inspection, inspect, limits, read_tree
-from ckptd.formats.inert import mapping_of
+from ckptd.formats import Inspection, inspect, read_tree
+from ckptd.formats.common import limits
+from ckptd.formats.common.inert import mapping_of
 from ckptd.model.run import State
 from tests.averaging.saving import TORCH_SAVERS, save_legacy, trained
 

@@ -9,7 +9,7 @@ import torch
 
 from ckptd import formats
 from ckptd.formats import pytorch
-from ckptd.formats.files import InputFile
+from ckptd.formats.common.files import InputFile
 from ckptd.formats.pytorch import containers, repeats
 
 

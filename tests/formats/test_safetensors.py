@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ckptd.formats import inspect, limits
+from ckptd.formats import inspect
+from ckptd.formats.common import limits
 from ckptd.model.run import State
 
 

@@ -18,7 +18,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.scores import packed
 from tests.discovery.runs import DAY, save, scan, weights, write
 from tests.logs.support import Follower, Trial, csv_text, write_events
-from tests.support import SETTLED, backdate, save
+from tests.support import SETTLED, backdate
 
 VAL = {1: 0.9, 2: 0.4, 3: 0.7, 4: 0.6}
 TRAIN = {1: 2.5, 2: 2.25, 3: 1.75, 4: 1.5}
@@ -663,7 +663,7 @@ def test_rows_at_just_the_numbers_of_the_saves_are_theirs_whenever_the_log_was_f
 ):
     steps = range(first, 4)
     for step in steps:
-        save(tmp_path / f"ckpt_{step}.pt", step, at=SETTLED - 100 * (3 - step))
+        backdate(save(tmp_path / f"ckpt_{step}.pt"), SETTLED - 100 * (3 - step))
     (tmp_path / "log.csv").write_text("epoch,val_loss\n" + "".join(f"{step},{step + 1}\n" for step in steps))
     backdate(tmp_path / "log.csv", SETTLED + log_at)
     found = ckptd.plan(tmp_path, best_by="val_loss").runs[0].checkpoints

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ckptd.formats.files import created, write_at
+from ckptd.formats.common.files import created, write_at
 from ckptd.model.errors import NO_ROOM, CkptdError, explained
 from ckptd.model.layout import STATE
 from ckptd.store.averages.outputs import Occupant, occupant

@@ -12,11 +12,11 @@ from ckptd.averaging.exporting.casting import to_cast, type_to_state
 from ckptd.averaging.exporting.model import ExportedModel
 from ckptd.averaging.planning import Inputs, Mixture
 from ckptd.formats import safetensors
-from ckptd.formats.names import names_a_score
+from ckptd.formats.common.names import names_a_score
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.protocol import TensorSource, Values
 from ckptd.formats.sharded import ModelDirectory
 from ckptd.formats.sharded.layout import CONFIG, WEIGHTS, read_config
-from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import UnsupportedError
 from ckptd.model.run import Export
 from ckptd.model.stored import Exported

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from ckptd.averaging.inputs import tensors_of
-from ckptd.formats.names import is_under, names_a_model
+from ckptd.formats.common.names import is_under, names_a_model
 from ckptd.formats.protocol import NestedSource, TensorSource
 from ckptd.formats.sharded import ModelDirectory
 from ckptd.model.errors import CkptdError

@@ -12,8 +12,8 @@ from ckptd.averaging.exporting import loader
 from ckptd.averaging.exporting.account import OUTSIDE, Account
 from ckptd.averaging.inputs import open_source
 from ckptd.averaging.roles.quantized import in_quantized_layers
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.sharded.layout import CONFIG, WEIGHTS, read_config
-from ckptd.formats.tensors import Tensor
 
 
 class Base:

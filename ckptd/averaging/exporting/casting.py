@@ -9,8 +9,8 @@ from typing import Any
 from ckptd.averaging.exporting.loader import Loaded
 from ckptd.averaging.roles.neighbours import is_real
 from ckptd.averaging.roles.quantized import in_quantized_layers
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.tensors import Tensor
 
 
 def type_to_state(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> str | None:

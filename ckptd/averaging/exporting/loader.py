@@ -13,8 +13,8 @@ from typing import Any
 from msgspec import Struct
 
 from ckptd.averaging.roles.quantized import in_quantized_layers
-from ckptd.formats.dtypes import FLOATS
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.dtypes import FLOATS
+from ckptd.formats.common.tensors import Tensor
 from ckptd.model.text import printable
 from ckptd.system.libraries import load_torch
 

@@ -13,7 +13,7 @@ from ckptd.averaging.arrays import ComputedTensor, Numbers, numbers, ranges
 from ckptd.averaging.roles.neighbours import is_real
 from ckptd.averaging.roles.quantized import in_quantized_layers
 from ckptd.averaging.values import are_equal, worst_value
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.tensors import Tensor
 from ckptd.model.errors import CkptdError
 from ckptd.model.text import listed, printable
 

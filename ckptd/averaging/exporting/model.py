@@ -16,10 +16,10 @@ from ckptd.averaging.planning import Mixture
 from ckptd.averaging.roles.neighbours import is_real
 from ckptd.averaging.roles.quantized import in_quantized_layers
 from ckptd.averaging.values import are_equal, worst_value
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.joined import JoinedSource
 from ckptd.formats.protocol import TensorSource
 from ckptd.formats.sharded.layout import ADAPTER_CONFIG, CONFIG, read_config
-from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import CkptdError
 from ckptd.model.run import Export
 from ckptd.model.text import counted, listed, printable

@@ -13,8 +13,8 @@ from msgspec import Struct
 from ckptd.averaging.arrays import numbers, ranges, size_of
 from ckptd.averaging.roles import quantized, spectral
 from ckptd.averaging.roles.neighbours import Neighbours, is_real, leaf_of
-from ckptd.formats.names import names_a_model
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.names import names_a_model
+from ckptd.formats.common.tensors import Tensor
 
 _COUNTER = re.compile(r"(?:^|_)(?:steps?|count(?:er)?|iter(?:s|ations?)?|epochs?|updates|tracked|averaged)$")
 _ADAPTER_BASIS = re.compile(

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 
-from ckptd.formats.dtypes import FLOATS
-from ckptd.formats.names import packed_codes
-from ckptd.formats.tensors import Shape, Tensor
+from ckptd.formats.common.dtypes import FLOATS
+from ckptd.formats.common.names import packed_codes
+from ckptd.formats.common.tensors import Shape, Tensor
 
 
 def _cut(name: str) -> int:

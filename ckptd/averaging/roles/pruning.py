@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from ckptd.averaging.arrays import ComputedTensor, Numbers, bits, ranges, size_of
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.tensors import Tensor
 
 # A pruned tensor has at least this share of zeros, and more than one.
 _LEAST_SHARE = 0.01

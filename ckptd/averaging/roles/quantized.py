@@ -13,8 +13,8 @@ from msgspec import Struct
 from ckptd.averaging.arrays import ComputedTensor, Numbers, holding, numbers, ranges, size_of
 from ckptd.averaging.roles.neighbours import Neighbours, is_real, leaf_of
 from ckptd.averaging.values import are_equal, worst_value
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.tensors import Tensor
 
 _SIGNED_CODES = {"int8", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"}
 _PACKED_CODES = {"int16", "uint16", "int32", "uint32"}

@@ -12,7 +12,7 @@ import numpy as np
 from ckptd.averaging.arrays import Numbers, holding, numbers, size_of
 from ckptd.averaging.roles.neighbours import Neighbours, is_real
 from ckptd.averaging.values import are_equal
-from ckptd.formats.tensors import Tensor
+from ckptd.formats.common.tensors import Tensor
 
 _MAX_ITERATIONS = 300
 _TOLERANCE = 1e-7

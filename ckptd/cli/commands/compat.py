@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from ckptd.cli.output import showing_warnings
-from ckptd.formats import extras
+from ckptd.formats.common import extras
 from ckptd.model.errors import UsageError
 from ckptd.model.text import listed, printable
 

@@ -15,7 +15,7 @@ from ckptd.discovery.series.entries import Entry, list_places
 from ckptd.discovery.series.reader import Reader
 from ckptd.discovery.series.structure import Reading
 from ckptd.discovery.trainers.base import Need
-from ckptd.formats.files import InputFile
+from ckptd.formats.common.files import InputFile
 from ckptd.model.layout import LOCAL_CONFIG, is_state
 from ckptd.model.run import State
 from ckptd.model.sighting import Sighting

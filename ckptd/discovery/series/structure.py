@@ -15,7 +15,7 @@ from ckptd.discovery.series.entries import Entry, Kind
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.trainers.base import InspectedSave, Notes, Trainer
 from ckptd.formats import Inspection
-from ckptd.formats.files import InputFile
+from ckptd.formats.common.files import InputFile
 from ckptd.formats.orbax import ORBAX_RECORD
 from ckptd.formats.ranks import has_rank_file
 from ckptd.model.errors import DamagedError

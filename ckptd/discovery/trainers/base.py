@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ckptd.discovery.names import without_numbers
 from ckptd.formats import Inspection
-from ckptd.formats.inert import mapping_of
+from ckptd.formats.common.inert import mapping_of
 from ckptd.model.errors import DamagedError
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, File, Series, State

@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 
-from ckptd.formats import limits
+from ckptd.formats.common import limits
+from ckptd.formats.common.files import InputFile
+from ckptd.formats.common.names import digests, names_a_model, suggest_roles
 from ckptd.formats.dcp.chunks import ChunkFile
 from ckptd.formats.dcp.metadata import METADATA, Metadata, is_own_file
 from ckptd.formats.dcp.source import DistributedSource
-from ckptd.formats.files import InputFile
-from ckptd.formats.names import digests, names_a_model, suggest_roles
 from ckptd.formats.protocol import Inspection, Probe, SlimFile
 from ckptd.formats.pytorch import open_container
 from ckptd.formats.ranks import MEGATRON_FILES, distributed_files, has_rank_file

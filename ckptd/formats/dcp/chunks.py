@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 
-from ckptd.formats.checked import CheckedStorage
+from ckptd.formats.common.checked import CheckedStorage
+from ckptd.formats.common.files import Blob, InputFile
+from ckptd.formats.common.logical import tiled
+from ckptd.formats.common.tensors import Shape, StoredTensor, Tensor
 from ckptd.formats.dcp.metadata import SavedChunk, SavedItem
-from ckptd.formats.files import Blob, InputFile
-from ckptd.formats.logical import tiled
 from ckptd.formats.pytorch.containers import Container, open_container
 from ckptd.formats.pytorch.views import TensorView, is_tensor, views_of
-from ckptd.formats.tensors import Shape, StoredTensor, Tensor
 from ckptd.model.errors import DamagedError
 
 # An entry of a zip's directory, with its checksum and its name.

@@ -9,14 +9,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from ckptd.formats import limits, unpickle
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import InputFile, is_file_name, require_size
-from ckptd.formats.limits import CutShortError, LimitError
-from ckptd.formats.names import is_under, names_a_model, names_a_score
-from ckptd.formats.optimizers import optimizer_state
+from ckptd.formats.common import limits, unpickle
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.files import InputFile, is_file_name, require_size
+from ckptd.formats.common.limits import CutShortError, LimitError
+from ckptd.formats.common.names import is_under, names_a_model, names_a_score
+from ckptd.formats.common.optimizers import optimizer_state
+from ckptd.formats.common.tensors import Shape
 from ckptd.formats.pytorch import training
-from ckptd.formats.tensors import Shape
 from ckptd.model.errors import DamagedError
 from ckptd.model.text import printable
 

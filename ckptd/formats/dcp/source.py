@@ -9,16 +9,16 @@ from typing import Any, BinaryIO
 
 from msgspec import structs
 
-from ckptd.formats.checked import CheckedStorage, compare_on_closing
+from ckptd.formats.common.checked import CheckedStorage, compare_on_closing
+from ckptd.formats.common.files import blocks
+from ckptd.formats.common.inert import Global, InertObject
+from ckptd.formats.common.reopened import open_rank_file
+from ckptd.formats.common.repickle import dumps
+from ckptd.formats.common.tensors import Shape, Tensor
 from ckptd.formats.dcp.chunks import ChunkFile, ChunkReader, open_chunk
 from ckptd.formats.dcp.metadata import METADATA, Metadata, SavedChunk, SavedItem, is_own_file
 from ckptd.formats.dcp.writing import write_chunk
-from ckptd.formats.files import blocks
-from ckptd.formats.inert import Global, InertObject
 from ckptd.formats.protocol import Values
-from ckptd.formats.reopened import open_rank_file
-from ckptd.formats.repickle import dumps
-from ckptd.formats.tensors import Shape, Tensor
 from ckptd.model.run import Contents
 
 _DATA = "__0_0.distcp"

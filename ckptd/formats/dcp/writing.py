@@ -3,10 +3,10 @@
 import zipfile
 from typing import BinaryIO
 
-from ckptd.formats.inert import Global, InertObject, Ordered, Persistent
+from ckptd.formats.common.inert import Global, InertObject, Ordered, Persistent
+from ckptd.formats.common.repickle import dumps
+from ckptd.formats.common.tensors import Tensor, dense_strides
 from ckptd.formats.protocol import Values
-from ckptd.formats.repickle import dumps
-from ckptd.formats.tensors import Tensor, dense_strides
 
 
 class _Stream:

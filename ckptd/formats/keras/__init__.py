@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from ckptd.formats import extras, zips
-from ckptd.formats.files import Blob, InputFile, blocks
+from ckptd.formats.common import extras, zips
+from ckptd.formats.common.files import Blob, InputFile, blocks
+from ckptd.formats.common.limits import CutShortError
+from ckptd.formats.common.streamed import write_zip
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.keras.hdf5 import SIGNATURE, Hdf5Structure
-from ckptd.formats.limits import CutShortError
 from ckptd.formats.protocol import Inspection, Probe, TensorSource, Values
-from ckptd.formats.streamed import write_zip
-from ckptd.formats.tensors import Tensor
 from ckptd.model.run import Contents
 
 NAME = "keras"

@@ -1,7 +1,7 @@
 """Whether an HDF5 file is whole and holds a Keras model, read without the HDF5 library."""
 
-from ckptd.formats.files import Blob, read_bytes
-from ckptd.formats.limits import CutShortError
+from ckptd.formats.common.files import Blob, read_bytes
+from ckptd.formats.common.limits import CutShortError
 from ckptd.model.errors import DamagedError
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"

@@ -12,13 +12,13 @@ from typing import Any
 import h5py  # type: ignore[import-untyped]
 import numpy as np
 
-from ckptd.formats import limits
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import Blob, created, read_through
-from ckptd.formats.limits import LimitError
-from ckptd.formats.names import is_under
+from ckptd.formats.common import limits
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.files import Blob, created, read_through
+from ckptd.formats.common.limits import LimitError
+from ckptd.formats.common.names import is_under
+from ckptd.formats.common.tensors import LoadedTensor, StoredTensor, Tensor
 from ckptd.formats.protocol import Values
-from ckptd.formats.tensors import LoadedTensor, StoredTensor, Tensor
 from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError
 from ckptd.model.run import Contents
 from ckptd.model.text import printable

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 
-from ckptd.formats import limits, zips
-from ckptd.formats.files import InputFile, blocks
-from ckptd.formats.names import digests, is_under, names_a_model, names_a_score
+from ckptd.formats.common import limits, zips
+from ckptd.formats.common.files import InputFile, blocks
+from ckptd.formats.common.names import digests, is_under, names_a_model, names_a_score
+from ckptd.formats.common.optimizers import optimizer_state
+from ckptd.formats.common.streamed import write_zip
+from ckptd.formats.common.tensors import StoredTensor, Tensor
 from ckptd.formats.npz.arrays import Array, read_arrays
-from ckptd.formats.optimizers import optimizer_state
 from ckptd.formats.protocol import Inspection, Probe, Values
-from ckptd.formats.streamed import write_zip
-from ckptd.formats.tensors import StoredTensor, Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import Contents
 from ckptd.model.text import printable

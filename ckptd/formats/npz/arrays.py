@@ -6,11 +6,11 @@ import struct
 
 from msgspec import Struct
 
-from ckptd.formats import limits, zips
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import Blob, read_bytes
-from ckptd.formats.limits import CutShortError
-from ckptd.formats.tensors import Shape
+from ckptd.formats.common import limits, zips
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.files import Blob, read_bytes
+from ckptd.formats.common.limits import CutShortError
+from ckptd.formats.common.tensors import Shape
 from ckptd.model.errors import DamagedError
 
 MAX_HEADER_LENGTH = 1 << 16

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from ckptd.formats import extras
-from ckptd.formats.names import digests
+from ckptd.formats.common import extras
+from ckptd.formats.common.names import digests
 from ckptd.formats.orbax.layout import ORBAX_RECORD, ORBAX_TREE, OrbaxSave
 from ckptd.formats.protocol import Inspection, Probe, SlimFile, TensorSource
 

@@ -9,11 +9,11 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from ckptd.formats import limits
-from ckptd.formats.files import InputFile, is_file_name, require_size
-from ckptd.formats.limits import CutShortError
-from ckptd.formats.names import is_under
-from ckptd.formats.optimizers import OPTIMIZER_NAME, optimizer_state
+from ckptd.formats.common import limits
+from ckptd.formats.common.files import InputFile, is_file_name, require_size
+from ckptd.formats.common.limits import CutShortError
+from ckptd.formats.common.names import is_under
+from ckptd.formats.common.optimizers import OPTIMIZER_NAME, optimizer_state
 from ckptd.model.text import printable
 
 # The record of one save, and the description of one tree of arrays in it.

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from ckptd.formats.dtypes import FLOATS
+from ckptd.formats.common.dtypes import FLOATS
+from ckptd.formats.common.names import names_a_score
+from ckptd.formats.common.optimizers import OPTIMIZER_NAME
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.joined import JoinedSource
-from ckptd.formats.names import names_a_score
-from ckptd.formats.optimizers import OPTIMIZER_NAME
 from ckptd.formats.orbax.layout import Leaf, OrbaxSave
 from ckptd.formats.orbax.store import Window, open_array, open_store
-from ckptd.formats.tensors import Tensor
 
 # Flax and the trainers on top of it keep a model under keys such as these.
 _WRAPPER = re.compile(r"params|model|target|variables|items|\w*state")

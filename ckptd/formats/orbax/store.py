@@ -9,10 +9,10 @@ from typing import Any, Literal
 import numpy as np
 import tensorstore
 
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import is_file_name
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.files import is_file_name
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.orbax.layout import Tree
-from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.text import printable
 

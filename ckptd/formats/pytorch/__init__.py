@@ -7,10 +7,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptd.formats import zips
-from ckptd.formats.files import InputFile, read_bytes
-from ckptd.formats.inert import SkippedError
-from ckptd.formats.limits import CutShortError
+from ckptd.formats.common import zips
+from ckptd.formats.common.files import InputFile, read_bytes
+from ckptd.formats.common.inert import SkippedError
+from ckptd.formats.common.limits import CutShortError
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.protocol import Inspection, Probe
 from ckptd.formats.pytorch import repeats
 from ckptd.formats.pytorch.containers import (
@@ -25,12 +26,11 @@ from ckptd.formats.pytorch.fields import Fields
 from ckptd.formats.pytorch.index import TensorIndex
 from ckptd.formats.pytorch.source import TorchSource, weights_bytes
 from ckptd.formats.pytorch.views import TensorView
-from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError
 from ckptd.model.run import State
 
 __all__ = ["NAME", "claims", "inspect", "inspect_container", "open_container", "open_source", "read_weights"]
-from ckptd.formats.names import digests, part_of_a_model, suggest_roles
+from ckptd.formats.common.names import digests, part_of_a_model, suggest_roles
 
 NAME = "torch"
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Protocol
 
 from zlib_ng import zlib_ng
 
-from ckptd.formats import limits, zips
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import BLOCK, Blob, InputFile, created, read_through, write_at
-from ckptd.formats.inert import Persistent, SkippedError
-from ckptd.formats.limits import CutShortError, LimitError
+from ckptd.formats.common import limits, zips
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.files import BLOCK, Blob, InputFile, created, read_through, write_at
+from ckptd.formats.common.inert import Persistent, SkippedError
+from ckptd.formats.common.limits import CutShortError, LimitError
+from ckptd.formats.common.repickle import dumps
+from ckptd.formats.common.unpickle import load_at
 from ckptd.formats.pytorch.views import Storage, storages_of
-from ckptd.formats.repickle import dumps
-from ckptd.formats.unpickle import load_at
 from ckptd.model.errors import DamagedError, UnsupportedError
 
 # Writes each storage at its offset in an open file and, if asked, returns the CRC-32 of each.

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from ckptd.formats import limits
-from ckptd.formats.inert import InertObject, mapping_of
+from ckptd.formats.common import limits
+from ckptd.formats.common.inert import InertObject, mapping_of
 from ckptd.formats.pytorch.index import CONTAINERS, TensorIndex, children, join
 from ckptd.formats.pytorch.views import TensorView, is_tensor, views_of
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from ckptd.formats import limits
-from ckptd.formats.dtypes import FLOATS
-from ckptd.formats.inert import SKIPPED, InertObject, Ordered, SkippedError, mapping_of
-from ckptd.formats.limits import LimitError
-from ckptd.formats.names import OPTIMIZER_KEY, is_under, names_a_model, names_a_score
+from ckptd.formats.common import limits
+from ckptd.formats.common.dtypes import FLOATS
+from ckptd.formats.common.inert import SKIPPED, InertObject, Ordered, SkippedError, mapping_of
+from ckptd.formats.common.limits import LimitError
+from ckptd.formats.common.names import OPTIMIZER_KEY, is_under, names_a_model, names_a_score
 from ckptd.formats.pytorch import training
 from ckptd.formats.pytorch.views import PARAMETERS, TensorView, is_tensor, views_of
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from ckptd.formats.inert import InertObject
+from ckptd.formats.common.inert import InertObject
 from ckptd.formats.pytorch.containers import Unpickled, unpickle
 from ckptd.formats.pytorch.views import is_tensor
 from ckptd.model.errors import CkptdError

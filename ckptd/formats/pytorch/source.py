@@ -8,18 +8,18 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from ckptd.formats import limits
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import BLOCK, Blob
-from ckptd.formats.inert import Persistent, SkippedError
-from ckptd.formats.limits import LimitError
+from ckptd.formats.common import limits
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.files import BLOCK, Blob
+from ckptd.formats.common.inert import Persistent, SkippedError
+from ckptd.formats.common.limits import LimitError
+from ckptd.formats.common.repickle import dumps
+from ckptd.formats.common.tensors import StoredTensor, Tensor, TensorKind
 from ckptd.formats.protocol import Values
 from ckptd.formats.pytorch.containers import Container, Zipped
 from ckptd.formats.pytorch.index import TensorIndex
 from ckptd.formats.pytorch.repeats import FirstOfSeveral
 from ckptd.formats.pytorch.views import TensorView, storage_of
-from ckptd.formats.repickle import dumps
-from ckptd.formats.tensors import StoredTensor, Tensor, TensorKind
 from ckptd.model.run import Contents
 
 # Where a storage's bytes start, and their CRC-32 if it was recorded.
@@ -179,7 +179,7 @@ class TorchSource:
 
     def _fill_shared(self, fd: int, key: str, offset: int, values: Values) -> None:
         """A storage that several views share, or that one does not fill. Weights are written last."""
-        from ckptd.formats.strided import Strided
+        from ckptd.formats.common.strided import Strided
 
         views = self._views[key]
         apart: dict[TensorView, StoredTensor] = {}

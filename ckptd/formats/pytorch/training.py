@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from ckptd.formats.inert import InertObject, Ordered, mapping_of
-from ckptd.formats.names import MOMENTS, names_a_model
+from ckptd.formats.common.inert import InertObject, Ordered, mapping_of
+from ckptd.formats.common.names import MOMENTS, names_a_model
+from ckptd.formats.common.tensors import Shape
 from ckptd.formats.pytorch.views import is_tensor
-from ckptd.formats.tensors import Shape
 
 # Fields that a scheduler or a loss scaler has, and that the settings for one, among hyperparameters, lack.
 _OWN_FIELDS = {"base_lrs", "_last_lr", "_schedulers", "num_bad_epochs", "base_values", "_growth_tracker"}

@@ -8,11 +8,11 @@ from typing import Any, cast
 
 from msgspec import Struct, structs
 
-from ckptd.formats import limits
-from ckptd.formats.dtypes import FLOATS, ITEM_SIZE, PACKED
-from ckptd.formats.inert import SKIPPED, Global, InertObject, Persistent, SkippedError, mapping_of
-from ckptd.formats.names import ONE_RANK
-from ckptd.formats.tensors import Shape, dense_strides
+from ckptd.formats.common import limits
+from ckptd.formats.common.dtypes import FLOATS, ITEM_SIZE, PACKED
+from ckptd.formats.common.inert import SKIPPED, Global, InertObject, Persistent, SkippedError, mapping_of
+from ckptd.formats.common.names import ONE_RANK
+from ckptd.formats.common.tensors import Shape, dense_strides
 from ckptd.model.errors import DamagedError, UnsupportedError
 
 _STORAGE_TYPES = {

@@ -10,13 +10,13 @@ from typing import cast
 from msgspec.structs import replace
 
 from ckptd.formats import dcp, deepspeed, pytorch, safetensors
+from ckptd.formats.common.files import require_size
+from ckptd.formats.common.limits import CutShortError
+from ckptd.formats.common.names import part_of_a_model
+from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.detection import detect, inspect_among
-from ckptd.formats.files import require_size
-from ckptd.formats.limits import CutShortError
-from ckptd.formats.names import part_of_a_model
 from ckptd.formats.protocol import Inspection, MixedSource, NestedSource, Probe, TensorSource, Values
 from ckptd.formats.sharded.layout import CONFIGS, FILE_FORMATS, SAVE_MARKERS, WEIGHTS, ModelFiles, read_config
-from ckptd.formats.tensors import Tensor
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import Contents, State
 from ckptd.model.text import printable

@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ckptd.formats import limits, pytorch, safetensors
+from ckptd.formats import pytorch, safetensors
+from ckptd.formats.common import limits
+from ckptd.formats.common.files import InputFile, is_file_name, require_size
+from ckptd.formats.common.limits import CutShortError, LimitError
 from ckptd.formats.detection import inspect_among
-from ckptd.formats.files import InputFile, is_file_name, require_size
-from ckptd.formats.limits import CutShortError, LimitError
 from ckptd.formats.protocol import Format
 from ckptd.formats.ranks import RANKS_COPY, has_rank_file
 from ckptd.model.errors import DamagedError

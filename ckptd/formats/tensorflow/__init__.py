@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from ckptd.formats import extras
-from ckptd.formats.names import digests
+from ckptd.formats.common import extras
+from ckptd.formats.common.names import digests
 from ckptd.formats.protocol import Inspection, Probe, TensorSource
 from ckptd.formats.tensorflow.bundle import OUTPUT_PREFIX, STATE_FILE, Bundle
 from ckptd.formats.tensorflow.source import BundleSource

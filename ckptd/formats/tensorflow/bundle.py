@@ -10,10 +10,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ckptd.formats import limits
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import InputFile, require_size
-from ckptd.formats.names import OPTIMIZER_KEY, is_under, names_a_score
+from ckptd.formats.common import limits
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.files import InputFile, require_size
+from ckptd.formats.common.names import OPTIMIZER_KEY, is_under, names_a_score
 from ckptd.formats.tensorflow.table import damaged, fields, rows
 from ckptd.model.errors import UnsupportedError
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ckptd.formats import extras
-from ckptd.formats.files import InputFile
+from ckptd.formats.common import extras
+from ckptd.formats.common.files import InputFile
+from ckptd.formats.common.tensors import LoadedTensor, StoredTensor, Tensor
 from ckptd.formats.protocol import Values
 from ckptd.formats.tensorflow.bundle import OUTPUT_PREFIX, STATE_FILE, Bundle, state_text
-from ckptd.formats.tensors import LoadedTensor, StoredTensor, Tensor
 from ckptd.model.run import Contents
 
 # TensorFlow saves only what is in memory, so variables go out in batches, each to a data file of its own.

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ckptd.formats import limits
-from ckptd.formats.files import InputFile
-from ckptd.formats.limits import CutShortError
+from ckptd.formats.common import limits
+from ckptd.formats.common.files import InputFile
+from ckptd.formats.common.limits import CutShortError
 from ckptd.model.errors import DamagedError, UnsupportedError
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")

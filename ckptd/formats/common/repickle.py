@@ -5,8 +5,8 @@ import struct
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ckptd.formats import limits
-from ckptd.formats.inert import (
+from ckptd.formats.common import limits
+from ckptd.formats.common.inert import (
     ORDERED_DICT,
     SKIPPED,
     Global,
@@ -16,7 +16,7 @@ from ckptd.formats.inert import (
     Persistent,
     SkippedError,
 )
-from ckptd.formats.limits import LimitError
+from ckptd.formats.common.limits import LimitError
 
 _MAKE = {"call": pickle.REDUCE, "new": pickle.NEWOBJ, "new_ex": pickle.NEWOBJ_EX}
 _SHORT_TUPLES = {1: pickle.TUPLE1, 2: pickle.TUPLE2, 3: pickle.TUPLE3}

@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from itertools import pairwise
 
-from ckptd.formats.names import MOMENTS, OPTIMIZER_KEY, names_a_model
-from ckptd.formats.tensors import Shape
+from ckptd.formats.common.names import MOMENTS, OPTIMIZER_KEY, names_a_model
+from ckptd.formats.common.tensors import Shape
 
 OPTIMIZER_NAME = re.compile(rf"opt(?:_?state)?|param_states|{OPTIMIZER_KEY.pattern}", re.IGNORECASE)
 # A key like this stands before or after the name of the weight that a moment belongs to.

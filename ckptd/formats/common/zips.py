@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from msgspec import Struct
 from zlib_ng import zlib_ng
 
-from ckptd.formats import limits
-from ckptd.formats.files import BLOCK, Blob, InputFile, read_bytes, read_through, write_at
-from ckptd.formats.limits import CutShortError
+from ckptd.formats.common import limits
+from ckptd.formats.common.files import BLOCK, Blob, InputFile, read_bytes, read_through, write_at
+from ckptd.formats.common.limits import CutShortError
 from ckptd.model.errors import DamagedError, UnsupportedError
 
 LOCAL_MAGIC = b"PK\x03\x04"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from zlib_ng import zlib_ng
 
-from ckptd.formats.files import Blob, read_through
+from ckptd.formats.common.files import Blob, read_through
 from ckptd.model.errors import DamagedError
 from ckptd.model.text import printable
 

@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ckptd.formats import limits
-from ckptd.formats.inert import (
+from ckptd.formats.common import limits
+from ckptd.formats.common.inert import (
     ORDERED_DICT,
     SKIPPED,
     Global,
@@ -24,7 +24,7 @@ from ckptd.formats.inert import (
     Persistent,
     SkippedError,
 )
-from ckptd.formats.limits import CutShortError, LimitError
+from ckptd.formats.common.limits import CutShortError, LimitError
 from ckptd.model.errors import DamagedError
 from ckptd.system.collector import collector_paused
 

@@ -5,8 +5,8 @@ import resource
 from contextlib import ExitStack
 from pathlib import Path
 
-from ckptd.formats.files import InputFile
-from ckptd.formats.limits import ChangedError
+from ckptd.formats.common.files import InputFile
+from ckptd.formats.common.limits import ChangedError
 from ckptd.model.text import printable
 
 

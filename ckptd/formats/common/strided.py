@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptd.formats.files import Blob, read_bytes, write_at
+from ckptd.formats.common.files import Blob, read_bytes, write_at
 
 _MAX_SPAN = 4 << 20
 # A gap up to this size is cheaper to read through than to skip.

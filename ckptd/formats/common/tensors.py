@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.files import Blob, InputFile
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.files import Blob, InputFile
 
 Shape = tuple[int, ...]
 
@@ -78,7 +78,7 @@ class StoredTensor(Tensor, eq=False, kw_only=True):
         if self.strides is None:
             self.blob.read_into(self.offset + start, into)
             return
-        from ckptd.formats.strided import Strided
+        from ckptd.formats.common.strided import Strided
 
         axes = self.order or range(len(self.shape))
         dimensions = [(self.shape[axis], self.strides[axis]) for axis in axes]

@@ -10,7 +10,7 @@ from typing import Protocol, Self
 
 from zlib_ng import zlib_ng
 
-from ckptd.formats.limits import ChangedError, CutShortError
+from ckptd.formats.common.limits import ChangedError, CutShortError
 from ckptd.model.errors import DamagedError
 from ckptd.model.text import printable
 from ckptd.system import page_cache

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, combinations
 from typing import Literal
 
-from ckptd.formats.dtypes import ITEM_SIZE
-from ckptd.formats.tensors import Shape, Tensor, dense_strides
+from ckptd.formats.common.dtypes import ITEM_SIZE
+from ckptd.formats.common.tensors import Shape, Tensor, dense_strides
 from ckptd.model.errors import DamagedError
 
 # A row-major tensor, and the index in the whole at which it starts.

@@ -1,0 +1,1 @@
+"""What all formats share: files, tensors, zip archives, inert pickles, and limits."""
