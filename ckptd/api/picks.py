@@ -20,7 +20,7 @@ from ckptd.model.text import listed
 from ckptd.policy.best_models import best_among
 from ckptd.policy.evaluations import scores as evaluations
 from ckptd.policy.health import CheckedSeries, checked_series
-from ckptd.policy.ranking import is_in_doubt, ranked, under_each_reading
+from ckptd.policy.ranking import better_average, is_in_doubt, ranked, under_each_reading
 from ckptd.survey.survey import Survey
 
 _BETTER_AVERAGE = "the average {} has a better score: --include-averages takes it"
@@ -294,13 +294,10 @@ def best_in(survey: Survey, by: str | None, include_averages: bool, series: str 
             f"the best by {metric.name} in {survey.run.path} depends on how the log is read: {listed(bests)}"
         )
         raise CkptdError("\n".join([doubt, *map(str, survey.run.hints)]))
-    models = {survey.run.locate(each.path): each.metrics for each in checkpoints[:1]}
     averages = _scored_averages(survey, metric, series) if include_averages else {}
-    # Only `evaluate` scores averages, so they compete with checkpoints on its scale or not at all.
-    if averages and all(metric.score(each.evaluated) is not None for each in checkpoints[:1]):
-        models = {survey.run.locate(each.path): each.evaluated for each in checkpoints} | averages
-    scores = {path: score for path, each in models.items() if (score := metric.score(each)) is not None}
-    if not scores:
+    if better := better_average(usable, averages, metric):
+        return better
+    if not checkpoints:
         notes = [f"nothing in {survey.run.path} has a score for {metric.name}. {metrics_found(survey)}"]
         raise CkptdError("\n".join([*notes, *survey.run.warnings, *map(str, survey.run.hints)]))
-    return min(scores, key=lambda path: metric.badness(scores[path]))
+    return survey.run.locate(checkpoints[0].path)

@@ -249,6 +249,7 @@ class _Scan:
             log_directories=scored.log_directories,
             log_files=scored.log_files,
             database_runs=scored.database_runs,
+            board_tags=scored.board_tags,
             logs_changed_at=scored.logs_changed_at,
             logs_settle_at=scored.logs_settle_at,
             settles_in=self.scanner.settling.wait,

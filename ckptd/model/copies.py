@@ -72,6 +72,11 @@ class Copy(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     step: int = 0
     scores: Packed = {}
+    # What `evaluate` said, the names in `scores` that only it gave, and a hash of its commands.
+    evaluated: Packed = {}
+    only_evaluated: tuple[str, ...] = ()
+    evaluated_by: str = ""
+    goes_by_evaluate: bool = False
     # The key and the label of its series, and the keys of the other series that saved the same step.
     series: str = ""
     label: str = ""

@@ -92,6 +92,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     # What `evaluate` said of it, and those of these scores that fill gaps in `metrics`.
     evaluated: dict[str, float] = {}
     only_evaluated: dict[str, float] = {}
+    # Others have been removed by the order of `evaluate`, so that order holds even with no gap left.
+    goes_by_evaluate: bool = False
     # Metrics for which it has no score, though the log has scores on both sides of its step.
     skipped: tuple[str, ...] = ()
     # The trainer's own record shows that no further score is coming.
@@ -198,6 +200,8 @@ class Run(Struct, frozen=True, kw_only=True):
     log_files: tuple[Path, ...] = ()
     # The runs of MLflow databases among them, as `mlflow.db/<id>`, from the one nearest to the newest save.
     database_runs: tuple[Path, ...] = ()
+    # The tags of the scalars in the trainer's own TensorBoard events.
+    board_tags: frozenset[str] = frozenset()
     # When a log that supplies a wanted metric last changed, and when an unfinished last line will count.
     logs_changed_at: float = 0.0
     logs_settle_at: float | None = None

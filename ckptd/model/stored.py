@@ -68,6 +68,8 @@ class Facts(Stored, frozen=True, kw_only=True):
     evaluations: dict[str, dict[str, float]] = {}
     # The command behind the stored ones. It is never run from here, and only finds its results.
     evaluated_by: EvaluatedBy | None = None
+    # As in `Checkpoint`.
+    goes_by_evaluate: bool = False
     # By checkpoint identity: where its verified copy is.
     archived: dict[str, str] = {}
     # By the overwritten file's name.

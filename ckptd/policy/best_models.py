@@ -8,7 +8,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Run
 from ckptd.model.sweep import BestModels, Model
 from ckptd.policy.evaluations import scores as evaluations
-from ckptd.policy.ranking import ranked
+from ckptd.policy.ranking import needs_evaluate, ranked
 
 
 def best_models(
@@ -40,7 +40,7 @@ def best_models(
         by_trainer=scored(own[0].path, own[0].step, own[0].metrics)[0] if own else None,
         by_evaluate=best if is_complete else None,
         command=command,
-        needs_evaluate=bool(averages) or any(metric.ranks(each.only_evaluated) for each in checkpoints),
+        needs_evaluate=bool(best and best.is_average) or needs_evaluate(checkpoints, metric),
         scales_differ=bool(evaluated) and any(evaluations.notes(run, [metric])),
     )
 

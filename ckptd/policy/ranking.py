@@ -1,8 +1,9 @@
 """Which model is best."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -10,6 +11,8 @@ from ckptd.model.errors import UsageError
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint
 from ckptd.model.vocabulary import is_held_out
+
+Key = TypeVar("Key")
 
 
 def under_each_reading(checkpoints: Sequence[Checkpoint]) -> list[tuple[Checkpoint, ...]]:
@@ -48,13 +51,22 @@ def orders(checkpoints: Sequence[Checkpoint], metric: Metric) -> list[list[Check
     There is one order if one scale covers all. Otherwise there are two, and the first has the best.
     """
     own = by_trainer(checkpoints, metric)
-    if not any(metric.ranks(each.only_evaluated) for each in checkpoints if each.only_evaluated):
+    if not needs_evaluate(checkpoints, metric):
         return [own]
     evaluated = _in_order(checkpoints, metric, lambda each: each.evaluated)
     is_covered = [metric.score(each.evaluated) is not None for each in own]
     if all(is_covered):
         return [evaluated]
     return [evaluated, own] if is_covered[0] else [own, evaluated]
+
+
+def needs_evaluate(checkpoints: Iterable[Checkpoint], metric: Metric) -> bool:
+    """Whether the trainer's scores alone do not rank them."""
+    return any(
+        metric.ranks(each.evaluated if each.goes_by_evaluate else each.only_evaluated)
+        for each in checkpoints
+        if each.evaluated
+    )
 
 
 def by_trainer(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
@@ -84,3 +96,14 @@ def likely_metric(names: Iterable[str]) -> Metric | None:
         with suppress(UsageError):
             return Metric.parse(name)
     return None
+
+
+def better_average(
+    checkpoints: Sequence[Checkpoint], averages: Mapping[Key, dict[str, float]], metric: Metric
+) -> Key | None:
+    """Only `evaluate` scores averages, so they compete with checkpoints on its scale or not at all."""
+    if any(metric.score(each.evaluated) is None for each in ranked(checkpoints, metric)[:1]):
+        return None
+    rivals: list[tuple[Key | None, dict[str, float]]] = [(None, each.evaluated) for each in checkpoints]
+    scored = (each for each in (*rivals, *averages.items()) if metric.ranks(each[1]))
+    return min(scored, key=lambda each: metric.badness(metric.score(each[1]) or 0), default=(None, {}))[0]

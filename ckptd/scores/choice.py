@@ -1,6 +1,7 @@
 """Gives each checkpoint of a series its scores, from the logs, from what is stored, and from itself."""
 
 from collections.abc import Collection, Sequence
+from difflib import get_close_matches
 
 from msgspec.structs import replace
 
@@ -302,6 +303,18 @@ class Choice:
             if key.casefold() == name and (not scores or key in self._readings):
                 self.hints += agreement.hints
                 scores += [] if scores else self._readings.get(key, [{}])[-1].values()
+        if not (scores or self.hints) and metric.name != AUTO:
+            close = get_close_matches(
+                metric.name, sorted({key for each in self.metrics for key in each}), n=1
+            )
+            # A name with a validation's phase never stands for a training's score.
+            for each in (
+                one for one in close if meaning_of(one)[0] != "train" or not meaning_of(metric.name)[0]
+            ):
+                flags = advice.ranking_by(
+                    self._saves.best_by, metric, f"{each}:{'max' if metric.maximize else 'min'}"
+                )
+                self.hints += [Hint(f"{metric.name} may be {each}", flags)] * bool(flags)
         spelling = Metric(self.spellings.get(metric.name, metric.name), metric.maximize)
         if hints := why_backwards(metric, spelling, self._saves, scores, is_logged=name in self._claimed):
             self.hints += hints

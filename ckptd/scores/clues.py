@@ -53,6 +53,7 @@ class ScoredRun(Struct, frozen=True, kw_only=True):
     log_directories: tuple[Path, ...] = ()
     log_files: tuple[Path, ...] = ()
     database_runs: tuple[Path, ...] = ()
+    board_tags: frozenset[str] = frozenset()
     # When a log that supplies a wanted metric last changed, and when an unfinished last line will count.
     logs_changed_at: float = 0.0
     logs_settle_at: float | None = None

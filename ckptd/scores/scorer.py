@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
+from ckptd.logs.trackers.tensorboard import EVENT_FILE
 from ckptd.model.explanation import Hint, LogVerdict
 from ckptd.model.metric import AUTO, Metric
 from ckptd.model.run import Checkpoint, Series
@@ -237,6 +238,9 @@ class Scorer:
             log_directories=self._log_set.directories,
             log_files=self._files_with_scores(origins),
             database_runs=tuple(path for path, _ in logs if path.parent.name == DATABASE),
+            board_tags=frozenset(
+                key.name for (path, _), log in logs.items() if EVENT_FILE in path.name for key in log.segments
+            ),
             logs_changed_at=max([files.changed_at, *changes]),
             logs_settle_at=min(filter(None, settling), default=None),
             matched=frozenset(key for key, each in choices.items() if each.is_matched),

@@ -12,7 +12,7 @@ MAX_LINE_BYTES = 1_000_000
 _DRAINS_WITHIN = 2.0
 # This reads the number of a process group, and kills that group when its input ends. The kernel ends the
 # input however this process dies, so neither a command nor its children outlive ckptd.
-_GUARD = ("/bin/sh", "-c", 'read group && { read _; kill -s KILL -- "-$group"; }')
+_GUARD = ("/bin/sh", "-c", 'read group && { read _; kill -s KILL -- "-$group" 2>/dev/null; }')
 # The environment is copied before any library changes it, for instance to hide the GPUs.
 _ENVIRONMENT = {
     name: value for name, value in os.environ.items() if not name.startswith(("NOTIFY_SOCKET", "WATCHDOG_"))

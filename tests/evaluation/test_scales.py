@@ -95,5 +95,6 @@ def test_each_scale_keeps_its_own_best_until_one_covers_all(run, tmp_path, evalu
     write_script(tmp_path, f"echo {evaluated} | grep -q $n && echo 0.5 0.3 0.4 0.95 | cut -d' ' -f$n")
     evaluate([run], COMMAND, by="val_loss")
     reconcile(run, max_save=1, best_by="val_loss", average="none")
+    reconcile(run, max_save=1, best_by="val_loss", average="none")
     assert steps_in(run) == kept
     assert ckptd.best(run) == ckptd.top(run)[0].path == run / f"ckpt_{best}.pt"

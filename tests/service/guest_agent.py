@@ -64,7 +64,14 @@ if __name__ == "__main__":
     port, line = os.open(sys.argv[1], os.O_RDWR), b""
     # This reads a run and changes nothing, and so loads what the other commands need.
     run_ckptd(["plan", "--json", "-c", "/host/sample/config.toml"])
-    for name in ("daemon.supervisor", "daemon.logs", "cli.watch", "cli.trash", "cli.pin", "api.trashes"):
+    for name in (
+        "daemon.supervisor",
+        "daemon.logs",
+        "cli.commands.watch",
+        "cli.commands.trash",
+        "cli.commands.pin",
+        "api.trash.entries",
+    ):
         importlib.import_module(f"ckptd.{name}")
     gc.freeze()
     # A worker lowers its priority to this, and would starve beside a daemon that emulation keeps busy.

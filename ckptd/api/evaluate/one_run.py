@@ -324,7 +324,10 @@ class RunEvaluation:
             )
             run = evaluations.with_evaluations(survey.run, context, policy)
             score_files.write(
-                self._store, directory, curves.by_name(run, curves.points_of(run, context, policy))
+                self._store,
+                directory,
+                curves.by_name(run, curves.points_of(run, context, policy)),
+                run.board_tags,
             )
             self._table = directory / OWN_TABLE
         except (OSError, CkptdError) as error:

@@ -48,6 +48,7 @@ class _Wanted(NamedTuple):
     average: str | None
     series: str | None
     run: str | None
+    include_averages: bool
 
     @property
     def resumes(self) -> bool:
@@ -66,6 +67,7 @@ def fetch(
     best: str | None = None,
     step: int | None = None,
     average: str | None = None,
+    include_averages: bool = False,
     series: str | None = None,
     run: str | None = None,
     missing_ok: Literal[False] = False,
@@ -79,6 +81,7 @@ def fetch(
     best: str | None = None,
     step: int | None = None,
     average: str | None = None,
+    include_averages: bool = False,
     series: str | None = None,
     run: str | None = None,
     missing_ok: bool,
@@ -91,6 +94,7 @@ def fetch(
     best: str | None = None,
     step: int | None = None,
     average: str | None = None,
+    include_averages: bool = False,
     series: str | None = None,
     run: str | None = None,
     missing_ok: bool = False,
@@ -104,7 +108,12 @@ def fetch(
     """
     if sum(each is not None for each in (best, step, average)) > 1:
         raise UsageError("choose only one of --best, --step and --average")
-    wanted, target = _Wanted(best, step, average, series, run), Path(os.path.realpath(local_path(directory)))
+    if include_averages and not best:
+        raise UsageError("--include-averages goes with --best METRIC")
+    wanted, target = (
+        _Wanted(best, step, average, series, run, include_averages),
+        Path(os.path.realpath(local_path(directory))),
+    )
     if target.exists() and not target.is_dir():
         raise UsageError(f"{directory} is not a directory: name the one that is to hold the run")
     store = open_store(location_of(url))
@@ -182,7 +191,10 @@ def _pick(copies: Sequence[Copy], wanted: _Wanted) -> Copy | None:
     if wanted.step is not None:
         return choice.at_step(copies, wanted.step, wanted.series)
     if wanted.best is not None:
-        return choice.best_by(copies, Metric.parse(wanted.best), wanted.series)
+        best, better = choice.best_by(copies, Metric.parse(wanted.best), wanted.series)
+        if better and not wanted.include_averages:
+            _warn(f"the average {better.name} has a better score: --include-averages takes it")
+        return better if better and wanted.include_averages else best
     return choice.newest_resumable(copies, wanted.series)
 
 

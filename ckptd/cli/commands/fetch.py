@@ -45,6 +45,7 @@ def _progress() -> Iterator[Callable[[int, int], None]]:
 @click.argument("url")
 @click.argument("directory", type=options.PATH, required=False, metavar="[DIR]")
 @click.option("--best", type=options.metric, metavar="METRIC[:min|:max]", help="The best checkpoint instead.")
+@options.include_averages
 @click.option("--step", type=int, metavar="N", help="The checkpoint of this step instead.")
 @click.option("--average", metavar="NAME", help="This average instead, such as last5.")
 @options.series
@@ -58,6 +59,7 @@ def fetch(
     url: str,
     directory: Path | None,
     best: str | None,
+    include_averages: bool,
     step: int | None,
     average: str | None,
     series: str | None,
@@ -87,6 +89,7 @@ def fetch(
             url,
             directory,
             best=best,
+            include_averages=include_averages,
             step=step,
             average=average,
             series=series,

@@ -31,6 +31,7 @@ from ckptd.model.plan import Decision, Plan
 from ckptd.model.run import State
 from ckptd.model.stored import TrashEntry, health_of
 from ckptd.model.text import listed
+from ckptd.policy.ranking import needs_evaluate
 from ckptd.store import (
     homes,
     staging,
@@ -58,6 +59,13 @@ def _prepared(directory: RunDirectory, along: list[Order]) -> list[Order]:
         with suppress(OSError, CkptdError):
             prepared.append(staging.prepare(directory, order))
     return prepared
+
+
+def _removes_by_evaluate(survey: Survey) -> bool:
+    checkpoints = survey.plan.run.checkpoints
+    return bool(survey.plan.removals) and any(
+        needs_evaluate(checkpoints, each) for each in survey.policy.wanted_metrics
+    )
 
 
 class RunController:
@@ -242,6 +250,7 @@ class RunController:
             obstacles={name: each for name, each in self.facts.current.obstacles.items() if name in going},
             announced=announced,
             done_at=plan.done_at,
+            goes_by_evaluate=self.facts.current.goes_by_evaluate or _removes_by_evaluate(survey),
             first_pass_at=self.facts.current.first_pass_at if outstanding else None,
         )
         self.uploads.make_way(survey)

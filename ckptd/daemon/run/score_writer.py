@@ -22,9 +22,9 @@ class ScoreWriter:
             return
         place = output_directory(run.home, context.relative, policy.output_dir)
         by_name = curves.by_name(run, points)
-        if (contents := digest(str(place), by_name)) != self._written:
+        if (contents := digest(str(place), by_name, sorted(run.board_tags))) != self._written:
             try:
-                score_files.write(directory, place, by_name)
+                score_files.write(directory, place, by_name, run.board_tags)
                 self._written = contents
             except (OSError, CkptdError) as error:
                 self._log.say_once("scores", "warning", "scores not written", reason=explained(error))

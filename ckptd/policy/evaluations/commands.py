@@ -73,6 +73,12 @@ class Commands:
             else command
         )
 
+    @property
+    def hash(self) -> str:
+        """It changes when a metric comes from another command or script. Empty if none has given a score."""
+        sources = [self.source_of(Metric(name, False)) for name in sorted(self._sources)]
+        return digest(*dict.fromkeys(sources)) if self._results else ""
+
     def scores_from(self, record: Evaluation) -> dict[str, float]:
         """The scores in a record that no other command or later script has precedence for."""
         found = (

@@ -15,7 +15,7 @@ from ckptd.model.text import score_text
 from ckptd.policy.averages.planning import Planned, evaluator_of
 from ckptd.policy.evaluations.commands import Commands
 from ckptd.policy.health import CheckedSeries
-from ckptd.policy.ranking import ranked
+from ckptd.policy.ranking import needs_evaluate, ranked
 from ckptd.policy.situation import Situation
 
 # Two measurements of one thing differ by less than this share, through rounding and the order of sums.
@@ -29,7 +29,8 @@ def with_evaluations(run: Run, context: Context, policy: Policy) -> Run:
     commands = Commands(run, context, policy)
 
     def looked_up(checkpoint: Checkpoint) -> Checkpoint:
-        return scored(checkpoint, commands.scores(lambda evaluator: evaluator.key(checkpoint.identity)))
+        found = scored(checkpoint, commands.scores(lambda evaluator: evaluator.key(checkpoint.identity)))
+        return replace(found, goes_by_evaluate=True) if context.facts.goes_by_evaluate else found
 
     series = (replace(each, checkpoints=tuple(map(looked_up, each.checkpoints))) for each in run.series)
     return replace(run, series=tuple(series))
@@ -68,7 +69,7 @@ def unevaluated(situation: Situation, checked: CheckedSeries) -> list[Checkpoint
     metrics, outputs = situation.policy.wanted_metrics, situation.context.outputs.values()
     rivals: set[str] = set()
     for metric in metrics:
-        if any(metric.ranks(each.only_evaluated) for each in checked.usable):
+        if needs_evaluate(checked.usable, metric):
             # The newest stays too, and one scale has to cover all that stay.
             rivals |= {
                 each.name for each in (*_trainers_best(situation, checked, metric), checked.usable[-1])

@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from msgspec.structs import replace
+
 from ckptd.model.copies import Copy, Lineage
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.layout import AVERAGE_PREFIX
 from ckptd.model.metric import Metric
+from ckptd.model.run import stand_in
 from ckptd.model.scores import unpacked
 from ckptd.model.text import listed
+from ckptd.policy.mirror.copies import latest_scale, with_scores_of
+from ckptd.policy.ranking import better_average, ranked
 
 
 def runs_of(copies: Sequence[Copy]) -> list[Lineage]:
@@ -73,22 +78,27 @@ def at_step(copies: Sequence[Copy], step: int, series: str | None) -> Copy | Non
     return max(found, key=lambda each: (not each.superseded_at, each.time, each.created), default=None)
 
 
-def best_by(copies: Sequence[Copy], metric: Metric, series: str | None) -> Copy | None:
-    saves = _in_series(copies, series)
-    scores = {
-        each.id: score
-        for each in saves
-        if metric.ranks(values := unpacked(each.scores))
-        if (score := metric.score(values)) is not None
-    }
-    if saves and not scores:
-        names = sorted({name for each in saves for name in each.scores})
+def best_by(copies: Sequence[Copy], metric: Metric, series: str | None) -> tuple[Copy | None, Copy | None]:
+    """The best checkpoint, and the average that beats it, if one does."""
+    saves, scale = {each.id: each for each in _in_series(copies, series)}, latest_scale(copies)
+    checkpoints = [
+        with_scores_of(replace(stand_in(key), step=each.step, time=each.time), each, scale)
+        for key, each in saves.items()
+    ]
+    order = ranked(checkpoints, metric)
+    if saves and not order:
+        names = sorted({name for each in saves.values() for name in each.scores})
         found = f"Metrics found: {listed(names, 40)}" if names else "No metrics were found"
         raise CkptdError(f"no copy has a score for {metric.name}. {found}")
-    scored = (each for each in saves if each.id in scores)
-    return min(
-        scored, key=lambda each: (metric.badness(scores[each.id]), -each.step, -each.time), default=None
-    )
+    averages = {
+        each.id: each
+        for each in copies
+        if each.kind == "average" and scale and each.evaluated_by == scale
+        if series is None or PurePosixPath(each.name).name.startswith(f"{series}.")
+    }
+    scores = {key: unpacked(each.scores) for key, each in averages.items()}
+    better = better_average(checkpoints, scores, metric)
+    return saves[order[0].name] if order else None, averages[better] if better else None
 
 
 def average_named(copies: Sequence[Copy], name: str, series: str | None) -> Copy | None:

@@ -1,7 +1,8 @@
 """Joins a run's checkpoints and the copies in its mirror into the saves that the mirror's rules judge."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,8 +12,11 @@ from ckptd.model.context import Output
 from ckptd.model.copies import Copy, Lineage, Listed, MirrorState, below, contents_of, shared_ids
 from ckptd.model.layout import AVERAGED
 from ckptd.model.run import Checkpoint, Series
-from ckptd.model.scores import packed, unpacked
+from ckptd.model.scores import Packed, packed, unpacked
+from ckptd.policy.evaluations import scores
+from ckptd.policy.evaluations.commands import Commands
 from ckptd.policy.health import CheckedSeries
+from ckptd.policy.ranking import needs_evaluate
 from ckptd.policy.situation import Situation
 
 
@@ -99,6 +103,8 @@ def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save
     for checked in situation.series:
         for each in checked.usable:
             keys_by_step[checked.series.superseded, each.step].add(checked.series.key)
+    evaluated_by = Commands(run, situation.context, situation.policy).hash
+    goes_by_evaluate = any(needs_evaluate(run.checkpoints, each) for each in situation.policy.wanted_metrics)
     for checked in situation.series:
         series = checked.series
         for each in checked.usable:
@@ -111,7 +117,11 @@ def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save
                 identity=each.identity,
                 contents=contents_of(each),
                 step=each.step,
-                scores=(copy.scores if copy else {}) | packed(each.metrics),
+                scores=_trainers_scores(copy) | packed(each.metrics),
+                evaluated=packed(each.evaluated),
+                only_evaluated=tuple(each.only_evaluated),
+                evaluated_by=evaluated_by if each.evaluated else "",
+                goes_by_evaluate=goes_by_evaluate,
                 series=series.key,
                 label=series.label,
                 partners=tuple(sorted(keys_by_step[series.superseded, each.step] - {series.key})),
@@ -125,6 +135,10 @@ def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save
                 record = replace(
                     copy,
                     scores=record.scores,
+                    evaluated=record.evaluated,
+                    only_evaluated=record.only_evaluated,
+                    evaluated_by=record.evaluated_by,
+                    goes_by_evaluate=record.goes_by_evaluate,
                     superseded_at=record.superseded_at,
                     partners=tuple(sorted({*copy.partners, *record.partners})),
                 )
@@ -144,7 +158,7 @@ def series_of(saves: Sequence[Save]) -> list[CheckedSeries]:
         groups[save.record.series, save.record.superseded_at].append(save)
     series = []
     for (key, superseded_at), group in groups.items():
-        checkpoints = tuple(map(_as_checkpoint, group))
+        checkpoints = tuple(map(partial(_as_checkpoint, latest_scale(each.record for each in group)), group))
         series.append(
             CheckedSeries(
                 series=Series(key=key, label="", checkpoints=checkpoints, superseded=bool(superseded_at)),
@@ -163,7 +177,7 @@ def series_of(saves: Sequence[Save]) -> list[CheckedSeries]:
     return series
 
 
-def _as_checkpoint(save: Save) -> Checkpoint:
+def _as_checkpoint(evaluated_by: str, save: Save) -> Checkpoint:
     record, name = save.record, save.record.identity
     base = save.local or Checkpoint(
         name=name,
@@ -176,10 +190,36 @@ def _as_checkpoint(save: Save) -> Checkpoint:
         identity=name,
         stamp="",
     )
-    return replace(base, name=name, path=name, metrics=unpacked(record.scores), resumable=record.resumable)
+    return with_scores_of(
+        replace(base, name=name, path=name, resumable=record.resumable), record, evaluated_by
+    )
 
 
-def average_record(home: Path, path: Path, output: Output) -> Copy:
+def _trainers_scores(copy: Copy | None) -> Packed:
+    return (
+        {name: each for name, each in copy.scores.items() if name not in copy.only_evaluated} if copy else {}
+    )
+
+
+def latest_scale(copies: Iterable[Copy]) -> str:
+    """The commands that scored the newest save which any has scored."""
+    scored = (each for each in copies if each.evaluated_by and each.kind == "checkpoint")
+    return max(((each.time, each.evaluated_by) for each in scored), default=(0, ""))[1]
+
+
+def with_scores_of(checkpoint: Checkpoint, copy: Copy, evaluated_by: str) -> Checkpoint:
+    """What other commands than these said of it does not count."""
+    checkpoint = replace(
+        checkpoint,
+        metrics=unpacked(_trainers_scores(copy)),
+        evaluated={},
+        only_evaluated={},
+        goes_by_evaluate=copy.goes_by_evaluate,
+    )
+    return scores.scored(checkpoint, unpacked(copy.evaluated) if copy.evaluated_by == evaluated_by else {})
+
+
+def average_record(home: Path, path: Path, output: Output, evaluated_by: str) -> Copy:
     manifest = output.manifest
     return Copy(
         kind="average",
@@ -189,5 +229,6 @@ def average_record(home: Path, path: Path, output: Output) -> Copy:
         identity=manifest.output,
         step=max((step for step in manifest.steps if step is not None), default=0),
         scores=packed(manifest.metrics),
+        evaluated_by=evaluated_by if manifest.metrics else "",
         inputs=len(manifest.inputs),
     )

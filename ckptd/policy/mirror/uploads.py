@@ -14,6 +14,7 @@ from ckptd.model.jobs import SmallFiles, Upload
 from ckptd.model.mirror import CopyDecision, MirrorPlan
 from ckptd.model.plan import Decision, Note, Reason, Worth
 from ckptd.model.run import Run
+from ckptd.policy.evaluations.commands import Commands
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.mirror.copies import Save, average_record, saves_of, series_of, sound_copies, state_of
 from ckptd.policy.retention import decisions as retention
@@ -145,8 +146,9 @@ def _checkpoint_decisions(
 def _averages(situation: Situation) -> dict[str, tuple[Copy, Path]]:
     """By identity."""
     outputs = situation.context.outputs.items()
+    scale = Commands(situation.run, situation.context, situation.policy).hash
     records = (
-        (average_record(situation.run.home, path, each), path) for path, each in outputs if each.intact
+        (average_record(situation.run.home, path, each, scale), path) for path, each in outputs if each.intact
     )
     return {record.identity: (record, path) for record, path in records}
 
@@ -168,7 +170,11 @@ def _average_decisions(
         if is_replaced:
             yield CopyDecision(copy, "remove", ("a newer average has replaced it",))
         else:
-            yield CopyDecision(copy, "keep", ("an average",))
+            # An average is published, and so copied, before it is scored.
+            now = local[copy.identity][0] if copy.identity in local and copy.id not in shared else copy
+            yield CopyDecision(
+                replace(copy, scores=now.scores, evaluated_by=now.evaluated_by), "keep", ("an average",)
+            )
     for identity, (record, _) in local.items():
         if identity not in stored:
             yield CopyDecision(record, "upload", ("an average",))

@@ -6,14 +6,16 @@ import os
 import re
 import struct
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from ckptd.logs.trackers.tensorboard import masked_crc
 from ckptd.model.errors import CkptdError
 from ckptd.model.evaluation import Point
 from ckptd.model.layout import OWN_EVENTS, OWN_TABLE, STATE
+from ckptd.model.metric import meaning_of
 from ckptd.model.text import printable
 from ckptd.store.averages import outputs
 from ckptd.store.files import locks, records
@@ -29,8 +31,8 @@ _INT64 = range(-(2**63), 2**63)
 Curves = Mapping[str, Sequence[Point]]
 
 
-def write(run: RunDirectory, directory: Path, curves: Curves) -> None:
-    """A file that already says the same is left as it is."""
+def write(run: RunDirectory, directory: Path, curves: Curves, tags: Collection[str]) -> None:
+    """`tags` are those of the trainer's own events. A file that already says the same is left as it is."""
     with locks.editing(run), run.output_directory(directory, create=True) as opened:
         place = Directory(opened.fd, opened.path, opened)
         # These hold scores, as the state does.
@@ -42,7 +44,7 @@ def write(run: RunDirectory, directory: Path, curves: Curves) -> None:
             for name in sorted({*boards.names(), *by_directory}):
                 if name in by_directory:
                     with boards.child(name, create=True) as board:
-                        _write_events(board, by_directory[name])
+                        _write_events(board, by_directory[name], tags)
                 else:
                     _drop_events(boards, name)
 
@@ -93,9 +95,9 @@ def _retire(board: Directory, file: str) -> None:
         board.delete(file)
 
 
-def _write_events(board: Directory, points: Sequence[Point]) -> None:
+def _write_events(board: Directory, points: Sequence[Point], tags: Collection[str]) -> None:
     """A running TensorBoard reads on from where it stopped. So a file only grows, or gives way to another."""
-    data, files = b"".join(map(_framed, _events(points))), _event_files(board)
+    data, files = b"".join(map(_framed, _events(points, tags))), _event_files(board)
     number = max(files, default=0)
     name = files.get(number)
     status = board.status(name) if name else None
@@ -113,10 +115,16 @@ def _write_events(board: Directory, points: Sequence[Point]) -> None:
         _retire(board, other)
 
 
-def _events(points: Sequence[Point]) -> Iterator[bytes]:
+def _tag(name: str, tags: Collection[str]) -> str:
+    """TensorBoard draws one chart a tag, so a metric gets the trainer's tag for it, as `eval/loss`."""
+    alike = [each for each in tags if meaning_of(each) == meaning_of(name)]
+    return alike[0] if len(alike) == 1 else name
+
+
+def _events(points: Sequence[Point], tags: Collection[str]) -> Iterator[bytes]:
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
 
-    start = points[0].subject.saved
+    start, tag_of = points[0].subject.saved, cache(lambda name: _tag(name, tags))
     yield Event(wall_time=start, file_version="brain.Event:2").SerializeToString()
     # A TensorBoard that has read an earlier file of this curve forgets its points at this event.
     yield Event(wall_time=start, session_log=SessionLog(status=SessionLog.START)).SerializeToString()
@@ -124,7 +132,7 @@ def _events(points: Sequence[Point]) -> Iterator[bytes]:
         if each.subject.step in _INT64:
             event = Event(wall_time=each.subject.saved, step=each.subject.step)
             for name, score in sorted(each.metrics.items()):
-                event.summary.value.add(tag=printable(name), simple_value=score)
+                event.summary.value.add(tag=printable(tag_of(name)), simple_value=score)
             yield event.SerializeToString()
 
 

@@ -1,0 +1,65 @@
+"""The rules and every command give one answer to which model is best."""
+
+import json
+import random
+import warnings
+
+import pytest
+from safetensors.torch import load_file
+
+import ckptd
+from ckptd.api.evaluate.all_runs import evaluate
+from ckptd.api.runs import one_run
+from ckptd.api.scoring import best_of
+from ckptd.model.metric import Metric
+from tests.inprocess import reconcile
+from tests.logs.support import write_events
+from tests.support import ckptd as command
+from tests.support import home_of, make_run, weight_of
+
+STEPS = [10, 20, 30, 40, 50]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_whatever_each_scale_has_scored(run, tmp_path, seed):
+    chance = random.Random(seed)
+    logged, evaluated = ([each / 100 for each in chance.sample(range(1, 99), 6)] for _ in range(2))
+    make_run(
+        run, STEPS, [each if chance.random() < 0.7 or not at else "" for at, each in enumerate(logged[:5])]
+    )
+    for step, score in zip(STEPS, evaluated, strict=False):
+        if chance.random() < 0.8:
+            (tmp_path / f"ckpt_{step}.pt.score").write_text(str(score))
+    (tmp_path / "last2.pt.score").write_text(str(evaluated[5]))
+    words = ["sh", "-c", 'cat "$(basename "$0").score"', "{checkpoint}"]
+    evaluate([run], words, by="val_loss")
+    config = f'mirror.to = "{tmp_path}/m"\naverage = {{ last = 2 }}\n'
+    config += "".join(
+        f'{key} = {{ max_save = 1, best_by = "val_loss" }}\n' for key in ("keep", "mirror.keep")
+    )
+    before = ckptd.best(run, "val_loss")
+    reconcile(run, config)
+    assert ckptd.best(run) == before
+    evaluate([run], words, by="val_loss", average=["last:2"])
+    reconcile(run, config)
+    best, winner = ckptd.best(run), ckptd.best(run, include_averages=True)
+    assert ckptd.top(run)[0].path == winner
+    assert run / best_of(one_run(run), Metric.parse("val_loss")).path == best
+    assert json.loads(command("status", run, "--json").stdout)["runs"][0]["best"]["path"] == str(best)
+    for name, expected in {"a": best, "b": winner}.items():
+        options = {"best": "val_loss", "include_averages": name == "b"}
+        with warnings.catch_warnings(record=True, action="always") as said:
+            exported = ckptd.export(run, tmp_path / f"{name}.safetensors", **options)
+            fetched = ckptd.fetch(tmp_path / "m/run", tmp_path / name, **options)
+        assert (
+            next(iter(load_file(exported).values())).flatten()[0] == weight_of(fetched) == weight_of(expected)
+        )
+        assert sum("--include-averages" in str(each.message) for each in said) == 2 * (expected != winner)
+
+
+def test_evaluations_get_the_tag_of_the_trainers_own_chart(run, script):
+    make_run(run, STEPS)
+    write_events(run / "logs", [("eval/loss", step, 1.0) for step in STEPS])
+    evaluate([run], script.command("eval_loss"))
+    [events] = home_of(run).glob("averaged/tensorboard/checkpoint/*")
+    assert b"eval/loss" in events.read_bytes()
