@@ -1,6 +1,7 @@
 """Calls the compiled `kernel.c`. ctypes releases the GIL for each call, so threads work side by side."""
 
 import ctypes
+import inspect
 import math
 import os
 from collections.abc import Sequence
@@ -114,7 +115,7 @@ class Kernel:
 
     def __init__(self, library: ctypes.CDLL, instructions: str) -> None:
         # Imported here, since most commands need no kernel and have to start quickly.
-        from deflate import _deflate
+        import deflate
 
         self.instructions = instructions
         self._mean, self._scan = library[f"mean_{instructions}"], library[f"scan_{instructions}"]
@@ -129,7 +130,11 @@ class Kernel:
         self._stream.argtypes = (ctypes.c_void_p,) * 5 + (ctypes.c_size_t,) * 4
         # Where there is AVX2 but no AVX-512, libdeflate's CRC is half as fast again as zlib-ng's.
         # A build may hide the function. Inputs with checksums are then read by Python.
-        self._crc = getattr(ctypes.CDLL(_deflate.__file__), "libdeflate_crc32", None)
+        self._crc = getattr(
+            ctypes.CDLL(inspect.getfile(inspect.getmodule(deflate.crc32) or deflate)),
+            "libdeflate_crc32",
+            None,
+        )
         self.streams_crcs = self._crc is not None
 
     def mean(self, formula: Formula, rows: Sequence[memoryview], out: memoryview) -> NonFinite | None:

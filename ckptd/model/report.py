@@ -31,6 +31,9 @@ class CheckpointReport(Struct, frozen=True, kw_only=True):
     trash_for: float | None
     # Under `evict`, its place in the order in which kept checkpoints go, from 1.
     evict_order: int | None
+    # What `evaluate` said, which is another scale than the trainer's, and the `metrics` that only it gave.
+    evaluated: dict[str, float] = {}
+    only_evaluated: list[str] = []
 
 
 class AverageReport(Struct, frozen=True, kw_only=True):

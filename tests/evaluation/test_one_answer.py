@@ -63,3 +63,11 @@ def test_evaluations_get_the_tag_of_the_trainers_own_chart(run, script):
     evaluate([run], script.command("eval_loss"))
     [events] = home_of(run).glob("averaged/tensorboard/checkpoint/*")
     assert b"eval/loss" in events.read_bytes()
+
+
+def test_the_very_name_from_a_command_outranks_another_spelling_of_the_trainers(run, script):
+    make_run(run, STEPS)
+    (run / "log.csv").write_text("step,eval_loss\n" + "".join(f"{step},{100 - step}\n" for step in STEPS))
+    assert ckptd.best(run, "val_loss").name == "ckpt_50.pt"
+    evaluate([run], script.command())
+    assert [ckptd.best(run, by).name for by in ("val_loss", "eval_loss")] == ["ckpt_10.pt", "ckpt_50.pt"]

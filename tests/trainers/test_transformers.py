@@ -1,8 +1,13 @@
+import shlex
+import sys
+from pathlib import Path
+
 import pytest
 
 import ckptd
 from tests.inprocess import reconcile
 from tests.support import beside
+from tests.support import ckptd as command
 from tests.trainers.live import names_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.rotation]
@@ -84,3 +89,21 @@ def test_a_sweep_knows_from_the_trainer_that_a_run_has_ended_and_top_keeps_its_a
         (0.25, {"weight_decay": 0.1}),
         (0.5, {"weight_decay": 0.2}),
     ]
+
+
+def test_the_winner_of_a_sweep_ships_with_the_printed_command_and_has_the_score_of_top(
+    tmp_path, script, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    script.call("sweep", tmp_path / "exp", tmp_path / "base")
+    code = (
+        "import sys; from tests.trainers.scripts.with_transformers import loss_of as f; print(f(sys.argv[1]))"
+    )
+    code = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); {code}"
+    shown = command(
+        "eval", "exp", "--by", "val_loss", "--", sys.executable, "-c", code, "{checkpoint}"
+    ).stdout
+    command(*shlex.split(shown.splitlines()[-1])[1:])
+    first = ckptd.top("exp", "val_loss")[0]
+    assert str(first.path) in shown.splitlines()[-1]
+    assert script.call("loss_of", tmp_path / "winner") == pytest.approx(first.score, rel=1e-5)

@@ -114,6 +114,8 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
             path=(path := run.locate(each.checkpoint.path)),
             step=each.checkpoint.step,
             metrics=each.checkpoint.metrics,
+            evaluated=each.checkpoint.evaluated,
+            only_evaluated=list(each.checkpoint.only_evaluated),
             action="remove" if each.remove else "keep",
             reasons=[*each.reasons, *([f"once {each.waits_for}"] if each.waits_for else ())],
             reason_kinds=[reason.kind for reason in each.why],

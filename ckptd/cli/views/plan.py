@@ -80,15 +80,35 @@ def _stretches(series: Sequence[CheckpointReport]) -> list[list[CheckpointReport
     return [list(group) for _, group in groupby(series, lambda each: _is_routine(each) or _kind(each))]
 
 
+def _score_columns(
+    series: Sequence[CheckpointReport], metrics: Sequence[Metric]
+) -> dict[str, dict[Path, float | None]]:
+    """The trainer's scores and those of `evaluate` never share a column."""
+    columns = {}
+    for metric in metrics:
+        own = {
+            each.path: metric.score(
+                {name: x for name, x in each.metrics.items() if name not in each.only_evaluated}
+            )
+            for each in series
+        }
+        evaluated = {each.path: metric.score(each.evaluated) for each in series}
+        has_own, has_evaluated = (any(x is not None for x in each.values()) for each in (own, evaluated))
+        columns[metric.name] = own if has_own else evaluated
+        columns |= {f"evaluated {metric.name}": evaluated} if has_own and has_evaluated else {}
+    return columns
+
+
 def _checkpoints(series: Sequence[CheckpointReport], metrics: Sequence[Metric], unfold: bool) -> Table:
-    names = [metric.name for metric in metrics]
+    columns = _score_columns(series, metrics)
+    names = list(columns)
     numbers = ("step", *names, "size")
     rows = table(*numbers, "action", "why", right=numbers, wrap=(*names, "action", "why"))
     per_step = Counter(each.step for each in series)
 
     def add(checkpoints: Sequence[CheckpointReport]) -> None:
         for each in checkpoints:
-            scores = (score_text(metric.score(each.metrics)) for metric in metrics)
+            scores = (score_text(column.get(each.path)) for column in columns.values())
             cells = map(text, (each.step, *scores, size_text(each.size)))
             why = f"{each.path.name}: " * (per_step[each.step] > 1) + _why(each)
             rows.add_row(*cells, _action(each), text(why, "dim" if each.action == "remove" else ""))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from ckptd.model.context import Context
 from ckptd.model.jobs import EvaluateAverage
 from ckptd.model.metric import Metric
 from ckptd.model.plan import Note
-from ckptd.model.run import Checkpoint, Run
+from ckptd.model.run import Checkpoint, Run, Series
 from ckptd.model.text import score_text
 from ckptd.policy.averages.planning import Planned, evaluator_of
 from ckptd.policy.evaluations.commands import Commands
@@ -20,11 +21,12 @@ from ckptd.policy.situation import Situation
 
 # Two measurements of one thing differ by less than this share, through rounding and the order of sums.
 _SAME_SCALE = 0.01
+Value = TypeVar("Value")
 
 
 def with_evaluations(run: Run, context: Context, policy: Policy) -> Run:
     """Add what `evaluate` and `ckptd eval` said of each checkpoint."""
-    if not context.facts.evaluations:
+    if not (context.facts.evaluations or policy.evaluate):
         return run
     commands = Commands(run, context, policy)
 
@@ -32,8 +34,29 @@ def with_evaluations(run: Run, context: Context, policy: Policy) -> Run:
         found = scored(checkpoint, commands.scores(lambda evaluator: evaluator.key(checkpoint.identity)))
         return replace(found, goes_by_evaluate=True) if context.facts.goes_by_evaluate else found
 
-    series = (replace(each, checkpoints=tuple(map(looked_up, each.checkpoints))) for each in run.series)
+    respelled = (_without_spellings(each, commands) for each in run.series)
+    series = (replace(each, checkpoints=tuple(map(looked_up, each.checkpoints))) for each in respelled)
     return replace(run, series=tuple(series))
+
+
+def _without_spellings(series: Series, commands: Commands) -> Series:
+    """The trainer's `eval_loss` stands for `val_loss` only where no command gives that very name."""
+    if not (given := {name for name in series.spellings if commands.source_of(Metric(name, False))}):
+        return series
+
+    def without(table: dict[str, Value]) -> dict[str, Value]:
+        return {name: each for name, each in table.items() if name not in given}
+
+    checkpoints = (
+        replace(each, metrics=without(each.metrics), readings=without(each.readings))
+        for each in series.checkpoints
+    )
+    logged_best = {
+        name: each for name, each in series.logged_best.items() if name.rpartition(":")[0] not in given
+    }
+    return replace(
+        series, checkpoints=tuple(checkpoints), spellings=without(series.spellings), logged_best=logged_best
+    )
 
 
 def scored(checkpoint: Checkpoint, evaluated: dict[str, float]) -> Checkpoint:

@@ -92,3 +92,25 @@ def load(path, lora=False, pretrained=False):
     model = transformers.AutoModelForCausalLM.from_pretrained(path)
     assert model.lm_head.weight is model.transformer.wte.weight
     return _final_norm(model) if pretrained else weights_of(model)
+
+
+def _tokens():
+    return torch.randint(16, (4, 8), generator=torch.Generator().manual_seed(0))
+
+
+def sweep(root, base, saved):
+    """Four runs from one base, of which the last is LoRA."""
+    _tiny().save_pretrained(base)
+    for name, rate in {"slow": 0.001, "medium": 0.003, "wild": 3.0, "lora": 0.3}.items():
+        model = transformers.AutoModelForCausalLM.from_pretrained(base)
+        if name == "lora":
+            model = peft.get_peft_model(
+                model, peft.LoraConfig(target_modules="all-linear", fan_in_fan_out=True)
+            )
+        reporter = Reporter(lambda *_: None, weights_of)
+        _trainer(root / name, model, _tokens(), reporter, {"max_steps": 4, "learning_rate": rate}).train()
+
+
+def loss_of(path, saved=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(path).eval()
+    return model(_tokens(), labels=_tokens()).loss.item()
