@@ -10,6 +10,7 @@ from ckptd.api.history import Removal, removals_in
 from ckptd.model.errors import CkptdError
 from ckptd.model.metric import Metric
 from ckptd.model.text import score_text
+from ckptd.policy.ranking import needs_evaluate
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
 
@@ -39,6 +40,9 @@ def removals_of(survey: Survey) -> list[Removal]:
 def best_gone(survey: Survey, removals: Sequence[Removal], metric: Metric, than: float | None) -> Gone | None:
     """The best of the checkpoints that are gone, if its score is better than `than`."""
     run, emptied_at = survey.plan.run, survey.context.facts.emptied_at or 0.0
+    if needs_evaluate(run.checkpoints, metric):
+        # The journal does not say on which scale a removed checkpoint was scored.
+        return None
     present = {run.locate(each.name) for each in run.checkpoints}
     found = [
         Gone(path=each.path, step=each.step, score=score, restorable=each.restorable)

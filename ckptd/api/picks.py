@@ -20,7 +20,7 @@ from ckptd.model.text import listed
 from ckptd.policy.best_models import best_among
 from ckptd.policy.evaluations import scores as evaluations
 from ckptd.policy.health import CheckedSeries, checked_series
-from ckptd.policy.ranking import better_average, is_in_doubt, ranked, under_each_reading
+from ckptd.policy.ranking import best_with_averages, is_in_doubt, ranked, under_each_reading
 from ckptd.survey.survey import Survey
 
 _BETTER_AVERAGE = "the average {} has a better score: --include-averages takes it"
@@ -295,9 +295,7 @@ def best_in(survey: Survey, by: str | None, include_averages: bool, series: str 
         )
         raise CkptdError("\n".join([doubt, *map(str, survey.run.hints)]))
     averages = _scored_averages(survey, metric, series) if include_averages else {}
-    if better := better_average(usable, averages, metric):
-        return better
-    if not checkpoints:
+    if not (found := best_with_averages(usable, averages, metric)):
         notes = [f"nothing in {survey.run.path} has a score for {metric.name}. {metrics_found(survey)}"]
         raise CkptdError("\n".join([*notes, *survey.run.warnings, *map(str, survey.run.hints)]))
-    return survey.run.locate(checkpoints[0].path)
+    return found if isinstance(found, Path) else survey.run.locate(found.path)

@@ -17,7 +17,8 @@ from ckptd.store.files.directory import Directory
 from ckptd.survey import scales
 from ckptd.system.command import run_command
 
-_SCRIPTS = (".py", ".sh")
+# No command writes its results to one of these.
+_SCRIPTS = (".py", ".sh", ".toml", ".ini", ".cfg", ".gin")
 
 
 class InputChangedError(CkptdError):
@@ -46,6 +47,8 @@ class ModelScorer:
         # Says whether the files that the model is made of are still those that its key stands for.
         self.is_unchanged: Callable[[], bool] = lambda: True
         self._run, self._by = run, by
+        # The files that were there before the last call, and changed during it. An output will change again.
+        self._changed_once: set[str] = set()
         # The files that the command names and writes.
         self._writes = scales.named_files(evaluator).keys() - evaluator.files.keys()
         self._reader, self._lines_read = evaluations.EvaluationReader(), 0
@@ -87,6 +90,13 @@ class ModelScorer:
         after, files = scales.change_times(self.evaluator), self.evaluator.files
         self._require_unedited(name for name in files if name.endswith(_SCRIPTS))
         self._writes = {name for name in after if after[name] != before.get(name)}
+        if edited := sorted(self._changed_once - self._writes):
+            # It was an edit after all, so nothing on this scale can be trusted.
+            self.evaluator = scales.with_scale(self.evaluator, (), None, again=True)
+            self._changed_once = set()
+            self.mark(self.evaluator.key("again"))
+            raise ScriptChangedError(f"{edited[0]} was edited meanwhile, so the scores so far were dropped")
+        self._changed_once = self._writes & files.keys()
         self.evaluator = replace(
             self.evaluator, files={name: each for name, each in files.items() if name not in self._writes}
         )

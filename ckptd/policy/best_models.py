@@ -35,12 +35,11 @@ def best_models(
     newest_first = sorted(checkpoints, key=lambda each: (-each.step, -each.time, each.name))
     evaluated = [model for each in newest_first for model in scored(each.path, each.step, each.evaluated)]
     is_complete = all(metric.score(each.evaluated) is not None for each in own[:1])
-    best = best_among([*evaluated, *averages], metric)
     return BestModels(
         by_trainer=scored(own[0].path, own[0].step, own[0].metrics)[0] if own else None,
-        by_evaluate=best if is_complete else None,
+        by_evaluate=best_among([*evaluated, *averages], metric) if is_complete else None,
         command=command,
-        needs_evaluate=bool(best and best.is_average) or needs_evaluate(checkpoints, metric),
+        needs_evaluate=bool(averages) or needs_evaluate(checkpoints, metric),
         scales_differ=bool(evaluated) and any(evaluations.notes(run, [metric])),
     )
 

@@ -98,12 +98,16 @@ def likely_metric(names: Iterable[str]) -> Metric | None:
     return None
 
 
-def better_average(
+def best_with_averages(
     checkpoints: Sequence[Checkpoint], averages: Mapping[Key, dict[str, float]], metric: Metric
-) -> Key | None:
+) -> Checkpoint | Key | None:
     """Only `evaluate` scores averages, so they compete with checkpoints on its scale or not at all."""
-    if any(metric.score(each.evaluated) is None for each in ranked(checkpoints, metric)[:1]):
-        return None
-    rivals: list[tuple[Key | None, dict[str, float]]] = [(None, each.evaluated) for each in checkpoints]
-    scored = (each for each in (*rivals, *averages.items()) if metric.ranks(each[1]))
-    return min(scored, key=lambda each: metric.badness(metric.score(each[1]) or 0), default=(None, {}))[0]
+    best = next(iter(ranked(checkpoints, metric)), None)
+    scored: list[tuple[Checkpoint | Key, dict[str, float]]] = [
+        each for each in averages.items() if metric.ranks(each[1])
+    ]
+    if not scored or (best and metric.score(best.evaluated) is None):
+        return best
+    evaluated = _in_order(checkpoints, metric, lambda each: each.evaluated)
+    scored[:0] = [(each, each.evaluated) for each in evaluated[:1]]
+    return min(scored, key=lambda each: metric.badness(metric.score(each[1]) or 0))[0]

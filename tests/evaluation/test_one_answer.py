@@ -54,7 +54,9 @@ def test_whatever_each_scale_has_scored(run, tmp_path, seed):
         assert (
             next(iter(load_file(exported).values())).flatten()[0] == weight_of(fetched) == weight_of(expected)
         )
-        assert sum("--include-averages" in str(each.message) for each in said) == 2 * (expected != winner)
+        assert sum("--include-averages" in str(each.message) for each in said) == 2 * (
+            name == "a" and winner.parent != run
+        )
 
 
 def test_evaluations_get_the_tag_of_the_trainers_own_chart(run, script):

@@ -98,3 +98,10 @@ def test_each_scale_keeps_its_own_best_until_one_covers_all(run, tmp_path, evalu
     reconcile(run, max_save=1, best_by="val_loss", average="none")
     assert steps_in(run) == kept
     assert ckptd.best(run) == ckptd.top(run)[0].path == run / f"ckpt_{best}.pt"
+
+
+def test_settings_that_are_edited_during_a_call_void_the_scores_so_far(run, tmp_path):
+    (tmp_path / "eval.yaml").write_text("1")
+    write_script(tmp_path, "cat eval.yaml; test $n != 1 || printf 10 > eval.yaml")
+    result = evaluate([make_run(run, [1, 2, 3])], [*COMMAND, "eval.yaml"], by="val_loss")
+    assert "eval.yaml was edited" in result.failures[0] and scores_in(run) == [None] * 3

@@ -18,6 +18,8 @@ def test_a_copy_of_the_best_takes_no_second_place(tmp_path):
     for name, best in {"a": 0.125, "b": 0.25, "c": 0.5}.items():
         ended(tmp_path / "exp" / name, best)
     shutil.copytree(tmp_path / "exp/a", tmp_path / "exp/a_release")
+    log = tmp_path / "exp/a_release/log.csv"
+    log.write_text(log.read_text().replace("0.125", "0.12501"))
     reconcile(tmp_path / "exp", sweep(2))
     assert staying(tmp_path / "exp") == ["a", "a_release", "b"]
 

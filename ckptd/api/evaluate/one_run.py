@@ -17,7 +17,7 @@ from ckptd.config.average import Average
 from ckptd.jobs.average_maker import AverageMaker, Candidate
 from ckptd.jobs.scorer import InputChangedError, ModelScorer
 from ckptd.jobs.verify import check
-from ckptd.model.errors import CkptdError, explained
+from ckptd.model.errors import CkptdError, ScriptChangedError, explained
 from ckptd.model.evaluation import CHECKPOINT, Point, Subject
 from ckptd.model.jobs import Evaluator
 from ckptd.model.layout import AVERAGED, OWN_TABLE
@@ -117,7 +117,7 @@ class RunEvaluation:
         self._reader = EvaluationReader()
         self._points: list[Point] = []
         self._rows: list[Row] = []
-        self._failures = 0
+        self._failures, self._is_edited = 0, False
         self._table: Path | None = None
 
     @property
@@ -131,7 +131,7 @@ class RunEvaluation:
 
     @property
     def gave_up(self) -> bool:
-        return self._failures >= _MAX_FIRST_FAILURES and not self._rows
+        return self._is_edited or (self._failures >= _MAX_FIRST_FAILURES and not self._rows)
 
     @property
     def command(self) -> tuple[object, ...]:
@@ -184,7 +184,8 @@ class RunEvaluation:
                 series, subject, [checkpoint], partial(self._checkpoint_result, checkpoint)
             )
             if self.gave_up:
-                self._result.failures.append("the command has not scored anything, so the rest was not tried")
+                why = "has changed" if self._is_edited else "has not scored anything"
+                self._result.failures.append(f"the command {why}, so the rest was not tried")
                 return
             if averages := self._averages_of(series):
                 series = self._with_news(series, checkpoint)
@@ -285,6 +286,7 @@ class RunEvaluation:
             if self._is_there(inputs) or isinstance(error, InputChangedError):
                 self._failures += 1
                 self._result.failures.append(f"{name}: {explained(error)}")
+                self._is_edited |= isinstance(error, ScriptChangedError)
             else:
                 self._result.warnings.append(f"{name} is left out, since a file was removed or changed")
             yield Progress(name, True)

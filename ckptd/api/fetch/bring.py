@@ -192,9 +192,9 @@ def _pick(copies: Sequence[Copy], wanted: _Wanted) -> Copy | None:
         return choice.at_step(copies, wanted.step, wanted.series)
     if wanted.best is not None:
         best, better = choice.best_by(copies, Metric.parse(wanted.best), wanted.series)
-        if better and not wanted.include_averages:
+        if better and better.kind == "average" and not wanted.include_averages:
             _warn(f"the average {better.name} has a better score: --include-averages takes it")
-        return better if better and wanted.include_averages else best
+        return better if wanted.include_averages else best
     return choice.newest_resumable(copies, wanted.series)
 
 

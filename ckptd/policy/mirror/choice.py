@@ -13,7 +13,7 @@ from ckptd.model.run import stand_in
 from ckptd.model.scores import unpacked
 from ckptd.model.text import listed
 from ckptd.policy.mirror.copies import latest_scale, with_scores_of
-from ckptd.policy.ranking import better_average, ranked
+from ckptd.policy.ranking import best_with_averages, ranked
 
 
 def runs_of(copies: Sequence[Copy]) -> list[Lineage]:
@@ -79,7 +79,7 @@ def at_step(copies: Sequence[Copy], step: int, series: str | None) -> Copy | Non
 
 
 def best_by(copies: Sequence[Copy], metric: Metric, series: str | None) -> tuple[Copy | None, Copy | None]:
-    """The best checkpoint, and the average that beats it, if one does."""
+    """The best checkpoint, and the best where averages compete too."""
     saves, scale = {each.id: each for each in _in_series(copies, series)}, latest_scale(copies)
     checkpoints = [
         with_scores_of(replace(stand_in(key), step=each.step, time=each.time), each, scale)
@@ -97,8 +97,9 @@ def best_by(copies: Sequence[Copy], metric: Metric, series: str | None) -> tuple
         if series is None or PurePosixPath(each.name).name.startswith(f"{series}.")
     }
     scores = {key: unpacked(each.scores) for key, each in averages.items()}
-    better = better_average(checkpoints, scores, metric)
-    return saves[order[0].name] if order else None, averages[better] if better else None
+    best = best_with_averages(checkpoints, scores, metric)
+    winner = averages[best] if isinstance(best, str) else saves[best.name] if best else None
+    return saves[order[0].name] if order else None, winner
 
 
 def average_named(copies: Sequence[Copy], name: str, series: str | None) -> Copy | None:

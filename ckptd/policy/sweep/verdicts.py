@@ -1,5 +1,6 @@
 """The one function that compares the runs of a sweep: their standings give a verdict for each."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -15,6 +16,8 @@ from ckptd.model.text import listed, score_text
 
 # A share beside a percentage is at least this many times smaller. So is a loss that is too good to be true.
 _UNITS_APART, _TOO_GOOD = 20, 30
+# Two evaluations of one model differ by less than this share.
+_NOISE = 0.01
 
 
 class Training(Struct, frozen=True, eq=False):
@@ -117,12 +120,17 @@ def _judged(
         each.training: Verdict(words=f"not compared: its {score_text(each.model.score)} {why}")
         for each in order[:doubted]
     }
-    places: dict[object, _Place] = {}
+    placed: list[_Place] = []
     ranks: dict[float, int] = {}
+    originals: dict[str, _Place] = {}
     for each in order[doubted:]:
-        ranks.setdefault(each.model.score, len(places) + 1)
-        places.setdefault((each.model.score, each.standing.fingerprint or each.training), each)
-    placed = list(places.values())
+        score, original = each.model.score, originals.get(each.standing.fingerprint)
+        if original and math.isclose(score, original.model.score, rel_tol=_NOISE):
+            ranks.setdefault(score, ranks[original.model.score])
+            continue
+        ranks.setdefault(score, len(placed) + 1)
+        placed.append(each)
+        originals |= {each.standing.fingerprint: each} if each.standing.fingerprint else {}
     for training, model, _ in order[doubted:]:
         words = f"#{ranks[model.score]} by {metric.name}, with {score_text(model.score)}, so it stays"
         is_out = ranks[model.score] > keep_runs
