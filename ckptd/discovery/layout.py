@@ -163,6 +163,7 @@ def bare_directories(names: Collection[str], list_one: Callable[[str], Listing])
         for family in families
         if family.role in (Role.BARE, Role.GLUED)
         and all(holds_one_save(list_one(each.name), each.step) for each in family.members)
+        and any((found := list_one(each.name)).files or found.directories for each in family.members)
     ]
 
 

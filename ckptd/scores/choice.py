@@ -47,6 +47,8 @@ class Choice:
         self.needed: list[tuple[str, ...]] = [()] * len(saves.all)
         # By a metric whose readings differ: the scores under each.
         self._readings: dict[str, list[dict[int, float]]] = {}
+        # Scores of a lone save that are not stored, since a second save may show another reading.
+        self._provisional: dict[str, float] = {}
         # A checkpoint's own trainer_state.json is surer than the run's, which may be an earlier training's.
         if any(save.clues.own_scores for save in saves.all):
             sources = [
@@ -68,7 +70,7 @@ class Choice:
         self.is_matched = any(map(self._counts_the_saves, self.alignments))
         # Metrics, in lower case, for which the checkpoints' own fields and names are not consulted.
         told = (name for name, each in self.agreements.items() if each.tracks[0][0].settings)
-        self._claimed = {name.casefold() for name in (*self.alignments, *told)}
+        self._claimed = {name.casefold() for name in (*self.alignments, *told, *self._provisional)}
         self._claimed |= {name.casefold() for name in self._readings if name.casefold() not in own}
         self._readings = {
             name: each for name, each in self._readings.items() if name.casefold() in self._claimed
@@ -92,7 +94,9 @@ class Choice:
         for name, value in self.metrics[index].items() if self._wanted else ():
             if name.casefold() not in self._wanted:
                 continue
-            if name in self._readings:
+            if name in self._provisional:
+                found[name] = "the row with its number"
+            elif name in self._readings:
                 found[name] = "every reading of the logs"
             elif name not in self._logged[index]:
                 is_in_file = name in save.clues.file_scores
@@ -184,6 +188,9 @@ class Choice:
         chosen, log = agreement.agreed(), known and known.log
         if chosen and (chosen.source.name == log or not chosen.contradicts(stored)):
             return chosen
+        if not stored and (lone := self._of_lone_save(agreement)):
+            self._provisional[name] = lone.values[0]
+            return None
         readings = []
         for match in agreement.matches:
             fresh = {
@@ -201,6 +208,19 @@ class Choice:
         for match in agreement.matches:
             self._keep_unread(name, match)
         return None
+
+    def _of_lone_save(self, agreement: Agreement) -> Match | None:
+        """The one row that any reading gives a series' only save, if it has that save's very number."""
+        scoring = [each for each in agreement.matches if each.values or each.unclear or each.unsure]
+        is_plain = (
+            len(scoring) == 1 and scoring[0].values and not (scoring[0].alignment.offset or scoring[0].pick)
+        )
+        # A save 0 may be from before the training.
+        return (
+            scoring[0]
+            if is_plain and [each.checkpoint.step > 0 for each in self._saves.all] == [True]
+            else None
+        )
 
     def _forget(self, name: str) -> None:
         del self.alignments[name]
@@ -263,7 +283,7 @@ class Choice:
 
     def _with_own_scores(self) -> list[dict[str, float]]:
         saves = self._saves.all
-        claimed, metrics = set(self._claimed), [dict(values) for values in self._logged]
+        claimed, metrics = set(self._claimed), [values | self._provisional for values in self._logged]
         for name, (first, *others) in self._readings.items():
             for index, found in enumerate(metrics):
                 found.pop(name, None)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ckptd.model.errors import CkptdError, NewerStateError
+from ckptd.model.errors import CkptdError, NewerStateError, explained
 from ckptd.model.layout import (
     STATE,
     home_apart,
@@ -178,8 +178,15 @@ def make(run: Path, wanted: Path, root: Path | None = None) -> Path:
             if wanted != beside:
                 _rename(wanted, home_beside(run))
             wanted = home_beside(run)
-        with unless_full(), RunDirectory(run, wanted, root) as opened:
-            record(opened)
+        try:
+            with unless_full(), RunDirectory(run, wanted, root) as opened:
+                record(opened)
+        except PermissionError as error:
+            if wanted != home_apart(run) or os.access(run, os.W_OK, effective_ids=True):
+                raise
+            raise CkptdError(
+                f"{run} is not writable, and its state has no other place: {explained(error)}"
+            ) from None
         return wanted
 
 

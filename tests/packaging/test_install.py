@@ -102,7 +102,19 @@ def test_an_install_runs_the_main_job(repository, dist, tmp_path, origin):
 
     assert ("(C kernel" in run(scripts / "ckptd", "--version", cwd=tmp_path)) == bool(shutil.which("cc"))
     exp = make_run(tmp_path / "exp", [1, 2, 3, 4], [0.1, 0.5, 0.2, 0.9])
-    run(scripts / "ckptd", "watch", "--once", exp, "--max-save", 2, "--best-by", "val_loss", cwd=tmp_path)
+    run(
+        scripts / "ckptd",
+        "watch",
+        "--once",
+        exp,
+        "--max-save",
+        2,
+        "--best-by",
+        "val_loss",
+        "--set",
+        "rotates=false",
+        cwd=tmp_path,
+    )
     assert (steps_in(exp), weight_of(exp / "averaged/best2.val_loss.pt")) == ([1, 3, 4], 2)
     assert f"ExecStart={scripts}" in run(scripts / "ckptd", "service", "show", cwd=tmp_path).replace('"', "")
     assert str(site) in run(scripts / "python", "-c", "import ckptd; print(ckptd.__file__)", cwd=tmp_path)

@@ -239,7 +239,9 @@ def simulate(seed: int, run: Path) -> Outcome:
 def _faults(run, going, training):
     truth = training.truth
     for series in run.series:
-        for each in series.checkpoints:
+        # One save and a row with its number are also the files of a training that counts both alike.
+        is_lone = len(series.checkpoints) == 1 and training.last_name == training.last_row
+        for each in () if is_lone else series.checkpoints:
             score = each.metrics.get("val_loss")
             if score is not None and score == score and score != truth[each.name]:
                 yield f"{each.name} is read as {score}, and is {truth[each.name]}"

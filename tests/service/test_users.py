@@ -169,6 +169,8 @@ def test_a_run_whose_group_a_user_namespace_does_not_map_is_pruned_and_averaged(
     container = ["unshare", "--user", "--map-root-user"]
     if subprocess.run([*container, "true"], capture_output=True).returncode:
         pytest.skip("user namespaces are switched off")
-    subprocess.run([*container, CKPTD, "watch", "--once", run, "--max-save", "2"], check=True)
+    subprocess.run(
+        [*container, CKPTD, "watch", "--once", run, "--max-save", "2", "--set", "rotates=false"], check=True
+    )
     assert steps_in(run) == [2, 3]
     assert manifest_of(plan(run)[0]["averages"][0]["output"])["steps"] == [2, 3]

@@ -36,8 +36,8 @@ def test_a_copy_of_the_best_takes_no_second_place(tmp_path):
 )
 def test_a_score_in_other_units_or_too_good_to_be_true_pushes_no_run_out(tmp_path, metric, scores, stay):
     for name, score in zip("abc", scores, strict=True):
-        run = make_run(tmp_path / "exp" / name, [100])
-        (run / "log.csv").write_text(f"step,{metric}\n100,{score}\n")
+        run = make_run(tmp_path / "exp" / name, [1])
+        (run / "log.csv").write_text(f"step,{metric}\n1,{score}\n")
         (run / "DONE").touch()
     reconcile(tmp_path / "exp", sweep().replace("val_loss", metric))
     assert staying(tmp_path / "exp") == list(stay)
