@@ -197,14 +197,14 @@ class Setup:
         ]
 
     def require_extras(self) -> None:
-        """Refuse at the start, rather than at the first upload, a URL that needs what is not installed."""
-        for watch in (*self.config.watch, *(root.policy for root in self.roots())):
-            for location in (
-                watch.mirror and watch.mirror.to,
-                watch.keep.archive_to,
-                watch.done.keep.archive_to,
-            ):
-                require_extra(location)
+        """Refuse at the start, rather than at the first upload, a URL that needs what is not installed.
+
+        It looks at no root, since the mount of one may hang.
+        """
+        for table in (self.flags, *(watch.as_table() for watch in self.config.watch)):
+            require_extra(table.get("mirror", {}).get("to"))
+            for keep in (table.get("keep", {}), table.get("done", {}).get("keep", {})):
+                require_extra(keep.get("archive_to"))
 
     def missing(self) -> list[str]:
         """A message for each watch of the config file that names no directory now."""
