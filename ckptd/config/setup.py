@@ -201,10 +201,16 @@ class Setup:
 
         It looks at no root, since the mount of one may hang.
         """
-        for table in (self.flags, *(watch.as_table() for watch in self.config.watch)):
-            require_extra(table.get("mirror", {}).get("to"))
-            for keep in (table.get("keep", {}), table.get("done", {}).get("keep", {})):
-                require_extra(keep.get("archive_to"))
+        for watch in self.config.watch or [Policy.model_construct()]:
+            # Flags that do not fit are refused when a root's policy is made of them.
+            with suppress(UsageError):
+                watch = validate(type(watch), overlaid(watch.as_table(), self.flags), None)
+            for location in (
+                watch.mirror and watch.mirror.to,
+                watch.keep.archive_to,
+                watch.done.keep.archive_to,
+            ):
+                require_extra(location)
 
     def missing(self) -> list[str]:
         """A message for each watch of the config file that names no directory now."""
