@@ -8,7 +8,7 @@ from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Run
 from ckptd.model.sweep import BestModels, Model
 from ckptd.policy.evaluations import scores as evaluations
-from ckptd.policy.ranking import needs_evaluate, ranked
+from ckptd.policy.ranking import needs_evaluate, on_trainers_scale, ranked
 
 
 def best_models(
@@ -25,7 +25,7 @@ def best_models(
         return [Model(path, step, score, is_average)] if score is not None and metric.ranks(scores) else []
 
     checkpoints = list(checkpoints)
-    own = ranked((each for each in checkpoints if metric.score(each.only_evaluated) is None), metric)
+    own = ranked(on_trainers_scale(checkpoints, metric), metric)
     averages = [
         model
         for path, each in outputs.items()

@@ -50,7 +50,7 @@ def orders(checkpoints: Sequence[Checkpoint], metric: Metric) -> list[list[Check
 
     There is one order if one scale covers all. Otherwise there are two, and the first has the best.
     """
-    own = by_trainer(checkpoints, metric)
+    own = _in_order(on_trainers_scale(checkpoints, metric), metric, lambda each: each.metrics)
     if not needs_evaluate(checkpoints, metric):
         return [own]
     evaluated = _in_order(checkpoints, metric, lambda each: each.evaluated)
@@ -69,13 +69,9 @@ def needs_evaluate(checkpoints: Iterable[Checkpoint], metric: Metric) -> bool:
     )
 
 
-def by_trainer(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
-    own = (
-        each
-        for each in checkpoints
-        if not (each.only_evaluated and metric.score(each.only_evaluated) is not None)
-    )
-    return _in_order(own, metric, lambda each: each.metrics)
+def on_trainers_scale(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
+    """All but those whose score only `evaluate` gave."""
+    return [each for each in checkpoints if metric.score(each.only_evaluated) is None]
 
 
 def _in_order(

@@ -16,7 +16,7 @@ from ckptd.model.text import score_text
 from ckptd.policy.averages.planning import Planned, evaluator_of
 from ckptd.policy.evaluations.commands import Commands
 from ckptd.policy.health import CheckedSeries
-from ckptd.policy.ranking import needs_evaluate, ranked
+from ckptd.policy.ranking import needs_evaluate, on_trainers_scale, ranked
 from ckptd.policy.situation import Situation
 
 # Two measurements of one thing differ by less than this share, through rounding and the order of sums.
@@ -74,8 +74,7 @@ def _trainers_best(situation: Situation, checked: CheckedSeries, metric: Metric)
     count = max(
         [policy.keep.max_save or 1, *(each.count or 0 for each in policy.average or () if each.ranked)]
     )
-    by_trainer = (each for each in checked.usable if metric.score(each.only_evaluated) is None)
-    return list(checked.first(count, ranked(by_trainer, metric)))
+    return list(checked.first(count, ranked(on_trainers_scale(checked.usable, metric), metric)))
 
 
 def not_yet_comparable(situation: Situation, checked: CheckedSeries, metric: Metric) -> list[Checkpoint]:
