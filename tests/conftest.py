@@ -91,7 +91,12 @@ def watch(tmp_path):
         if daemon.process.poll() is None:
             daemon.stop(signal.SIGKILL)
     for daemon in daemons:
-        assert "Traceback" not in "".join(daemon.lines), "".join(daemon.lines)
+        said = "".join(daemon.lines)
+        # A worker whose daemon is killed while it starts finds no job to read, and Python says so.
+        orphans = said.count("reduction.pickle.load(from_parent)") * (
+            daemon.process.poll() == -signal.SIGKILL
+        )
+        assert said.count("Traceback") <= orphans, said
 
 
 @pytest.fixture
