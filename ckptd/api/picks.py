@@ -21,6 +21,7 @@ from ckptd.policy.best_models import best_among
 from ckptd.policy.evaluations import scores as evaluations
 from ckptd.policy.health import CheckedSeries, checked_series
 from ckptd.policy.ranking import best_with_averages, is_in_doubt, ranked, under_each_reading
+from ckptd.policy.resuming import may_resume_from, save_to_resume
 from ckptd.survey.survey import Survey
 
 _BETTER_AVERAGE = "the average {} has a better score: --include-averages takes it"
@@ -143,7 +144,7 @@ def latest(
     average: str | None = None,
     missing_ok: bool = False,
 ) -> Path | None:
-    """The newest complete checkpoint of a run that is not diverged or damaged.
+    """The newest complete checkpoint of a run that is not diverged or damaged, with or without a number.
 
     With `average`, such as "last5", the path of that average instead. With `missing_ok`, None where the run
     has not saved yet. A run whose saves are all unfit is still an error, lest a script train over it anew.
@@ -151,20 +152,28 @@ def latest(
     if missing_ok and not os.path.lexists(run):
         return None
     try:
-        surveys = _one_training(run, runs_at(run, config, read_logs=False, averages=average is not None))
+        if average is None:
+            survey, checkpoint = latest_save(run, series, config)
+            return survey.run.locate(checkpoint.path)
+        surveys = _one_training(run, runs_at(run, config, read_logs=False, averages=True))
     except EmptyRunError:
         if missing_ok:
             return None
         raise
+    found = (
+        _average(each, average, series, missing_ok or each is not surveys[0]) for each in reversed(surveys)
+    )
+    return next(filter(None, found), None)
+
+
+def latest_save(
+    run: PathLike, series: str | None = None, config: PathLike | None = None, *, deep: bool = True
+) -> tuple[Survey, Checkpoint]:
+    """Raises `EmptyRunError` where nothing has been saved. Without `deep`, no run below `run` counts."""
+    surveys = _one_training(run, runs_at(run, config, read_logs=False, unnumbered=series is None, deep=deep))
     for survey in reversed(surveys):
-        if average is not None:
-            found = _average(survey, average, series, missing_ok or survey is not surveys[0])
-        else:
-            found = _newest(survey, series)
-        if found:
-            return found
-    if average is not None:
-        return None
+        if found := _newest(survey, series):
+            return survey, found
     raise CkptdError(f"{surveys[-1].run.path} has no complete, healthy checkpoint: `ckptd plan` says why")
 
 
@@ -182,13 +191,20 @@ def _one_training(path: PathLike, surveys: Sequence[Survey]) -> Sequence[Survey]
     return [by_path[each] for each in parts if each in by_path]
 
 
-def _newest(survey: Survey, series: str | None) -> Path | None:
-    newest: list[Checkpoint] = []
-    for each in series_of(survey, series):
-        if not each.series.superseded:
-            read = partial(_quick_check, survey)
-            newest += read_until_chosen(survey, each.series, _to_resume, read, lambda found: found.full)[0]
-    return survey.run.locate(max(newest, key=lambda each: each.time).path) if newest else None
+def _newest(survey: Survey, series: str | None) -> Checkpoint | None:
+    def sound(one: Series) -> Sequence[Checkpoint]:
+        read = partial(_quick_check, survey)
+        return read_until_chosen(survey, one, _to_resume, read, lambda found: found.full)[0]
+
+    run = survey.run
+    current = (each.series for each in (series_of(survey, series) if run.series else ()))
+    ends = [each for one in current if not one.superseded for each in sound(one)]
+    unnumbered = [each for each in run.unnumbered if series is None and may_resume_from(run, each)]
+    while (found := save_to_resume(ends, unnumbered)) and found in unnumbered:
+        if sound(Series(key=found.name, label="", checkpoints=(found,))):
+            break
+        unnumbered.remove(found)
+    return found
 
 
 def best(

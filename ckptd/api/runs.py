@@ -81,7 +81,10 @@ def _look_at_all(looks: dict[Path, Look], wait: bool) -> tuple[list[Found], dict
 def _is_run(found: Found) -> bool:
     run, plan = found.survey.run, found.survey.plan
     is_known = found.owner or found.survey.context.pins
-    return bool(plan.decisions or plan.notes or run.hints or (is_known and os.path.lexists(run.path)))
+    is_mirrored = plan.mirror and run.unnumbered
+    return bool(
+        plan.decisions or plan.notes or run.hints or is_mirrored or (is_known and os.path.lexists(run.path))
+    )
 
 
 def survey_all(
@@ -93,11 +96,13 @@ def survey_all(
     read_logs: bool = True,
     for_removal: bool = True,
     explains: bool = False,
+    unnumbered: bool = False,
 ) -> Surveyed:
     """With `wait`, a checkpoint that was saved a moment ago is given its time to settle.
 
     `by` is a metric that the caller will rank by. Without `deep`, only the roots themselves count as runs.
     Without `for_removal`, nothing around a run is asked whether it excludes or needs its checkpoints.
+    With `unnumbered`, a directory is a run also if its only weights have no number.
     """
     warnings = setup.check(config_paths=True)
     by_root, failed, mounts = {}, False, Mounts()
@@ -128,7 +133,7 @@ def survey_all(
     for root, ledger in ledgers.items():
         ledger.press([each.survey for each in by_root[root]], root.watch, claims - ledger.claims)
         for each in by_root[root]:
-            if not deep or _is_run(each):
+            if not deep or _is_run(each) or (unnumbered and each.survey.run.unnumbered):
                 runs.append(each)
             else:
                 passed_over.append(each.survey.run.path)
@@ -162,13 +167,26 @@ def runs_at(
     *,
     read_logs: bool = True,
     averages: bool = False,
+    unnumbered: bool = False,
+    deep: bool = True,
 ) -> list[Survey]:
-    """The run at a path, or else those below it. With `averages`, one that has only those counts too."""
-    found = survey_all(Setup([path], config, flags), by=by, read_logs=read_logs, for_removal=False)
+    """The run at a path, or else those below it.
+
+    With `averages`, one that has only those counts too. With `unnumbered`, so does one with only a save
+    such as `last.ckpt`. Bare weights count only where there is nothing else, since they may be an export.
+    """
+    setup = Setup([path], config, flags)
+    found = survey_all(setup, by=by, read_logs=read_logs, for_removal=False, unnumbered=unnumbered, deep=deep)
+    surveys = [each.survey for each in found.runs]
     runs = [
-        each.survey
-        for each in found.runs
-        if each.survey.plan.decisions or (averages and each.survey.context.outputs)
+        each
+        for each in surveys
+        if each.plan.decisions
+        or (averages and each.context.outputs)
+        or (unnumbered and any(one.resumable and one.has_optimizer for one in each.run.unnumbered))
+    ]
+    runs = runs or [
+        each for each in surveys if unnumbered and any(one.resumable for one in each.run.unnumbered)
     ]
     exact = [each for each in runs if each.run.path == run_named_by(Path(os.path.realpath(path)))]
     if runs:

@@ -20,11 +20,9 @@ from ckptd.model.explanation import Hint
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import listed, size_text
-from ckptd.model.vocabulary import TENSOR_SUFFIXES, holds_checkpoints, is_average, suffix_of, words_of
+from ckptd.model.vocabulary import holds_checkpoints
 from ckptd.system.disk import GONE, find_file, is_real_directory, list_below, read_record
 
-# A directory with more unnumbered files than this is a collection of models, not one that is overwritten.
-MAX_LOOSE = 16
 LARGE_FILE_BYTES = 50_000_000
 MAX_AVERAGE_RECORD_BYTES = 16 << 20
 
@@ -68,23 +66,6 @@ def captured_groups(home: Path) -> list[Group]:
         family = Family(key=f"{directory}/{stem}-{{step}}{suffix}", members=[], role=Role.COUNT, claimed=True)
         groups.append(Group(family, sorted(members, key=lambda member: member[0].step)))
     return groups
-
-
-def loose_entries(run: Path, unnumbered: Sequence[Entry], policy: Policy) -> list[Entry]:
-    """Files that may be overwritten at each save. The one that `capture` names comes first."""
-    likely = [
-        entry
-        for entry in unnumbered
-        if entry.kind is Kind.FILE
-        and entry.name == entry.path
-        and (entry.name.endswith(TENSOR_SUFFIXES) or not suffix_of(entry.name))
-    ]
-    if len(likely) > MAX_LOOSE:
-        likely = []
-    likely = [each for each in likely if not (is_average(each.name) or "best" in words_of(each.name))]
-    capture = policy.capture
-    named = [Entry(capture, capture)] if capture and find_file(run, capture) else []
-    return named + sorted(likely, key=lambda entry: entry.name)
 
 
 def hints_of(run: Path, policy: Policy, assembly: SeriesFinder, loose: Sequence[Checkpoint]) -> list[Hint]:

@@ -21,6 +21,7 @@ from ckptd.model.vocabulary import (
     is_alias,
     is_leftover,
     may_hold_tensors,
+    names_one_save,
     names_training_state,
 )
 from ckptd.system.disk import Listing
@@ -128,16 +129,21 @@ def numbered_directory(name: str, patterns: tuple[str, ...]) -> Family | None:
     return next(iter(sort_names([name], patterns).families.values()), None)
 
 
+def may_be_save(name: str, patterns: tuple[str, ...]) -> bool:
+    """Whether a directory's name is reason enough to list it for `is_save`."""
+    return bool(numbered_directory(name, patterns)) or may_be_slashed(name) or names_one_save(name)
+
+
 def is_save(name: str, listing: Listing, patterns: tuple[str, ...]) -> bool:
     """Whether a directory is what one save wrote, or is writing, and not a run or an experiment."""
     if may_be_slashed(name) and slashed_files(listing):
         return True
-    family = numbered_directory(name, patterns)
-    if family is None:
-        return False
-    entries = {*listing.files, *listing.directories}
+    family, entries = numbered_directory(name, patterns), {*listing.files, *listing.directories}
     if not entries.isdisjoint(_OF_A_RUN):
         return False
+    if family is None:
+        has_weights = any(each.endswith(TENSOR_SUFFIXES) for each in entries) or is_inside_a_save(entries)
+        return names_one_save(name) and has_weights and holds_one_save(listing, -1)
     if family.claimed or any(trainer.marks(name, entries) for trainer in TRAINERS):
         return True
     if not (family.says_progress or _is_bare_step(name, listing)) or _SETTINGS.search(family.key):

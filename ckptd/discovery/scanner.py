@@ -10,14 +10,7 @@ from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
 from ckptd.discovery.explain import Verdicts
-from ckptd.discovery.extras import (
-    alias_words,
-    captured_groups,
-    hints_of,
-    loose_entries,
-    marker_time,
-    own_averages,
-)
+from ckptd.discovery.extras import alias_words, captured_groups, hints_of, marker_time, own_averages
 from ckptd.discovery.layout import Exclusions
 from ckptd.discovery.needs.links import nearby_links, needed_by
 from ckptd.discovery.needs.pointers import Pointer, find_pointers
@@ -28,7 +21,7 @@ from ckptd.discovery.runs.home_rule import takes_no_entries
 from ckptd.discovery.series.assembly import Group, Save, SeriesFinder
 from ckptd.discovery.series.candidates import counts_progress
 from ckptd.discovery.series.checkpoints import checkpoint_of, clues_of, files_of
-from ckptd.discovery.series.entries import Entry, Kind, Place, list_places
+from ckptd.discovery.series.entries import Kind, Place, list_places
 from ckptd.discovery.series.parts import not_resumable
 from ckptd.discovery.series.reader import Reader
 from ckptd.discovery.series.records import labels_of, rewind_warnings, split_series, with_needs
@@ -41,9 +34,10 @@ from ckptd.discovery.timeline.history import Timeline
 from ckptd.discovery.timeline.stamps import with_own_stamps
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.trainers.base import Need, ParsedFiles, RunView, Trainer
+from ckptd.discovery.unnumbered import unnumbered_weights
 from ckptd.model.explanation import EntryVerdict, Explanation, Hint, ScoreOrigin
 from ckptd.model.layout import CAPTURED, locate
-from ckptd.model.run import Checkpoint, Run, Series, State
+from ckptd.model.run import HAS_EXCLUDED_FILE, Checkpoint, Run, Series, State
 from ckptd.model.sighting import History, Sighting
 from ckptd.model.vocabulary import is_alias
 from ckptd.scores.clues import Clues, Logs, ScoredRun
@@ -224,7 +218,7 @@ class _Scan:
             needs += self.scanner.set_aside.needs(
                 found.series, self.timeline.sightings, scored.log_files, self.home
             )
-        loose = self._loose(loose_entries(self.path, found.unnumbered, self.policy))
+        loose, other_weights = self._unnumbered(places, found, series)
         for item in found.pending:
             if item.entry.name not in saves:
                 self.scanner.settling.is_settled(item.entry.name, item.files, item.reading.mtime_ns)
@@ -237,6 +231,7 @@ class _Scan:
             series=with_own_stamps(with_needs(series, [*own_needs, *needs])),
             alias_words=alias_words(places),
             loose=loose,
+            other_weights=other_weights,
             pointers={each.path: tuple(sorted(each.targets)) for each in pointers},
             warnings=(*warnings, *(scored.warnings if series else ())),
             hints=(
@@ -354,7 +349,7 @@ class _Scan:
             if save.item.entry.listing and any(
                 self.exclusions.excludes(file.path) for file in checkpoint.files
             ):
-                checkpoint = replace(checkpoint, needed=("exclude matches a file in it",))
+                checkpoint = replace(checkpoint, needed=(HAS_EXCLUDED_FILE,))
             checkpoints.append(checkpoint)
         checkpoints.sort(key=lambda each: (each.step, each.time))
         checkpoints, history = self.timeline.take_in(group, checkpoints)
@@ -414,14 +409,13 @@ class _Scan:
         saved_in_all = max(self.timeline.sightings[name].ordinal for name in saves)
         return find_pointers(self.path, places, self.scanner.records, counters, saved_in_all, logs)
 
-    def _loose(self, entries: list[Entry]) -> tuple[Checkpoint, ...]:
-        loose = []
-        for item in filter(None, map(self.scanner.reader.read, entries)):
-            inspection = item.reading.inspection
-            is_unfinished = inspection.state is State.INCOMPLETE and item.entry.name.count(".") > 0
-            if inspection.has_weights or is_unfinished or item.entry.name == self.policy.capture:
-                save = Save(item, 0, {}, inspection.state, inspection.problem)
-                sighting = self._sight(save)
-                dated = likely_time(sighting.time, self._locate(item.entry.path))
-                loose.append(checkpoint_of(save, replace(sighting, time=dated)))
-        return tuple(loose)
+    def _unnumbered(
+        self, places: list[Place], found: SeriesFinder, series: Sequence[Series]
+    ) -> tuple[tuple[Checkpoint, ...], tuple[Checkpoint, ...]]:
+        def dated(save: Save) -> Sighting:
+            sighting = self._sight(save)
+            return replace(sighting, time=likely_time(sighting.time, self._locate(save.item.entry.path)))
+
+        taken = {name for one in series for each in one.checkpoints for name in (each.name, *each.members)}
+        taken |= own_averages(self.scanner.records, places)
+        return unnumbered_weights(self.path, places, found, taken, self.policy, self.scanner.reader, dated)

@@ -20,6 +20,10 @@ Output = Literal["native", "either", "export"]
 ExportType = Literal["float32", "bfloat16", "float16"]
 
 
+# The one reason in `Checkpoint.needed` that is not about a resume.
+HAS_EXCLUDED_FILE = "exclude matches a file in it"
+
+
 class Export(Struct, frozen=True, kw_only=True):
     """How to write plain safetensors in place of the inputs' own format."""
 
@@ -77,6 +81,10 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
 
     state: State = State.COMPLETE
     problem: str = ""
+    # It is an incomplete save of several ranks, so the rest may be on other nodes.
+    may_lack_ranks: bool = False
+    # The "step" and the "epoch" that it stores, or else those in its name.
+    counters: dict[str, int] = {}
     # False if it lacks companions that the saves of its series usually have.
     resumable: bool = True
     # Why it must stay whatever the rules say: "target of the symlink last.ckpt".
@@ -185,6 +193,8 @@ class Run(Struct, frozen=True, kw_only=True):
     alias_words: frozenset[str] = frozenset()
     # Unnumbered files of weights that may be overwritten at each save, which `capture` can name. Step 0.
     loose: tuple[Checkpoint, ...] = ()
+    # All other weights that are in no series, such as `best.pt`, `final_model/` or `fold_2.pt`. Step 0.
+    other_weights: tuple[Checkpoint, ...] = ()
     # By each small file that names saves, such as `last_checkpoint`: the names of those saves.
     pointers: dict[str, tuple[str, ...]] = {}
     # Trouble that the user should know of, and near misses with the flags that would claim them.
@@ -220,6 +230,10 @@ class Run(Struct, frozen=True, kw_only=True):
     @property
     def checkpoints(self) -> list[Checkpoint]:
         return [checkpoint for series in self.series for checkpoint in series.checkpoints]
+
+    @property
+    def unnumbered(self) -> list[Checkpoint]:
+        return [*self.loose, *self.other_weights]
 
     def locate(self, relative: str) -> Path:
         return locate(self.path, self.home, relative)

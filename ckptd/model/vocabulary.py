@@ -80,6 +80,16 @@ def is_alias(text: str) -> bool:
     return not _ALIAS.isdisjoint(words_of(text))
 
 
+def names_the_last(name: str) -> bool:
+    return not {"last", "latest"}.isdisjoint(words_of(name))
+
+
+def names_one_save(name: str) -> bool:
+    """True of `last`, `best_model` and `checkpoint-final`, but not of an experiment such as `best_lr`."""
+    words = set(words_of(name))
+    return is_alias(name) and words <= _ALIAS | _SAVES | MODELS and not re.search(r"\d", name)
+
+
 def counter_named(key: str) -> str:
     """The unit of a key such as `best_epoch` or `global_step`. Empty for `epochs` and `warmup_step`."""
     *before, last = words_of(key) or [""]

@@ -80,7 +80,7 @@ def test_missing_ok_is_for_a_run_that_has_not_saved_yet(run):
     for prepare in (lambda: None, run.mkdir, (run / "train.log").touch):
         prepare()
         assert support.ckptd("latest", run, "--missing-ok").stdout == ""
-    for name, value in (("last.ckpt", 1), ("ckpt_1.pt", nan)):
+    for name, value in (("last.ckpt", nan), ("ckpt_1.pt", nan)):
         save(run / name, value)
         with pytest.raises(ckptd.CkptdError):
             ckptd.latest(run, missing_ok=True)

@@ -16,7 +16,7 @@ from ckptd.discovery.timeline.clocks import likely_time
 from ckptd.discovery.trainers.base import Need
 from ckptd.formats.samples import sample
 from ckptd.model.run import Checkpoint, Ending, Run, State, stand_in
-from ckptd.model.vocabulary import holds_checkpoints, is_alias, words_of
+from ckptd.model.vocabulary import holds_checkpoints, is_alias, names_the_last
 from ckptd.scores.clues import Clues
 from ckptd.scores.own import field_counters
 from ckptd.system.disk import GONE
@@ -72,7 +72,7 @@ def _copies(run: Run) -> Iterator[tuple[Checkpoint, Checkpoint]]:
     """Each `last.ckpt` or the like that is the newest save of a series once more, with that save."""
     ends = [series.checkpoints[-1] for series in run.series if series.checkpoints]
     for each in run.loose:
-        if each.state is State.COMPLETE and {"last", "latest"} & set(words_of(each.name)):
+        if each.state is State.COMPLETE and names_the_last(each.name):
             for end in ends:
                 is_linked = {file.inode for file in each.files} <= {file.inode for file in end.files}
                 stamps = each.stamp, end.stamp

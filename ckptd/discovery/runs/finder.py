@@ -15,7 +15,7 @@ from ckptd.discovery.layout import (
     is_inside_a_save,
     is_joined,
     is_save,
-    may_be_slashed,
+    may_be_save,
     numbered_directory,
 )
 from ckptd.discovery.siblings import holds_state, paired_directories
@@ -186,7 +186,7 @@ def _is_environment_at(directory: str) -> bool:
 
 
 def _is_save_at(parent: Path, name: str, policy: Policy) -> bool:
-    if not (numbered_directory(name, policy.pattern) or may_be_slashed(name)):
+    if not may_be_save(name, policy.pattern):
         return False
     try:
         listing = list_directory(parent / name)

@@ -184,7 +184,7 @@ class SeriesFinder:
                     and names_training_state(ending)
                     and (item := self._reader.read(Entry(path, path, Kind.DIRECTORY)))
                 ):
-                    _join(stems[stem], f"*{ending}/", item)
+                    join_to(stems[stem], f"*{ending}/", item)
 
     def _add_state_below(self, place: Place) -> None:
         """Companions in a subdirectory, such as a data loader's `energon/iter_5/` for `iter_5/`."""
@@ -325,10 +325,10 @@ class SeriesFinder:
             item = self._reader.read(entry) if save else None
             if save is None or item is None or item.reading.inspection.has_weights:
                 continue
-            _join(save, group.key, item)
+            join_to(save, group.key, item)
 
 
-def _join(save: Save, key: str, companion: Item) -> None:
+def join_to(save: Save, key: str, companion: Item) -> None:
     save.companions = {**(save.companions or {}), key: companion}
     inspection = companion.reading.inspection
     if save.state is State.COMPLETE and inspection.state is not State.COMPLETE and not _is_marker(companion):

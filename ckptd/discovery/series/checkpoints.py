@@ -3,7 +3,8 @@
 from ckptd.discovery.series.assembly import Save
 from ckptd.discovery.series.entries import Kind
 from ckptd.discovery.series.reader import Item
-from ckptd.model.run import Checkpoint, File
+from ckptd.formats.ranks import has_rank_file
+from ckptd.model.run import Checkpoint, File, State
 from ckptd.model.sighting import Sighting
 from ckptd.model.vocabulary import is_output
 from ckptd.scores.clues import Clues
@@ -59,6 +60,9 @@ def checkpoint_of(save: Save, sighting: Sighting, *, resumable: bool = True) -> 
         ordinal=sighting.ordinal,
         state=save.state,
         problem=save.problem,
+        may_lack_ranks=save.state is State.INCOMPLETE
+        and has_rank_file({name for file in files for name in _inside(item, file).split("/")}),
+        counters=reading.counters or reading.notes.row or save.counters,
         resumable=resumable,
         scores_final=reading.notes.scores_final,
         weights_bytes=inspection.weights_bytes,

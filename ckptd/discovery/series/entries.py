@@ -13,8 +13,8 @@ from ckptd.discovery.layout import (
     is_inside_a_save,
     is_joined,
     is_save,
+    may_be_save,
     may_be_slashed,
-    numbered_directory,
     slashed_files,
 )
 from ckptd.discovery.siblings import holds_state, paired_directories
@@ -133,8 +133,7 @@ def _is_hidden_marker(run: str, where: str, name: str) -> bool:
 def _add_directory(
     run: str, where: str, name: str, place: Place, exclusions: Exclusions, policy: Policy
 ) -> None:
-    slashed = may_be_slashed(name)
-    if not (slashed or numbered_directory(name, policy.pattern)):
+    if not may_be_save(name, policy.pattern):
         place.others.append(name)
         return
     listing: Listing | None
@@ -144,7 +143,7 @@ def _add_directory(
         return
     except OSError:
         listing = None
-    if slashed and listing and (files := slashed_files(listing)):
+    if may_be_slashed(name) and listing and (files := slashed_files(listing)):
         members = (where + name,) if listing == Listing(files[:1]) else ()
         for inner in exclusions.files(place.prefix, [f"{name}/{file}" for file in files]):
             place.entries[inner] = Entry(place.prefix + inner, where + inner, Kind.FILE, members)
