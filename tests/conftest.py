@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -129,3 +130,23 @@ def small_disk(tmp_path):
 
     yield mount
     subprocess.run(["umount", "--lazy", point], capture_output=True)
+
+
+@pytest.fixture
+def rclone_mount(tmp_path):
+    """Mounts the local directory `bucket`. By default the mount takes a file only from start to end."""
+    if not shutil.which("rclone") or not os.access("/dev/fuse", os.W_OK):
+        pytest.skip("it needs rclone and FUSE")
+    bucket, point, processes = tmp_path / "bucket", tmp_path / "mount", []
+
+    def mount(*flags):
+        bucket.mkdir(), point.mkdir()
+        command = ["rclone", "mount", "--config", "", "--cache-dir", tmp_path / "cache", *flags]
+        processes.append(subprocess.Popen([*command, bucket, point]))
+        support.wait_for(point.is_mount)
+        return point
+
+    yield mount
+    for process in processes:
+        process.terminate()
+        process.wait(60)

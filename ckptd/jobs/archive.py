@@ -5,6 +5,7 @@ from ckptd.model.copies import ARCHIVE_RUN, Copy, Lineage, below, contents_of
 from ckptd.model.jobs import Archive, Order, Outcome
 from ckptd.model.run import digest
 from ckptd.model.scores import packed
+from ckptd.remote.directory import DirectoryStore
 from ckptd.remote.prefix import Prefix
 from ckptd.remote.sources import origin_of, source_of
 from ckptd.remote.stores import open_store
@@ -17,7 +18,9 @@ class ArchiveKind(JobKind[Archive]):
 
     def perform(self, work: Work, job: Archive) -> Outcome:
         run, [checkpoint], origin = work.run, job.inputs, origin_of(work.run.path)
-        prefix = Prefix(open_store(job.destination), [run.locate(FACTS)])
+        if isinstance(store := open_store(job.destination), DirectoryStore):
+            store.require_durable()
+        prefix = Prefix(store, [run.locate(FACTS)])
         record = Copy(
             kind="checkpoint",
             name=checkpoint.name,

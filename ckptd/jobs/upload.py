@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,14 +11,19 @@ from msgspec.structs import replace
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.jobs.small_files import small_files
 from ckptd.model.copies import ARCHIVE_RUN, Copy, Lineage, Listed, MirrorState, below, is_url, shared_ids
+from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Order, Outcome, Upload
 from ckptd.model.layout import STATE
 from ckptd.model.run import stamp_of
+from ckptd.model.stored import Facts
 from ckptd.remote import listing
+from ckptd.remote.marker import MarkedDirectory
 from ckptd.remote.prefix import Prefix
-from ckptd.remote.protocol import RefusedError
+from ckptd.remote.protocol import NotDurableError, RefusedError
 from ckptd.remote.sources import ChangedError, Source, origin_of, source_of
 from ckptd.remote.stores import open_store
+from ckptd.store.files import records
+from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.state import FACTS
 
@@ -35,6 +40,11 @@ class UploadKind(JobKind[Upload]):
             return Outcome(mirror=_Visit(work, job).carry_out())
         except ChangedError as error:
             return Outcome(error=str(error), transient=True)
+        except NotDurableError as error:
+            # Until the copies are seen again, no checkpoint is removed on the strength of one.
+            had_copies = job.state.had_copies or bool(job.state.listed)
+            state = replace(job.state, listed=(), is_current=False, had_copies=had_copies)
+            return Outcome(error=str(error), is_refused=True, mirror=state)
         except RefusedError as error:
             return Outcome(error=str(error), is_refused=True)
         except OSError as error:
@@ -63,6 +73,17 @@ def _gist(listed: Iterable[Listed]) -> dict[str, tuple[Copy, str]]:
     return {each.copy.id: (each.copy, each.damage) for each in listed if each.copy.kind != "files"}
 
 
+def _states_around(work: Work) -> Iterator[MirrorState]:
+    """What this run and its neighbours last saw. A new run learns from them that a mirror is missing."""
+    root = Path(work.order.root)
+    depths = range(len(work.run.path.relative_to(root).parts) + 1)
+    others = (each.parent.parent for depth in depths for each in root.glob("*/" * depth + FACTS))
+    for home in {work.run.home_path, *others}:
+        with suppress(OSError, CkptdError), Directory.open(home) as directory:
+            if (facts := records.read(directory, FACTS, Facts)) and facts.mirror:
+                yield facts.mirror
+
+
 class _Visit:
     def __init__(self, work: Work, job: Upload) -> None:
         self._work, self._run, self._job = work, work.run, job
@@ -71,7 +92,12 @@ class _Visit:
         location = job.state.location
         if not is_url(location) and Path(os.path.realpath(location)).is_relative_to(work.order.root):
             raise RefusedError(f"{location} leads into {work.order.root}: the mirror must be outside it")
-        self._prefix = Prefix(open_store(location), [self._run.locate(FACTS)], job.bandwidth)
+        store = (
+            open_store(location)
+            if is_url(location)
+            else MarkedDirectory(Path(location), Path(job.to), _states_around(work))
+        )
+        self._prefix = Prefix(store, [self._run.locate(FACTS)], job.bandwidth)
 
     def carry_out(self) -> MirrorState:
         job, started = self._job, time.time()
@@ -93,6 +119,7 @@ class _Visit:
             inode=job.inode,
             emptied_at=job.emptied_at,
             problems=tuple(self._problems),
+            marked_root="" if is_url(job.to) else job.to,
         )
 
     def _look(self) -> None:

@@ -127,6 +127,10 @@ class MirrorState(Struct, frozen=True, kw_only=True):
     emptied_at: float | None = None
     # Manifests that could not be read.
     problems: tuple[str, ...] = ()
+    # The mirror's directory, once its marker has been seen.
+    marked_root: str = ""
+    # `listed` was emptied, since the mirror is not there.
+    had_copies: bool = False
 
     def copy_of(self, identity: str) -> str:
         """Where the verified copy of this run's checkpoint is. Empty if it has none."""

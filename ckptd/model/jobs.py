@@ -192,7 +192,8 @@ class Upload(Job, frozen=True, kw_only=True):
     lane: ClassVar[str] = "uploads"
     # The mirror's own hold keeps its inputs, since that gives way when the trainer needs the room.
     prepares_removal: ClassVar[bool] = True
-    # The mirror as the plan knew it.
+    # The mirror's root, and the run's prefix as the plan knew it.
+    to: str
     state: MirrorState
     bandwidth: int | None = None
     # A record for each input, and by name the inputs' sightings.

@@ -1,16 +1,19 @@
 """A store that is a directory. No symlink below it is followed."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ckptd.model.copies import below
 from ckptd.model.run import digest
 from ckptd.remote.manifest import RECORDS
-from ckptd.remote.protocol import Chunk, Entry
+from ckptd.remote.protocol import Chunk, Entry, NotDurableError
 from ckptd.store.files.access import finalise, guards
-from ckptd.store.files.directory import TEMPORARY, Directory
+from ckptd.store.files.directory import TEMPORARY, Directory, temporary_name
+from ckptd.system.mounts import Mounts
 
 
 def _partial(key: str) -> str:
@@ -37,10 +40,43 @@ def _take_after(like: Sequence[Path], target: Path, fd: int, partial: Path) -> N
     finalise(partial, sources, files[0].gid)
 
 
+def _writes_out_of_order(directory: Path) -> bool:
+    """A mount that sends each byte on as it comes cannot do so."""
+    probe = directory / temporary_name()
+    fd = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        os.pwrite(fd, b"0", 1)
+    except OSError as error:
+        if error.errno != errno.ESPIPE:
+            raise
+        # An empty file would be sent only after it has been deleted.
+        os.write(fd, b"0")
+        return False
+    finally:
+        os.close(fd)
+        probe.unlink(missing_ok=True)
+    return True
+
+
 class DirectoryStore:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.location = str(path)
+
+    def require_durable(self) -> None:
+        """With a write cache, rclone answers `fsync` and reads from that, and uploads the file later."""
+        path, mounts = Path(os.path.realpath(self._path)), Mounts()
+        if mounts.remote_type(path) != "fuse.rclone":
+            return
+        if _writes_out_of_order(next(each for each in (path, *path.parents) if each.exists())):
+            source, inside = mounts.source_of(path)
+            # rclone calls its source `remote:bucket/path`, unless that is a directory.
+            _, is_remote, place = source.rpartition(":")
+            instead = below(f"s3://{place.strip('/') or 'BUCKET'}" if is_remote else place, inside)
+            raise NotDurableError(
+                f"{self._path} is on a mount that only caches writes, so a copy there can be lost with this "
+                f"machine: name the store itself, such as {instead}, or mount it with --vfs-cache-mode off"
+            )
 
     def put(self, key: str, chunks: Iterator[Chunk], size: int, like: Sequence[Path]) -> None:
         with (
@@ -52,7 +88,8 @@ class DirectoryStore:
                 fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent.fd)
                 with open(fd, "wb") as file:
                     file.writelines(chunks)
-                    file.flush()
+                # On a bucket's mount the file exists only once it has been closed.
+                with open(fd := parent.open_file(partial), "rb"):
                     _take_after(like, top.path / key, fd, parent.path / partial)
                     # Out of the page cache, so that it is the stored bytes that are read back.
                     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)

@@ -20,6 +20,10 @@ class RefusedError(StoreError):
     """Trying again will not help until the credentials or the location change."""
 
 
+class NotDurableError(RefusedError):
+    """The directory is not where copies last, so those that were seen there do not count."""
+
+
 class Entry(NamedTuple):
     size: int
     # Changes whenever the object is written.

@@ -23,12 +23,21 @@ class Mounts:
 
         table = psutil.disk_partitions(all=True)
         self._table = {each.mountpoint: (each.fstype, each.opts.split(",")) for each in table}
+        self._sources = {each.mountpoint: each.device for each in table}
 
-    def _mount(self, path: Path) -> tuple[str, list[str]]:
+    def _mount_point(self, path: Path) -> str:
         above = str(path)
         while above not in self._table and (parent := os.path.dirname(above)) != above:
             above = parent
-        return self._table.get(above, ("", []))
+        return above
+
+    def _mount(self, path: Path) -> tuple[str, list[str]]:
+        return self._table.get(self._mount_point(path), ("", []))
+
+    def source_of(self, path: Path) -> tuple[str, Path]:
+        """What is mounted at or above the path, and the path inside that."""
+        point = self._mount_point(path)
+        return self._sources.get(point, ""), path.relative_to(point)
 
     def remote_type(self, path: Path) -> str:
         """The type of the path's file system if it is a remote one, else nothing."""

@@ -2,10 +2,18 @@
 
 `mirror-1.tar.gz` has the copies of the files 1 to 3, which hold their step as every weight, with the losses
 0.3, 0.1 and 0.2. It has their `last2` too, and a pointer `latest.txt`. `run` is a fetch of the 3rd.
+That mirror has no marker, and `mirror-marker-1.json` is one.
 """
 
+import shutil
+from pathlib import Path
+
+import pytest
+
 import ckptd
+from ckptd.model.errors import NewerStateError
 from ckptd.remote.catalogue import verify
+from ckptd.remote.marker import MARKER, MarkedDirectory
 from tests.contract.test_stored_formats import unpack
 from tests.inprocess import reconcile
 from tests.mirror.support import mirrored, steps, train
@@ -22,3 +30,12 @@ def test_a_mirror_in_format_1_is_verified_fetched_and_taken_over(tmp_path):
     backdate(run / "log.csv", (run / "ckpt_4.pt").stat().st_mtime)
     reconcile(run, mirrored(to, 'max_save = 1, best_by = "val_loss"'))
     assert steps(to) == [2, 4]
+    assert (to / MARKER).exists()
+
+
+def test_a_marker_in_format_1_opens_and_a_later_one_is_refused(tmp_path):
+    shutil.copy(Path(__file__).with_name("mirror-marker-1.json"), tmp_path / MARKER)
+    assert MarkedDirectory(tmp_path / "run", tmp_path, []).entries() == {}
+    (tmp_path / MARKER).write_text('{"version": 1000}')
+    with pytest.raises(NewerStateError):
+        MarkedDirectory(tmp_path / "run", tmp_path, [])

@@ -1,7 +1,6 @@
 """Exports of what other libraries save, and onto a bucket's mount."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,25 +27,9 @@ def test_quantizers_sentence_transformers_marian_and_flax_load_their_exports(tmp
     subprocess.run(command, env=os.environ | environment, check=True)
 
 
-@pytest.fixture
-def mount(tmp_path):
-    """rclone's default mount, of a local directory. It takes a file only from start to end."""
-    if not shutil.which("rclone") or not os.access("/dev/fuse", os.W_OK):
-        pytest.skip("it needs rclone and FUSE")
-    for name in ("bucket", "mount"):
-        (tmp_path / name).mkdir()
-    process = subprocess.Popen(["rclone", "mount", "--config", "", tmp_path / "bucket", tmp_path / "mount"])
-    try:
-        support.wait_for((tmp_path / "mount").is_mount)
-        yield tmp_path / "mount"
-    finally:
-        process.terminate()
-        process.wait(60)
-
-
 @pytest.mark.filterwarnings("ignore:no config.json")
-def test_averages_and_exports_can_be_written_to_a_buckets_mount(tmp_path, mount):
-    run = support.make_run(tmp_path / "run", [1, 2, 3])
+def test_averages_and_exports_can_be_written_to_a_buckets_mount(tmp_path, rclone_mount):
+    run, mount = support.make_run(tmp_path / "run", [1, 2, 3]), rclone_mount()
     for last in (3, 2):
         ckptd.average(run, mount / "mean.pt", last=last)
         ckptd.export(run / f"ckpt_{last}.pt", mount / "model")

@@ -51,6 +51,8 @@ class Uploads:
     def ended(self, job: AnyJob, outcome: Outcome) -> None:
         if isinstance(job, Upload):
             self._is_refused = outcome.is_refused
+            if outcome.error and outcome.mirror:
+                self._facts.update(mirror=outcome.mirror)
 
     def within_timeout(self, survey: Survey, jobs: Sequence[AnyJob]) -> list[AnyJob]:
         """For `--once`: the jobs that may still start. It waits out an outage until `mirror.timeout`."""

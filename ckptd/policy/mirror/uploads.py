@@ -254,6 +254,7 @@ def _job(
         run=str(run.path),
         inputs=inputs,
         weights_key=situation.policy.weights_key,
+        to=mirror.to,
         state=state,
         bandwidth=mirror.bandwidth,
         uploads=tuple(each.record for each in uploads),
