@@ -5,11 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptd.api.history import Removal, removals_in
 from ckptd.model.errors import CkptdError
 from ckptd.model.metric import Metric
+from ckptd.model.scores import unpacked
 from ckptd.model.text import score_text
+from ckptd.policy.mirror.copies import trainers_scores
 from ckptd.policy.ranking import needs_evaluate
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
@@ -24,8 +27,13 @@ class Gone(Struct, frozen=True, kw_only=True):
     score: float
     # It is still in the trash.
     restorable: bool
+    # The run's prefix in the mirror, if it has a copy there.
+    mirror: str | None = None
 
     def words(self, metric: str) -> str:
+        if self.mirror and not self.restorable:
+            score = f"{metric} {score_text(self.score)} at step {self.step}"
+            return f"a better one is in the mirror: {score}, which `ckptd fetch --step {self.step}` brings"
         where = ", but still in the trash" if self.restorable else "" if self.path else ", or was never saved"
         return f"a better one is gone{where}: {metric} {score_text(self.score)} at step {self.step}"
 
@@ -35,6 +43,22 @@ def removals_of(survey: Survey) -> list[Removal]:
     with suppress(OSError, CkptdError), RunDirectory(survey.run.path, survey.run.home) as directory:
         return removals_in(directory)
     return []
+
+
+def _in_mirror(survey: Survey, metric: Metric) -> list[Gone]:
+    """The copies of what the run no longer has, or has never had on this node."""
+    run, state = survey.run, survey.context.facts.mirror
+    if state is None or state.emptied_at != survey.context.facts.emptied_at:
+        return []
+    present = {each.identity for each in run.checkpoints}
+    copies = (each.copy for each in state.listed if state.lineage.has(each.copy) and not each.damage)
+    return [
+        Gone(path=run.locate(each.name), step=each.step, score=score, restorable=False, mirror=state.location)
+        for each in copies
+        if each.kind == "checkpoint" and each.identity not in present and not each.superseded_at
+        if metric.ranks(scores := unpacked(trainers_scores(each)))
+        and (score := metric.score(scores)) is not None
+    ]
 
 
 def best_gone(survey: Survey, removals: Sequence[Removal], metric: Metric, than: float | None) -> Gone | None:
@@ -55,7 +79,10 @@ def best_gone(survey: Survey, removals: Sequence[Removal], metric: Metric, than:
         and (score := metric.score(each.metrics)) is not None
         and metric.ranks(each.metrics)
     ]
-    recorded = {each.step for each in removals}
+    mirrored = _in_mirror(survey, metric)
+    copied = {each.path: each.mirror for each in mirrored}
+    found = [*(replace(each, mirror=copied.get(each.path)) for each in found), *mirrored]
+    recorded = {each.step for each in removals} | {each.step for each in mirrored}
     logged = filter(None, (series.logged_best.get(str(metric)) for series in run.series))
     found += (
         Gone(path=None, step=step, score=score, restorable=False)

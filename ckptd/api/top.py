@@ -1,7 +1,8 @@
 """`ckptd top`: runs ranked by their best model. The fields of `Top` and `TopRow` are public."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -11,25 +12,29 @@ from ckptd.api.gone import Gone, best_gone, removals_of
 from ckptd.api.history import Removal
 from ckptd.api.runs import PathLike, as_paths, survey_all
 from ckptd.api.scoring import metric_names
+from ckptd.config.remote import location_of
 from ckptd.config.setup import Setup
 from ckptd.discovery.params import differing, params_of
 from ckptd.discovery.runs.versions import trainings
+from ckptd.model.copies import below
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.metric import AUTO, Metric
 from ckptd.model.sweep import BestModels, Model, Params
 from ckptd.model.text import listed, short
-from ckptd.policy.best_models import best_models, on_one_scale
+from ckptd.policy.best_models import best_models, compared, on_one_scale
 from ckptd.policy.evaluations.commands import Commands
 from ckptd.policy.health import checked_series
 from ckptd.policy.ranking import is_in_doubt, likely_metric
 from ckptd.policy.sweep.standing import swept_record
+from ckptd.remote.marker import is_mirror
 from ckptd.survey.survey import Survey
 
 
 class TopRow(Struct, frozen=True, kw_only=True):
-    run: Path
+    # In a mirror, this and the other paths are texts, since they may be URLs.
+    run: Path | str
     # Its best model. None if nothing has a score, or if all that had one are gone.
-    path: Path | None
+    path: Path | str | None
     step: int | None
     score: float | None
     # Its values of the hyperparameters that differ between the runs.
@@ -40,7 +45,7 @@ class TopRow(Struct, frozen=True, kw_only=True):
     # With the trash.
     used_bytes: int
     # The runs that count as this one, in order: more than one where Lightning resumed in a new version.
-    parts: list[Path]
+    parts: list[Path] | list[str]
 
 
 class Top(Struct, frozen=True, kw_only=True):
@@ -79,9 +84,14 @@ def top(
     """The runs below `paths`, the one with the best model first. Nothing is written.
 
     `by` defaults to what their policy ranks by, or else to a likely metric. `n` limits the rows.
+    A path may be a mirror, or a place in one. Its runs are then ranked from their manifests.
     """
     if n is not None and n < 1:
         raise UsageError(f"n must be a whole number, at least 1, and not {n}")
+    if mirrors := [location_of(each) for each in as_paths(paths) if is_mirror(each)]:
+        if len(mirrors) < len(as_paths(paths)):
+            raise UsageError("name either mirrors or directories of runs, since they may hold the same runs")
+        return _top_of_mirrors(mirrors, by, n)
     setup = Setup(as_paths(paths), config)
     surveys, warnings = _surveys(setup, by)
     removals = {each.run.path: removals_of(each) for each in surveys}
@@ -102,6 +112,49 @@ def top(
         raise CkptdError("\n".join([f"no run has a score for {metric.name}. {_found(names)}", *notes]))
     rows = _rows(entries, metric, warnings)
     return Top(metric=str(metric), rows=rows[:n], warnings=[*warnings, *notes])
+
+
+def _top_of_mirrors(locations: Sequence[str], by: str | None, n: int | None) -> Top:
+    from ckptd.api.mirrors import best_of_runs, mirrored_run
+    from ckptd.remote.catalogue import runs_below
+    from ckptd.remote.stores import open_store
+
+    runs = [mirrored_run(each) for location in locations for each in runs_below(open_store(location))]
+    if not runs:
+        raise CkptdError(f"no copies are at or below {listed(locations)}")
+    names = [{name for copy in each.copies for name in copy.scores} for each in runs]
+    metric = Metric.parse(by) if by and by != AUTO else _likely(names)
+    models, notes = best_of_runs(runs, metric, include_averages=True)
+    if not any(models):
+        raise CkptdError(f"no run has a score for {metric.name}. {_found(names)}")
+    rows = []
+    for run, model in zip(runs, models, strict=True):
+        location, copies = run.store.location, {each.id: each for each in run.copies}
+        notes += run.problems
+        if len(run.lineages) > 1:
+            notes.append(f"several runs share {location}, and only the one that saved last is ranked")
+        rows.append(
+            TopRow(
+                run=location,
+                path=below(location, copies[model.path].path) if model else None,
+                step=model.step if model else None,
+                score=model.score if model else None,
+                params={},
+                kind=("average" if model.is_average else "checkpoint") if model else None,
+                gone=None,
+                used_bytes=sum(each.size for each in copies.values()),
+                parts=[location],
+            )
+        )
+    return Top(metric=str(metric), rows=_in_order(rows, metric)[:n], warnings=notes)
+
+
+def _place(metric: Metric, score: float | None) -> tuple[bool, float]:
+    return (True, 0.0) if score is None else metric.badness(score)
+
+
+def _in_order(rows: Iterable[TopRow], metric: Metric) -> list[TopRow]:
+    return sorted(rows, key=lambda each: (_place(metric, each.score), each.path is None, each.run))
 
 
 def _surveys(setup: Setup, by: str | None) -> tuple[list[Survey], list[str]]:
@@ -136,26 +189,7 @@ def best_of_each(
 ) -> tuple[list[Model | None], list[str]]:
     """Each run's best model, and what qualifies a comparison of them."""
     bests = [_best_models(each, metric, include_averages, series) for each in surveys]
-    models = on_one_scale(bests)
-    # A model's scale is the command that scored it, or None for the trainer.
-    scales = {
-        best.command if model is best.by_evaluate else None
-        for best, model in zip(bests, models, strict=True)
-        if model
-    }
-    left_out = [
-        short(survey.run.path)
-        for survey, best, model in zip(surveys, bests, models, strict=True)
-        if best.needs_evaluate and model is not best.by_evaluate
-    ]
-    notes = [
-        f"the scores for {metric.name} come from {len(scales)} sources, the trainer or a command, "
-        "whose scales may differ: score every run with one command"
-    ] * (len(scales) > 1)
-    notes += [
-        f"what only evaluate scored in {listed(left_out, 3)} is left out, since it cannot be compared with "
-        "the trainer's scores: score every run's best checkpoint with the same command"
-    ] * bool(left_out)
+    models, notes = compared(bests, [short(each.run.path) for each in surveys], metric)
     notes += (f"{short(each.run.path)}: {each.run.doubt}" for each in surveys if each.run.doubt)
     notes += (
         f"{short(each.run.path)} is left out, since its best {metric.name} depends on how its log is read: "
@@ -194,8 +228,7 @@ def _entry(survey: Survey, model: Model | None, removals: Sequence[Removal], met
 
 
 def _rows(entries: dict[Path, _Entry], metric: Metric, warnings: list[str]) -> list[TopRow]:
-    def place(score: float | None) -> tuple[bool, float]:
-        return (True, 0.0) if score is None else metric.badness(score)
+    place = partial(_place, metric)
 
     groups = [[entries[path] for path in parts if path in entries] for parts in trainings(entries)]
     groups = [
@@ -230,4 +263,4 @@ def _rows(entries: dict[Path, _Entry], metric: Metric, warnings: list[str]) -> l
                 parts=[each.survey.run.path for each in parts],
             )
         )
-    return sorted(rows, key=lambda each: (place(each.score), each.path is None, each.run))
+    return _in_order(rows, metric)

@@ -157,7 +157,12 @@ class Setup:
         file: str | os.PathLike[str] | None = None,
         flags: Mapping[str, Any] | None = None,
     ) -> None:
-        self.paths = list(dict.fromkeys(run_named_by(Path(os.path.realpath(path))) for path in paths))
+        # A symlink keeps its own name as its label, as it does in a config.
+        self._labels = {
+            run_named_by(Path(os.path.realpath(path))): Path(run_named_by(Path(os.path.abspath(path))).name)
+            for path in paths
+        }
+        self._given, self.paths = list(map(os.path.abspath, paths)), list(self._labels)
         self._all_flags = flags or {}
         self.flags = {key: value for key, value in self._all_flags.items() if key in Policy.model_fields}
         self._named_file = file
@@ -173,7 +178,7 @@ class Setup:
             )
 
     def reloaded(self) -> "Setup":
-        return Setup(self.paths, self._named_file, self._all_flags)
+        return Setup(self._given, self._named_file, self._all_flags)
 
     def check(self, *, config_paths: bool) -> list[str]:
         """Refuse paths that name no directory, and return warnings.
@@ -235,7 +240,7 @@ class Setup:
         }
         for path in self.paths:
             covering = next((watches[above] for above in (path, *path.parents) if above in watches), None)
-            wanted[path] = covering or (Watch.model_construct(path=path), Path(path.name))
+            wanted[path] = covering or (Watch.model_construct(path=path), self._labels[path])
         if limits := {key: self._all_flags[key] for key in self._all_flags.keys() - self.flags.keys()}:
             given = validate(Watch, {**limits, "path": "/"}, "--set")
             update = {key: getattr(given, key) for key in limits}

@@ -23,7 +23,6 @@ from ckptd.discovery.numbers import (
 )
 from ckptd.model.vocabulary import is_alias, is_average, words_of
 
-_DIGITS = re.compile(r"[0-9]+")
 # Lightning adds this to a name that is already taken.
 _DUPLICATE = re.compile(r"-v\d+(?=\.ckpt$)")
 _LABELS = {Role.EPOCH: "epoch", Role.STEP: "step"}
@@ -81,11 +80,6 @@ class SortedNames(Struct):
         known = self.families.setdefault(family.key, family)
         if known is not family:
             known.members += family.members
-
-
-def without_numbers(name: str) -> str:
-    """What the names of one series have in common."""
-    return _DIGITS.sub("#", name)
 
 
 def sort_names(

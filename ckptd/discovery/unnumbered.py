@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from ckptd.config.policy import Policy
-from ckptd.discovery.names import without_numbers
 from ckptd.discovery.series.assembly import Save, SeriesFinder, join_to
 from ckptd.discovery.series.candidates import SAMPLE
 from ckptd.discovery.series.checkpoints import checkpoint_of
@@ -24,6 +23,7 @@ from ckptd.model.vocabulary import (
     names_training_state,
     suffix_of,
     unit_of,
+    without_numbers,
     words_of,
 )
 from ckptd.system.disk import find_file
@@ -49,9 +49,10 @@ def unnumbered_weights(
     """`Run.loose` and `Run.other_weights`. `taken` names the entries that are something else."""
     loose = [item for item in map(reader.read, _loose_entries(run, found.unnumbered, policy)) if item]
     loose = [each for each in loose if _is_weights(each) or each.entry.name == policy.capture]
-    skipped = {*taken, *(each.entry.name for each in loose)}
     judged = (group for group in found.left_over if group not in found.unknown_format)
-    skipped.update(entry.name for group in judged for _, entry in group.members)
+    skipped = {entry.name for group in judged for _, entry in group.members}
+    skipped -= {each.entry.name for each in found.pending}
+    skipped |= {*taken, *(each.entry.name for each in loose)}
     rest = [each for place in places for each in place.entries.values() if each.name not in skipped]
     rest = sorted(
         (each for each in rest if each.name == each.path), key=lambda each: (len(each.name), each.name)

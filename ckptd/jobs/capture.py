@@ -6,7 +6,8 @@ from pathlib import Path
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
 from ckptd.model.jobs import Capture, Order, Outcome
 from ckptd.model.layout import CAPTURED
-from ckptd.model.stored import Captured
+from ckptd.model.stored import Captured, Fetched
+from ckptd.store import fetching
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.staging import STAGED_COPY
@@ -33,7 +34,9 @@ class CaptureKind(JobKind[Capture]):
             for file in run.files(directory)
             if (match := form.fullmatch(Path(file.path).name))
         }
-        number = max([captured[job.name].number if job.name in captured else 0, *copies])
+        fetched = (fetching.read(run) or Fetched()).captured
+        elsewhere = (last for key, last in fetched.items() if key.startswith(f"{directory}/"))
+        number = max([captured[job.name].number if job.name in captured else 0, *copies, *elsewhere])
         # A crash may have come between this very copy and the record of it.
         if (original.files[0].size, original.files[0].mtime_ns) not in {
             (each.size, each.mtime_ns) for each in copies.values()

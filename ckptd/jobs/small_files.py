@@ -4,27 +4,32 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 from pathspec import GitIgnoreSpec
 
-from ckptd import formats
 from ckptd.config.policy import Policy
 from ckptd.discovery.layout import Exclusions
-from ckptd.discovery.names import without_numbers
-from ckptd.model.copies import Copy
+from ckptd.model.copies import FILES_ABOVE, SMALL_FILES, Copy
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import SmallFiles
-from ckptd.model.layout import STATE, is_state
-from ckptd.model.run import digest
+from ckptd.model.layout import AVERAGED, STATE, is_home_name, is_state
 from ckptd.model.text import size_text
-from ckptd.model.vocabulary import COUNTED, is_alias, is_leftover, may_hold_tensors, words_of
+from ckptd.model.vocabulary import (
+    COUNTED,
+    holds_checkpoints,
+    is_alias,
+    is_leftover,
+    words_of,
+)
 from ckptd.remote.manifest import Pointer
 from ckptd.remote.sources import Source, source_of
+from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.system.secrets import HYDRA, TOKENIZER, why_private
 
@@ -36,17 +41,27 @@ _TOKENIZER_OR_ARGUMENTS = re.compile(
 )
 
 
+_OTHER_FILE = "it is no save, log, pointer or setting; mirror.include adds it"
+_OTHER_DIRECTORY = "it is no save; a run in it is mirrored by itself, and mirror.include adds other files"
+
+
 class Choice(NamedTuple):
     paths: list[str]
-    # By path: why a file that would have gone stays where it is.
+    # By path: why a file stays where it is, and the same for only those that are past a limit.
     left_out: dict[str, str]
+    past_limit: dict[str, str]
 
 
-def _candidates(run: RunDirectory, wanted: SmallFiles) -> Iterator[tuple[str, bool]]:
+def _directories(wanted: SmallFiles) -> list[str]:
+    saves = (name for name in wanted.saves.values() if not is_state(name))
+    return sorted({"", HYDRA, *(name.rpartition("/")[0] for name in saves)})
+
+
+def _candidates(run: Directory, wanted: SmallFiles) -> Iterator[tuple[str, bool]]:
     """Each with whether it is a loose file. Those that discovery has met come first, in case of many."""
     yield from ((path, True) for path in (*wanted.pointers, *wanted.logs) if not path.startswith("../"))
-    saves = [name for name in wanted.saves.values() if not is_state(name)]
-    for directory in sorted({"", HYDRA, *(name.rpartition("/")[0] for name in saves)}):
+
+    for directory in _directories(wanted):
         with suppress(CkptdError, PermissionError):
             for name in sorted(run.names(directory), key=len):
                 path = f"{directory}/{name}" if directory else name
@@ -54,7 +69,7 @@ def _candidates(run: RunDirectory, wanted: SmallFiles) -> Iterator[tuple[str, bo
                     continue
                 if _is_settings(name):
                     yield path, True
-                elif (run.path / path).is_symlink() or _is_unnumbered_weights(run.path / path):
+                elif (run.path / path).is_symlink():
                     yield path, False
     if wanted.include:
         spec = GitIgnoreSpec.from_lines(wanted.include)
@@ -62,28 +77,13 @@ def _candidates(run: RunDirectory, wanted: SmallFiles) -> Iterator[tuple[str, bo
             yield from ((file.path, True) for file in run.files(top) if spec.match_file(file.path))
 
 
-def _is_unnumbered_weights(path: Path) -> bool:
-    """Such as `best.pt`. A numbered file may be a save that has come since the scan."""
-    with suppress(OSError, CkptdError):
-        if (
-            without_numbers(path.name) == path.name
-            and path.is_file()
-            and path.stat().st_size <= MAX_FILE_BYTES
-        ):
-            return may_hold_tensors(path.name) and bool(
-                (found := formats.inspect(path)) and found.has_tensors
-            )
-    return False
-
-
-def _why_not(run: RunDirectory, path: str, is_loose: bool, wanted: SmallFiles) -> str | None:
+def _why_not(run: Directory, path: str, is_loose: bool, wanted: SmallFiles) -> str | None:
     """None if it goes. Empty if it is no file of the run's."""
     try:
         status = run.status(path)
         if status is None or not stat.S_ISREG(status.st_mode):
             return None if status and stat.S_ISLNK(status.st_mode) else ""
-        if status.st_size > (limit := MAX_LOG_BYTES if path in wanted.logs else MAX_FILE_BYTES):
-            return f"it is larger than {size_text(limit)}"
+
         os.close(run.open_file(path))
         if not is_loose or path in wanted.include:
             return None
@@ -93,7 +93,7 @@ def _why_not(run: RunDirectory, path: str, is_loose: bool, wanted: SmallFiles) -
         return explained(error)
 
 
-def _why_no_pointer(run: RunDirectory, path: str, wanted: SmallFiles) -> str | None:
+def _why_no_pointer(run: Directory, path: str, wanted: SmallFiles) -> str | None:
     """Notes and scripts name checkpoints too. A pointer is named as one, or holds little but the name."""
     name = Path(path).name
     if path not in wanted.pointers or path in wanted.logs or _is_settings(name):
@@ -112,14 +112,21 @@ def _from_top(path: str) -> list[Path]:
     return [*reversed(Path(path).parents[:-1]), Path(path)]
 
 
-def choose(run: RunDirectory, root: Path, wanted: SmallFiles) -> Choice:
+def choose(run: Directory, root: Path, wanted: SmallFiles) -> Choice:
     excludes = Exclusions(root, run.path, Policy.model_construct(exclude=wanted.exclude)).excludes
-    found = Choice([], {})
+    found = Choice([], {}, {})
     for path, is_loose in dict(_candidates(run, wanted)).items():
         if excludes(path) or any(str(each) in wanted.saves for each in _from_top(path)):
             continue
-        is_full = len(found.paths) == MAX_FILES
-        why = f"there are over {MAX_FILES} small files" if is_full else _why_not(run, path, is_loose, wanted)
+        why, limit = (
+            _why_not(run, path, is_loose, wanted),
+            MAX_LOG_BYTES if path in wanted.logs else MAX_FILE_BYTES,
+        )
+        if why is None and (status := run.status(path)) and status.st_size > limit:
+            why = found.past_limit[path] = f"it is larger than {size_text(limit)}"
+        elif why is None and len(found.paths) == MAX_FILES:
+            why = f"there are over {MAX_FILES} small files"
+            found.past_limit.update({} if why in found.past_limit.values() else {path: why})
         if why is None:
             found.paths.append(path)
         elif why:
@@ -127,9 +134,44 @@ def choose(run: RunDirectory, root: Path, wanted: SmallFiles) -> Choice:
     return found
 
 
-def small_files(run: RunDirectory, root: Path, wanted: SmallFiles) -> Source:
-    paths = choose(run, root, wanted).paths
-    source = source_of(Copy(kind="files", name="small files", time=time.time()), run, paths, run.locate)
+def others(run: Directory, wanted: SmallFiles, chosen: Choice) -> dict[str, str]:
+    """By path: why each entry beside the saves is not copied, if `chosen` does not account for it."""
+    known = {
+        str(above) for path in (*wanted.saves, *chosen.paths, *chosen.left_out) for above in _from_top(path)
+    }
+    found: dict[str, str] = {}
+
+    for directory in _directories(wanted):
+        with suppress(CkptdError, PermissionError):
+            for name in sorted(run.names(directory)):
+                path = f"{directory}/{name}" if directory else name
+                if path not in known and name not in (STATE, AVERAGED) and not is_home_name(name):
+                    is_directory = len(found) < MAX_FILES and (run.path / path).is_dir()
+                    found[path] = _OTHER_DIRECTORY if is_directory else _OTHER_FILE
+    listed = dict(islice(found.items(), MAX_FILES))
+    return listed | {f"{len(found) - MAX_FILES} more": _OTHER_FILE} if len(found) > MAX_FILES else listed
+
+
+@contextmanager
+def places_of(
+    run: Directory, root: Path, wanted: SmallFiles
+) -> Iterator[dict[str, tuple[Directory, SmallFiles]]]:
+    """By the name of their copies: where small files lie. The logs of `checkpoints/` lie beside it."""
+    if run.path == root or not holds_checkpoints(run.path.name):
+        yield {SMALL_FILES: (run, wanted)}
+        return
+    above = replace(
+        wanted,
+        logs=tuple(path.removeprefix("../") for path in wanted.logs if path.startswith("../")),
+        pointers={path[3:]: names for path, names in wanted.pointers.items() if path.startswith("../")},
+        saves={run.path.name: run.path.name},
+    )
+    with RunDirectory(run.path.parent, run.path.parent, root) as parent:
+        yield {SMALL_FILES: (run, wanted), FILES_ABOVE: (parent, above)}
+
+
+def small_files(name: str, run: Directory, paths: Sequence[str], wanted: SmallFiles) -> Source:
+    source = source_of(Copy(kind="files", name=name, time=time.time()), run, paths, run.path.joinpath)
     manifest, named = source.manifest, dict(wanted.pointers)
     for link, target in manifest.links.items():
         inside = Path(run.path, link).parent.joinpath(target).resolve()
@@ -138,13 +180,13 @@ def small_files(run: RunDirectory, root: Path, wanted: SmallFiles) -> Source:
             for each in (inside, *inside.parents)
             if each.is_relative_to(run.path)
         )
-        named[link] = tuple(wanted.saves[each] for each in above if each in wanted.saves)[:1]
+        named[link] = tuple(
+            wanted.saves[each] for each in above if each in wanted.saves and name == SMALL_FILES
+        )[:1]
     links = {link: target for link, target in manifest.links.items() if named[link]}
     members = (*(file.path for file in manifest.files), *links)
     pointers = {path: _pointer(path, named[path], wanted) for path in members if path in named}
-    contents = digest(*((file.path, file.size, file.mtime_ns) for file in manifest.files), links, pointers)
-    copy = replace(manifest.copy, contents=contents)
-    return source.with_fields(copy=copy, members=members, links=links, pointers=pointers)
+    return source.with_fields(members=members, links=links, pointers=pointers)
 
 
 def _pointer(path: str, targets: tuple[str, ...], wanted: SmallFiles) -> Pointer:

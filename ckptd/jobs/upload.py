@@ -9,14 +9,19 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
-from ckptd.jobs.small_files import small_files
+from ckptd.jobs.small_files import choose, places_of, small_files
+from ckptd.jobs.upload_unnumbered import checked_source
 from ckptd.model.copies import ARCHIVE_RUN, Copy, Lineage, Listed, MirrorState, below, is_url, shared_ids
 from ckptd.model.errors import CkptdError
+from ckptd.model.health import Health
 from ckptd.model.jobs import Order, Outcome, Upload
 from ckptd.model.layout import STATE
-from ckptd.model.run import stamp_of
+from ckptd.model.run import Checkpoint, stamp_of
 from ckptd.model.stored import Facts
+from ckptd.policy.health import fault_of
 from ckptd.remote import listing
+from ckptd.remote.catalogue import catalogue_of
+from ckptd.remote.manifest import CopyManifest, newest_files
 from ckptd.remote.marker import MarkedDirectory
 from ckptd.remote.prefix import Prefix
 from ckptd.remote.protocol import NotDurableError, RefusedError
@@ -37,7 +42,8 @@ class UploadKind(JobKind[Upload]):
 
     def perform(self, work: Work, job: Upload) -> Outcome:
         try:
-            return Outcome(mirror=_Visit(work, job).carry_out())
+            visit = _Visit(work, job)
+            return Outcome(mirror=visit.carry_out(), health=visit.health)
         except ChangedError as error:
             return Outcome(error=str(error), transient=True)
         except NotDurableError as error:
@@ -58,7 +64,10 @@ class UploadKind(JobKind[Upload]):
         assert state
         daemon.facts.update(mirror=state)
         before, after = ({each.copy.id: each.copy for each in one.listed} for one in (job.state, state))
-        sent = {each.identity for each in (*job.uploads, *(record for record, _ in job.averages))}
+        sent = {
+            each.identity
+            for each in (*job.uploads, *(record for record, _ in (*job.unnumbered, *job.averages)))
+        }
         for copy in (each for each in after.values() if each.id not in before and each.identity in sent):
             if copy.lineage.run == state.lineage.run:
                 where = below(state.location, copy.path)
@@ -71,6 +80,12 @@ class UploadKind(JobKind[Upload]):
 
 def _gist(listed: Iterable[Listed]) -> dict[str, tuple[Copy, str]]:
     return {each.copy.id: (each.copy, each.damage) for each in listed if each.copy.kind != "files"}
+
+
+def _versions(manifest: CopyManifest) -> dict[str, object]:
+    """By path: what tells one version of a small file or a symlink from the next."""
+    found = {each.path: (each.size, each.mtime_ns) for each in manifest.files} | manifest.links
+    return {path: (each, manifest.pointers.get(path)) for path, each in found.items()}
 
 
 def _states_around(work: Work) -> Iterator[MirrorState]:
@@ -89,6 +104,9 @@ class _Visit:
         self._work, self._run, self._job = work, work.run, job
         self._lineage, self._listed = job.state.lineage, list(job.state.listed)
         self._problems: list[str] = []
+        self._spoiled, self._left_out = set(job.state.spoiled), job.state.left_out
+        # By stamp, of the unnumbered weights.
+        self.health: dict[str, Health] = {}
         location = job.state.location
         if not is_url(location) and Path(os.path.realpath(location)).is_relative_to(work.order.root):
             raise RefusedError(f"{location} leads into {work.order.root}: the mirror must be outside it")
@@ -101,6 +119,8 @@ class _Visit:
 
     def carry_out(self) -> MirrorState:
         job, started = self._job, time.time()
+        if job.earlier:
+            self._bring_along(job.earlier)
         self._look()
         if self._lineage.run:
             self._tidy()
@@ -119,11 +139,31 @@ class _Visit:
             inode=job.inode,
             emptied_at=job.emptied_at,
             problems=tuple(self._problems),
+            spoiled=tuple(sorted(self._spoiled)),
+            left_out=self._left_out,
             marked_root="" if is_url(job.to) else job.to,
         )
 
     def _look(self) -> None:
         self._listed, self._problems = listing.look(self._prefix, self._lineage, self._listed)
+
+    def _bring_along(self, earlier: MirrorState) -> None:
+        """The run's copies follow it to a new prefix. They leave the old one if its directory was renamed."""
+        is_moved = not self._is_copy_of(earlier)
+        if not is_moved and earlier.inode != self._job.inode:
+            return
+        old = Prefix(open_store(earlier.location), [self._run.locate(FACTS)])
+        found = catalogue_of(old.store).manifests
+        own = [each for each in found if earlier.lineage.has(each.copy) and not each.damage]
+        for each in own:
+            if not self._prefix.manifest(each.copy.id) and not old.damage(
+                each, old.objects_of(each), reread=False
+            ):
+                self._prefix.take(old.store, each, each.copy.id)
+        shared = shared_ids(earlier.lineage, (each.copy for each in found))
+        for each in own if is_moved else ():
+            if each.copy.id not in shared and self._prefix.manifest(each.copy.id):
+                old.remove(each.copy)
 
     def _ancestors(self) -> dict[str, float]:
         """What was fetched, and what this same directory uploaded before its state was moved or lost."""
@@ -132,11 +172,8 @@ class _Visit:
         is_moved = bool(job.state.state_path) and not self._is_copy_of(job.state)
         for copy in (each.copy for each in self._listed if each.copy.identity in job.fingerprints):
             manifest = self._prefix.manifest(copy.id) if is_moved or copy.origin in origins else None
-            if (
-                manifest
-                and manifest.sighting
-                and manifest.sighting.fingerprint == job.fingerprints[copy.identity]
-            ):
+            fingerprint = manifest.sighting.fingerprint if manifest and manifest.sighting else ""
+            if manifest and fingerprint == job.fingerprints[copy.identity]:
                 for run, until in copy.lineage.up_to(copy.time).items():
                     ancestors[run] = max(until, ancestors.get(run, 0.0))
         return ancestors
@@ -169,8 +206,13 @@ class _Visit:
                     self._listed = [each for each in self._listed if each.copy.id != copy.id]
             for copy, _ in job.removals:
                 self._prefix.remove(copy)
+            for copy in job.displaced:
+                self._prefix.move_to_own_keys(copy)
         # They go first, so that a checkpoint never counts without them.
         self._send_small_files()
+        for record, weights in job.unnumbered:
+            if self._lacks(record):
+                self._send_unnumbered(record, weights)
         for record, checkpoint in zip(job.uploads, job.inputs, strict=True):
             if self._lacks(record):
                 source = source_of(
@@ -187,9 +229,7 @@ class _Visit:
     def _lacks(self, record: Copy) -> bool:
         """An attempt that failed later on may have made the copy. A damaged one makes way for the new."""
         found = [each for each in self._own(record.kind) if each.copy.identity == record.identity]
-        if any(
-            each.copy.contents == record.contents and not (each.damage or each.is_displaced) for each in found
-        ):
+        if any(each.copy.contents == record.contents and not each.damage for each in found):
             return False
         for each in found:
             if each.damage:
@@ -200,6 +240,19 @@ class _Visit:
         copy = replace(source.manifest.copy, lineage=self._lineage, origin=origin_of(self._run.path))
         is_beside = self._run.home_path != self._run.path
         return self._prefix.put(source.with_fields(copy=copy, home_is_beside=is_beside)).copy
+
+    def _send_unnumbered(self, record: Copy, weights: Checkpoint) -> None:
+        key, from_snapshot = self._job.weights_key, record.name in self._spoiled
+        try:
+            with checked_source(self._run, record, weights, key, from_snapshot=from_snapshot) as (
+                source,
+                health,
+            ):
+                self.health[weights.stamp] = health
+                if not fault_of(health):
+                    self._put(source)
+        except ChangedError:
+            self._spoiled.add(record.name)
 
     def _send_average(self, record: Copy, output: Path) -> None:
         above = record.name.rpartition("/")[0]
@@ -213,23 +266,34 @@ class _Visit:
             )
 
     def _send_small_files(self) -> None:
-        job = self._job
-        has_saved = job.uploads or any(each.copy.lineage.run == self._lineage.run for each in self._listed)
-        if job.small_files is None or not has_saved:
+        job, root = self._job, Path(self._work.order.root)
+        has_saved = any(each.copy.lineage.run == self._lineage.run for each in self._listed)
+        if job.small_files is None or not (has_saved or job.uploads or job.unnumbered):
             return
-        source, before = (
-            small_files(self._run, Path(self._work.order.root), job.small_files),
-            self._own("files"),
-        )
-        sound = [each.copy.contents for each in before if not each.damage]
-        if sound[-1:] == [source.manifest.copy.contents]:
-            return
+        self._left_out = {}
+        with places_of(self._run, root, job.small_files) as places:
+            for name, (directory, wanted) in places.items():
+                chosen = choose(directory, root, wanted)
+                self._left_out |= chosen.past_limit
+                self._replace_files(small_files(name, directory, chosen.paths, wanted))
+
+    def _replace_files(self, source: Source) -> None:
+        """Send those that have changed, and remove the versions that they replace."""
+        now = source.manifest
+        own = [each for each in self._own("files") if each.copy.name == now.copy.name]
+        stored = {each.copy.id: one for each in own if (one := self._prefix.manifest(each.copy.id))}
+        sound = (stored[each.copy.id] for each in own if each.copy.id in stored and not each.damage)
+        versions = _versions(now)
+        unchanged = {
+            each.copy.id: [path for path, version in _versions(each).items() if versions.get(path) == version]
+            for each in newest_files(sound, self._lineage.run, now.copy.name)
+        }
+        changed = versions.keys() - {path for paths in unchanged.values() for path in paths}
+        # No object is overwritten, so they are put aside until their own keys are free.
+        sent = self._put(source._replace(manifest=now.only(changed))) if changed else None
         shared = shared_ids(self._lineage, (each.copy for each in self._listed))
-        # No object is overwritten. The new ones are put aside first, and under their own keys once free.
-        aside = self._put(source) if source.manifest.members else None
-        for each in before:
-            if each.copy.lineage.run == self._lineage.run or each.copy.id not in shared:
-                self._prefix.remove(each.copy)
-        if aside and aside.place and self._prefix.is_free(source.manifest):
-            self._put(source)
-            self._prefix.remove(aside)
+        for key, each in stored.items():
+            if each.copy.lineage.run == self._lineage.run or key not in shared:
+                self._prefix.keep_only(each, unchanged.get(key, ()))
+        if sent:
+            self._prefix.move_to_own_keys(sent)

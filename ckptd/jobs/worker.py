@@ -106,4 +106,4 @@ def _guarded(run: RunDirectory, order: Order, staging: Path) -> Outcome:
     if changed:
         text = f"{listed(changed)} changed or vanished while it was read, so {kind.if_input_changed}"
         return Outcome(error=text, transient=True, health=health)
-    return replace(outcome, health=health, touched=tuple(touched))
+    return replace(outcome, health=outcome.health | health, touched=tuple(touched))

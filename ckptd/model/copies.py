@@ -12,6 +12,8 @@ from ckptd.model.scores import Packed
 
 # How the ID of a run begins in an archive.
 ARCHIVE_RUN = "archive-"
+# The names of the copies of small files: those in a run, and those beside a run that is named `checkpoints`.
+SMALL_FILES, FILES_ABOVE = "small files", "small files above"
 
 
 def is_url(location: object) -> bool:
@@ -86,6 +88,13 @@ class Copy(Struct, frozen=True, kw_only=True, omit_defaults=True):
     superseded_at: float = 0.0
     # The run that has pinned it. Only that run can drop the pin, since no other knows of it.
     pinned_by: str = ""
+    # It is in no series, as `last.ckpt` is. Its versions share a name.
+    unnumbered: bool = False
+    # As in `Checkpoint`.
+    counters: dict[str, int] = {}
+    has_optimizer: bool = False
+    # By identity: the name of each other save that its trainer will open after a resume from it.
+    needs: dict[str, str] = {}
     # Of an average: how many checkpoints went into it.
     inputs: int = 0
 
@@ -125,6 +134,10 @@ class MirrorState(Struct, frozen=True, kw_only=True):
     state_path: str = ""
     inode: int = 0
     emptied_at: float | None = None
+    # The unnumbered weights that have changed under an upload, and so are sent from a snapshot.
+    spoiled: tuple[str, ...] = ()
+    # By path: why a small file is past a limit.
+    left_out: dict[str, str] = {}
     # Manifests that could not be read.
     problems: tuple[str, ...] = ()
     # The mirror's directory, once its marker has been seen.

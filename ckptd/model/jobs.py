@@ -199,8 +199,14 @@ class Upload(Job, frozen=True, kw_only=True):
     # A record for each input, and by name the inputs' sightings.
     uploads: tuple[Copy, ...] = ()
     sightings: dict[str, Sighting] = {}
+    # Weights that are in no series. They are no inputs, since the job goes on if one is overwritten.
+    unnumbered: tuple[tuple[Copy, Checkpoint], ...] = ()
     # Each with its absolute path.
     averages: tuple[tuple[Copy, str], ...] = ()
+    # Copies that can now move to their own keys.
+    displaced: tuple[Copy, ...] = ()
+    # The run's prefix under its last name in the same mirror.
+    earlier: MirrorState | None = None
     # Manifests whose scores, pins or rewinds have changed, and the copies to remove, each with the reason.
     updates: tuple[Copy, ...] = ()
     removals: tuple[tuple[Copy, str], ...] = ()

@@ -19,6 +19,11 @@ class MirrorPlan(Struct, frozen=True, kw_only=True):
     location: str
     # Checkpoints in step order, then averages. The copies of other runs are not among them.
     decisions: tuple[CopyDecision, ...] = ()
+    # By name: why a save has no copy and gets none. Those in `lacking` may be sound.
+    left_out: dict[str, str] = {}
+    lacking: tuple[str, ...] = ()
+    # Of the copy that training would resume from.
+    newest_step: int | None = None
     # When the mirror was last looked at, and why the last attempt since then failed.
     checked_at: float | None = None
     error: str = ""
@@ -27,12 +32,6 @@ class MirrorPlan(Struct, frozen=True, kw_only=True):
     def waiting(self) -> list[Copy]:
         """What the mirror wants and does not have yet."""
         return [each.copy for each in self.decisions if each.action == "upload"]
-
-    @property
-    def newest_step(self) -> int | None:
-        """Of the newest copy that training can resume from."""
-        kept = [each.copy for each in self.decisions if each.action != "upload" and each.copy.resumable]
-        return max(kept, key=lambda each: (not each.superseded_at, each.time)).step if kept else None
 
     def behind_for(self, now: float) -> float:
         """How long the oldest save has waited that is newer than all in the mirror."""

@@ -102,7 +102,9 @@ class MirrorReport(Struct, frozen=True, kw_only=True):
     checked_at: float | None
     # Why the last attempt failed.
     error: str | None
-    # Only in `plan`: the small files that are copied too, and why others are not.
+    # The weights among `left_out` that may be sound. The mirror is not up to date while there are any.
+    lacking: list[str] = []
+    # The small files that are copied too, and why other files are not. Only `plan` has all of them.
     files: list[str] = []
     left_out: dict[str, str] = {}
 

@@ -121,6 +121,8 @@ class Fetched(Stored, frozen=True, kw_only=True):
     # When the last fetch was, and the `Lineage.ancestors` of a run that goes on from it.
     at: float = 0.0
     ancestors: dict[str, float] = {}
+    # By the key of each captured series: its highest number in the mirror.
+    captured: dict[str, int] = {}
 
 
 class Verified(Stored, frozen=True, kw_only=True):

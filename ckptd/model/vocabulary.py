@@ -19,6 +19,7 @@ _STATE = word_set(
     "scheduler sched lrs scaler rng random state states trainer vecnormalize dataloader loader sampler"
 )
 
+_DIGITS = re.compile(r"[0-9]+")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SUFFIX = re.compile(r"(?:\.(?:pth|pt|ckpt)\.tar|\.weights\.h5|\.[A-Za-z][A-Za-z0-9]{0,11})$")
 
@@ -253,3 +254,8 @@ def is_held_out(name: str) -> bool:
 def holds_checkpoints(name: str) -> bool:
     """Whether a directory is named for its contents, like `checkpoints`, and so is part of its parent."""
     return CHECKPOINTS.fullmatch(name) is not None
+
+
+def without_numbers(name: str) -> str:
+    """What the names of one series have in common."""
+    return _DIGITS.sub("#", name)

@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ckptd.model.context import Output
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, Run
 from ckptd.model.sweep import BestModels, Model
+from ckptd.model.text import listed
 from ckptd.policy.evaluations import scores as evaluations
 from ckptd.policy.ranking import needs_evaluate, on_trainers_scale, ranked
 
@@ -19,19 +22,29 @@ def best_models(
     metric: Metric,
 ) -> BestModels:
     """The best of these checkpoints and averages of a run. `command` is what evaluates the metric."""
+    checkpoints = list(checkpoints)
+    averages = [
+        (str(path), last_step(each), each.manifest.metrics) for path, each in outputs.items() if each.intact
+    ]
+    is_evaluated = any(metric.ranks(each.evaluated) for each in checkpoints)
+    found = best_of_scores(checkpoints, averages, command, metric)
+    return replace(found, scales_differ=is_evaluated and any(evaluations.notes(run, [metric])))
+
+
+def best_of_scores(
+    checkpoints: Sequence[Checkpoint],
+    outputs: Iterable[tuple[str, int, dict[str, float]]],
+    command: tuple[str, ...],
+    metric: Metric,
+) -> BestModels:
+    """Each of `outputs` is an average's path, step and scores. The two scales are taken to differ."""
 
     def scored(path: str, step: int, scores: dict[str, float], is_average: bool = False) -> list[Model]:
         score = metric.score(scores)
         return [Model(path, step, score, is_average)] if score is not None and metric.ranks(scores) else []
 
-    checkpoints = list(checkpoints)
     own = ranked(on_trainers_scale(checkpoints, metric), metric)
-    averages = [
-        model
-        for path, each in outputs.items()
-        if each.intact
-        for model in scored(str(path), last_step(each), each.manifest.metrics, True)
-    ]
+    averages = [model for each in outputs for model in scored(*each, True)]
     newest_first = sorted(checkpoints, key=lambda each: (-each.step, -each.time, each.name))
     evaluated = [model for each in newest_first for model in scored(each.path, each.step, each.evaluated)]
     is_complete = all(metric.score(each.evaluated) is not None for each in own[:1])
@@ -40,7 +53,7 @@ def best_models(
         by_evaluate=best_among([*evaluated, *averages], metric) if is_complete else None,
         command=command,
         needs_evaluate=bool(averages) or needs_evaluate(checkpoints, metric),
-        scales_differ=bool(evaluated) and any(evaluations.notes(run, [metric])),
+        scales_differ=bool(evaluated),
     )
 
 
@@ -72,3 +85,30 @@ def on_one_scale(runs: Sequence[BestModels]) -> list[Model | None]:
         (each.by_evaluate if may_mix and each.needs_evaluate else None) or each.by_trainer or each.by_evaluate
         for each in runs
     ]
+
+
+def compared(
+    runs: Sequence[BestModels], names: Sequence[str], metric: Metric
+) -> tuple[list[Model | None], list[str]]:
+    """`on_one_scale`, and what qualifies a comparison of those models."""
+    models = on_one_scale(runs)
+    # A model's scale is the command that scored it, or None for the trainer.
+    scales = {
+        best.command if model is best.by_evaluate else None
+        for best, model in zip(runs, models, strict=True)
+        if model
+    }
+    left_out = [
+        name
+        for name, best, model in zip(names, runs, models, strict=True)
+        if best.needs_evaluate and model is not best.by_evaluate
+    ]
+    notes = [
+        f"the scores for {metric.name} come from {len(scales)} sources, the trainer or a command, "
+        "whose scales may differ: score every run with one command"
+    ] * (len(scales) > 1)
+    notes += [
+        f"what only evaluate scored in {listed(left_out, 3)} is left out, since it cannot be compared with "
+        "the trainer's scores: score every run's best checkpoint with the same command"
+    ] * bool(left_out)
+    return models, notes

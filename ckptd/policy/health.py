@@ -180,6 +180,15 @@ def _is_stale(checkpoint: Checkpoint, check: Health | None, now: float | None) -
     return check.ctime_ns != checkpoint.ctime_ns or now - check.checked_at > TRUSTED_FOR
 
 
+def fault_of(check: Health | None) -> str:
+    """What is wrong with weights that have no series to be compared with."""
+    if check is None:
+        return ""
+    if _has_diverged(check, _excusable(check)):
+        return "its weights are not finite"
+    return check.damage or check.optimizer_damage
+
+
 def _excusable(first: Health) -> tuple[str, ...]:
     """The tensors of a series' first checkpoint that are not finite by design.
 

@@ -16,10 +16,12 @@ from obstore.exceptions import BaseError, PermissionDeniedError, Unauthenticated
 from obstore.store import ObjectStore, from_url
 
 from ckptd.remote import aws
-from ckptd.remote.protocol import PART_BYTES, Chunk, Entry, RefusedError, StoreError
+from ckptd.remote.protocol import PART_BYTES, Chunk, Entry, RefusedError, Store, StoreError, parts_of
 
 # S3 allows 10,000 parts, so only the parts of a very large file grow. Fewer are then sent at once.
 _MAX_PARTS = 9900
+# S3 copies no larger object by itself in one request.
+_MAX_COPIED_BYTES = 5 << 30
 _BYTES_IN_FLIGHT = 48 << 20
 # These retries bridge a dropped connection. A longer outage fails the job, which the daemon tries again.
 _RETRIES = {
@@ -111,6 +113,19 @@ class BucketStore:
             obstore.put(
                 self._patient_client, self._key(key), chunks, chunk_size=part, max_concurrency=at_once
             )
+
+    def copy(self, source: Store, source_key: str, key: str, size: int) -> None:
+        assert isinstance(source, BucketStore)
+        if size > _MAX_COPIED_BYTES:
+            self.put(key, parts_of(source, source_key, size), size, ())
+            return
+        with self._errors(source_key):
+            obstore.copy(self._patient_client, source._key(source_key), self._key(key))
+
+    def names(self) -> list[str]:
+        with self._errors():
+            found = obstore.list_with_delimiter(self._client, self._key("").rstrip("/"))
+        return [_unescaped(each).rpartition("/")[2] for each in found["common_prefixes"]]
 
     def read(self, key: str, start: int, end: int) -> Chunk:
         with self._errors(key):

@@ -10,7 +10,7 @@ from pathlib import Path
 from ckptd.model.copies import below
 from ckptd.model.run import digest
 from ckptd.remote.manifest import RECORDS
-from ckptd.remote.protocol import Chunk, Entry, NotDurableError
+from ckptd.remote.protocol import Chunk, Entry, NotDurableError, Store, parts_of
 from ckptd.store.files.access import finalise, guards
 from ckptd.store.files.directory import TEMPORARY, Directory, temporary_name
 from ckptd.system.mounts import Mounts
@@ -96,6 +96,14 @@ class DirectoryStore:
                 parent.move(partial, parent, key.rpartition("/")[2])
             finally:
                 parent.delete(partial)
+
+    def copy(self, source: Store, source_key: str, key: str, size: int) -> None:
+        self.put(key, parts_of(source, source_key, size), size, [Path(source.location, source_key)])
+
+    def names(self) -> list[str]:
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._path) as listing:
+            return [each.name for each in listing if each.is_dir()]
+        return []
 
     def read(self, key: str, start: int, end: int) -> Chunk:
         try:

@@ -1,10 +1,11 @@
 """The record that makes a copy count. Later releases must read it: only add fields, with defaults."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ckptd.model.copies import Copy, below, copied_path
 from ckptd.model.errors import CkptdError, DamagedError, NewerStateError
@@ -64,10 +65,34 @@ class CopyManifest(Stored, frozen=True, kw_only=True):
     def key(self, path: str) -> str:
         return f"{self.copy.place}/{path}" if self.copy.place else path
 
+    def only(self, members: Collection[str]) -> "CopyManifest":
+        """Of a copy of small files, whose members are no directories."""
+        files = tuple(each for each in self.files if each.path in members)
+        return replace(
+            self,
+            copy=replace(self.copy, size=sum(each.size for each in files)),
+            members=tuple(each for each in self.members if each in members),
+            files=files,
+            links={path: each for path, each in self.links.items() if path in members},
+            pointers={path: each for path, each in self.pointers.items() if path in members},
+        )
+
     @property
     def sizes(self) -> dict[str, int]:
         """By the key of each object."""
         return {self.key(file.path): file.size for file in self.files}
+
+
+def newest_files(manifests: Iterable[CopyManifest], run: str, name: str) -> list[CopyManifest]:
+    """The copies of small files by this name, each with only the files of which it has the newest version."""
+    found, seen = [], set[str]()
+    copies = (each for each in manifests if (each.copy.kind, each.copy.name) == ("files", name))
+    for each in sorted(
+        copies, key=lambda each: (each.copy.lineage.run == run, each.copy.created), reverse=True
+    ):
+        found.append(each.only(set(each.members) - seen))
+        seen.update(each.members)
+    return found
 
 
 def key_of(directory: str, copy_id: str) -> str:

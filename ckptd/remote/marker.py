@@ -1,10 +1,11 @@
 """A mirror that is a directory. A marker at its root tells it from the mount point that lies beneath it."""
 
+import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ckptd.model.copies import MirrorState
+from ckptd.model.copies import MirrorState, is_url
 from ckptd.model.stored import Stored
 from ckptd.remote.directory import DirectoryStore
 from ckptd.remote.manifest import MANIFESTS
@@ -19,6 +20,16 @@ class Marker(Stored, frozen=True, kw_only=True):
     """`.ckptd-mirror.json`. An empty file counts as one, so that `touch` makes it."""
 
     version: int = 1
+
+
+def is_mirror(location: str | os.PathLike[str]) -> bool:
+    """Whether it is a URL, or a directory in a mirror."""
+    if is_url(location):
+        return True
+    path = Path(os.path.abspath(location))
+    return os.path.isdir(path / MANIFESTS) or any(
+        os.path.exists(each / MARKER) for each in (path, *path.parents)
+    )
 
 
 def _was_elsewhere(root: Path, earlier: Iterable[MirrorState]) -> bool:

@@ -6,14 +6,14 @@ That record lets a later process clean up, and shows another run that the keys a
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ckptd.model.copies import Copy, is_url
+from ckptd.model.copies import FILES_ABOVE, Copy, is_url
 from ckptd.model.errors import DamagedError, NewerStateError
 from ckptd.model.run import digest
 from ckptd.remote import manifest as manifests
@@ -22,6 +22,10 @@ from ckptd.remote.protocol import Entry, Store, StoreError
 from ckptd.remote.sources import ChangedError, Source
 from ckptd.remote.transfer import Meter, for_each, hash_of, is_intact, send
 from ckptd.store.files.access import allowed, guards
+
+
+def _new_id() -> str:
+    return os.urandom(6).hex()
 
 
 class Prefix:
@@ -73,7 +77,7 @@ class Prefix:
 
     def _claim(self, manifest: CopyManifest) -> CopyManifest:
         """Of two runs that want the same keys at once, at least one sees the other's record and gives way."""
-        if self.is_free(manifest):
+        if manifest.copy.name != FILES_ABOVE and self.is_free(manifest):
             manifests.write(self.store, UNFINISHED, manifest, self._like)
             if self.is_free(manifest):
                 return manifest
@@ -84,7 +88,7 @@ class Prefix:
     def put(self, source: Source) -> CopyManifest:
         """Send the files, read them back, and then write the manifest. No object is overwritten."""
         copy = source.manifest.copy
-        copy = replace(copy, id=copy.id or os.urandom(6).hex(), place="", created=time.time())
+        copy = replace(copy, id=copy.id or _new_id(), place="", created=time.time())
         manifest = self._claim(replace(source.manifest, copy=copy))
 
         def copied(file: CopiedFile) -> CopiedFile:
@@ -110,6 +114,36 @@ class Prefix:
             raise
         self.store.delete([key_of(UNFINISHED, copy.id)])
         return manifest
+
+    def take(self, source: Store, manifest: CopyManifest, copy_id: str) -> None:
+        """Have the store itself copy a copy, from another prefix or from other keys of this one."""
+        files = tuple(replace(file, tag="") for file in manifest.files)
+        new = self._claim(replace(manifest, copy=replace(manifest.copy, id=copy_id, place=""), files=files))
+        for_each(
+            files,
+            lambda file: self.store.copy(source, manifest.key(file.path), new.key(file.path), file.size),
+        )
+        self._commit(new, files)
+        self.store.delete([key_of(UNFINISHED, copy_id)])
+
+    def move_to_own_keys(self, copy: Copy) -> None:
+        """If they have come free since it was put aside."""
+        manifest = self.manifest(copy.id) if copy.place and copy.name != FILES_ABOVE else None
+        if manifest and self.is_free(replace(manifest, copy=replace(manifest.copy, place=""))):
+            self.take(
+                self.store, replace(manifest, copy=replace(manifest.copy, created=time.time())), _new_id()
+            )
+            self.remove(copy)
+
+    def keep_only(self, manifest: CopyManifest, members: Collection[str]) -> None:
+        """Remove the other files from a copy of small files."""
+        if not members:
+            self.remove(manifest.copy)
+        elif others := set(manifest.members) - set(members):
+            going = replace(manifest.only(others), copy=replace(manifest.copy, id=_new_id()))
+            manifests.write(self.store, UNFINISHED, going, self._like)
+            self.record(manifest.only(members))
+            self.discard(going)
 
     def put_once(self, source: Source) -> Copy:
         """Like `put`, unless an earlier call has made a copy of the same bytes that is still sound."""

@@ -39,6 +39,12 @@ class Store(Protocol):
     def put(self, key: str, chunks: Iterator[Chunk], size: int, like: Sequence[Path]) -> None:
         """The object appears whole or not at all. A file is made no more readable than those in `like`."""
 
+    def copy(self, source: "Store", source_key: str, key: str, size: int) -> None:
+        """From another prefix of the same store, or from this one."""
+
+    def names(self) -> list[str]:
+        """The directories just below the location."""
+
     def read(self, key: str, start: int, end: int) -> Chunk:
         """Less where the object ends sooner. Raises FileNotFoundError if there is no such object."""
 
@@ -52,3 +58,7 @@ class Store(Protocol):
 
     def abort(self, sizes: dict[str, int]) -> None:
         """Free what an interrupted `put` of these keys, with these sizes, has left."""
+
+
+def parts_of(store: Store, key: str, size: int) -> Iterator[Chunk]:
+    return (store.read(key, start, min(size, start + PART_BYTES)) for start in range(0, size, PART_BYTES))

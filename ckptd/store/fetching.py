@@ -16,7 +16,11 @@ def read(run: Directory) -> Fetched | None:
 
 
 def record(
-    run: Directory, sightings: Mapping[str, Sighting], ancestors: Mapping[str, float], now: float
+    run: Directory,
+    sightings: Mapping[str, Sighting],
+    ancestors: Mapping[str, float],
+    captured: dict[str, int],
+    now: float,
 ) -> None:
     """Called before the checkpoints appear, so that a daemon never sees one without its record."""
     with locks.editing(run):
@@ -26,7 +30,11 @@ def record(
         merged = {
             name: max(related.get(name, 0.0), ancestors.get(name, 0.0)) for name in {*related, *ancestors}
         }
-        records.write(run, FETCHED, Fetched(sightings=present | dict(sightings), at=now, ancestors=merged))
+        records.write(
+            run,
+            FETCHED,
+            Fetched(sightings=present | dict(sightings), at=now, ancestors=merged, captured=captured),
+        )
 
 
 def with_sightings(known: dict[str, Sighting], fetched: Fetched | None) -> dict[str, Sighting]:

@@ -111,7 +111,7 @@ def _updated(facts: Facts, run: Run, entries: Sequence[TrashEntry]) -> Facts:
     """Take in a scan, and forget what was known of checkpoints that are gone."""
     checkpoints = run.checkpoints
     stamps = {stamp for sighting in run.sightings.values() for stamp in sighting.stamps}
-    stamps |= {checkpoint.stamp for checkpoint in checkpoints}
+    stamps |= {checkpoint.stamp for checkpoint in (*checkpoints, *run.unnumbered)}
     stamps -= shared_stamps(facts.sightings, run.sightings)
     vanished = facts.sightings.keys() - run.sightings.keys() - {entry.name for entry in entries}
     slimmed = {
@@ -119,7 +119,7 @@ def _updated(facts: Facts, run: Run, entries: Sequence[TrashEntry]) -> Facts:
         *(each.sighting.identity for each in entries if each.slimmed and each.sighting),
     }
     own = [each for each in checkpoints if each.state is State.COMPLETE and not is_state(each.path)]
-    known = [*own[:_KNOWN_AT_EACH_END], *own[_KNOWN_AT_EACH_END:][-_KNOWN_AT_EACH_END:], *run.loose[:1]]
+    known = [*own[:_KNOWN_AT_EACH_END], *own[_KNOWN_AT_EACH_END:][-_KNOWN_AT_EACH_END:], *run.unnumbered[:1]]
     return replace(
         facts,
         known_files=tuple(file for each in known for file in each.files[:1]) or facts.known_files,

@@ -138,13 +138,15 @@ class Surveyor:
         run = self.scanner.scan(policy, {}, remote=self.remote, read_logs=self._read_logs, renamed=renamed)
         self._first_scan = policy, run
         # The search looks at every other home, so a run that stays without one makes it only once.
-        if run.checkpoints and self._left_behind != self.path:
+        if (run.checkpoints or (policy.mirror and run.unnumbered)) and self._left_behind != self.path:
             self._left_behind = finder.home_left_behind(self.path) or self.path
         self.home, self.has_home = self.path, False
-        self.holds_saves = bool(run.checkpoints) or any(each.name == policy.capture for each in run.loose)
+        self.holds_saves = bool(run.checkpoints) or any(
+            policy.mirror or each.name == policy.capture for each in run.unnumbered
+        )
         if self._left_behind not in (None, self.path):
             self.home = self._left_behind or self.path
-        elif run.checkpoints or run.loose:
+        elif run.checkpoints or run.unnumbered:
             self.home = home_for(run, policy)
 
     def look(
@@ -184,7 +186,7 @@ class Surveyor:
             self.facts.current = after_scan(
                 directory, self.facts.current, run, context.trash, policy, stricter=stricter
             )
-        reread = verified.by_stamp(context.verified, (*run.checkpoints, *run.loose))
+        reread = verified.by_stamp(context.verified, (*run.checkpoints, *run.unnumbered))
         if directory.is_gone and self._is_deleted:
             context = replace(context, held_for_nothing=tuple(_held(directory)))
         context = replace(
@@ -249,6 +251,9 @@ class Surveyor:
             read_logs=self._read_logs,
             renamed=renamed,
         )
+        if context.fetched and run.marker_time is not None and run.marker_time <= context.fetched.at:
+            # It marks the end of an earlier job, which the fetch was made to go on from.
+            run = replace(run, marker_time=None)
         # A restore during the scan brings a checkpoint whose sighting is in its pin.
         if pinned and (latest := pins.read(directory)) != pinned:
             return self._scan(directory, policy, context, latest, renamed)

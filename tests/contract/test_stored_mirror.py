@@ -27,6 +27,7 @@ def test_a_mirror_in_format_1_is_verified_fetched_and_taken_over(tmp_path):
     assert (tmp_path / "best/latest.txt").read_text() == "ckpt_2.pt"
     assert weight_of(ckptd.fetch(to / "run", tmp_path / "best", average="last2")) == 2.5
     train(run, {4: 0.4})
+    (run / "latest.txt").write_text("ckpt_4.pt")
     backdate(run / "log.csv", (run / "ckpt_4.pt").stat().st_mtime)
     reconcile(run, mirrored(to, 'max_save = 1, best_by = "val_loss"'))
     assert steps(to) == [2, 4]

@@ -64,3 +64,8 @@ def disk(tmp_path):
 def run(tmp_path):
     (tmp_path / "node/run").mkdir(parents=True)
     return tmp_path / "node/run"
+
+
+@pytest.fixture
+def new(tmp_path):
+    return tmp_path / "elsewhere/run"

@@ -26,11 +26,6 @@ from tests.support import SETTLED, save, save_directory, steps_in, weight_of
 BEST_TWO = 'max_save = 2, best_by = "val_loss"'
 
 
-@pytest.fixture
-def new(tmp_path):
-    return tmp_path / "elsewhere/run"
-
-
 def as_saved(run):
     files = (path for path in (run, *run.rglob("*")) if path != run and ".ckptd" not in path.parts)
     return {
@@ -100,7 +95,8 @@ def test_a_run_that_moves_between_two_nodes_stays_one_run(run, disk, new, recwar
         ckptd.fetch(f"{disk}/run", node, missing_ok=True)
         reconcile(train(node, {step: 0.1}), config)
     assert steps(disk) == [4, 5]
-    assert not [each for each in recwarn if each.category is CkptdWarning]
+    [first_start] = (str(each.message) for each in recwarn if each.category is CkptdWarning)
+    assert first_start.startswith(f"there is nothing to fetch at {disk}/run")
 
 
 def test_two_runs_that_go_on_from_one_step_both_keep_it(run, disk, new, tmp_path):
@@ -130,12 +126,14 @@ def test_pointers_name_what_was_fetched_or_are_left_out(run, disk, new, step):
     (run / "latest_iteration.txt").write_text("30\n")
     (run / "best.txt").write_text("ckpt_10.pt\n")
     (run / "last.pt").symlink_to(run / "ckpt_30.pt")
+    (run / "best_too.txt").write_text("ckpt_20.pt\n")
     reconcile(run, mirrored(disk))
     path = ckptd.fetch(f"{disk}/run", new, step=step)
     assert (new / "last_checkpoint").read_text() == str(path)
     assert (new / "latest_iteration.txt").read_text() == f"{step}\n"
     assert os.readlink(new / "last.pt") == path.name
-    assert (new / "best.txt").exists() == (step == 10)
+    assert (new / "best.txt").exists()
+    assert (new / "best_too.txt").exists() == (new / "ckpt_20.pt").exists() == (step >= 20)
 
 
 def test_nothing_that_differs_is_overwritten(run, disk, new):

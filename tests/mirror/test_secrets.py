@@ -114,8 +114,8 @@ def test_the_mirror_takes_logs_pointers_and_settings_that_are_not_private(tmp_pa
     project(tmp_path)
     assert mirrored(tmp_path) == USUAL
     [run] = ckptd.plan(tmp_path / "exp").runs
-    assert set(run.mirror.files) == USUAL
-    assert run.mirror.left_out == {
+    assert set(run.mirror.files) == USUAL - {"best.pt"}
+    assert {path: why for path, why in run.mirror.left_out.items() if "include adds" not in why} == {
         ".env": "it is hidden",
         "args.json": "it holds a credential",
         "mine.yaml": "it is more private than its directory",

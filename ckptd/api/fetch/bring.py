@@ -2,30 +2,31 @@
 
 import os
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Literal, NamedTuple, overload
+from typing import Literal, overload
 
 from msgspec.structs import replace
 
 from ckptd.api.fetch import small_files
+from ckptd.api.fetch.choosing import Wanted, find_copy, find_run, near_miss, save_on_disk, warn
+from ckptd.api.mirrors import MirroredRun
 from ckptd.config.location import local_path
 from ckptd.config.remote import location_of
-from ckptd.model.copies import Copy, Lineage, copied_path
-from ckptd.model.errors import CkptdError, CkptdWarning, DamagedError, UsageError
-from ckptd.model.layout import STATE
-from ckptd.model.metric import Metric
+from ckptd.discovery.needs.references import base_named_in
+from ckptd.formats.sharded.layout import ADAPTER_CONFIG
+from ckptd.model.copies import FILES_ABOVE, SMALL_FILES, Copy, copied_path
+from ckptd.model.errors import DamagedError, UsageError
+from ckptd.model.layout import STATE, is_state
 from ckptd.model.scores import StoredScores
 from ckptd.model.sighting import Sighting
 from ckptd.model.text import listed
 from ckptd.policy.mirror import choice
 from ckptd.remote import download
-from ckptd.remote.catalogue import Catalogue, catalogue_of, runs_below
-from ckptd.remote.manifest import CopyManifest
+from ckptd.remote.catalogue import catalogue_of
+from ckptd.remote.manifest import CopyManifest, newest_files
 from ckptd.remote.protocol import Store
-from ckptd.remote.stores import open_store
 from ckptd.store import fetching, homes, pins, placeholders, state
 from ckptd.store.files import access, change_times, locks
 from ckptd.store.files.directory import Directory
@@ -40,23 +41,6 @@ STAGING = f"{STATE}/fetching"
 _SMALL_FILES = "small-files"
 # The run's daemon may prune or replace a copy while it is being fetched.
 _ATTEMPTS = 3
-
-
-class _Wanted(NamedTuple):
-    best: str | None
-    step: int | None
-    average: str | None
-    series: str | None
-    run: str | None
-    include_averages: bool
-
-    @property
-    def resumes(self) -> bool:
-        return (self.best, self.step, self.average) == (None, None, None)
-
-
-def _warn(text: str) -> None:
-    warnings.warn(text, CkptdWarning, stacklevel=2)
 
 
 @overload
@@ -102,6 +86,8 @@ def fetch(
 ) -> Path | None:
     """Bring a run's newest resumable step from its mirror into `directory`, and return its path.
 
+    All that a resume from it needs comes too. If `directory` has a later save, the path is that one's.
+
     `best`, `step` and `average` each choose something else. `run` names one of several runs that share the
     prefix. With `missing_ok`, None where there is nothing to fetch. A store that cannot be read is still an
     error, lest a script train anew. `progress` gets the bytes so far, and the bytes in all.
@@ -111,21 +97,29 @@ def fetch(
     if include_averages and not best:
         raise UsageError("--include-averages goes with --best METRIC")
     wanted, target = (
-        _Wanted(best, step, average, series, run, include_averages),
+        Wanted(best, step, average, series, run, include_averages),
         Path(os.path.realpath(local_path(directory))),
     )
     if target.exists() and not target.is_dir():
         raise UsageError(f"{directory} is not a directory: name the one that is to hold the run")
-    store = open_store(location_of(url))
+    location = location_of(url)
     for attempts_left in reversed(range(_ATTEMPTS)):
-        catalogue = catalogue_of(store)
-        if (chosen := _choose(store, catalogue, wanted, missing_ok)) is None:
+        source = find_run(location, wanted)
+        # The best of several runs comes into the directory itself. A resume keeps the run's place in it.
+        inside = "" if best else source.store.location.removeprefix(location).lstrip("/")
+        may_be_empty = missing_ok or (wanted.resumes and not source.catalogue.manifests and target.exists())
+        copy = find_copy(source, wanted, missing_ok=may_be_empty)
+        if ahead := save_on_disk(target, source, copy, wanted, deep=bool(inside) or copy is None):
+            warn(f"{ahead} is ahead of {source.store.location}, so nothing was fetched")
+            return ahead
+        if (copy := copy or (None if missing_ok else find_copy(source, wanted, missing_ok=False))) is None:
+            warn(f"there is nothing to fetch at {location}{near_miss(source)}")
             return None
         try:
-            return _bring(store, catalogue, *chosen, wanted, target, progress)
+            return _bring(source, copy, wanted, target, inside, progress)
         except (FileNotFoundError, DamagedError) as error:
-            if not attempts_left or catalogue_of(store).manifests == catalogue.manifests:
-                raise _with_advice(error, store, chosen[1]) from None
+            if not attempts_left or catalogue_of(source.store).manifests == source.catalogue.manifests:
+                raise _with_advice(error, source.store, copy) from None
     raise AssertionError
 
 
@@ -137,65 +131,6 @@ def _with_advice(error: FileNotFoundError | DamagedError, store: Store, copy: Co
         f"{cause}, so {copy.name} was not fetched. `ckptd verify` marks a damaged copy, which fetch then "
         "passes over, and --step names another"
     )
-
-
-def _lineage(copies: Sequence[Copy], run: str | None, location: str) -> Lineage:
-    lineages = choice.runs_of(copies)
-    if run is not None:
-        lineages = [each.lineage for each in copies if each.lineage.run == run][-1:]
-        if not lineages:
-            raise UsageError(f"{location} has no run {run}: `ckptd fetch --list` shows its runs")
-    if len(lineages) > 1:
-        others = listed(each.run for each in lineages[1:])
-        _warn(
-            f"several runs share {location}. {lineages[0].run} saved last, and --run takes another: {others}"
-        )
-    return lineages[0] if lineages else Lineage("")
-
-
-def _choose(
-    store: Store, catalogue: Catalogue, wanted: _Wanted, missing_ok: bool
-) -> tuple[Lineage, Copy] | None:
-    location, everything = store.location, [each.copy for each in catalogue.manifests]
-    if not (everything or catalogue.problems) and (runs := runs_below(store)):
-        raise UsageError(f"{location} is not a run; name one of {listed(runs)}")
-    lineage = _lineage(everything, wanted.run, location)
-    own = [each for each in catalogue.manifests if lineage.has(each.copy)]
-    problems = [
-        *catalogue.problems,
-        *(f"{each.copy.name} is damaged: {each.damage}" for each in own if each.damage),
-    ]
-    copy = _pick([each.copy for each in own if not each.damage], wanted)
-    if copy:
-        for problem in problems:
-            _warn(problem)
-        return lineage, copy
-    steps = sorted({each.copy.step for each in own if each.copy.kind == "checkpoint"})
-    # A run whose copies are all unfit is no first start.
-    if missing_ok and not problems and not (wanted.resumes and steps):
-        return None
-    if wanted.average is not None:
-        names = [each.copy.name for each in own if each.copy.kind == "average"]
-        lack = f"has no average named {wanted.average}" + (f"; it has {listed(names)}" if names else "")
-    elif not steps:
-        lack = "has no checkpoint to fetch"
-    else:
-        what = "step that training can resume from" if wanted.resumes else "sound copy of that"
-        lack = f"has no {what}; --step takes one of {listed(steps, 40)}"
-    raise CkptdError("\n".join([f"{location} {lack}", *problems]))
-
-
-def _pick(copies: Sequence[Copy], wanted: _Wanted) -> Copy | None:
-    if wanted.average is not None:
-        return choice.average_named(copies, wanted.average, wanted.series)
-    if wanted.step is not None:
-        return choice.at_step(copies, wanted.step, wanted.series)
-    if wanted.best is not None:
-        best, better = choice.best_by(copies, Metric.parse(wanted.best), wanted.series)
-        if better and better.kind == "average" and not wanted.include_averages:
-            _warn(f"the average {better.name} has a better score: --include-averages takes it")
-        return better if wanted.include_averages else best
-    return choice.newest_resumable(copies, wanted.series)
 
 
 def _counter(total: int, progress: Progress | None) -> Callable[[int], None]:
@@ -211,31 +146,33 @@ def _counter(total: int, progress: Progress | None) -> Callable[[int], None]:
 
 
 def _bring(
-    store: Store,
-    catalogue: Catalogue,
-    lineage: Lineage,
-    copy: Copy,
-    wanted: _Wanted,
-    target: Path,
-    progress: Progress | None,
+    source: MirroredRun, copy: Copy, wanted: Wanted, top: Path, inside: str, progress: Progress | None
 ) -> Path:
-    own = {each.copy.id: each for each in catalogue.manifests if lineage.has(each.copy) and not each.damage}
-    target.mkdir(parents=True, exist_ok=True)
+    store, own = source.store, {each.copy.id: each for each in source.manifests}
+    top.mkdir(parents=True, exist_ok=True)
+    target = top / inside
+    if inside:
+        with Directory.open(top) as directory, directory.child(inside, create=True):
+            pass
     if copy.kind == "average":
         home = homes.existing_home(target) or target
         with Directory.open(home) as directory, staging_in(directory, ".fetching") as staging:
             bring(store, [own[copy.id]], staging, directory, progress)
         return home / copied_path(copy.name)
-    saves = [each.copy for each in own.values() if each.copy.kind == "checkpoint"]
+    saves = [each for each in source.copies if each.kind == "checkpoint"]
     together = choice.with_partners(copy, saves)
-    manifests = [own[each.id] for each in together]
-    files = [each for each in own.values() if each.copy.kind == "files"]
-    latest = max(
-        files, key=lambda each: (each.copy.lineage.run == lineage.run, each.copy.created), default=None
-    )
     # A run that resumes takes over all that there is. One from an earlier step branches off there.
     until = max(each.time for each in (saves if wanted.resumes else together))
+    captured = {
+        each.series: each.step for each in sorted(saves, key=lambda each: each.step) if is_state(each.name)
+    }
     with _opened(target, own[copy.id].home_is_beside) as run, staging_in(run, STAGING) as staging:
+        needed = (
+            []
+            if wanted.best
+            else _needed(source, together, [each for each in saves if each.time <= until], run)
+        )
+        manifests = [own[each.id] for each in (*together, *needed)]
 
         def remember() -> None:
             # A file that the run already has is not staged.
@@ -243,18 +180,44 @@ def _bring(
             fetched += (file.path for file in run.files(STAGING))
             access.restrict(run, map(run.locate, fetched), ())
             sightings = {name: each for one in manifests for name, each in sightings_of(one).items()}
-            fetching.record(run, sightings, lineage.up_to(until), time.time())
+            fetching.record(run, sightings, source.lineage.up_to(until), captured, time.time())
             if not wanted.resumes and run.status(state.OWNER):
                 # The run's rules have let it go once, and would again.
                 with locks.editing(run):
                     pins.add_restored(run, sightings)
 
-        with staging.child(_SMALL_FILES, create=True) as staged:
-            paths = small_files.stage(store, latest, staged, run) if latest else []
+        with ExitStack() as stack:
+            places: dict[str, Directory] = {SMALL_FILES: run}
+            # Nothing is written outside the directory that was named.
+            if inside:
+                places[FILES_ABOVE] = stack.enter_context(Directory.open(target.parent))
+            staged = []
+            for name, place in places.items():
+                here = stack.enter_context(staging.child(f"{_SMALL_FILES}/{name}", create=True))
+                for each in newest_files(own.values(), source.lineage.run, name):
+                    staged.append((each, small_files.stage(store, each, here, place), here, place))
             bring(store, manifests, staging, run, progress, remember)
-            if latest:
-                small_files.publish(latest, paths, staged, run, together)
+            for files in staged:
+                small_files.publish(*files, run, together)
+        _check_base(target / copied_path(copy.name))
     return target / copied_path(copy.name)
+
+
+def _needed(
+    source: MirroredRun, together: Sequence[Copy], saves: Sequence[Copy], run: Directory
+) -> list[Copy]:
+    """What else a resume needs, and the run lacks."""
+    needed, missing = choice.with_needs(together, saves)
+    if missing := [name for name in missing if not run.status(copied_path(name))]:
+        warn(f"a resume from {together[0].name} needs {listed(missing)}, which {source.store.location} lacks")
+    return [each for each in needed if not run.status(copied_path(each.name))]
+
+
+def _check_base(save: Path) -> None:
+    """A base in the same run has come along. One elsewhere lies outside the directory that was named."""
+    base = base_named_in(save / ADAPTER_CONFIG)
+    if os.path.isabs(base) and not os.path.exists(base):
+        warn(f"{save.name} is an adapter of {base}, which is not here: fetch or copy it to that path")
 
 
 def _opened(run: Path, is_beside: bool) -> RunDirectory:

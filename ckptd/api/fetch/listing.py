@@ -18,6 +18,8 @@ class ListedCopy(Struct, frozen=True, kw_only=True):
     metrics: dict[str, float]
     series: str
     resumable: bool
+    # It is in no series, as last.ckpt is.
+    unnumbered: bool
     pinned: bool
     # A rewind has left it behind.
     superseded: bool
@@ -62,6 +64,7 @@ def list_copies(location: str) -> Listing:
                         metrics=unpacked(copy.scores),
                         series=copy.series,
                         resumable=copy.resumable,
+                        unnumbered=copy.unnumbered,
                         pinned=bool(copy.pinned_by),
                         superseded=bool(copy.superseded_at),
                         damage=each.damage or None,

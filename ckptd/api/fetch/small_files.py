@@ -2,22 +2,18 @@
 
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from ckptd.api.fetch.choosing import warn
 from ckptd.model.copies import Copy, copied_path
-from ckptd.model.errors import CkptdWarning, DamagedError
+from ckptd.model.errors import DamagedError
 from ckptd.remote import download
 from ckptd.remote.manifest import CopyManifest, Pointer, stays_inside
 from ckptd.remote.protocol import Store
 from ckptd.store.files.directory import Directory
 
 _NUMBER = r"\d+(?:\.\d+)?"
-
-
-def _warn(text: str) -> None:
-    warnings.warn(text, CkptdWarning, stacklevel=2)
 
 
 def stage(store: Store, manifest: CopyManifest, staged: Directory, run: Directory) -> list[str]:
@@ -30,7 +26,7 @@ def stage(store: Store, manifest: CopyManifest, staged: Directory, run: Director
                 download.stage(store, manifest, [file], staged, lambda _: None)
                 paths.append(file.path)
             except DamagedError as error:
-                _warn(f"{error}, so it was left out")
+                warn(f"{error}, so it was left out")
     return paths
 
 
@@ -60,9 +56,17 @@ def _pointing(text: str, pointer: Pointer, fetched: Sequence[Copy], run: Directo
 
 
 def publish(
-    manifest: CopyManifest, paths: Sequence[str], staged: Directory, run: Directory, fetched: Sequence[Copy]
+    manifest: CopyManifest,
+    paths: Sequence[str],
+    staged: Directory,
+    place: Directory,
+    run: Directory,
+    fetched: Sequence[Copy],
 ) -> None:
-    """Called once the checkpoints are in place, so that a pointer never leads to nothing."""
+    """Called once the checkpoints are in place, so that a pointer never leads to nothing.
+
+    `place` is the run, or the directory above it.
+    """
     origin = manifest.copy.origin.partition(":")[2]
     for path in paths:
         if pointer := manifest.pointers.get(path):
@@ -72,14 +76,14 @@ def publish(
             data = os.fsencode(text.replace(f"{origin}/", f"{run.path}/") if origin else text)
             if data != saved:
                 staged.write(path, data)
-            if run.status(path) and not (
-                (run.path / path).is_file() and (run.path / path).read_bytes() == data
+            if place.status(path) and not (
+                (place.path / path).is_file() and (place.path / path).read_bytes() == data
             ):
-                _warn(f"{run.path / path} names another checkpoint, and was left as it is")
-        download.move_in(staged, run, path)
+                warn(f"{place.path / path} names another checkpoint, and was left as it is")
+        download.move_in(staged, place, path)
     for path, target in manifest.links.items():
         text = _pointing(target, manifest.pointers.get(path, Pointer(())), fetched, run)
         if text and stays_inside(path, text):
             download.link(run, path, text)
             if not (run.path / path).is_symlink() or os.readlink(run.path / path) != text:
-                _warn(f"{run.path / path} does not lead to {text}, and was left as it is")
+                warn(f"{run.path / path} does not lead to {text}, and was left as it is")

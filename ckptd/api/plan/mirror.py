@@ -39,14 +39,25 @@ def mirror_report(plan: Plan) -> MirrorReport | None:
         newest_step=mirror.newest_step,
         checked_at=mirror.checked_at,
         error=mirror.error or None,
+        lacking=list(mirror.lacking),
+        left_out=mirror.left_out,
     )
 
 
 def mirror_with_files(survey: Survey, root: Path) -> MirrorReport | None:
-    if (report := mirror_report(survey.plan)) is None or not survey.plan.decisions:
+    if (report := mirror_report(survey.plan)) is None or not (survey.plan.decisions or survey.run.unnumbered):
         return report
-    from ckptd.jobs.small_files import choose
+    from ckptd.jobs.small_files import choose, others, places_of
 
-    with RunDirectory(survey.run.path, survey.run.home) as run:
-        files, left_out = choose(run, root, small_files_of(survey.run, survey.policy))
-    return replace(report, files=files, left_out=left_out)
+    files, left_out = list[str](), dict(report.left_out)
+    with (
+        RunDirectory(survey.run.path, survey.run.home) as run,
+        places_of(run, root, everything := small_files_of(survey.run, survey.policy)) as places,
+    ):
+        for directory, wanted in places.values():
+            chosen, up = choose(directory, root, wanted), "" if directory is run else "../"
+            files += (up + path for path in chosen.paths)
+            left_out |= {up + path: why for path, why in chosen.left_out.items()}
+            left_out |= others(run, wanted, chosen) if directory is run else {}
+    outside = (path for path in everything.logs if path not in files and path.startswith("../"))
+    return replace(report, files=files, left_out=dict.fromkeys(outside, "it is outside the run") | left_out)

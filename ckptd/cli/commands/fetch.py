@@ -71,7 +71,8 @@ def fetch(
     """Bring a checkpoint back from a mirror, and print its path.
 
     URL is a run in a mirror or an archive: <to>/<root's name>/<run>. By default its newest resumable step
-    comes into DIR, with the run's logs, configs and pointer files. Nothing in DIR is overwritten.
+    comes into DIR, with all that a resume needs, unless DIR has a later save. Nothing in DIR is overwritten.
+    With --best, URL may hold many runs.
     """
     if as_list:
         if any(each is not None for each in (directory, best, step, average, series, run)):

@@ -6,10 +6,11 @@ import click
 
 from ckptd.cli import options
 from ckptd.cli.output import print_json, verbosity
+from ckptd.model.copies import is_url
 
 
 @click.command()
-@options.paths
+@click.argument("paths", nargs=-1, type=click.Path(readable=False), metavar="[PATH]...")
 @click.option(
     "--by",
     type=options.metric,
@@ -20,11 +21,11 @@ from ckptd.cli.output import print_json, verbosity
 @options.config
 @options.as_json
 def top(
-    paths: tuple[Path, ...], by: str | None, count: int | None, config: Path | None, as_json: bool
+    paths: tuple[str, ...], by: str | None, count: int | None, config: Path | None, as_json: bool
 ) -> None:
     """Rank runs by their best model, beside the hyperparameters that differ.
 
-    Checkpoints and evaluated averages compete alike. It changes nothing.
+    Checkpoints and evaluated averages compete alike. PATH may be a mirror's URL. It changes nothing.
     """
     from ckptd.api import top as ranking
 
@@ -35,4 +36,10 @@ def top(
         from ckptd.cli.views.screen import show
         from ckptd.cli.views.top import top_view
 
-        show(top_view(result, [path.resolve() for path in paths], verbosity() > 0))
+        show(
+            top_view(
+                result,
+                [Path(path) if is_url(path) else Path(path).resolve() for path in paths],
+                verbosity() > 0,
+            )
+        )

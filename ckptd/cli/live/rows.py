@@ -74,8 +74,9 @@ def _state_or_bar(average: AveragePlan, progress: Progress, width: int, ascii_on
 def _lag(mirror: MirrorPlan | None) -> Text:
     if mirror is None:
         return text("-")
-    words = f"{len(mirror.waiting)} behind" if mirror.waiting else "down" if mirror.error else "current"
-    return text(words, "bold red" if mirror.error else "yellow" if mirror.waiting else "green")
+    behind = len(mirror.waiting) + len(mirror.lacking)
+    words = f"{behind} behind" if behind else "down" if mirror.error else "current"
+    return text(words, "bold red" if mirror.error else "yellow" if behind else "green")
 
 
 def _cells(row: Row, progress: Progress, spark: int, ascii_only: bool) -> dict[str, Text]:

@@ -1,5 +1,6 @@
 """A mirror's copies, its plan and how far behind it is, for a person."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from rich.console import RenderableType
@@ -9,7 +10,7 @@ from ckptd.api.fetch.listing import ListedRun, Listing
 from ckptd.cli.views.screen import table, text, warning
 from ckptd.cli.views.words import moment, span
 from ckptd.model.report import MirrorReport
-from ckptd.model.text import counted, score_text, size_text
+from ckptd.model.text import counted, listed, score_text, size_text
 from ckptd.policy.ranking import likely_metric
 
 _ACTION_STYLES = {"keep": "green", "upload": "cyan", "remove": "red"}
@@ -19,6 +20,8 @@ _FOLD_ABOVE = 20
 
 def lag_words(mirror: MirrorReport) -> Text:
     newest = "" if mirror.newest_step is None else f"; resumes from step {mirror.newest_step}"
+    if mirror.lacking and not mirror.waiting:
+        return text(f"lacks {listed(mirror.lacking, 3)}{newest}", "red")
     if not mirror.waiting:
         return text(
             f"{'unreachable' if mirror.error else 'up to date'}{newest}", "red" if mirror.error else "green"
@@ -46,7 +49,11 @@ def plan_rows(mirror: MirrorReport, unfold: bool) -> Iterator[RenderableType]:
     yield from [rows] if shown else ()
     if unfold:
         yield from (text(f"also copied: {path}") for path in mirror.files)
-    yield from (text(f"not copied: {path}, since {why}", "dim") for path, why in mirror.left_out.items())
+    by_reason = defaultdict(list)
+    for path, why in mirror.left_out.items():
+        by_reason[why].append(path)
+    for why, paths in by_reason.items():
+        yield text(f"not copied: {listed(paths, len(paths) if unfold else 3)}, since {why}", "dim")
 
 
 def _run(run: ListedRun) -> Iterator[RenderableType]:

@@ -74,8 +74,10 @@ def _in_brief(runs: Sequence[RunStatus], roots: Sequence[Path]) -> Iterator[Rend
         if run.best and run.best.gone:
             yield text(f"{run_name(run.path, roots)}: {run.best.gone.words(run.best.metric)}", "yellow")
     for run in runs:
-        if run.mirror and run.mirror.waiting:
-            yield text(f"{run_name(run.path, roots)}: its mirror is ") + lag_words(run.mirror)
+        if run.mirror and (run.mirror.waiting or run.mirror.lacking):
+            yield text(
+                f"{run_name(run.path, roots)}: its mirror{' is' if run.mirror.waiting else ''} "
+            ) + lag_words(run.mirror)
     yield from (text(f"error: {each}", "red") for run in runs for each in run.errors)
     yield from (warning(f"{short(run.path)}: {each}") for run in runs for each in run.warnings)
     yield text("")

@@ -24,12 +24,14 @@ def _value(value: Param) -> str:
 
 def _model(row: TopRow) -> Text:
     if row.path:
-        return text(below(row.path, row.run))
+        return text(below(Path(row.path), Path(row.run)))
+    if row.gone and row.gone.mirror and not row.gone.restorable:
+        return text("in the mirror", "dim")
     return text(("in the trash" if row.gone.restorable else "gone") if row.gone else "no score", "dim")
 
 
 def _name(row: TopRow, roots: Sequence[Path]) -> str:
-    names = [run_name(part, roots) for part in row.parts]
+    names = [run_name(Path(part), roots) for part in row.parts]
     return " + ".join([names[0], *map(os.path.basename, names[1:])])
 
 

@@ -211,7 +211,8 @@ class RunController:
         survey, lease = self.survey, self.lease
         if survey is None or survey.run.doubt:
             return RunRole("skipped")
-        if not (count := len(survey.plan.decisions)):
+        mirrored = survey.run.unnumbered if survey.plan.mirror else ()
+        if not (count := len(survey.plan.decisions or mirrored)):
             return None
         if lease.standing_by:
             return RunRole("conflict" if lease.conflict else "standing by", count, lease.conflict)

@@ -33,7 +33,7 @@ class Upkeep:
     def restrict(self, directory: RunDirectory, survey: Survey) -> None:
         """Before anything is stored, close the state to those who cannot read where it comes from."""
         run = survey.run
-        complete = [each for each in (*run.checkpoints, *run.loose) if each.state is State.COMPLETE]
+        complete = [each for each in (*run.checkpoints, *run.unnumbered) if each.state is State.COMPLETE]
         # A change of mode is looked for only in the newest, which saves a look at every file in each pass.
         newest = {series.checkpoints[-1].stamp for series in run.series if series.checkpoints}
         new = [each for each in complete if each.stamp not in self._restricted_for or each.stamp in newest]

@@ -60,19 +60,18 @@ class Uploads:
         self.is_awaited = self.fell_short = False
         if mirror is None or plan is None:
             return list(jobs)
+        self.fell_short = bool(plan.waiting or plan.lacking)
         running = self._running(survey)
         others: list[AnyJob] = [job for job in jobs if not isinstance(job, Upload)]
         left = self._since + mirror.timeout - clock.monotonic()
         if left > 0 and not self._is_refused:
             self.is_awaited = bool(plan.waiting and plan.error)
-            self.fell_short = bool(plan.waiting)
             if running or plan.waiting or len(others) < len(jobs):
                 self._next_pass.within(left)
             return list(jobs)
         for job in running:
             self._cancel(job)
         if waiting := plan.waiting:
-            self.fell_short = True
             size = size_text(sum(each.size for each in waiting))
             cause = plan.error or f"mirror.timeout of {duration_text(mirror.timeout)} has passed"
             reason = f"{counted(len(waiting), 'upload')} ({size}) to {plan.location} left: {cause}"

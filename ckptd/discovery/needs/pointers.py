@@ -13,7 +13,6 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ckptd.discovery.names import without_numbers
 from ckptd.discovery.numbers import MAX_STEP_DIGITS
 from ckptd.discovery.series.entries import Place
 from ckptd.discovery.trainers.base import ParsedFiles
@@ -26,6 +25,7 @@ from ckptd.model.vocabulary import (
     is_output,
     names_a_result,
     suffix_of,
+    without_numbers,
     words_of,
 )
 from ckptd.system.disk import cached_by_directory, list_directory, read_record

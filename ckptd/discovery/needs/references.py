@@ -122,7 +122,7 @@ class References:
             link = os.path.join(directory, name)
             if (target := resolve(link)).startswith(self._inside):
                 yield Reference(link, target)
-        if ADAPTER_CONFIG in listing.files and (base := _base_named_in(Path(directory, ADAPTER_CONFIG))):
+        if ADAPTER_CONFIG in listing.files and (base := base_named_in(Path(directory, ADAPTER_CONFIG))):
             yield from (Reference(directory, each, False) for each in find_base(base, Path(directory).parent))
 
     def _find_base(self, named: str, near: Path) -> list[str]:
@@ -138,7 +138,7 @@ class References:
         return []
 
 
-def _base_named_in(config: Path) -> str:
+def base_named_in(config: Path) -> str:
     try:
         base = json.loads(read_record(config, _MAX_CONFIG_BYTES)).get("base_model_name_or_path")
     except (OSError, DamagedError, ValueError, AttributeError, RecursionError):

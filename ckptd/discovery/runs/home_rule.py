@@ -4,13 +4,20 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
-from ckptd.discovery.names import sort_names, without_numbers
+from ckptd.discovery.names import sort_names
 from ckptd.discovery.series.assembly import Save
 from ckptd.discovery.series.entries import Kind, Place
 from ckptd.discovery.trainers import TRAINERS
 from ckptd.model.layout import AVERAGED, LOCAL_CONFIG, is_home_name, is_state
 from ckptd.model.run import Checkpoint, Run
-from ckptd.model.vocabulary import TENSOR_SUFFIXES, is_alias, is_leftover, may_hold_tensors, suffix_of
+from ckptd.model.vocabulary import (
+    TENSOR_SUFFIXES,
+    is_alias,
+    is_leftover,
+    may_hold_tensors,
+    suffix_of,
+    without_numbers,
+)
 
 
 def takes_no_entries(

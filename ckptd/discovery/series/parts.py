@@ -9,11 +9,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from ckptd.discovery.names import without_numbers
 from ckptd.discovery.series.assembly import Save
 from ckptd.discovery.series.entries import Kind
 from ckptd.model.run import State
-from ckptd.model.vocabulary import TENSOR_SUFFIXES, is_output, names_optimizer, names_training_state
+from ckptd.model.vocabulary import (
+    TENSOR_SUFFIXES,
+    is_output,
+    names_optimizer,
+    names_training_state,
+    without_numbers,
+)
 
 # A part is usual if half of this many recent saves have it.
 RECENT_SAVES = 4

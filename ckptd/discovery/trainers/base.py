@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptd.discovery.names import without_numbers
 from ckptd.formats import Inspection
 from ckptd.formats.common.inert import mapping_of
 from ckptd.model.errors import DamagedError
 from ckptd.model.metric import Metric
 from ckptd.model.run import Checkpoint, File, Series, State
+from ckptd.model.vocabulary import without_numbers
 from ckptd.scores.clues import Clues, Logs
 from ckptd.system.disk import GONE, find_file, read_record
 

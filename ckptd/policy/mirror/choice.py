@@ -1,6 +1,6 @@
 """Which of the copies under a prefix `ckptd fetch` brings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
 from msgspec.structs import replace
@@ -9,11 +9,15 @@ from ckptd.model.copies import Copy, Lineage
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.layout import AVERAGE_PREFIX
 from ckptd.model.metric import Metric
-from ckptd.model.run import stand_in
+from ckptd.model.run import Checkpoint, stand_in
 from ckptd.model.scores import unpacked
+from ckptd.model.sweep import BestModels
 from ckptd.model.text import listed
+from ckptd.model.vocabulary import names_the_last
+from ckptd.policy.best_models import best_of_scores
 from ckptd.policy.mirror.copies import latest_scale, with_scores_of
 from ckptd.policy.ranking import best_with_averages, ranked
+from ckptd.policy.resuming import lead, save_to_resume
 
 
 def runs_of(copies: Sequence[Copy]) -> list[Lineage]:
@@ -61,6 +65,8 @@ def newest_resumable(copies: Sequence[Copy], series: str | None) -> Copy | None:
         return len(together) > len(copy.partners) and all(each.resumable for each in together)
 
     saves = _in_series(copies, series)
+    latest = {each.name: each for each in sorted(saves, key=lambda each: each.time) if each.unnumbered}
+    saves = [each for each in saves if not each.unnumbered]
     # A generator may have been saved once more than its discriminator, and so have no partner at all.
     paired = {each.series for each in saves if each.partners}
     whole = [each for each in saves if (each.partners or each.series not in paired) and is_whole(each)]
@@ -70,21 +76,61 @@ def newest_resumable(copies: Sequence[Copy], series: str | None) -> Copy | None:
         (each.series, each.superseded_at): each
         for each in sorted(candidates, key=lambda each: (each.step, each.time))
     }
-    return max(ends.values(), key=lambda each: each.time, default=None)
+    unnumbered = [each for each in latest.values() if each.resumable and not each.superseded_at]
+    return save_to_resume(list(ends.values()), unnumbered)
+
+
+def with_needs(together: Sequence[Copy], copies: Sequence[Copy]) -> tuple[list[Copy], list[str]]:
+    """The further copies that a resume from these opens, and the names of those that are not there."""
+    needs = {key: name for each in together for key, name in each.needs.items()}
+    needed = {each.identity: each for each in copies if each.identity in needs}
+    missing = [name for identity, name in needs.items() if identity not in needed]
+    unnumbered = {each.name: each for each in sorted(copies, key=lambda each: each.time) if each.unnumbered}
+
+    def is_stale(each: Copy) -> bool:
+        """A trainer would resume from an earlier `last.ckpt` in place of the save that was chosen."""
+        if each.superseded_at or not names_the_last(each.name):
+            return bool(each.superseded_at)
+        ahead = lead(each.counters, together[0].counters)
+        return ahead != 0 and (ahead is not None or each.time < together[0].time)
+
+    found = [*needed.values(), *(each for each in unnumbered.values() if not is_stale(each))]
+    names = {each.name for each in together}
+    return [each for each in found if each.name not in names], missing
 
 
 def at_step(copies: Sequence[Copy], step: int, series: str | None) -> Copy | None:
     found = (each for each in _in_series(copies, series) if each.step == step)
-    return max(found, key=lambda each: (not each.superseded_at, each.time, each.created), default=None)
+    return max(
+        found,
+        key=lambda each: (not each.unnumbered, not each.superseded_at, each.time, each.created),
+        default=None,
+    )
+
+
+def _as_checkpoints(copies: Iterable[Copy], scale: str) -> list[Checkpoint]:
+    """Each is named by its copy's ID."""
+    return [
+        with_scores_of(replace(stand_in(each.id), step=each.step, time=each.time), each, scale)
+        for each in copies
+    ]
+
+
+def best_models_of(copies: Sequence[Copy], metric: Metric, *, include_averages: bool) -> BestModels:
+    """For comparing runs. The path of each model is its copy's ID."""
+    scale = latest_scale(copies)
+    averages = [
+        (each.id, each.step, unpacked(each.scores))
+        for each in copies
+        if include_averages and each.kind == "average" and scale and each.evaluated_by == scale
+    ]
+    return best_of_scores(_as_checkpoints(_in_series(copies, None), scale), averages, (scale,), metric)
 
 
 def best_by(copies: Sequence[Copy], metric: Metric, series: str | None) -> tuple[Copy | None, Copy | None]:
     """The best checkpoint, and the best where averages compete too."""
     saves, scale = {each.id: each for each in _in_series(copies, series)}, latest_scale(copies)
-    checkpoints = [
-        with_scores_of(replace(stand_in(key), step=each.step, time=each.time), each, scale)
-        for key, each in saves.items()
-    ]
+    checkpoints = _as_checkpoints(saves.values(), scale)
     order = ranked(checkpoints, metric)
     if saves and not order:
         names = sorted({name for each in saves.values() for name in each.scores})

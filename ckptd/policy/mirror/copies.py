@@ -17,7 +17,10 @@ from ckptd.policy.evaluations import scores
 from ckptd.policy.evaluations.commands import Commands
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.ranking import needs_evaluate
+from ckptd.policy.retention import protections
 from ckptd.policy.situation import Situation
+
+_LATEST = 3
 
 
 class Save(Struct, frozen=True, kw_only=True):
@@ -66,7 +69,7 @@ def sound_copies(own: Sequence[Listed], kind: str) -> dict[str, Copy]:
 def saves_of(situation: Situation, state: MirrorState, own: Sequence[Listed]) -> dict[str, Save]:
     """By identity. A checkpoint that has been damaged since its upload is judged as its copy."""
     run, context = situation.run, situation.context
-    stored = sound_copies(own, "checkpoint")
+    stored = {key: each for key, each in sound_copies(own, "checkpoint").items() if not each.unnumbered}
     shared = shared_ids(state.lineage, (each.copy for each in state.listed))
     saves = {each.record.identity: each for each in _local_saves(situation, stored)}
     diverged = {each.identity for checked in situation.series for each in checked.diverged}
@@ -97,9 +100,14 @@ def saves_of(situation: Situation, state: MirrorState, own: Sequence[Listed]) ->
     return saves
 
 
+def needs_of(situation: Situation, save: Checkpoint) -> dict[str, str]:
+    needed = protections.needed_to_resume(situation.series)
+    return {each.identity: each.name for each in needed if each is not save and each.time <= save.time}
+
+
 def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save]:
     run, slimmed = situation.run, set(situation.context.facts.slimmed)
-    keys_by_step = defaultdict(set)
+    keys_by_step, present = defaultdict(set), {each.identity for each in run.checkpoints}
     for checked in situation.series:
         for each in checked.usable:
             keys_by_step[checked.series.superseded, each.step].add(checked.series.key)
@@ -109,6 +117,8 @@ def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save
         series = checked.series
         for each in checked.usable:
             copy, sighting = stored.get(each.identity), run.sightings.get(each.name)
+            # Only the latest saves are resumed from, and what the run needs now is what the newest names.
+            is_judged = each is checked.usable[-1] or (not copy and each in checked.usable[-_LATEST:])
             record = Copy(
                 kind="checkpoint",
                 name=each.name,
@@ -117,7 +127,7 @@ def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save
                 identity=each.identity,
                 contents=contents_of(each),
                 step=each.step,
-                scores=_trainers_scores(copy) | packed(each.metrics),
+                scores=trainers_scores(copy) | packed(each.metrics),
                 evaluated=packed(each.evaluated),
                 only_evaluated=tuple(each.only_evaluated),
                 evaluated_by=evaluated_by if each.evaluated else "",
@@ -129,6 +139,9 @@ def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save
                 # A series of another model has no rewind's time, and any fixed one keeps it apart.
                 superseded_at=(sighting.superseded_at if sighting else 0.0) or float(series.superseded),
                 pinned_by=copy.pinned_by if copy else "",
+                counters=each.counters,
+                has_optimizer=each.has_optimizer,
+                needs=needs_of(situation, each) if is_judged else copy.needs if copy else {},
             )
             # Only a save that has gained files is sent again. One that has lost some keeps its fuller copy.
             if copy and (copy.contents == record.contents or each.size <= copy.size):
@@ -140,6 +153,11 @@ def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save
                     evaluated_by=record.evaluated_by,
                     goes_by_evaluate=record.goes_by_evaluate,
                     superseded_at=record.superseded_at,
+                    counters=record.counters,
+                    has_optimizer=copy.has_optimizer or record.has_optimizer,
+                    # A node that was fetched to may lack a save that this one still names.
+                    needs={key: name for key, name in copy.needs.items() if key not in present}
+                    | record.needs,
                     partners=tuple(sorted({*copy.partners, *record.partners})),
                 )
             yield Save(
@@ -195,7 +213,7 @@ def _as_checkpoint(evaluated_by: str, save: Save) -> Checkpoint:
     )
 
 
-def _trainers_scores(copy: Copy | None) -> Packed:
+def trainers_scores(copy: Copy | None) -> Packed:
     return (
         {name: each for name, each in copy.scores.items() if name not in copy.only_evaluated} if copy else {}
     )
@@ -211,7 +229,7 @@ def with_scores_of(checkpoint: Checkpoint, copy: Copy, evaluated_by: str) -> Che
     """What other commands than these said of it does not count."""
     checkpoint = replace(
         checkpoint,
-        metrics=unpacked(_trainers_scores(copy)),
+        metrics=unpacked(trainers_scores(copy)),
         evaluated={},
         only_evaluated={},
         goes_by_evaluate=copy.goes_by_evaluate,

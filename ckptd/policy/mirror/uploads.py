@@ -1,7 +1,8 @@
 """The mirror's retention, its next job, and the hold that it puts on local removals."""
 
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
@@ -13,10 +14,13 @@ from ckptd.model.copies import Copy, Listed, MirrorState, shared_ids
 from ckptd.model.jobs import SmallFiles, Upload
 from ckptd.model.mirror import CopyDecision, MirrorPlan
 from ckptd.model.plan import Decision, Note, Reason, Worth
-from ckptd.model.run import Run
+from ckptd.model.run import Checkpoint, Run
 from ckptd.policy.evaluations.commands import Commands
 from ckptd.policy.health import CheckedSeries
+from ckptd.policy.mirror import unnumbered
+from ckptd.policy.mirror.choice import newest_resumable
 from ckptd.policy.mirror.copies import Save, average_record, saves_of, series_of, sound_copies, state_of
+from ckptd.policy.mirror.left_out import left_out
 from ckptd.policy.retention import decisions as retention
 from ckptd.policy.retention import holds, protections
 from ckptd.policy.retention.rules import BEST, RULES, UNRULED
@@ -59,34 +63,48 @@ def decide(situation: Situation) -> Mirroring:
     wanted = _wanted(situation, keep, saves, everything)
     # As for local removals, what would be wanted if every unverified checkpoint proved bad counts too.
     in_doubt = _wanted(situation, keep, saves, [each.only_verified() for each in everything])
+    loose = unnumbered.records_of(situation)
     decisions = [
         *_checkpoint_decisions(situation, state, keep, saves, everything, wanted),
+        *unnumbered.decisions(
+            loose,
+            [each for each in sound_copies(own, "checkpoint").values() if each.unnumbered],
+            shared_ids(state.lineage, (each.copy for each in state.listed)),
+        ),
         *_average_decisions(situation, state, own),
     ]
     decisions += _replaced(own)
 
-    job = _job(situation, mirror, state, _next_uploads(situation, saves, wanted, in_doubt), decisions)
+    job = _job(situation, mirror, state, _next_uploads(situation, saves, wanted, in_doubt), decisions, loose)
     failure = situation.context.facts.failures.get(job.label)
     logs_due_at = state.checked_at + LOGS_EVERY if situation.run.logs_changed_at > state.checked_at else None
-    has_changes = any((job.uploads, job.averages, job.updates, job.removals))
+    has_changes = any((job.uploads, job.unnumbered, job.averages, job.displaced, job.updates, job.removals))
     is_due = has_changes or failure or not state.is_current or situation.now >= (logs_due_at or math.inf)
     # A new daemon looks before it trusts an earlier one's record, but a store that is down holds up no more.
     is_trusted = state.is_current or failure is not None
     awaited = dict(_awaited(situation, saves, in_doubt | wanted, is_trusted))
     local = [(each, each.local.name) for each in saves.values() if each.local]
+    reasons, lacking = left_out(situation, {key for key, each in saves.items() if each.stored})
+    resume = newest_resumable([each.copy for each in decisions if each.action != "upload"], None)
     return Mirroring(
         plan=MirrorPlan(
+            left_out=reasons | state.left_out,
+            lacking=lacking,
+            newest_step=resume.step if resume else None,
             location=state.location,
             decisions=tuple(decisions),
             checked_at=state.checked_at or None,
             error=failure.error if failure and not failure.transient else "",
         ),
         # A directory that has never held a save is no reason to reach the store.
-        jobs=(job,) if is_due and (situation.series or state.lineage.run) else (),
+        jobs=(job,) if is_due and (situation.series or loose or state.lineage.run) else (),
         awaited=awaited,
         uncopied=frozenset(name for each, name in local if name in awaited and each.needs_upload),
         to_verify=frozenset(name for each, name in local if each.record.identity in wanted),
-        notes=tuple(_notes(state, own, keep, saves)),
+        notes=(
+            *(Note(f"{name} is not mirrored, since {reasons[name]}") for name in lacking[-1:]),
+            *_notes(state, own, keep, saves),
+        ),
         wake_at=logs_due_at,
     )
 
@@ -96,10 +114,17 @@ def _wanted(
 ) -> Reasons:
     """By identity: why the mirror's rules keep each of these saves that they do keep."""
     wanted = dict(retention.placed(series, keep))
+    # What the run needs now, and what the newest copy will need until a newer one is there.
+    resume = newest_resumable([each.stored for each in saves.values() if each.stored], None)
+    needed = {each.name for each in protections.needed_to_resume(series)} | set(
+        resume.needs if resume else ()
+    )
     for checked in series:
         for each in checked.usable:
             if saves[each.name].record.pinned_by:
                 wanted.setdefault(each.name, []).append(_PINNED)
+            if each.name in needed and each.name not in wanted:
+                wanted[each.name] = [Reason("needed", subject=next(iter(each.needed), "a resume needs it"))]
         for metric in keep.metrics if keep.has_rule else ():
             for each, reason in protections.unscored(
                 checked, metric, retention.passed_before(situation, keep)
@@ -237,17 +262,17 @@ def _job(
     state: MirrorState,
     uploads: Sequence[Save],
     decisions: Sequence[CopyDecision],
+    loose: Mapping[str, tuple[Copy, Checkpoint]],
 ) -> Upload:
     run, context = situation.run, situation.context
     facts, listed = context.facts, {each.copy.id: each for each in state.listed}
     local_averages = _averages(situation)
-    # An average whose key was still its predecessor's moves there, so that a script finds it by its name.
-    averages = [
-        local_averages[each.copy.identity]
-        for each in decisions
-        if each.copy.kind == "average" and each.copy.identity in local_averages and not uploads
-        if each.action == "upload" or (each.action == "keep" and listed[each.copy.id].is_displaced)
-    ]
+    due = {each.copy.identity for each in decisions if each.action == "upload"}
+    kept = [each.copy for each in decisions if each.action == "keep"]
+    # Of the rest, only what training can resume from goes while a checkpoint waits.
+    averages = [each for key, each in local_averages.items() if key in due and not uploads]
+    weights = [each for key, each in loose.items() if key in due and (each[0].has_optimizer or not uploads)]
+    earlier = facts.mirror
     inputs = tuple(each.local for each in uploads if each.local)
     fetched = context.fetched
     return Upload(
@@ -260,29 +285,36 @@ def _job(
         uploads=tuple(each.record for each in uploads),
         sightings={each.name: run.sightings[each.name] for each in inputs if each.name in run.sightings},
         averages=tuple((record, str(path)) for record, path in averages),
-        updates=tuple(
-            each.copy
-            for each in decisions
-            if each.action == "keep" and each.copy != listed[each.copy.id].copy
+        unnumbered=tuple(weights[:_SAVES_IN_JOB]),
+        # An average whose key was still its predecessor's moves there, so that a script finds it by its name.
+        displaced=tuple(
+            each for each in kept if listed[each.id].is_displaced and each.identity in local_averages
         ),
+        earlier=earlier
+        if earlier
+        and earlier.location != state.location
+        and earlier.location.startswith(f"{mirror.to.rstrip('/')}/")
+        and earlier.emptied_at == facts.emptied_at
+        else None,
+        updates=tuple(each for each in kept if each != listed[each.id].copy),
         removals=tuple((each.copy, "; ".join(each.reasons)) for each in decisions if each.action == "remove"),
-        small_files=small_files_of(run, situation.policy) if situation.current else None,
+        small_files=small_files_of(run, situation.policy) if situation.current or loose else None,
         inode=facts.inode,
         emptied_at=facts.emptied_at,
         ancestors=fetched.ancestors if fetched and fetched.at > (facts.emptied_at or 0) else {},
         fingerprints={}
         if state.lineage.run
-        else {each.identity: each.fingerprint for each in run.sightings.values()},
+        else {each.identity: each.fingerprint for each in run.sightings.values()} | dict.fromkeys(loose, ""),
     )
 
 
 def small_files_of(run: Run, policy: Policy) -> SmallFiles:
     live = [each for each in run.series if each.checkpoints and not each.superseded]
-    logs = (path for path in run.log_files if path.is_relative_to(run.path))
+
     return SmallFiles(
-        logs=tuple(str(path.relative_to(run.path)) for path in logs),
+        logs=tuple(os.path.relpath(path, run.path) for path in run.log_files),
         pointers=run.pointers,
-        saves={member: each.name for each in (*run.checkpoints, *run.loose) for member in each.members},
+        saves={member: each.name for each in (*run.checkpoints, *run.unnumbered) for member in each.members},
         newest={each.checkpoints[-1].name: (each.key, each.checkpoints[-1].step) for each in live},
         exclude=policy.exclude,
         include=policy.mirror.include if policy.mirror else (),
@@ -310,6 +342,7 @@ def _awaited(
 def _notes(state: MirrorState, own: Sequence[Listed], keep: Keep, saves: dict[str, Save]) -> Iterator[Note]:
     for problem in state.problems:
         yield Note(f"{problem}; its objects stay as they are")
+    yield from (Note(f"{path} is not mirrored, since {why}") for path, why in state.left_out.items())
     for each in own:
         if each.damage:
             yield Note(f"the copy of {each.copy.name} in {state.location} counts for nothing: {each.damage}")

@@ -1,0 +1,175 @@
+"""Finds the run and the copy that `ckptd fetch` is asked for, or the disk's save if that is ahead."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd.api.mirrors import MirroredRun, best_of_runs, mirrored_run
+from ckptd.api.picks import latest_save
+from ckptd.api.runs import EmptyRunError
+from ckptd.discovery.runs.versions import version_of
+from ckptd.model.copies import Copy, below, is_url
+from ckptd.model.errors import CkptdError, CkptdWarning, UsageError
+from ckptd.model.metric import Metric
+from ckptd.model.text import listed
+from ckptd.policy.mirror import choice
+from ckptd.policy.resuming import lead
+from ckptd.remote.catalogue import runs_below
+from ckptd.remote.manifest import MANIFESTS, CopyManifest
+from ckptd.remote.marker import MARKER
+from ckptd.remote.stores import open_store
+
+# So many names of each kind are looked into for a near miss.
+_MOST_TRIED = 5
+
+
+class Wanted(NamedTuple):
+    best: str | None = None
+    step: int | None = None
+    average: str | None = None
+    series: str | None = None
+    run: str | None = None
+    include_averages: bool = False
+
+    @property
+    def resumes(self) -> bool:
+        return (self.best, self.step, self.average) == (None, None, None)
+
+
+def warn(text: str) -> None:
+    warnings.warn(text, CkptdWarning, stacklevel=2)
+
+
+def _trains(run: MirroredRun) -> bool:
+    """Bare weights with no number may be only the model that the run in a directory beside them exported."""
+    copies = [each.copy for each in run.catalogue.manifests if each.copy.kind == "checkpoint"]
+    return bool(run.catalogue.problems) or any(each.has_optimizer or not each.unnumbered for each in copies)
+
+
+def find_run(location: str, wanted: Wanted) -> MirroredRun:
+    """The run at the location, or the one below it that is meant."""
+    here = mirrored_run(location, wanted.run)
+    runs = [here]
+    if not _trains(here):
+        runs += (mirrored_run(each, wanted.run) for each in runs_below(here.store) if each != location)
+        runs = list(filter(_trains, runs)) or [each for each in runs if each.catalogue.manifests] or [here]
+    if wanted.run is not None and not (runs := [each for each in runs if each.lineages]):
+        raise UsageError(f"{location} has no run {wanted.run}: `ckptd fetch --list` shows its runs")
+    if len(runs) == 1:
+        return runs[0]
+    if wanted.best is not None:
+        metric = Metric.parse(wanted.best)
+        models, notes = best_of_runs(runs, metric, include_averages=wanted.include_averages)
+        if not (scored := [(model, run) for model, run in zip(models, runs, strict=True) if model]):
+            raise CkptdError(f"no run in {location} has a score for {metric.name}")
+        for note in notes:
+            warn(note)
+        return min(scored, key=lambda pair: metric.badness(pair[0].score))[1]
+    # Lightning begins a new version at each start of one training.
+    versions = [version_of(Path(each.store.location)) for each in runs]
+    if None in versions or len({each.parent for each in versions if each}) > 1:
+        raise UsageError(
+            f"{location} is not a run; name one of {listed(each.store.location for each in runs)}"
+        )
+    picks = ((_pick(each.copies, wanted), each) for each in runs)
+    return max(picks, key=lambda pair: pair[0].time if pair[0] else -math.inf)[1]
+
+
+def _pick(copies: Sequence[Copy], wanted: Wanted) -> Copy | None:
+    if wanted.average is not None:
+        return choice.average_named(copies, wanted.average, wanted.series)
+    if wanted.step is not None:
+        return choice.at_step(copies, wanted.step, wanted.series)
+    if wanted.best is not None:
+        best, better = choice.best_by(copies, Metric.parse(wanted.best), wanted.series)
+        if better and better.kind == "average" and not wanted.include_averages:
+            warn(f"the average {better.name} has a better score: --include-averages takes it")
+        return better if wanted.include_averages else best
+    return choice.newest_resumable(copies, wanted.series)
+
+
+def find_copy(run: MirroredRun, wanted: Wanted, *, missing_ok: bool) -> Copy | None:
+    location, problems, copies = run.store.location, run.problems, run.copies
+    if others := listed(each.run for each in run.lineages[1:]):
+        warn(
+            f"several runs share {location}. {run.lineage.run} saved last, and --run takes another: {others}"
+        )
+    saves = [each for each in copies if each.kind == "checkpoint"]
+    copy = _pick(copies, wanted)
+    if copy is None and wanted.resumes and not missing_ok and all(each.unnumbered for each in saves):
+        # These are models, such as folds or shards, and not the saves of a training.
+        copy = max(saves, key=lambda each: each.time, default=None)
+    if copy:
+        for problem in problems:
+            warn(problem)
+        return copy
+    steps = sorted({each.step for each in saves if not each.unnumbered})
+    # A run whose copies are all unfit is no first start.
+    if missing_ok and not problems and not (wanted.resumes and steps):
+        return None
+    if wanted.average is not None:
+        names = [each.name for each in copies if each.kind == "average"]
+        lack = f"has no average named {wanted.average}" + (f"; it has {listed(names)}" if names else "")
+    elif not steps:
+        lack = f"has no checkpoint to fetch{near_miss(run)}"
+    else:
+        what = "step that training can resume from" if wanted.resumes else "sound copy of that"
+        lack = f"has no {what}; --step takes one of {listed(steps, 40)}"
+    raise CkptdError("\n".join([f"{location} {lack}", *problems]))
+
+
+def near_miss(run: MirroredRun) -> str:
+    """The end of a sentence about an empty prefix. It names a run whose location differs by one name."""
+    location = run.store.location
+    if run.catalogue.manifests:
+        return ""
+    parent, _, name = location.rpartition("/")
+    top, _, label = parent.rpartition("/")
+    # Nothing lies above a bucket or the root directory, and a user may be let into only one prefix.
+    with suppress(CkptdError, OSError):
+        siblings, labels = (open_store(each).names() if _is_place(each) else [] for each in (parent, top))
+        places = [below(parent, each) for each in get_close_matches(name, siblings, _MOST_TRIED)]
+        places += [below(top, name)] * (name in labels)
+        places += (below(top, each, name) for each in get_close_matches(label, labels, _MOST_TRIED, 0))
+        places += (below(parent, each, name) for each in siblings[:_MOST_TRIED])
+        for place in places:
+            if place != location and open_store(place).entries(MANIFESTS):
+                return f"; {place} has copies"
+    if not is_url(location) and not any(Path(each, MARKER).exists() for each in Path(location).parents):
+        return "; no mirror is there, so if there should be one, mount it"
+    return ""
+
+
+def _is_place(location: str) -> bool:
+    return bool(location) and not location.endswith((":", ":/"))
+
+
+def save_on_disk(
+    directory: Path, run: MirroredRun, copy: Copy | None, wanted: Wanted, *, deep: bool
+) -> Path | None:
+    """The disk's save to resume from, if the trainer made it after `copy` and the mirror lacks it."""
+    if not (wanted.resumes and wanted.run is None and directory.exists()):
+        return None
+    try:
+        survey, save = latest_save(directory, wanted.series, deep=deep)
+    except CkptdError as error:
+        # Saves that are all unfit are no first start either.
+        if copy or isinstance(error, EmptyRunError | UsageError):
+            return None
+        raise
+    sighting = survey.run.sightings.get(save.name)
+
+    def is_its_copy(each: CopyManifest) -> bool:
+        """A directory that was copied here may have lost its times."""
+        if sighting and each.sighting:
+            return sighting.fingerprint == each.sighting.fingerprint
+        return lead(save.counters, each.copy.counters) == 0
+
+    if copy and save.time <= copy.time:
+        return None
+    is_known = copy and any(each.copy.name == save.name and is_its_copy(each) for each in run.manifests)
+    return None if is_known else survey.run.locate(save.path)
