@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import time
+import warnings
 from dataclasses import dataclass
 from math import nan
 from pathlib import Path
@@ -165,8 +166,10 @@ class MirroredTraining(RuleBasedStateMachine):
         super().__init__()
         self.top = Path(tempfile.mkdtemp(dir=memory()))
         self.mirror, self.nodes, self.step = self.top / "mirror", 0, 0
-        self.run = self.top / "node0/run"
+        self.run = self.top / "node0/exp/run"
         self.is_down = False
+        # The save that `best.txt` names, the step of `last.pt`, and the URLs of earlier trainings' copies.
+        self.named, self.last, self.earlier = None, 0, set()
         # The healthy saves that have not been lost with a node.
         self.saves = []
         self.clock = time.time() - 3000
@@ -177,8 +180,8 @@ class MirroredTraining(RuleBasedStateMachine):
     @initialize(rules=MIRROR_RULES, loss=LOSSES)
     def begin(self, rules, loss):
         self.rules = rules
-        (self.mirror / "run").mkdir(parents=True)
-        (self.mirror / "run/notes.txt").write_text("a user's")
+        (self.mirror / "exp/run").mkdir(parents=True)
+        (self.mirror / "exp/run/notes.txt").write_text("a user's")
         self.save("healthy", loss)
 
     @rule(kind=st.sampled_from(["healthy"] * 5 + ["diverged", "partial"]), loss=LOSSES)
@@ -186,13 +189,39 @@ class MirroredTraining(RuleBasedStateMachine):
         self.step += 10
         self.clock += 5
         entry = Save(self.step, float(self.step), self.run / f"ckpt_{self.step}.pt", kind, loss)
-        save(entry.path, nan if kind == "diverged" else entry.value)
+        save(entry.path, nan if kind == "diverged" else entry.value, step=self.step)
         if kind == "partial":
             os.truncate(entry.path, 700)
         backdate(entry.path, self.clock)
         with (self.run / "log.csv").open("a") as log:
             log.write("step,val_loss\n" * (log.tell() == 0) + f"{entry.step},{loss}\n")
         self.saves += [entry] if kind == "healthy" else []
+
+    @rule()
+    def overwrite_the_last(self):
+        self.step += 10
+        self.clock += 5
+        self.last = self.step
+        save(self.run / "last.pt", self.step, at=self.clock, step=self.step)
+
+    @precondition(lambda self: self.named is None and self.saves[-1].step == self.step)
+    @rule()
+    def name_the_newest_as_the_best(self):
+        self.named = self.saves[-1]
+        (self.run / "best.txt").write_text(self.named.path.name)
+
+    @precondition(lambda self: not (self.is_down or self.earlier))
+    @rule()
+    def rename(self):
+        self.run = self.run.rename(self.run.with_name(f"{self.run.name}x"))
+
+    @precondition(lambda self: not self.is_down)
+    @rule(loss=LOSSES)
+    def train_anew_under_the_same_name(self, loss):
+        self.earlier = {each.url for run in list_copies(str(self.mirror)).runs for each in run.checkpoints}
+        shutil.rmtree(self.run)
+        self.saves, self.step, self.last, self.named = [], 0, 0, None
+        self.save("healthy", loss)
 
     @rule()
     def outage_begins_or_ends(self):
@@ -209,25 +238,41 @@ class MirroredTraining(RuleBasedStateMachine):
     def lose_the_node_and_resume(self):
         shutil.rmtree(self.run.parent)
         self.nodes += 1
-        self.run = self.top / f"node{self.nodes}/run"
-        assert weight_of(ckptd.fetch(self.mirror / "run", self.run)) == self.saves[-1].value
+        self.run = self.top / f"node{self.nodes}/exp" / self.run.name
+        self.resume_in(self.run)
 
+    def resume_in(self, run):
+        with warnings.catch_warnings(action="ignore"):
+            path = ckptd.fetch(self.mirror / "exp" / self.run.name, run)
+        assert weight_of(path) == max(self.saves[-1].step, self.last)
+        if self.named:
+            assert weight_of(run / (run / "best.txt").read_text()) == self.named.step
+
+    def has_the_newest(self):
+        return (self.run / self.saves[-1].path.name).exists()
+
+    @precondition(has_the_newest)
     @rule()
     def pin_the_newest(self):
         self.saves[-1].pinned = True
         pin.pin(self.run / self.saves[-1].path.name)
 
-    @precondition(lambda self: not self.is_down)
+    @precondition(lambda self: not self.is_down and self.has_the_newest())
     @rule()
     def lose_the_newest_copy(self):
-        [run] = list_copies(str(self.mirror)).runs
-        os.unlink(run.checkpoints[-1].url)
+        os.unlink([each for each in self.copies(self.mirror) if not each.unnumbered][-1].url)
+
+    def copies(self, place):
+        return list_copies(str(place)).runs[0].checkpoints
 
     def wanted(self):
         count = self.rules["max_save"]
         best = sorted(self.saves, key=lambda each: (each.loss, -each.step))
         placed = [*best[:count], self.saves[-1]] if "best_by" in self.rules else self.saves[-count:]
-        return {each.step for each in (*placed, *(each for each in self.saves if each.pinned))}
+        return {
+            each.step
+            for each in (*placed, *(each for each in self.saves if each.pinned or each is self.named))
+        }
 
     @invariant()
     def what_the_mirror_wants_is_in_it_or_still_on_disk(self):
@@ -237,17 +282,21 @@ class MirroredTraining(RuleBasedStateMachine):
             'average = []\nkeep = { max_save = 1, trash_for = "0s" }\n'
             f'mirror = {{ to = "{self.mirror}", keep = {{ {rules} }}, timeout = {timeout} }}'
         )
-        reconcile(self.run, config, may_fail=self.is_down)
+        reconcile(self.run.parent, config, may_fail=self.is_down)
         place = self.top / "away" if self.is_down else self.mirror
-        [run] = list_copies(str(place)).runs
-        assert all(weight_of(each.url) == each.step for each in run.checkpoints)
-        copied = {each.step for each in run.checkpoints}
+        assert all(weight_of(each.url) == each.step for each in self.copies(place))
+        copied = {each.step for each in self.copies(place) if not each.unnumbered}
         on_disk = {each.step for each in self.saves if (self.run / each.path.name).exists()}
         assert self.wanted() <= copied | on_disk
         if not self.is_down:
             assert copied == self.wanted()
-            assert on_disk <= {each.step for each in self.saves if each.pinned or each is self.saves[-1]}
-        assert (place / "run/notes.txt").read_text() == "a user's"
+            assert on_disk <= {
+                each.step for each in self.saves if each.pinned or each in (self.saves[-1], self.named)
+            }
+            assert all(map(os.path.exists, self.earlier))
+            with tempfile.TemporaryDirectory(dir=self.top) as node:
+                self.resume_in(Path(node, "run"))
+        assert (place / "exp/run/notes.txt").read_text() == "a user's"
 
 
 TestMirroredTraining = MirroredTraining.TestCase

@@ -24,9 +24,11 @@ class Net(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.05)
 
 
-def train(root, scores, saved, resume=None, csv=False, saving=None):
+def train(root, scores, saved, resume=None, csv=False, saving=None, seed=None):
     """With no `saving`, the arguments of a `ModelCheckpoint`, Lightning saves as it does by default."""
     began_with = {}
+    if seed is not None:
+        torch.manual_seed(seed)
 
     def after_save(trainer, model):
         if began_with:

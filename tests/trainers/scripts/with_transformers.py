@@ -58,6 +58,8 @@ def train(root, scores, saved, resume=False, lora=False, **arguments):
         compute_metrics=lambda _: {"wer": scores[trainer.state.global_step // 2 - 1]},
     )
     trainer.train(resume_from_checkpoint=resume)
+    if arguments.get("load_best_model_at_end"):
+        trainer.save_model()
     return reporter.began_with
 
 
