@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import ckptd
+from ckptd.api.average.scratch import scratch_beside
 from tests import support
 from tests.support import SETTLED, backdate, make_run, manifest_of, save, save_directory, weight_of
 
@@ -189,3 +190,13 @@ def test_an_npz_that_was_interrupted_between_arrays_counts_for_nothing(tmp_path)
         "keep",
         "keep",
     ]
+
+
+def test_what_a_killed_command_left_beside_its_output_is_deleted_by_the_next(run, out):
+    with scratch_beside(out) as own:
+        prefix = own.name.split(f"-{os.getpid()}-")[0]
+        # No process has a number this high.
+        (dead := out.with_name(f"{prefix}-99999999-left")).mkdir()
+        (elsewhere := out.with_name(".ckptd-00000000-99999999-left")).mkdir()
+        ckptd.average(run, out, last=2)
+        assert [each.exists() for each in (own, dead, elsewhere)] == [True, False, True]

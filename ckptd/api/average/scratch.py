@@ -1,7 +1,9 @@
 """What `ckptd average` and `ckptd compat` share: a hidden directory to work in, beside their output."""
 
 import glob
+import os
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +12,7 @@ from pathlib import Path
 from ckptd.formats.common.files import created, write_at
 from ckptd.model.errors import NO_ROOM, CkptdError, explained
 from ckptd.model.layout import STATE
+from ckptd.model.run import digest
 from ckptd.store.averages.outputs import Occupant, occupant
 from ckptd.store.files.access import tree
 from ckptd.store.files.directory import Directory
@@ -17,10 +20,16 @@ from ckptd.store.files.directory import Directory
 
 @contextmanager
 def scratch_beside(out: Path) -> Iterator[Path]:
-    """Whatever is still in it afterwards is deleted."""
+    """Whatever is still in it afterwards is deleted. So is what a killed command on this host has left."""
+    prefix = f"{STATE}-{digest(socket.gethostname(), os.readlink('/proc/self/ns/pid'))[:8]}-"
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f"{STATE}-") as scratch:
+        for each in out.parent.glob(f"{prefix}*-*"):
+            if (pid := each.name.removeprefix(prefix).partition("-")[0]).isdecimal() and not os.path.exists(
+                f"/proc/{pid}"
+            ):
+                shutil.rmtree(each, ignore_errors=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f"{prefix}{os.getpid()}-") as scratch:
             yield Path(scratch)
     except OSError as error:
         raise CkptdError(f"{out} was not written: {explained(error)}") from error
