@@ -55,7 +55,7 @@ class Survey:
         """Nothing has changed, and the last plan called for nothing. So reusing it can remove nothing."""
         was = last.demand.plan
         return (
-            last.policy is self.policy
+            (last.policy is self.policy or last.policy == self.policy)
             and calls_for_nothing(was)
             and not last.demand.context.in_flight
             and (was.wake_at is None or clock.now() < was.wake_at)
