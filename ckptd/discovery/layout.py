@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 # Levels below the root. It also ends a loop made of bind mounts.
 MAX_DEPTH = 32
 
-_MAX_BARE_DIRECTORIES = 1000
+_MAX_BARE_DIRECTORIES, _LOOKED_INTO = 1000, 4
 _OF_A_RUN = (STATE, AVERAGED, LOCAL_CONFIG)
 _SOFTWARE = frozenset({"__pycache__", "node_modules", "site-packages", "dist-packages", "lost+found"})
 # Lightning makes a directory of all that precedes a slash in a metric's name: epoch=3-val/loss=0.4.ckpt.
@@ -163,12 +164,18 @@ def holds_one_save(listing: Listing, step: int) -> bool:
 
 def bare_directories(names: Collection[str], list_one: Callable[[str], Listing]) -> list[Family]:
     """Families such as `0/`, `1/` and `2/` with no run among them. Only their contents can show a series."""
+
+    def is_one_save(member: Numbered) -> bool:
+        # `group_1/` may hold runs, which only a look into one of them shows.
+        below = (f"{member.name}/{each}" for each in sorted(list_one(member.name).directories)[:_LOOKED_INTO])
+        return all(holds_one_save(list_one(each), member.step) for each in chain([member.name], below))
+
     families = sort_names(names).families.values() if len(names) <= _MAX_BARE_DIRECTORIES else ()
     return [
         replace(family, is_candidate=True, is_guessed=True, needs_counter=True)
         for family in families
         if family.role in (Role.BARE, Role.GLUED)
-        and all(holds_one_save(list_one(each.name), each.step) for each in family.members)
+        and all(map(is_one_save, family.members))
         and any((found := list_one(each.name)).files or found.directories for each in family.members)
     ]
 

@@ -190,3 +190,10 @@ def test_a_new_log_in_a_joined_sibling_concerns_the_joined_run(tmp_path):
 def test_join_keeps_the_stages_of_a_job_apart(tmp_path):
     save_all(tmp_path, "job_1/ckpt_pre/10.pt", "job_2/ckpt_pre/20.pt", "job_2/ckpt_main/5.pt")
     assert steps(scan(tmp_path, join="job_*")) == {"ckpt_main/{step}.pt": [5], "ckpt_pre/{step}.pt": [10, 20]}
+
+
+def test_numbered_groups_of_runs_get_no_hint_that_would_prune_them(tmp_path):
+    for group in range(4):
+        for step in (100, 200):
+            save(tmp_path / f"group_{group}/baseline/ckpt_{step}.pt")
+    assert not scan(tmp_path).hints
