@@ -57,7 +57,9 @@ def publish(
         closed |= outputs.closed_like(staging, name, place)
         outputs.write_manifest(place, f".{name}{_NEXT_MANIFEST}", manifest, staging.files(name), closed)
     try:
-        staging.move(name, place, f".{name}{_NEXT}", durable=False)
+        # In two steps, since a directory that moves on an rclone mount hides its namesake where it arrives.
+        staging.move(name, staging, new := f".{name}{_NEXT}", durable=False)
+        staging.move(new, place, new, durable=False)
         if not replaces:
             aside = _set_aside(place, name)
         _swap(place, name)
