@@ -10,6 +10,10 @@ from ckptd.model.errors import UsageError
 from ckptd.model.text import install_hint
 
 _SCHEMES = ("s3", "gs", "az")
+# A run may have a question mark in its name. These are the queries that clients of object stores are given.
+_QUERY = re.compile(
+    r"(?i)^[^/]*\?|\?(.*&)?[\w-]*(sig|signature|key|key_?id|secret|token|credential|region|endpoint)="
+)
 
 
 def location_of(given: str | os.PathLike[str]) -> str:
@@ -23,7 +27,7 @@ def location_of(given: str | os.PathLike[str]) -> str:
     if scheme.lower() == "file" and rest.startswith("/"):
         return os.path.abspath(rest)
     # The URL is not repeated here, since these are the places where people put a secret.
-    if "@" in rest.partition("/")[0] or "?" in rest or re.match(r"[^/]*:[^@]*@", rest):
+    if "@" in rest.partition("/")[0] or _QUERY.search(rest) or re.match(r"[^/]*:[^@]*@", rest):
         raise UsageError("a URL may hold no credentials and no query: put those in the environment")
     if scheme.lower() not in _SCHEMES:
         raise UsageError(

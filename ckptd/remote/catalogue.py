@@ -13,7 +13,7 @@ from ckptd.model.text import listed
 from ckptd.remote import manifest as manifests
 from ckptd.remote.manifest import MANIFESTS, CopyManifest
 from ckptd.remote.prefix import Prefix
-from ckptd.remote.protocol import Entry, Store
+from ckptd.remote.protocol import ColdError, Entry, Store
 from ckptd.remote.stores import open_store
 
 _READS_AT_ONCE = 8
@@ -34,6 +34,8 @@ class Checked(NamedTuple):
     manifest: CopyManifest | None
     # Empty if it is sound.
     damage: list[str]
+    # Why it could not be read, and so may or may not be sound.
+    unread: str = ""
 
 
 def manifest_entries(objects: dict[str, Entry]) -> dict[str, Entry]:
@@ -51,7 +53,7 @@ def read_all(store: Store, entries: dict[str, Entry]) -> Catalogue:
         except FileNotFoundError:
             # Its run has removed it since the listing.
             return None
-        except (DamagedError, NewerStateError, PermissionError) as error:
+        except (DamagedError, NewerStateError, PermissionError, ColdError) as error:
             return explained(error)
 
     with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
@@ -95,7 +97,11 @@ def verify(location: str, report: Callable[[int], None] = lambda _: None) -> Ite
         yield from (Checked(run, None, [problem]) for problem in found.problems)
         for manifest in sorted(found.manifests, key=lambda each: (each.copy.kind, each.copy.time)):
             if only in ("", where := below(run, manifest.copy.path)):
-                damage = prefix.damage(manifest, prefix.objects_of(manifest), reread=True)
+                try:
+                    damage = prefix.damage(manifest, prefix.objects_of(manifest), reread=True)
+                except ColdError as error:
+                    yield Checked(where, manifest, [], str(error))
+                    continue
                 # A daemon may have removed it meanwhile, which is no damage.
                 if not damage or prefix.manifest(manifest.copy.id):
                     _mark(prefix, manifest, listed(damage, 3))

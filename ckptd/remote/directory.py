@@ -105,6 +105,9 @@ class DirectoryStore:
             return [each.name for each in listing if each.is_dir()]
         return []
 
+    def checks(self, size: int) -> bool:
+        return False
+
     def read(self, key: str, start: int, end: int) -> Chunk:
         try:
             with Directory.open(self._path) as top, open(top.open_file(key), "rb") as file:

@@ -86,7 +86,7 @@ class Prefix:
         return manifest
 
     def put(self, source: Source) -> CopyManifest:
-        """Send the files, read them back, and then write the manifest. No object is overwritten."""
+        """Send the files, check them, and then write the manifest. No object is overwritten."""
         copy = source.manifest.copy
         copy = replace(copy, id=copy.id or _new_id(), place="", created=time.time())
         manifest = self._claim(replace(source.manifest, copy=copy))
@@ -97,7 +97,7 @@ class Prefix:
                 like = source.locate(source.paths[file.path])
                 sent = send(self.store, key, file, reader, like, self._sending)
                 source.check(file, reader)
-            if not is_intact(self.store, key, sent, self._reading):
+            if not self.store.checks(file.size) and not is_intact(self.store, key, sent, self._reading):
                 raise StoreError(
                     f"{self.store.location}/{key} differs from what was sent: check that storage"
                 )

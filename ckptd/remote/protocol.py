@@ -20,6 +20,10 @@ class RefusedError(StoreError):
     """Trying again will not help until the credentials or the location change."""
 
 
+class ColdError(StoreError):
+    """The object is there, but in a class of storage that cannot be read until it is restored."""
+
+
 class NotDurableError(RefusedError):
     """The directory is not where copies last, so those that were seen there do not count."""
 
@@ -44,6 +48,9 @@ class Store(Protocol):
 
     def names(self) -> list[str]:
         """The directories just below the location."""
+
+    def checks(self, size: int) -> bool:
+        """Whether a `put` of this size fails if other bytes arrive than were sent. If not, read it back."""
 
     def read(self, key: str, start: int, end: int) -> Chunk:
         """Less where the object ends sooner. Raises FileNotFoundError if there is no such object."""

@@ -83,6 +83,8 @@ def test_a_config_as_people_save_it_means_what_the_clean_one_does(load, text):
         *((f'{key} = "{url}"', "is a URL") for key in PATHS for url in ("s3://bucket/x", "me@host:/x")),
         *((f'{key} = "{url}"', "is a URL") for key in LOCATIONS for url in ("ftp://host/x", "me@host:/x")),
         ('mirror.to = "s3://key:secret@bucket/x"', "no credentials"),
+        ('mirror.to = "az://container/x?sv=2024&sig=abc"', "no credentials"),
+        ('mirror.to = "s3://bucket?anything"', "no credentials"),
         ('mirror.to = "s3:///x"', "is not a bucket"),
         ('mirror = { to = "s3://b", keep = { trash_for = 0 } }', "it belongs in"),
         ('keep.archive_to = ""', "is empty"),

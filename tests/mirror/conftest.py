@@ -2,7 +2,16 @@ import os
 
 import pytest
 
-from tests.mirror.server import MISSING, Minio, environment, minio_program
+from tests.mirror.server import (
+    MISSING,
+    NO_AZURITE,
+    Azurite,
+    Minio,
+    Relay,
+    azurite_program,
+    environment,
+    minio_program,
+)
 
 
 class Bucket:
@@ -49,10 +58,43 @@ def bucket(minio, monkeypatch):
     return Bucket(minio)
 
 
-@pytest.fixture(params=["directory", pytest.param("s3", marks=pytest.mark.slow)])
-def to(request, tmp_path):
+@pytest.fixture
+def relay(bucket, monkeypatch):
+    with Relay(bucket.server.port) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    if not azurite_program():
+        pytest.skip(NO_AZURITE)
+    for library in ("obstore", "boto3"):
+        pytest.importorskip(library)
+    server = Azurite(tmp_path_factory.mktemp("azurite"))
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def container(azurite, monkeypatch):
+    """Its URL."""
+    for name in [name for name in os.environ if name.startswith("AZURE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", azurite.connection)
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.setenv(name, "127.0.0.1")
+    azurite.put(name := f"c{os.urandom(4).hex()}", "restype=container")
+    return f"az://{name}/lab"
+
+
+@pytest.fixture(params=["directory", *(pytest.param(each, marks=pytest.mark.slow) for each in ("s3", "az"))])
+def to(request):
     """A mirror of each kind."""
-    return request.getfixturevalue("bucket").url if request.param == "s3" else str(tmp_path / "mirror")
+    if request.param == "s3":
+        return request.getfixturevalue("bucket").url
+    return request.getfixturevalue("container" if request.param == "az" else "disk")
 
 
 @pytest.fixture

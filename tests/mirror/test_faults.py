@@ -4,6 +4,7 @@ import signal
 import socket
 import threading
 from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 
@@ -54,14 +55,11 @@ def test_after_a_kill_no_half_copy_counts_and_the_next_start_aborts_the_upload(r
     nothing_is_lost(run, bucket, saved)
 
 
-def test_a_server_that_is_killed_is_waited_for_and_the_lag_is_shown(run, bucket, watch, tmp_path):
+def test_a_server_that_is_down_is_waited_for_and_the_lag_is_shown(run, bucket, watch, tmp_path):
     saved, metrics, errors = contents(two_saves(run)), tmp_path / "ckptd.prom", tmp_path / "errors"
     others = f'[prometheus]\ntextfile = "{metrics}"\n[hooks]\non_error = ["tee", "-a", "{errors}"]'
-    daemon = watch(
-        "-c", configured(run, mirrored(bucket.url, local=LOCAL, mirror=f'bandwidth = "6MB"\n{others}'))
-    )
-    daemon.wait_for(lambda: bucket.uploads(KEY_OF_NEWEST))
     bucket.server.kill()
+    daemon = watch("-c", configured(run, mirrored(bucket.url, local=LOCAL, mirror=others)))
     daemon.wait_for(lambda: errors.exists() and "job failed" in errors.read_text())
 
     def gauge(name):
@@ -76,6 +74,16 @@ def test_a_server_that_is_killed_is_waited_for_and_the_lag_is_shown(run, bucket,
     assert steps_in(run) == [1, 2]
     bucket.server.start()
     daemon.wait_for(lambda: steps_in(run) == [2] and gauge("waiting_uploads") == 0)
+    nothing_is_lost(run, bucket, saved)
+
+
+def test_an_upload_outlasts_a_restart_of_the_server(run, bucket, watch):
+    saved = contents(two_saves(run))
+    daemon = watch("-c", configured(run, mirrored(bucket.url, local=LOCAL, mirror='bandwidth = "6MB"')))
+    daemon.wait_for(lambda: bucket.uploads(KEY_OF_NEWEST))
+    bucket.server.kill()
+    bucket.server.start()
+    daemon.wait_for(lambda: steps_in(run) == [2] and not any(UNFINISHED in key for key in bucket.objects()))
     nothing_is_lost(run, bucket, saved)
 
 
@@ -110,6 +118,7 @@ class Link:
 def test_a_connection_that_is_cut_leaves_no_half_copy_on_either_side(run, bucket, monkeypatch, tmp_path):
     saved, link, new = contents(two_saves(run)), Link(bucket.server.port, 1 << 20), tmp_path / "new"
     monkeypatch.setenv("AWS_ENDPOINT_URL", link.endpoint)
+    monkeypatch.setattr("ckptd.remote.bucket.PATIENCE", timedelta(seconds=1))
     hasty = mirrored(bucket.url, local=LOCAL, mirror='timeout = "2s"')
     support.wait_for(lambda: reconcile(run, hasty, may_fail=True).failed and link.cuts)
     assert (copies(bucket.url), steps_in(run)) == ([], [1, 2])
@@ -173,7 +182,7 @@ def test_a_profile_gives_the_keys_and_the_endpoint(run, bucket, monkeypatch, tmp
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
         monkeypatch.delenv(name)
     # Checked before any request, so that a fault here cannot send one anywhere else.
-    options = store_options()
+    options = store_options(bucket.name)
     assert (options["endpoint"], options["credential_provider"]()["access_key_id"]) == (
         bucket.server.endpoint,
         KEY,

@@ -1,9 +1,10 @@
-"""Copies under one prefix, in a directory and on a real S3 server alike."""
+"""Copies under one prefix, in a directory, on MinIO and on Azurite alike."""
 
 import os
 
 import pytest
 
+import ckptd
 from ckptd.model.copies import Copy
 from ckptd.remote.catalogue import catalogue_of, verify
 from ckptd.remote.manifest import RECORDS
@@ -12,6 +13,9 @@ from ckptd.remote.protocol import PART_BYTES, StoreError
 from ckptd.remote.sources import ChangedError, source_of
 from ckptd.remote.stores import open_store
 from ckptd.store.files.directory import Directory
+from tests.inprocess import reconcile
+from tests.mirror.support import train
+from tests.support import weight_of
 
 
 def put(prefix, run, name):
@@ -32,6 +36,36 @@ def plain_keys(store):
 @pytest.fixture
 def prefix(to):
     return Prefix(open_store(f"{to}/run"))
+
+
+def test_what_is_absent_is_told_from_what_is_empty(prefix):
+    store = prefix.store
+    assert (store.entries(), store.entry("a")) == ({}, None)
+    with pytest.raises(FileNotFoundError):
+        store.read("a", 0, 1)
+    overwrite(store, "a", b"")
+    assert store.entry("a").size == 0
+    store.delete(["absent", "a", "absent/too"])
+    assert store.entries() == {}
+
+
+def test_a_listing_has_whole_names_below_its_directory_and_the_tags_of_single_entries(prefix, to):
+    store = prefix.store
+    for key in ("save/a", "save/deep/b", "save2/c"):
+        overwrite(store, key, b"1234")
+    overwrite(open_store(f"{to}/run2"), "d", b"1234")
+    assert store.entries("save") == {key: store.entry(key) for key in ("save/a", "save/deep/b")}
+    assert (len(store.entries()), sorted(store.names())) == (3, ["save", "save2"])
+    store.copy(open_store(f"{to}/run2"), "d", "copied", 4)
+    assert bytes(store.read("copied", 0, 9)) == b"1234"
+    assert [bytes(store.read("save/a", *each)) for each in ((1, 3), (2, 9), (5, 9))] == [b"23", b"34", b""]
+
+
+@pytest.mark.parametrize("name", ["why?", "what?lr=0.1&wd=2", "a#b c+d", "100%25"])
+def test_a_run_of_any_name_is_mirrored_and_fetched(to, tmp_path, name):
+    train(tmp_path / "exp" / name, {1: 0.1})
+    reconcile(tmp_path / "exp", mirror=to, average="none")
+    assert weight_of(ckptd.fetch(f"{to}/exp/{name}", tmp_path / "new")) == 1
 
 
 def test_files_of_any_size_and_name_are_copied_and_removed(prefix, run, to):
@@ -83,6 +117,7 @@ def test_verify_names_each_kind_of_damage_and_an_overwritten_object_outlives_its
 @pytest.mark.parametrize("fault", ["the store flips a byte", "the file is rewritten"])
 def test_a_copy_that_went_wrong_leaves_nothing(prefix, run, monkeypatch, fault):
     (run / "a.pt").write_bytes(b"1234")
+    monkeypatch.setattr(prefix.store, "checks", lambda size: False)
     real = prefix.store.put
 
     def faulty(key, chunks, size, like):

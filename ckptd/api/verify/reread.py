@@ -66,7 +66,7 @@ def verify(
         is_remote = is_url(location) or _is_in_mirror(location)
         # A directory may hold both runs and their mirror.
         if is_remote or os.path.isdir(location):
-            result.checked += _of_copies(location)
+            _verify_copies(location, result)
         for survey, checkpoints in (
             () if is_remote else _local(Path(os.path.realpath(location)), config, result)
         ):
@@ -136,11 +136,13 @@ def _is_in_mirror(location: str) -> bool:
     return any((each / MANIFESTS).is_dir() for each in (Path(location), *Path(location).parents))
 
 
-def _of_copies(location: str) -> list[Checked]:
-    return [
-        Checked(path=each.location, damage="; ".join(each.damage) or None, compared=True)
-        for each in catalogue.verify(location)
-    ]
+def _verify_copies(location: str, result: Verification) -> None:
+    for each in catalogue.verify(location):
+        if each.unread:
+            result.errors.append(each.unread)
+        else:
+            damage = "; ".join(each.damage) or None
+            result.checked.append(Checked(path=each.location, damage=damage, compared=True))
 
 
 def _local(
