@@ -83,13 +83,10 @@ def measure(commands, env):
 
 def one_round(top, checkpoint, env):
     rclone, remote, fetched = ["rclone", "-q", "--config", os.devnull], "minio:bench/rclone", top / "fetched"
-    # ckptd reads each object back, so rclone is asked to as well, and is spared its own hash of the file.
-    unhashed = [*rclone, "copy", "--ignore-checksum", "--s3-disable-checksum", checkpoint, remote]
     steps = {
         ("upload", "ckptd"): [[*CKPTD, "watch", "-q", "--once", "-c", top / "config.toml"]],
         ("fetch", "ckptd"): [[*CKPTD, "fetch", "-q", "s3://bench/ckptd/run", fetched]],
-        ("upload", "rclone, read back"): [unhashed, [*rclone, "check", "--download", checkpoint, remote]],
-        ("upload", "rclone, not read back"): [[*rclone, "copy", checkpoint, remote]],
+        ("upload", "rclone"): [[*rclone, "copy", checkpoint, remote]],
         # ckptd syncs what it has fetched.
         ("fetch", "rclone"): [[*rclone, "copy", remote, fetched], ["sync", "-f", fetched]],
     }

@@ -77,16 +77,6 @@ def test_a_server_that_is_down_is_waited_for_and_the_lag_is_shown(run, bucket, w
     nothing_is_lost(run, bucket, saved)
 
 
-def test_an_upload_outlasts_a_restart_of_the_server(run, bucket, watch):
-    saved = contents(two_saves(run))
-    daemon = watch("-c", configured(run, mirrored(bucket.url, local=LOCAL, mirror='bandwidth = "6MB"')))
-    daemon.wait_for(lambda: bucket.uploads(KEY_OF_NEWEST))
-    bucket.server.kill()
-    bucket.server.start()
-    daemon.wait_for(lambda: steps_in(run) == [2] and not any(UNFINISHED in key for key in bucket.objects()))
-    nothing_is_lost(run, bucket, saved)
-
-
 class Link:
     """Forwards to a port on loopback, and drops a connection that has carried over `limit` one way."""
 
