@@ -30,7 +30,7 @@ class CopiedFile(Struct, frozen=True, gc=False):
     mode: int
     # As `xxhsum -H2` prints it.
     xxh128: str = ""
-    # The store's version of the object when it was last read back.
+    # The store's version of the object when it was last checked.
     tag: str = ""
     # The group that `mode` speaks of.
     group: int = -1

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -90,6 +91,8 @@ class Prefix:
         copy = source.manifest.copy
         copy = replace(copy, id=copy.id or _new_id(), place="", created=time.time())
         manifest = self._claim(replace(source.manifest, copy=copy))
+        top = Path("/" if is_url(self.store.location) else self.store.location)
+        guards_above = cache(lambda directory: guards([directory], top))
 
         def copied(file: CopiedFile) -> CopiedFile:
             key = manifest.key(file.path)
@@ -101,7 +104,7 @@ class Prefix:
                 raise StoreError(
                     f"{self.store.location}/{key} differs from what was sent: check that storage"
                 )
-            readers = guards([like], Path("/" if is_url(self.store.location) else self.store.location))
+            readers = guards([like], like.parent) + guards_above(like.parent)
             return replace(sent, mode=sent.mode & (allowed(readers, sent.group) | 0o711))
 
         try:
