@@ -1,12 +1,14 @@
 """What S3 needs of boto3, since obstore lacks it. It is slow to load, so it is used for no more."""
 
 import os
+import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from ckptd.model.errors import explained
 from ckptd.remote.protocol import Entry, RefusedError, StoreError
 
 _FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
@@ -26,7 +28,13 @@ def _session() -> Any:
 
 
 def _trusting(bundle: str | None) -> dict[str, Any]:
-    return {"client_options": {"root_certificate": Path(bundle).expanduser().read_bytes()}} if bundle else {}
+    if not bundle:
+        return {}
+    try:
+        ssl.create_default_context(cafile=(path := Path(bundle).expanduser()))
+        return {"client_options": {"root_certificate": path.read_bytes()}}
+    except OSError as error:
+        raise RefusedError(f"the CA bundle {bundle} cannot be used: {explained(error)}") from None
 
 
 def store_options(bucket: str) -> dict[str, Any]:

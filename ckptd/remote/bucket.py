@@ -109,7 +109,7 @@ class BucketStore:
         client |= {"allow_http": True, "timeout": _WHOLE_REQUEST, **self._options.get("client_options", {})}
         client |= {} if is_patient else {"read_timeout": _SILENCE}
         retries = {"max_retries": 1000 if is_patient else 3, "retry_timeout": PATIENCE, "backoff": _BACKOFF}
-        options = self._options | {"client_options": client, "retry_config": retries}
+        options: dict[str, Any] = self._options | {"client_options": client, "retry_config": retries}
         options |= {"checksum_algorithm": checksum} if checksum else {}
         store: ObjectStore = from_url(f"{self._scheme}://{self._bucket}", **options)
         return store
