@@ -25,6 +25,7 @@ from ckptd.remote.protocol import (
     Chunk,
     ColdError,
     Entry,
+    OddKeyError,
     RefusedError,
     Store,
     StoreError,
@@ -223,7 +224,9 @@ class BucketStore:
         except InvalidPathError as error:
             # obstore gives up a whole listing for one key with a control character or an empty name in it.
             if self._scheme != "s3":
-                raise StoreError(f"{self.location} cannot be listed ({_cause(error)}): rename that") from None
+                raise OddKeyError(
+                    f"{self.location} cannot be listed ({_cause(error)}): rename that"
+                ) from None
         found = aws.entries(self._bucket, f"{directory}/" if directory else "")
         return {key: entry for key, entry in found.items() if not _ODD.search(key)}
 

@@ -11,14 +11,14 @@ from ckptd.model.text import listed
 from ckptd.remote.catalogue import manifest_entries, read_all
 from ckptd.remote.manifest import MANIFESTS, CopyManifest, key_of
 from ckptd.remote.prefix import Prefix
-from ckptd.remote.protocol import Entry
+from ckptd.remote.protocol import Entry, OddKeyError
 
 
 def look(prefix: Prefix, lineage: Lineage, before: Sequence[Listed]) -> tuple[list[Listed], list[str]]:
     """The copies, and why other manifests cannot be used. Only what has changed since `before` is read."""
     # The manifests are listed first, since a copy's objects are all there by the time that its manifest is.
     entries = manifest_entries(prefix.store.entries(MANIFESTS))
-    objects = prefix.store.entries()
+    objects = _objects(prefix, entries)
     keys = sorted(objects)
 
     def objects_tag(members: Sequence[str]) -> str:
@@ -44,6 +44,15 @@ def look(prefix: Prefix, lineage: Lineage, before: Sequence[Listed]) -> tuple[li
         for each in found.values()
     ]
     return sorted(copies, key=lambda each: (each.copy.created, each.copy.id)), changed.problems
+
+
+def _objects(prefix: Prefix, manifests: dict[str, Entry]) -> dict[str, Entry]:
+    try:
+        return prefix.store.entries()
+    except OddKeyError:
+        # Copy by copy takes more requests, and passes a stranger's objects by.
+        copies = map(prefix.objects_of, read_all(prefix.store, manifests).manifests)
+        return {key: entry for objects in copies for key, entry in objects.items()}
 
 
 def _damage(prefix: Prefix, manifest: CopyManifest, objects: dict[str, Entry]) -> str:

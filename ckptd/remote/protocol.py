@@ -24,6 +24,10 @@ class ColdError(StoreError):
     """The object is there, but in a class of storage that cannot be read until it is restored."""
 
 
+class OddKeyError(StoreError):
+    """A directory cannot be listed, since someone has put an object there whose key the client refuses."""
+
+
 class NotDurableError(RefusedError):
     """The directory is not where copies last, so those that were seen there do not count."""
 

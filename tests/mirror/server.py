@@ -111,11 +111,11 @@ class Azurite:
             return True
         return False
 
-    def put(self, path, query, **headers):
+    def put(self, path, query="", **headers):
         """A request with no body, signed with the account's key."""
         headers = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2021-08-06", **headers}
         lines = ["PUT", *[""] * 11, *(f"{name}:{value}" for name, value in sorted(headers.items()))]
-        lines += [f"/{self.ACCOUNT}/{self.ACCOUNT}/{path}", query.replace("=", ":")]
+        lines += [f"/{self.ACCOUNT}/{self.ACCOUNT}/{path}", *query.replace("=", ":").split()]
         signature = hmac.digest(SECRET.encode(), "\n".join(lines).encode(), hashlib.sha256)
         headers["Authorization"] = f"SharedKey {self.ACCOUNT}:{base64.b64encode(signature).decode()}"
         with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:

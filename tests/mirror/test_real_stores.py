@@ -107,6 +107,14 @@ def test_a_strangers_odd_key_is_passed_over(run, bucket):
     assert steps(bucket.url) == [1, 2] and "lab/run/plots/Icon\r" in bucket.objects()
 
 
+def test_a_strangers_odd_blob_stops_no_upload_and_no_fetch(run, azurite, container, tmp_path):
+    azurite.put(f"{container.removeprefix('az://')}/run/plots/Icon%0D", **{"x-ms-blob-type": "BlockBlob"})
+    for step in (1, 2):
+        reconcile(train(run, {step: 0.1}), mirrored(container, "max_save = 1"))
+    assert [each.step for each in copies(container)] == [2]
+    assert support.weight_of(ckptd.fetch(f"{container}/run", tmp_path / "new")) == 2
+
+
 def only_the_first_is_cold(url, tmp_path):
     done = support.ckptd("verify", url, "--json", status=1)
     report = json.loads(done.stdout)
