@@ -29,7 +29,7 @@ lint: $(VENV)/.trainers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-demo: $(VENV)/.dev  ## Train a small network under the daemon
+demo: $(VENV)/.dev  ## Train a small network under `ckptd run`
 	$(BIN)/python examples/demo.py
 
 bench: $(VENV)/.trainers

@@ -1,11 +1,10 @@
-"""Trains a small network in one process while `ckptd watch` runs in another, and shows what came of it."""
+"""Trains a small network under `ckptd run`, and shows what came of it."""
 
 import argparse
 import shlex
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import digits
@@ -17,7 +16,6 @@ import ckptd
 EPOCHS = 40
 POLICY = ("--max-save", "5", "--best-by", "val_loss")
 CKPTD = (sys.executable, "-m", "ckptd")
-CATCH_UP_SECONDS = 120
 
 console = Console(highlight=False)
 
@@ -26,32 +24,11 @@ def announce(*words: str) -> None:
     console.print(f"\n$ {shlex.join(words)}", style="bold", markup=False, soft_wrap=True)
 
 
-def caught_up(run: Path) -> bool:
-    """Whether the daemon has nothing left to do. A plan follows the policy that the daemon recorded."""
-    (plan,) = ckptd.plan(run).runs
-    reasons = [reason for each in plan.checkpoints for reason in each.reasons]
-    return (
-        plan.policy_recorded
-        and "still changing" not in "".join(reasons)
-        and all(each.action == "keep" for each in plan.checkpoints)
-        and all(each.state == "current" for each in plan.averages)
-    )
-
-
-def train_under_daemon(run: Path) -> None:
-    announce("ckptd", "watch", run.name, *POLICY)
-    with subprocess.Popen([*CKPTD, "watch", run.name, *POLICY], cwd=run.parent) as daemon:
-        try:
-            announce("python", "train_digits.py", run.name)
-            script = Path(__file__).with_name("train_digits.py")
-            subprocess.run([sys.executable, script, run, f"--epochs={EPOCHS}"], check=True)
-            deadline = time.monotonic() + CATCH_UP_SECONDS
-            while not caught_up(run):
-                if daemon.poll() is not None or time.monotonic() > deadline:
-                    sys.exit("The daemon did not finish its work. Its log is above.")
-                time.sleep(0.25)
-        finally:
-            daemon.terminate()
+def train(run: Path) -> None:
+    script, arguments = Path(__file__).with_name("train_digits.py"), (run.name, f"--epochs={EPOCHS}")
+    announce("ckptd", "run", run.name, *POLICY, "--", "python", script.name, *arguments)
+    command = [*CKPTD, "run", run.name, *POLICY, "--", sys.executable, str(script), *arguments]
+    subprocess.run(command, cwd=run.parent, check=True)
 
 
 def compare(run: Path) -> None:
@@ -78,7 +55,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="ckptd-demo-") as scratch:
         run = (keep or Path(scratch, "exp")).resolve()
         run.mkdir(parents=True)
-        train_under_daemon(run)
+        train(run)
         announce("ckptd", "plan", run.name)
         subprocess.run([*CKPTD, "plan", run.name], cwd=run.parent, check=True)
         console.print(f"\n{len(list(run.glob('epoch_*.pt')))} of {EPOCHS} checkpoints are left.")

@@ -1,10 +1,10 @@
 """`ckptd.best` and `ckptd.latest`: one path, for scripts."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
 from msgspec.structs import replace
 
@@ -111,7 +111,7 @@ def _to_resume(checked: CheckedSeries) -> list[Checkpoint]:
     return [each for each in sound if each.resumable][-1:] or sound[-1:]
 
 
-def _quick_check(survey: Survey, checkpoint: Checkpoint) -> Health:
+def quick_check(survey: Survey, checkpoint: Checkpoint) -> Health:
     try:
         return check(survey.run.locate, checkpoint, survey.policy.weights_key, full=True, limit=QUICK_BYTES)
     except OSError as error:
@@ -167,10 +167,17 @@ def latest(
 
 
 def latest_save(
-    run: PathLike, series: str | None = None, config: PathLike | None = None, *, deep: bool = True
+    run: PathLike,
+    series: str | None = None,
+    config: PathLike | None = None,
+    *,
+    deep: bool = True,
+    flags: Mapping[str, Any] | None = None,
 ) -> tuple[Survey, Checkpoint]:
     """Raises `EmptyRunError` where nothing has been saved. Without `deep`, no run below `run` counts."""
-    surveys = _one_training(run, runs_at(run, config, read_logs=False, unnumbered=series is None, deep=deep))
+    surveys = _one_training(
+        run, runs_at(run, config, flags=flags, read_logs=False, unnumbered=series is None, deep=deep)
+    )
     for survey in reversed(surveys):
         if found := _newest(survey, series):
             return survey, found
@@ -193,7 +200,7 @@ def _one_training(path: PathLike, surveys: Sequence[Survey]) -> Sequence[Survey]
 
 def _newest(survey: Survey, series: str | None) -> Checkpoint | None:
     def sound(one: Series) -> Sequence[Checkpoint]:
-        read = partial(_quick_check, survey)
+        read = partial(quick_check, survey)
         return read_until_chosen(survey, one, _to_resume, read, lambda found: found.full)[0]
 
     run = survey.run

@@ -23,6 +23,7 @@ from ckptd.model.text import printable
 # Each name is a command, and the module of `commands` that holds it.
 _COMMANDS = {
     "watch": "watch",
+    "run": "run",
     "plan": "plan",
     "status": "status",
     "history": "history",
@@ -45,7 +46,7 @@ _COMMANDS = {
 }
 # What people try in place of a command.
 _MEANT = {"restore": "trash restore", "undo": "trash restore", "help": "--help", "version": "--version"}
-_MEANT |= {"avg": "average", "prune": "watch --once", "run": "watch", "start": "watch", "log": "history"}
+_MEANT |= {"avg": "average", "prune": "watch --once", "start": "watch", "log": "history"}
 _MEANT |= {"evaluate": "eval", "score": "eval"}
 
 

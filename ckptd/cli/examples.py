@@ -13,6 +13,10 @@ _EXAMPLES = {
         ckptd watch exp --keep-last 2 --keep-every 10000 --average last:5
         ckptd watch -c config.toml --once   # for cron, or a job's epilogue
     """,
+    "run": """
+        ckptd run exp --max-save 3 --best-by val_loss -- python train.py
+        ckptd run exp --mirror s3://bucket/lab -- ./train --resume {resume}
+    """,
     "plan": """
         ckptd plan exp --max-save 3 --best-by val_loss
         ckptd plan exp/run1 --best-by bleu:max --max-save 5 --plot bleu.png

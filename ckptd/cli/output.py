@@ -46,7 +46,7 @@ def showing_warnings() -> Iterator[None]:
         warnings.simplefilter("always", CkptdWarning)
         yield
     for each in raised:
-        if each.category is CkptdWarning:
+        if issubclass(each.category, CkptdWarning):
             complain(f"warning: {each.message}")
 
 

@@ -225,11 +225,21 @@ class Setup:
             if not any(map(_is_there, matches(watch.path)))
         ]
 
+    def _to_come(self, pattern: Path) -> dict[Path, Path]:
+        """What a glob will match once the named paths exist, as `ckptd run` expects them to."""
+        if not glob.has_magic(str(pattern)):
+            return {}
+        fixed = next(above for above in pattern.parents if not glob.has_magic(str(above)))
+        real, rest = Path(os.path.realpath(fixed)), pattern.relative_to(fixed)
+        missing = (each for path in self.paths for each in (path, *path.parents) if not os.path.lexists(each))
+        labels = {each: each.relative_to(real) for each in missing if each.is_relative_to(real)}
+        return {each: label for each, label in labels.items() if ("/" / label).match(f"/{rest}")}
+
     def roots(self, match: Callable[[Path], dict[Path, Path]] = matches) -> list[Root]:
         """Expand globs as the disk is now. A named path takes the policy of the watch that covers it."""
         watches: dict[Path, tuple[Watch, Path]] = {}
         for watch in self.config.watch:
-            for path, label in match(watch.path).items():
+            for path, label in (self._to_come(watch.path) | match(watch.path)).items():
                 # A plain path beats a glob that matches it too.
                 if path not in watches or not glob.has_magic(str(watch.path)):
                     watches[path] = watch.at(path), label

@@ -18,6 +18,8 @@ from ckptd.daemon.events import Events, Listener
 from ckptd.daemon.queue import lanes
 from ckptd.daemon.queue.jobs import Queue
 from ckptd.daemon.roles import RunRole, refuse_if_all_held
+from ckptd.daemon.run.uploads import Drain
+from ckptd.daemon.watch.output_log import OutputLog
 from ckptd.daemon.watch.reconciler import Shared
 from ckptd.daemon.watch.watcher import TICK, Watcher
 from ckptd.model.errors import CkptdError
@@ -28,6 +30,8 @@ _EXPAND_GLOBS_EVERY = 10.0
 # After this long with no sign of life, a watch is taken to hang on its file system.
 STALLED_AFTER = 4 * TICK
 _STOP_WITHIN = 10.0
+# It only wakes the main thread.
+_NO_SIGNAL = 0
 _COLLECT_AFTER_OBJECTS = 20_000
 
 
@@ -62,8 +66,17 @@ class _Matcher:
 
 class Supervisor:
     def __init__(
-        self, setup: Setup, *, dry_run: bool = False, once: bool = False, poll: bool = False
+        self,
+        setup: Setup,
+        *,
+        dry_run: bool = False,
+        once: bool = False,
+        poll: bool = False,
+        drains: bool = False,
+        output: OutputLog | None = None,
     ) -> None:
+        """If it `drains`, SIGTERM starts a last pass. Under `ckptd run`, with `output`, no signal counts."""
+        self._drains = drains
         self.setup = setup
         self.events = Events()
         self.watchers: dict[Path, Watcher] = {}
@@ -71,6 +84,7 @@ class Supervisor:
         self._executors = lanes.executors_for(workers, self.wake)
         self.queue = Queue(self._executors, workers.threads, self.is_stalled)
         self.shared = Shared(self.queue, self.events, dry_run, once, poll, setup.config.hooks.stalled_after)
+        self.shared.output = output
         self._match = matches if once else _Matcher()
         self._expanded_at = 0.0
         self._retired: list[Watcher] = []
@@ -80,6 +94,19 @@ class Supervisor:
     def wake(self) -> None:
         for watcher in list(self.watchers.values()):
             watcher.wake()
+
+    def drain(self, drain: Drain | None, *, and_exit: bool) -> None:
+        """Put the uploads first, or with None no longer. Safe to call from another thread."""
+        if self.shared.output:
+            self.shared.output.has_ended = and_exit
+        # In this order, since a watch ends after the first whole pass for which it has seen `once`.
+        self.shared.drain = drain
+        self.shared.once |= and_exit
+        self.wake()
+        self._signals.put(_NO_SIGNAL)
+
+    def stop(self) -> None:
+        self._signals.put(signal.SIGINT)
 
     def is_stalled(self, watch: Path) -> bool:
         watcher = self.watchers.get(watch)
@@ -105,13 +132,13 @@ class Supervisor:
         # A scan makes many objects and next to no cycles. By default, looking for those takes a tenth of it.
         gc.freeze()
         gc.set_threshold(_COLLECT_AFTER_OBJECTS)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in () if self.shared.output else (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda received, _: self._signals.put(received))
         self.events.listeners = monitors
         try:
             self._follow(self.setup.roots(self._match), changed=True)
             self._supervise(monitors)
-            fell_short = self.shared.once and self._fell_short()
+            fell_short = self.shared.once and not self.shared.drain and self._fell_short()
         finally:
             self.events.emit("debug", "stopping")
             watchers = [*self.watchers.values(), *self._retired]
@@ -124,8 +151,10 @@ class Supervisor:
                 executor.close()
             for monitor in monitors:
                 monitor.close()
-        if not self.shared.once:
+        if self.shared.drain or not self.shared.once:
             self.events.emit("info", "stopped")
+        if self.shared.drain:
+            return int(any(watcher.is_mirror_behind for watcher in self.watchers.values()))
         return int(self.shared.once and (fell_short or any(watcher.failed for watcher in watchers)))
 
     def _fell_short(self) -> bool:
@@ -146,7 +175,7 @@ class Supervisor:
         return not any(each.kind == "undecided" for each in roles)
 
     def _supervise(self, monitors: Sequence[Monitor]) -> None:
-        had_terminal, started = os.isatty(2), self.shared.once
+        had_terminal, started = os.isatty(2), self.shared.once or bool(self.shared.output)
         while not self.shared.once or any(watcher.is_alive() for watcher in self.watchers.values()):
             started = started or self._check_start()
             for monitor in monitors:
@@ -159,6 +188,13 @@ class Supervisor:
                 if not self.shared.once and time.monotonic() - self._expanded_at > _EXPAND_GLOBS_EVERY:
                     with suppress(CkptdError):
                         self._follow(self.setup.roots(self._match), changed=False)
+                continue
+            if received == signal.SIGTERM and self._drains and not self.shared.drain:
+                self.events.emit("info", "draining")
+                with suppress(CkptdError):
+                    self._follow(self.setup.roots(self._match), changed=False)
+                self.drain(Drain(), and_exit=True)
+            if received == _NO_SIGNAL or (received == signal.SIGTERM and self._drains):
                 continue
             # A terminal that closes sends SIGHUP too.
             if received != signal.SIGHUP or (had_terminal and not os.isatty(2)):

@@ -36,7 +36,7 @@ from ckptd.discovery.trainers import TRAINERS
 from ckptd.discovery.trainers.base import Need, ParsedFiles, RunView, Trainer
 from ckptd.discovery.unnumbered import unnumbered_weights
 from ckptd.model.explanation import EntryVerdict, Explanation, Hint, ScoreOrigin
-from ckptd.model.layout import CAPTURED, locate
+from ckptd.model.layout import CAPTURED, OUTPUT_LOGS, locate
 from ckptd.model.run import HAS_EXCLUDED_FILE, Checkpoint, Run, Series, State
 from ckptd.model.sighting import History, Sighting
 from ckptd.model.vocabulary import is_alias
@@ -81,6 +81,7 @@ class Scanner:
         self.reader = Reader(run, cache)
         self.records = ParsedFiles(run)
         self.settling = Settling()
+        self.is_at_rest = False
         self.scorer: Scorer | None = None
 
     def scan(
@@ -102,7 +103,7 @@ class Scanner:
         Without `read_logs`, the run shows which save is the newest, but not which may be removed.
         """
         home = home or self.run
-        self.settling.begin(policy.settle_for, remote=remote)
+        self.settling.begin(0.0 if self.is_at_rest else policy.settle_for, remote=remote)
         arrived = {str(path.relative_to(self.run)) for path in renamed if path.is_relative_to(self.run)}
         scan = _Scan(self, home, policy, Timeline(sightings, histories or {}, copied, damaged), arrived)
         try:
@@ -280,6 +281,7 @@ class _Scan:
         for trainer, view in views:
             trainer.correct_clues(view.over(series), clues)
         logs = views[0][0].logs(views[0][1].over(series)) if views else Logs()
+        logs = replace(logs, printed=tuple(map(self._locate, OUTPUT_LOGS)))
         # Imported here, since `ckptd latest` reads no logs and has to start quickly.
         from ckptd.scores.scorer import Scorer
 

@@ -22,11 +22,15 @@ from ckptd.store.files.run_directory import RunDirectory
 from ckptd.store.homes import existing_home
 from ckptd.system.libraries import step_out_to_load
 from ckptd.system.priority import lower_priority
+from ckptd.system.signals import JOB_SIGNALS
 
 
 def settle_in() -> None:
     """Yield to the trainer, and arrange to die with the daemon."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    # A scheduler signals every process of a job, just when the last upload matters. Unlike ignoring a signal,
+    # a handler is not passed on to the user's commands.
+    for number in JOB_SIGNALS:
+        signal.signal(number, lambda *_: None)
     lower_priority()
     os.chdir("/")
     threading.Thread(target=_die_with_daemon, daemon=True).start()

@@ -25,6 +25,8 @@ HELD = f"{STATE}/held"
 CAPTURED = f"{STATE}/captured"
 # Copies of what a user has pinned, each in a directory of its own.
 PINNED_COPIES = f"{STATE}/pinned"
+# What the command of `ckptd run` has printed: the log before the last rotation, and the current one.
+OUTPUT_LOGS = (f"{STATE}/output.log.1", f"{STATE}/output.log")
 # The modification time that tells a placeholder from an empty save. It is older than any checkpoint.
 PLACEHOLDER_TIME = 1_000_000_000
 # No directory: below this name, a path stands for one in the home itself, as an average's in the trash does.
@@ -54,6 +56,10 @@ def is_home_name(name: str) -> bool:
 
 def is_own_log(name: str) -> bool:
     return name == OWN_TABLE or OWN_EVENTS.fullmatch(name) is not None
+
+
+def is_output_log(path: str) -> bool:
+    return path.endswith(OUTPUT_LOGS)
 
 
 def run_named_by(path: Path) -> Path:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from ckptd.model.errors import CkptdError
 from ckptd.model.text import size_text
@@ -13,6 +14,12 @@ from ckptd.store.files.access import allowed
 from ckptd.store.files.directory import Directory
 from ckptd.system.acl import Readers, set_readers
 from ckptd.system.room import room_of
+
+
+class InTheWayError(CkptdError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} exists, and differs from the copy: move it away")
+        self.path = path
 
 
 def is_there(target: Directory, file: CopiedFile) -> bool | None:
@@ -29,7 +36,7 @@ def missing_from(target: Directory, manifest: CopyManifest) -> list[CopiedFile]:
     present = {member for member in manifest.members if target.status(member)}
     found = {file: is_there(target, file) if present else None for file in manifest.files}
     if other := next((file for file, is_same in found.items() if is_same is False), None):
-        raise CkptdError(f"{target.path / other.path} exists, and differs from the copy: move it away")
+        raise InTheWayError(target.path / other.path)
     return [file for file, is_same in found.items() if is_same is None]
 
 

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from msgspec.structs import replace
 
 from ckptd.model.explanation import Hint
+from ckptd.model.layout import is_output_log
 from ckptd.model.metric import AUTO, Metric, meaning_of, phases_for
 from ckptd.model.scores import REVISION, Alignment, StoredScores, packed
 from ckptd.model.text import listed
@@ -18,6 +19,7 @@ from ckptd.scores.matching import Match
 from ckptd.scores.naming import Naming
 from ckptd.scores.outdated import disproved
 from ckptd.scores.own import is_listed
+from ckptd.scores.printed import printed_last
 from ckptd.scores.saves import Saves
 from ckptd.scores.segment import agree, same
 from ckptd.scores.source import CONFIGURED, ScoreSource
@@ -55,6 +57,7 @@ class Choice:
                 each for each in sources if each.settings or not each.title.endswith("trainer_state.json")
             ]
         own = {name.casefold() for save in saves.all for name in (*save.own, *save.clues.name_scores)}
+        sources = printed_last(sources, own)
         naming = Naming(sources, self._wanted, own, uncounted)
         self.spellings: dict[str, str] = {}
         self.agreements = {
@@ -160,7 +163,9 @@ class Choice:
         for name, known in self._saves.remembered.items():
             agreement = self.agreements.get(name)
             is_configured = known.log.startswith(CONFIGURED)
-            is_replaced = agreement and not is_configured and agreement.tracks[0][0].settings
+            is_replaced = bool(agreement and not is_configured and agreement.tracks[0][0].settings)
+            if agreement and is_output_log(known.log):
+                is_replaced = all(source.name != known.log for source, _ in agreement.tracks)
             if (
                 (is_configured and known.log not in configured)
                 or is_replaced

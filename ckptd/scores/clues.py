@@ -42,6 +42,8 @@ class Logs(Struct, frozen=True, kw_only=True):
     directories: tuple[Path, ...] | None = None
     # False where the trainer's logs are known not to measure its checkpoints.
     usable: bool = True
+    # Where `ckptd run` keeps its command's output.
+    printed: tuple[Path, ...] = ()
 
 
 class ScoredRun(Struct, frozen=True, kw_only=True):

@@ -14,6 +14,7 @@ from ckptd.logs.batch import RowBatch, interleaved
 from ckptd.logs.reader import LogReader
 from ckptd.logs.row import LogRow
 from ckptd.logs.tail import Tail
+from ckptd.model.layout import is_output_log
 from ckptd.model.vocabulary import split_phase
 from ckptd.scores.segment import Segment, Unclear, same
 
@@ -94,11 +95,13 @@ class Log:
     def _date_segments(self) -> None:
         """A row with no time was written by the time that the file had when the row was first seen."""
         known, self._arrivals = self._arrivals, {}
+        # A command may hold its output back, so a line may have been printed long before it came.
+        is_prompt = not is_output_log(str(self.tail.path))
         last_line = max((each[-1].last.line for each in self.segments.values()), default=0)
         for key, segments in self.segments.items():
             for each in segments:
                 row = key, each.last.line, each.epochs[-1], each.steps[-1], repr(each.values[-1])
-                seen = known.get(row, (self.tail.mtime, each.last.line == last_line > 0))
+                seen = known.get(row, (self.tail.mtime, is_prompt and each.last.line == last_line > 0))
                 self._arrivals[row] = each.written, each.is_timed = (each.ended, True) if each.ended else seen
 
     @property

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptd.config.sources import MetricSource
 from ckptd.model.explanation import LogVerdict
-from ckptd.model.layout import STATE, is_own_log
+from ckptd.model.layout import STATE, is_output_log, is_own_log
 from ckptd.scores.clues import Logs
 from ckptd.scores.log import Log
 from ckptd.scores.log_files import DATABASE, MAX_LOGS, LogFinder
@@ -69,8 +69,10 @@ class LogSet:
                 f"only {MAX_LOGS} of {len(entries)} logs are read: name the right one with --log"
             )
         shared = [path for each in self._shared.candidates for path in each.logs if path not in configured]
+        # Another user cannot read these, and goes by the scores that were stored.
+        printed = [path for path in logs.printed if logs.usable and os.access(path, os.R_OK)]
         known, self._followed = self._followed, {}
-        self.found = [*entries[:MAX_LOGS], *((path, None) for path in shared)]
+        self.found = [*entries[:MAX_LOGS], *((path, None) for path in (*shared, *printed))]
         for entry in self.found:
             try:
                 if log := self._current(entry, known.get(entry), numbers, frozenset(wanted)):
@@ -140,7 +142,7 @@ class LogSet:
         if not ranked and log is None and status.st_size > MAX_UNASKED_BYTES:
             self._unread[entry] = "it is large, and nothing is ranked by a score"
             return None
-        if (target := self._finder.target(path)) is None:
+        if (target := path if is_output_log(str(path)) else self._finder.target(path)) is None:
             if ranked:
                 self.warnings.append(f"{path} is not read, since it leads out of the watched directory")
             self._unread[entry] = "it leads out of the watched directory"

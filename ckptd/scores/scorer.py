@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ckptd.config.policy import Policy
 from ckptd.logs.trackers.tensorboard import EVENT_FILE
 from ckptd.model.explanation import Hint, LogVerdict
+from ckptd.model.layout import is_output_log
 from ckptd.model.metric import AUTO, Metric
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.sighting import Sighting
@@ -261,6 +262,8 @@ class Scorer:
             path, log = entry[0], self._log_set.logs.get(entry)
             if (log and (log.segments or log.labelled)) or source_name(self._run, entry) in origins:
                 paths.append(path.parent if path.parent.name == DATABASE else path)
+        # The command's output is private, which its scores are not, and it is never mirrored.
+        paths = [each for each in paths if not is_output_log(str(each))]
         return tuple(dict.fromkeys(paths + self._score_files.files))
 
     def _problems(self, policy: Policy, suppliers: set[str], is_lacking: bool) -> list[str]:

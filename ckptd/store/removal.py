@@ -83,7 +83,7 @@ def _obstacle(run: Directory, decision: Decision) -> str:
         if not _is_there(file):
             return f"{file.path}, which is better and stays, has changed or is gone"
     # A reader keeps an open file through a rename, but would not find the next one.
-    if len(checkpoint.files) > 1 and _is_open(run, checkpoint):
+    if len(checkpoint.files) > 1 and is_open(run, checkpoint):
         return "another process is reading it"
     return ""
 
@@ -100,7 +100,7 @@ def _is_unchanged(run: Directory, checkpoint: Checkpoint) -> bool:
     return now == {(file.path, file.size, file.mtime_ns) for file in checkpoint.files}
 
 
-def _is_open(run: Directory, checkpoint: Checkpoint) -> bool:
+def is_open(run: Directory, checkpoint: Checkpoint) -> bool:
     """A reader on another host cannot be seen."""
     unknown = set()
     for each in checkpoint.files:

@@ -89,6 +89,8 @@ class Surveyor:
         self.root = root.path
         self.relative = root.label / path.relative_to(root.path)
         self.remote = remote
+        # The trainer has ended, so no save needs time to settle.
+        self.is_at_rest = False
         # False where the policy is one that a daemon has recorded.
         self.has_own_policy = True
         self._read_logs, self._explains = read_logs, explains
@@ -135,6 +137,7 @@ class Surveyor:
             self._is_deleted = not os.path.lexists(self.path) and finder.run_of(home) == self.path
             return
         self.scanner = self.scanner or self._new_scanner(None)
+        self.scanner.is_at_rest = self.is_at_rest
         run = self.scanner.scan(policy, {}, remote=self.remote, read_logs=self._read_logs, renamed=renamed)
         self._first_scan = policy, run
         # The search looks at every other home, so a run that stays without one makes it only once.
@@ -233,6 +236,7 @@ class Surveyor:
     ) -> tuple[Run, Pins]:
         """With the pins as they stood throughout. `pinned` is None if the state cannot be read."""
         assert self.scanner
+        self.scanner.is_at_rest = self.is_at_rest
         facts, inode = self.facts.current, state.inode(directory)
         first, self._first_scan = self._first_scan, None
         seen = state.seen_before_copy(directory) if pinned and facts.inode != inode else {}

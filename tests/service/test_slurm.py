@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -29,11 +30,8 @@ PROGRAMS = ("slurmctld", "slurmd", "munged", "sbatch")
 on_cluster = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def slurm_conf():
-    if given := os.environ.get("CKPTD_TEST_SLURM_CONF"):
-        yield given
-        return
+@contextmanager
+def new_cluster():
     if os.geteuid() or not all(
         shutil.which(each, path=f"{os.environ['PATH']}:/usr/sbin") for each in PROGRAMS
     ):
@@ -41,10 +39,18 @@ def slurm_conf():
     # A socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="slurm") as home:
         script = REPOSITORY / ".ci/slurm"
-        yield subprocess.run(
-            [script, "start", home], stdout=subprocess.PIPE, text=True, check=True
-        ).stdout.strip()
-        subprocess.run([script, "stop", home], check=True)
+        conf = subprocess.check_output([script, "start", home], text=True).strip()
+        try:
+            yield conf
+        finally:
+            subprocess.run([script, "stop", home], check=True)
+
+
+@pytest.fixture(scope="module")
+def slurm_conf():
+    given = os.environ.get("CKPTD_TEST_SLURM_CONF")
+    with nullcontext(given) if given else new_cluster() as conf:
+        yield conf
 
 
 @pytest.fixture

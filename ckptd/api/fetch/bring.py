@@ -18,7 +18,7 @@ from ckptd.discovery.needs.references import base_named_in
 from ckptd.formats.sharded.layout import ADAPTER_CONFIG
 from ckptd.model.copies import FILES_ABOVE, SMALL_FILES, Copy, copied_path
 from ckptd.model.errors import DamagedError, UsageError
-from ckptd.model.layout import STATE, is_state
+from ckptd.model.layout import STATE, home_apart, is_state
 from ckptd.model.scores import StoredScores
 from ckptd.model.sighting import Sighting
 from ckptd.model.text import listed
@@ -166,7 +166,7 @@ def _bring(
     captured = {
         each.series: each.step for each in sorted(saves, key=lambda each: each.step) if is_state(each.name)
     }
-    with _opened(target, own[copy.id].home_is_beside) as run, staging_in(run, STAGING) as staging:
+    with _opened(target, own[copy.id].home_is_beside) as run, staging_in(run, _staging(run)) as staging:
         needed = (
             []
             if wanted.best
@@ -177,7 +177,7 @@ def _bring(
         def remember() -> None:
             # A file that the run already has is not staged.
             fetched = [file.path for one in manifests for file in one.files]
-            fetched += (file.path for file in run.files(STAGING))
+            fetched += (file.path for file in run.files(_staging(run)))
             access.restrict(run, map(run.locate, fetched), ())
             sightings = {name: each for one in manifests for name, each in sightings_of(one).items()}
             fetching.record(run, sightings, source.lineage.up_to(until), captured, time.time())
@@ -225,6 +225,11 @@ def _opened(run: Path, is_beside: bool) -> RunDirectory:
     # A download is renamed into the run, so its home cannot lie apart.
     wanted = homes.proposed(run, beside=is_beside, allows_hidden_entry=lambda: True)
     return RunDirectory(run, homes.make(run, wanted))
+
+
+def _staging(run: RunDirectory) -> str:
+    """A home that lies apart may have outlived the run's disk, and nothing can be renamed out of it."""
+    return ".fetching" if run.home_path == home_apart(run.path) else STAGING
 
 
 def sightings_of(manifest: CopyManifest) -> dict[str, Sighting]:

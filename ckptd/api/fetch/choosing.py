@@ -40,8 +40,8 @@ class Wanted(NamedTuple):
         return (self.best, self.step, self.average) == (None, None, None)
 
 
-def warn(text: str) -> None:
-    warnings.warn(text, CkptdWarning, stacklevel=2)
+def warn(text: str, kind: type[CkptdWarning] = CkptdWarning) -> None:
+    warnings.warn(text, kind, stacklevel=2)
 
 
 def _trains(run: MirroredRun) -> bool:

@@ -7,13 +7,18 @@ from pathlib import PurePosixPath
 
 from ckptd.api.fetch.choosing import warn
 from ckptd.model.copies import Copy, copied_path
-from ckptd.model.errors import DamagedError
+from ckptd.model.errors import CkptdWarning, DamagedError
+from ckptd.model.run import Checkpoint
 from ckptd.remote import download
 from ckptd.remote.manifest import CopyManifest, Pointer, stays_inside
 from ckptd.remote.protocol import Store
 from ckptd.store.files.directory import Directory
 
 _NUMBER = r"\d+(?:\.\d+)?"
+
+
+class StalePointerWarning(CkptdWarning):
+    """The run has a pointer of its own, which names another checkpoint."""
 
 
 def stage(store: Store, manifest: CopyManifest, staged: Directory, run: Directory) -> list[str]:
@@ -30,7 +35,7 @@ def stage(store: Store, manifest: CopyManifest, staged: Directory, run: Director
     return paths
 
 
-def _renamed(text: str, pointer: Pointer, copy: Copy) -> str:
+def renamed(text: str, pointer: Pointer, copy: Copy | Checkpoint) -> str:
     """A text that named its series' newest save, made to name `copy`."""
     old, new = (PurePosixPath(copied_path(name)).name for name in (pointer.targets[0], copy.name))
     stems = [(old, new), (PurePosixPath(old).stem, PurePosixPath(new).stem)]
@@ -48,7 +53,7 @@ def _renamed(text: str, pointer: Pointer, copy: Copy) -> str:
 def _pointing(text: str, pointer: Pointer, fetched: Sequence[Copy], run: Directory) -> str | None:
     """What a pointer should say now. None if what it named is not here, which would fail the trainer."""
     if newest := next((each for each in fetched if each.series == pointer.series), None):
-        return _renamed(text, pointer, newest)
+        return renamed(text, pointer, newest)
     is_here = all(
         name and ".." not in name.split("/") and run.status(copied_path(name)) for name in pointer.targets
     )
@@ -79,11 +84,14 @@ def publish(
             if place.status(path) and not (
                 (place.path / path).is_file() and (place.path / path).read_bytes() == data
             ):
-                warn(f"{place.path / path} names another checkpoint, and was left as it is")
+                warn(
+                    f"{place.path / path} names another checkpoint, and was left as it is",
+                    StalePointerWarning,
+                )
         download.move_in(staged, place, path)
     for path, target in manifest.links.items():
         text = _pointing(target, manifest.pointers.get(path, Pointer(())), fetched, run)
         if text and stays_inside(path, text):
             download.link(run, path, text)
             if not (run.path / path).is_symlink() or os.readlink(run.path / path) != text:
-                warn(f"{run.path / path} does not lead to {text}, and was left as it is")
+                warn(f"{run.path / path} does not lead to {text}, and was left as it is", StalePointerWarning)

@@ -17,6 +17,7 @@ from ckptd.cli.output import verbosity
 @options.policy
 @click.option("--dry-run", is_flag=True, help="Log what would happen, and change nothing.")
 @click.option("--once", is_flag=True, help="Do all that is due, jobs included, and exit.")
+@click.option("--drain", is_flag=True, help="Answer SIGTERM with a last pass and its uploads.")
 @click.option("--poll", is_flag=True, help="Poll instead of waiting for events.")
 @click.option("--plain", is_flag=True, help="Log lines on a terminal too, in place of the live view.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="How log lines look.")
@@ -26,6 +27,7 @@ def watch(
     config: Path | None,
     dry_run: bool,
     once: bool,
+    drain: bool,
     poll: bool,
     plain: bool,
     log_format: str,
@@ -51,7 +53,7 @@ def watch(
     logs.configure(
         as_json=as_json, level={1: logging.DEBUG, 0: logging.INFO, -1: logging.WARNING}[verbosity()]
     )
-    supervisor = Supervisor(setup, dry_run=dry_run, once=once, poll=poll)
+    supervisor = Supervisor(setup, dry_run=dry_run, once=once, poll=poll, drains=drain)
     monitors = monitors_for(supervisor)
     if sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not (once or plain or as_json):
         from ckptd.cli.live.monitor import LiveView

@@ -90,7 +90,7 @@ class RunController:
         self.next_pass = NextPass()
         self._remover = Remover(self.surveyor, self.lease, self.log, self.next_pass)
         self._upkeep = Upkeep(self.surveyor, queue, self.log)
-        self.uploads = Uploads(self.facts, queue, self.log, self.next_pass)
+        self.uploads = Uploads(self.surveyor, self.lease, queue, self.log, self.next_pass)
         self._score_writer = ScoreWriter(self.log)
         self._queue = queue
         self._dry_run = dry_run

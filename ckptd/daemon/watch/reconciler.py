@@ -13,6 +13,8 @@ from ckptd.daemon.events import Events
 from ckptd.daemon.queue.jobs import Queue
 from ckptd.daemon.run.controller import RunController
 from ckptd.daemon.run.next_pass import RETRY_AFTER
+from ckptd.daemon.run.uploads import Drain
+from ckptd.daemon.watch.output_log import OutputLog
 from ckptd.daemon.watch.schedule import Schedule, jittered, poll_interval
 from ckptd.discovery import References
 from ckptd.model.errors import CkptdError, explained
@@ -38,6 +40,10 @@ class Shared:
     once: bool
     poll: bool
     stalled_after: float | None = None
+    # Set once the job is ending.
+    drain: Drain | None = None
+    # Set under `ckptd run`.
+    output: OutputLog | None = None
     # By watch, and then by device: the room that its runs claim. None until its first pass.
     claims: dict[Path, Counter[int] | None] = field(default_factory=dict)
 
@@ -139,6 +145,19 @@ class Reconciler:
             return True
         return bool(self.broken) or any(not each.transient for table in failures for each in table.values())
 
+    @property
+    def is_mirror_behind(self) -> bool:
+        """True too if that is unknown, since a run could not be read or a pass was cut short."""
+        unsure = self.broken or self.unfinished or self._shared.queue.has_work(self.root.below)
+        doubted = any(each.run.doubt for each in self.surveys())
+        behind = any(each.uploads.fell_short for each in self.controllers.values())
+        return behind or bool(self.root.policy.mirror and (unsure or doubted))
+
+    def begin_last_pass(self) -> None:
+        self._waits.clear()
+        for controller in self.controllers.values():
+            controller.uploads.begin_waiting()
+
     @contextmanager
     def _isolated(self, controller: RunController) -> Iterator[None]:
         """One bad run never stops the others. What could not be read is unknown, so nothing is done."""
@@ -169,7 +188,12 @@ class Reconciler:
             with self._isolated(controller):
                 controller.finish(order, outcome)
             self._shared.writes[self.root.below] += bool(order.job.bytes)
+        if run := self._keep_output():
+            self.schedule.changed(run, only_written=True)
         looked = self._look(self.schedule.take_due())
+        # The look may have given the run the home that its output was waiting for.
+        if looked and (run := self._keep_output()):
+            looked |= self._look([run])
         if looked or self._others != self._shared.beside(self.root.below):
             self._compare_runs(looked)
             self._act(looked)
@@ -181,6 +205,9 @@ class Reconciler:
         for running in queue.running(self.root.below):
             if running.order.staging:
                 running.progress = self.controllers[Path(running.order.job.run)].progress(running.order)
+
+    def _keep_output(self) -> Path | None:
+        return self._shared.output.write(self.controllers.values()) if self._shared.output else None
 
     def _may_start(self, job: AnyJob) -> bool:
         """Not if its run, or the room that other watches claim, has changed since its plan.
@@ -222,13 +249,14 @@ class Reconciler:
 
     def _look(self, due: Sequence[Path]) -> dict[RunController, float]:
         """Returns the controllers that could look, and how long each took."""
-        looked, finder = {}, HomeFinder(lambda: self._paths)
+        looked, finder, drain = {}, HomeFinder(lambda: self._paths), self._shared.drain
         for path in due:
             if not self._beat():
                 return {}
             if controller := self.controllers.get(path):
                 started, before = time.monotonic(), controller.survey
                 with self._isolated(controller):
+                    controller.surveyor.is_at_rest = bool(drain and drain.is_at_rest)
                     controller.look(finder, self.renamed.pop(path, ()))
                     looked[controller] = time.monotonic() - started
                     self._take_note(controller, before, started)
@@ -265,8 +293,11 @@ class Reconciler:
             with self._isolated(controller):
                 started = time.monotonic()
                 jobs = controller.act(self._shared.stalled_after)
-                if self._shared.once and controller.survey and controller.lease.acting:
-                    jobs = controller.uploads.within_timeout(controller.survey, jobs)
+                survey, lease, drain = controller.survey, controller.lease, self._shared.drain
+                if self._shared.once and survey and (lease.acting or lease.standing_by):
+                    jobs = controller.uploads.within_timeout(survey, jobs, drain)
+                if drain and survey and lease.acting:
+                    jobs = controller.uploads.first(survey, jobs, drain)
                 self._shared.queue.offer(controller.path, self.root.below, jobs)
                 self.broken.discard(controller.path)
                 controller.log.forget("pass")

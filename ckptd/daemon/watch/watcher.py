@@ -45,6 +45,8 @@ class Watcher(threading.Thread):
         self.scanned = False
         # For `--once`, when it has ended: whether some work failed, and how it left the runs.
         self.failed = False
+        # For a drain, which has not succeeded until the watch has ended and said so.
+        self.is_mirror_behind = root.policy.mirror is not None
         self.last_surveys: list[Survey] = []
         self._last_roles: list[RunRole] | None = None
         # What is in force at the root, as last announced.
@@ -87,15 +89,24 @@ class Watcher(threading.Thread):
 
     def run(self) -> None:
         reconciler, shared = self.reconciler, self._shared
+        once, drain, is_broken = shared.once, None, False
         while self._beat():
             self._wake.clear()
+            before, (once, drain) = (once, drain), (shared.once, shared.drain)
+            if (once, drain) != before:
+                # Events may lag, so the directory is looked at afresh.
+                self._walk_at = 0.0
+                for path in reconciler.controllers:
+                    reconciler.schedule.after(path, 0)
+                if once and not before[0]:
+                    reconciler.begin_last_pass()
             try:
                 self._turn()
             except Exception as error:
                 self.failed, self._walk_at = True, 0.0
                 shared.events.emit("error", "pass failed", root=str(self.path), reason=explained(error))
                 shared.events.trace(error)
-                if shared.once:
+                if is_broken := once:
                     break
                 clock.wait(RETRY_AFTER, self._wake)
             if not self.scanned:
@@ -104,12 +115,15 @@ class Watcher(threading.Thread):
             shared.claims[self.path] = shared.claims[self.path] or Counter()
             busy = shared.queue.has_work(self.path)
             next_in = reconciler.schedule.seconds_to_next()
-            if shared.once and not (busy or reconciler.unfinished or next_in <= 0):
+            if once and not (busy or reconciler.unfinished or next_in <= 0):
                 break
             clock.wait(max(0.0, min(_TICK_WITH_JOBS if busy else TICK, next_in)), self._wake)
         self.failed |= (
             reconciler.failed or self._missing or any(where == self.path for where, _ in self._troubles)
         )
+        is_unmounted = self._missing and self._mounts is not None and not shared.output
+        if drain and not (is_broken or self._stopping or is_unmounted):
+            self.is_mirror_behind = reconciler.is_mirror_behind
         self._last_roles = self.roles()
         self.last_surveys = reconciler.surveys() if shared.once else []
         self._leave()
@@ -165,7 +179,8 @@ class Watcher(threading.Thread):
         try:
             status = os.stat(self.path)
         except OSError as error:
-            if not self._missing:
+            # The command of `ckptd run` has yet to make its directory.
+            if not (self._missing or (self._shared.output and self._root_inode is None)):
                 reason = f"{error.strerror}; nothing is done there until it is back"
                 events.emit("warning", "root is unreachable", root=str(self.path), reason=reason)
             self._missing = True

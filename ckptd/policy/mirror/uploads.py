@@ -275,6 +275,10 @@ def _job(
     earlier = facts.mirror
     inputs = tuple(each.local for each in uploads if each.local)
     fetched = context.fetched
+    # After `ckptd run --fresh` the earlier training's saves are still there, and are no ancestors.
+    since = facts.emptied_at or -math.inf
+    fingerprints = {each.identity: each.fingerprint for each in run.sightings.values() if each.time > since}
+    fingerprints |= {identity: "" for identity, (copy, _) in loose.items() if copy.time > since}
     return Upload(
         run=str(run.path),
         inputs=inputs,
@@ -302,9 +306,7 @@ def _job(
         inode=facts.inode,
         emptied_at=facts.emptied_at,
         ancestors=fetched.ancestors if fetched and fetched.at > (facts.emptied_at or 0) else {},
-        fingerprints={}
-        if state.lineage.run
-        else {each.identity: each.fingerprint for each in run.sightings.values()} | dict.fromkeys(loose, ""),
+        fingerprints={} if state.lineage.run else fingerprints,
     )
 
 

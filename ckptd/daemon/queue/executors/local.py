@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from pebble import ProcessExpired, ProcessPool
+from pebble import CONSTS, ProcessExpired, ProcessPool
 
 from ckptd.config.daemon import Workers
 from ckptd.jobs import worker
@@ -15,6 +15,8 @@ from ckptd.model.jobs import Order, Outcome
 from ckptd.model.text import duration_text
 
 IDLE_WORKER_EXITS_AFTER = 60.0
+# A worker outlives SIGTERM, so pebble need not wait before it sends SIGKILL.
+CONSTS.term_timeout = 0
 
 
 class LocalExecutor:

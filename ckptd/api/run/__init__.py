@@ -1,0 +1,1 @@
+"""What `ckptd run` does before its command."""

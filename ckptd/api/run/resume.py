@@ -1,0 +1,137 @@
+"""Finds the checkpoint to resume from, on the disk or in the mirror, and readies the run for it.
+
+The command waits for this, so what surveys and fetches is imported only if there is something to look at.
+"""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ckptd.api.fetch.listing import Listing, list_copies
+from ckptd.config.setup import Setup
+from ckptd.model.copies import below, is_url
+from ckptd.model.errors import CkptdError, DamagedError, UsageError, explained
+from ckptd.remote.marker import MARKER, MarkedDirectory
+from ckptd.remote.protocol import StoreError
+from ckptd.store.homes import existing_home
+
+if TYPE_CHECKING:
+    from ckptd.model.run import Checkpoint
+    from ckptd.survey.survey import Survey
+
+
+class MirrorError(CkptdError):
+    """What the mirror holds is unknown, so a training that started now might start over."""
+
+
+@contextmanager
+def _reaching_mirror(*errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except errors as error:
+        raise MirrorError(explained(error)) from None
+
+
+def resume(setup: Setup, *, fresh: bool, may_move: bool) -> Path | None:
+    """`setup` has one path. `may_move` says that no other rank's command writes there."""
+    (directory,) = setup.paths
+    root = next(each for each in setup.roots() if each.below == directory)
+    to, url, listing = root.policy.mirror.to if root.policy.mirror else "", "", Listing([], [])
+    if to:
+        if not (is_url(to) or os.path.isdir(to)):
+            raise MirrorError(f"the mirror {to} is no directory: mount it, or make it")
+        url = below(to, root.label / directory.relative_to(root.path))
+        with _reaching_mirror(CkptdError, OSError):
+            listing = list_copies(url)
+    is_empty = not (directory.exists() and any(directory.iterdir()))
+    if is_empty and not (listing.runs or listing.warnings or existing_home(directory)):
+        return None
+
+    from ckptd.api.run import tidy, trainings
+
+    if to and not is_url(to) and not Path(to, MARKER).exists():
+        # Only what the run has seen there tells an unmounted mirror from a new one.
+        with _reaching_mirror(CkptdError, OSError):
+            MarkedDirectory(Path(url), Path(to), trainings.mirror_states(directory))
+    if fresh:
+        trainings.begin_anew(directory)
+        return None
+    found = None
+    with suppress(CkptdError):
+        found = _on_disk(setup)
+    with ExitStack() as undo:
+        if any(each.resume_step is not None for each in listing.runs) and not _is_level(found, listing):
+            _fetch(setup, url, undo if may_move else None)
+            found = None
+        found = found or _on_disk(setup)
+        undo.pop_all()
+    if found is None:
+        copies = (each for run in listing.runs for each in run.checkpoints)
+        if listing.warnings or any(each.damage or not each.unnumbered for each in copies):
+            lack = f"{url} has no copy that training can resume from: --fresh starts anew"
+            raise CkptdError("\n".join([lack, *listing.warnings]))
+        return None
+    survey, checkpoint = found
+    if may_move:
+        tidy.make_newest(setup, survey, checkpoint)
+    return survey.run.locate(checkpoint.path)
+
+
+def _on_disk(setup: Setup) -> "tuple[Survey, Checkpoint] | None":
+    from ckptd.api.picks import latest_save
+    from ckptd.api.runs import EmptyRunError
+
+    (directory,) = setup.paths
+    try:
+        return latest_save(directory, config=setup.file, flags=setup.flags) if directory.exists() else None
+    except EmptyRunError:
+        return None
+    except CkptdError as error:
+        raise type(error)(f"{error}\nThe command was not started: --fresh starts it all the same") from None
+
+
+def _is_level(found: "tuple[Survey, Checkpoint] | None", listing: Listing) -> bool:
+    """Whether this very run made the mirror's latest copies. A fetch would only read them all to compare."""
+    if found is None or (state := found[0].context.facts.mirror) is None:
+        return False
+    survey, checkpoint = found
+    copies = ((each.time, run.id) for run in listing.runs for each in run.checkpoints if each.resumable)
+    saved_at, made_by = max(copies, default=(0.0, ""))
+    own = (each.copy for each in state.listed if each.copy.identity == checkpoint.identity)
+    has_needs = all(survey.run.locate(name).exists() for each in own for name in each.needs.values())
+    return state.lineage.run == made_by and checkpoint.time >= saved_at and has_needs
+
+
+def _fetch(setup: Setup, url: str, undo: ExitStack | None) -> None:
+    """What is in the way goes to the trash, and `undo` gets the means to bring it back."""
+    from ckptd.api.fetch.bring import fetch
+    from ckptd.api.fetch.small_files import StalePointerWarning
+    from ckptd.api.run import tidy
+    from ckptd.remote.catalogue import verify
+    from ckptd.remote.download import InTheWayError
+
+    # The pointers are rewritten afterwards.
+    warnings.simplefilter("ignore" if undo else "always", StalePointerWarning)
+    is_verified = False
+    while True:
+        try:
+            with _reaching_mirror(StoreError):
+                fetch(url, setup.paths[0], missing_ok=True)
+            return
+        except InTheWayError as error:
+            if undo is None or not tidy.make_way(setup, error.path, undo):
+                raise
+        except DamagedError:
+            if is_verified:
+                raise
+            # This marks the damaged copies, which the next fetch passes over.
+            with _reaching_mirror(StoreError):
+                list(verify(url))
+            is_verified = True
+            if all(each.resume_step is None for each in list_copies(url).runs):
+                raise

@@ -1,0 +1,198 @@
+"""What `ckptd run` does before its command."""
+
+import math
+import os
+import shutil
+import time
+
+import pytest
+
+from ckptd.api.run.resume import MirrorError, resume
+from ckptd.cli.commands.run import with_resume
+from ckptd.config.setup import Setup, policy_flags
+from ckptd.model.errors import CkptdError
+from ckptd.store import homes, trash
+from ckptd.store.files.run_directory import RunDirectory
+from tests.support import SETTLED, backdate, make_run, once, save, save_directory, steps_in, weight_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::ckptd.model.errors.CkptdWarning")
+
+
+def resumed(run, mirror=None, *, config=None, fresh=False, may_move=True):
+    return resume(Setup([run], config, policy_flags(mirror=mirror)), fresh=fresh, may_move=may_move)
+
+
+def upload(run, mirror):
+    once(run, "--mirror", mirror, "--average", "none")
+
+
+def tear(path, at=SETTLED + 30):
+    os.truncate(path, path.stat().st_size // 2)
+    backdate(path, at)
+
+
+def trashed(run):
+    with RunDirectory(run, homes.existing_home(run) or run) as directory:
+        return {each.name: round((each.expires - time.time()) / 3600) for each in trash.entries(directory)}
+
+
+@pytest.mark.parametrize(
+    ("given", "without"),
+    [
+        ("train --resume {resume} --lr 1", "train --lr 1"),
+        ("train --amp --resume={resume}", "train --amp"),
+        ("train --amp ckpt_path={resume}", "train --amp"),
+        ("train --lr=1 {resume}", "train --lr=1"),
+        ("train fit {resume} {other}", "train fit {other}"),
+        ("train -- {resume}", "train --"),
+    ],
+)
+def test_the_placeholder_is_filled_or_dropped(given, without):
+    assert with_resume(given.split(), "") == without.split()
+    assert with_resume(given.split(), "/a b") == [each.replace("{resume}", "/a b") for each in given.split()]
+
+
+def test_a_first_start_creates_nothing(run, mirror):
+    assert resumed(run, mirror) is None
+    assert not run.parent.exists()
+    run.mkdir(parents=True)
+    (run / "config.yaml").write_text("lr: 1")
+    assert resumed(run, mirror) is None
+    assert sorted(run.parent.rglob("*")) == [run, run / "config.yaml"]
+
+
+def test_the_newest_of_the_disk_and_the_mirror_is_taken(run, mirror):
+    upload(make_run(run, [1, 2, 3]), mirror)
+    shutil.rmtree(run.parent)
+    assert resumed(run, mirror) == run / "ckpt_3.pt"
+    save(run / "ckpt_4.pt", 4)
+    assert resumed(run, mirror) == run / "ckpt_4.pt"
+    assert not trashed(run)
+
+
+def test_torn_and_diverged_saves_go_to_the_trash_for_a_day_and_pointers_follow(run):
+    make_run(run, [1, 2, 3, 4])
+    tear(run / "ckpt_1.pt", SETTLED)
+    save(run / "ckpt_3.pt", math.nan, at=SETTLED + 10)
+    tear(run / "ckpt_4.pt")
+    (run / "last_checkpoint").write_text(f"{run}/ckpt_4.pt\n")
+    (run / "notes.txt").write_text("ckpt_3.pt looks odd")
+    (run / "latest.pt").symlink_to("ckpt_3.pt")
+    assert resumed(run) == run / "ckpt_2.pt"
+    assert steps_in(run) == [1, 2]
+    assert trashed(run) == {"ckpt_3.pt": 24, "ckpt_4.pt": 24}
+    assert (run / "last_checkpoint").read_text() == f"{run}/ckpt_2.pt\n"
+    assert os.readlink(run / "latest.pt") == "ckpt_2.pt"
+    assert (run / "notes.txt").read_text() == "ckpt_3.pt looks odd"
+
+
+def test_a_pointer_to_a_save_that_is_gone_names_the_fetched_one(run, mirror):
+    upload(make_run(run, [1, 2]), mirror)
+    shutil.rmtree(run.parent)
+    run.mkdir(parents=True)
+    texts = {
+        "latest": "ckpt_7.pt",
+        "latest_checkpointed_iteration.txt": "7",
+        "last_seed": "7",
+        "last_host": "n7",
+    }
+    for name, text in texts.items():
+        (run / name).write_text(text)
+    assert resumed(run, mirror) == run / "ckpt_2.pt"
+    assert [(run / name).read_text() for name in texts] == ["ckpt_2.pt", "2", "7", "n7"]
+
+
+def test_a_directory_that_lacks_its_last_file_goes_to_the_trash(run):
+    for step in (1, 2, 3):
+        save_directory(run, step)
+    (run / "checkpoint-3/trainer_state.json").rename(run / "checkpoint-3/training_args.bin")
+    backdate(run / "checkpoint-3", SETTLED + 3)
+    assert resumed(run) == run / "checkpoint-2"
+    assert sorted(os.listdir(run)) == ["checkpoint-1", "checkpoint-2"]
+
+
+def test_what_is_open_or_unreadable_or_another_ranks_stays(run):
+    make_run(run, [1, 2, 3])
+    tear(run / "ckpt_2.pt")
+    (run / "ckpt_3.pt").write_bytes(b"no format that ckptd knows" * 9)
+    backdate(run / "ckpt_3.pt", SETTLED + 31)
+    assert resumed(run, may_move=False) == run / "ckpt_1.pt"
+    with (run / "ckpt_2.pt").open("ab"):
+        assert resumed(run) == run / "ckpt_1.pt"
+    assert steps_in(run) == [1, 2, 3]
+
+
+def test_a_save_that_lacks_only_other_ranks_files_stays(run):
+    for step in (1, 2, 3, 4):
+        for rank in range(2 if step < 3 else 1):
+            save(run / f"iter_000000{step}/mp_rank_0{rank}/model_optim_rng.pt", step)
+        backdate(run / f"iter_000000{step}", SETTLED + step)
+    (run / "latest_checkpointed_iteration.txt").write_text("2")
+    backdate(run / "latest_checkpointed_iteration.txt", SETTLED + 2.5)
+    tear(run / "iter_0000004/mp_rank_00/model_optim_rng.pt")
+    assert resumed(run) == run / "iter_0000002"
+    assert list(trashed(run)) == ["iter_0000004"]
+
+
+def test_a_torn_save_makes_way_for_its_copy(run, mirror):
+    upload(make_run(run, [1, 2]), mirror)
+    tear(run / "ckpt_2.pt")
+    assert weight_of(resumed(run, mirror)) == 2
+    assert list(trashed(run)) == ["ckpt_2.pt"]
+
+
+def test_a_damaged_copy_is_passed_over(run, mirror):
+    upload(make_run(run, [1, 2]), mirror)
+    shutil.rmtree(run.parent)
+    copy = mirror / "run/ckpt_2.pt"
+    copy.write_bytes(copy.read_bytes()[::-1])
+    assert resumed(run, mirror) == run / "ckpt_1.pt"
+
+
+def test_with_no_sound_save_nothing_moves(run, mirror):
+    tear(make_run(run, [1]) / "ckpt_1.pt")
+    with pytest.raises(CkptdError, match="--fresh"):
+        resumed(run, mirror)
+    assert os.listdir(run) == ["ckpt_1.pt"]
+    assert resumed(run, mirror, fresh=True) is None
+
+
+def test_a_mirror_that_is_not_mounted_is_no_first_start(run, mirror, tmp_path):
+    with pytest.raises(MirrorError):
+        resumed(run, tmp_path / "unmounted")
+    upload(make_run(run, [1]), mirror)
+    mirror.rename(tmp_path / "unmounted")
+    mirror.mkdir()
+    with pytest.raises(MirrorError, match="marker"):
+        resumed(run, mirror)
+
+
+def test_a_glob_of_the_config_gives_its_mirror_before_the_directory_exists(run, mirror, tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text(f'[[watch]]\npath = "n*/*"\naverage = []\nmirror.to = "{mirror}"\n')
+    make_run(run, [1, 2])
+    once("-c", config)
+    shutil.rmtree(run.parent)
+    assert resumed(run, config=config) == run / "ckpt_2.pt"
+
+
+def test_a_stale_last_checkpoint_makes_way_for_the_mirrors(run, mirror, tmp_path):
+    save(tmp_path / "other/run/last.ckpt", 9, global_step=9, at=SETTLED + 9)
+    upload(tmp_path / "other/run", mirror)
+    save(run / "last.ckpt", 5, global_step=5, at=SETTLED + 5)
+    assert weight_of(resumed(run, mirror)) == 9
+    assert trashed(run) == {"last.ckpt": 24}
+
+
+@pytest.mark.parametrize("keeps_directory", [False, True])
+def test_a_fresh_training_is_the_one_that_the_next_node_resumes(run, mirror, keeps_directory):
+    upload(make_run(run, [1, 2, 3]), mirror)
+    if not keeps_directory:
+        shutil.rmtree(run.parent)
+    assert resumed(run, mirror, fresh=True) is None
+    assert run.exists() == keeps_directory
+    save(run / "ckpt_1.pt", 100, fresh=True)
+    once(run, "--mirror", mirror, "--average", "none", "--set", "mirror.keep.max_save=1")
+    shutil.rmtree(run.parent)
+    assert weight_of(resumed(run, mirror)) == 100
+    assert (mirror / "run/ckpt_2.pt").exists()
