@@ -40,6 +40,7 @@ bench: $(VENV)/.trainers
 	$(BIN)/python -m benchmarks.scores
 	$(BIN)/python benchmarks/watching.py
 	$(BIN)/python benchmarks/watching_speed.py
+	$(BIN)/python benchmarks/commands.py
 
 $(VENV)/.dev: pyproject.toml ckptd/averaging/kernel.c
 	$(PYTHON) -m venv $(VENV)
