@@ -24,6 +24,10 @@ class MirroredRun(NamedTuple):
     def lineage(self) -> Lineage:
         return self.lineages[0] if self.lineages else Lineage("")
 
+    def inside(self, location: str) -> str:
+        """Its path below a location."""
+        return self.store.location.removeprefix(location).lstrip("/")
+
     @property
     def manifests(self) -> list[CopyManifest]:
         """The sound ones of the chosen run."""

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
@@ -13,7 +15,7 @@ from ckptd.averaging import QUICK_BYTES
 from ckptd.jobs.verify import check
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.health import Health
-from ckptd.model.layout import AVERAGE_PREFIX
+from ckptd.model.layout import AVERAGE_PREFIX, run_named_by
 from ckptd.model.metric import AUTO, Metric
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.text import listed
@@ -21,7 +23,7 @@ from ckptd.policy.best_models import best_among
 from ckptd.policy.evaluations import scores as evaluations
 from ckptd.policy.health import CheckedSeries, checked_series
 from ckptd.policy.ranking import best_with_averages, is_in_doubt, ranked, under_each_reading
-from ckptd.policy.resuming import may_resume_from, save_to_resume
+from ckptd.policy.resuming import may_resume_from, runs_to_resume, save_to_resume
 from ckptd.survey.survey import Survey
 
 _BETTER_AVERAGE = "the average {} has a better score: --include-averages takes it"
@@ -175,13 +177,27 @@ def latest_save(
     flags: Mapping[str, Any] | None = None,
 ) -> tuple[Survey, Checkpoint]:
     """Raises `EmptyRunError` where nothing has been saved. Without `deep`, no run below `run` counts."""
-    surveys = _one_training(
-        run, runs_at(run, config, flags=flags, read_logs=False, unnumbered=series is None, deep=deep)
+    surveys = runs_at(run, config, flags=flags, read_logs=False, unnumbered=series is None, deep=deep)
+    top = run_named_by(Path(os.path.realpath(run)))
+    own, others = runs_to_resume(
+        surveys, lambda each: Path(os.path.relpath(each.run.path, top)), lambda each: bool(each.run.series)
     )
-    for survey in reversed(surveys):
-        if found := _newest(survey, series):
-            return survey, found
-    raise CkptdError(f"{surveys[-1].run.path} has no complete, healthy checkpoint: `ckptd plan` says why")
+    trainings = [[each] for each in own]
+    with suppress(UsageError) if own else nullcontext():
+        trainings += [list(_one_training(run, others))] if others else []
+    found: list[tuple[Survey, Checkpoint]] = []
+    for parts in trainings:
+        saves = ((each, save) for each in reversed(parts) if (save := _newest(each, series)))
+        found += islice(saves, 1)
+    chosen = save_to_resume(
+        [save for each, save in found if save not in each.run.unnumbered],
+        [save for each, save in found if save in each.run.unnumbered],
+    )
+    if chosen is None:
+        raise CkptdError(
+            f"{trainings[-1][-1].run.path} has no complete, healthy checkpoint: `ckptd plan` says why"
+        )
+    return next(each for each in found if each[1] is chosen)
 
 
 def _one_training(path: PathLike, surveys: Sequence[Survey]) -> Sequence[Survey]:

@@ -190,7 +190,7 @@ def runs_at(
     ]
     exact = [each for each in runs if each.run.path == run_named_by(Path(os.path.realpath(path)))]
     if runs:
-        return exact or runs
+        return runs if unnumbered else exact or runs
     notes = [*found.warnings, *(hint.why for each in found.runs for hint in each.survey.run.hints)]
     for each in (one.survey for one in found.runs if one.survey.context.facts.swept):
         notes.append(

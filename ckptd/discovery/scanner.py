@@ -140,6 +140,13 @@ class Scanner:
         logs = self.scorer.log_verdicts() if self.scorer else ()
         return Explanation(path=self.run, entries=entries, logs=logs, scores=scores)
 
+    def scorer_for_logs(self) -> "Scorer":
+        # Imported here, since `ckptd latest` reads no logs and has to start quickly.
+        from ckptd.scores.scorer import Scorer
+
+        self.scorer = self.scorer or Scorer(self.run, self.root, is_run)
+        return self.scorer
+
     def dump_cache(self) -> object | None:
         """What a later process can start from, fit for JSON. None if that has not changed."""
         return self.reader.dump()
@@ -220,6 +227,8 @@ class _Scan:
                 found.series, self.timeline.sightings, scored.log_files, self.home
             )
         loose, other_weights = self._unnumbered(places, found, series)
+        if not series and (loose or other_weights) and self.policy.mirror and read_logs:
+            scored = self.scanner.scorer_for_logs().logs_beside(self.policy, (*loose, *other_weights))
         for item in found.pending:
             if item.entry.name not in saves:
                 self.scanner.settling.is_settled(item.entry.name, item.files, item.reading.mtime_ns)
@@ -282,14 +291,10 @@ class _Scan:
             trainer.correct_clues(view.over(series), clues)
         logs = views[0][0].logs(views[0][1].over(series)) if views else Logs()
         logs = replace(logs, printed=tuple(map(self._locate, OUTPUT_LOGS)))
-        # Imported here, since `ckptd latest` reads no logs and has to start quickly.
-        from ckptd.scores.scorer import Scorer
-
-        self.scanner.scorer = self.scanner.scorer or Scorer(self.path, self.scanner.root, is_run)
         timeline = self.timeline
         histories = timeline.histories_to_keep(groups)
         are_timed = are_times_believed(histories[group.key] for group in groups)
-        return self.scanner.scorer.score(
+        return self.scanner.scorer_for_logs().score(
             self.policy, series, clues, logs, timeline.before, timeline.sightings, are_timed=are_timed
         )
 

@@ -90,6 +90,8 @@ class Copy(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pinned_by: str = ""
     # It is in no series, as `last.ckpt` is. Its versions share a name.
     unnumbered: bool = False
+    # Such a version is from before its run went back or began anew, so no later one pushes it out.
+    stays: bool = False
     # As in `Checkpoint`.
     counters: dict[str, int] = {}
     has_optimizer: bool = False

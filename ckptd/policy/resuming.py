@@ -1,11 +1,12 @@
 """Which save a training resumes from. `latest` and `fetch` both ask here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Protocol, TypeVar
 
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint, Run
-from ckptd.model.vocabulary import names_the_last
+from ckptd.model.vocabulary import holds_checkpoints, names_the_last, words_of
 
 
 class Resumable(Protocol):
@@ -22,6 +23,7 @@ class Resumable(Protocol):
 
 
 T = TypeVar("T", bound=Resumable)
+R = TypeVar("R")
 
 
 def save_to_resume(ends: Sequence[T], unnumbered: Sequence[T]) -> T | None:
@@ -31,10 +33,32 @@ def save_to_resume(ends: Sequence[T], unnumbered: Sequence[T]) -> T | None:
     if any(each.has_optimizer for each in (*ends, *unnumbered)):
         ends, unnumbered = ([each for each in saves if each.has_optimizer] for saves in (ends, unnumbered))
     found = max(ends, key=lambda each: each.time, default=None)
-    for each in sorted(unnumbered, key=lambda each: (names_the_last(each.name), each.time), reverse=True):
-        if found is None or _is_further(each, found):
+    for each in sorted(unnumbered, key=_likelihood, reverse=True):
+        if found is None or _is_further(each, found, may_go_by_time=found in ends):
             found = each
     return found
+
+
+def _likelihood(weights: Resumable) -> tuple[bool, bool, bool, float]:
+    """That it is the file which the trainer resumes from, where several were written together."""
+    return (
+        names_the_last(weights.name),
+        bool(weights.counters),
+        "ema" not in words_of(weights.name),
+        weights.time,
+    )
+
+
+def runs_to_resume(
+    runs: Sequence[R], place_of: Callable[[R], PurePath], is_numbered: Callable[[R], bool]
+) -> tuple[list[R], list[R]]:
+    """Of the runs at or below a directory: its own, and the others if its own have no series.
+
+    A trainer may keep `best.pt` in the directory itself, and its series in `checkpoints/`.
+    """
+    own = [each for each in runs if all(map(holds_checkpoints, place_of(each).parts))]
+    exact = [each for each in own if not place_of(each).parts and is_numbered(each)]
+    return exact or own, [] if any(map(is_numbered, own)) else [each for each in runs if each not in own]
 
 
 def lead(counters: Mapping[str, int], others: Mapping[str, int]) -> int | None:
@@ -49,13 +73,17 @@ def _is_starting_point(weights: Resumable, last: Resumable) -> bool:
     return weights.time < last.time and not names_the_last(weights.name) and (ahead is None or ahead > 0)
 
 
-def _is_further(weights: Resumable, than: Resumable) -> bool:
+def _is_further(weights: Resumable, than: Resumable, *, may_go_by_time: bool) -> bool:
     if than.name.startswith(f"{CAPTURED}/{weights.name}/"):
         # The trainer knows the file, and not ckptd's copy of it.
         return weights.time >= than.time
     if (ahead := lead(weights.counters, than.counters)) is not None:
         return ahead > 0 and (weights.time >= than.time or names_the_last(weights.name))
-    return weights.time > than.time and (weights.has_optimizer or names_the_last(weights.name))
+    return (
+        may_go_by_time
+        and weights.time > than.time
+        and (weights.has_optimizer or names_the_last(weights.name))
+    )
 
 
 def may_resume_from(run: Run, weights: Checkpoint) -> bool:

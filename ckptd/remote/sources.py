@@ -52,7 +52,7 @@ def origin_of(run: Path) -> str:
 
 
 def _is_secret(hidden: Path, size: int) -> bool:
-    """Such as a `.env` in a checkpoint. Some formats have hidden parts, so that name alone is no reason."""
+    """Some formats have hidden parts, so a name such as `.env` alone is no reason."""
     return size <= MAX_SETTINGS_BYTES and b"\0" not in hidden.read_bytes() and holds_credential(hidden)
 
 
@@ -76,7 +76,9 @@ def source_of(
             directories[name] = status.st_mtime_ns
             pending += (f"{path}/{each}" for each in directory.names(path))
         elif stat.S_ISREG(status.st_mode):
-            if copy.kind == "checkpoint" and "/." in name and _is_secret(locate(path), status.st_size):
+            # A user may have put anything in a directory such as `best/`. Loaders cannot do without its JSON.
+            is_extra = "/." in name or (copy.unnumbered and "/" in name and not name.endswith(".json"))
+            if copy.kind == "checkpoint" and is_extra and _is_secret(locate(path), status.st_size):
                 secret.add(path)
                 continue
             files[path] = CopiedFile(

@@ -132,6 +132,18 @@ class Scorer:
         assert self._last is not None
         return replace(self._last[1], sightings=dict(self._last[1].sightings))
 
+    def logs_beside(self, policy: Policy, weights: Sequence[Checkpoint]) -> ScoredRun:
+        """The logs of a run that has no series. They score nothing, and a mirror copies them."""
+        log_set, span = self._log_set, Span.of(weights, is_believed=True)
+        log_set.refresh(policy.metrics, Logs(), [each.name for each in weights], list, frozenset(), span)
+        return ScoredRun(
+            series=(),
+            sightings={},
+            log_directories=log_set.directories,
+            log_files=self._files_with_scores(set()),
+            logs_changed_at=max((each.tail.changed_at for each in log_set.logs.values()), default=0.0),
+        )
+
     def log_verdicts(self) -> tuple[LogVerdict, ...]:
         """Each log's note also gives the reasons against the readings that were refuted."""
         notes = {

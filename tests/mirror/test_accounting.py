@@ -124,9 +124,10 @@ def test_a_first_start_says_where_it_looked_and_names_a_near_miss(run, to, new, 
 
 def test_top_and_fetch_rank_all_the_runs_of_a_mirror(run, to, new):
     train(run / "a", {1: 0.3, 2: 0.5})
-    train(run / "b", {1: 0.2, 2: 0.9}, value=10)
-    reconcile(run, mirrored(to, BEST))
-    rows = json.loads(support.ckptd("top", to, "--json").stdout)["rows"]
+    log = train(run / "b", {1: 0.2, 2: 0.9}, value=10) / "log.csv"
+    log.write_text(log.read_text().replace("val_loss", "eval_loss"))
+    reconcile(run, mirrored(to))
+    rows = json.loads(support.ckptd("top", to, "--by", "val_loss", "--json").stdout)["rows"]
     assert [(row["path"], row["score"]) for row in rows] == [
         (f"{to}/run/b/ckpt_1.pt", 0.2),
         (f"{to}/run/a/ckpt_1.pt", 0.3),

@@ -1,5 +1,7 @@
 """Weights with no number in their name: in the mirror, in `fetch` and in `latest`."""
 
+import os
+import warnings
 from math import nan
 
 import pytest
@@ -7,6 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 import ckptd
+from ckptd.api.trash import entries
+from ckptd.model.errors import CkptdWarning
 from ckptd.remote import prefix
 from tests.inprocess import reconcile
 from tests.mirror.support import copies, mirrored
@@ -155,3 +159,65 @@ def test_a_best_that_was_replaced_under_another_name_stays_in_the_mirror_only(ru
     ckptd.fetch(f"{disk}/run", new)
     assert [each.name for each in new.glob("best*")] == ["best_acc_epoch_3.pt"]
     assert versions(disk, "best_acc_epoch_2.pt") == [2]
+
+
+@pytest.mark.parametrize("evidence", ["counters", "rewind", "emptied"])
+def test_the_best_of_an_earlier_training_stays_though_it_stores_no_counter(run, disk, evidence):
+    config = mirrored(disk, local='home = "beside"')
+    for at, epoch in enumerate((9, 1, 2, 3), 1):
+        if at == 2 and evidence == "emptied":
+            (run / "best.safetensors").unlink()
+            reconcile(run, config)
+        elif evidence != "emptied":
+            at_epoch(run / ("last.pt" if evidence == "counters" else f"epoch_{epoch}.pt"), epoch, at=100 * at)
+        reconcile(bare(run / "best.safetensors", epoch, 100 * at).parent, config)
+    assert min(each.time for each in copies(disk) if each.name == "best.safetensors") == SETTLED - 400
+
+
+@pytest.mark.parametrize("inner", ["checkpoints", "stage1"])
+def test_a_directory_resumes_from_its_series_and_gets_the_weights_around_that(run, disk, new, inner):
+    at_epoch(run / "best.pt", 2)
+    at_epoch(run / "last.pt", 3)
+    bare(run / "base/model.safetensors", 0, 0)
+    at_epoch(run / inner / "epoch_5.pt", 5)
+    assert ckptd.latest(run) == run / inner / "epoch_5.pt"
+    reconcile(run, mirrored(disk))
+    assert ckptd.fetch(f"{disk}/run", new) == new / inner / "epoch_5.pt"
+    assert [(new / name).exists() for name in ("best.pt", "base/model.safetensors", "last.pt")] == [1, 1, 0]
+
+
+def test_all_the_latest_files_and_the_newest_of_each_other_series_come_with_a_resume(run, disk, new):
+    at_epoch(run / "last.pt", 9)
+    names = ["latest_net_G", "latest_net_D", "last_ema", "best_epoch3", "best_epoch7"]
+    for name, at in zip(names, (8, 10, 11, 3, 7), strict=True):
+        bare(run / f"{name}.safetensors", at, at)
+    reconcile(run, mirrored(disk))
+    assert ckptd.fetch(f"{disk}/run", new) == new / "last.pt"
+    assert {each.stem for each in new.glob("*.safetensors")} == set(names) - {"best_epoch3"}
+
+
+def test_a_node_that_the_training_comes_back_to_gets_the_later_versions_and_rows(run, disk, new, tmp_path):
+    for node, epoch in ((run, 1), (new, 2)):
+        with warnings.catch_warnings(action="ignore"):
+            ckptd.fetch(f"{disk}/run", node, missing_ok=True)
+        at_epoch(node / "last.pt", epoch)
+        bare(node / "best.safetensors", epoch, epoch)
+        with (node / "log.csv").open("a") as log:
+            log.write("epoch,val_loss\n" * (epoch == 1) + f"{epoch},0.{epoch}\n")
+        reconcile(node, mirrored(disk))
+    with pytest.warns(CkptdWarning, match="is in the trash, since the mirror has a later version"):
+        assert weight_of(ckptd.fetch(f"{disk}/run", run)) == 2
+    for name in ("best.safetensors", "log.csv"):
+        assert (run / name).read_bytes() == (new / name).read_bytes()
+    assert {each.path.name for each in entries.find(run)} == {"last.pt", "best.safetensors"}
+
+    with pytest.raises(ckptd.CkptdError, match="exists, and differs"):
+        ckptd.fetch(f"{disk}/run", at_epoch(tmp_path / "another/last.pt", 1).parent)
+
+
+def test_a_credential_in_a_directory_of_weights_is_not_copied(run, disk):
+    bare(run / "best/model.safetensors", 1, 1)
+    (run / "best/hparams.yaml").write_text("api_key: hf_abcDEF123ghiJKL456mnoPQR789stuVWX0\n")
+    backdate(run / "best", SETTLED)
+    reconcile(run, mirrored(disk))
+    assert os.listdir(f"{disk}/run/best") == ["model.safetensors"]

@@ -10,7 +10,8 @@ from typing import Literal, overload
 from msgspec.structs import replace
 
 from ckptd.api.fetch import small_files
-from ckptd.api.fetch.choosing import Wanted, find_copy, find_run, near_miss, save_on_disk, warn
+from ckptd.api.fetch.choosing import Wanted, find_copy, near_miss, runs_for, save_on_disk, warn
+from ckptd.api.fetch.outdated import is_outdated, is_same_training, to_trash
 from ckptd.api.mirrors import MirroredRun
 from ckptd.config.location import local_path
 from ckptd.config.remote import location_of
@@ -104,18 +105,21 @@ def fetch(
         raise UsageError(f"{directory} is not a directory: name the one that is to hold the run")
     location = location_of(url)
     for attempts_left in reversed(range(_ATTEMPTS)):
-        source = find_run(location, wanted)
+        source, beside = runs_for(location, wanted)
         # The best of several runs comes into the directory itself. A resume keeps the run's place in it.
-        inside = "" if best else source.store.location.removeprefix(location).lstrip("/")
+        inside = "" if best else source.inside(location)
         may_be_empty = missing_ok or (wanted.resumes and not source.catalogue.manifests and target.exists())
         copy = find_copy(source, wanted, missing_ok=may_be_empty)
-        if ahead := save_on_disk(target, source, copy, wanted, deep=bool(inside) or copy is None):
+        if ahead := save_on_disk(target, source, copy, wanted, deep=bool(inside or beside) or copy is None):
             warn(f"{ahead} is ahead of {source.store.location}, so nothing was fetched")
             return ahead
         if (copy := copy or (None if missing_ok else find_copy(source, wanted, missing_ok=False))) is None:
             warn(f"there is nothing to fetch at {location}{near_miss(source)}")
             return None
         try:
+            # They come first, so that the save is never there without them.
+            for each in beside:
+                _bring(each, copy, wanted, target, each.inside(location), progress)
             return _bring(source, copy, wanted, target, inside, progress)
         except (FileNotFoundError, DamagedError) as error:
             if not attempts_left or catalogue_of(source.store).manifests == source.catalogue.manifests:
@@ -148,6 +152,7 @@ def _counter(total: int, progress: Progress | None) -> Callable[[int], None]:
 def _bring(
     source: MirroredRun, copy: Copy, wanted: Wanted, top: Path, inside: str, progress: Progress | None
 ) -> Path:
+    """Of a `source` that does not hold the copy, only what goes with that."""
     store, own = source.store, {each.copy.id: each for each in source.manifests}
     top.mkdir(parents=True, exist_ok=True)
     target = top / inside
@@ -160,19 +165,29 @@ def _bring(
             bring(store, [own[copy.id]], staging, directory, progress)
         return home / copied_path(copy.name)
     saves = [each for each in source.copies if each.kind == "checkpoint"]
-    together = choice.with_partners(copy, saves)
+    together = choice.with_partners(copy, saves) if copy.id in own else []
+    if not saves:
+        return target
     # A run that resumes takes over all that there is. One from an earlier step branches off there.
     until = max(each.time for each in (saves if wanted.resumes else together))
     captured = {
         each.series: each.step for each in sorted(saves, key=lambda each: each.step) if is_state(each.name)
     }
-    with _opened(target, own[copy.id].home_is_beside) as run, staging_in(run, _staging(run)) as staging:
-        needed = (
-            []
-            if wanted.best
-            else _needed(source, together, [each for each in saves if each.time <= until], run)
-        )
-        manifests = [own[each.id] for each in (*together, *needed)]
+    with (
+        _opened(target, own[(together or saves)[0].id].home_is_beside) as run,
+        staging_in(run, _staging(run)) as staging,
+    ):
+        earlier = [each for each in saves if each.time <= until]
+        needed = [] if wanted.best else choice.with_needs(together or [copy], earlier)
+        outdated = [
+            own[each.id] for each in (*together, *needed) if wanted.resumes and is_outdated(run, own[each.id])
+        ]
+        manifests = [
+            own[each.id]
+            for each in (*together, *needed)
+            if each in together or own[each.id] in outdated or not run.status(copied_path(each.name))
+        ]
+        replaced = outdated if is_same_training(run, source.lineage) else []
 
         def remember() -> None:
             # A file that the run already has is not staged.
@@ -185,6 +200,8 @@ def _bring(
                 # The run's rules have let it go once, and would again.
                 with locks.editing(run):
                     pins.add_restored(run, sightings)
+            for each in replaced:
+                to_trash(run, each)
 
         with ExitStack() as stack:
             places: dict[str, Directory] = {SMALL_FILES: run}
@@ -196,25 +213,21 @@ def _bring(
                 here = stack.enter_context(staging.child(f"{_SMALL_FILES}/{name}", create=True))
                 for each in newest_files(own.values(), source.lineage.run, name):
                     staged.append((each, small_files.stage(store, each, here, place), here, place))
-            bring(store, manifests, staging, run, progress, remember)
+            bring(store, manifests, staging, run, progress, remember, replaced)
             for files in staged:
                 small_files.publish(*files, run, together)
-        _check_base(target / copied_path(copy.name))
+        if together and not wanted.best:
+            _name_what_lacks(source, together, run)
     return target / copied_path(copy.name)
 
 
-def _needed(
-    source: MirroredRun, together: Sequence[Copy], saves: Sequence[Copy], run: Directory
-) -> list[Copy]:
-    """What else a resume needs, and the run lacks."""
-    needed, missing = choice.with_needs(together, saves)
-    if missing := [name for name in missing if not run.status(copied_path(name))]:
-        warn(f"a resume from {together[0].name} needs {listed(missing)}, which {source.store.location} lacks")
-    return [each for each in needed if not run.status(copied_path(each.name))]
-
-
-def _check_base(save: Path) -> None:
-    """A base in the same run has come along. One elsewhere lies outside the directory that was named."""
+def _name_what_lacks(source: MirroredRun, together: Sequence[Copy], run: Directory) -> None:
+    save = run.path / copied_path(together[0].name)
+    if missing := [
+        name for each in together for name in each.needs.values() if not run.status(copied_path(name))
+    ]:
+        warn(f"a resume from {save.name} needs {listed(missing)}, which {source.store.location} lacks")
+    # A base in the run has come along. One elsewhere lies outside the directory that was named.
     base = base_named_in(save / ADAPTER_CONFIG)
     if os.path.isabs(base) and not os.path.exists(base):
         warn(f"{save.name} is an adapter of {base}, which is not here: fetch or copy it to that path")
@@ -247,11 +260,17 @@ def bring(
     target: Directory,
     progress: Progress | None = None,
     when_staged: Callable[[], None] = lambda: None,
+    replaced: Sequence[CopyManifest] = (),
 ) -> None:
-    """None of the copies appears in the target until all have been downloaded and checked."""
+    """None of the copies appears in the target until all have been downloaded and checked.
+
+    `when_staged` moves the earlier versions of those that are `replaced` out of the way.
+    """
     members = [member for each in manifests for member in each.members]
     placeholders.delete(target, members)
-    missing = [download.missing_from(target, each) for each in manifests]
+    missing = [
+        list(each.files) if each in replaced else download.missing_from(target, each) for each in manifests
+    ]
     report = _counter(sum(file.size for files in missing for file in files), progress)
     # What an interrupted fetch of an older step has left would only take up room.
     for name in set(staging.names()) - {LOCK, _SMALL_FILES, *(each.copy.id for each in manifests)}:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from difflib import get_close_matches
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from ckptd.api.mirrors import MirroredRun, best_of_runs, mirrored_run
@@ -17,7 +17,7 @@ from ckptd.model.errors import CkptdError, CkptdWarning, UsageError
 from ckptd.model.metric import Metric
 from ckptd.model.text import listed
 from ckptd.policy.mirror import choice
-from ckptd.policy.resuming import lead
+from ckptd.policy.resuming import lead, runs_to_resume, save_to_resume
 from ckptd.remote.catalogue import runs_below
 from ckptd.remote.manifest import MANIFESTS, CopyManifest
 from ckptd.remote.marker import MARKER
@@ -50,33 +50,49 @@ def _trains(run: MirroredRun) -> bool:
     return bool(run.catalogue.problems) or any(each.has_optimizer or not each.unnumbered for each in copies)
 
 
-def find_run(location: str, wanted: Wanted) -> MirroredRun:
-    """The run at the location, or the one below it that is meant."""
+def runs_for(location: str, wanted: Wanted) -> tuple[MirroredRun, list[MirroredRun]]:
+    """The run at or below the location that is meant, and the others that a resume takes weights from."""
     here = mirrored_run(location, wanted.run)
-    runs = [here]
-    if not _trains(here):
-        runs += (mirrored_run(each, wanted.run) for each in runs_below(here.store) if each != location)
-        runs = list(filter(_trains, runs)) or [each for each in runs if each.catalogue.manifests] or [here]
+    below_it = runs_below(here.store) if wanted.resumes or not _trains(here) else []
+    everything = [here, *(mirrored_run(each, wanted.run) for each in below_it if each != location)]
+    everything = [each for each in everything if each.catalogue.manifests or each.problems] or [here]
+    runs = list(filter(_trains, everything)) or everything
     if wanted.run is not None and not (runs := [each for each in runs if each.lineages]):
         raise UsageError(f"{location} has no run {wanted.run}: `ckptd fetch --list` shows its runs")
-    if len(runs) == 1:
-        return runs[0]
-    if wanted.best is not None:
-        metric = Metric.parse(wanted.best)
-        models, notes = best_of_runs(runs, metric, include_averages=wanted.include_averages)
-        if not (scored := [(model, run) for model, run in zip(models, runs, strict=True) if model]):
-            raise CkptdError(f"no run in {location} has a score for {metric.name}")
-        for note in notes:
-            warn(note)
-        return min(scored, key=lambda pair: metric.badness(pair[0].score))[1]
+    if wanted.best is not None and len(runs) > 1:
+        return _best_run(runs, location, Metric.parse(wanted.best), wanted), []
+    own, others = runs_to_resume(runs, lambda each: PurePath(each.inside(location)), _is_numbered)
     # Lightning begins a new version at each start of one training.
-    versions = [version_of(Path(each.store.location)) for each in runs]
-    if None in versions or len({each.parent for each in versions if each}) > 1:
+    versions = {
+        version and version.parent for version in (version_of(Path(each.store.location)) for each in others)
+    }
+    if len(others) == 1 or (len(versions) == 1 and None not in versions):
+        saved = ((_pick(each.copies, wanted), each) for each in others)
+        own = [*own, max(saved, key=lambda pair: pair[0].time if pair[0] else -math.inf)[1]]
+    if not own:
         raise UsageError(
             f"{location} is not a run; name one of {listed(each.store.location for each in runs)}"
         )
-    picks = ((_pick(each.copies, wanted), each) for each in runs)
-    return max(picks, key=lambda pair: pair[0].time if pair[0] else -math.inf)[1]
+    picks = [(copy, each) for each in own if len(own) > 1 and (copy := _pick(each.copies, wanted))]
+    chosen = save_to_resume(
+        *([copy for copy, _ in picks if copy.unnumbered == kind] for kind in (False, True))
+    )
+    found = next((each for copy, each in picks if copy is chosen), own[0])
+    beside = (each for each in everything if each is not found and (each in own or not _trains(each)))
+    return found, list(beside) if wanted.resumes else []
+
+
+def _is_numbered(run: MirroredRun) -> bool:
+    return any(each.kind == "checkpoint" and not each.unnumbered for each in run.copies)
+
+
+def _best_run(runs: Sequence[MirroredRun], location: str, metric: Metric, wanted: Wanted) -> MirroredRun:
+    models, notes = best_of_runs(runs, metric, include_averages=wanted.include_averages)
+    if not (scored := [(model, run) for model, run in zip(models, runs, strict=True) if model]):
+        raise CkptdError(f"no run in {location} has a score for {metric.name}")
+    for note in notes:
+        warn(note)
+    return min(scored, key=lambda pair: metric.badness(pair[0].score))[1]
 
 
 def _pick(copies: Sequence[Copy], wanted: Wanted) -> Copy | None:

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import PurePosixPath
 
 from ckptd.api.fetch.choosing import warn
 from ckptd.model.copies import Copy, copied_path
-from ckptd.model.errors import CkptdWarning, DamagedError
+from ckptd.model.errors import CkptdError, CkptdWarning, DamagedError
 from ckptd.model.run import Checkpoint
 from ckptd.remote import download
 from ckptd.remote.manifest import CopyManifest, Pointer, stays_inside
@@ -26,7 +27,8 @@ def stage(store: Store, manifest: CopyManifest, staged: Directory, run: Director
     paths = []
     for file in manifest.files:
         # A log that is there has usually grown since, and is not worth a word.
-        if file.path in manifest.pointers or run.status(file.path) is None:
+        status = run.status(file.path)
+        if file.path in manifest.pointers or status is None or status.st_mtime_ns < file.mtime_ns:
             try:
                 download.stage(store, manifest, [file], staged, lambda _: None)
                 paths.append(file.path)
@@ -60,6 +62,18 @@ def _pointing(text: str, pointer: Pointer, fetched: Sequence[Copy], run: Directo
     return text if is_here else None
 
 
+def _complete(place: Directory, path: str, staged: Directory) -> None:
+    """The file is older than its copy. A log gets the rows that were added on other nodes."""
+    copied = (staged.path / path).read_bytes()
+    with suppress(CkptdError, OSError), open(place.open_file(path, os.O_RDWR), "r+b") as file:
+        if copied.startswith(have := file.read(len(copied) + 1)):
+            file.write(copied[len(have) :])
+            file.flush()
+            os.utime(file.fileno(), ns=((staged.path / path).stat().st_mtime_ns,) * 2)
+            return
+    warn(f"{place.path / path} is older than its copy and differs from it, and was left as it is")
+
+
 def publish(
     manifest: CopyManifest,
     paths: Sequence[str],
@@ -88,6 +102,8 @@ def publish(
                     f"{place.path / path} names another checkpoint, and was left as it is",
                     StalePointerWarning,
                 )
+        elif place.status(path):
+            _complete(place, path, staged)
         download.move_in(staged, place, path)
     for path, target in manifest.links.items():
         text = _pointing(target, manifest.pointers.get(path, Pointer(())), fetched, run)

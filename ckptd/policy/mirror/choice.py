@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from ckptd.model.copies import Copy, Lineage
 from ckptd.model.errors import CkptdError, UsageError
-from ckptd.model.layout import AVERAGE_PREFIX
-from ckptd.model.metric import Metric
+from ckptd.model.layout import AVERAGE_PREFIX, is_state
+from ckptd.model.metric import Metric, meaning_of
 from ckptd.model.run import Checkpoint, stand_in
 from ckptd.model.scores import unpacked
 from ckptd.model.sweep import BestModels
@@ -80,23 +80,31 @@ def newest_resumable(copies: Sequence[Copy], series: str | None) -> Copy | None:
     return save_to_resume(list(ends.values()), unnumbered)
 
 
-def with_needs(together: Sequence[Copy], copies: Sequence[Copy]) -> tuple[list[Copy], list[str]]:
-    """The further copies that a resume from these opens, and the names of those that are not there."""
-    needs = {key: name for each in together for key, name in each.needs.items()}
-    needed = {each.identity: each for each in copies if each.identity in needs}
-    missing = [name for identity, name in needs.items() if identity not in needed]
-    unnumbered = {each.name: each for each in sorted(copies, key=lambda each: each.time) if each.unnumbered}
+def with_needs(together: Sequence[Copy], copies: Sequence[Copy]) -> list[Copy]:
+    """The further copies that a resume from these may open: what they name, and the newest of the rest."""
+    needs, chosen = {key for each in together for key in each.needs}, together[0]
+    current = (each for each in copies if not (each.superseded_at or is_state(each.name)))
+    newest = {
+        each.series: each
+        for each in sorted(current, key=lambda each: (0 if each.unnumbered else each.step, each.time))
+    }
 
     def is_stale(each: Copy) -> bool:
-        """A trainer would resume from an earlier `last.ckpt` in place of the save that was chosen."""
-        if each.superseded_at or not names_the_last(each.name):
-            return bool(each.superseded_at)
-        ahead = lead(each.counters, together[0].counters)
-        return ahead != 0 and (ahead is not None or each.time < together[0].time)
+        """A trainer would resume from another `last.ckpt` in place of the save that was chosen."""
+        is_rival = each.unnumbered and names_the_last(each.name) and not chosen.unnumbered
+        return is_rival and bool(lead(each.counters, chosen.counters))
 
-    found = [*needed.values(), *(each for each in unnumbered.values() if not is_stale(each))]
-    names = {each.name for each in together}
-    return [each for each in found if each.name not in names], missing
+    taken = {each.series for each in together}
+    found = [each for each in newest.values() if each.series not in taken and not is_stale(each)]
+    found += (each for each in copies if each.identity in needs and each not in together)
+    return list({each.name: each for each in found}.values())
+
+
+def as_spelled(metric: Metric, copies: Sequence[Copy]) -> Metric:
+    """`val_loss` stands for `eval_loss` where the copies have only that."""
+    names = {name for each in copies for name in each.scores}
+    alike = [name for name in names if meaning_of(name) == meaning_of(metric.name)]
+    return replace(metric, name=alike[0]) if len(alike) == 1 else metric
 
 
 def at_step(copies: Sequence[Copy], step: int, series: str | None) -> Copy | None:
@@ -118,7 +126,7 @@ def _as_checkpoints(copies: Iterable[Copy], scale: str) -> list[Checkpoint]:
 
 def best_models_of(copies: Sequence[Copy], metric: Metric, *, include_averages: bool) -> BestModels:
     """For comparing runs. The path of each model is its copy's ID."""
-    scale = latest_scale(copies)
+    scale, metric = latest_scale(copies), as_spelled(metric, copies)
     averages = [
         (each.id, each.step, unpacked(each.scores))
         for each in copies
@@ -130,7 +138,7 @@ def best_models_of(copies: Sequence[Copy], metric: Metric, *, include_averages: 
 def best_by(copies: Sequence[Copy], metric: Metric, series: str | None) -> tuple[Copy | None, Copy | None]:
     """The best checkpoint, and the best where averages compete too."""
     saves, scale = {each.id: each for each in _in_series(copies, series)}, latest_scale(copies)
-    checkpoints = _as_checkpoints(saves.values(), scale)
+    checkpoints, metric = _as_checkpoints(saves.values(), scale), as_spelled(metric, copies)
     order = ranked(checkpoints, metric)
     if saves and not order:
         names = sorted({name for each in saves.values() for name in each.scores})

@@ -1,14 +1,14 @@
 """The mirror's versions of weights that are in no series, such as `last.ckpt`. No rule applies to them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from msgspec.structs import replace
 
 from ckptd.model.copies import Copy
 from ckptd.model.mirror import CopyDecision
-from ckptd.model.run import Checkpoint, State, digest, stamp_of
+from ckptd.model.run import Checkpoint, Run, State, digest, stamp_of
 from ckptd.model.vocabulary import without_numbers
 from ckptd.policy.health import fault_of
 from ckptd.policy.mirror.copies import needs_of
@@ -42,8 +42,17 @@ def records_of(situation: Situation) -> dict[str, tuple[Copy, Checkpoint]]:
     return found
 
 
+def _restarted_at(run: Run, records: Iterable[Copy]) -> float:
+    """When a series or the counters of any such weights last went back. `best.pt` may store none itself."""
+    ordered = sorted(records, key=lambda each: (each.name, each.time))
+    went_back = (
+        b.time for a, b in pairwise(ordered) if a.name == b.name and (lead(b.counters, a.counters) or 0) < 0
+    )
+    return max([0.0, *went_back, *(each.time for series in run.series for each in series.rewinds)])
+
+
 def decisions(
-    local: Mapping[str, tuple[Copy, Checkpoint]], stored: Sequence[Copy], shared: Collection[str]
+    run: Run, local: Mapping[str, tuple[Copy, Checkpoint]], stored: Sequence[Copy], shared: Collection[str]
 ) -> Iterator[CopyDecision]:
     """`stored` are the run's sound copies of such weights. Only a copy pushes a copy out."""
     versions = defaultdict(list)
@@ -51,20 +60,25 @@ def decisions(
         versions[copy.name].append(copy)
     present = {record.name: record for record, _ in local.values()}
     forms = {without_numbers(name): record.time for name, record in present.items()}
+    restarted_at = _restarted_at(run, (*stored, *present.values()))
+    is_emptied = not (run.unnumbered or run.series)
     for name, copies in versions.items():
-        went_back = (b.time for a, b in pairwise(copies) if (lead(b.counters, a.counters) or 0) < 0)
-        restarted_at = max(went_back, default=0.0)
         # A trainer that has the score in the name of its best save deletes the one before.
         renamed_at = 0.0 if name in present else forms.get(without_numbers(name), 0.0)
         for copy in copies:
             now = local[copy.identity][0] if copy.identity in local else copy
-            left_at = next((at for at in (restarted_at, renamed_at) if at > copy.time), copy.superseded_at)
-            record = replace(copy, resumable=now.resumable, needs=now.needs, superseded_at=left_at)
+            record = replace(
+                copy,
+                resumable=now.resumable,
+                needs=now.needs,
+                superseded_at=renamed_at if renamed_at > copy.time else copy.superseded_at,
+                stays=copy.stays or copy.time < restarted_at or is_emptied,
+            )
             if copy.id in shared:
                 yield CopyDecision(copy, "keep", ("another run goes on from it too",))
             elif copy in copies[-VERSIONS_KEPT:]:
                 yield CopyDecision(record, "keep", (f"among the {VERSIONS_KEPT} newest versions",))
-            elif left_at:
+            elif record.stays:
                 yield CopyDecision(record, "keep", (_LEFT_BEHIND,))
             else:
                 yield CopyDecision(copy, "remove", (f"there are {VERSIONS_KEPT} newer versions",))

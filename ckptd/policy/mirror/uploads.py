@@ -67,6 +67,7 @@ def decide(situation: Situation) -> Mirroring:
     decisions = [
         *_checkpoint_decisions(situation, state, keep, saves, everything, wanted),
         *unnumbered.decisions(
+            situation.run,
             loose,
             [each for each in sound_copies(own, "checkpoint").values() if each.unnumbered],
             shared_ids(state.lineage, (each.copy for each in state.listed)),
