@@ -186,13 +186,14 @@ class BucketStore:
             else:
                 send(self._client(is_patient=True, checksum=checksum))
 
-    def copy(self, source: Store, source_key: str, key: str, size: int) -> None:
+    def copy(self, source: Store, source_key: str, key: str, size: int) -> bool:
         assert isinstance(source, BucketStore)
         if size > _MAX_COPIED_BYTES:
             self.put(key, parts_of(source, source_key, size), size, ())
-            return
+            return False
         with self._errors(source_key):
             obstore.copy(self._client(is_patient=True), source._key(source_key), self._key(key))
+        return True
 
     def names(self) -> list[str]:
         with self._errors(), suppress(InvalidPathError):

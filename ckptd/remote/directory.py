@@ -97,8 +97,9 @@ class DirectoryStore:
             finally:
                 parent.delete(partial)
 
-    def copy(self, source: Store, source_key: str, key: str, size: int) -> None:
+    def copy(self, source: Store, source_key: str, key: str, size: int) -> bool:
         self.put(key, parts_of(source, source_key, size), size, [Path(source.location, source_key)])
+        return False
 
     def names(self) -> list[str]:
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._path) as listing:

@@ -100,10 +100,8 @@ class Prefix:
                 like = source.locate(source.paths[file.path])
                 sent = send(self.store, key, file, reader, like, self._sending)
                 source.check(file, reader)
-            if not self.store.checks(file.size) and not is_intact(self.store, key, sent, self._reading):
-                raise StoreError(
-                    f"{self.store.location}/{key} differs from what was sent: check that storage"
-                )
+            if not self.store.checks(file.size):
+                self._read_back(key, sent)
             readers = guards([like], like.parent) + guards_above(like.parent)
             return replace(sent, mode=sent.mode & (allowed(readers, sent.group) | 0o711))
 
@@ -118,14 +116,20 @@ class Prefix:
         self.store.delete([key_of(UNFINISHED, copy.id)])
         return manifest
 
+    def _read_back(self, key: str, file: CopiedFile) -> None:
+        if not is_intact(self.store, key, file, self._reading):
+            raise StoreError(f"{self.store.location}/{key} differs from what was sent: check that storage")
+
     def take(self, source: Store, manifest: CopyManifest, copy_id: str) -> None:
         """Have the store itself copy a copy, from another prefix or from other keys of this one."""
         files = tuple(replace(file, tag="") for file in manifest.files)
         new = self._claim(replace(manifest, copy=replace(manifest.copy, id=copy_id, place=""), files=files))
-        for_each(
-            files,
-            lambda file: self.store.copy(source, manifest.key(file.path), new.key(file.path), file.size),
-        )
+
+        def copy(file: CopiedFile) -> None:
+            if not self.store.copy(source, manifest.key(file.path), key := new.key(file.path), file.size):
+                self._read_back(key, file)
+
+        for_each(files, copy)
         self._commit(new, files)
         self.store.delete([key_of(UNFINISHED, copy_id)])
 

@@ -47,8 +47,8 @@ class Store(Protocol):
     def put(self, key: str, chunks: Iterator[Chunk], size: int, like: Sequence[Path]) -> None:
         """The object appears whole or not at all. A file is made no more readable than those in `like`."""
 
-    def copy(self, source: "Store", source_key: str, key: str, size: int) -> None:
-        """From another prefix of the same store, or from this one."""
+    def copy(self, source: "Store", source_key: str, key: str, size: int) -> bool:
+        """From another prefix of the same store, or from this one. False if the copy must be read back."""
 
     def names(self) -> list[str]:
         """The directories just below the location."""
