@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.mirror.conftest import bucket, minio  # noqa: F401
 from tests.support import CKPTD, wait_for
 
 LOOP = (sys.executable, Path(__file__).with_name("loop.py"))

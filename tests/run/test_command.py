@@ -2,6 +2,7 @@
 
 import os
 import select
+import shutil
 import signal
 import stat
 import subprocess
@@ -192,3 +193,13 @@ def test_ranks_get_one_checkpoint_though_the_first_has_saved_again(job, run, mir
     late.process.communicate(b"\n")
     assert late.status() == 0
     assert not list(tmp_path.rglob(".ckptd-ranks*"))
+
+
+def test_a_bucket_is_resumed_from_and_one_that_cannot_be_read_starts_nothing(job, run, bucket):
+    flags = "--mirror", bucket.url, "--average", "none"
+    assert job(run, *flags, "--", *LOOP, run, 2).status() == 0
+    shutil.rmtree(run.parent)
+    started = job(run, *flags, "--", "echo", "--from={resume}")
+    assert (started.status(), started.output) == (0, f"--from={run}/step_2.safetensors\n")
+    refused = job(run, *flags, "--", "echo", env=os.environ | {"AWS_SECRET_ACCESS_KEY": "mistyped"})
+    assert (refused.status(), refused.output) == (75, "")
