@@ -9,6 +9,7 @@ from contextlib import suppress
 from ckptd.daemon.command.keeper import AT_REST, ENDED, NOT_LAST, SIGNALLED, SUCCEEDED, Keeper
 from ckptd.daemon.command.output import Backlog, Stream
 from ckptd.daemon.command.ranks import Ranks, is_first_rank
+from ckptd.daemon.command.witness import Witness
 from ckptd.system.signals import JOB_SIGNALS
 
 # These stay blocked and are waited for, which also works in process 1, where no signal has a default action.
@@ -20,42 +21,10 @@ _SAME_SIGNAL_WITHIN = 0.25
 _CHILDREN_END_WITHIN, _CHILDREN_SAVE_WITHIN = 0.5, 30.0
 
 
-class _Witness:
-    """An idle process that dies of any signal to the group or to the whole job, and of none to ckptd alone.
-
-    A signal does not say to whom else it was sent, and a command that got it itself must not get it twice.
-    """
-
-    def __init__(self) -> None:
-        self._reading, self._never_written = os.pipe()
-        self.pid = 0
-        # By signal: when one last ended the witness.
-        self.saw: dict[int, float] = {}
-
-    def start(self) -> None:
-        self.pid = 0
-        # With no witness, every signal is passed on.
-        with suppress(OSError):
-            actions = [(os.POSIX_SPAWN_DUP2, self._reading, 0)]
-            self.pid = os.posix_spawnp(
-                "cat", ["cat"], {}, file_actions=actions, setsigmask=(), setsigdef=JOB_SIGNALS
-            )
-
-    def reaped(self, status: int) -> None:
-        self.saw[-status], self.pid = time.monotonic(), 0
-        if status < 0:
-            self.start()
-
-    def stop(self) -> None:
-        os.close(self._never_written)
-        if self.pid:
-            os.waitpid(self.pid, 0)
-
-
 class Relay:
     def __init__(self, daemon: list[str], ranks: Ranks, say: Callable[[str], None]) -> None:
         """The caller has blocked `AWAITED`."""
-        self._ranks, self._backlog, self._witness = ranks, Backlog(), _Witness()
+        self._ranks, self._backlog, self._witness = ranks, Backlog(), Witness()
         self._keeper = Keeper(daemon, self._backlog.reading, say)
         # Several ranks' lines in one log would look like restarts.
         kept = self._backlog if is_first_rank() else None
@@ -93,7 +62,8 @@ class Relay:
         while self._status is None:
             self._turn(_TICK)
         ended_at = time.monotonic()
-        is_shared = any(ended_at - each < _CHILDREN_SAVE_WITHIN for each in self._witness.saw.values())
+        self._witness.look()
+        is_shared = ended_at - self._witness.signalled_at < _CHILDREN_SAVE_WITHIN
         deadline = ended_at + (_CHILDREN_SAVE_WITHIN if is_shared else _CHILDREN_END_WITHIN)
         while self._has_writers() and time.monotonic() < deadline:
             self._turn(0.01)
@@ -130,7 +100,7 @@ class Relay:
         self._reap()
         while self._pending and time.monotonic() - self._pending[0][1] > _SAME_SIGNAL_WITHIN:
             number, came_at = self._pending.pop(0)
-            is_witnessed = self._witness.saw.get(number, 0.0) > came_at - _SAME_SIGNAL_WITHIN
+            is_witnessed = self._witness.has_seen(number, came_at)
             # A command such as `timeout` makes a group of its own.
             if self._status is None and not (is_witnessed and os.getpgid(self._pid) == os.getpgrp()):
                 self._send(number)
