@@ -162,7 +162,7 @@ class Setup:
             run_named_by(Path(os.path.realpath(path))): Path(run_named_by(Path(os.path.abspath(path))).name)
             for path in paths
         }
-        self._given, self.paths = list(map(os.path.abspath, paths)), list(self._labels)
+        self.given, self.paths = list(map(os.path.abspath, paths)), list(self._labels)
         self._all_flags = flags or {}
         self.flags = {key: value for key, value in self._all_flags.items() if key in Policy.model_fields}
         self._named_file = file
@@ -178,7 +178,7 @@ class Setup:
             )
 
     def reloaded(self) -> "Setup":
-        return Setup(self._given, self._named_file, self._all_flags)
+        return Setup(self.given, self._named_file, self._all_flags)
 
     def check(self, *, config_paths: bool) -> list[str]:
         """Refuse paths that name no directory, and return warnings.

@@ -237,7 +237,11 @@ def test_the_command_prints_the_path_lists_the_copies_and_knows_a_first_start(mi
     empty = mirror_of_one.with_name("other")
     assert "no checkpoint to fetch" in support.ckptd("fetch", empty, new, status=1).stderr
     first_start = support.ckptd("fetch", empty, new, "--missing-ok")
-    assert (first_start.stdout, first_start.stderr, new.exists()) == ("", "", False)
+    assert (first_start.stdout, f"nothing to fetch at {empty}" in first_start.stderr, new.exists()) == (
+        "",
+        True,
+        False,
+    )
     assert (
         "is not a run" in support.ckptd("fetch", mirror_of_one.parent, new, "--missing-ok", status=2).stderr
     )

@@ -15,7 +15,7 @@ import ckptd
 from ckptd.daemon.watch.output_log import MAX_BYTES
 from ckptd.system.signals import JOB_SIGNALS
 from tests.run.conftest import LOOP, python
-from tests.support import home_of
+from tests.support import home_of, save
 
 pytestmark = pytest.mark.slow
 
@@ -203,3 +203,14 @@ def test_a_bucket_is_resumed_from_and_one_that_cannot_be_read_starts_nothing(job
     assert (started.status(), started.output) == (0, f"--from={run}/step_2.safetensors\n")
     refused = job(run, *flags, "--", "echo", env=os.environ | {"AWS_SECRET_ACCESS_KEY": "mistyped"})
     assert (refused.status(), refused.output) == (75, "")
+
+
+def test_a_directory_that_is_a_symlink_has_its_copies_where_watch_puts_them(job, run, mirror, tmp_path):
+    save(run / "stage/ckpt_1.pt", 1)
+    (link := tmp_path / "exp").symlink_to(run)
+    assert job(link, "--mirror", mirror, "--", "true").status() == 0
+    assert (mirror / "exp/stage/ckpt_1.pt").exists()
+    shutil.rmtree(run)
+    run.mkdir()
+    again = job(link, "--mirror", mirror, "--", "echo", "{resume}")
+    assert (again.status(), again.output) == (0, f"{run}/stage/ckpt_1.pt\n")

@@ -104,8 +104,10 @@ def fetch(
     if target.exists() and not target.is_dir():
         raise UsageError(f"{directory} is not a directory: name the one that is to hold the run")
     location = location_of(url)
+    is_namesake = location.rpartition("/")[2] in (target.name, os.path.basename(os.path.abspath(directory)))
+
     for attempts_left in reversed(range(_ATTEMPTS)):
-        source, beside = runs_for(location, wanted)
+        source, beside = runs_for(location, wanted, is_namesake=is_namesake)
         # The best of several runs comes into the directory itself. A resume keeps the run's place in it.
         inside = "" if best else source.inside(location)
         may_be_empty = missing_ok or (wanted.resumes and not source.catalogue.manifests and target.exists())

@@ -50,8 +50,11 @@ def _trains(run: MirroredRun) -> bool:
     return bool(run.catalogue.problems) or any(each.has_optimizer or not each.unnumbered for each in copies)
 
 
-def runs_for(location: str, wanted: Wanted) -> tuple[MirroredRun, list[MirroredRun]]:
-    """The run at or below the location that is meant, and the others that a resume takes weights from."""
+def runs_for(location: str, wanted: Wanted, *, is_namesake: bool) -> tuple[MirroredRun, list[MirroredRun]]:
+    """The run at or below the location that is meant, and the others that a resume takes weights from.
+
+    `is_namesake`: the directory to fetch into has the location's name, and so has room for the runs below it.
+    """
     here = mirrored_run(location, wanted.run)
     below_it = runs_below(here.store) if wanted.resumes or not _trains(here) else []
     everything = [here, *(mirrored_run(each, wanted.run) for each in below_it if each != location)]
@@ -63,10 +66,11 @@ def runs_for(location: str, wanted: Wanted) -> tuple[MirroredRun, list[MirroredR
         return _best_run(runs, location, Metric.parse(wanted.best), wanted), []
     own, others = runs_to_resume(runs, lambda each: PurePath(each.inside(location)), _is_numbered)
     # Lightning begins a new version at each start of one training.
-    versions = {
-        version and version.parent for version in (version_of(Path(each.store.location)) for each in others)
-    }
-    if len(others) == 1 or (len(versions) == 1 and None not in versions):
+    versions = {(one := version_of(Path(each.inside(location)))) and one.parent for each in others}
+    above = versions.pop() if len(versions) == 1 else None
+    # Otherwise the location may be that of a root, whose only run so far is another job's.
+    is_meant = is_namesake or own or (above and len(above.parts) <= 1)
+    if is_meant and (above or len(others) == 1):
         saved = ((_pick(each.copies, wanted), each) for each in others)
         own = [*own, max(saved, key=lambda pair: pair[0].time if pair[0] else -math.inf)[1]]
     if not own:

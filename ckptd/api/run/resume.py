@@ -121,7 +121,7 @@ def _fetch(setup: Setup, url: str, undo: ExitStack | None) -> None:
     while True:
         try:
             with _reaching_mirror(StoreError):
-                fetch(url, setup.paths[0], missing_ok=True)
+                fetch(url, setup.given[0], missing_ok=True)
             return
         except InTheWayError as error:
             if undo is None or not tidy.make_way(setup, error.path, undo):

@@ -104,14 +104,14 @@ def run(directory: Path, config: Path | None, fresh: bool, **policy: Any) -> Non
     CKPTD_RESUME. With none, that argument and its flag are dropped. Output and signals pass through. The
     exit status is the command's, or 75 if the mirror cannot be read at the start or is behind at the end.
     """
-    command, directory = click.get_current_context().meta[_COMMAND], Path(os.path.realpath(directory))
+    command, directory = click.get_current_context().meta[_COMMAND], Path(os.path.abspath(directory))
     if RESUME in command[0]:
         raise UsageError(f"{RESUME} stands for a checkpoint, and cannot be the program")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # Until the signals are blocked, one ends the wait for another rank. Process 1 needs a handler for that.
     for number in (each for each in JOB_SIGNALS if signal.getsignal(each) != signal.SIG_IGN):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
-    ranks = Ranks(directory)
+    ranks = Ranks(Path(os.path.realpath(directory)))
     signal.pthread_sigmask(signal.SIG_BLOCK, AWAITED)
     # The child answers in this byte, which the two processes share.
     has_mirror = mmap.mmap(-1, 1)
