@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -161,3 +162,16 @@ def test_each_version_of_a_small_file_or_an_average_is_sent_once(run, to, monkey
     assert [names.count(each) for each in ("vocab.json", "log.csv", Path(average.name).name)] == [1, 3, 3]
     assert stored(to, "log.csv") == (run / "log.csv").read_bytes()
     assert stored(to, average.name) == (run / average.name).read_bytes()
+
+
+def test_a_save_that_never_stops_changing_is_status_1(run, disk, clock, monkeypatch):
+    wait, versions = clock.wait, count(1)
+
+    def overwritten_meanwhile(*arguments):
+        save(run / "last.ckpt", next(versions), fresh=True)
+        return wait(*arguments)
+
+    monkeypatch.setattr("ckptd.system.clock.wait", overwritten_meanwhile)
+    save(run / "last.ckpt", 0, fresh=True)
+    passes = reconcile(run, mirrored(disk), may_fail=True)
+    assert passes.failed and passes.said("last.ckpt has no copy, since it is still changing")

@@ -11,7 +11,8 @@ from ckptd.daemon.run.log import RunLog
 from ckptd.daemon.run.next_pass import NextPass
 from ckptd.model.copies import is_url
 from ckptd.model.jobs import AnyJob, Outcome, Upload, Verify
-from ckptd.model.text import counted, duration_text, size_text
+from ckptd.model.run import State
+from ckptd.model.text import counted, duration_text, listed, size_text
 from ckptd.store import staging
 from ckptd.survey.survey import Survey
 from ckptd.survey.surveyor import Surveyor
@@ -85,6 +86,14 @@ class Uploads:
         self._since, self._is_refused = clock.monotonic(), False
         self._facts.update(failures={})
         self._look_again()
+
+    def give_up_on_changing(self, survey: Survey) -> None:
+        """For `--once`, which waits only so long for a trainer that is still saving."""
+        saves = (*survey.run.checkpoints, *survey.run.unnumbered) if survey.plan.mirror else ()
+        if changing := [each.name for each in saves if each.state is State.CHANGING]:
+            self.fell_short = True
+            reason = f"{listed(changing)} has no copy, since it is still changing"
+            self._log.say_once("mirror", "error", "mirror is behind", reason=reason)
 
     def first(self, survey: Survey, jobs: Sequence[AnyJob], drain: Drain) -> list[AnyJob]:
         """The jobs that may start during a drain. Those that run and are in its way are cancelled."""

@@ -313,6 +313,8 @@ class Reconciler:
                 self._waits[path] = self._waits.get(path, 0) + bool(controller.next_pass.seconds)
                 if self._waits[path] <= _MAX_WAITS:
                     self.unfinished.add(path)
+                elif controller.survey:
+                    controller.uploads.give_up_on_changing(controller.survey)
         if controller.uploads.is_awaited:
             self.unfinished.add(path)
         if renew_within := controller.lease.renew_within:
