@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 
 import ckptd
 from ckptd.model.errors import CkptdWarning
@@ -175,3 +176,13 @@ def test_a_save_that_never_stops_changing_is_status_1(run, disk, clock, monkeypa
     save(run / "last.ckpt", 0, fresh=True)
     passes = reconcile(run, mirrored(disk), may_fail=True)
     assert passes.failed and passes.said("last.ckpt has no copy, since it is still changing")
+
+
+def test_a_training_with_unrelated_weights_prunes_nothing_of_the_one_before(run, disk, new):
+    for step, seed in enumerate((1, 1, 1, 2, 2, 2), 1):
+        weights = torch.randn(64, 64, generator=torch.Generator().manual_seed(seed)) + step / 1000
+        torch.save({"fc.weight": weights}, run / f"ckpt_{step}.pt")
+        backdate(run / f"ckpt_{step}.pt", SETTLED + step)
+        reconcile(run, mirrored(disk, "max_save = 2", local="keep = { max_save = 1 }"))
+    assert steps(disk) == [2, 3, 5, 6]
+    assert ckptd.fetch(f"{disk}/run", new) == new / "ckpt_6.pt"

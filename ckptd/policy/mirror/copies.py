@@ -86,8 +86,12 @@ def saves_of(situation: Situation, state: MirrorState, own: Sequence[Listed]) ->
             )
             saves[identity] = Save(record=record, stored=copy)
     present = {each.identity for each in run.checkpoints}
+    # Unrelated weights show a new training also where its steps go on from the last one's.
+    begun_at = {each.series.key: each.series.unbroken_from or 0 for each in situation.current}
     for identity, save in saves.items():
         record = save.record
+        if not record.superseded_at and record.step < begun_at.get(record.series, 0):
+            record = replace(record, superseded_at=float(begun_at[record.series]))
         if is_shared := save.stored is not None and save.stored.id in shared and not save.needs_upload:
             # The other run has its own scores and rewinds, and the two must not take turns at rewriting them.
             record = save.stored or record
