@@ -24,7 +24,7 @@ from watching_rig import CKPTD, LOGS, STRIDE, Daemon, Run, run_with_long_log
 
 import ckptd
 from ckptd.config.policy import Policy
-from ckptd.daemon.watch.schedule import BEHIND_EVENTS
+from ckptd.daemon.watch.schedule import BEHIND_EVENTS, QUIET_TURNS
 from ckptd.discovery import find_runs
 from ckptd.discovery.series.settling import SETTLE_LOCAL
 
@@ -78,7 +78,7 @@ def decision_times(daemon, run, repeats, event, rename=True):
 
 
 def idle_shares(daemon, root, runs, repeats):
-    """Percent of a core between timers, and for the timers: a walk, and a pass over each run in turn."""
+    """Percent of a core between timers, and for the timers: a walk, and a pass over some quiet runs."""
     between, timers = [], []
     for turn in range(repeats):
         before = daemon.processor_seconds()
@@ -90,7 +90,7 @@ def idle_shares(daemon, root, runs, repeats):
             os.utime(run.checkpoint(run.step), ns=(0, run.checkpoint(run.step).stat().st_mtime_ns))
             time.sleep(0.05)
         daemon.rest(0.1)
-        passes = (daemon.processor_seconds() - before) / len(sample) * len(runs)
+        passes = (daemon.processor_seconds() - before) / len(sample) * len(runs) / QUIET_TURNS
         policy, before = Policy(), time.process_time()
         list(find_runs(root, lambda _, policy=policy: policy))
         timers.append(100 * (passes + time.process_time() - before) / BEHIND_EVENTS)

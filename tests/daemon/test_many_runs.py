@@ -9,7 +9,7 @@ import pytest
 from ckptd.config.setup import Setup
 from ckptd.daemon.events import Events
 from ckptd.daemon.watch.reconciler import Reconciler
-from ckptd.daemon.watch.schedule import Schedule
+from ckptd.daemon.watch.schedule import QUIET_TURNS, Schedule
 from tests.inprocess import InLine, _shared, configured
 from tests.support import make_run
 from tests.sweeps.runs import MARKER, ended, sweep
@@ -63,7 +63,29 @@ def test_a_pass_makes_as_many_calls_among_ten_times_the_runs(tmp_path, monkeypat
 
 def test_the_timer_of_a_root_comes_to_every_run_a_few_at_a_time():
     schedule, batches = Schedule(), []
-    schedule.revisit(list(range(120)))
+    schedule.revisit(list(range(120)), lambda run: False)
     while schedule.seconds_to_next() <= 0:
         batches.append(schedule.take_due())
     assert (len(batches), sorted(each for batch in batches for each in batch)) == (3, list(range(120)))
+
+
+def test_quiet_runs_take_turns_at_the_timer_and_a_run_with_a_new_entry_does_not(tmp_path, clock):
+    runs = [make_run(tmp_path / f"exp/run_{number}", [1], [0.5]) for number in range(3)]
+    [watched] = Setup([tmp_path / "exp"], configured(tmp_path / "exp", LIGHT)).roots()
+    reconciler = Reconciler(watched, _shared(InLine(print), Events(), once=False), lambda: True)
+    for run in runs:
+        reconciler.add(run, False)
+    reconciler.reconcile()
+
+    def revisits():
+        schedule = Schedule()
+        for _ in range(QUIET_TURNS):
+            schedule.revisit(runs, reconciler.is_quiet)
+            yield from schedule.take_due()
+
+    assert sorted(revisits()) == sorted(runs * QUIET_TURNS)
+    clock.advance(30 * 86400)
+    reconciler.reconcile()
+    assert sorted(revisits()) == runs
+    for run in runs:
+        reconciler.drop(run)

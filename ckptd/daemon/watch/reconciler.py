@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from ckptd.daemon.run.controller import RunController
 from ckptd.daemon.run.next_pass import RETRY_AFTER
 from ckptd.daemon.run.uploads import Drain
 from ckptd.daemon.watch.output_log import OutputLog
-from ckptd.daemon.watch.schedule import Schedule, jittered, poll_interval
+from ckptd.daemon.watch.schedule import QUIET_FOR, Schedule, jittered, poll_interval
 from ckptd.discovery import References
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import AnyJob, Evaluate
@@ -23,6 +23,7 @@ from ckptd.store.homes import HomeFinder
 from ckptd.survey.ledger import Ledger
 from ckptd.survey.survey import Survey
 from ckptd.survey.sweeps import Sweeps
+from ckptd.system import clock
 
 # `--once` waits this many times for a run to settle, and then leaves it to the trainer that is still saving.
 _MAX_WAITS = 12
@@ -121,6 +122,13 @@ class Reconciler:
         while end < len(self._paths) and self._paths[end].is_relative_to(top):
             end += 1
         return self._paths[start:end]
+
+    def is_quiet(self, path: Path) -> bool:
+        """Whether nothing suggests that an event was missed: it is not live, and has no new entry."""
+        survey = self.controllers[path].survey if path in self.controllers else None
+        with suppress(OSError):
+            return bool(survey and not survey.plan.live) and clock.now() - path.stat().st_ctime > QUIET_FOR
+        return False
 
     def readers_of(self, directory: Path) -> set[Path]:
         """The runs whose scores a change in this directory may bring, a new directory of logs included."""

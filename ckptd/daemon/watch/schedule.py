@@ -3,12 +3,15 @@
 import heapq
 import math
 import random
+from collections.abc import Callable
 from pathlib import Path
 
 from ckptd.system import clock
 
 # Behind events, a root's timer only catches what they missed. An overflow of their queue rescans at once.
 BEHIND_EVENTS = 1800.0
+# A run that has not changed for several of those periods gets its pass only in one of so many.
+QUIET_FOR, QUIET_TURNS = 4 * BEHIND_EVENTS, 12
 # Polling follows how lately a run changed: an active one often, a quiet one rarely.
 _POLL_AT_MOST_EVERY, _POLL_AT_LEAST_EVERY = 2.0, 300.0
 _POLL_SHARE_OF_QUIET = 1 / 30
@@ -38,9 +41,13 @@ class Schedule:
         # A heap of the same times, and of some that no longer stand.
         self._order: list[tuple[float, Path]] = []
         self._to_revisit: list[Path] = []
+        self._turns = 0
 
-    def revisit(self, runs: list[Path]) -> None:
-        self._to_revisit = runs
+    def revisit(self, runs: list[Path], is_quiet: Callable[[Path], bool]) -> None:
+        self._turns += 1
+        self._to_revisit = [
+            run for run in runs if (hash(run) + self._turns) % QUIET_TURNS == 0 or not is_quiet(run)
+        ]
 
     def after(self, run: Path, seconds: float) -> None:
         if (due := clock.monotonic() + seconds) < self._due.get(run, math.inf):

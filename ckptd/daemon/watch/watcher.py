@@ -167,7 +167,7 @@ class Watcher(threading.Thread):
             started = time.monotonic()
             known = [] if reconciler.polling else list(reconciler.controllers)
             self._walk(self.path)
-            reconciler.schedule.revisit(known)
+            reconciler.schedule.revisit(known, reconciler.is_quiet)
             reconciler.sweeps.rank_anew()
             polling = max(_WALK_AT_MOST_EVERY, (time.monotonic() - started) / _WALK_SHARE)
             self._walk_at = clock.monotonic() + jittered(polling if reconciler.polling else BEHIND_EVENTS)
