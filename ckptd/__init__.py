@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ckptd.api.average.make import average
+    from ckptd.api.disk.du import du
+    from ckptd.api.disk.prune import prune
     from ckptd.api.export import export
     from ckptd.api.fetch.bring import fetch
     from ckptd.api.keeping import pin, restore, unpin
@@ -29,11 +31,13 @@ __all__ = [
     "UsageError",
     "average",
     "best",
+    "du",
     "export",
     "fetch",
     "latest",
     "pin",
     "plan",
+    "prune",
     "restore",
     "top",
     "unpin",
@@ -41,6 +45,7 @@ __all__ = [
 
 _HOMES = {"average": "api.average.make", "export": "api.export", "fetch": "api.fetch.bring"}
 _HOMES |= {"best": "api.picks", "latest": "api.picks", "plan": "api.plan.report"}
+_HOMES |= {"du": "api.disk.du", "prune": "api.disk.prune"}
 _HOMES |= dict.fromkeys(("top", "Top", "TopRow"), "api.top")
 _HOMES |= dict.fromkeys(("pin", "unpin", "restore"), "api.keeping")
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +16,14 @@ from ckptd.model.text import listed
 from ckptd.store import homes
 from ckptd.survey.ledger import Ledger
 from ckptd.survey.look import Found, Look, policy_for_walk
+from ckptd.survey.meter import Meter
 from ckptd.survey.survey import Survey
 from ckptd.system import clock
 from ckptd.system.mounts import Mounts
 
 PathLike = str | os.PathLike[str]
+# It is told how many of how many are done.
+Progress = Callable[[int, int], None]
 
 _MAX_WAITS = 2
 
@@ -49,14 +52,19 @@ def _compare(root: Root, runs: Sequence[Found]) -> None:
         sweeps.judge(root, [each.survey for each in compared])
 
 
-def _look_at_all(looks: dict[Path, Look], wait: bool) -> tuple[list[Found], dict[Path, str]]:
+def _look_at_all(
+    looks: dict[Path, Look], wait: bool, progress: Progress | None
+) -> tuple[list[Found], dict[Path, str]]:
     """The runs in order, and why each other one could not be read."""
     found: dict[Path, Found] = {}
     finder, errors = homes.HomeFinder(looks.keys), {}
     for waits_left in range(_MAX_WAITS if wait else 0, -1, -1):
-        for path, look in looks.items():
+        # The deepest first, since a run's size leaves out the directories that have proved to be runs.
+        for done, path in enumerate(sorted(looks, key=lambda path: -len(path.parts))):
+            if progress:
+                progress(done, len(looks))
             try:
-                found[path] = look(finder)
+                found[path] = looks[path](finder)
             except (OSError, CkptdError) as error:
                 found.pop(path, None)
                 errors[path] = explained(error)
@@ -97,11 +105,14 @@ def survey_all(
     for_removal: bool = True,
     explains: bool = False,
     unnumbered: bool = False,
+    measures: bool = False,
+    progress: Progress | None = None,
 ) -> Surveyed:
     """With `wait`, a checkpoint that was saved a moment ago is given its time to settle.
 
     `by` is a metric that the caller will rank by. Without `deep`, only the roots themselves count as runs.
-    Without `for_removal`, nothing around a run is asked whether it excludes or needs its checkpoints.
+    Without `for_removal`, nothing around a run is asked whether it excludes or needs its checkpoints,
+    and its logs and other files are not counted unless it `measures`.
     With `unnumbered`, a directory is a run also if its only weights have no number.
     """
     warnings = setup.check(config_paths=True)
@@ -116,12 +127,15 @@ def survey_all(
             below=root.below,
             on_trouble=unread.__setitem__,
         )
-        looks = {
-            path: Look(root, path, bool(mounts.remote_type(path)), references_of, by, read_logs, explains)
-            for path in (paths if deep else [root.below])
-            if root.owns(path)
-        }
-        by_root[root], errors = _look_at_all(looks, wait)
+        is_run = dict.fromkeys(map(str, root.nested), True)
+        looks = {}
+        for path in filter(root.owns, paths if deep else [root.below]):
+            meter, is_remote = (
+                Meter(is_run) if measures or references_of else None,
+                bool(mounts.remote_type(path)),
+            )
+            looks[path] = Look(root, path, is_remote, references_of, by, read_logs, explains, meter)
+        by_root[root], errors = _look_at_all(looks, wait, progress)
         warnings += (f"{path} could not be read: {why}" for path, why in errors.items())
         warnings += (f"{path} was not looked into: {why}" for path, why in unread.items())
         failed |= bool(errors) or root.below in unread or bool(unread and not by_root[root])

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from ckptd import formats
 from ckptd.averaging import sharing
-from ckptd.averaging.inputs import allow_open_files
 from ckptd.averaging.requests import Request, reading_of
 from ckptd.averaging.values import is_zero, mismatch, worst_value
 from ckptd.formats.common.dtypes import FLOATS
@@ -26,6 +25,7 @@ from ckptd.formats.ranks import RANKS_COPY, has_rank_file
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.health import Health, NonFinite
 from ckptd.model.text import printable
+from ckptd.system.processes import allow_open_files
 
 # A quick check reads this much of the weights, and as much of each optimizer. The manual states it.
 QUICK_BYTES = 64 << 20

@@ -1,9 +1,8 @@
 """Opens the inputs of an average, and finds each tensor of the newest in all the others."""
 
 import re
-import resource
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from ckptd.formats.samples import Relation, compare, sample_of
 from ckptd.model.errors import CkptdError, DamagedError, UnsupportedError, UsageError
 from ckptd.model.text import listed, printable
 from ckptd.system.collector import collector_paused
+from ckptd.system.processes import allow_open_files
 
 
 class AccumulatorError(DamagedError):
@@ -147,13 +147,6 @@ def unrelated(inputs: Sequence[Input]) -> str:
                 "starting point average well"
             )
     return ""
-
-
-def allow_open_files() -> None:
-    """Every shard of every input is open at once, which can pass the usual soft limit of 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def match(

@@ -22,6 +22,8 @@ from ckptd.model.text import printable
 
 # Each name is a command, and the module of `commands` that holds it.
 _COMMANDS = {
+    "du": "disk",
+    "prune": "disk",
     "watch": "watch",
     "run": "run",
     "plan": "plan",
@@ -46,7 +48,7 @@ _COMMANDS = {
 }
 # What people try in place of a command.
 _MEANT = {"restore": "trash restore", "undo": "trash restore", "help": "--help", "version": "--version"}
-_MEANT |= {"avg": "average", "prune": "watch --once", "start": "watch", "log": "history"}
+_MEANT |= {"avg": "average", "clean": "prune", "start": "watch", "log": "history"}
 _MEANT |= {"evaluate": "eval", "score": "eval"}
 
 

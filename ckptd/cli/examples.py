@@ -2,10 +2,19 @@
 
 _EXAMPLES = {
     "": """
+        ckptd du exp                                      # where did the room go?
         ckptd plan exp --max-save 3 --best-by val_loss    # see what would go
         ckptd watch exp --max-save 3 --best-by val_loss   # do it, as runs save
         ckptd history exp/run1                            # where did it go?
         ckptd average exp/run1 --last 5 -o avg.pt         # one average, now
+    """,
+    "du": """
+        ckptd du exp                    # and what three usual policies free
+        ckptd du exp --max-save 3 --best-by val_loss -n 30
+    """,
+    "prune": """
+        ckptd prune exp --max-save 3 --best-by val_loss
+        ckptd prune exp --idle-for 30d --optimizer-last 0 --torn --now --yes
     """,
     "watch": """
         ckptd watch exp                  # remove nothing, average the last 5

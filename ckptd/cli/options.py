@@ -72,6 +72,9 @@ series = click.option("--series", metavar="NAME", help="Which series, where a ru
 include_averages = click.option(
     "--include-averages", is_flag=True, help="Averages that `evaluate` has scored compete too."
 )
+threads = click.option(
+    "--threads", type=count, metavar="N", help="How many threads to use. By default one a core, up to 16."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 _POLICY = (
@@ -87,6 +90,15 @@ _POLICY = (
     ),
     click.option("--keep-last", type=count, metavar="N", help="Also keep the newest N."),
     click.option("--keep-every", type=count, metavar="N", help="Also keep one checkpoint every N steps."),
+    click.option(
+        "--keep-per-doubling", type=count, metavar="N", help="Also keep N for each doubling of the step."
+    ),
+    click.option(
+        "--optimizer-last",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="Keep optimizer state only in the newest N. 0 counts as 1 until a run has ended.",
+    ),
     click.option(
         "--average",
         type=_average,

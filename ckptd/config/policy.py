@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from ckptd.config.average import Average
 from ckptd.config.sources import MetricSource
@@ -13,6 +13,7 @@ from ckptd.config.values import (
     Command,
     ConfigPath,
     Count,
+    CountOrZero,
     Duration,
     Location,
     MetricName,
@@ -48,6 +49,8 @@ class Rules(Table):
     """Keep the newest N. The newest one always stays."""
     every: Count | None = None
     """Keep the first checkpoint at or past each multiple of this step."""
+    per_doubling: Annotated[Count, Field(le=1000)] | None = None
+    """Keep N for each doubling of the step: the first checkpoint at or past each step 2^(k/N)."""
     within: Duration | None = None
     """Keep all this close in time to the run's newest checkpoint."""
     unscored_for: Duration = 3600.0
@@ -63,8 +66,8 @@ class Keep(Rules):
     """How long a removal can be undone. "0s" deletes at once."""
     budget: Size | None = None
     """The most disk for each run."""
-    optimizer_last: Count | None = None
-    """Keep optimizer state only in the newest N, and slim older checkpoints to their weights."""
+    optimizer_last: CountOrZero | None = None
+    """Keep optimizer state only in the newest N, and slim the rest. 0 counts as 1 until the run has ended."""
     archive_to: Location | None = None
     """Copy a checkpoint to this directory or URL, and verify the copy, before it is removed."""
 
@@ -247,6 +250,14 @@ class Policy(Table):
         if count == 1:
             return ()
         return (_default_average(count, next(iter(keep.best_by), None)),)
+
+    @property
+    def removes(self) -> bool:
+        """Whether it may take anything from a run."""
+        keeps = (self.keep, self.keep_when_done)
+        return bool(self.sweep or self.evict) or any(
+            each.has_rule or each.optimizer_last is not None for each in keeps
+        )
 
     @property
     def keep_when_done(self) -> Keep:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from ckptd.config.excludes import with_layer
 from ckptd.config.policy import Policy, Watch
 from ckptd.config.validate import read_toml, validate
+from ckptd.model.context import Pruning
 from ckptd.model.errors import SettingsError, UsageError, explained
 from ckptd.model.layout import LOCAL_CONFIG, home_beside, may_serve, run_named_by
 from ckptd.model.stored import Limits
@@ -48,6 +49,8 @@ class Root:
         self.obeys_outer_excludes = True
         # The user and the config file that the watch comes from.
         self.config = ""
+        # Set under `ckptd du` and `ckptd prune`.
+        self.pruning: Pruning | None = None
         self._flags = flags
         limits = Limits(budget=watch.budget, min_free=watch.min_free, other_users=watch.other_users)
         self._base = InForce(self._merge({}, None).under(limits))
@@ -68,6 +71,8 @@ class Root:
         return self._base.policy
 
     def owns(self, directory: Path) -> bool:
+        if self.pruning and self.pruning.runs is not None and directory not in self.pruning.runs:
+            return False
         return directory.is_relative_to(self.below) and not any(map(directory.is_relative_to, self.nested))
 
     def policy_at(self, directory: Path) -> Policy:

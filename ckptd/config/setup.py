@@ -14,6 +14,7 @@ from ckptd.config.policy import Policy, Watch
 from ckptd.config.remote import location_of, require_extra
 from ckptd.config.roots import Root, overlaid
 from ckptd.config.validate import key_paths, read_toml, validate
+from ckptd.model.context import Pruning
 from ckptd.model.errors import UsageError
 from ckptd.model.layout import LOCAL_CONFIG, STATE, home_beside, is_home_name, run_named_by
 
@@ -166,6 +167,7 @@ class Setup:
         self._all_flags = flags or {}
         self.flags = {key: value for key, value in self._all_flags.items() if key in Policy.model_fields}
         self._named_file = file
+        self.pruning: Pruning | None = None
         default = default_config_path()
         self.file = Path(file) if file is not None else default if os.path.exists(default) else None
         self._origin = f"{os.geteuid()}:{os.path.abspath(self.file) if self.file else ''}"
@@ -260,7 +262,7 @@ class Setup:
         roots = {below: Root(watch, self.flags, below, label) for below, (watch, label) in wanted.items()}
         claimed: dict[Path, Path] = {}
         for root in roots.values():
-            root.config = self._origin
+            root.config, root.pruning = self._origin, self.pruning
             for place in (Path(each, root.label) for each in root.policy.output_dirs if os.path.isabs(each)):
                 if claimed.setdefault(place, root.path) != root.path:
                     raise UsageError(

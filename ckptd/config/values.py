@@ -163,6 +163,7 @@ AnyCase = BeforeValidator(_lower)
 # A user who writes `[watch]` in place of `[[watch]]` means a list of one.
 OneOrMore = BeforeValidator(_several)
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Duration = Annotated[
     float, Field(ge=0, lt=math.inf), BeforeValidator(_seconds, json_schema_input_type=str | float)
 ]

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import resource
 import signal
 import threading
 import time
@@ -24,6 +23,7 @@ from ckptd.daemon.watch.reconciler import Shared
 from ckptd.daemon.watch.watcher import TICK, Watcher
 from ckptd.model.errors import CkptdError
 from ckptd.survey.survey import Survey
+from ckptd.system.processes import allow_open_files
 
 _TICK = 1.0
 _EXPAND_GLOBS_EVERY = 10.0
@@ -126,9 +126,7 @@ class Supervisor:
 
     def run(self, monitors: Sequence[Monitor] = ()) -> int:
         """Watch until told to stop, or with `once` until nothing is left to do. Returns the exit status."""
-        # Each run's lease is an open file.
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        allow_open_files()
         # A scan makes many objects and next to no cycles. By default, looking for those takes a tenth of it.
         gc.freeze()
         gc.set_threshold(_COLLECT_AFTER_OBJECTS)

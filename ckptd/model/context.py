@@ -66,6 +66,18 @@ class FailedWrite(Struct, frozen=True):
     job: AnyJob | None = None
 
 
+class Pruning(Struct, frozen=True, kw_only=True):
+    """What `ckptd prune` asks for beside the policy. `ckptd du` plans under it too."""
+
+    idle_for: float | None = None
+    torn: bool = False
+    skips_trash: bool = False
+    # The only runs to look at, if not all.
+    runs: frozenset[Path] | None = None
+    # Once the user has answered, by run: the stamps that may go, each with whether it may go whole.
+    agreed: dict[Path, frozenset[tuple[str, bool]]] | None = None
+
+
 class Context(Struct, frozen=True, kw_only=True):
     facts: Facts = Facts()
     # The run's records of evaluations, oldest first. Their results are in `facts.evaluations` too.
@@ -85,6 +97,14 @@ class Context(Struct, frozen=True, kw_only=True):
     accumulators: dict[str, Accumulator] = {}
     accumulator_bytes: int = 0
     trash: tuple[TrashEntry, ...] = ()
+    # What logs and all other files add, and the device, inode and size of each file that has hard links.
+    other_bytes: int = 0
+    linked: frozenset[tuple[int, int, int]] = frozenset()
+    # The part of that which is ckptd's records. A pass adds to them, so they never call for an eviction.
+    record_bytes: int = 0
+    pruning: Pruning | None = None
+    # The run has not been quiet for `pruning.idle_for`.
+    is_recent: bool = False
     in_flight: tuple[AnyJob, ...] = ()
     pressure: Pressure = Pressure()
     # Under a sweep: what it has decided, and the averages and accumulators that it may take.

@@ -59,6 +59,8 @@ class Decision(Struct, frozen=True, kw_only=True):
     worth: Worth | None = None
     # Set if it stays, and its optimizer state goes.
     slim: Reason | None = None
+    # That is to come, once a later save is verified and the averages are made.
+    slim_later: bool = False
     # How long the trash keeps what goes, and whether a first pass or a stricter policy is the cause.
     trash_for: float = 0.0
     first_pass: bool = False

@@ -132,6 +132,14 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     def held_only(self) -> bool:
         return self.path != self.name
 
+    def going(self, *, slimmed: bool) -> tuple[str, ...]:
+        """The entries that go into the trash when it is removed, or only slimmed."""
+        return (self.optimizer_members or (self.source,)) if slimmed else self.members
+
+    def files_in(self, members: tuple[str, ...]) -> list[File]:
+        inside = tuple(f"{member}/" for member in members)
+        return [file for file in self.files if file.path in members or file.path.startswith(inside)]
+
 
 class Series(Struct, frozen=True, kw_only=True):
     """The checkpoints of a run that share a name pattern, in step order."""

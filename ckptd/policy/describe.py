@@ -54,8 +54,8 @@ def describe(policy: Policy) -> str:
         parts[0] = parts[0] if policy.keep.has_rule or evicts else "keep all of a run's checkpoints"
         best = f"the {best_runs(policy.sweep.keep_runs)} by {metric.name}"
         parts.append(f"remove all the models of a run that has ended outside {best}")
-    if policy.keep.optimizer_last:
-        parts.append(f"keep optimizer state in the newest {policy.keep.optimizer_last}")
+    if (count := policy.keep.optimizer_last) is not None:
+        parts.append(f"keep optimizer state in the newest {count or 'until the run has ended'}")
     parts += [*limited, "never evict a run's best or newest"] if evicts else limited
     averages = [_averaged(each) for each in policy.averages]
     parts.append(f"average {_joined(averages)}" if averages else "average nothing")
@@ -76,7 +76,8 @@ def describe(policy: Policy) -> str:
 
 
 def _keeps_less(new: Keep, old: Keep) -> bool:
-    slims = new.optimizer_last is not None and new.optimizer_last < (old.optimizer_last or float("inf"))
+    now, was = new.optimizer_last, old.optimizer_last
+    slims = now is not None and (was is None or now < was)
     if slims or not new.has_rule:
         return slims
     return not old.has_rule or any(rule.keeps_less(new, old) for rule in RULES)

@@ -53,7 +53,7 @@ def due(
     keep = situation.keep
     may_lose = (
         keep.has_rule
-        or keep.optimizer_last
+        or keep.optimizer_last is not None
         or situation.policy.mirror
         or any(each.remove for each in decisions)
     )

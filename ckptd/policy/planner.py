@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from ckptd.config.policy import Policy
 from ckptd.model.context import Context
 from ckptd.model.plan import AveragePlan, AverageState, Plan
-from ckptd.model.run import Run, bytes_of, freed_by
+from ckptd.model.run import Run, freed_by
 from ckptd.model.text import size_text
-from ckptd.policy import held_back, jobs, sizes, takeover, warnings
+from ckptd.policy import held_back, jobs, pruning, sizes, takeover, warnings
 from ckptd.policy.averages.planning import Planned, plan_average
 from ckptd.policy.evaluations import scores
 from ckptd.policy.mirror import uploads
@@ -28,10 +28,13 @@ def plan(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     if context.evict_only and all(each.name in context.evict_only for each in run.checkpoints):
         # Its owner wants the run left alone, so nothing is made in it.
         policy = policy.model_copy(update={"average": (), "evaluate": None})
+    if context.pruning and policy.average is None:
+        policy = policy.model_copy(update={"average": ()})
     result = _stages(run, context, policy, now)
     if budget := (policy.keep if result.done_at is None else policy.keep_when_done).budget:
         demand = limits.Demand(result, context, policy.evict)
-        limit = limits.Limit(f"the run's budget of {size_text(budget)}", budget - result.used)
+        room = budget - result.used + context.record_bytes
+        limit = limits.Limit(f"the run's budget of {size_text(budget)}", room)
         if limit.is_reached_by(demand.wanted) and (
             pressure := limits.pressures(limit, [demand]).get(run.path)
         ):
@@ -41,7 +44,7 @@ def plan(run: Run, context: Context, policy: Policy, now: float) -> Plan:
 
 def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     situation = situation_of(scores.with_evaluations(run, context, policy), context, policy, now)
-    averages = _plan_averages(situation)
+    averages = pruning.without_work(situation, _plan_averages(situation))
     frozen = _is_frozen(situation, averages)
     if frozen:
         situation = replace(situation, keep=policy.keep_when_done)
@@ -62,21 +65,20 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
     mirroring = uploads.decide(situation)
     decisions = uploads.hold_removals(situation, decisions, mirroring)
     decisions = jobs.await_archive(situation, decisions)
-    for_slimming: set[str] = set()
-    if not (context.no_trash or any(each.job or each.unverified for each in active)):
-        decisions, for_slimming = eviction.slim(situation, decisions, mirroring.uncopied)
-    decisions = trash.with_trash_times(situation, decisions)
-    to_verify = for_retention | for_eviction | for_slimming | mirroring.to_verify
+    decisions, for_torn = pruning.with_torn(situation, decisions)
+    is_averaging = any(each.job or each.unverified for each in active)
+    decisions, for_slimming = eviction.slim(situation, decisions, mirroring.uncopied, later=is_averaging)
+    decisions = pruning.as_asked(situation, trash.with_trash_times(situation, decisions))
+    to_verify = for_retention | for_eviction | for_slimming | for_torn | mirroring.to_verify
     to_reread = for_slimming | jobs.relied_on(situation, decisions)
     if standing and context.verdict and context.verdict.is_relied_on:
         to_reread |= {each.name for each in run.checkpoints if each.path in standing.stale}
     if standing and standing.unverified:
         to_verify |= {each.name for each in run.checkpoints if each.path in standing.unverified}
     scoring = scores.of_averages(situation, averages)
-    admission = jobs.admit(
-        situation,
-        chain(jobs.due(situation, decisions, active, to_verify, to_reread), mirroring.jobs, scoring),
-    )
+    due = chain(jobs.due(situation, decisions, active, to_verify, to_reread), mirroring.jobs, scoring)
+    admission = jobs.admit(situation, pruning.needed_jobs(situation, due))
+    leftovers = (*removals.leftovers(situation, decisions, mirroring.plan), *holds.of_deleted_run(situation))
     delays = list(held_back.delays(situation, decisions, admission))
     times = [*_wake_times(situation, active, holding, admission), *(long_at for _, long_at in delays)]
     times += filter(None, [mirroring.wake_at])
@@ -90,10 +92,7 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
         jobs=tuple(admission.jobs),
         mirror=mirroring.plan,
         standing=standing,
-        leftovers=(
-            *removals.leftovers(situation, decisions, mirroring.plan),
-            *holds.of_deleted_run(situation),
-        ),
+        leftovers=tuple(each for each in pruning.as_asked(situation, leftovers) if each.remove),
         failures=admission.failures,
         lacks_trash=any(each.why[0].kind == "no trash" for each in decisions),
         short_of_room=bool(admission.missing),
@@ -103,7 +102,7 @@ def _stages(run: Run, context: Context, policy: Policy, now: float) -> Plan:
         activity=situation.activity,
         done_at=situation.activity.newest if frozen else None,
         wake_at=min((at for at in times if at >= now), default=None),
-        peak=sizes.peak(run, situation.keep, policy.averages, [each.average for each in holding], context),
+        peak=sizes.peak(situation, [each.average for each in holding], rotation.most_kept(situation)),
     )
     result = _with_sizes(situation, _with_health(situation, result))
     return replace(
@@ -181,7 +180,7 @@ def _with_sizes(situation: Situation, result: Plan) -> Plan:
     return replace(
         result,
         live=not situation.activity.ended_by and situation.now < situation.activity.live_until,
-        used=bytes_of(sizes.files_of(run)) + sizes.own_bytes(context) + in_trash,
+        used=sizes.known_bytes(run, context) + context.other_bytes,
         trash=in_trash,
         unasked=sum(each.size for each in context.outputs.values()) * (situation.policy.average is None),
         next_saves=0 if situation.activity.is_done else sizes.next_saves(run),

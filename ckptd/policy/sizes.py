@@ -1,14 +1,15 @@
 """How much disk a run uses, and how much it will need."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
 from ckptd.config.average import Average
-from ckptd.config.policy import Keep
 from ckptd.model.context import Context
-from ckptd.model.plan import Decision
-from ckptd.model.run import File, Run, State
+from ckptd.model.plan import Decision, Plan
+from ckptd.model.run import Checkpoint, File, Run, State, bytes_of
+from ckptd.policy.situation import Situation
 
 Owner = TypeVar("Owner")
 
@@ -16,10 +17,52 @@ Owner = TypeVar("Owner")
 SAVES_RESERVED = 2
 
 
-def own_bytes(context: Context) -> int:
-    """What averages, accumulators and the copies of pins take."""
-    copies = sum(each.size for each in context.pin_copies)
-    return copies + context.accumulator_bytes + sum(output.size for output in context.outputs.values())
+def average_bytes(context: Context) -> int:
+    return context.accumulator_bytes + sum(output.size for output in context.outputs.values())
+
+
+def known_bytes(run: Run, context: Context) -> int:
+    """What saves, averages, the copies of pins and the trash take."""
+    stored = sum(each.size for each in context.pin_copies) + sum(each.frees for each in context.trash)
+    return bytes_of(files_of(run)) + average_bytes(context) + stored
+
+
+def optimizer_bytes(checkpoint: Checkpoint) -> int:
+    """Where the optimizer's state shares files with the weights, this is an estimate."""
+    size = sum(file.size for file in checkpoint.files_in(checkpoint.going(slimmed=True)))
+    if checkpoint.optimizer_members:
+        return size
+    return max(0, size - checkpoint.weights_bytes) if checkpoint.optimizer_inside else 0
+
+
+def going(plan: Plan) -> list[Decision]:
+    """All that the plan removes or slims, now or once it has waited."""
+    return [
+        each for each in (*plan.decisions, *plan.leftovers) if each.remove or each.slim or each.slim_later
+    ]
+
+
+def rewrites(plan: Plan) -> list[Checkpoint]:
+    """Those that are slimmed by writing them anew."""
+    return [each.checkpoint for each in going(plan) if not (each.remove or each.checkpoint.optimizer_members)]
+
+
+def freed_by_each(plans: Sequence[Plan]) -> list[int]:
+    """What each plan frees once its removals have left the trash.
+
+    A file with hard links is freed by the last plan that takes one, if none stays.
+    """
+    freed, taken = [], Counter[tuple[int, int, int]]()
+    for plan in plans:
+        total = sum(each.entry.frees for each in plan.purges)
+        for decision in going(plan):
+            save, deleted = decision.checkpoint, 0
+            for file in save.files if decision.remove else save.files_in(save.going(slimmed=True)):
+                taken[key := (file.inode, file.size, file.mtime_ns)] += 1
+                deleted += file.size * (file.links <= 1 or taken[key] == file.links)
+            total += deleted if decision.remove or save.optimizer_members else deleted - save.weights_bytes
+        freed.append(max(0, total))
+    return freed
 
 
 def files_of(run: Run) -> Iterable[File]:
@@ -54,14 +97,16 @@ def eviction_order(decisions: Iterable[tuple[Owner, Decision]]) -> list[tuple[Ow
     )
 
 
-def peak(
-    run: Run, keep: Keep, averages: Sequence[Average], held: Sequence[Average], context: Context
-) -> int | None:
-    """The most disk that the policy will need, trash aside. `held` are the averages that hold inputs."""
+def peak(situation: Situation, held: Sequence[Average], for_rotation: Mapping[str, int] | None) -> int | None:
+    """The most disk that the policy will need, trash aside. `held` are the averages that hold inputs.
+
+    `for_rotation` is `rotation.most_kept`.
+    """
+    run, keep, context, averages = situation.run, situation.keep, situation.context, situation.policy.averages
     # Any other rule may keep ever more as the run grows.
-    if not keep.has_rule or keep.rules_set - {"max_save", "last", "within"}:
+    if for_rotation is None or not keep.has_rule or keep.rules_set - {"max_save", "last", "within"}:
         return None
-    total = sum(each.size for each in context.pin_copies)
+    total = sum(each.size for each in (*context.pin_copies, *run.loose)) + max(0, context.other_bytes)
     for series in run.series:
         complete = [each for each in series.checkpoints if each.state is State.COMPLETE]
         if series.superseded or not complete:
@@ -83,6 +128,7 @@ def peak(
             else:
                 newest = max(newest, average.count or 1)
         claimed = sum(bool(each.needed) or each.name in context.pins for each in complete)
+        claimed += for_rotation.get(series.key, 0)
         # One more is being written while all of these still stand.
         total += (newest + sum(best.values()) + spaced + claimed + 1) * max(each.size for each in complete)
         weights = complete[-1].weights_bytes or complete[-1].size

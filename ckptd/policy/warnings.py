@@ -15,6 +15,7 @@ from ckptd.policy.mirror.good_copies import good_copy
 from ckptd.policy.ranking import is_in_doubt
 from ckptd.policy.retention.decisions import ranking_metrics
 from ckptd.policy.situation import Situation
+from ckptd.policy.space.eviction import may_lose_all_optimizers
 
 
 def notes(
@@ -26,6 +27,11 @@ def notes(
     yield from map(Note, run.warnings)
     if run.auto_metric:
         yield Note(f"auto stands for {run.auto_metric}")
+    if situation.keep.optimizer_last == 0 and run.series and not may_lose_all_optimizers(situation):
+        yield Note(
+            "the newest checkpoint keeps its optimizer state, since nothing shows that the run has ended: "
+            "set done.marker or done.idle_for, or give `ckptd prune` --idle-for"
+        )
     if situation.context.no_trash:
         yield Note(situation.context.no_trash, "no trash")
     for key, step in plan.diverged_at.items():
@@ -106,7 +112,9 @@ def _about_rotation(situation: Situation, averages: Sequence[Planned]) -> Iterat
         if each.average.ranked or len(each.plan.inputs) < (each.average.count or 0)
     ]
     left = min((len(each.usable) for each in situation.current), default=0)
-    if keep.has_rule and (keep.best_by or keep.every or left < keep.newest_places):
+    if keep.has_rule and (
+        keep.best_by or keep.rules_set - {"max_save", "last", "within"} or left < keep.newest_places
+    ):
         starved.insert(0, "the rules")
     if starved:
         yield (

@@ -18,9 +18,8 @@ from ckptd.system.processes import open_paths
 
 def entry_for(decision: Decision, facts: Facts) -> TrashEntry:
     checkpoint, now = decision.checkpoint, time.time()
-    members = (checkpoint.optimizer_members or (checkpoint.source,)) if decision.slim else checkpoint.members
-    inside = tuple(f"{member}/" for member in members)
-    files = [file for file in checkpoint.files if file.path in members or file.path.startswith(inside)]
+    members = checkpoint.going(slimmed=decision.slim is not None)
+    files = checkpoint.files_in(members)
     return TrashEntry(
         id=trash.new_id(),
         name=checkpoint.name,

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from ckptd.config.policy import Watch
 from ckptd.model.context import Pressure
 from ckptd.model.text import size_text
-from ckptd.policy import sizes
 from ckptd.policy.space import limits
 from ckptd.survey.survey import Survey
 
@@ -31,6 +30,7 @@ def _entry_of(survey: Survey) -> _Entry:
     plan = demand.plan
     totals = Counter(
         used=plan.used,
+        records=survey.context.record_bytes,
         claimed=demand.claimed,
         wanted=demand.wanted,
         unasked=demand.unasked,
@@ -38,8 +38,7 @@ def _entry_of(survey: Survey) -> _Entry:
         freeable=plan.trash + plan.freeable,
         evictable=sum(each.worth is not None for each in plan.decisions) * demand.may_evict,
     )
-    linked = frozenset((device, each.inode, each.size) for each in sizes.files_of(plan.run) if each.links > 1)
-    return _Entry(device, totals, linked, tuple(job.label for job in plan.jobs))
+    return _Entry(device, totals, survey.context.linked, tuple(job.label for job in plan.jobs))
 
 
 class Ledger:
@@ -128,7 +127,8 @@ class Ledger:
             if limit.is_reached_by(totals["wanted"], totals["adds_unasked"]):
                 reached.append((limit, [room.device]))
         if watch.budget:
-            limit = limits.Limit(f"the watch's budget of {size_text(watch.budget)}", watch.budget - self.used)
+            left = watch.budget - self.used + sum(each["records"] for each in self._totals.values())
+            limit = limits.Limit(f"the watch's budget of {size_text(watch.budget)}", left)
             if limit.is_reached_by(sum(each["wanted"] for each in self._totals.values())):
                 reached.append((limit, list(self._surveys)))
         found: defaultdict[Path, Pressure] = defaultdict(Pressure)

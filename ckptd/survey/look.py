@@ -15,6 +15,7 @@ from ckptd.store import homes, staging, state
 from ckptd.store.files import locks, records
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
+from ckptd.survey.meter import Meter
 from ckptd.survey.succession import Predecessor, conflict, recorded_policy
 from ckptd.survey.survey import Survey
 from ckptd.survey.surveyor import Surveyor, foreign
@@ -41,6 +42,8 @@ class Found(NamedTuple):
     conflict: str
     # The watched directory, from which `exclude` counts.
     root: Path
+    # What has counted its files, if the command asked for that.
+    meter: Meter | None
     # What made the survey, if the command asked for explanations.
     scanner: Scanner | None = None
 
@@ -48,7 +51,8 @@ class Found(NamedTuple):
 def _recorded(directory: Directory, root: Root) -> tuple[Owner | None, Policy | None]:
     """The last daemon, and its policy if that is the one to show."""
     owner = state.read_owner(directory)
-    given = _has_settings(root.policy) or (
+    # `prune` never acts on a policy that it was not given.
+    given = (root.pruning or _has_settings(root.policy)) or (
         root.in_force(directory.path).file and not locks.is_watched(directory)
     )
     return owner, recorded_policy(owner, directory.path) if owner and not given else None
@@ -86,10 +90,11 @@ class Look:
         by: str | None,
         read_logs: bool,
         explains: bool,
+        meter: Meter | None,
     ) -> None:
         self._by, self._explains = by, explains
-        self._root = root
-        self._surveyor = Surveyor(path, root, remote, references_of, read_logs, explains)
+        self._root, self._meter = root, meter
+        self._surveyor = Surveyor(path, root, remote, references_of, read_logs, explains, meter)
 
     def __call__(self, finder: homes.HomeFinder) -> Found:
         root, surveyor = self._root, self._surveyor
@@ -109,9 +114,12 @@ class Look:
                 policy, surveyor.has_own_policy = recorded, False
                 surveyor.root = owner.root_of(surveyor.path)
                 surveyor.relative = Path(owner.relative)
-            elif _has_settings(policy):
+            elif root.pruning or _has_settings(policy):
                 doubt = doubt or foreign(directory, root.watch)
-            if self._by:
+            if root.pruning and watched:
+                doubt = doubt or "a daemon acts on it"
+            # What `du` says is freed must not depend on the metric that it shows.
+            if self._by and not (root.pruning and (policy.removes or policy.wanted_metrics)):
                 policy = policy.also_wanting(Metric.parse(self._by))
             stricter, owed = False, owner.owed_archive if owner else ""
             if owner and not recorded:
@@ -131,5 +139,6 @@ class Look:
             budget,
             contested,
             surveyor.root,
+            self._meter,
             scanner,
         )

@@ -6,6 +6,7 @@
 import os
 import pwd
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -39,8 +40,10 @@ from ckptd.store.evaluations import EvaluationReader
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.facts import after_scan
+from ckptd.survey.meter import Meter
 from ckptd.survey.scales import with_scale
 from ckptd.survey.survey import Survey
+from ckptd.system import clock
 from ckptd.system.room import Room, room_of
 
 
@@ -79,9 +82,11 @@ class Surveyor:
         references_of: Callable[[Path], References] | None,
         read_logs: bool = True,
         explains: bool = False,
+        meter: Meter | None = None,
     ) -> None:
         """`references_of` gives what the runs of a root share. Only a plan of removals needs it."""
         self._references_of = references_of
+        self._meter, self._pruning = meter, root.pruning
         self._references_seen: object = None
         # The directory below which references matter to the plan.
         self._referred = path
@@ -218,6 +223,13 @@ class Surveyor:
                 f"{owed_archive} first: set archive_to, or to do without, "
                 f"delete {directory.locate(state.OWNER)}"
             )
+        if self._meter:
+            context = self._meter.measured(run, context, policy, self.root, self.has_home)
+        if self._pruning:
+            context = replace(
+                context, pruning=self._pruning, is_recent=_is_recent(run, self._pruning.idle_for)
+            )
+            doubt = "it has not been quiet for long enough" if context.is_recent else doubt
         run = replace(
             run,
             doubt=unreadable or doubt or run.doubt,
@@ -328,6 +340,18 @@ class Surveyor:
             verified=verified.read(directory),
             relative=self.relative,
         )
+
+
+def _is_recent(run: Run, idle_for: float | None) -> bool:
+    """Whether a save or a log has been written within that time."""
+    if idle_for is None:
+        return False
+    saves = (*run.checkpoints, *run.loose)
+    times = [*(each.time for each in saves), *(file.mtime_ns / 1e9 for each in saves for file in each.files)]
+    for log in run.log_files:
+        with suppress(OSError):
+            times.append(log.stat().st_mtime)
+    return max(times, default=0.0) > clock.now() - idle_for
 
 
 def _of_this_training(published: dict[Path, Output], facts: Facts) -> dict[Path, Output]:

@@ -1,9 +1,38 @@
-"""What this host can tell of other processes: whether one has ended, and which files they have open."""
+"""What this process may use, and of others: whether one has ended, and which files they have open."""
 
+import math
 import os
+import resource
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+from ckptd.model.errors import UsageError
+
+# An average is bound by memory and by its one output file, so more threads than this gain nothing.
+_MOST_THREADS = 16
+
+
+def threads_for(asked: int | None) -> int:
+    """As many as were asked for, or else one for each core that this process may use."""
+    if asked is not None and (type(asked) is not int or asked < 1):
+        raise UsageError(f"threads must be a whole number, at least 1, not {asked!r}")
+    return asked or min(_MOST_THREADS, len(os.sched_getaffinity(0)), _cores_in_quota())
+
+
+def _cores_in_quota() -> int:
+    """A container sees all of its host's cores, and may get the time of only a few."""
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return math.ceil(quota / period)
+    return _MOST_THREADS
+
+
+def allow_open_files() -> None:
+    """Each run's lease and each shard of an input is an open file, which can pass the usual soft limit."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 @cache

@@ -131,7 +131,7 @@ def test_init_adds_flags_to_a_file_and_changes_nothing_that_it_holds():
 # A value for each key by its last word, and the settings that some keys need beside them.
 VALUES = {
     "3": "max_save last every optimizer_last best max_evaluations stride from_step to_step min_count "
-    "keep_runs offset scale",
+    "per_doubling gamma keep_runs offset scale",
     "1h": "within unscored_for trash_for min_interval idle_for timeout settle_for evaluate_timeout",
     "5GB": "budget bandwidth max_shard_size min_free",
     "true": "hold rotates evict other_users poll merge",

@@ -24,7 +24,7 @@ def test_the_table_gives_each_checkpoint_its_score_action_and_reason():
         ("4", "0.6", "keep", "newest"),
     ]
     assert re.search(r"averaged/best2\.val_loss\.pt +due.* steps 2, 3", output)
-    freed, used = size_text(sizes[0]), size_text(sum(sizes))
+    freed, used = size_text(sizes[0]), size_text(sum(sizes) + Path("run/log.csv").stat().st_size)
     assert f"remove 1, which frees {freed} of {used}. The policy needs at most" in output
 
 

@@ -36,6 +36,8 @@ def plan(
     best_by: str | Sequence[str] = (),
     keep_last: int | None = None,
     keep_every: int | None = None,
+    keep_per_doubling: int | None = None,
+    optimizer_last: int | None = None,
     average: str | Sequence[str] = (),
     home: Literal["inside", "beside"] | None = None,
     mirror: PathLike | None = None,
@@ -60,6 +62,8 @@ def plan(
         set,
         keep_last=keep_last,
         keep_every=keep_every,
+        keep_per_doubling=keep_per_doubling,
+        optimizer_last=optimizer_last,
     )
     setup = Setup(as_paths(paths), config, flags)
     surveyed = survey_all(setup, explains=explain)
@@ -124,7 +128,7 @@ def _run_report(found: Found, evict_order: dict[Path, int]) -> RunReport:
             size=each.checkpoint.size,
             time=each.checkpoint.time,
             waits_for=each.waits_for or None,
-            slim=each.slim is not None,
+            slim=each.slim is not None or each.slim_later,
             slimmed=each.checkpoint.identity in slimmed,
             trash_for=(0.0 if each.purged_early else each.trash_for) if each.remove or each.slim else None,
             evict_order=evict_order.get(path),

@@ -9,8 +9,9 @@ import click
 from ckptd.cli import options
 from ckptd.cli.output import complain, note, print_json
 from ckptd.cli.views.words import command
+from ckptd.model.errors import CkptdError
 
-_path = click.argument("path", type=options.PATH)
+_paths = click.argument("paths", nargs=-1, required=True, type=options.PATH, metavar="PATH...")
 
 
 @click.group()
@@ -22,7 +23,7 @@ def trash() -> None:
 
 
 @trash.command("list")
-@_path
+@click.argument("path", type=options.PATH)
 @options.as_json
 def list_(path: Path, as_json: bool) -> None:
     """Show what can still be restored."""
@@ -42,36 +43,45 @@ def list_(path: Path, as_json: bool) -> None:
 
 
 @trash.command()
-@_path
-def restore(path: Path) -> None:
+@_paths
+def restore(paths: tuple[Path, ...]) -> None:
     """Bring checkpoints back, and pin them."""
     from ckptd.api.trash import entries
-    from ckptd.model.text import printable
+    from ckptd.model.text import listed, printable
 
-    results = list(entries.restore(path))
+    results: list[tuple[entries.Trashed, str]] = []
+    refusals = []
+    for path in dict.fromkeys(paths):
+        try:
+            results += entries.restore(path)
+        except CkptdError as error:
+            refusals.append(error)
     for each, problem in results:
         if problem:
             complain(f"ckptd: {problem}")
         else:
             click.echo(f"restored and pinned: {printable(each.path)}")
     if any(not problem for _, problem in results):
-        release = command("unpin", "--restored", path)
+        release = command("unpin", "--restored", *paths)
         note(f"A restored checkpoint stays until `{release}` lets the rules decide again.")
-    elif not results:
-        note(f"The trash of {path} is empty.")
+    elif not (results or refusals):
+        note(f"The trash of {listed(paths)} is empty.")
+    if refusals:
+        raise type(refusals[0])("\n".join(map(str, refusals)))
     sys.exit(int(any(problem for _, problem in results)))
 
 
 @trash.command()
-@_path
+@_paths
 @click.option("-y", "--yes", is_flag=True, help="Do not ask. Only a terminal is asked.")
-def empty(path: Path, yes: bool) -> None:
+def empty(paths: tuple[Path, ...], yes: bool) -> None:
     """Delete what is in the trash, for good."""
     from ckptd.api.trash import entries
     from ckptd.model.text import counted, size_text
 
-    if not yes and os.isatty(0) and os.isatty(2) and (found := entries.find(path)):
+    found = {each.entry.id for path in paths for each in entries.find(path)}
+    if found and not yes and os.isatty(0) and os.isatty(2):
         click.confirm(f"Delete {counted(len(found), 'checkpoint')} for good?", abort=True, err=True)
-    emptied = entries.empty(path)
+    emptied = [each for path in dict.fromkeys(paths) for each in entries.empty(path)]
     freed = size_text(sum(each.entry.frees for each in emptied))
     click.echo(f"deleted {counted(len(emptied), 'checkpoint')}, which freed {freed}")

@@ -23,7 +23,7 @@ from ckptd.policy.retention.trash import SWEEP
 # A series with more rows than this is folded. Each stretch of like rows keeps its first and last few.
 _FOLD_ABOVE = 20
 _ENDS = 2
-_ROUTINE = {"every", "within"}
+_ROUTINE = {"every", "per doubling", "within"}
 _ACTION_STYLES = {"keep": "green", "remove": "red"}
 
 

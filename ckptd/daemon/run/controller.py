@@ -41,6 +41,7 @@ from ckptd.store import (
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey import sweeps
+from ckptd.survey.meter import Meter
 from ckptd.survey.succession import Succession
 from ckptd.survey.survey import Survey, takes_away
 from ckptd.survey.surveyor import Surveyor, foreign
@@ -75,6 +76,7 @@ class RunController:
         root: Root,
         remote: bool,
         references: References,
+        meter: Meter,
         queue: Queue,
         events: Events,
         dry_run: bool,
@@ -84,7 +86,7 @@ class RunController:
         self.log = RunLog(events, path)
         self.say = self.log.say
         self.lease = RunLease(self.log)
-        self.surveyor = Surveyor(path, root, remote, lambda _: references)
+        self.surveyor = Surveyor(path, root, remote, lambda _: references, meter=meter)
         self.facts = self.surveyor.facts
         self.survey: Survey | None = None
         self.next_pass = NextPass()
@@ -182,7 +184,8 @@ class RunController:
             # The facts first, or a crash would lose that a stricter policy has begun a first pass.
             if stricter and self.facts.has_stored_sightings:
                 self.facts.save(directory)
-            lease.record(directory, policy, self.root, owed_archive)
+            if not self.root.pruning:
+                lease.record(directory, policy, self.root, owed_archive)
         return True
 
     def _still_acts(self, directory: RunDirectory) -> bool:

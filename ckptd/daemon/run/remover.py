@@ -35,7 +35,9 @@ class Remover:
     def carry_out(self, directory: Directory, survey: Survey) -> set[str]:
         """Returns the names of the checkpoints that it changed."""
         self._ctimes = {}
-        self._hold(directory, survey.plan)
+        # After `prune`, nothing would ever release a hard link.
+        if not survey.context.pruning:
+            self._hold(directory, survey.plan)
         self._put_back(directory, survey)
         self._purge(directory, survey.plan)
         return self._remove_all(directory, survey)

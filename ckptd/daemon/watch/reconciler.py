@@ -21,6 +21,7 @@ from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import AnyJob, Evaluate
 from ckptd.store.homes import HomeFinder
 from ckptd.survey.ledger import Ledger
+from ckptd.survey.meter import Meter
 from ckptd.survey.survey import Survey
 from ckptd.survey.sweeps import Sweeps
 from ckptd.system import clock
@@ -78,6 +79,7 @@ class Reconciler:
         self.unfinished: set[Path] = set()
         # The controllers' paths in order, so that those below a directory are side by side.
         self._paths: list[Path] = []
+        self._is_run = dict.fromkeys(map(str, root.nested), True)
 
         self._shared = shared
         self._beat = beat
@@ -93,9 +95,10 @@ class Reconciler:
 
     def add(self, path: Path, remote: bool) -> None:
         if path not in self.controllers:
-            shared = self._shared
+            shared, meter = self._shared, Meter(self._is_run)
+            self._is_run[str(path)] = True
             self.controllers[path] = RunController(
-                path, self.root, remote, self.references, shared.queue, shared.events, shared.dry_run
+                path, self.root, remote, self.references, meter, shared.queue, shared.events, shared.dry_run
             )
             insort(self._paths, path)
 
@@ -105,6 +108,7 @@ class Reconciler:
         survey = self.controllers[path].survey
         del self._paths[bisect_left(self._paths, path)]
         self.controllers.pop(path).close()
+        del self._is_run[str(path)]
         for table_of_runs in (self.schedule, self.sweeps, self._ledger):
             table_of_runs.forget(path)
         for paths in (self.broken, self.unfinished):

@@ -126,11 +126,12 @@ class Watcher(threading.Thread):
             self.is_mirror_behind = reconciler.is_mirror_behind
         self._last_roles = self.roles()
         self.last_surveys = reconciler.surveys() if shared.once else []
-        self._leave()
+        self.close()
         if not shared.once:
             del shared.claims[self.path]
 
-    def _leave(self) -> None:
+    def close(self) -> None:
+        """Let go of all runs."""
         if self._observer:
             self._observer.close()
         self._observer = self._root_inode = None
@@ -144,7 +145,7 @@ class Watcher(threading.Thread):
         if root := self._new_root:
             self._new_root = None
             if root.path != reconciler.root.path or root.watch.poll != reconciler.root.watch.poll:
-                self._leave()
+                self.close()
                 reconciler.references = References(root.path, self._beat)
             reconciler.root, self._walk_at = root, 0.0
             for path, controller in reconciler.controllers.items():
@@ -190,7 +191,7 @@ class Watcher(threading.Thread):
             not self._observer or self._observer.alive
         ):
             return True
-        self._leave()
+        self.close()
         self._root_inode, self._walk_at, self._mounts = (status.st_dev, status.st_ino), 0.0, Mounts()
         self.reconciler.polling = False
         if self._shared.once:
@@ -207,7 +208,7 @@ class Watcher(threading.Thread):
         """The root may be a run that is gone, whose trash must still expire."""
         has_home = os.path.isdir(home_beside(self.path) / STATE)
         if self._root_inode is not None or not has_home:
-            self._leave()
+            self.close()
             self._walk_at = 0.0
         return has_home
 

@@ -11,8 +11,8 @@ from ckptd.policy.retention import rotation
 from ckptd.policy.retention.trash import for_a_day
 from ckptd.policy.situation import Situation
 
-# The kinds of reason that come from a rule or an average that the user has set.
-_WANTED = {"best", "last", "every", "within", "newest", "resume", "input", "not folded", "unscored", "pinned"}
+# The kinds of reason that the user has asked for, beside those of a rule that have a worth.
+_WANTED = {"best", "newest", "resume", "input", "not folded", "unscored", "pinned"}
 # If no score ever comes, as for a misspelt metric, the trainer's limit must still limit the disk.
 _MOST_UNSCORED = 5
 _NEWEST_FOR_MIRROR = 2
@@ -43,13 +43,16 @@ def to_hold(
     kinds = _WANTED if situation.keep.has_rule else {"input", "not folded", "unscored", "pinned"}
     if not (situation.keep.has_rule or policy.average or policy.hold):
         kinds = set()
+
+    def is_wanted(reason: Reason) -> bool:
+        return reason.kind in kinds or (situation.keep.has_rule and reason.worth is not None)
+
     names = uncopied & for_mirror(situation) if uncopied else frozenset()
     # One that waits to be removed may yet be needed, if what takes its place proves bad.
     names |= {
         each.checkpoint.name
         for each in decisions
-        if each.waits_for == "verified"
-        or (not each.remove and any(reason.kind in kinds for reason in each.why))
+        if each.waits_for == "verified" or (not each.remove and any(is_wanted(reason) for reason in each.why))
     }
     # A link shares its file's bytes, so it keeps nothing of a file that is overwritten in place.
     saved = Counter(each.name for history in run.histories.values() for each in history.arrivals)

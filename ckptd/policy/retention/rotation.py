@@ -211,12 +211,34 @@ def _awaited(situation: Situation, rotation: Rotation) -> dict[str, Reason]:
     return dict.fromkeys(rotation.next, _MAY_DELETE)
 
 
-def protected(situation: Situation) -> Explained:
+def _followed(situation: Situation) -> Mapping[str, Rotation]:
+    """By series key: the rotations that checkpoints are kept for."""
     policy = situation.policy
-    if not may_go_on(situation) or policy.rotates is False or not (situation.keep.has_rule or policy.evict):
-        return
+    applies = (
+        may_go_on(situation) and policy.rotates is not False and (situation.keep.has_rule or policy.evict)
+    )
+    return situation.context.facts.rotations if applies else {}
+
+
+def most_kept(situation: Situation) -> dict[str, int] | None:
+    """By series key: how many saves may stay for the trainer to delete. None while its limit is unknown."""
+    most = {}
+    for key, rotation in _followed(situation).items():
+        if situation.policy.rotates and not rotation.rotates:
+            return None
+        if rotation.rotates:
+            most[key] = len(rotation.queue)
+        elif rotation.saves_to_go or rotation.deletions:
+            # As `_first_to_go` will find them once there are enough saves, and no two are the same.
+            by_age = 2 * sum(each.is_first for each in rotation.queue)
+            by_name = 3 * any(each.score is not None for each in rotation.queue)
+            most[key] = by_age + by_name + bool(situation.policy.wanted_metrics) + len(rotation.next)
+    return most
+
+
+def protected(situation: Situation) -> Explained:
     reasons: dict[str, Reason] = {}
-    for rotation in situation.context.facts.rotations.values():
+    for rotation in _followed(situation).values():
         is_open = rotation.saves_to_go or rotation.deletions
         reasons |= dict.fromkeys(_first_to_go(rotation.queue) if is_open else (), _MAY_DELETE)
         reasons |= _awaited(situation, rotation)

@@ -113,6 +113,32 @@ class EveryRule:
         return old.every is not None and (new.every is None or old.every % new.every != 0)
 
 
+class DoublingRule:
+    def describe(self, keep: Keep) -> list[str]:
+        return [f"{keep.per_doubling} for each doubling of the step"] if keep.per_doubling else []
+
+    def keeps(self, checked: CheckedSeries, keep: Keep, newest: float) -> Explained:
+        if count := keep.per_doubling:
+            # A step has reached 2^(k/N) if its Nth power has more than k bits. No rounding can err there.
+            started = (each for each in checked.usable if each.step > 0)
+            for _, group in groupby(started, lambda each: (each.step**count).bit_length()):
+                for each in checked.first(1, group):
+                    yield (
+                        each,
+                        Reason("per doubling", "{number} per doubling", "", count, (MILESTONE, each.time)),
+                    )
+
+    def passes_over(self, checked: CheckedSeries, keep: Keep, going: Sequence[Checkpoint]) -> Explained:
+        if count := keep.per_doubling:
+            reason = Reason("not per doubling", "not the first past a step 2^(k/{number})", "", count)
+            yield from ((each, reason) for each in going)
+
+    def keeps_less(self, new: Keep, old: Keep) -> bool:
+        return old.per_doubling is not None and (
+            not new.per_doubling or new.per_doubling % old.per_doubling != 0
+        )
+
+
 class WithinRule:
     def describe(self, keep: Keep) -> list[str]:
         return [] if keep.within is None else [f"all within {duration_text(keep.within)} of the newest"]
@@ -136,4 +162,4 @@ class WithinRule:
         return old.within is not None and (new.within is None or new.within < old.within)
 
 
-RULES: tuple[Rule, ...] = (BestRule(), LastRule(), EveryRule(), WithinRule())
+RULES: tuple[Rule, ...] = (BestRule(), LastRule(), EveryRule(), DoublingRule(), WithinRule())

@@ -31,7 +31,8 @@ def with_trash_times(situation: Situation, decisions: Sequence[Decision]) -> lis
     longer = keep.trash_for if "trash_for" in keep.model_fields_set else FIRST_PASS_TRASH_FOR
 
     def timed(each: Decision) -> Decision:
-        first_pass = first_pass_at is not None and each.checkpoint.time <= first_pass_at
+        is_early = first_pass_at is not None and each.checkpoint.time <= first_pass_at
+        first_pass = is_early or context.pruning is not None
         return replace(
             each,
             first_pass=first_pass,

@@ -80,40 +80,67 @@ def evict(situation: Situation, decisions: list[Decision]) -> tuple[list[Decisio
 
 
 def slim(
-    situation: Situation, decisions: list[Decision], uncopied: frozenset[str]
+    situation: Situation, decisions: list[Decision], uncopied: frozenset[str], *, later: bool
 ) -> tuple[list[Decision], set[str]]:
-    """Apply `optimizer_last`. Also returns the names of the checkpoints to verify first."""
-    if (count := situation.keep.optimizer_last) is None or situation.run.doubt:
+    """Apply `optimizer_last`, unless it is for `later`. Also returns the names to verify first."""
+    count, context = situation.keep.optimizer_last, situation.context
+    if count is None or situation.run.doubt or context.no_trash:
         return decisions, set()
+    count = count if may_lose_all_optimizers(situation) else max(1, count)
     staying = {each.checkpoint.name for each in decisions if not each.remove}
     kept = [
         replace(one, usable=tuple(each for each in one.usable if each.name in staying))
         for one in situation.series
     ]
-    spared = {each.name for each, _ in protections.newest([checked.only_verified() for checked in kept])}
     # The mirror is to get them whole.
-    spared |= situation.context.evict_only | uncopied
+    spared = context.evict_only | uncopied
+    spared |= {each.name for checked in kept for each, _ in protections.claimed(checked, context)}
+    in_the_end, _ = _slimmed(kept, count)
+    now, to_verify = ({}, set()) if later else _slimmed([checked.only_verified() for checked in kept], count)
+    reason = Reason("slim", "optimizer state stays only in the newest {number}", number=count)
+    reason = reason if count else Reason("slim", "the run has ended, and keeps no optimizer state")
+
+    def decided(each: Decision) -> Decision:
+        name = each.checkpoint.name
+        if name in spared or (name not in in_the_end and name not in now):
+            return each
+        return (
+            replace(each, slim=reason, instead=now[name]) if name in now else replace(each, slim_later=True)
+        )
+
+    return list(map(decided, decisions)), to_verify
+
+
+def may_lose_all_optimizers(situation: Situation) -> bool:
+    """Whether the run has ended, so that nothing will resume it. `prune --idle-for` takes only such runs."""
+    pruning = situation.context.pruning
+    return bool(situation.activity.ended_by or (pruning and pruning.idle_for is not None))
+
+
+def _slimmed(kept: Sequence[CheckedSeries], count: int) -> tuple[dict[str, tuple[Checkpoint, ...]], set[str]]:
+    """By the name of each that loses its optimizer: those that keep theirs. And the names to verify."""
+    spared = {each.name for each, _ in protections.newest(kept)} if count else set()
     instead: dict[str, tuple[Checkpoint, ...]] = {}
     to_verify = set()
     for checked in kept:
         having = [each for each in checked.usable if each.has_optimizer]
-        whole = _keep_optimizer(checked, having, count)
-        to_verify |= {
-            each.name for each in whole[-count:] if each.name not in checked.stale or having[count:]
-        }
+        if count:
+            whole = _keep_optimizer(checked, having, count)
+            to_verify |= {
+                each.name for each in whole[-count:] if each.name not in checked.stale or having[count:]
+            }
+        else:
+            # An optimizer may hold the only sound copy of weights that nobody has read.
+            whole = [each for each in having if not checked.fills_place(each)]
+            to_verify |= {each.name for each in whole}
         spared |= {each.name for each in whole}
-        spared |= {each.name for each, _ in protections.claimed(checked, situation.context)}
-        instead |= {each.name: tuple(whole[-count:]) for each in having if each.name not in spared}
-    reason = Reason("slim", "optimizer state stays only in the newest {number}", number=count)
-    return [
-        replace(each, slim=reason, instead=instead[each.checkpoint.name])
-        if each.checkpoint.name in instead
-        else each
-        for each in decisions
-    ], to_verify
+        instead |= {
+            each.name: tuple(whole[-count:] if count else ()) for each in having if each.name not in spared
+        }
+    return instead, to_verify
 
 
 def _keep_optimizer(checked: CheckedSeries, having: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
     """The newest checkpoints with optimizer state, down to the last of `count` verified ones."""
-    whole = list(checked.only_verified().first(count, filter(checked.may_resume, having[::-1])))
+    whole = list(checked.first(count, filter(checked.may_resume, having[::-1])))
     return [each for each in having if len(whole) < count or each.step >= whole[-1].step]

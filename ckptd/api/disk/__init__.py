@@ -1,0 +1,1 @@
+"""`ckptd du` and `ckptd prune`."""
