@@ -41,6 +41,7 @@ bench: $(VENV)/.trainers
 	$(BIN)/python benchmarks/watching.py
 	$(BIN)/python benchmarks/watching_speed.py
 	$(BIN)/python benchmarks/commands.py
+	$(BIN)/python benchmarks/disk.py
 
 $(VENV)/.dev: pyproject.toml ckptd/averaging/kernel.c
 	$(PYTHON) -m venv $(VENV)

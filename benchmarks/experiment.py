@@ -22,10 +22,12 @@ TEXT = Path("/usr/share/doc/python3.11/html/_sources")
 AVERAGES = {f"last:{count}": {"last": count} for count in (2, 4, 8, 16, 32)} | {
     "last:16, linear weights": {"last": 16, "weights": "linear"},
     "best:8": {"best": 8, "by": "val_loss"},
+    "power": {"running": "power"},
+    "power, gamma 7": {"running": "power", "gamma": 7},
 }
 LAST, BEST, DECAYED = "The last checkpoint", "The best checkpoint", "A real decay"
 CHOSEN = "The average that validation chose"
-PLOTTED = (LAST, "last:2", "last:8", "last:32")
+PLOTTED = (LAST, "last:2", "last:8", "last:32", "power")
 PLOT_EVERY = 400
 
 # By method and step.

@@ -34,6 +34,7 @@ def export(
     force: bool = False,
     merge: bool = False,
     include_averages: bool = False,
+    threads: int | None = None,
 ) -> Path:
     """Write a checkpoint's weights as safetensors, under the model's own names. Returns `out`.
 
@@ -63,6 +64,7 @@ def export(
         progress=progress,
         force=force,
         merge=merge,
+        threads=threads,
     )
 
 

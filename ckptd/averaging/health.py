@@ -29,13 +29,15 @@ from ckptd.system.processes import allow_open_files
 
 # A quick check reads this much of the weights, and as much of each optimizer. The manual states it.
 QUICK_BYTES = 64 << 20
+# Reading less than this takes no longer than starting a thread for it.
+_BYTES_A_THREAD = 4 << 20
 
 
 class _Checker:
     """Reads tensors whole or up to a limit, and can keep a checksum of all that it has read."""
 
-    def __init__(self, limit: int | None, checksum: bool) -> None:
-        self.limit = limit
+    def __init__(self, limit: int | None, checksum: bool, threads: int) -> None:
+        self.limit, self.threads = limit, threads
         self._keeps = checksum and limit is None
         self._read: list[tuple[str, int]] = []
 
@@ -63,7 +65,8 @@ class _Checker:
             reading.scans, reading.keeps_crc = _is_weight(tensor), reading.keeps_crc or self._keeps
             return Request([tensor], [reading])
 
-        requests = sharing.served(lambda: list(map(request, names)))
+        threads = min(self.threads, 1 + sum(tensor.nbytes for tensor in names) // _BYTES_A_THREAD)
+        requests = sharing.served(lambda: list(map(request, names)), threads)
         readings = [each.readings[0] for each in requests]
         for (tensor, name), reading in zip(names.items(), readings, strict=True):
             if tensor.crc not in (None, reading.crc):
@@ -89,6 +92,7 @@ def check(
     first_save: bool = True,
     limit: int | None = None,
     checksums: bool = False,
+    threads: int = 1,
 ) -> Health:
     """Read the weights and, with `full`, the optimizer inside the checkpoint and in the files in `others`.
 
@@ -104,11 +108,13 @@ def check(
             source = None
             try:
                 source = formats.open_source(path, weights_key, stack)
-                health = replace(_check_weights(source, first_save, _Checker(limit, checksums)), full=full)
+                health = replace(
+                    _check_weights(source, first_save, _Checker(limit, checksums, threads)), full=full
+                )
             except UnsupportedError as error:
                 health, source = replace(health, unread=printable(error)), None
             if full:
-                checker = _Checker(limit, checksums)
+                checker = _Checker(limit, checksums, threads)
                 problem = _optimizer_problem(source, checker) if source else ""
                 problem = problem or _companions_problem(_unread(path, source, others), checker)
                 checksum = "" if problem else checker.checksum()
@@ -187,7 +193,7 @@ def _unread(path: Path, source: TensorSource | None, others: Sequence[Path]) -> 
 
 def _companions_problem(known: Sequence[Path], checker: _Checker) -> str:
     if known and checker.limit:
-        checker = _Checker(checker.limit // len(known), checksum=False)
+        checker = _Checker(checker.limit // len(known), checksum=False, threads=checker.threads)
     for path in known:
         try:
             with suppress(UnsupportedError), ExitStack() as stack:

@@ -177,12 +177,12 @@ def _made(exporter: "ExportWriter | None", warning: str = "") -> Made:
     return Made("; ".join(filter(None, [warning, exporter.warning])), exporter.record, exporter.also_read)
 
 
-def slim(path: Path, out: Path, *, weights_key: Sequence[str] = ()) -> None:
+def slim(path: Path, out: Path, *, weights_key: Sequence[str] = (), threads: int = 1) -> None:
     """A checkpoint less its optimizer, scheduler and generator state, with the weights bit for bit."""
     with _creating(out) as stack:
         source = open_source(path, weights_key, stack)
         stack.enter_context(naming_damage([Input(path, source.tensors)]))
-        source.write(out, "model", Engine({}, [], uncached=True))
+        source.write(out, "model", Engine({}, [], threads=threads, uncached=True))
 
 
 def require_same_model(original: Path, slimmed: Path, *, weights_key: Sequence[str] = ()) -> None:

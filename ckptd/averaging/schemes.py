@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from decimal import Context, Decimal
 from itertools import accumulate, pairwise
 from operator import mul
 
@@ -52,9 +53,31 @@ def _one_minus_sqrt(k: int) -> list[float]:
     return [scale - following for scale, following in pairwise(scales)]
 
 
-def running_weights(count: int, decay: float | None) -> list[float]:
-    """What each input of a running average weighs in the end. The first is taken as it is."""
-    return weights_of_shares([1 - decay] * (count - 1)) if decay else [1 / count] * count
+def running_shares(steps: Sequence[int], decay: float | None, gamma: float | None) -> list[float]:
+    """How far each input moves a running average. The first is taken as it is."""
+    if gamma is None:
+        return [1 - decay if decay and n else 1 / (n + 1) for n in range(len(steps))]
+    pairs = zip(accumulate(steps, max), steps[1:], strict=False)
+    return [1.0, *(_power_share(previous, step, gamma) for previous, step in pairs)]
+
+
+def _power_share(previous: int, step: int, gamma: float) -> float:
+    """A checkpoint stands for the steps since the previous one, and each step weighs as its power gamma.
+
+    This is the power function average of arXiv 2312.02696. One that arrives after a higher step adds nothing.
+    """
+    if step <= max(0, previous):
+        return 0.0
+    # `pow` may round differently on different processors, and decimal arithmetic does not.
+    exact = Context(prec=30, traps=[])
+    return float(exact.subtract(1, exact.power(exact.divide(max(0, previous), step), Decimal(gamma + 1))))
+
+
+def running_weights(steps: Sequence[int], decay: float | None, gamma: float | None) -> list[float]:
+    """What each input of a running average weighs in the end."""
+    if decay is None and gamma is None:
+        return [1 / len(steps)] * len(steps)
+    return weights_of_shares(running_shares(steps, decay, gamma)[1:])
 
 
 def weights_of_shares(shares: Sequence[float]) -> list[float]:

@@ -104,7 +104,7 @@ _POLICY = (
         type=_average,
         multiple=True,
         metavar="SPEC",
-        help="last:N, best:N[:METRIC] or none. Repeatable.",
+        help="last:N, best:N[:METRIC], power or none. Repeatable.",
     ),
     click.option(
         "--home",

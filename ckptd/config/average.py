@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from ckptd.config.values import AnyCase, Count, Duration, MetricName, OutputDirectory, Size, Table
 from ckptd.model.errors import SettingsError
 from ckptd.model.metric import Metric
-from ckptd.model.run import Contents, Export, ExportType, Output
+from ckptd.model.run import Contents, Export, ExportType, Output, Running
 
 Scheme = Literal["uniform", "linear", "ema", "one_minus_sqrt"]
 _WEIGHTS = "must be finite and not negative, and one must be above zero"
@@ -22,7 +22,7 @@ class Average(Table):
     """Average the N best."""
     by: MetricName | None = None
     """The metric for `best`, `soup` and `last = "auto"`. By default the first of `best_by`."""
-    running: Annotated[Literal["mean", "ema"] | None, AnyCase] = None
+    running: Annotated[Running | None, AnyCase] = None
     """Fold every checkpoint into one accumulator, which holds no inputs."""
     soup: Annotated[Literal["greedy"] | None, AnyCase] = None
     """Try the candidates in score order, and keep each that does not hurt."""
@@ -33,6 +33,8 @@ class Average(Table):
     """A scheme, or one number for each input, oldest first."""
     decay: Annotated[float, Field(gt=0, lt=1)] | None = None
     """For "ema": the share that the older inputs keep at each step."""
+    gamma: Annotated[float, Field(ge=0, le=1000)] = 17.0
+    """For "power": a step weighs as its power gamma, so a higher one gives a shorter window."""
     stride: Count | None = None
     """The least number of steps between inputs."""
     from_step: int | None = None
@@ -96,6 +98,8 @@ class Average(Table):
                 '"ema" and decay go together, as in decay = 0.9',
                 "ema and --decay go together, as in --decay 0.9",
             )
+        if "gamma" in self.model_fields_set and self.running != "power":
+            raise SettingsError('gamma goes with running = "power"', "--gamma goes with --running power")
         if self.from_step is not None and self.to_step is not None and self.from_step > self.to_step:
             raise SettingsError("from_step is after to_step", "--from-step is after --to-step")
         if isinstance(self.weights, tuple):

@@ -117,9 +117,13 @@ def _setting(text: str) -> dict[str, Any]:
 
 
 def _average(text: str) -> dict[str, Any]:
+    if text.lower() == "power":
+        return {"running": "power"}
     kind, count, metric = [*text.split(":", 2), "", ""][:3]
     if kind.lower() not in ("last", "best") or not count.isdecimal() or (metric and kind.lower() == "last"):
-        raise UsageError(f"--average {text}: write last:N, best:N or best:N:METRIC, or none on its own")
+        raise UsageError(
+            f"--average {text}: write last:N, best:N, best:N:METRIC or power, or none on its own"
+        )
     return {kind.lower(): int(count), **({"by": metric} if metric else {})}
 
 

@@ -238,7 +238,7 @@ class _Scan:
             # A home beside the copies would be a new entry in the run that they came from.
             takes_no_entries=not self.scanner.set_aside.is_inside_origin
             and takes_no_entries(places, saves.values(), loose, aliases, self.policy.output_dirs),
-            series=with_own_stamps(with_needs(series, [*own_needs, *needs])),
+            series=with_own_stamps(with_needs(series, [*own_needs, *needs]), self.timeline.sightings),
             alias_words=alias_words(places),
             loose=loose,
             other_weights=other_weights,

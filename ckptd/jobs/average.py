@@ -84,8 +84,8 @@ class AverageKind(JobKind[Combine]):
                 f"the accumulator {stored[0]} is gone: delete the .json beside it to start afresh"
             )
         accumulator = work.run.locate(stored[0]) if stored else None
-        count = len(job.accumulator.folded) if job.accumulator else 0
-        outcome = maker.fold(accumulator, count, work.staging / STAGED_ACCUMULATOR)
+        held = [each.step for each in job.accumulator.folded] if job.accumulator else []
+        outcome = maker.fold(accumulator, held, work.staging / STAGED_ACCUMULATOR)
         if job.inputs:
             accumulator = work.staging / STAGED_ACCUMULATOR
             work.finalise(accumulator, *stored)

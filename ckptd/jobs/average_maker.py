@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ckptd import averaging
 from ckptd.averaging.operations import Made
-from ckptd.averaging.schemes import running_weights, weights_for
+from ckptd.averaging.schemes import running_shares, running_weights, weights_for
 from ckptd.jobs.scorer import ModelScorer
 from ckptd.model.errors import CkptdError
 from ckptd.model.jobs import Outcome, Recipe
@@ -77,11 +77,10 @@ class AverageMaker:
             export=self.made.export,
         )
 
-    def fold(self, earlier: Path | None, count: int, accumulator: Path) -> Outcome:
-        """Write `accumulator`: the candidates folded into the `earlier` one, which holds `count` inputs."""
-        decay, total = self._recipe.decay, count + len(self._candidates)
-        # How far each input moves the accumulator.
-        shares = [1 - decay if decay and n else 1 / (n + 1) for n in range(count, total)]
+    def fold(self, earlier: Path | None, held: Sequence[int], accumulator: Path) -> Outcome:
+        """Write `accumulator`: the candidates folded into the `earlier` one, which has `held` steps."""
+        scheme = [*held, *(each.step for each in self._candidates)], self._recipe.decay, self._recipe.gamma
+        shares = running_shares(*scheme)[len(held) :]
         sources, folded = [each.source for each in self._candidates], accumulator.with_name("folded")
         for start in range(0, len(sources), MAX_FOLDS):
             batch = slice(start, start + MAX_FOLDS)
@@ -96,7 +95,7 @@ class AverageMaker:
                 progress=self._progress,
             )
             folded.replace(accumulator)
-        return Outcome(used=tuple(range(len(sources))), weights=tuple(running_weights(total, decay)))
+        return Outcome(used=tuple(range(len(sources))), weights=tuple(running_weights(*scheme)))
 
     def export(self, accumulator: Path, newest: Path) -> dict[str, float]:
         """Leaves the accumulator's average at `out`, in the structure of `newest`. Returns its scores."""
@@ -140,7 +139,8 @@ class AverageMaker:
 
     def _weights(self, chosen: Choice) -> list[float]:
         if self._recipe.running:
-            return running_weights(len(chosen), self._recipe.decay)
+            steps = [self._candidates[position].step for position in chosen]
+            return running_weights(steps, self._recipe.decay, self._recipe.gamma)
         return weights_for(self._recipe.weights, len(chosen), self._recipe.decay)
 
     def _write(self, chosen: Choice) -> Path:

@@ -25,7 +25,7 @@ class SlimKind(JobKind[Slim]):
 
     def perform(self, work: Work, job: Slim) -> Outcome:
         source, staged = work.source(job.inputs[0]), Path(STAGED_COPY)
-        slim_file = partial(averaging.slim, weights_key=job.weights_key)
+        slim_file = partial(averaging.slim, weights_key=job.weights_key, threads=work.order.threads)
         if not isinstance(known := formats.format_of(source), SlimmedDirectory):
             slim_file(source, staged)
             averaging.require_same_model(source, staged, weights_key=job.weights_key)

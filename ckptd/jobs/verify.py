@@ -21,9 +21,12 @@ def check(
     *,
     full: bool = False,
     limit: int | None = None,
+    threads: int = 1,
 ) -> Health:
     first_save = checkpoint.step == 0 or checkpoint.ordinal <= 1
-    check_one = partial(averaging.check, weights_key=weights_key, first_save=first_save, limit=limit)
+    check_one = partial(
+        averaging.check, weights_key=weights_key, first_save=first_save, limit=limit, threads=threads
+    )
     others = [locate(member) for member in checkpoint.optimizer_members]
     health = check_one(locate(checkpoint.source), full=full, others=others, checksums=True)
     for source in checkpoint.other_sources:
@@ -43,7 +46,13 @@ def reread(work: Work, checkpoint: Checkpoint, *, full: bool) -> str:
     earlier = work.order.health.get(checkpoint.stamp)
     if earlier is None or not earlier.checksum:
         return ""
-    found = check(work.run.locate, checkpoint, work.order.job.weights_key, full=full and earlier.full)
+    found = check(
+        work.run.locate,
+        checkpoint,
+        work.order.job.weights_key,
+        full=full and earlier.full,
+        threads=work.order.threads,
+    )
     work.health[checkpoint.stamp] = found
     damage = damage_since(earlier, found)
     return damage and f"{checkpoint.name} is damaged: {damage}"
@@ -60,7 +69,7 @@ class VerifyKind(JobKind[Verify]):
         for checkpoint in job.inputs:
             try:
                 work.health[checkpoint.stamp] = check(
-                    work.run.locate, checkpoint, job.weights_key, full=job.full
+                    work.run.locate, checkpoint, job.weights_key, full=job.full, threads=work.order.threads
                 )
             except OSError as error:
                 problems.append(f"cannot read {checkpoint.name}: {error.strerror}")

@@ -9,7 +9,7 @@ from ckptd.model.copies import Copy, MirrorState
 from ckptd.model.errors import NO_ROOM, ScriptChangedError, explained
 from ckptd.model.health import Health
 from ckptd.model.metric import Metric
-from ckptd.model.run import Checkpoint, Contents, Export, digest
+from ckptd.model.run import Checkpoint, Contents, Export, Running, digest
 from ckptd.model.sighting import Sighting
 from ckptd.model.stored import Accumulator, Exported, Manifest, Stored, Trial
 
@@ -68,7 +68,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     decay: float | None = None
     contents: Contents = "model"
     export: Export | None = None
-    running: Literal["mean", "ema"] | None = None
+    running: Running | None = None
+    gamma: float | None = None
     search: Literal["greedy", "auto"] | None = None
     metric: Metric | None = None
     max_evaluations: int = 10

@@ -17,6 +17,7 @@ from ckptd.model.sighting import History, Rewind, Sighting
 Contents = Literal["model", "weights", "full"]
 # How a format's averages are written: in that format, as exports unless it is asked for, or only as exports.
 Output = Literal["native", "either", "export"]
+Running = Literal["mean", "ema", "power"]
 ExportType = Literal["float32", "bfloat16", "float16"]
 
 

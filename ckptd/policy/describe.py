@@ -1,5 +1,7 @@
 """A policy in one sentence, and whether one policy is stricter than another."""
 
+from collections.abc import Iterator
+
 from ckptd.config.average import Average
 from ckptd.config.policy import Keep, Policy
 from ckptd.model.text import duration_text, size_text
@@ -26,6 +28,8 @@ def _kept(keep: Keep, evicts: bool) -> str:
 
 def _averaged(average: Average) -> str:
     by = f" by {average.metric.name}" if average.metric else ""
+    if average.running == "power":
+        return f"all by a power of the step (gamma {average.gamma:g})"
     if average.running:
         return f"a running {average.running} of all"
     if average.last == "auto":
@@ -46,32 +50,44 @@ def _limited(policy: Policy) -> list[str]:
     return parts
 
 
-def describe(policy: Policy) -> str:
+def _clauses(policy: Policy) -> Iterator[tuple[str, str]]:
+    """Each part of a policy in words, with its topic."""
     limited = _limited(policy)
     evicts = policy.evict and bool(limited)
-    parts = [_kept(policy.keep, evicts)]
-    if policy.sweep and (metric := policy.sweep_metric):
-        parts[0] = parts[0] if policy.keep.has_rule or evicts else "keep all of a run's checkpoints"
+    kept, _, rest = _kept(policy.keep, evicts).partition("; ")
+    metric = policy.sweep_metric
+    yield "keep", kept if policy.keep.has_rule or evicts or not metric else "keep all of a run's checkpoints"
+    yield from [("the rest", rest)] * bool(rest)
+    if policy.sweep and metric:
         best = f"the {best_runs(policy.sweep.keep_runs)} by {metric.name}"
-        parts.append(f"remove all the models of a run that has ended outside {best}")
+        yield "sweep", f"remove all the models of a run that has ended outside {best}"
     if (count := policy.keep.optimizer_last) is not None:
-        parts.append(f"keep optimizer state in the newest {count or 'until the run has ended'}")
-    parts += [*limited, "never evict a run's best or newest"] if evicts else limited
+        yield "slimming", f"keep optimizer state in the newest {count or 'until the run has ended'}"
+    yield from (("room", each) for each in (*limited, *["never evict a run's best or newest"] * evicts))
     averages = [_averaged(each) for each in policy.averages]
-    parts.append(f"average {_joined(averages)}" if averages else "average nothing")
+    yield "averages", f"average {_joined(averages)}" if averages else "average nothing"
     if mirror := policy.mirror:
         rules = [part for rule in RULES for part in rule.describe(mirror.rules)]
-        parts.append(f"mirror {_joined(rules) if mirror.rules.has_rule else 'all'} to {mirror.to}")
+        yield "copies", f"mirror {_joined(rules) if mirror.rules.has_rule else 'all'} to {mirror.to}"
     if policy.done.keep.model_fields_set:
         done = policy.keep_when_done
-        parts.append(
-            f"once done, {_kept(done, evicts or bool(policy.evict and done.budget)).partition(';')[0]}"
-        )
+        words = f"once done, {_kept(done, evicts or bool(policy.evict and done.budget)).partition(';')[0]}"
         if done.budget and done.budget != policy.keep.budget:
-            parts[-1] += f", and {'evict down to' if policy.evict else 'warn above'} {size_text(done.budget)}"
+            words += f", and {'evict down to' if policy.evict else 'warn above'} {size_text(done.budget)}"
+        yield "the end", words
     if policy.limits.other_users:
-        parts.append("act on other users' runs too")
-    sentence = "; ".join(parts)
+        yield "users", "act on other users' runs too"
+
+
+def as_rows(policy: Policy) -> list[tuple[str, str]]:
+    """For a table, in which each rule has a row."""
+    rows = list(_clauses(policy))
+    rules = [("keep", part) for rule in RULES for part in rule.describe(policy.keep)]
+    return [*rules, *rows[1:]] if policy.keep.has_rule else rows
+
+
+def describe(policy: Policy) -> str:
+    sentence = "; ".join(words for _, words in _clauses(policy))
     return f"{sentence[0].upper()}{sentence[1:]}."
 
 

@@ -70,7 +70,7 @@ def as_asked(situation: Situation, decisions: Sequence[Decision]) -> list[Decisi
     def decided(each: Decision) -> Decision:
         if not (each.remove or each.slim):
             return each
-        if agreed is not None and (each.checkpoint.stamp, each.remove) not in agreed:
+        if agreed is not None and (each.checkpoint.identity, each.remove) not in agreed:
             return Decision(checkpoint=each.checkpoint, series=each.series, remove=False, why=(_NOT_AGREED,))
         return replace(each, trash_for=0.0) if pruning.skips_trash else each
 

@@ -106,7 +106,8 @@ def peak(situation: Situation, held: Sequence[Average], for_rotation: Mapping[st
     # Any other rule may keep ever more as the run grows.
     if for_rotation is None or not keep.has_rule or keep.rules_set - {"max_save", "last", "within"}:
         return None
-    total = sum(each.size for each in (*context.pin_copies, *run.loose)) + max(0, context.other_bytes)
+    total = sum(each.size for each in context.pin_copies) + sum(each.size for each in run.loose)
+    total += max(0, context.other_bytes)
     for series in run.series:
         complete = [each for each in series.checkpoints if each.state is State.COMPLETE]
         if series.superseded or not complete:

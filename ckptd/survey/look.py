@@ -96,9 +96,18 @@ class Look:
         self._root, self._meter = root, meter
         self._surveyor = Surveyor(path, root, remote, references_of, read_logs, explains, meter)
 
+    def _wanting(self, policy: Policy) -> Policy:
+        # What `du` says is freed must not depend on the metric that it shows.
+        if not self._by or (self._root.pruning and (policy.removes or policy.wanted_metrics)):
+            return policy
+        return policy.also_wanting(Metric.parse(self._by))
+
     def __call__(self, finder: homes.HomeFinder) -> Found:
         root, surveyor = self._root, self._surveyor
         policy, local_config, doubt = root.in_force(surveyor.path)
+        has_settings = _has_settings(policy)
+        # `find_home` may scan the run, and that scan serves again only under the same policy.
+        policy = self._wanting(policy)
         surveyor.find_home(policy, finder)
         with surveyor.open() as directory:
             owner, recorded, watched, orders, contested = None, None, False, [], ""
@@ -111,16 +120,13 @@ class Look:
             except (CkptdError, PermissionError) as error:
                 doubt = doubt or explained(error)
             if owner and recorded:
-                policy, surveyor.has_own_policy = recorded, False
+                policy, surveyor.has_own_policy = self._wanting(recorded), False
                 surveyor.root = owner.root_of(surveyor.path)
                 surveyor.relative = Path(owner.relative)
-            elif root.pruning or _has_settings(policy):
+            elif root.pruning or has_settings:
                 doubt = doubt or foreign(directory, root.watch)
             if root.pruning and watched:
                 doubt = doubt or "a daemon acts on it"
-            # What `du` says is freed must not depend on the metric that it shows.
-            if self._by and not (root.pruning and (policy.removes or policy.wanted_metrics)):
-                policy = policy.also_wanting(Metric.parse(self._by))
             stricter, owed = False, owner.owed_archive if owner else ""
             if owner and not recorded:
                 stricter, owed = Predecessor.of(owner, surveyor.path, root).succeeded_by(policy)

@@ -50,7 +50,8 @@ class Meter:
     def _count(self, run: Run, exclusions: Exclusions | None) -> None:
         top, home, state = f"{run.path}/", f"{run.home}/", f"{run.home}/{STATE}/"
         # A directory such as `3/` may be taken for a run, and be a checkpoint.
-        saves, records = {top + each.name for each in run.checkpoints}, []
+        saves = {top + each.name for each in run.checkpoints}
+        records: list[str] = []
 
         def leaves_out(path: str) -> bool:
             if path.startswith(state):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ckptd.model.errors import UsageError
 
-# An average is bound by memory and by its one output file, so more threads than this gain nothing.
+# Threads share the memory's bandwidth, the interpreter and one output file, so the default stops here.
 _MOST_THREADS = 16
 
 
@@ -17,15 +17,18 @@ def threads_for(asked: int | None) -> int:
     """As many as were asked for, or else one for each core that this process may use."""
     if asked is not None and (type(asked) is not int or asked < 1):
         raise UsageError(f"threads must be a whole number, at least 1, not {asked!r}")
-    return asked or min(_MOST_THREADS, len(os.sched_getaffinity(0)), _cores_in_quota())
+    return asked or min(_MOST_THREADS, usable_cores())
 
 
-def _cores_in_quota() -> int:
-    """A container sees all of its host's cores, and may get the time of only a few."""
+def usable_cores() -> int:
+    """A container, or a job that Slurm does not confine, sees more cores than it was given."""
+    counts = [len(os.sched_getaffinity(0))]
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return math.ceil(quota / period)
-    return _MOST_THREADS
+        counts.append(math.ceil(quota / period))
+    with suppress(KeyError, ValueError):
+        counts.append(int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ["SLURM_CPUS_ON_NODE"]))
+    return max(1, min(counts))
 
 
 def allow_open_files() -> None:

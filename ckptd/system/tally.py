@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 # Files of this size are listed by name.
@@ -64,8 +63,11 @@ def _list(directory: str, found: Tally, leaves_out: Callable[[str], bool]) -> li
             if leaves_out(entry.path):
                 found.left_out.append(entry.path)
             elif entry.is_file(follow_symlinks=False):
-                with suppress(FileNotFoundError):
+                # `suppress` would add a tenth to the time for each file.
+                try:
                     found.add(entry.path, entry.stat(follow_symlinks=False))
+                except FileNotFoundError:
+                    continue
             elif entry.is_dir(follow_symlinks=False):
                 below.append(entry.path)
     return below

@@ -167,7 +167,9 @@ PATHS = list(key_paths(Watch))
 def test_every_key_of_a_watch_can_be_set(key):
     first, last = key.split(".")[0], key.split(".")[-1]
     needs = NEEDS.get(first, [])
-    if first == "average" and last not in ("last", "best", "running"):
+    if last == "gamma":
+        needs = [*needs, "average.running=power"]
+    elif first == "average" and last not in ("last", "best", "running"):
         needs = [*needs, "average.last=3", *["average.weights=ema"] * (last == "decay")]
     (root,) = Setup(["exp"], flags=policy_flags(settings=[*needs, f"{key}={VALUE_OF[last]}"])).roots()
     table = root.policy if first in type(root.policy).model_fields else root.watch

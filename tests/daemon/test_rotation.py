@@ -101,6 +101,15 @@ def test_the_two_oldest_stay_until_twenty_five_saves_have_shown_that_none_is_del
     assert steps_in(run) == [25]
 
 
+def test_the_most_that_a_plan_needs_includes_the_saves_kept_for_a_rotation(run):
+    loop = Loop(run, NEWEST)
+    loop.train(0.5)
+    peak = ckptd.plan(run).runs[0].peak_bytes
+    loop.train(*[0.5] * 4)
+    assert steps_in(run) == [1, 2, 5]
+    assert peak >= 4 * (run / "ckpt_5.pt").stat().st_size
+
+
 @pytest.mark.parametrize(("days", "left"), [(6, [1, 2, 4]), (8, [4])])
 def test_a_run_that_was_seen_live_keeps_them_for_a_week(run, clock, days, left):
     Loop(run, NEWEST).train(*[0.5] * 4)

@@ -83,6 +83,8 @@ def from_files(paths: Sequence[Path], average: Average, weights_key: Sequence[st
         if found:
             _require_usable(path, found[3], found[2])
     if None in known or len({found[0] for found in known if found}) > 1:
+        if average.running == "power":
+            raise UsageError("--running power goes by steps, so it needs checkpoints of one series, or a run")
         if average.stride or average.from_step is not None or average.to_step is not None:
             raise UsageError("--stride, --from-step and --to-step need checkpoints of one series, or a run")
         return candidates

@@ -24,7 +24,7 @@ from ckptd.jobs.average_maker import AverageMaker, Candidate, Progress
 from ckptd.jobs.scorer import ModelScorer
 from ckptd.model.errors import CkptdError, CkptdWarning, UsageError
 from ckptd.model.jobs import Outcome, Recipe
-from ckptd.model.run import Contents, Export, ExportType
+from ckptd.model.run import Contents, Export, ExportType, Running
 from ckptd.model.stored import Compared, Manifest
 from ckptd.policy.averages.planning import evaluator_of, recipe_of
 from ckptd.store.averages.outputs import Occupant
@@ -32,8 +32,7 @@ from ckptd.store.averages.publishing import publish
 from ckptd.store.files import access, records
 from ckptd.store.files.directory import Directory
 from ckptd.system.acl import named_by_default
-
-_THREADS = 2
+from ckptd.system.processes import threads_for
 
 
 class _Rivals(NamedTuple):
@@ -55,7 +54,8 @@ def average(
     stride: int | None = None,
     from_step: int | None = None,
     to_step: int | None = None,
-    running: Literal["mean", "ema"] | None = None,
+    running: Running | None = None,
+    gamma: float | None = None,
     soup: Literal["greedy"] | None = None,
     evaluate: Sequence[str] | None = None,
     max_evaluations: int | None = None,
@@ -71,6 +71,7 @@ def average(
     like: PathLike | None = None,
     compare: bool = False,
     merge: bool = False,
+    threads: int | None = None,
 ) -> Path:
     """Average checkpoints into `out`, and write a manifest beside it as `<out>.json`. Returns `out`.
 
@@ -78,8 +79,9 @@ def average(
     chooses. The keywords are the keys of `[[watch.average]]`. `progress` gets the work done and the total.
     Without `force`, only an earlier average that is unchanged and not pinned is replaced, and an export
     must be what its loader expects. With `compare`, a search also scores the last and the best checkpoint,
-    for `compared` in the manifest.
+    for `compared` in the manifest. By default there is one of the `threads` for each core.
     """
+    threads = threads_for(threads)
     sources = list(map(average_inputs.resolved, as_paths(paths)))
     counted = best or last not in (None, "auto")
     chooses = bool(counted or (len(sources) == 1 and (last or running or soup)))
@@ -98,6 +100,7 @@ def average(
         "from_step": from_step,
         "to_step": to_step,
         "running": running,
+        "gamma": gamma,
         "soup": soup,
         "max_evaluations": max_evaluations,
         "contents": contents,
@@ -110,6 +113,8 @@ def average(
     policy = validate(Policy, given | {"evaluate": evaluate, "weights_key": weights_key}, None).completed()
     settings, given_keys = policy.averages[0], policy.weights_key
 
+    if settings.running == "power" and len(runs) > 1:
+        raise UsageError("--running power goes by the steps of one run: name only one")
     candidates = [] if runs else average_inputs.from_files(sources, settings, policy.weights_key)
     checkpoints = list(candidates)
     for run in runs:
@@ -134,7 +139,7 @@ def average(
     may_replace(occupant_at(target))
     recipe = recipe_of(settings, _export(settings, target, candidates[-1], like, force))
     rivals = _Rivals(checkpoints, max_evaluations) if compare and settings.searches else None
-    _write(candidates, target, recipe, policy, progress, may_replace, rivals)
+    _write(candidates, target, recipe, policy, threads, progress, may_replace, rivals)
     return Path(out)
 
 
@@ -205,6 +210,7 @@ def _write(
     out: Path,
     recipe: Recipe,
     policy: Policy,
+    threads: int,
     progress: Progress | None,
     may_replace: Callable[[Occupant], bool],
     rivals: _Rivals | None = None,
@@ -218,7 +224,7 @@ def _write(
         staged.parent.mkdir()
         with seekable_place_for(staged) as place_to_write:
             outcome, also_read = _make(
-                candidates, place_to_write, recipe, policy.weights_key, scorer, progress
+                candidates, place_to_write, recipe, policy.weights_key, scorer, threads, progress
             )
         for file, version in zip(files, before, strict=True):
             if _version(file) != version:
@@ -228,7 +234,14 @@ def _write(
             (scratch / "alone").mkdir()
             alone = scratch / "alone" / out.name
             compared = compared_with(
-                rivals.checkpoints, candidates, recipe, scorer, policy.weights_key, alone, rivals.most_calls
+                rivals.checkpoints,
+                candidates,
+                recipe,
+                scorer,
+                policy.weights_key,
+                alone,
+                rivals.most_calls,
+                threads,
             )
         os.utime(staged)
         access.finalise(staged, access.guards([*files, *also_read], out.parent), staged.stat().st_gid)
@@ -271,17 +284,18 @@ def _make(
     recipe: Recipe,
     keys: Sequence[str],
     scorer: ModelScorer | None,
+    threads: int,
     progress: Progress | None,
 ) -> tuple[Outcome, Sequence[str]]:
     maker = AverageMaker(
-        candidates, out, recipe, scorer, weights_key=keys, threads=_THREADS, progress=progress
+        candidates, out, recipe, scorer, weights_key=keys, threads=threads, progress=progress
     )
     # Inputs that a user brought together are compared with each other, so they are not folded one by one.
     if not recipe.running or candidates[0].origin is not None:
         outcome = maker.make()
     else:
         accumulator = out.parent.with_name("accumulator")
-        outcome = maker.fold(None, 0, accumulator)
+        outcome = maker.fold(None, (), accumulator)
         outcome = replace(outcome, metrics=maker.export(accumulator, candidates[-1].source))
     if maker.made.warning:
         warnings.warn(maker.made.warning, CkptdWarning, stacklevel=4)

@@ -18,8 +18,6 @@ from ckptd.store.evaluations import EvaluationReader
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.scales import with_scale
 
-_THREADS = 2
-
 
 @contextmanager
 def scorer_for(candidates: Sequence[Candidate], evaluator: Evaluator | None) -> Iterator[ModelScorer | None]:
@@ -50,6 +48,7 @@ def compared_with(
     weights_key: Sequence[str],
     out: Path,
     most_calls: int | None,
+    threads: int,
 ) -> tuple[Compared, ...]:
     """The last and the best of `checkpoints`, scored by the search's own command.
 
@@ -62,7 +61,7 @@ def compared_with(
 
     def evaluated(checkpoint: Candidate, may_run: bool) -> float | None:
         maker = AverageMaker(
-            [checkpoint], out, alone, scorer, weights_key=weights_key, threads=_THREADS, progress=None
+            [checkpoint], out, alone, scorer, weights_key=weights_key, threads=threads, progress=None
         )
         may_run &= most_calls is None or scorer.calls < most_calls
         if may_run or scorer.knows(maker.key()):

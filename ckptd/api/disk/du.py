@@ -149,11 +149,16 @@ def _outside(meters: Sequence[Meter], roots: Sequence[Path]) -> Tally:
 
 def _run_use(found: Found, freed: int) -> RunUse:
     survey, run = found.survey, found.survey.run
-    saves = bytes_of(sizes.files_of(run))
-    optimizer = min(saves, sum(map(sizes.optimizer_bytes, (*run.checkpoints, *run.loose))))
+    models = (*run.checkpoints, *run.unnumbered)
+    averages = sizes.average_bytes(survey.context)
+    rest = survey.plan.used - averages - survey.plan.trash
+    saves = min(rest, bytes_of(file for each in models for file in each.files))
+    # A hard link such as `best.pt` holds no second optimizer.
+    optimizer = sum(
+        {each.files[0].inode: sizes.optimizer_bytes(each) for each in models if each.files}.values()
+    )
     metric = shown_metric(survey)
     best = best_of(survey, metric) if metric else None
-    averages = sizes.average_bytes(survey.context)
     return RunUse(
         path=run.path,
         total_bytes=survey.plan.used,
@@ -162,7 +167,7 @@ def _run_use(found: Found, freed: int) -> RunUse:
         optimizer_bytes=optimizer,
         averages_bytes=averages,
         trash_bytes=survey.plan.trash,
-        other_bytes=survey.plan.used - saves - averages - survey.plan.trash,
+        other_bytes=rest - saves,
         saved_at=survey.plan.activity.newest or None,
         metric=metric.name if metric and best else None,
         best_score=metric.score(best.metrics) if metric and best else None,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -12,8 +13,8 @@ from ckptd.api.disk.request import PolicyFlags, setup_for
 from ckptd.api.runs import PathLike, Progress, Surveyed, survey_all
 from ckptd.config.setup import Setup
 from ckptd.model.errors import CkptdError
-from ckptd.model.plan import Decision, Plan
-from ckptd.model.run import File, freed_by
+from ckptd.model.plan import Plan
+from ckptd.model.run import File, bytes_of, freed_by
 from ckptd.policy import sizes
 from ckptd.survey.survey import Survey
 from ckptd.system.processes import threads_for
@@ -71,7 +72,7 @@ def carry_out(
     going = {path: sizes.going(each.plan) for path, each in before.items()}
     if was_asked:
         agreed = {
-            path: frozenset((each.checkpoint.stamp, each.remove) for each in decisions)
+            path: frozenset((each.checkpoint.identity, each.remove) for each in decisions)
             for path, decisions in going.items()
         }
         setup.pruning = replace(setup.pruning, agreed=agreed)
@@ -127,26 +128,25 @@ def _undone(survey: Survey) -> str:
 
 
 def _freed(plans: Sequence[Plan], paths: Mapping[str, set[str]]) -> int:
-    """What the checkpoints and the old trash took that have left the disk, less the slim copies."""
-    files: list[File] = []
+    """What has left the disk, less what the slim copies take."""
+    deleted: list[File] = []
     freed = 0
     for plan in plans:
+        locate = plan.run.locate
         freed += sum(
-            each.entry.frees
-            for each in plan.purges
-            if str(plan.run.locate(each.entry.path)) in paths["purge"]
+            each.entry.frees for each in plan.purges if str(locate(each.entry.path)) in paths["purge"]
         )
-        for each in (*plan.decisions, *plan.leftovers):
-            path = str(plan.run.locate(each.checkpoint.path))
-            is_removed, is_slimmed = path in paths["remove"], path in paths["slim"]
-            if is_slimmed and not each.checkpoint.optimizer_members:
-                old = _files(each, slimmed=True) if path in paths["purge"] else []
-                new = total_of(tally([str(plan.run.locate(each.checkpoint.source))]))
-                freed += sum(file.size for file in old) - new
-            elif (is_removed or is_slimmed) and path in paths["purge"]:
-                files += _files(each, slimmed=not is_removed)
-    return max(0, freed + freed_by(files))
+        for save in (each.checkpoint for each in (*plan.decisions, *plan.leftovers)):
+            if (path := str(locate(save.path))) in paths["remove"] or path in paths["slim"]:
+                left = [file for file in save.files if _is_at(locate(file.path), file)]
+                deleted += (file for file in save.files if file not in left and path in paths["purge"])
+                now = total_of(tally(str(locate(member)) for member in save.members))
+                freed -= now - bytes_of(left)
+    return max(0, freed + freed_by(deleted))
 
 
-def _files(decision: Decision, *, slimmed: bool) -> list[File]:
-    return decision.checkpoint.files_in(decision.checkpoint.going(slimmed=slimmed))
+def _is_at(path: Path, file: File) -> bool:
+    with suppress(OSError):
+        status = path.lstat()
+        return (status.st_ino, status.st_size) == (file.inode, file.size)
+    return False

@@ -115,6 +115,10 @@ def _averages(found: Found, asked: Sequence[Average], by: str | None) -> list[Av
     by = by or next(map(str, found.survey.policy.wanted_metrics), None)
     averages = [each.model_copy(update={"by": each.by or by}) if each.ranked else each for each in asked]
     for each in averages:
+        if each.running:
+            raise UsageError(
+                "eval scores last:N and best:N; `ckptd watch` scores a power average as it grows"
+            )
         if each.ranked and each.by is None:
             raise UsageError(f"--average best:{each.best} needs a metric: add --by METRIC")
     return list({each.title: each for each in averages}.values())

@@ -28,6 +28,7 @@ from ckptd.remote.transfer import hash_of
 from ckptd.store import pin_copies, verified
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.survey import Survey
+from ckptd.system.processes import threads_for
 
 
 class Checked(Struct, frozen=True, kw_only=True):
@@ -55,9 +56,10 @@ def verify(
     progress: Callable[[int, int], None] | None,
     *,
     repair: bool = False,
+    threads: int | None = None,
 ) -> Verification:
     """`progress` gets the bytes that were read and their total, for one run at a time."""
-    result = Verification()
+    result, threads = Verification(), threads_for(threads)
     for given in locations:
         location = location_of(given)
         if not is_url(location) and not os.path.exists(location):
@@ -71,9 +73,9 @@ def verify(
             () if is_remote else _local(Path(os.path.realpath(location)), config, result)
         ):
             start = len(result.checked)
-            _verify_run(survey, checkpoints, result, progress)
+            _verify_run(survey, checkpoints, result, progress, threads)
             for place in range(start, len(result.checked)) if repair else ():
-                result.checked[place] = _repaired(survey, result.checked[place], config, result)
+                result.checked[place] = _repaired(survey, result.checked[place], config, result, threads)
             damaged = {each.path for each in result.checked[start:] if each.damage}
             for copy in survey.context.pin_copies:
                 is_asked = survey.run.path.is_relative_to(os.path.realpath(location))
@@ -84,7 +86,9 @@ def verify(
     return result
 
 
-def _repaired(survey: Survey, verdict: Checked, config: PathLike | None, result: Verification) -> Checked:
+def _repaired(
+    survey: Survey, verdict: Checked, config: PathLike | None, result: Verification, threads: int
+) -> Checked:
     if not (verdict.damage and verdict.good_copy):
         return verdict
     from ckptd.api.verify.repair import repair
@@ -97,7 +101,7 @@ def _repaired(survey: Survey, verdict: Checked, config: PathLike | None, result:
     except (CkptdError, OSError) as error:
         result.errors.append(f"{verdict.path} was not repaired: {explained(error)}")
         return verdict
-    again = verify([verdict.path], config, None)
+    again = verify([verdict.path], config, None, threads=threads)
     result.errors += again.errors
     return next(
         (replace(each, good_copy=verdict.good_copy, repaired=not each.damage) for each in again.checked),
@@ -165,6 +169,7 @@ def _verify_run(
     checkpoints: Sequence[Checkpoint],
     result: Verification,
     progress: Callable[[int, int], None] | None,
+    threads: int,
 ) -> None:
     run, found, done = survey.run, {}, 0
     mirror = _MirrorHashes(survey, result)
@@ -175,7 +180,7 @@ def _verify_run(
         path, key = run.locate(checkpoint.path), verified.key_of(checkpoint)
         earlier = saves.kept_health(survey, checkpoint)
         try:
-            health = _reread(survey, checkpoint, earlier)
+            health = _reread(survey, checkpoint, earlier, threads)
             differing = mirror.differing(checkpoint) if checkpoint.state is State.COMPLETE else None
         except OSError as error:
             if _is_unchanged(survey, checkpoint):
@@ -202,10 +207,11 @@ def _verify_run(
         _record(survey, found, result)
 
 
-def _reread(survey: Survey, checkpoint: Checkpoint, earlier: Health | None) -> Health:
+def _reread(survey: Survey, checkpoint: Checkpoint, earlier: Health | None, threads: int) -> Health:
     if checkpoint.state is not State.COMPLETE:
         return Health(damage=f"it is {checkpoint.state}: {checkpoint.problem}".removesuffix(": "))
-    health = after(earlier, check(survey.run.locate, checkpoint, survey.policy.weights_key, full=True))
+    found = check(survey.run.locate, checkpoint, survey.policy.weights_key, full=True, threads=threads)
+    health = after(earlier, found)
     damage = health.damage or health.optimizer_damage
     return replace(health, damage=damage, checked_at=time.time(), ctime_ns=checkpoint.ctime_ns)
 

@@ -121,7 +121,12 @@ def _export_options(command: options.Command) -> options.Command:
 )
 @click.option("--from-step", type=int, metavar="STEP", help="Use no checkpoint before this step.")
 @click.option("--to-step", type=int, metavar="STEP", help="Use no checkpoint after this step.")
-@click.option("--running", type=click.Choice(["mean", "ema"]), help="Fold in every checkpoint, one by one.")
+@click.option(
+    "--running", type=click.Choice(["mean", "ema", "power"]), help="Fold in every checkpoint, one by one."
+)
+@click.option(
+    "--gamma", type=float, metavar="G", help="For power: a higher one gives a shorter window.  [default: 17]"
+)
 @click.option("--soup", type=click.Choice(["greedy"]), help="Keep each candidate that does not hurt.")
 @click.option("--evaluate", type=_command, metavar="COMMAND", help="Scores {checkpoint}. No shell is used.")
 @click.option(
@@ -144,6 +149,7 @@ def _export_options(command: options.Command) -> options.Command:
 @click.option("--force", is_flag=True, help="Replace any OUT, and export what its loader does not expect.")
 @options.series
 @options.config
+@options.threads
 def average(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:
     """Make one average, with no daemon.
 
@@ -173,6 +179,7 @@ def average(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:
 @click.option("--force", is_flag=True, help="Replace any OUT, and export what its loader does not expect.")
 @options.series
 @options.config
+@options.threads
 def export(checkpoint: Path, out: Path, **settings: Any) -> None:
     """Write a checkpoint's weights as plain safetensors.
 

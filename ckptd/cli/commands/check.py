@@ -31,11 +31,15 @@ def check(paths: tuple[Path, ...], config: Path | None, schema: str | None, conf
     # It reads them as each table is defined, which is why this comes before the imports.
     Table.model_config["use_attribute_docstrings"] = bool(schema)
     from ckptd.api.check import local_configs
+    from ckptd.cli.views.screen import facts, show, text
     from ckptd.config.daemon import Config
     from ckptd.config.policy import Policy
     from ckptd.config.setup import Setup
-    from ckptd.model.text import printable, short
-    from ckptd.policy.describe import describe
+    from ckptd.model.text import short
+    from ckptd.policy.describe import as_rows
+
+    def show_policy(place: Path, policy: Policy) -> None:
+        show([text(f"{short(place)}:", "bold cyan"), facts(*as_rows(policy))])
 
     if schema:
         print_json((Policy if schema == "local" else Config).model_json_schema())
@@ -48,7 +52,7 @@ def check(paths: tuple[Path, ...], config: Path | None, schema: str | None, conf
     problems: dict[str, None] = {}
     for root in setup.roots():
         if config_only or not root.in_force(root.below).file:
-            click.echo(printable(f"{short(root.below)}: {describe(root.policy)}"))
+            show_policy(root.below, root.policy)
             if not setup.file:
                 note(
                     "No config file applies there. `ckptd plan` shows the policy of a running `ckptd watch`."
@@ -57,6 +61,6 @@ def check(paths: tuple[Path, ...], config: Path | None, schema: str | None, conf
             if problem:
                 problems[problem] = None
             elif file:
-                click.echo(printable(f"{short(file)}: {describe(policy)}"))
+                show_policy(file, policy)
     if problems:
         raise UsageError("\n".join(problems))

@@ -11,7 +11,7 @@ from ckptd.cli import options
 from ckptd.cli.output import print_json, progress_bar, verbosity
 from ckptd.model.errors import UsageError
 
-_RUNS_SHOWN = 10
+_RUNS_SHOWN = 8
 _idle_for = click.option(
     "--idle-for", metavar="TIME", help="Take only runs with no save and no log line for so long, such as 30d."
 )
@@ -28,7 +28,7 @@ _torn = click.option(
 @options.policy
 @_idle_for
 @_torn
-@click.option("-n", "most", type=options.count, metavar="N", help="Show the N largest runs.  [default: 10]")
+@click.option("-n", "most", type=options.count, metavar="N", help="Show the N largest runs.  [default: 8]")
 @options.as_json
 def du(
     paths: tuple[Path, ...],
@@ -117,7 +117,7 @@ def prune(
         click.confirm("Go on?", abort=True, err=True)
     with progress_bar("Verifying and removing") as progress:
         result = carry_out(setup, shown, threads_for(threads), progress, was_asked=not yes)
-    show(result_view(result, roots, verbosity() > 0))
+    show(result_view(result, surveys, roots, verbosity() > 0))
     if result.errors:
         from ckptd.cli.views.many import errors_view
 

@@ -14,7 +14,7 @@ from ckptd.cli.output import note, print_json, verbosity
 @options.paths
 @options.config
 @options.policy
-@click.option("--all", "unfold", is_flag=True, help="Show every checkpoint of a long history.")
+@click.option("--all", "unfold", is_flag=True, help="Show every checkpoint of every run.")
 @click.option("--explain", is_flag=True, help="Also show what each entry is, and where each score is from.")
 @click.option("--plot", type=options.PATH, metavar="FILE", help="Also draw the scores: .png, .svg or .pdf.")
 @options.as_json
@@ -44,6 +44,9 @@ def plan(
     setup = Setup(paths, config, policy_flags(**policy))
     surveyed = survey_all(setup, explains=explain)
     result = report(surveyed, explanations(setup, surveyed) if explain else ())
+    # Before any output, since a pipe that closes ends the command.
+    if plot:
+        draw(result, plot)
     if as_json:
         print_json(result)
     else:
@@ -56,6 +59,5 @@ def plan(
             )
         )
     if plot:
-        draw(result, plot)
         note(f"Drew {plot}")
     sys.exit(int(surveyed.failed))

@@ -15,8 +15,11 @@ from ckptd.cli.output import complain, note, print_json, progress_bar, verbosity
 @click.option(
     "--repair", is_flag=True, help="Put a good copy in the place of each damaged checkpoint that has one."
 )
+@options.threads
 @options.as_json
-def verify(locations: tuple[str, ...], config: Path | None, repair: bool, as_json: bool) -> None:
+def verify(
+    locations: tuple[str, ...], config: Path | None, repair: bool, threads: int | None, as_json: bool
+) -> None:
     """Read checkpoints again, and name those that are damaged.
 
     Give a root, a run or one checkpoint, or the same in a mirror or an archive. It exits with 1 if any is
@@ -26,7 +29,7 @@ def verify(locations: tuple[str, ...], config: Path | None, repair: bool, as_jso
     from ckptd.model.text import counted, printable
 
     with progress_bar("Verifying") as progress:
-        result = reread.verify(locations, config, progress, repair=repair)
+        result = reread.verify(locations, config, progress, repair=repair, threads=threads)
     damaged = [each for each in result.checked if each.damage]
     if as_json:
         print_json(result)

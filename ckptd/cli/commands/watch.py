@@ -50,11 +50,14 @@ def watch(
     warnings = setup.check(config_paths=once)
     setup.require_extras()
     as_json = log_json or log_format == "json"
-    logs.configure(
-        as_json=as_json, level={1: logging.DEBUG, 0: logging.INFO, -1: logging.WARNING}[verbosity()]
-    )
-    supervisor = Supervisor(setup, dry_run=dry_run, once=once, poll=poll, drains=drain)
-    monitors = monitors_for(supervisor)
+    level = {1: logging.DEBUG, 0: logging.INFO, -1: logging.WARNING}[verbosity()]
+    supervisor, summary = Supervisor(setup, dry_run=dry_run, once=once, poll=poll, drains=drain), None
+    if once:
+        from ckptd.cli.views.once import Summary
+
+        summary = Summary(supervisor, may_fold=not as_json and verbosity() <= 0)
+    logs.configure(as_json=as_json, level=logging.ERROR if summary and summary.is_folded else level)
+    monitors = [*monitors_for(supervisor), *filter(None, [summary])]
     if sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not (once or plain or as_json):
         from ckptd.cli.live.monitor import LiveView
 
@@ -63,4 +66,7 @@ def watch(
     supervisor.events.listeners = monitors
     for warning in warnings:
         supervisor.events.emit("warning", "warning", reason=warning)
-    sys.exit(supervisor.run(monitors))
+    status = supervisor.run(monitors)
+    if summary:
+        summary.finish(quiet=verbosity() < 0)
+    sys.exit(status)

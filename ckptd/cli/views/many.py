@@ -32,7 +32,9 @@ def once_each(messages: Iterable[tuple[str, str]], unfold: bool) -> list[str]:
 def warnings_view(
     by_run: Iterable[tuple[Path, Iterable[str]]], roots: Sequence[Path], unfold: bool = False
 ) -> Iterator[RenderableType]:
-    messages = ((run_name(run, roots), words) for run, warnings in by_run for words in warnings)
+    messages = (
+        (run_name(run, roots) if run.name else "", words) for run, warnings in by_run for words in warnings
+    )
     return map(warning, once_each(messages, unfold))
 
 

@@ -11,9 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ckptd.cli.views.explain import explain_view
+from ckptd.cli.views.many import FEW, warnings_view
 from ckptd.cli.views.mirror import plan_rows
 from ckptd.cli.views.screen import STATE_STYLES, prose, table, text, warning
-from ckptd.cli.views.words import below
+from ckptd.cli.views.words import below, run_name
 from ckptd.model.metric import Metric
 from ckptd.model.report import AverageReport, CheckpointReport, Report, RunReport
 from ckptd.model.text import counted, score_text, short, size_text, steps_text
@@ -220,16 +221,31 @@ def nothing_found(roots: Sequence[Path]) -> Iterator[RenderableType]:
     )
 
 
-def plan_view(report: Report, roots: Sequence[Path], unfold: bool, failed: bool) -> Iterator[RenderableType]:
-    runs = [run for run in report.runs if run.checkpoints]
-    shared = len({(run.policy, run.policy_recorded) for run in runs}) == 1
-    if shared:
-        yield _policy(runs[0])
-    elif not (runs or failed):
-        yield from nothing_found(roots)
+def _in_brief(runs: Sequence[RunReport], roots: Sequence[Path]) -> Iterator[RenderableType]:
+    numbers = ("keep", "remove", "slim", "disk", "frees")
+    rows = table("run", *numbers, "averages", right=numbers, wrap=("run",))
+    warnings = {}
+    for run in runs:
+        going = sum(each.action == "remove" for each in run.checkpoints)
+        counts = len(run.checkpoints) - going, going, sum(each.slim for each in run.checkpoints)
+        states = dict.fromkeys(each.state for each in run.averages)
+        rows.add_row(
+            text(run_name(run.path, roots), "cyan"),
+            *map(text, (*counts, size_text(run.used_bytes), size_text(run.freed_bytes))),
+            Text(" ").join(text(state, STATE_STYLES[state]) for state in states),
+        )
+        flags = {each.why: f"; add: {shlex.join(each.flags)}" for each in run.hints}
+        warnings[run.path] = [words + flags.get(words, "") for words in run.warnings]
+    yield rows
+    yield from warnings_view(warnings.items(), roots)
+    yield text("-v shows each checkpoint, and why it stays or goes.", "italic")
+
+
+def _in_full(report: Report, shared: bool, unfold: bool) -> Iterator[RenderableType]:
     explanations = {each.path: each for each in report.explanations}
+    has_checkpoints = any(run.checkpoints for run in report.runs)
     for place, run in enumerate(report.runs):
-        if place or shared or not runs:
+        if place or shared or not has_checkpoints:
             yield text("")
         yield from _run(run, bool(run.checkpoints) and not shared, unfold)
         if run.path in explanations:
@@ -238,6 +254,19 @@ def plan_view(report: Report, roots: Sequence[Path], unfold: bool, failed: bool)
         yield text("")
         yield text(short(each.path), "bold cyan")
         yield from explain_view(each, unfold)
+
+
+def plan_view(report: Report, roots: Sequence[Path], unfold: bool, failed: bool) -> Iterator[RenderableType]:
+    runs = [run for run in report.runs if run.checkpoints]
+    shared = len({(run.policy, run.policy_recorded) for run in runs}) == 1
+    if shared:
+        yield _policy(runs[0])
+    elif not (runs or failed):
+        yield from nothing_found(roots)
+    if unfold or report.explanations or len(report.runs) <= FEW:
+        yield from _in_full(report, shared, unfold)
+    else:
+        yield from _in_brief(report.runs, roots)
     if len(runs) > 1:
         yield text("")
         yield prose(text(f"All {len(runs)} runs: ", "bold cyan") + _outcome(runs))

@@ -15,6 +15,8 @@ from ckptd.model.text import counted, short, size_text
 from ckptd.policy import sizes
 from ckptd.survey.survey import Survey
 
+_WARNINGS_SHOWN = 2
+
 
 def summary_view(surveys: Sequence[Survey], roots: Sequence[Path], unfold: bool) -> Iterator[RenderableType]:
     plans = [each.plan for each in surveys]
@@ -22,6 +24,13 @@ def summary_view(surveys: Sequence[Survey], roots: Sequence[Path], unfold: bool)
     for run, each in going if unfold else ():
         why = f": {'; '.join(each.reasons)}" * each.remove
         yield text(f"{'remove' if each.remove else 'slim'} {short(run.locate(each.checkpoint.path))}{why}")
+    said = [(each.run.path, each.plan.warnings) for each in surveys if not each.run.doubt]
+    warnings = list(warnings_view(said, roots, unfold))
+    if unfold or len(warnings) <= _WARNINGS_SHOWN + 1:
+        yield from warnings
+    else:
+        yield from warnings[:_WARNINGS_SHOWN]
+        yield text(f"and {len(warnings) - _WARNINGS_SHOWN} more kinds of warning (-v shows them)", "italic")
     if recent := sum(each.context.is_recent for each in surveys):
         yield text(f"Left out, as not quiet for long enough: {counted(recent, 'run')}.")
     if not surveys:
@@ -45,8 +54,12 @@ def summary_view(surveys: Sequence[Survey], roots: Sequence[Path], unfold: bool)
         yield prose(text(words, "bold"))
 
 
-def result_view(result: Pruned, roots: Sequence[Path], unfold: bool) -> Iterator[RenderableType]:
-    yield from warnings_view(result.warnings.items(), roots, unfold)
+def result_view(
+    result: Pruned, shown: Sequence[Survey], roots: Sequence[Path], unfold: bool
+) -> Iterator[RenderableType]:
+    said = {(each.run.path, words) for each in shown for words in each.plan.warnings}
+    news = ((run, [each for each in now if (run, each) not in said]) for run, now in result.warnings.items())
+    yield from warnings_view(news, roots, unfold)
     if result.removed or result.slimmed or result.freed_bytes:
         slimmed = f" and slimmed {len(result.slimmed)}" * bool(result.slimmed)
         words = f"Removed {len(result.removed)}{slimmed}. Freed {size_text(result.freed_bytes)}"

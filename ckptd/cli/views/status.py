@@ -8,13 +8,12 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ckptd.api.status import RunStatus, Status
+from ckptd.cli.views.many import FEW, warnings_view
 from ckptd.cli.views.mirror import lag_words
 from ckptd.cli.views.plan import average_state, nothing_found
 from ckptd.cli.views.screen import STATE_STYLES, facts, table, text, warning
 from ckptd.cli.views.words import below, moment, run_name, span
 from ckptd.model.text import counted, score_text, short, size_text
-
-_IN_FULL = 4
 
 
 def _daemon(run: RunStatus) -> Text:
@@ -79,7 +78,7 @@ def _in_brief(runs: Sequence[RunStatus], roots: Sequence[Path]) -> Iterator[Rend
                 f"{run_name(run.path, roots)}: its mirror{' is' if run.mirror.waiting else ''} "
             ) + lag_words(run.mirror)
     yield from (text(f"error: {each}", "red") for run in runs for each in run.errors)
-    yield from (warning(f"{short(run.path)}: {each}") for run in runs for each in run.warnings)
+    yield from warnings_view(((run.path, run.warnings) for run in runs), roots)
     yield text("")
 
 
@@ -115,7 +114,7 @@ def status_view(
     status: Status, roots: Sequence[Path], in_full: bool, failed: bool
 ) -> Iterator[RenderableType]:
     runs = status.runs
-    if in_full or len(runs) <= _IN_FULL:
+    if in_full or len(runs) <= FEW:
         for run in runs:
             yield from _in_full(run)
     else:

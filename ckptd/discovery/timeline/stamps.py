@@ -13,9 +13,13 @@ from ckptd.model.run import Checkpoint, Series, digest
 from ckptd.model.sighting import Sighting
 
 
-def with_own_stamps(series: Sequence[Series]) -> tuple[Series, ...]:
-    """Checkpoints that share a stamp each get one that also depends on their name."""
+def with_own_stamps(series: Sequence[Series], sightings: Mapping[str, Sighting]) -> tuple[Series, ...]:
+    """Checkpoints that share a stamp each get one that also depends on their name.
+
+    One still shares it with a save that had it before it was slimmed.
+    """
     counts = Counter([checkpoint.stamp for each in series for checkpoint in each.checkpoints])
+    counts.update(shared_stamps(sightings) & counts.keys())
     if len(counts) == counts.total():
         return tuple(series)
 

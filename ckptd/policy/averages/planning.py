@@ -57,6 +57,7 @@ def recipe_of(average: Average, export: Export | None) -> Recipe:
         contents=average.contents,
         export=export,
         running=average.running,
+        gamma=average.gamma if average.running == "power" else None,
         search=average.soup or ("auto" if average.last == "auto" else None),
         metric=average.metric if average.searches else None,
         max_evaluations=average.max_evaluations,
@@ -87,7 +88,7 @@ def export_of(series: Series, average: Average) -> Export | None:
 def _settings(average: Average, policy: Policy) -> tuple[str, str]:
     """Hashes of what shapes an accumulator, and of all that shapes the output."""
     window = (average.stride, average.from_step, average.to_step, policy.weights_key)
-    folding = digest(average.running, average.decay, *window)
+    folding = digest(average.running, average.decay, *window, *[average.gamma] * (average.running == "power"))
     choice = (average.last, average.best, average.by if average.ranked or average.searches else None)
     search = (average.soup, average.max_evaluations) if average.searches else ()
     return folding, digest(folding, *choice, *search, average.weights, average.contents, policy.evaluate)

@@ -9,12 +9,15 @@ import shlex
 import sys
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ckptd.jobs import worker
 from ckptd.model.errors import CkptdError, explained
 from ckptd.model.jobs import Order, Outcome
 from ckptd.model.stored import Stored
 from ckptd.store.files import records
 from ckptd.store.files.directory import Directory
+from ckptd.system.processes import usable_cores
 
 # These files are in the job's staging directory, which is also its working directory.
 REQUEST = "request.json"
@@ -42,7 +45,8 @@ def perform(digest: str) -> None:
         data = staging.read(REQUEST, records.MAX_RECORD_BYTES) or b""
         if hashlib.sha256(data).hexdigest() != digest:
             raise CkptdError(f"{REQUEST} is not the one that was submitted")
-        outcome = worker.perform(records.decode(data, Request, Path(REQUEST)).order)
+        order = records.decode(data, Request, Path(REQUEST)).order
+        outcome = worker.perform(replace(order, threads=usable_cores()))
         records.write(staging, RESULT, Result(outcome=outcome))
 
 
