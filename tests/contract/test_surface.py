@@ -2,6 +2,7 @@
 
 import inspect
 from pathlib import Path
+from typing import get_args
 
 import click
 
@@ -27,6 +28,10 @@ def python_names():
         yield from (f"ckptd.{name}.{field}" for field in getattr(value, "__struct_fields__", ()))
         parameters = inspect.signature(value).parameters.values() if inspect.isfunction(value) else ()
         for position, each in enumerate(parameters):
+            if each.kind is each.VAR_KEYWORD:
+                (keywords,) = get_args(each.annotation)
+                yield from (f"ckptd.{name}({key}: keyword)" for key in keywords.__annotations__)
+                continue
             place = "keyword" if each.kind is each.KEYWORD_ONLY else position
             yield f"ckptd.{name}({each.name}: {place}{', required' if each.default is each.empty else ''})"
 
