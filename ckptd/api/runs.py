@@ -105,14 +105,13 @@ def survey_all(
     for_removal: bool = True,
     explains: bool = False,
     unnumbered: bool = False,
-    measures: bool = False,
     progress: Progress | None = None,
 ) -> Surveyed:
     """With `wait`, a checkpoint that was saved a moment ago is given its time to settle.
 
     `by` is a metric that the caller will rank by. Without `deep`, only the roots themselves count as runs.
     Without `for_removal`, nothing around a run is asked whether it excludes or needs its checkpoints,
-    and its logs and other files are not counted unless it `measures`.
+    and its logs and other files are not counted.
     With `unnumbered`, a directory is a run also if its only weights have no number.
     """
     warnings = setup.check(config_paths=True)
@@ -131,7 +130,7 @@ def survey_all(
         looks = {}
         for path in filter(root.owns, paths if deep else [root.below]):
             meter, is_remote = (
-                Meter(is_run) if measures or references_of else None,
+                Meter(is_run) if references_of else None,
                 bool(mounts.remote_type(path)),
             )
             looks[path] = Look(root, path, is_remote, references_of, by, read_logs, explains, meter)

@@ -158,7 +158,7 @@ def _in_order(rows: Iterable[TopRow], metric: Metric) -> list[TopRow]:
 
 
 def _surveys(setup: Setup, by: str | None) -> tuple[list[Survey], list[str]]:
-    found = survey_all(setup, by=by, for_removal=False, measures=True)
+    found = survey_all(setup, by=by, for_removal=False)
     surveys = [each.survey for each in found.runs if each.survey.plan.decisions or each.owner]
     if not surveys:
         where = listed(short(root.below) for root in setup.roots())

@@ -56,8 +56,8 @@ def _clauses(policy: Policy) -> Iterator[tuple[str, str]]:
     evicts = policy.evict and bool(limited)
     kept, _, rest = _kept(policy.keep, evicts).partition("; ")
     metric = policy.sweep_metric
-    yield "keep", kept if policy.keep.has_rule or evicts or not metric else "keep all of a run's checkpoints"
-    yield from [("the rest", rest)] * bool(rest)
+    yield "rule", kept if policy.keep.has_rule or evicts or not metric else "keep all of a run's checkpoints"
+    yield from [("removals", rest)] * bool(rest)
     if policy.sweep and metric:
         best = f"the {best_runs(policy.sweep.keep_runs)} by {metric.name}"
         yield "sweep", f"remove all the models of a run that has ended outside {best}"
@@ -80,15 +80,19 @@ def _clauses(policy: Policy) -> Iterator[tuple[str, str]]:
 
 
 def as_rows(policy: Policy) -> list[tuple[str, str]]:
-    """For a table, in which each rule has a row."""
+    """The policy's sentence as a table, in which each rule has a row."""
     rows = list(_clauses(policy))
-    rules = [("keep", part) for rule in RULES for part in rule.describe(policy.keep)]
-    return [*rules, *rows[1:]] if policy.keep.has_rule else rows
+    rules = [("rule", f"keep {part}") for rule in RULES for part in rule.describe(policy.keep)]
+    (topic, first), *rest = [*rules, *rows[1:]] if policy.keep.has_rule else rows
+    return [(topic, _capitalised(first)), *rest]
+
+
+def _capitalised(words: str) -> str:
+    return words[0].upper() + words[1:]
 
 
 def describe(policy: Policy) -> str:
-    sentence = "; ".join(words for _, words in _clauses(policy))
-    return f"{sentence[0].upper()}{sentence[1:]}."
+    return _capitalised("; ".join(words for _, words in _clauses(policy))) + "."
 
 
 def _keeps_less(new: Keep, old: Keep) -> bool:

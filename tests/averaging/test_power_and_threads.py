@@ -45,6 +45,7 @@ def test_a_save_that_arrives_after_a_higher_step_adds_nothing():
     assert running_weights([10, 30, 20, 40], None, 0) == pytest.approx([0.25, 0.5, 0, 0.25])
 
 
+@pytest.mark.slow
 def test_the_bits_do_not_depend_on_the_threads(tmp_path):
     inputs = [tmp_path / name for name in ("x.pt", "y.pt")]
     for scale, path in enumerate(inputs, 2):

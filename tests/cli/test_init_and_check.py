@@ -53,7 +53,7 @@ def test_check_names_each_broken_file_below_its_roots():
         Path(f"exp/{name}/ckptd.toml").write_text(text)
     Path("config.toml").write_text('[[watch]]\npath = "exp"')
     done = ckptd("check", "-c", "config.toml", status=2)
-    assert "exp/good/ckptd.toml:\n  keep      the 4 newest\n" in done.stdout
+    assert "exp/good/ckptd.toml:\n  rule      Keep the 4 newest\n" in done.stdout
     assert "did you mean max_save?" in done.stderr
     assert "exp/c/ckptd.toml is not valid TOML" in done.stderr
 
