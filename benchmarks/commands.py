@@ -24,6 +24,7 @@ POLICY = "--max-save 5 --best-by val_loss"
 # Each command's arguments, and its function if it has one. `{save}` is the first save of the first run.
 STEPS = {
     f"plan {{root}} {POLICY}": lambda at: ckptd.plan(at["root"], max_save=5, best_by="val_loss"),
+    f"du {{root}} {POLICY}": lambda at: ckptd.du(at["root"], max_save=5, best_by="val_loss"),
     "status {root}": None,
     "top {root} --by val_loss": lambda at: ckptd.top(at["root"], "val_loss"),
     "best {root} --by val_loss": lambda at: ckptd.best(at["root"], "val_loss"),
@@ -44,6 +45,8 @@ STEPS = {
     "history {root}": None,
     "trash list {root}": None,
     "trash restore {run}": None,
+    "unpin --restored {run}": None,
+    "prune {root} --keep-last 2 --now --yes": None,
     "init {root}": None,
 }
 

@@ -346,7 +346,7 @@ def _is_recent(run: Run, idle_for: float | None) -> bool:
     """Whether a save or a log has been written within that time."""
     if idle_for is None:
         return False
-    saves = (*run.checkpoints, *run.loose)
+    saves = (*run.checkpoints, *run.unnumbered)
     times = [*(each.time for each in saves), *(file.mtime_ns / 1e9 for each in saves for file in each.files)]
     for log in run.log_files:
         with suppress(OSError):
