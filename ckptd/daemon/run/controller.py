@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.config.policy import Policy
-from ckptd.config.roots import Root
+from ckptd.config.roots import InForce, Root
 from ckptd.daemon.events import Events
 from ckptd.daemon.queue.jobs import Key, Queue
 from ckptd.daemon.roles import RunRole
@@ -104,6 +104,7 @@ class RunController:
         self._renewals_at: dict[Key, int] = {}
         self._repeats = Repeats()
         self._cached_at: float | None = None
+        self._in_force: InForce | None = None
 
     def look(self, finder: homes.HomeFinder, renamed: Collection[Path] = ()) -> None:
         """Take the lease if it is free, and survey the run. A run that has no home yet is given one."""
@@ -125,7 +126,7 @@ class RunController:
 
     def _look(self, finder: homes.HomeFinder, renamed: Collection[Path]) -> bool:
         """Returns False if it has made or moved the home instead."""
-        policy, _, problem = self.root.in_force(self.path)
+        policy, _, problem = self._in_force = self.root.in_force(self.path)
         lease, surveyor = self.lease, self.surveyor
         surveyor.find_home(policy, finder, renamed)
         with surveyor.open() as directory:
@@ -240,6 +241,12 @@ class RunController:
         self.next_pass.within(None if plan.wake_at is None else plan.wake_at - clock.now())
         if not self.lease.acting or survey.run.doubt:
             return []
+        if takes_away(plan):
+            # A `ckptd.toml` may have been written a moment ago, to stop just this.
+            self.root.forget()
+            if self.root.in_force(self.path) != self._in_force:
+                self.next_pass.within(0.0, unfinished=True)
+                return []
         announced, stalls_at = self.log.milestones(survey, stalled_after)
         self.next_pass.within(None if stalls_at is None else stalls_at - clock.now())
         self.next_pass.within(RETRY_AFTER if plan.short_of_room and plan.live else None)
