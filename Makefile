@@ -21,7 +21,7 @@ test-guest: $(VENV)/.trainers
 	$(PYTEST) -m guest tests/service
 
 quick: $(VENV)/.dev  ## The tests for everyday use
-	$(PYTEST) -n 2 --dist worksteal -m "not slow" --hypothesis-profile quick
+	$(PYTEST) -n 2 --dist worksteal -m "not slow and not thorough" --hypothesis-profile quick
 
 lint: $(VENV)/.trainers
 	$(BIN)/ruff check .

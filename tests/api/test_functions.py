@@ -75,6 +75,7 @@ def test_latest_of_several_runs_asks_which(run):
         ({"running": "mean", "from_step": 9}, 9.5),
     ],
 )
+@pytest.mark.thorough
 def test_an_average_of_a_run(run, out, settings, expected):
     assert weight_of(ckptd.average(run, out, **settings)) == pytest.approx(expected)
     assert sum(manifest_of(out)["weights"]) == pytest.approx(1)

@@ -23,6 +23,7 @@ def seen(run):
 
 
 @pytest.mark.parametrize("watched", [False, True])
+@pytest.mark.thorough
 def test_latest_loads_no_heavy_library(tmp_path, watched):
     run = make_run(tmp_path / "exp" / "checkpoints", [1, 2, 3], losses=[3, 2, 1])
     if watched:

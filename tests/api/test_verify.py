@@ -88,6 +88,7 @@ def test_a_save_that_is_cut_short_and_an_unnumbered_one_are_named(tmp_path):
     assert damaged(run / "best.pt") == ["best.pt"]
 
 
+@pytest.mark.thorough
 def test_the_mirrors_hashes_cover_every_file_and_the_warning_names_the_good_copy(run, tmp_path):
     config = f'{KEEP_TWO}\nmirror.to = "{tmp_path}/mirror"'
     reconcile(run.parent, config)

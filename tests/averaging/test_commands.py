@@ -31,6 +31,7 @@ def output_of(run):
 
 @pytest.mark.parametrize("config", ["average = [{ last = 5 }]", RUNNING], ids=["last", "running"])
 @pytest.mark.parametrize("watched_before", [False, True])
+@pytest.mark.thorough
 def test_an_average_uses_only_the_saves_after_a_break(tmp_path, config, watched_before):
     run = tmp_path / "run"
     write(run, [300, 350, 400], training(0, 3))

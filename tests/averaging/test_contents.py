@@ -124,6 +124,7 @@ LAYOUTS = {
 @pytest.mark.filterwarnings("ignore:Couldn't retrieve source")
 @pytest.mark.parametrize("save", [torch.save, save_legacy])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.thorough
 def test_hand_written_layouts(tmp_path, layout, save):
     build, state_dict_of = LAYOUTS[layout]
     pairs = [trained(seed) for seed in range(3)]

@@ -79,6 +79,7 @@ def formulas(draw):
     count=st.sampled_from([1, 7, 511, 512, 513, 2048, 3001]),
     seed=st.integers(0, 1 << 32),
 )
+@pytest.mark.thorough
 def test_the_kernel_gives_the_bits_of_its_twin_with_every_set_of_instructions(formula, kind, count, seed):
     random = torch.Generator().manual_seed(seed)
     rows = [as_bytes(numbers_of(kind, dtype, count, random)) for dtype in formula.types[1:]]
@@ -110,6 +111,7 @@ def test_a_scan_finds_the_worst_value_and_counts_the_zeros(dtype, count, planted
     assert found == {(worst_in(numbers), int((numbers == 0).sum()))}
 
 
+@pytest.mark.thorough
 def test_ordinary_checkpoints_are_checked_and_averaged_without_torch(tmp_path):
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         states = [trained(seed)[0].to(dtype).state_dict() for seed in range(3)]
@@ -134,6 +136,7 @@ print("torch" in sys.modules)
     assert printed == "{10} False\nFalse\n"
 
 
+@pytest.mark.thorough
 def test_a_library_that_was_built_from_other_source_is_not_used(tmp_path):
     shutil.copytree(Path(building.__file__).parents[1], tmp_path / "ckptd", symlinks=True)
 

@@ -65,6 +65,7 @@ def test_each_layer_under_spectral_norm_has_a_norm_of_one(mean, norm):
 
 @SPECTRAL
 @pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.thorough
 def test_spectral_norm_is_recomputed_along_the_axis_that_the_layer_uses(mean, norm, kind):
     torch.manual_seed(0)
     layer, states = norm(kind(6, 6, 3), n_power_iterations=20), []
@@ -227,6 +228,7 @@ def dequantized(state):
     [(torch.int8, 127, 0), (torch.int8, 7, 8), (torch.float8_e4m3fn, 448, 8)],
     ids=str,
 )
+@pytest.mark.thorough
 def test_a_quantized_network_averages_to_within_its_rounding(mean, dtype, top, group):
     states = [quantized(state, dtype, top, group) for state in training(0, 3)]
     result = mean(states, SAVERS["safetensors"])

@@ -25,6 +25,7 @@ def folded(directory, paths, shares, at_once=1):
 @pytest.mark.parametrize("at_once", [1, 3])
 @pytest.mark.parametrize("decay", [None, 0.8], ids=["mean", "ema"])
 @pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+@pytest.mark.thorough
 def test_it_agrees_with_averaged_model(tmp_path, save, decay, at_once):
     models = [trained(seed)[0] for seed in range(7)]
     rule = swa_utils.get_ema_avg_fn(decay) if decay else swa_utils.get_swa_avg_fn()

@@ -40,6 +40,7 @@ def test_integers_and_booleans_come_from_the_newest(tmp_path, save):
 
 @pytest.mark.parametrize("weights", [None, [0.1, 3, 0, 1e-60, 7, 1, 1, 2, 5, 0.3]], ids=["equal", "uneven"])
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float8_e4m3fnuz, torch.complex64], ids=str)
+@pytest.mark.thorough
 def test_any_bits_that_every_input_shares_come_out_the_same(tmp_path, dtype, weights):
     """Every 8-bit and 16-bit pattern, and so subnormals, both zeros, infinities and NaNs with payloads."""
     patterns = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16)
@@ -123,6 +124,7 @@ def views(seed):
 
 @torch_formats
 @pytest.mark.parametrize("plain", [None, 0, 2], ids=["alike", "oldest-contiguous", "newest-contiguous"])
+@pytest.mark.thorough
 def test_views_give_the_mean_of_the_loaded_tensors(tmp_path, save, plain):
     trees = [views(seed) for seed in range(3)]
     if plain is not None:
@@ -185,6 +187,7 @@ def test_formats_may_be_mixed(tmp_path):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.thorough
 def test_float32_is_the_float64_mean_to_the_bit_across_chunks_and_threads(tmp_path, threads):
     sizes = [pieces.CHUNK * pieces.RUN + 5, pieces.CHUNK, pieces.CHUNK // 2, pieces.CHUNK // 2 - 1, 3, 1]
     torch.manual_seed(0)
@@ -195,6 +198,7 @@ def test_float32_is_the_float64_mean_to_the_bit_across_chunks_and_threads(tmp_pa
 
 @pytest.mark.parametrize("count", [2, 3, 16, 17])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.thorough
 def test_16_bit_inputs_give_the_float32_mean_to_the_bit(tmp_path, dtype, count):
     torch.manual_seed(0)
     size, tiny = pieces.CHUNK + 1500, torch.finfo(dtype).tiny

@@ -89,6 +89,7 @@ def test_the_home_of_a_run_that_is_gone_is_listed(tmp_path):
 
 
 @pytest.mark.parametrize("choice", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in (1, 2))])
+@pytest.mark.thorough
 def test_each_command_that_it_prints_frees_what_it_said_to_the_byte(exp, choice):
     said, shown, before = (
         du("exp")["policies"][choice]["freed_bytes"],

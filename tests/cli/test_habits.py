@@ -89,6 +89,7 @@ def test_quiet_and_verbose_go_before_or_after_the_command():
 
 
 @pytest.mark.parametrize("line", ["--help", "plan run", "plan run --json", "latest run"])
+@pytest.mark.thorough
 def test_a_closed_pipe_is_no_error(line):
     make_run("run", [1])
     reader, writer = os.pipe()
@@ -98,6 +99,7 @@ def test_a_closed_pipe_is_no_error(line):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+@pytest.mark.thorough
 def test_ctrl_c_ends_a_command_quietly():
     make_run("run", [1, 2])
     evaluate = "sh -c 'touch started; exec sleep 60' {checkpoint}"
@@ -109,6 +111,7 @@ def test_ctrl_c_ends_a_command_quietly():
     assert sorted(os.listdir()) == ["run", "started"]
 
 
+@pytest.mark.thorough
 def test_average_shows_a_bar_and_says_what_went_in(pane):
     make_run("run", [1, 2, 3])
     pane.tmux("pipe-pane", f"cat > {shlex.quote(os.path.abspath('written'))}")

@@ -63,6 +63,7 @@ def kept(*flags):
         *map(unknown_format, ["tree_epoch{}.pkl", "checkpoint_{}.msgpack", "model_{}.pdparams"]),
     ],
 )
+@pytest.mark.thorough
 def test_a_hint_works_as_it_is_printed_and_once_init_has_written_it(build):
     build()
     report = json.loads(ckptd("plan", "exp", "--json", *RULE).stdout)
@@ -164,6 +165,7 @@ PATHS = list(key_paths(Watch))
     "key",
     [".".join(path) for path in PATHS if path != ("path",) and not any(each[:-1] == path for each in PATHS)],
 )
+@pytest.mark.thorough
 def test_every_key_of_a_watch_can_be_set(key):
     first, last = key.split(".")[0], key.split(".")[-1]
     needs = NEEDS.get(first, [])

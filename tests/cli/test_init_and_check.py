@@ -40,6 +40,7 @@ def test_init_sets_no_rule_where_runs_share_no_metric():
     assert all(run["policy"].startswith("Remove nothing") for run in plan("-c", CONFIG))
 
 
+@pytest.mark.thorough
 def test_init_hands_no_rule_to_a_running_daemon(watch):
     make_run("exp", [1])
     watch("exp").wait_for_event("run")
@@ -67,6 +68,7 @@ def test_a_ckptd_toml_that_is_named_is_held_to_its_own_rules(way):
 
 @pytest.mark.parametrize(("which", "key"), [([], "watch"), (["local"], "keep")])
 @pytest.mark.installed
+@pytest.mark.thorough
 def test_the_schema_describes_the_keys(which, key):
     schema = json.loads(ckptd("check", "--schema", *which).stdout)
     assert key in schema["properties"]

@@ -88,6 +88,7 @@ def test_the_first_words_give_the_policy_of_the_roots_own_file(pane):
     assert "watching exp: Keep the 7 newest" in Path("log").read_text()
 
 
+@pytest.mark.thorough
 def test_emptying_the_trash_asks_in_a_terminal(pane):
     make_run("run", [1, 2, 3])
     ckptd("watch", "--once", "run", "--max-save", "1")

@@ -17,6 +17,7 @@ def exp(tmp_path):
 
 
 @pytest.mark.parametrize("command", [["plan"], ["watch", "--once", "--dry-run"], ["watch", "--once"]])
+@pytest.mark.thorough
 def test_many_runs_take_a_line_each_and_one_for_each_kind_of_warning(exp, command):
     unfolded = ckptd(*command, "exp", "-v")
     assert (unfolded.stdout + unfolded.stderr).count("it stays, and counts for nothing") == 6

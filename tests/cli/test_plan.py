@@ -44,6 +44,7 @@ def test_milestones_between_removals_fold_too():
     assert re.search("keep 19, remove 36 +55 more", output)
 
 
+@pytest.mark.thorough
 def test_long_metric_names_leave_room_for_the_reasons(pane):
     names = "validation/main/loss", "validation/main/accuracy"
     (make_run("run", [1, 2]) / "log.csv").write_text(f"step,{','.join(names)}\n1,0.9,0.1\n2,0.5,0.2\n")
@@ -76,6 +77,7 @@ def test_an_empty_directory_gets_advice():
     assert "--pattern" in output
 
 
+@pytest.mark.thorough
 def test_names_stay_text_in_the_table_and_the_plot(odd_name):
     run = make_run(odd_name, [1, 2, 3])
     metric = r"[red]$\nope$_loss"

@@ -36,6 +36,7 @@ def test_it_fills_the_trash_makes_no_average_and_says_how_to_go_on(tmp_path):
 
 
 @pytest.mark.installed
+@pytest.mark.thorough
 def test_with_no_terminal_and_no_yes_it_changes_nothing(tmp_path):
     run = old_run(tmp_path / "a")
     done = ckptd("prune", run, *RULES, "--now", status=2, input="y\n")

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from ckptd.api.history import history
 from ckptd.model.stored import JournalEntry
 from ckptd.store import journal
@@ -21,6 +23,7 @@ def pruned(path, more=""):
     return run
 
 
+@pytest.mark.thorough
 def test_status_says_whether_a_daemon_is_watching(watch):
     run = make_run("exp/a", [1, 2, 3], [0.3, 0.1, 0.2])
     (run / "ckptd.toml").write_text(QUICK + 'best_by = "val_loss"')
@@ -107,6 +110,7 @@ def test_history_names_removals_that_were_not_ckptds():
     assert "no record" in ckptd("history", "run/ckpt_9.pt", status=2).stderr
 
 
+@pytest.mark.thorough
 def test_the_printed_command_restores_a_checkpoint_with_any_name(odd_name):
     run = pruned(odd_name)
     output = ckptd("history", ".").stdout

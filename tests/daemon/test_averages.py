@@ -63,6 +63,7 @@ def test_when_done_waits_for_the_marker(run):
     assert weight_of(home_of(run) / "averaged/last2.pt") == 2.5
 
 
+@pytest.mark.thorough
 def test_a_stride_keeps_moving_though_the_checkpoints_between_are_removed(run):
     seen = train(
         run, "keep.max_save = 1\naverage = [{ last = 3, stride = 30 }]", range(10, 140, 10), "last3.pt"
@@ -168,6 +169,7 @@ def test_a_directory_average_is_ordinary_files(run, tmp_path, elsewhere):
 
 
 @pytest.mark.parametrize("kind", ["mean", "ema"])
+@pytest.mark.thorough
 def test_a_running_average_matches_torch_and_holds_no_inputs(run, kind):
     config = f'keep.max_save = 1\naverage = [{{ running = "{kind}"{", decay = 0.8" * (kind == "ema")} }}]'
     model = torch.nn.Linear(3, 3)
@@ -197,6 +199,7 @@ def test_a_running_average_never_folds_a_diverged_checkpoint(run):
     assert weight_of(home_of(run) / "averaged/running.mean.pt") == 3
 
 
+@pytest.mark.thorough
 def test_a_long_history_is_folded_in_pieces_and_a_deleted_output_comes_back(run):
     reconcile(make_run(run, range(1, 72)), RUNNING)
     (home_of(run) / "averaged/running.mean.pt").unlink()
@@ -271,6 +274,7 @@ def evaluator(tmp_path):
 
 
 @pytest.mark.parametrize("more", [(), ("json",)])
+@pytest.mark.thorough
 def test_evaluate_scores_checkpoints_and_averages_once_each(run, evaluator, more):
     make_run(run, [2, 8, 11, 30])
     for _ in range(2):
@@ -328,6 +332,7 @@ def test_a_checkpoint_that_cannot_be_evaluated_is_kept(run, evaluator):
         ('["tail", "-f", "{checkpoint}"]\nevaluate_timeout = 0.2', "time limit"),
     ],
 )
+@pytest.mark.thorough
 def test_a_broken_evaluate_says_why_and_holds_up_no_average(run, command, cause):
     reconcile(make_run(run, [1, 3], [0.1, 0.2]), max_save=5, best_by="val_loss")
     make_run(run, [1, 3, 8], [0.1, 0.2, 0.3])

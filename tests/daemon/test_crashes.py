@@ -129,6 +129,7 @@ def test_a_restore_is_either_not_begun_or_finished_and_pinned(run_with_companion
         assert (removals_on_record(run), leftovers(run)) == ([], [])
 
 
+@pytest.mark.thorough
 def test_a_purge_leaves_a_whole_entry_or_none(run_with_companions, run):
     reconcile(run, max_save=1)
     for _ in after_each_crash(run, lambda: entries.empty(run)):

@@ -66,6 +66,7 @@ def test_a_symlink_for_one_of_ckptds_directories_is_refused_by_name(run, home, o
         "averaged/last2.pt.json",
     ],
 )
+@pytest.mark.thorough
 def test_nothing_is_written_through_a_link_for_one_of_ckptds_files(run, home, outside, name, plant):
     (home / name).parent.mkdir()
     plant(outside / "victim", home / name)

@@ -130,6 +130,7 @@ def test_a_dead_worker_is_replaced_and_its_job_done(root, watch, monkeypatch):
     )
 
 
+@pytest.mark.thorough
 def test_sighup_reloads_and_a_broken_config_leaves_the_running_one(root, watch):
     make_run(root, [1, 2, 3, 4])
     daemon = watch("-c", configured(root, QUICK + "keep.max_save = 3"))

@@ -49,6 +49,7 @@ def calls_of_one_pass(root, count, config):
 @pytest.mark.parametrize(
     "config", [f'{MARKER}budget = "1TB"\n{LIGHT}', sweep(2, LIGHT)], ids=["budget", "sweep"]
 )
+@pytest.mark.thorough
 def test_a_pass_makes_as_many_calls_among_ten_times_the_runs(tmp_path, monkeypatch, sizes, config):
     # The root's listing is otherwise not remembered until a moment after it has changed.
     monkeypatch.setattr("ckptd.system.disk.CLOCK_TICK_NS", -(10**9))

@@ -147,6 +147,7 @@ def test_a_run_that_has_passed_through_tar_keeps_its_averages(tmp_path):
     assert not passes.seen("set aside") and not passes.seen("average")
 
 
+@pytest.mark.thorough
 def test_a_plan_needs_little_address_space(tmp_path):
     reconcile(run := make_run(tmp_path / "run", [1, 2, 3]), max_save=2)
     command = ["sh", "-c", 'ulimit -v 1000000; exec "$@"', "sh", support.CKPTD, "plan", run]

@@ -188,6 +188,7 @@ def test_an_edit_that_damages_an_old_save_is_no_restart_and_can_be_repaired(tmp_
 
 
 @pytest.mark.parametrize("root", ["ckpt2", "e4_old/e4"])
+@pytest.mark.thorough
 def test_a_root_that_is_named_like_a_checkpoint_is_verified_whole(tmp_path, root):
     runs = [train(tmp_path / root / name, 3) for name in "ab"]
     support.ckptd("verify", tmp_path / root)

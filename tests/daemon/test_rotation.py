@@ -82,6 +82,7 @@ def placeholders(run):
         (6, 5, "in the log only", True),
     ],
 )
+@pytest.mark.thorough
 def test_a_trainer_finds_all_that_it_deletes_and_the_best_stays(
     run, seed, limit, by_score, deletes_first, trash_for
 ):
@@ -92,6 +93,7 @@ def test_a_trainer_finds_all_that_it_deletes_and_the_best_stays(
     assert weight_of(ckptd.best(run, "val_loss")) == losses.index(min(losses)) + 1
 
 
+@pytest.mark.thorough
 def test_the_two_oldest_stay_until_twenty_five_saves_have_shown_that_none_is_deleted(run):
     loop = Loop(run, NEWEST)
     loop.train(*[0.5] * 24)
@@ -136,6 +138,7 @@ def test_a_users_rm_is_no_rotation(run, at_once):
     assert steps_in(run) == [7]
 
 
+@pytest.mark.thorough
 def test_the_verdict_lapses_when_the_deletions_stop(run):
     loop = Loop(run, NEWEST, 3)
     loop.train(*[0.5] * 26)
@@ -145,6 +148,7 @@ def test_the_verdict_lapses_when_the_deletions_stop(run):
     assert steps_in(run) == [31]
 
 
+@pytest.mark.thorough
 def test_a_trainer_that_resumes_with_an_empty_list_finds_its_saves(run):
     loop = Loop(run, NEWEST, 5)
     loop.train(*[0.5] * 8)
@@ -188,6 +192,7 @@ def held(run):
         ('average = { best = 1, by = "val_loss" }', ["ckpt_2.pt"]),
     ],
 )
+@pytest.mark.thorough
 def test_what_a_rule_or_an_explicit_average_keeps_is_held(run, config, expected):
     passes = Loop(run, config, 2).train(0.9, 0.1, 0.8, 0.2, 0.7, 0.6)
     assert (held(run), passes.said("starves")) == (expected, "hold = false" in config)
@@ -246,6 +251,7 @@ def is_newest_in_every_way(run, name):
     return all(key(run / name) > key(each) for key in (os.path.getctime, os.path.getmtime) for each in others)
 
 
+@pytest.mark.thorough
 def test_after_each_action_the_newest_save_is_still_the_newest(run):
     config = 'keep = { max_save = 2, best_by = "val_loss", optimizer_last = 1 }'
     loop = Loop(run, config, 5)

@@ -145,6 +145,7 @@ def test_a_journal_that_may_hide_a_pin_stops_removal(run, old, new):
     assert steps_in(run) == [1, 2]
 
 
+@pytest.mark.thorough
 def test_a_failing_evaluate_does_not_stop_the_pruning_behind_a_running_average(run):
     config = 'keep.max_save = 2\naverage = [{ running = "mean" }]\nevaluate = ["%s", "{checkpoint}"]'
     for step in range(1, 6):

@@ -21,6 +21,8 @@ from ckptd.api.trash import entries
 from tests.inprocess import reconcile
 from tests.support import backdate, examples, home_of, manifest_of, memory, save, weight_of
 
+pytestmark = pytest.mark.thorough
+
 POLICIES = st.fixed_dictionaries(
     {"max_save": st.integers(1, 3)},
     optional={"best_by": st.just("val_loss"), "keep_last": st.integers(1, 3), "average": st.just("last:2")},

@@ -56,6 +56,7 @@ def found(path):
     ],
 )
 @pytest.mark.parametrize("evidence", ["counter", "log"])
+@pytest.mark.thorough
 def test_a_counter_or_a_log_makes_a_series_whatever_the_words(tmp_path, form, evidence):
     numbers = [2, 4, 6, 8, 10]
     lay_out(tmp_path, form, numbers, one_training, (lambda n: n + 1) if evidence == "counter" else None)
@@ -144,6 +145,7 @@ def test_names_that_differ_only_in_a_score_go_by_the_stored_counter(tmp_path, fo
 
 
 @pytest.mark.parametrize("form", ["agent_{n}.pt", "CP{n}.pth", "net_{score}_{n}.pt", "{n}/model.pt"])
+@pytest.mark.thorough
 def test_a_series_that_is_pruned_as_it_grows_stays_one(tmp_path, form):
     run = tmp_path / "run"
     for index, (n, state) in enumerate(zip([2, 4, 6, 8, 10], one_training(), strict=False)):

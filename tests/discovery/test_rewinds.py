@@ -55,6 +55,7 @@ def saves(request, tmp_path):
         ([10, 20, 30, 40, 50, 15, 5], [[20, 30, 40, 50], [10, 15], [5]]),
     ],
 )
+@pytest.mark.thorough
 def test_a_lower_step_that_was_written_later_is_a_restart_however_soon(saves, order, series, apart):
     assert saves.add(*order, apart=apart).look() == series == saves.look()
     assert "rewind" in saves.run.warnings[0]
@@ -74,6 +75,7 @@ def test_a_lower_step_that_was_written_later_is_a_restart_however_soon(saves, or
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_an_order_in_which_no_training_saves_is_a_copy(saves, order, apart):
     assert saves.add(*order, apart=apart).look() == [sorted(order)]
     assert (saves.run.warnings, saves.run.series[0].rewinds) == ((), ())
@@ -145,6 +147,7 @@ def test_a_checkpoint_that_comes_back_from_before_a_restart_is_left_behind(tmp_p
 
 
 @pytest.mark.parametrize("seed", range(examples(12)))
+@pytest.mark.thorough
 def test_the_last_save_is_the_newest_under_random_restarts_and_pruning(tmp_path, seed):
     rng, saves = random.Random(seed), Saves(tmp_path, False)
     pace, step = rng.choice([1, 5, 100]), 0

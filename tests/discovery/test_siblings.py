@@ -14,6 +14,7 @@ def directories(run, steps):
 
 @pytest.mark.parametrize("marker", ["step_{}/STABLE", "step_{}/.committed", "step_{}.ok", ".step_{}.ok"])
 @pytest.mark.parametrize("earlier", [[1], [1, 2, 3]])
+@pytest.mark.thorough
 def test_a_save_that_lacks_the_empty_file_of_its_siblings_is_not_resumed_from(tmp_path, marker, earlier):
     saves = directories(tmp_path / "run", [*earlier, 4])
     for step in earlier:

@@ -40,6 +40,7 @@ def test_successive_saves_with_a_bare_number_are_a_quiet_series(tmp_path, form):
 @pytest.mark.parametrize("extra", [{}, {"epoch": 100}, {"seed": 3}])
 @pytest.mark.parametrize("order", [[0, 1], [0, 1, 2, 3, 4], [3, 4, 0, 1, 2], [4, 2, 3, 0, 1]])
 @pytest.mark.parametrize("watched", [False, True])
+@pytest.mark.thorough
 def test_seeds_are_no_series_until_a_pattern_says_so(tmp_path, order, extra, watched):
     run = None
     for seed in order:

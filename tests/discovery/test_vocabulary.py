@@ -51,6 +51,7 @@ class TestAScoreWord:
     @pytest.mark.parametrize(
         "form", ["WORD_{value}_epoch_{n}", "epoch{n}_WORD_{value}.pt", "epoch={n}-WORD={value}.ckpt"]
     )
+    @pytest.mark.thorough
     def test_names_a_score_in_a_name(self, tmp_path, word, form):
         lay_out(tmp_path, form.replace("WORD", word))
         assert list(steps(run := scan(tmp_path)).values()) == [[1, 2, 3]]
@@ -59,6 +60,7 @@ class TestAScoreWord:
     @pytest.mark.parametrize(
         ("name", "form"), [("log.txt", "epoch {n} WORD: {value}"), ("WORD.dat", "{n} {value}")]
     )
+    @pytest.mark.thorough
     def test_names_a_log_or_a_score_in_one(self, tmp_path, word, name, form):
         log(tmp_path / name.replace("WORD", word), form.replace("WORD", word))
         assert scores(scan(lay_out(tmp_path, "epoch_{n}.pt")), word) == VALUES

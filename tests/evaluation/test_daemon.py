@@ -44,6 +44,7 @@ def test_averages_go_on_while_one_is_evaluated_and_none_gets_anothers_score(
     assert manifest_of(output)["metrics"] == {"val_loss": 4}
 
 
+@pytest.mark.thorough
 def test_each_version_of_an_average_is_a_point_on_its_curve(run, script):
     config = script.config() + 'average = [{ running = "mean" }, { last = "auto", by = "val_loss" }]'
     for step in (2, 4, 12):

@@ -251,6 +251,7 @@ def test_evaluations_survive_a_copy_that_loses_times(run, script, tmp_path):
 
 
 @pytest.mark.parametrize(("steps", "weight"), [([4, 16], 10), ([4, 9], 9)])
+@pytest.mark.thorough
 def test_the_last_line_exports_the_best_of_all_runs(tmp_path, monkeypatch, script, steps, weight):
     from safetensors.torch import load_file
 

@@ -21,6 +21,7 @@ STEPS = [10, 20, 30, 40, 50]
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.thorough
 def test_whatever_each_scale_has_scored(run, tmp_path, seed):
     chance = random.Random(seed)
     logged, evaluated = ([each / 100 for each in chance.sample(range(1, 99), 6)] for _ in range(2))

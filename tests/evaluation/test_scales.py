@@ -89,6 +89,7 @@ def test_a_command_is_stopped_at_its_timeout(run, tmp_path):
 @pytest.mark.parametrize(
     ("evaluated", "kept", "best"), [("1234", [2, 4], 2), ("34", [1, 3, 4], 1), ("134", [3, 4], 3)]
 )
+@pytest.mark.thorough
 def test_each_scale_keeps_its_own_best_until_one_covers_all(run, tmp_path, evaluated, kept, best):
     make_run(run, [1, 2, 3, 4])
     (run / "log.csv").write_text("step,val_loss\n1,0.1\n2,0.2\n4,0.9\n")

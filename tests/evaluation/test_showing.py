@@ -83,6 +83,7 @@ def test_scores_are_no_more_readable_than_the_checkpoints(run, script):
         ([2, 10, 14], False, "no help 2", "averaging does not help: last2 2, best checkpoint 0"),
     ],
 )
+@pytest.mark.thorough
 def test_the_plan_and_the_live_view_say_whether_averaging_helps(run, script, steps, helps, cell, line):
     reconcile(make_run(run, steps), script.config(), best_by="val_loss", average="last:2")
     [report] = ckptd.plan(run).runs

@@ -90,6 +90,7 @@ def exported(path, out, **options):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.thorough
 def test_no_weight_is_lost_or_renamed_by_an_export_or_by_slimming(tmp_path, layout):
     for seed in range(SEEDS):
         torch.manual_seed(seed)

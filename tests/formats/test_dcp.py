@@ -154,6 +154,7 @@ def test_check_finds_nan_and_flipped_bits(tmp_path):
 
 
 @pytest.mark.parametrize("name", [".metadata", "__0_0.distcp"])
+@pytest.mark.thorough
 def test_damaged_files(tmp_path, name):
     path = saved(tmp_path, 1.0)
     fuzz(path, path / name, rounds=200)

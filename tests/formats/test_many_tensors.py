@@ -44,6 +44,7 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.SGD])
+@pytest.mark.thorough
 def test_only_a_few_of_the_optimizers_entries_become_objects(tmp_path, optimizer):
     (path,) = save_all(tmp_path, [checkpoint(0, optimizer)])
     data = zipfile.ZipFile(path).read("model_0/data.pkl")
@@ -63,6 +64,7 @@ def test_the_average_has_the_newest_numbers_and_with_full_contents_the_whole_opt
     torch.testing.assert_close(result["optimizer"], trees[-1]["optimizer"], rtol=0, atol=0)
 
 
+@pytest.mark.thorough
 def test_a_source_that_was_opened_like_another_still_has_its_own_optimizer(saved):
     _, paths = saved
     with ExitStack() as stack:

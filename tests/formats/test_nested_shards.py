@@ -87,6 +87,7 @@ def averaged(run):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.thorough
 def test_they_are_averaged_into_safetensors_and_slimmed_unless_the_weights_would_go(tmp_path, layout):
     run = make_run(tmp_path / "run", LAYOUTS[layout])
     reconcile(run, "")

@@ -123,6 +123,7 @@ def test_a_key_claims_weights_with_any_names(inspected):
 
 
 @pytest.mark.parametrize("save", [torch.save, save_legacy])
+@pytest.mark.thorough
 def test_a_file_is_incomplete_at_every_length_but_its_last(tmp_path, save):
     path = tmp_path / "file"
     save({"fc.weight": torch.ones(99), "epoch": 1}, path)

@@ -23,6 +23,7 @@ def relation(tmp_path, first, second, save=torch.save):
 
 
 @pytest.mark.parametrize("save", [*SAVERS.values(), save_npz], ids=[*SAVERS, "npz"])
+@pytest.mark.thorough
 def test_saves_of_one_training_are_related_and_other_seeds_are_not(tmp_path, save):
     (first, second), (other,) = training(0, saves=2), training(1, saves=1)
     assert relation(tmp_path, first, second, save) is Relation.RELATED

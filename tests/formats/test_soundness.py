@@ -33,6 +33,7 @@ def load_npz(path):
     ],
     ids=["safetensors", "torch", "npz"],
 )
+@pytest.mark.thorough
 def test_no_flipped_bit_or_added_byte_that_the_library_refuses_goes_unnoticed(tmp_path, save, load):
     save(STATE, path := tmp_path / "save")
     data, missed, refused = path.read_bytes(), [], 0

@@ -177,6 +177,7 @@ def thinned_early(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(examples(12)))
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.thorough
 def test_an_untidy_log_gives_the_same_in_batches(tmp_path, name, seed):
     rng = random.Random(seed)
     oddness = rng.choice([0, 0.002, 0.01])

@@ -91,6 +91,7 @@ def test_damage_raises_nothing(tmp_path, name):
     "start", ["", "epoch,loss\n1,0.5\n", "epoch 1 loss ", "1epoch results: [a] ", "{1: EpochData("]
 )
 @pytest.mark.parametrize("unit", ["1", "a", " ", "a.", "'", "a=", "1,", "["])
+@pytest.mark.thorough
 def test_a_long_monotonous_line_does_not_hang_a_parser(tmp_path, name, start, unit):
     (tmp_path / name).write_text(start + unit * 100_000 + "!\n")
     values = [value for row in Follower(tmp_path / name).read() for value in row.values.values()]

@@ -89,6 +89,7 @@ def test_a_resumed_run_prunes_by_all_that_it_ever_saved_and_keeps_the_pins(run, 
     assert ckptd.fetch(f"{disk}/run", run, best="val_loss").name == "ckpt_2.pt"
 
 
+@pytest.mark.thorough
 def test_a_run_that_moves_between_two_nodes_stays_one_run(run, disk, new, recwarn):
     config = mirrored(disk, "max_save = 2")
     for step, node in enumerate([run, new, run, new, run], 1):
@@ -164,6 +165,7 @@ def test_a_corrupt_object_is_not_fetched_and_verify_has_it_passed_over_and_made_
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "a power cut spoils what had come"])
+@pytest.mark.thorough
 def test_an_interrupted_fetch_goes_on_where_it_was(run, disk, new, monkeypatch, meanwhile):
     original = (train(run, {1: 0.1}, size=400_000) / "ckpt_1.pt").read_bytes()
     reconcile(run, mirrored(disk))

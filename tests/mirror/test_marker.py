@@ -34,6 +34,7 @@ def refusal(root, config):
 
 
 @pytest.mark.parametrize("has_marker", [True, False])
+@pytest.mark.thorough
 def test_an_unmounted_mirror_gets_nothing_and_lets_nothing_go_until_it_is_back(run, mirror, has_marker):
     if not has_marker:
         facts = run / ".ckptd/facts.json"

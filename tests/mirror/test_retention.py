@@ -117,6 +117,7 @@ def test_the_newest_step_that_can_be_resumed_from_stays(run, disk):
 
 
 @pytest.mark.parametrize("loss", ["its checkpoints", "the whole directory"])
+@pytest.mark.thorough
 def test_an_emptied_directory_and_the_training_that_follows_remove_nothing(run, disk, loss):
     config = mirrored(disk, "max_save = 2")
     reconcile(train(run, {10: 0.1, 20: 0.1, 30: 0.1}), config)

@@ -162,6 +162,7 @@ def test_a_best_that_was_replaced_under_another_name_stays_in_the_mirror_only(ru
 
 
 @pytest.mark.parametrize("evidence", ["counters", "rewind", "emptied"])
+@pytest.mark.thorough
 def test_the_best_of_an_earlier_training_stays_though_it_stores_no_counter(run, disk, evidence):
     config = mirrored(disk, local='home = "beside"')
     for at, epoch in enumerate((9, 1, 2, 3), 1):

@@ -36,6 +36,7 @@ def outcomes(directory, seeds):
 
 
 @pytest.mark.parametrize("seeds", [range(40), HARD, pytest.param(range(40, 340), marks=pytest.mark.slow)])
+@pytest.mark.thorough
 def test_no_score_is_wrong_and_nothing_needed_is_removed(tmp_path, seeds):
     found = dict(outcomes(tmp_path, seeds))
     assert {seed: each.faults for seed, each in found.items() if each.faults and not each.has_twin} == {}

@@ -221,6 +221,7 @@ def dense(start, end):
     return "".join(f"{step},{step}.5\n" for step in range(start, end))
 
 
+@pytest.mark.thorough
 def test_a_long_log_costs_neither_memory_nor_a_second_read(tmp_path):
     trial = Trial(tmp_path, "loss")
     trial.save(10_000)

@@ -41,6 +41,7 @@ def test_with_no_rule_the_policy_says_that_it_evicts_and_the_best_stays(run):
     ],
 )
 @pytest.mark.parametrize("where", ["", ".."])
+@pytest.mark.thorough
 def test_a_ckptd_toml_cannot_take_its_runs_out_of_the_budget(run, text, where):
     (run / where / "ckptd.toml").write_text(text)
     reconcile(run.parent, evicting(run, 2))

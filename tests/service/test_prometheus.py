@@ -118,6 +118,7 @@ def test_a_dry_run_writes_no_text_file(tmp_path, run):
     assert written(tmp_path) == {}
 
 
+@pytest.mark.thorough
 def test_what_is_off_is_not_even_imported(tmp_path, run):
     command = [sys.executable, "-X", "importtime", "-m", "ckptd", "watch", "--once", "-c"]
     done = subprocess.run([*command, write_config(tmp_path, watch_table())], capture_output=True, text=True)

@@ -138,6 +138,7 @@ def test_the_claim_of_a_lost_host_expires_and_its_holder_finds_out(tmp_path, mon
         assert (lost.held(directory), standby.held(directory)) == (False, True)
 
 
+@pytest.mark.thorough
 def test_plan_shows_the_acting_daemons_policy(start, run):
     daemon = start(3)
     sentence = daemon.wait_for_event("run")["policy"]

@@ -295,6 +295,7 @@ def test_a_silent_controller_is_asked_rarely_and_ends_no_job_for_a_long_while(tm
     assert wait_for(lambda: executor.poll(orders[0])).transient
 
 
+@pytest.mark.thorough
 def test_without_sbatch_the_error_names_what_is_missing(tmp_path):
     make_run(tmp_path / "exp", [1, 2])
     done = ckptd("watch", "--once", "-c", config_for(tmp_path), status=2, env={**os.environ, "PATH": ""})

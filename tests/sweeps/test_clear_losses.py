@@ -34,6 +34,7 @@ def test_a_copy_of_the_best_takes_no_second_place(tmp_path):
         ("val_wer", [0.12, 0.13, 11], "abc"),
     ],
 )
+@pytest.mark.thorough
 def test_a_score_in_other_units_or_too_good_to_be_true_pushes_no_run_out(tmp_path, metric, scores, stay):
     for name, score in zip("abc", scores, strict=True):
         run = make_run(tmp_path / "exp" / name, [1])

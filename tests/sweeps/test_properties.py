@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -56,6 +57,7 @@ def out(found):
 
 @settings(max_examples=examples(300))
 @given(trainings(), st.integers(1, 3))
+@pytest.mark.thorough
 def test_a_run_goes_only_for_enough_strictly_better_ones_that_have_ended_and_stay(sweep, keep_runs):
     found = verdicts(sweep, LOSS, keep_runs)
     owners = {path: each for each in sweep for path in each.parts}

@@ -44,6 +44,7 @@ def check_nothing_goes(exp, run, why, config=None):
     assert why in planned(exp, config or sweep())[run.name].sweep
 
 
+@pytest.mark.thorough
 def test_runs_outside_the_best_give_up_all_their_models_and_stay_in_top(exp):
     for name, best in zip("abcd", (0.5, 0.125, 0.75, 0.25), strict=True):
         (ended(exp / name, best) / "args.json").write_text(json.dumps({"lr": best}))
@@ -267,6 +268,7 @@ def test_only_a_last_that_is_the_newest_save_once_more_goes_with_it(exp):
 
 
 @pytest.mark.parametrize("home", ["inside", "beside"])
+@pytest.mark.thorough
 def test_a_restore_brings_back_checkpoints_and_averages_and_they_stay(exp, pair, home):
     averages = 'average = [{ last = 2 }, { running = "mean" }]'
     reconcile(exp, f"home = {home!r}\n{averages}")
