@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -116,7 +116,9 @@ def survey_all(
     """
     warnings = setup.check(config_paths=True)
     by_root, failed, mounts = {}, False, Mounts()
-    references_of = cache(References) if for_removal and deep else None
+    references_of = (
+        cache(partial(References, looks_beside=bool(setup.pruning))) if for_removal and deep else None
+    )
     for root in setup.roots():
         root.obeys_outer_excludes = for_removal and deep
         unread: dict[Path, str] = {}

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ckptd.model.metric import Metric
+from ckptd.model.metric import AUTO, Metric
 from ckptd.model.run import Checkpoint, Run
 from ckptd.policy.evaluations import curves
 from ckptd.policy.health import checked_series
@@ -15,7 +15,8 @@ def metric_names(run: Run) -> set[str]:
 
 
 def shown_metric(survey: Survey) -> Metric | None:
-    return next(iter(survey.policy.wanted_metrics), None) or likely_metric(metric_names(survey.plan.run))
+    wanted = (each for each in survey.policy.wanted_metrics if each.name != AUTO)
+    return next(wanted, None) or likely_metric(metric_names(survey.plan.run))
 
 
 def best_of(survey: Survey, metric: Metric) -> Checkpoint | None:

@@ -82,6 +82,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
 
     state: State = State.COMPLETE
     problem: str = ""
+    # It is incomplete since a file is cut or its weights lack a part, and not just since a file is absent.
+    is_torn: bool = False
     # It is an incomplete save of several ranks, so the rest may be on other nodes.
     may_lack_ranks: bool = False
     # The "step" and the "epoch" that it stores, or else those in its name.

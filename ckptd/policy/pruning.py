@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from ckptd.model.jobs import AnyJob, Archive, Slim, Upload, Verify
+from ckptd.model.metric import Metric
 from ckptd.model.plan import Decision, Reason
-from ckptd.model.run import Checkpoint, State
+from ckptd.model.run import Checkpoint
 from ckptd.policy.averages.planning import Planned
+from ckptd.policy.ranking import likely_metric, ranked
 from ckptd.policy.situation import Situation
 
 _TORN_FOR = 86400.0
@@ -36,6 +38,14 @@ def with_torn(situation: Situation, decisions: list[Decision]) -> tuple[list[Dec
     staying = {each.checkpoint.name for each in decisions if not each.remove}
     successors: dict[str, tuple[Checkpoint, str]] = {}
     for checked in situation.series:
+        saves = checked.series.checkpoints
+        metrics: Sequence[Metric | None] = situation.policy.wanted_metrics or [
+            likely_metric(name for one in saves for name in one.metrics)
+        ]
+        # Of several files, it may be only the optimizer's that is cut.
+        best = {
+            one.name for metric in metrics if metric for one in ranked(saves, metric)[:1] if one.files[1:]
+        }
         for successor in [one for one in checked.usable if one.name in staying and checked.may_resume(one)][
             -1:
         ]:
@@ -43,7 +53,7 @@ def with_torn(situation: Situation, decisions: list[Decision]) -> tuple[list[Dec
             successors |= {
                 each.name: (successor, waits_for)
                 for each in checked.series.checkpoints
-                if each.state is State.INCOMPLETE and each.step < successor.step
+                if each.is_torn and each.step < successor.step and each.name not in best
                 if _last_written(each) < situation.now - _TORN_FOR
             }
 

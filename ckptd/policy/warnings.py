@@ -1,9 +1,9 @@
 """What a user should hear about a run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 
-from ckptd.model.metric import Metric
+from ckptd.model.metric import AUTO, Metric
 from ckptd.model.plan import Note, Plan
 from ckptd.model.run import State
 from ckptd.model.text import counted, listed, size_text
@@ -12,7 +12,7 @@ from ckptd.policy.evaluations import scores
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.jobs import Admission
 from ckptd.policy.mirror.good_copies import good_copy
-from ckptd.policy.ranking import is_in_doubt
+from ckptd.policy.ranking import is_in_doubt, likely_metric
 from ckptd.policy.retention.decisions import ranking_metrics
 from ckptd.policy.situation import Situation
 from ckptd.policy.space.eviction import may_lose_all_optimizers
@@ -40,7 +40,10 @@ def notes(
         )
         yield Note(text, "diverged")
     for checked in situation.series:
-        yield from map(Note, _about_series(situation, checked, ranking_metrics(situation.keep, holding)))
+        going = {each.checkpoint.name for each in plan.removals}
+        yield from map(
+            Note, _about_series(situation, checked, ranking_metrics(situation.keep, holding), going)
+        )
     yield from scores.notes(run, situation.policy.wanted_metrics)
     yield from map(Note, _about_rotation(situation, active))
     for label, failure in jobs.failures.items():
@@ -54,10 +57,12 @@ def notes(
     yield from map(Note, situation.context.pressure.warnings)
 
 
-def _about_series(situation: Situation, checked: CheckedSeries, metrics: Sequence[Metric]) -> Iterator[str]:
+def _about_series(
+    situation: Situation, checked: CheckedSeries, metrics: Sequence[Metric], going: Collection[str]
+) -> Iterator[str]:
     context, policy = situation.context, situation.policy
     series = checked.series
-    for checkpoint in series.checkpoints:
+    for checkpoint in (each for each in series.checkpoints if each.name not in going):
         if checkpoint.state in (State.INCOMPLETE, State.UNREADABLE):
             detail = f" ({checkpoint.problem})" if checkpoint.problem else ""
             yield f"{checkpoint.name} is {checkpoint.state}{detail}: it stays, and counts for nothing"
@@ -79,6 +84,8 @@ def _about_series(situation: Situation, checked: CheckedSeries, metrics: Sequenc
     for metric in metrics if checked.usable and not series.superseded and not policy.evaluate else ():
         if is_in_doubt(series.checkpoints, metric):
             yield f"{metric.name} of {series.key} has several readings, so the rules keep the best under each"
+        elif metric.name == AUTO and (likely := likely_metric(found)):
+            yield f"auto fits no one metric, so nothing goes: name one, as in --best-by {likely.name}"
         elif all(metric.score(each.metrics) is None for each in series.checkpoints):
             close = get_close_matches(metric.name, found, n=1)
             yield (

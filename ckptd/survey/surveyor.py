@@ -23,6 +23,7 @@ from ckptd.model.jobs import AnyJob, Evaluator
 from ckptd.model.layout import HELD, PINNED_COPIES, home_apart
 from ckptd.model.run import Checkpoint, Run, stand_in
 from ckptd.model.stored import Facts, Pins, TrashEntry
+from ckptd.model.vocabulary import is_leftover
 from ckptd.policy.averages.planning import evaluator_of, output_directory
 from ckptd.policy.evaluations.commands import with_records
 from ckptd.store import (
@@ -343,14 +344,15 @@ class Surveyor:
 
 
 def _is_recent(run: Run, idle_for: float | None) -> bool:
-    """Whether a save or a log has been written within that time."""
+    """Whether a save, a log or a temporary file has been written within that time."""
     if idle_for is None:
         return False
     saves = (*run.checkpoints, *run.unnumbered)
     times = [*(each.time for each in saves), *(file.mtime_ns / 1e9 for each in saves for file in each.files)]
-    for log in run.log_files:
+    unfinished = (each for each in run.path.glob("[!.]*") if is_leftover(each.name))
+    for path in (*run.log_files, *unfinished):
         with suppress(OSError):
-            times.append(log.stat().st_mtime)
+            times.append(path.stat().st_mtime)
     return max(times, default=0.0) > clock.now() - idle_for
 
 

@@ -25,6 +25,10 @@ class Mounts:
         self._table = {each.mountpoint: (each.fstype, each.opts.split(",")) for each in table}
         self._sources = {each.mountpoint: each.device for each in table}
 
+    @property
+    def points(self) -> set[Path]:
+        return set(map(Path, self._table))
+
     def _mount_point(self, path: Path) -> str:
         above = str(path)
         while above not in self._table and (parent := os.path.dirname(above)) != above:

@@ -113,3 +113,13 @@ def test_a_run_takes_one_line_of_a_terminal(exp, pane, columns):
     (line,) = (each for each in lines if "long_name" in each)
     assert "█" in line and "val_loss 0.4" in line and line.endswith("KB")
     assert " with 7 runs" in lines[0]
+
+
+def test_a_run_with_two_validation_metrics_is_offered_a_policy_that_keeps_its_best(tmp_path):
+    run = make_run(tmp_path / "exp/a", range(1, 7))
+    rows = (f"{step},{loss},{1 - loss}\n" for step, loss in enumerate([0.1, *LOSSES[1:]], 1))
+    (run / "log.csv").write_text("step,val_loss,val_acc\n" + "".join(rows))
+    found = du("exp")
+    assert (found["runs"][0]["metric"], found["runs"][0]["best_score"]) == ("val_loss", 0.1)
+    assert found["policies"][0]["flags"] == ["--max-save", "3", "--best-by", "val_loss"]
+    assert "as in --best-by val_loss" in ckptd("plan", "exp", "--best-by", "auto", "--max-save", 1).stdout

@@ -1,3 +1,4 @@
+import json
 import os
 import time
 
@@ -156,3 +157,33 @@ def test_a_sweep_is_pruned_to_its_best_runs(tmp_path):
     said = api.du("exp", **policy).freed_bytes
     assert api.prune("exp", now=True, **policy).freed_bytes == said
     assert list(map(steps_in, runs)) == [[1, 2], []]
+
+
+def test_torn_spares_whole_weights_whose_training_state_was_deleted(tmp_path):
+    saves = [save_directory(tmp_path / "a", step) for step in (1, 2, 3)]
+    (saves[0] / "trainer_state.json").rename(saves[0] / "training_args.bin")
+    os.truncate(saves[1] / "model.safetensors", 20)
+    backdate(tmp_path / "a", time.time() - 40 * DAY)
+    said = ckptd("prune", "a", "--torn", "--now", "-y").stdout
+    assert [each.exists() for each in saves] == [True, False, True]
+    assert "checkpoint-2 is incomplete" not in said
+
+
+def test_what_the_neighbours_of_a_named_run_need_stays(tmp_path):
+    run = old_run(tmp_path / "exp/a")
+    (adapter := tmp_path / "exp/tuned/checkpoint-1").mkdir(parents=True)
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": f"{run}/ckpt_1.pt"}))
+    (tmp_path / "exp/tuned/start.pt").symlink_to(run / "ckpt_3.pt")
+    said = api.du(run, max_save=1).freed_bytes
+    assert (api.prune(run, max_save=1, now=True).freed_bytes, steps_in(run)) == (said, [1, 3, 5])
+
+
+def test_it_offers_no_undo_for_what_it_deleted(tmp_path):
+    old_run(tmp_path / "a")
+    assert "To undo" in ckptd("prune", "a", "--max-save", 4, "-y").stdout
+    assert "To undo" not in ckptd("prune", "a", "--max-save", 1, "--now", "-y").stdout
+
+
+def test_a_save_under_its_temporary_name_is_a_sign_of_life(tmp_path):
+    (old_run(tmp_path / "a") / "ckpt_6.pt.tmp").touch()
+    assert api.prune("a", max_save=1, idle_for="30d").removed == []

@@ -1,5 +1,6 @@
 """`ckptd du`: where the room went, and what `ckptd prune` would free. These fields are public."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
@@ -8,15 +9,16 @@ from msgspec import Struct
 
 from ckptd.api.disk.request import PolicyFlags, setup_for
 from ckptd.api.runs import PathLike, Progress, survey_all
-from ckptd.api.scoring import best_of, shown_metric
+from ckptd.api.scoring import best_of, metric_names, shown_metric
 from ckptd.config.setup import Setup
 from ckptd.model.errors import explained
 from ckptd.model.layout import home_beside
 from ckptd.model.metric import AUTO
 from ckptd.model.plan import Plan
-from ckptd.model.run import State, bytes_of
+from ckptd.model.run import bytes_of
 from ckptd.policy import sizes
 from ckptd.policy.planner import plan
+from ckptd.policy.ranking import likely_metric
 from ckptd.survey.look import Found
 from ckptd.survey.meter import Meter
 from ckptd.survey.survey import Survey
@@ -98,6 +100,15 @@ def du(
 
 def disk_use(setup: Setup, progress: Progress | None = None) -> DiskUse:
     surveyed = survey_all(setup, by=AUTO, progress=progress)
+    has_rule = any(each.survey.policy.removes for each in surveyed.runs) or bool(
+        setup.pruning and setup.pruning.torn
+    )
+    if (by := None if has_rule else _metric_to_offer([each.survey for each in surveyed.runs])) not in (
+        None,
+        AUTO,
+    ):
+        # Only a metric that is wanted is found under its other spellings.
+        surveyed = survey_all(setup, by=by, progress=progress)
     runs = surveyed.runs
     plans = [each.survey.plan for each in runs]
     meters = [each.meter for each in runs if each.meter]
@@ -105,7 +116,6 @@ def disk_use(setup: Setup, progress: Progress | None = None) -> DiskUse:
     tallies = [outside, *(each.tally for each in meters)]
     unread = [f"not counted: {explained(error)}" for each in tallies for error in each.unread]
     freed = sizes.freed_by_each(plans)
-    has_rule = any(each.survey.policy.removes for each in runs) or bool(setup.pruning and setup.pruning.torn)
     gone = [path for path in (*(each.run.path for each in plans), *surveyed.passed_over) if not path.exists()]
     return DiskUse(
         total_bytes=total_of(*tallies),
@@ -117,7 +127,7 @@ def disk_use(setup: Setup, progress: Progress | None = None) -> DiskUse:
                 Item(each.run.locate(save.path), save.size)
                 for each in plans
                 for save in each.run.checkpoints
-                if save.state is State.INCOMPLETE
+                if save.is_torn
             ]
         ),
         homes_without_run=_largest_first(
@@ -125,7 +135,7 @@ def disk_use(setup: Setup, progress: Progress | None = None) -> DiskUse:
         ),
         outside_bytes=total_of(*tallies) - total_of(*tallies[1:]),
         large_files=_largest_first([Item(Path(path), size) for size, path in outside.large]),
-        policies=[] if has_rule else _offers([each.survey for each in runs if each.survey.run.series]),
+        policies=[] if has_rule else _offers([each.survey for each in runs if each.survey.run.series], by),
         warnings=[*surveyed.warnings, *unread, *_left_alone(runs)],
         is_complete=not (unread or surveyed.failed),
     )
@@ -174,8 +184,20 @@ def _run_use(found: Found, freed: int) -> RunUse:
     )
 
 
-def _offers(surveys: Sequence[Survey]) -> list[Offer]:
-    usual = _WITH_SCORES if any(each.run.auto_metric for each in surveys) else _WITHOUT_SCORES
+def _metric_to_offer(surveys: Sequence[Survey]) -> str | None:
+    """`auto`, unless it stands for nothing in most of the runs that have scores."""
+    likely = Counter(metric.name for each in surveys if (metric := likely_metric(metric_names(each.run))))
+    with_auto = sum(bool(each.run.auto_metric) for each in surveys)
+    if with_auto and 2 * with_auto >= likely.total():
+        return AUTO
+    return max(likely, key=likely.__getitem__, default=None)
+
+
+def _offers(surveys: Sequence[Survey], by: str | None) -> list[Offer]:
+    usual = {
+        words: {name: (by or AUTO) if value == AUTO else value for name, value in flags.items()}
+        for words, flags in (_WITH_SCORES if by else _WITHOUT_SCORES).items()
+    }
     return [
         Offer(
             words,
@@ -188,6 +210,6 @@ def _offers(surveys: Sequence[Survey]) -> list[Offer]:
 
 def _plan_under(survey: Survey, flags: dict[str, int | str]) -> Plan:
     rules: dict[str, object] = {name.removeprefix("keep_"): value for name, value in flags.items()}
-    rules["best_by"] = (survey.run.auto_metric or AUTO,) if "best_by" in flags else ()
+    rules["best_by"] = (survey.run.auto_metric or flags["best_by"],) if "best_by" in flags else ()
     keep = survey.policy.keep.model_copy(update=rules)
     return plan(survey.run, survey.context, survey.policy.model_copy(update={"keep": keep}), clock.now())

@@ -24,6 +24,8 @@ from ckptd.system.tally import tally, total_of
 class Pruned(Struct, frozen=True, kw_only=True):
     removed: list[Path]
     slimmed: list[Path]
+    # Those among both that cannot be restored from the trash.
+    deleted: list[Path]
     # What has left the disk, and what the trash of these runs holds now.
     freed_bytes: int
     trash_bytes: int
@@ -90,6 +92,7 @@ def carry_out(
     return Pruned(
         removed=sorted(map(Path, record.paths["remove"])),
         slimmed=sorted(map(Path, record.paths["slim"])),
+        deleted=sorted(map(Path, (record.paths["remove"] | record.paths["slim"]) & record.paths["purge"])),
         freed_bytes=_freed([each.plan for each in before.values()], record.paths),
         trash_bytes=sum(each.plan.trash for each in (before | after).values()),
         in_trash=sum(len(each.context.trash) for each in (before | after).values()),
@@ -123,6 +126,8 @@ def _undone(survey: Survey) -> str:
     for each in sizes.going(survey.plan):
         obstacle = survey.context.facts.obstacles.get(each.checkpoint.name)
         why = f"it is not {each.waits_for or 'verified'} yet" if obstacle is None else obstacle.reason
+        if survey.plan.short_of_room and not each.remove:
+            why = "there is no room to write it anew, so remove something first"
         return f"{survey.run.locate(each.checkpoint.name)} is still as it was: {why}"
     return ""
 

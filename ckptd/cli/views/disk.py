@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 
+from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -55,7 +56,7 @@ def _legend(runs: Sequence[RunUse]) -> Text:
 
 def _runs(runs: Sequence[RunUse], roots: Sequence[Path], shows_freed: bool) -> Table:
     names = [run_name(run.path, roots) for run in runs]
-    longest, bar = max(map(len, names)), _WIDEST_BAR
+    longest, bar = max(map(cell_len, names)), _WIDEST_BAR
     if sys.stdout.isatty():
         room = shutil.get_terminal_size().columns - _REST - _FREES * shows_freed
         bar = max(_BAR, min(_WIDEST_BAR, room - longest))
@@ -91,11 +92,14 @@ def _items(use: DiskUse, unfold: bool) -> Iterator[Table]:
 
 
 def _advice(use: DiskUse, prune: Sequence[str | Path]) -> Iterator[RenderableType]:
-    for each in use.policies:
+    offers = [each for each in use.policies if each.freed_bytes]
+    for each in offers:
         yield text(f"Keeping {each.keeps} frees ") + text(size_text(each.freed_bytes), "bold") + text(":")
         yield text(f"  {command(*prune, *each.flags, '--now')}", "bold")
-    if use.policies:
+    if offers:
         yield text("Each asks first. Without --now, what goes waits in the trash.")
+    elif use.policies:
+        yield text("None of the usual policies would free anything.")
     elif use.freed_bytes:
         about = "" if use.freed_is_exact else "about "
         yield advice(f"To free {about}{size_text(use.freed_bytes)}", *prune, "--now")

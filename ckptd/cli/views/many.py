@@ -21,7 +21,9 @@ def once_each(messages: Iterable[tuple[str, str]], unfold: bool) -> list[str]:
     """The first message of each kind with its count, the most frequent first. Each comes with its subject."""
     kinds = defaultdict(list)
     for place, (subject, words) in enumerate(messages):
-        kind = place if unfold else tuple(_PARTICULARS.sub("", words).split()[:_TELLING_WORDS])
+        # In a message of a few words, as in "auto stands for val_loss", the name is all that it tells.
+        telling = _PARTICULARS.sub("", words) if len(words.split()) > _TELLING_WORDS // 2 else words
+        kind = place if unfold else tuple(telling.split()[:_TELLING_WORDS])
         kinds[kind].append(f"{subject}: {words}" if subject else words)
     return [
         like[0] + f" ({len(like)} like this: -v shows each)" * (len(like) > 1)

@@ -69,4 +69,8 @@ def result_view(
         yield prose(text(f"{words}." + " The trash is empty." * (not result.in_trash), "bold"))
     if result.in_trash:
         yield advice(f"The trash holds {size_text(result.trash_bytes)}. To free it", "trash", "empty", *roots)
-        yield advice("To undo", "trash", "restore", *roots)
+        if len(result.removed) + len(result.slimmed) > len(result.deleted):
+            purpose = (
+                f"To undo all but the {len(result.deleted)} deleted for good" if result.deleted else "To undo"
+            )
+            yield advice(purpose, "trash", "restore", *roots)

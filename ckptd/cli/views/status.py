@@ -1,7 +1,10 @@
 """A status, for a person."""
 
+import shutil
+import sys
 import time
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 
 from rich.console import RenderableType
@@ -14,6 +17,8 @@ from ckptd.cli.views.plan import average_state, nothing_found
 from ckptd.cli.views.screen import STATE_STYLES, facts, table, text, warning
 from ckptd.cli.views.words import below, moment, run_name, span
 from ckptd.model.text import counted, score_text, short, size_text
+
+_ALL_COLUMNS_FROM = 110
 
 
 def _daemon(run: RunStatus) -> Text:
@@ -51,8 +56,12 @@ def _in_full(run: RunStatus) -> Iterator[RenderableType]:
 
 
 def _in_brief(runs: Sequence[RunStatus], roots: Sequence[Path]) -> Iterator[RenderableType]:
-    columns = ("step", "saved", "metric", "best", "at step", "kept", "disk")
-    rows = table("run", "watched", *columns, "averages", right=set(columns) - {"metric"}, wrap=("run",))
+    numbers = ("step", "saved", "best", "at step", "kept", "disk")
+    columns = ["run", "watched", "step", "saved", "metric", "best", "at step", "kept", "disk", "averages"]
+    # On a narrow terminal the names of the runs need the room.
+    is_narrow = sys.stdout.isatty() and shutil.get_terminal_size().columns < _ALL_COLUMNS_FROM
+    shown = [not is_narrow or each not in ("at step", "kept", "averages") for each in columns]
+    rows = table(*compress(columns, shown), right=numbers, wrap=("run", "metric"))
     for run in runs:
         cells = (
             run.newest.step if run.newest else "-",
@@ -62,12 +71,13 @@ def _in_brief(runs: Sequence[RunStatus], roots: Sequence[Path]) -> Iterator[Rend
             size_text(run.used_bytes),
         )
         states = dict.fromkeys(each.state for each in run.averages)
-        rows.add_row(
+        row = (
             text(run_name(run.path, roots), "cyan"),
             text("yes", "green") if run.watched else text("no", "yellow"),
             *map(text, cells),
             Text(" ").join(text(state, STATE_STYLES[state]) for state in states),
         )
+        rows.add_row(*compress(row, shown))
     yield rows
     for run in runs:
         if run.best and run.best.gone:

@@ -4,7 +4,10 @@ import os
 import shlex
 import time
 from collections.abc import Sequence
+from itertools import accumulate, takewhile
 from pathlib import Path
+
+from rich.cells import cell_len
 
 from ckptd.model.layout import home_beside
 from ckptd.model.text import printable, short
@@ -58,4 +61,8 @@ def span(seconds: float) -> str:
 def tail(text: str, width: int) -> str:
     """The end of a path, which is what tells it from its neighbours."""
     text = printable(text)
-    return text if len(text) <= width else f"…{text[len(text) - width + 1 :]}"
+    if cell_len(text) <= width:
+        return text
+    # Some characters take two columns.
+    fitting = takewhile(lambda used: used < width, accumulate(map(cell_len, reversed(text))))
+    return f"…{text[len(text) - len(list(fitting)) :]}"

@@ -69,7 +69,7 @@ class Reconciler:
         """`beat` is called between runs. It returns False once the daemon is stopping."""
         self.root = root
         self.controllers: dict[Path, RunController] = {}
-        self.references = References(root.path, beat)
+        self.references = References(root.path, beat, looks_beside=bool(root.pruning))
         self.schedule = Schedule()
         self.polling = False
         # By run: paths that a rename put in place since its last pass.

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +15,14 @@ from ckptd.discovery.layout import MAX_DEPTH, is_environment, is_searched
 from ckptd.model.errors import DamagedError
 from ckptd.model.vocabulary import is_output
 from ckptd.system.disk import GONE, Listing, list_directory, read_record, resolve
+from ckptd.system.mounts import Mounts
 
 ADAPTER_CONFIG = "adapter_config.json"
 _MAX_CONFIG_BYTES = 1 << 20
 # The walks that come before removals take at most this share of the time.
 _WALK_SHARE = 1 / 50
 
+_MOST_BESIDE = 5000
 _FindBase = Callable[[str, Path], list[str]]
 
 
@@ -34,8 +37,11 @@ class Reference(NamedTuple):
 class References:
     """One for each root, shared by its runs' scans. Each update returns the targets that it concerns."""
 
-    def __init__(self, root: Path, on_progress: Callable[[], object] = lambda: None) -> None:
-        self.root = root
+    def __init__(
+        self, root: Path, on_progress: Callable[[], object] = lambda: None, *, looks_beside: bool = False
+    ) -> None:
+        """If it `looks_beside` the root, the neighbours of a run that was named alone count too."""
+        self.root, self._looks_beside = root, looks_beside
         self._inside = f"{str(root).rstrip('/')}/"
         self._on_progress = on_progress
         # Only the directories that have references are held, so a large data set costs no memory.
@@ -80,11 +86,29 @@ class References:
                     for name in listing.directories
                     if is_searched(name)
                 )
+        for directory in self._beside() if top == self.root and self._looks_beside else ():
+            with suppress(OSError):
+                changed |= self._replace(
+                    directory, frozenset(self._found_in(directory, self._list(directory), find_base))
+                )
         for directory in unseen:
             changed |= self._replace(directory, frozenset())
         if top == self.root:
             self._fresh_until = started + (time.monotonic() - started) / _WALK_SHARE
         return changed
+
+    def _beside(self) -> Iterator[str]:
+        """The root's neighbours on its file system, and then their subdirectories."""
+
+        def below(parent: Path) -> list[Path]:
+            with suppress(OSError):
+                paths = (parent / name for name in self._list(str(parent)).directories if is_searched(name))
+                return [each for each in paths if each != self.root and each not in mount_points]
+            return []
+
+        mount_points = Mounts().points
+        neighbours = below(self.root.parent)
+        return map(str, islice(chain(neighbours, chain.from_iterable(map(below, neighbours))), _MOST_BESIDE))
 
     def look_again(self, directory: Path, *, only_written: bool = False) -> set[str]:
         """Take in a change among one directory's own entries."""

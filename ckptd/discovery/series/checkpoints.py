@@ -40,6 +40,19 @@ def _optimizer_members(save: Save) -> tuple[str, ...]:
     return (*own, *(item.entry.path for item in companions if item.reading.inspection.has_optimizer))
 
 
+def _is_torn(save: Save) -> bool:
+    """A user may have deleted the training state of a save in order to keep only its weights."""
+    inspection, companions = save.item.reading.inspection, (save.companions or {}).values()
+    is_cut = inspection.state is State.INCOMPLETE and not (
+        inspection.has_weights and save.item.reading.trainer
+    )
+    return (
+        is_cut
+        or not inspection.has_weights
+        or any(each.reading.inspection.state is State.INCOMPLETE for each in companions)
+    )
+
+
 def checkpoint_of(save: Save, sighting: Sighting, *, resumable: bool = True) -> Checkpoint:
     item = save.item
     entry, reading, inspection = item.entry, item.reading, item.reading.inspection
@@ -60,6 +73,7 @@ def checkpoint_of(save: Save, sighting: Sighting, *, resumable: bool = True) -> 
         ordinal=sighting.ordinal,
         state=save.state,
         problem=save.problem,
+        is_torn=save.state is State.INCOMPLETE and _is_torn(save),
         may_lack_ranks=save.state is State.INCOMPLETE
         and has_rank_file({name for file in files for name in _inside(item, file).split("/")}),
         counters=reading.counters or reading.notes.row or save.counters,
