@@ -4,7 +4,8 @@ import re
 from functools import lru_cache
 from typing import Literal
 
-from ckptd.model.vocabulary import names_a_score, phase_of, unit_of, words_of
+from ckptd.model.metric import spelling_of, split_pick
+from ckptd.model.vocabulary import names_a_score, unit_of, words_of
 
 # A "group" tells apart things that are measured side by side, and a "part" numbers the pieces of one score.
 ColumnRole = Literal["step", "epoch", "clock", "label", "split", "group", "part", "other", "score"]
@@ -54,15 +55,7 @@ def role_of(name: str) -> tuple[ColumnRole, int]:
 @lru_cache(maxsize=4096)
 def is_wanted(name: str, wanted: frozenset[str]) -> bool:
     """Whether one of the metrics that the user has named is this quantity, in whichever phase."""
-    return bool(wanted) and _quantity(name) in map(_quantity, wanted)
-
-
-def _quantity(name: str) -> str:
-    words = re.findall(r"[^\W\d_]+|\d+", name.lower())
-    # The first word of `last/loss` picks among the values at one step.
-    return "".join(
-        word for word in words[name.startswith(("first/", "last/", "mean/")) :] if not phase_of(word)
-    )
+    return any(spelling_of(name)[1] == spelling_of(split_pick(each)[1])[1] for each in wanted)
 
 
 @lru_cache(maxsize=4096)

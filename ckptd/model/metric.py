@@ -28,19 +28,37 @@ _INVERSION = re.compile(r"(?<![a-z])(?:inv|inverse|reciprocal)(?![a-z])")
 _SHORT_FORMS = {"accuracy": "acc", "error": "err", "perplexity": "ppl", "losses": "loss", "rew": "reward"}
 # These say how a score was gathered or filed, and not what it measures.
 _FILLERS = word_set("avg average mean epoch main metric metrics score set")
+_UNIT = re.compile(r"[(\[][^\W\d]{1,4}[)\]]$")
 
 
 @lru_cache(maxsize=4096)
-def meaning_of(name: str) -> tuple[str, frozenset[str]]:
-    """The phase and the quantity. They are alike in `val_acc`, `Accuracy/dev` and `Validation Accuracy`."""
+def spelling_of(name: str) -> tuple[str, frozenset[str]]:
+    """The phase, and the other words in their short forms."""
     words = re.findall(r"[^\W\d_]+|\d+", name.lower())
     if not any(map(phase_of, words)) and any(map(phase_of, spaced(name).split())):
         words = re.findall(r"[^\W\d_]+|\d+", spaced(name))
-    phases = {phase_of(word) for word in words} - {""}
-    quantity = frozenset(_SHORT_FORMS.get(word, word) for word in words if not phase_of(word))
+    phases = set(map(phase_of, words))
     # `eval/train_loss` is measured on the training data.
     phase = next((each for each in ("train", "test", "val") if each in phases), "")
-    return phase, quantity - _FILLERS or quantity
+    return phase, frozenset(_SHORT_FORMS.get(word, word) for word in words if not phase_of(word))
+
+
+def meaning_of(name: str) -> tuple[str, frozenset[str]]:
+    """The phase and the quantity. They are alike in `val_acc`, `Accuracy/dev` and `Validation Accuracy`."""
+    phase, words = spelling_of(name)
+    return phase, words - _FILLERS or words
+
+
+@lru_cache(maxsize=4096)
+def measures(name: str, wanted: str) -> bool:
+    """Whether a name has the wanted quantity, in whichever phase, with or without a unit such as `(K)`."""
+    return meaning_of(split_pick(wanted)[1])[1] in (meaning_of(name)[1], meaning_of(_UNIT.sub("", name))[1])
+
+
+def split_pick(name: str) -> tuple[str, str]:
+    """The first word of `last/loss` chooses among several values at one step, or leaves out placeholders."""
+    pick, _, rest = name.partition("/")
+    return (pick, rest) if pick in ("first", "last", "mean", "positive") and rest else ("", name)
 
 
 def phases_for(name: str) -> tuple[str, ...]:

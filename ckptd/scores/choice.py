@@ -1,13 +1,14 @@
 """Gives each checkpoint of a series its scores, from the logs, from what is stored, and from itself."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 
 from msgspec.structs import replace
 
 from ckptd.model.explanation import Hint
 from ckptd.model.layout import is_output_log
-from ckptd.model.metric import AUTO, Metric, meaning_of, phases_for
+from ckptd.model.metric import AUTO, Metric, meaning_of, measures, phases_for
+from ckptd.model.run import Series
 from ckptd.model.scores import REVISION, Alignment, StoredScores, packed
 from ckptd.model.text import listed
 from ckptd.scores import advice
@@ -83,7 +84,23 @@ class Choice:
         for metric in self._wanted.values():
             self._check(metric, naming)
 
-    def readings(self, index: int) -> dict[str, tuple[float | None, ...]]:
+    def scored(self, series: Series) -> Series:
+        indexes = {save.checkpoint.name: index for index, save in enumerate(self._saves.all)}
+        checkpoints = (
+            replace(
+                each,
+                metrics=self.metrics[index := indexes[each.name]],
+                readings=self._readings_of(index),
+                skipped=self.skipped[index],
+                score_origins=self._origins(index),
+                needed=(*each.needed, *self.needed[index]),
+            )
+            for each in series.checkpoints
+        )
+        best = {} if series.superseded else self.logged_best
+        return replace(series, checkpoints=tuple(checkpoints), logged_best=best, spellings=self.spellings)
+
+    def _readings_of(self, index: int) -> dict[str, tuple[float | None, ...]]:
         """As `Checkpoint.readings`."""
         return {
             metric.name if metric else name: tuple(each.get(index) for each in readings)
@@ -91,7 +108,7 @@ class Choice:
             if (metric := self._wanted.get(name.casefold())) or AUTO in self._wanted
         }
 
-    def origins(self, index: int) -> dict[str, str]:
+    def _origins(self, index: int) -> dict[str, str]:
         """Where each wanted score of a checkpoint is from, in words."""
         save, found = self._saves.all[index], {}
         for name, value in self.metrics[index].items() if self._wanted else ():
@@ -123,23 +140,22 @@ class Choice:
                 )
         return found
 
-    def stored(self, auto_metric: str) -> list[StoredScores | None]:
+    def stored(self, auto_metric: str) -> Iterator[tuple[str, StoredScores | None]]:
+        """What to store of each checkpoint, by its name."""
+        auto_metric = auto_metric or self._saves.auto_metric
         metrics: dict[Alignment, list[str]] = {}
         for name, alignment in sorted(self.alignments.items()):
             metrics.setdefault(replace(alignment, metrics=()), []).append(name)
         alignments = tuple(replace(each, metrics=tuple(names)) for each, names in metrics.items())
-        return [
-            StoredScores(
+        for save, values, stale in zip(self._saves.all, self._logged, self._stale, strict=True):
+            stored = StoredScores(
                 values=packed(values),
                 stale=packed(stale),
                 stale_fingerprint=save.stale_fingerprint if stale else "",
                 alignments=alignments,
                 auto_metric=auto_metric,
             )
-            if alignments or values or stale or auto_metric
-            else None
-            for save, values, stale in zip(self._saves.all, self._logged, self._stale, strict=True)
-        ]
+            yield save.checkpoint.name, stored if alignments or values or stale or auto_metric else None
 
     def _respell_logged(self, metric: Metric, naming: Naming) -> None:
         """A log's other spelling counts where nothing with the very name can be a score."""
@@ -215,17 +231,15 @@ class Choice:
         return None
 
     def _of_lone_save(self, agreement: Agreement) -> Match | None:
-        """The one row that any reading gives a series' only save, if it has that save's very number."""
+        """The one row that any reading gives a series' only save, if the log ends on that save's number."""
         scoring = [each for each in agreement.matches if each.values or each.unclear or each.unsure]
-        is_plain = (
-            len(scoring) == 1 and scoring[0].values and not (scoring[0].alignment.offset or scoring[0].pick)
-        )
         # A save 0 may be from before the training.
-        return (
-            scoring[0]
-            if is_plain and [each.checkpoint.step > 0 for each in self._saves.all] == [True]
-            else None
-        )
+        if len(scoring) != 1 or [each.checkpoint.step > 0 for each in self._saves.all] != [True]:
+            return None
+        [match] = scoring
+        last = match.track.segments[-1].column(match.alignment.counter)[-1] if match.track.parts else None
+        is_plain = match.values and not (match.alignment.offset or match.pick)
+        return match if is_plain and match.places[0][2] == last else None
 
     def _forget(self, name: str) -> None:
         del self.alignments[name]
@@ -357,8 +371,7 @@ class Choice:
                 name
                 for name in names
                 if meaning_of(name)[0] == phase
-                and meaning_of(metric.name)[1]
-                in (meaning_of(name)[1], meaning_of(name.rpartition("/")[2])[1])
+                and any(measures(each, metric.name) for each in (name, name.rpartition("/")[2]))
             )
             if len(found) == 1:
                 self.spellings[metric.name] = found[0]

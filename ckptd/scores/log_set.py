@@ -49,38 +49,50 @@ class LogSet:
         span: Span,
     ) -> None:
         """`names` are those of the saves, and `wanted` holds the metrics that are ranked by."""
-        self.warnings, self._unread, ranked = [], {}, bool(wanted)
+        self.warnings, self._unread = [], {}
         own = {name.rpartition("/")[0] for name in names if not name.startswith(STATE)} - {""}
         self._shared.saves = {self._run / name for name in {name.partition("/")[0] for name in names}}
         paths, places = self._finder.find(logs.directories if logs.usable else (), own)
         self.failures = {(Path(each.filename), None): str(each.strerror) for each in self._finder.errors}
         if logs.usable:
             self._shared.find(set(places), wanted, span, far=self.looks_further)
-        entries: list[LogKey] = []
-        for source in sources:
-            entries += [(path, source) for path in self._matches(source)]
-            pattern = Path(os.path.normpath(self._run / source.file))
-            places += [next(each for each in pattern.parents if not glob.has_magic(each.name))]
+        entries = [(path, source) for source in sources for path in self._matches(source)]
         configured = {path for path, _ in entries}
-        places += [path.parent for path in sorted(configured)]
-        entries += [(path, None) for path in paths if path not in configured]
-        if len(entries) > MAX_LOGS and ranked:
+        places += [*map(self._place_of, sources), *(path.parent for path in sorted(configured))]
+        near: list[LogKey] = [*entries, *((path, None) for path in paths if path not in configured)]
+        if len(near) > MAX_LOGS and wanted:
             self.warnings.append(
-                f"only {MAX_LOGS} of {len(entries)} logs are read: name the right one with --log"
+                f"only {MAX_LOGS} of {len(near)} logs are read: name the right one with --log"
             )
         shared = [path for each in self._shared.candidates for path in each.logs if path not in configured]
         # Another user cannot read these, and goes by the scores that were stored.
         printed = [path for path in logs.printed if logs.usable and os.access(path, os.R_OK)]
+        self.found = [*near[:MAX_LOGS], *((path, None) for path in (*shared, *printed))]
+        self._follow(numbers, frozenset(wanted))
+        places += self._claim(shared, wanted, span)
+        self.directories = tuple(
+            each
+            for each in dict.fromkeys(places)
+            if each != self._run and each.name != DATABASE and self._finder.may_read(each)
+        )
+
+    def _place_of(self, source: MetricSource) -> Path:
+        pattern = Path(os.path.normpath(self._run / source.file))
+        return next(each for each in pattern.parents if not glob.has_magic(each.name))
+
+    def _follow(self, numbers: Callable[[], Sequence[int]], wanted: frozenset[str]) -> None:
         known, self._followed = self._followed, {}
-        self.found = [*entries[:MAX_LOGS], *((path, None) for path in (*shared, *printed))]
         for entry in self.found:
             try:
-                if log := self._current(entry, known.get(entry), numbers, frozenset(wanted)):
+                if log := self._current(entry, known.get(entry), numbers, wanted):
                     self._followed[entry] = log
             except (FileNotFoundError, NotADirectoryError):
                 self._unread[entry] = "it does not exist"
             except OSError as error:
                 self.failures[entry] = str(error.strerror)
+
+    def _claim(self, shared: list[Path], wanted: Collection[str], span: Span) -> list[Path]:
+        """Take the shared logs that are this run's. Returns the directories in which a change matters."""
         read = {path: self._followed[path, None] for path in shared if (path, None) in self._followed}
         chosen, scored = self._shared.sort_out(read, wanted, span)
         others = read.keys() - {path for each in chosen for path in each.logs}
@@ -90,12 +102,7 @@ class LogSet:
         self.unclaimed = [
             each.pattern for each in scored if each not in chosen and (each.is_far or not chosen)
         ]
-        places += [*self._shared.stores, *(each.directory for each in chosen or self._shared.candidates)]
-        self.directories = tuple(
-            each
-            for each in dict.fromkeys(places)
-            if each != self._run and each.name != DATABASE and self._finder.may_read(each)
-        )
+        return [*self._shared.stores, *(each.directory for each in chosen or self._shared.candidates)]
 
     def verdicts(self) -> Iterator[LogVerdict]:
         """What came of each log that the last refresh found."""

@@ -58,8 +58,6 @@ class Match(Struct, kw_only=True, eq=False):
 def match_rows(reading: Reading, name: str, pick: str) -> Match:
     saves, counter, order = reading.saves, reading.counter, SegmentOrder(reading)
     match = Match(source=reading.source, track=reading.track, alignment=reading.alignment, pick=pick)
-    changed: set[int] = set()
-    scored_to = max((row for index, row in order.rows.items() if name in saves.all[index].stored), default=0)
     for index, row in order.rows.items():
         save, at = saves.all[index], order.segment_of.get(index)
         if at is None or order.parts[at].empty:
@@ -78,22 +76,30 @@ def match_rows(reading: Reading, name: str, pick: str) -> Match:
             continue
         if unclear:
             value = {"first": unclear.first, "last": unclear.last}.get(pick, value)
-        value = match.values[index] = math.nan if pick == "positive" and value <= 0 else value
+        match.values[index] = math.nan if pick == "positive" and value <= 0 else value
         match.places[index] = order.parts[at].file, segment.lines[found] if segment.lines else 0, row
-        stored = save.stored.get(name)
+    _compare_with_stored(match, reading, order, name)
+    return match
+
+
+def _compare_with_stored(match: Match, reading: Reading, order: SegmentOrder, name: str) -> None:
+    """Note which values are repeated, and which are revised."""
+    saves, changed = reading.saves.all, set()
+    for index, value in match.values.items():
+        save, stored = saves[index], saves[index].stored.get(name)
         if not save.stale and (stored is None or same(stored, value)):
             continue
-        others = [None if part.empty else part.segment.at(counter, row) for part in order.parts]
-        if any(each is not None and same(value, each) for each in others[:at]):
+        row = order.rows[index]
+        others = [None if part.empty else part.segment.at(reading.counter, row) for part in order.parts]
+        if any(each is not None and same(value, each) for each in others[: order.segment_of[index]]):
             match.repeated.add(index)
-        if stored is None or save.overtaken or save.superseded or stored in others:
-            continue
-        changed.add(index)
+        if not (stored is None or save.overtaken or save.superseded or stored in others):
+            changed.add(index)
     # The log was corrected, not begun anew: it reaches the highest scored save, and has other scores still.
-    is_same_log = any(saves.all[index].stored.get(name) == value for index, value in match.values.items())
-    if changed and ((is_same_log and reading.end >= scored_to) or reading.source.mixed_units):
+    scored_to = max((row for index, row in order.rows.items() if name in saves[index].stored), default=0)
+    is_same_log = any(saves[index].stored.get(name) == value for index, value in match.values.items())
+    if (is_same_log and reading.end >= scored_to) or reading.source.mixed_units:
         match.revised = changed
-    return match
 
 
 def _is_at_another_step(save: KnownSave, segment: Segment, index: int) -> bool:

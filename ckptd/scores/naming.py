@@ -4,11 +4,10 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from ckptd.model.metric import meaning_of, phases_for
-from ckptd.model.vocabulary import phase_of, split_phase
+from ckptd.model.metric import meaning_of, measures, phases_for, split_pick
+from ckptd.model.vocabulary import HELD_OUT, phase_of, split_phase
 from ckptd.scores.own import is_listed
 from ckptd.scores.ownership import Whose
-from ckptd.scores.segment import PICKS
 from ckptd.scores.source import ScoreSource, Track
 
 
@@ -45,8 +44,7 @@ class Naming:
 
     def by_meaning(self, wanted: str) -> list[tuple[ScoreSource, Track, str]]:
         """The tracks of a name with a pick, or else of its other spellings, each with its own name."""
-        pick, _, name = wanted.partition("/")
-        pick, name = (pick, name) if pick in PICKS and name else ("", wanted)
+        pick, name = split_pick(wanted)
         if wanted.casefold() in {*self._own, *self.alternatives}:
             return []
         found = [each for each in self._named if pick and each[2].casefold() == name.casefold()]
@@ -55,8 +53,16 @@ class Naming:
                 (source, track, each)
                 for source, track, each in self._named
                 if each.casefold() != name.casefold()
-                and meaning_of(each)[1] == meaning_of(name)[1]
-                and (meaning_of(each)[0] or source.phase or _implied_phase(source, each, phase)) == phase
+                and measures(each, name)
+                and (meaning_of(each)[0] or _implied_phase(source, each, phase)) == phase
+            ]
+        # `train epoch 3 mean_loss 0.5` has the very name, which is enough where nothing is held out.
+        phases = (meaning_of(each)[0] or source.phase for source, _, each in self._named)
+        if not (found or any(each in HELD_OUT for each in phases)):
+            found = [
+                (source, track, each)
+                for source, track, each in self._named
+                if each in source.phased and split_phase(each)[1].casefold() == name.casefold()
             ]
         return [(source, replace(track, pick=pick), each) for source, track, each in found]
 
@@ -91,7 +97,7 @@ class Naming:
             return "" if has_counted else name
         # A line with no counter prints this name too, so the name alone may mean an evaluation's value.
         rivals = [each for each in sorted(uncounted) if split_phase(each)[1].casefold() == name.casefold()]
-        if held_out := [each for each in rivals if split_phase(each)[0] in ("val", "test")]:
+        if held_out := [each for each in rivals if split_phase(each)[0] in HELD_OUT]:
             self._instead(name, source, *held_out, f"train_{name}")
             return "" if has_counted else f"train_{name}"
         if has_counted or (not key.is_carried and name in rivals):
@@ -118,11 +124,10 @@ class Naming:
 
 
 def _implied_phase(source: ScoreSource, name: str, phase: str) -> str:
-    """A bare `loss` is the training's where the log also has a validation's."""
+    """A bare `loss` has its file's phase if one is asked for, and beside `val_loss` is the training's."""
     held_out = ("val", meaning_of(name)[1])
-    return "train" * (
-        phase == "train" and any(meaning_of(each.key.name) == held_out for each in source.tracks)
-    )
+    is_training = phase == "train" and any(meaning_of(each.key.name) == held_out for each in source.tracks)
+    return phase and (source.phase or "train" * is_training)
 
 
 def _has_one(source: ScoreSource, name: str) -> bool:

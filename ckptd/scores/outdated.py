@@ -1,14 +1,17 @@
 """Which stored scores a log that is still there shows to have been misread."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 from ckptd.model.scores import Alignment
 from ckptd.scores.log import LABEL
 from ckptd.scores.matching import Match
 from ckptd.scores.ownership import Whose
 from ckptd.scores.saves import Saves
-from ckptd.scores.segment import same
-from ckptd.scores.source import ScoreSource
+from ckptd.scores.segment import Segment
+from ckptd.scores.source import ScoreSource, Track
+
+BySave = Mapping[int, float]
 
 
 def disproved(
@@ -30,32 +33,46 @@ def disproved(
     numbering = saves.numberings.get(known.number)
     numbers = {index: numbering.numbers[index] if numbering else None for index in stored}
     rows = {index: known.row(number) for index, number in numbers.items() if number is not None}
-    segments = [each for track in tracks for each in track.segments if known.counter in each.counters]
-    still_holds = any(each.alignment.is_like(known) for each in matches)
-    if not still_holds:
-        values = (
-            (stored[index], each.at(known.counter, row)) for index, row in rows.items() for each in segments
-        )
-        if not stored and (matches or not known.is_confirmed):
-            return None
-        if any(value is not None and same(was, value) for was, value in values):
-            return None
+    if _is_misread(known, stored, rows, tracks, matches):
+        return None
     if not older:
         return []
     if not numbering or any(each.alignment.counter == LABEL for each in matches):
         return None if matches else []
-    # An earlier release may have stored a value that is in no row, such as the mean of two.
+    return _read_again(saves, known, older, rows, _segments(tracks, known), matches)
+
+
+def _segments(tracks: Iterable[Track], known: Alignment) -> list[Segment]:
+    return [each for track in tracks for each in track.segments if known.counter in each.counters]
+
+
+def _is_misread(
+    known: Alignment, stored: BySave, rows: BySave, tracks: Sequence[Track], matches: Sequence[Match]
+) -> bool:
+    """The stored scores are still in the log, but under a reading or a name that no longer counts."""
+    alike = [each for each in matches if each.alignment.is_like(known)]
+    if not stored:
+        return not alike and (bool(matches) or not known.is_confirmed)
+    if any(each.values.get(index) == value for each in alike for index, value in stored.items()):
+        return False
+    others = _segments((each for each in tracks if all(each.key != one.track.key for one in alike)), known)
+    return any(each.at(known.counter, row) == stored[index] for index, row in rows.items() for each in others)
+
+
+def _read_again(
+    saves: Saves,
+    known: Alignment,
+    older: list[int],
+    rows: BySave,
+    segments: Sequence[Segment],
+    matches: Sequence[Match],
+) -> list[int] | None:
+    """An earlier release may have stored a value that is in no row, such as the mean of two."""
     columns = [each.column(known.counter) for each in segments]
-    if not columns:
+    if not columns or max(each[-1] for each in columns) < max(rows.values(), default=-math.inf):
         return []
-    low, high = min(each[0] for each in columns), max(each[-1] for each in columns)
-    if high < max(rows.values(), default=high):
-        return []
-    is_covered = {index: low <= rows.get(index, low) for index in older}
-    if not still_holds and all(is_covered.values()):
+    low = min(each[0] for each in columns)
+    covered = [index for index in older if low <= rows.get(index, low)]
+    if covered == older and not any(each.alignment.is_like(known) for each in matches):
         return None
-    return [
-        index
-        for index in older
-        if is_covered[index] and not (saves.all[index].overtaken or saves.all[index].superseded)
-    ]
+    return [index for index in covered if not (saves.all[index].overtaken or saves.all[index].superseded)]

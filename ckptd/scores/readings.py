@@ -32,9 +32,13 @@ class Reading:
     def __post_init__(self) -> None:
         self.numbering = self.saves.numberings[self.alignment.number]
         self.counter, self.is_scaled = self.alignment.counter, self.alignment.scale != 1
-        # The rows since the log's last restart, the last of those, and the range of all rows.
-        self.segment = self.track.segments[-1]
-        columns = [each.column(self.counter) for each in self.track.segments]
+        self.parts = [each for each in self.track.parts if self.counter in each.segment.counters]
+        self.own_parts = self._before_next_training()
+        own = [each.segment for each in self.parts[: self.own_parts] if not each.empty]
+        self.segments = own or self.track.segments
+        # The rows since the training's last restart, the last of those, and the range of all its rows.
+        self.segment = self.segments[-1]
+        columns = [each.column(self.counter) for each in self.segments]
         self.end = columns[-1][-1]
         self.low, self.high = min(each[0] for each in columns), max(each[-1] for each in columns)
         # The row of the newest save, and how far apart the saves are in rows.
@@ -42,6 +46,14 @@ class Reading:
         self.gap = self.numbering.gap * self.alignment.scale
         # By how many numbers of the names a rival of this reading differs from it.
         self.shift = max(1, self.numbering.stride) if self.is_scaled else 1
+
+    def _before_next_training(self) -> int:
+        """Each series that began anew after this one ended has one of the log's last segments."""
+        written = self.parts[-1].segment.written
+        followers = sum(began < written for began in self.saves.followers) if self.saves.are_timed else 0
+        lows = [each.segment.column(self.counter)[0] for each in self.parts]
+        starts = [index for index, low in enumerate(lows) if low <= lows[0]]
+        return starts[-followers:][0] if followers else len(lows)
 
     @cached_property
     def row_stride(self) -> int:
@@ -55,8 +67,7 @@ class Reading:
 
     @cached_property
     def meets_a_row(self) -> bool:
-        segments = self.track.segments
-        return any(each.may_have(self.counter, row) for row in reversed(self.rows) for each in segments)
+        return any(each.may_have(self.counter, row) for row in reversed(self.rows) for each in self.segments)
 
     @cached_property
     def lag(self) -> float | None:
@@ -67,8 +78,8 @@ class Reading:
         segment, numbering = self.segment, self.numbering
         # Rivals are one apart, or as far as the spacing that the rows and the saves have in common.
         apart = self.shift if self.is_scaled else math.gcd(self.row_stride, numbering.stride) or 1
-        counts_steps = numbering.stride >= STEP_STRIDE and self.counter != "epoch" and apart == 1
-        if counts_steps or not (self.saves.are_timed or (self.is_scaled and segment.times)):
+        counts_steps = numbering.stride >= STEP_STRIDE and "epoch" not in (self.counter, numbering.unit)
+        if (counts_steps and apart == 1) or not (self.saves.are_timed or (self.is_scaled and segment.times)):
             return None
         times = segment.times[-_TIMED_ROWS:] or [segment.written]
         lags = map(self._lag_of, segment.column(self.counter)[-len(times) :], times)

@@ -18,6 +18,8 @@ Rivals = Sequence[Reading]
 _OTHER_UNIT = 1.8
 # In epochs: a row comes shortly before its save, or after it and a validation.
 _EARLIEST, _NEAR_BEFORE, _NEAR_AFTER, _LATEST = -0.6, -0.2, 0.4, 0.8
+# By this share, one epoch takes longer than another.
+_JITTER = 0.1
 _OWN_SCORES, _MISSES = 8, 4
 # How well a count fits where a training begins: not at all, only with an entry from before it, or plainly.
 _UNFIT, _BEFORE_TRAINING, _PLAIN = range(3)
@@ -50,7 +52,7 @@ def _counts_something_else(reading: Reading, _: Rivals) -> str:
 
 
 def _own_scores_agree(reading: Reading) -> bool:
-    """A score in the checkpoints or their names is in the log at these rows, under whichever name."""
+    """A score in the checkpoints or their names is in the log at these rows, by any name or in per cent."""
     if (known := reading.source.proofs.get(reading.alignment)) is not None:
         return known
     pairs = zip(reading.numbering.numbers[-_OWN_SCORES:], reading.saves.all[-_OWN_SCORES:], strict=True)
@@ -66,7 +68,9 @@ def _own_scores_agree(reading: Reading) -> bool:
             found = [(score, value) for score, value in logged if value is not None]
             is_enough = len({score for score, _ in found}) >= (2 if name == track.key.name else 3)
             is_enough |= name == track.key.name and len(scores) == len(found) == 1
-            is_proven |= is_enough and all(agree(*pair) for pair in found)
+            is_proven |= is_enough and any(
+                all(agree(factor * score, value) for score, value in found) for factor in (1, 100)
+            )
     return reading.source.proofs.setdefault(reading.alignment, is_proven)
 
 
@@ -75,13 +79,18 @@ def _is_near(reading: Reading) -> bool:
     segment = reading.segment
     if not segment.times and _counts_from_two(reading) and reading.end == reading.numbering.top:
         return False
-    return segment.is_timed and reading.lag is not None and _NEAR_BEFORE <= reading.lag <= _NEAR_AFTER
+    if not segment.is_timed or reading.lag is None:
+        return False
+    # A row from after a save that was due and never came may have followed a pause of any length.
+    overdue = (reading.end - reading.top - reading.gap) / reading.alignment.scale + reading.lag
+    is_after_pause = overdue > _JITTER and not segment.times and _is_even(reading.rows)
+    return _NEAR_BEFORE <= reading.lag <= _NEAR_AFTER and not is_after_pause
 
 
 def _is_exact(reading: Reading) -> bool:
     """The rows are at the very numbers of the saves, and the last did not come before its save."""
     numbering = reading.numbering
-    if reading.alignment.offset or reading.is_scaled or len(reading.track.segments) > 1:
+    if reading.alignment.offset or reading.is_scaled or len(reading.segments) > 1:
         return False
     rows = numbering.sorted[0], numbering.sorted[-1], numbering.stride
     # A log that is older than all the saves was put there by hand.
@@ -203,7 +212,8 @@ def _ends_elsewhere(reading: Reading, rivals: Rivals) -> str:
     if not reading.is_scaled or _is_sure(reading):
         return ""
     has_plain = any(not (each.is_scaled or _is_behind(each)) and each.meets_a_row for each in rivals)
-    is_level = abs(reading.end - reading.top) <= reading.gap and reading.meets_a_row
+    met = sum(reading.segment.may_have(reading.counter, row) for row in reading.rows)
+    is_level = abs(reading.end - reading.top) <= reading.gap and met > 1
     return "" if is_level and not has_plain else "the log does not end with the checkpoints"
 
 
@@ -248,8 +258,13 @@ def _misses_the_records(reading: Reading, rivals: Rivals) -> str:
 
 def _names_count_from_two(reading: Reading, rivals: Rivals) -> str:
     return "the names would count from 2" * (
-        _counts_from_two(reading) and len(rivals) > 1 and not _is_near(reading)
+        _counts_from_two(reading) and len(rivals) > 1 and not (_is_near(reading) or _is_too_soon(reading))
     )
+
+
+def _is_too_soon(reading: Reading) -> bool:
+    """One save does not show how far apart they are, and one row may be either of two saves'."""
+    return len(reading.numbering.sorted) <= 1 + (reading.low == reading.high)
 
 
 def _fit(first: float, stride: float, base: int) -> int:
@@ -261,8 +276,7 @@ def _fit(first: float, stride: float, base: int) -> int:
 
 def _start(reading: Reading) -> int:
     numbering, shift = reading.numbering, reading.shift
-    if len(numbering.sorted) == 1 and (numbering.top < STEP_STRIDE or reading.counter == "epoch"):
-        # One save does not show how far apart they are.
+    if _is_too_soon(reading) and (numbering.top < STEP_STRIDE or reading.counter == "epoch"):
         return _UNFIT
     in_rows, offset = shift * reading.alignment.scale, reading.alignment.offset // shift
     names = numbering.sorted[0] / shift, numbering.stride / shift
@@ -280,7 +294,9 @@ def _ends_together(reading: Reading) -> bool:
     if reading.saves.are_timed and 0 < -_EARLIEST * numbering.pace < early_by:
         return False
     # A last row that came much later is no proof, unless the whole log may have been written late.
-    if (reading.alignment.offset or reading.low > 1) and reading.segment.is_timed and (reading.lag or 0) > 2:
+    is_late = (reading.lag or 0) > 2
+    is_late |= reading.lag is None and reading.saves.are_timed and early_by < 0 and reading.low > 1
+    if (reading.alignment.offset or reading.low > 1) and reading.segment.is_timed and is_late:
         return False
     others = (each for each in reading.source.tracks if each.parts and each.key.counters[-1:] != ("line",))
     return reading.counter != "epoch" or all(each.segments[-1].epochs[-1] <= reading.end for each in others)

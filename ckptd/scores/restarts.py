@@ -16,7 +16,7 @@ class SegmentOrder:
 
     def __init__(self, reading: Reading) -> None:
         self._reading, self._saves, numbering = reading, reading.saves, reading.numbering
-        self.parts = [each for each in reading.track.parts if reading.counter in each.segment.counters]
+        self.parts = reading.parts
         columns = [part.segment.column(reading.counter) for part in self.parts]
         self.lows, self.highs = [column[0] for column in columns], [column[-1] for column in columns]
         numbers = enumerate(numbering.numbers)
@@ -57,7 +57,7 @@ class SegmentOrder:
         """Give a segment its saves, and return those that are from before it."""
         low, high, rows = self.lows[index], self.highs[index], self.rows
         saves = [each for each in saves if not self._is_after(each, index)]
-        if not saves or self._is_of_next_training(index):
+        if not saves or index >= self._reading.own_parts:
             return saves
         left_behind = self._left_behind(saves)
         latest = [each for each in saves if each not in left_behind]
@@ -78,13 +78,6 @@ class SegmentOrder:
                 # Without times, the saves at the segment's end may or may not have been overwritten yet.
                 self.segment_of[save] = index
         return before
-
-    def _is_of_next_training(self, index: int) -> bool:
-        """Each series that began anew after this one ended has one of the log's last segments."""
-        written = self.parts[-1].segment.written
-        followers = sum(began < written for began in self._saves.followers) if self._are_timed else 0
-        starts = [each for each, low in enumerate(self.lows) if low <= self.lows[0]]
-        return followers > 0 and index >= starts[-min(followers, len(starts))]
 
     def _is_after(self, save: int, index: int) -> bool:
         """The segment was past this save's row well before the save was made, so the training went back."""

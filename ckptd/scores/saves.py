@@ -95,7 +95,8 @@ class Saves:
         self.followers = [
             each.time for each in firsts if each.time > newest.time and each.step <= newest.step
         ]
-        self.is_at_rest = not are_timed or is_at_rest([save.checkpoint.time for save in self.all], idle)
+        times = [save.checkpoint.time for save in self.all]
+        self.is_at_rest = not are_timed or bool(self.followers) or is_at_rest(times, idle)
 
     @cached_property
     def numberings(self) -> dict[str, Numbering]:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from ckptd.model.explanation import Hint, LogVerdict
 from ckptd.model.layout import is_output_log
 from ckptd.model.metric import AUTO, Metric
 from ckptd.model.run import Checkpoint, Series
+from ckptd.model.scores import Alignment
 from ckptd.model.sighting import Sighting
 from ckptd.scores.advice import MAX_HINTS, ranking_by
 from ckptd.scores.auto import evident_metrics
@@ -161,22 +162,15 @@ class Scorer:
         if not any(log.missed(self._wanted) for log in self._log_set.logs.values()):
             self._last = None
 
-    def _match(self, given: _Given, idle: float) -> ScoredRun:
-        policy, series = given.policy, given.series
+    def _choices(self, given: _Given, idle: float) -> Iterator[tuple[str, Choice]]:
+        """One for each name pattern."""
+        policy, logs = given.policy, self._log_set.logs
         configured = {configured_name(source) for source in policy.metrics}
+        uncounted = {name for log in logs.values() if log.tail.reader for name in log.tail.reader.uncounted}
         groups: dict[str, list[Series]] = {}
-        for each in series:
+        for each in given.series:
             if each.checkpoints:
                 groups.setdefault(each.key, []).append(each)
-        scored: dict[str, Checkpoint] = {}
-        updated = dict(given.sightings)
-        hints: list[Hint] = []
-        self._refuted = {}
-        suppliers: set[str] = set()
-        origins: set[str] = set()
-        choices: dict[str, Choice] = {}
-        logs = self._log_set.logs
-        uncounted = {name for log in logs.values() if log.tail.reader for name in log.tail.reader.uncounted}
         for key, group in groups.items():
             saves = Saves(
                 group,
@@ -190,66 +184,40 @@ class Scorer:
                 idle=idle,
             )
             sources = sources_of(self._run, logs, saves, Ownership(self._run, key, groups))
-            choice = choices[key] = Choice(saves, sources, configured, policy.wanted_metrics, uncounted)
+            yield key, Choice(saves, sources, configured, policy.wanted_metrics, uncounted)
+
+    def _match(self, given: _Given, idle: float) -> ScoredRun:
+        choices, sightings = dict(self._choices(given, idle)), dict(given.sightings)
+        hints: list[Hint] = []
+        alignments: list[tuple[str, Alignment]] = []
+        self._refuted = {}
+        for choice in choices.values():
             hints += choice.hints
+            alignments += choice.alignments.items()
             for agreement in choice.agreements.values():
                 self._refuted |= agreement.refuted
-            origins |= {one.log for one in choice.alignments.values()}
-            suppliers |= {
-                one.log for name, one in choice.alignments.items() if name.casefold() in self._wanted
-            }
-            results = zip(
-                saves.all,
-                choice.metrics,
-                choice.skipped,
-                choice.needed,
-                choice.stored(given.auto_metric or saves.auto_metric),
-                strict=True,
-            )
-            for index, (save, metrics, skipped, needed, stored) in enumerate(results):
-                name = save.checkpoint.name
-                scored[name] = replace(
-                    save.checkpoint,
-                    metrics=metrics,
-                    readings=choice.readings(index),
-                    skipped=skipped,
-                    score_origins=choice.origins(index),
-                    needed=(*save.checkpoint.needed, *needed),
-                )
-                if name in updated and updated[name].scores != stored:
-                    updated[name] = replace(updated[name], scores=stored)
-        found = {
-            name.casefold()
-            for name in {name for each in scored.values() for name in (*each.metrics, *each.readings)}
-        }
-        is_lacking = bool(self._wanted - found)
-        known = {source_name(self._run, entry) for entry in self._log_set.found}
-        self._needs_far_logs = is_lacking or bool(suppliers - known)
-        hints += map(self._about_unclaimed, self._log_set.unclaimed[:MAX_HINTS] if is_lacking else ())
-        files = self._score_files
+            for name, stored in choice.stored(given.auto_metric):
+                if name in sightings and sightings[name].scores != stored:
+                    sightings[name] = replace(sightings[name], scores=stored)
+        series = tuple(choices[each.key].scored(each) if each.checkpoints else each for each in given.series)
+        lacking = self._wanted - {name.casefold() for name in _names_in(series)}
+        suppliers = {each.log for name, each in alignments if name.casefold() in self._wanted}
+        log_set, files, logs = self._log_set, self._score_files, self._log_set.logs
+        known = {source_name(self._run, entry) for entry in log_set.found}
+        self._needs_far_logs = bool(lacking or suppliers - known)
+        hints += map(self._about_unclaimed, log_set.unclaimed[:MAX_HINTS] if lacking else ())
         changes = [
             log.tail.changed_at for entry, log in logs.items() if source_name(self._run, entry) in suppliers
         ]
         settling = [files.settles_at] + [log.tail.settles_at for log in logs.values() if self._wanted]
+        problems = self._problems(given.policy, suppliers, bool(lacking))
         return ScoredRun(
-            series=tuple(
-                replace(
-                    each,
-                    checkpoints=tuple(scored[one.name] for one in each.checkpoints),
-                    logged_best=choices[each.key].logged_best
-                    if each.checkpoints and not each.superseded
-                    else {},
-                    spellings=choices[each.key].spellings if each.checkpoints else {},
-                )
-                for each in series
-            ),
-            sightings=updated,
-            warnings=tuple(
-                dict.fromkeys(self._log_set.warnings + self._problems(policy, suppliers, is_lacking))
-            ),
+            series=series,
+            sightings=sightings,
+            warnings=tuple(dict.fromkeys(log_set.warnings + problems)),
             hints=tuple(dict.fromkeys(hints)),
-            log_directories=self._log_set.directories,
-            log_files=self._files_with_scores(origins),
+            log_directories=log_set.directories,
+            log_files=self._files_with_scores({each.log for _, each in alignments}),
             database_runs=tuple(path for path, _ in logs if path.parent.name == DATABASE),
             board_tags=frozenset(
                 key.name for (path, _), log in logs.items() if EVENT_FILE in path.name for key in log.segments
@@ -258,7 +226,7 @@ class Scorer:
             logs_settle_at=min(filter(None, settling), default=None),
             matched=frozenset(key for key, each in choices.items() if each.is_matched),
             auto_metric=given.auto_metric,
-            doubt=self._doubt(suppliers, is_lacking),
+            doubt=self._doubt(suppliers, bool(lacking)),
         )
 
     def _about_unclaimed(self, log: Path) -> Hint:
@@ -305,6 +273,10 @@ class Scorer:
             if settings or is_lacking or not suppliers or name in suppliers or below:
                 return f"cannot read {path}, which may hold scores: {reason}"
         return ""
+
+
+def _names_in(series: Sequence[Series]) -> set[str]:
+    return {name for each in series for one in each.checkpoints for name in (*one.metrics, *one.readings)}
 
 
 def _possible_rows(

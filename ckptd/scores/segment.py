@@ -19,8 +19,6 @@ from ckptd.model.vocabulary import names_a_score
 RECENT_ROWS = 2048
 # More numbered rows than this at one step are batches.
 _MAX_NUMBERED = 32
-# The ways in which a user can choose among several values at one step, or leave out placeholders.
-PICKS = ("first", "last", "mean", "positive")
 
 
 class Unclear(Struct, gc=False):

@@ -14,14 +14,13 @@ from ckptd.logs.row import number
 from ckptd.logs.trackers import mlflow
 from ckptd.logs.trackers.tensorboard import EVENT_FILE
 from ckptd.model.errors import DamagedError
-from ckptd.model.metric import AUTO, meaning_of
+from ckptd.model.metric import AUTO, measures
 from ckptd.model.run import Checkpoint
 from ckptd.model.vocabulary import CHECKPOINTS
 from ckptd.scores.clues import SAVING_SECONDS
 from ckptd.scores.log import Log
 from ckptd.scores.log_files import DATABASE, MAX_DIRECTORIES, STORES, LogFinder
 from ckptd.scores.ownership import marks_in
-from ckptd.scores.segment import PICKS
 from ckptd.system.disk import cached_by_directory, list_directory, read_record
 
 # Of a store with more runs than this, those that ended nearest to the newest save are read.
@@ -284,9 +283,8 @@ def _overlaps(logs: Sequence[Log], span: Span, *, is_far: bool) -> bool:
 
 
 def _has_scores(logs: Sequence[Log], wanted: Collection[str]) -> bool:
-    quantities = {meaning_of(name.removeprefix(f"{pick}/"))[1] for name in wanted for pick in PICKS}
     names = (key.name for log in logs for key in (*log.segments, *log.labelled))
-    return any(not wanted or AUTO in wanted or meaning_of(name)[1] in quantities for name in names)
+    return any(not wanted or AUTO in wanted or any(measures(name, each) for each in wanted) for name in names)
 
 
 def _is_named(log: Path, run: Path) -> bool:

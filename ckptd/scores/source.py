@@ -55,7 +55,7 @@ class Track(Struct, eq=False):
     whose: Whose
     parts: list[FileSegment] = []
     labelled: dict[str, Labelled] = {}
-    # One of `PICKS`, if the metric's name has one.
+    # How the metric's name chooses among the values at one step, as `split_pick` gives it.
     pick: str = ""
 
     @property

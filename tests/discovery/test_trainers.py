@@ -131,6 +131,15 @@ def test_a_lightning_list_of_every_save_protects_only_the_best(tmp_path):
     assert needed(scan(tmp_path)) == {"epoch=1-step=2.ckpt"}
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_lightning_list_of_every_save_protects_no_more_in_another_callbacks_save(tmp_path):
+    every = {"dirpath": tmp_path, "monitor": "valid/loss", "save_top_k": -1}
+    newest = {"dirpath": tmp_path, "filename": "newest-{epoch}"}
+    fit_lightning([0.5, 0.1, 0.9, 0.2, 0.3], [every, newest], lambda: None)
+    assert {name for name in needed(scan(tmp_path)) if name.startswith("epoch")} == {"epoch=1-step=2.ckpt"}
+
+
 def test_a_slash_in_a_metrics_name_still_gives_one_run(tmp_path):
     names = ["epoch=0-val/loss=0.90.ckpt", "epoch=1-val/loss=0.70.ckpt", "epoch=1-val/loss=0.60.ckpt"]
     for step, name in enumerate(names, 1):

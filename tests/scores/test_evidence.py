@@ -111,10 +111,55 @@ def test_an_unmarked_second_row_at_each_save_is_no_restart(tmp_path):
     assert list(ranked_by(trial, "last/loss").values()) == list(VAL.values())
 
 
-def test_scores_that_may_come_before_their_counter_are_not_carried(trial):
-    trial.write("train.log", lines("val acc {v}\nepoch {n} done, acc {t}"))
+def test_scores_that_may_come_before_their_step_are_not_carried(tmp_path):
+    trial = Trial(tmp_path)
+    trial.save(10, 20, 30, 40)
+    trial.write("train.log", lines("val acc {v}\nstep {s} done, acc {t}"))
     assert ranked_by(trial, "val_acc") == ranked_by(trial, "acc") == {}
     assert "nothing shows at which step each val_acc" in trial.warnings
+
+
+def test_an_epoch_may_be_named_after_its_scores(trial):
+    trial.write("train.log", lines("val acc {v}\nepoch {n} done"))
+    assert ranked_by(trial, "val_acc") == VAL
+
+
+def test_a_score_above_the_first_epoch_may_be_from_before_training(trial):
+    trial.write("train.log", lines("epoch {n}\nval acc {v}", start="val acc 0.01\n"))
+    assert ranked_by(trial, "val_acc") == {}
+    assert trial.follow(trial.scored.hints[0]) == VAL
+
+
+@pytest.mark.parametrize(
+    ("line", "metric"),
+    [
+        ("Training loss for epoch {n}: {t}\nValidation loss for epoch {n}: {v}", "val_loss"),
+        ("val acc (epoch {n}) = {v}", "val_acc"),
+        ("dev wer after epoch {n} is {v}", "val_wer"),
+        ("epoch {n} | Val MAE(m) {t} | Val RMSE(m) {v}", "val_rmse"),
+        ("epoch {n} | Mean Gain(10): {t} | Mean Gain(50): {v}", "mean gain(50):max"),
+        ("epoch {n} val cost {t} val mean cost {v}", "val_mean_cost:min"),
+        ("train epoch {n} mean_loss {v}", "mean_loss"),
+    ],
+)
+def test_a_name_is_found_as_the_line_shows_it(trial, line, metric):
+    trial.write("train.log", lines(line))
+    trial.configure(metric)
+    trial.scan()
+    assert {step: Metric.parse(metric).score(each.metrics) for step, each in trial.found.items()} == VAL
+
+
+def test_a_unit_that_is_asked_for_finds_no_other(trial):
+    trial.write("log.csv", lines("{n},{v}", start="epoch,val_mAP(B)\n"))
+    assert ranked_by(trial, "val_map(M)") == {}
+    assert ranked_by(trial, "val_map") == VAL
+
+
+def test_a_bare_name_gives_up_the_training_scores_at_the_first_validation(trial):
+    trial.write("train.log", lines("train epoch {n} loss {t}"))
+    assert ranked_by(trial, "loss") == TRAIN
+    trial.append("train.log", "val epoch 4 loss 0.6\n")
+    assert trial.scan() == {4: 0.6}
 
 
 @pytest.mark.parametrize(

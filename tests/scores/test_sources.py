@@ -105,8 +105,8 @@ def test_of_event_files_with_one_tag_the_evaluation_counts(trial):
     trial.configure("loss")
     write_events(trial.path / "train", [("loss", 1, 9.0), ("loss", 2, 8.0)])
     trial.scan()
-    write_events(trial.path / "eval", [("loss", 1, 0.5)])
-    assert (trial.scan(), trial.warnings) == ({1: 0.5}, "")
+    write_events(trial.path / "eval", [("loss", 1, 0.5), ("loss", 2, 0.25)])
+    assert (trial.scan(), trial.warnings) == ({1: 0.5, 2: 0.25}, "")
     assert trial.found[1].metrics == {"loss": 0.5, "eval/loss": 0.5, "train/loss": 9.0}
 
 

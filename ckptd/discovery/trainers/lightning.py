@@ -100,11 +100,16 @@ def _best_k(histories: Iterable[Sequence[dict[str, TopList]]]) -> Iterator[str]:
     No file stores save_top_k. But a list that goes on growing once it is full has no limit, as under
     save_top_k=-1, and so chooses nothing.
     """
-    for *earlier, newest in histories:
-        for key, top in newest.items():
-            before = next((each[key] for each in reversed(earlier) if each.get(key, top) != top), None)
-            if not (before and before.is_full and before.count < top.count):
-                yield from top.paths
+    lists = [
+        (key, top, next((each[key] for each in reversed(earlier) if each.get(key, top) != top), None))
+        for *earlier, newest in histories
+        for key, top in newest.items()
+    ]
+    unlimited = {key for key, top, before in lists if before and before.is_full and before.count < top.count}
+    for key, top, before in lists:
+        # A series of one save, such as another callback's `last-epoch=7.ckpt`, cannot show that by itself.
+        if key not in unlimited or (before and before.count >= top.count):
+            yield from top.paths
 
 
 def _logged_step(save: InspectedSave) -> int | None:

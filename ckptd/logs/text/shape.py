@@ -45,8 +45,10 @@ _VALUE = (
     r"| {1,8}(?:- )?[a-z][\w@/ -]{0,40}[:= ] {0,8}[-\d]))?"
 )
 _PART = re.compile(
-    rf"\b(?:{_PHASE}|(?<![/.@-])([A-Za-z][\w/.@-]{{0,60}}+(?:\([A-Z]\))?)(?: ?[(\[](?:%|[a-z]{{1,4}})[)\]])?"
-    r"(?: (?:value|is|was|of))?['\"]?"
+    rf"\b(?:{_PHASE}|(?<![/.@-])([A-Za-z][\w/.@-]{{0,60}}+(?:\((?:[A-Z]|\d{{1,6}})\))?)"
+    r"(?: ?[(\[](?:%|[a-z]{1,4})[)\]])?"
+    # The counter may come in between, as in `loss for epoch 3: 0.9`. Bars stand in its place by now.
+    r"(?:(?: [a-z]{2,5} | ?[(\[])\|{3,}[)\]]?(?= ?[:=]| is | was ))?(?: (?:value|is|was|of))?['\"]?"
     rf"(?:\s{{0,8}}[:=]\s{{0,8}}| {{1,8}})(?:(?:tensor|np\.float\d\d)\(|['\"])?{_VALUE})",
     re.I,
 )
