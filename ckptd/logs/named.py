@@ -11,8 +11,10 @@ _LINE = re.compile(rf"\s*+(?=[^\s:]*?\d)([^\s:]++)\s*+:\s*+({NUMBER}|[-+]?\d[\d,
 
 
 def recognise(head: Head) -> LineReader | None:
-    named = [bool(_LINE.fullmatch(line)) for line in head.lines[:20]]
-    return NamedLines(head) if named and 2 * sum(named) >= len(named) else None
+    """A name that keeps coming back, as `stage2_loss` does, is a metric's and no checkpoint's."""
+    lines = head.lines[:20]
+    names = {found[1] for line in lines if (found := _LINE.fullmatch(line))}
+    return NamedLines(head) if names and 2 * len(names) >= len(lines) else None
 
 
 class NamedLines(LineReader):

@@ -8,8 +8,11 @@ from ckptd.logs.reader import Head, LineReader
 from ckptd.logs.row import NUMBER, LogRow, bare_row
 from ckptd.model.vocabulary import names_a_score
 
-# With no point in the second number, `1,5` and `1 500` may be one number.
-_COUNTED = re.compile(rf"\s*(\d{{1,15}})(?:\.0+)?(?:\s*[,;]\s*|\s+)(?!\d+\s*$)({NUMBER})%?\s*")
+# With no point in the second number, `1,5` and `1 500` may be one number. A time may come first.
+_COUNTED = re.compile(
+    r"(?:\d{4}-\d\d-\d\d[ T][\d:.]++)?[\s,\[]*+"
+    rf"(\d{{1,15}})(?:\.0+)?\]?(?:\s*[,;:]\s*|\s+)(?!\d+\s*$)({NUMBER})%?\s*"
+)
 
 
 def recognise(head: Head) -> LineReader | None:

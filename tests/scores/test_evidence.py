@@ -140,6 +140,8 @@ def test_a_score_above_the_first_epoch_may_be_from_before_training(trial):
         ("epoch {n} | Mean Gain(10): {t} | Mean Gain(50): {v}", "mean gain(50):max"),
         ("epoch {n} val cost {t} val mean cost {v}", "val_mean_cost:min"),
         ("train epoch {n} mean_loss {v}", "mean_loss"),
+        ("[{n}/9] loss {t} | val loss {v}\ngespeichert: run/model_{n}.pt", "val_loss"),
+        ("Iter: {n}\nhead1_loss: {t}\nhead2_loss: {v}", "head2_loss"),
     ],
 )
 def test_a_name_is_found_as_the_line_shows_it(trial, line, metric):
@@ -147,6 +149,16 @@ def test_a_name_is_found_as_the_line_shows_it(trial, line, metric):
     trial.configure(metric)
     trial.scan()
     assert {step: Metric.parse(metric).score(each.metrics) for step, each in trial.found.items()} == VAL
+
+
+def test_a_file_that_is_named_below_a_score_does_not_get_the_next_one(trial):
+    trial.write("train.log", lines("val loss {v}\ngespeichert: run/model_{n}.pt"))
+    assert trial.scan() == VAL
+
+
+def test_a_time_may_stand_before_a_counter_and_its_number(trial):
+    trial.write("val_loss.txt", lines("2025-03-0{n} 09:30:00.25 [{n}]: {v}"))
+    assert trial.scan() == VAL
 
 
 def test_a_unit_that_is_asked_for_finds_no_other(trial):

@@ -135,7 +135,9 @@ class FreeText(LineReader):
                 shape.phase,
                 frozenset() if has_scores else _tags(line, shape, len(line)),
             )
-        if shape.file and not counters and not has_scores and is_held_out and "sav" not in line.lower():
+        # Right below scores, a line that only names a file may as well say that it was saved.
+        is_heading = is_held_out and self._heading and "sav" not in line.lower()
+        if shape.file and not counters and not has_scores and is_heading:
             self._counters, self._label = {}, line[shape.file]
 
     def _placed(

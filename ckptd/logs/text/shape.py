@@ -144,11 +144,14 @@ def _shape(zeroed: bytes, wanted: frozenset[str]) -> LineShape:
     # mmengine puts the phase inside the counter: `Epoch(val) [3]`.
     inner = headings[0].lower() if headings and len(phases) == 1 else ""
     batch, after = _BATCH.search(rest), _AFTER.search(line)
+    counters = [(_counter(each[1]), _at(each, 2), _at(each, 3)) for each in _COUNTER.finditer(line)]
+    if batch and batch[0].startswith("[") and not counters and _sums_up(line, pairs):
+        counters, batch = [("step", _at(batch, 1), slice(0, 0))], None
     if batch and not is_held_out(line):
         # Each line of a training's progress may have a running mean, which measures no checkpoint.
         pairs = [each._replace(second=slice(0, 0)) for each in pairs]
     return LineShape(
-        counters=[(_counter(each[1]), _at(each, 2), _at(each, 3)) for each in _COUNTER.finditer(line)],
+        counters=counters,
         pairs=_with_whole_names(
             rest, pairs, frozenset(each.encode().translate(ZEROS).decode() for each in wanted)
         ),
@@ -170,6 +173,12 @@ _cached = lru_cache(maxsize=1024)(_shape)
 
 def _counter(word: str) -> str:
     return word.lower() if role_of(word)[0] in ("step", "epoch") else "step"
+
+
+def _sums_up(line: str, pairs: list[Pair]) -> bool:
+    """`[3/50]` counts no batches in a line that has both a validation's score and another."""
+    names = (f"{each.phase} {line[each.name]}" for each in pairs)
+    return {is_held_out(name) for name in names if names_a_measure(name)} == {True, False}
 
 
 def _with_whole_names(line: str, pairs: list[Pair], wanted: frozenset[str]) -> list[Pair]:
