@@ -256,17 +256,6 @@ def _misses_the_records(reading: Reading, rivals: Rivals) -> str:
     return "the checkpoints are at other rows, which set records" * is_refuted
 
 
-def _names_count_from_two(reading: Reading, rivals: Rivals) -> str:
-    return "the names would count from 2" * (
-        _counts_from_two(reading) and len(rivals) > 1 and not (_is_near(reading) or _is_too_soon(reading))
-    )
-
-
-def _is_too_soon(reading: Reading) -> bool:
-    """One save does not show how far apart they are, and one row may be either of two saves'."""
-    return len(reading.numbering.sorted) <= 1 + (reading.low == reading.high)
-
-
 def _fit(first: float, stride: float, base: int) -> int:
     """How well a count that begins at `first` fits counting from `base`: 5, 10 from 1, and 4, 9 from 0."""
     if first in (base, max(stride, 1) - 1 + base):
@@ -276,7 +265,9 @@ def _fit(first: float, stride: float, base: int) -> int:
 
 def _start(reading: Reading) -> int:
     numbering, shift = reading.numbering, reading.shift
-    if _is_too_soon(reading) and (numbering.top < STEP_STRIDE or reading.counter == "epoch"):
+    # One save does not show how far apart they are, and one row may be either of two saves'.
+    is_too_soon = len(numbering.sorted) <= 1 + (reading.low == reading.high)
+    if is_too_soon and (numbering.top < STEP_STRIDE or reading.counter == "epoch"):
         return _UNFIT
     in_rows, offset = shift * reading.alignment.scale, reading.alignment.offset // shift
     names = numbering.sorted[0] / shift, numbering.stride / shift
@@ -344,7 +335,6 @@ REFUTATIONS: tuple[Callable[[Reading, Rivals], str], ...] = (
     _written_with_another_save,
     _is_not_the_stored_one,
     _misses_the_records,
-    _names_count_from_two,
     _fits_the_ends_worse,
     _scale_is_a_guess,
 )
