@@ -141,15 +141,17 @@ def names_resume_state(path: str) -> bool:
     return is_of_data or names_training_state(" ".join(set(words) - {"state", "states", "random", "trainer"}))
 
 
+# No weight is named by one of these, as some are by `reward_gain`, `precision` or `kappa`.
+_LOWER = word_set("loss losses wer cer error err ppl")
+_HIGHER = word_set("acc accuracy bleu f1 auc psnr iou miou prec")
+_RECORDS = _LOWER | _HIGHER | word_set("accuracies score metric best history epoch step iter iteration lr")
+_RECORD = re.compile(rf"(?i)(?<![^\W_])(?:{'|'.join(_RECORDS)})s?\d*(?![^\W_])")
 # Pairs of the words for which lower is better and those for which higher is. A later pair counts only in a
 # name with no word of an earlier one, since its words are also used for data sets and parts of models.
 DIRECTIONS = (
     (
-        word_set("loss losses wer cer ter error err perplexity ppl nll fid eer mse rmse mae"),
-        word_set(
-            "acc accuracy bleu sacrebleu f1 auc auroc rouge psnr ssim reward "
-            "iou miou dice precision prec recall"
-        ),
+        _LOWER | word_set("ter perplexity nll fid eer mse rmse mae"),
+        _HIGHER | word_set("sacrebleu auroc rouge ssim reward dice precision recall"),
     ),
     (
         word_set(
@@ -218,6 +220,11 @@ CHECKPOINTS = re.compile(
 def names_a_score(name: str) -> bool:
     """The name holds a word that is known from scores, such as loss or acc."""
     return names_a_measure(name) or bool({"score", "metric", "top"}.intersection(words_of(name)))
+
+
+def names_a_record(name: str) -> bool:
+    """Whether a tensor's key is that of a score, a counter or a history, none of which is averaged."""
+    return _RECORD.search(name) is not None
 
 
 @lru_cache(maxsize=4096)

@@ -100,7 +100,7 @@ class Log:
         last_line = max((each[-1].last.line for each in self.segments.values()), default=0)
         for key, segments in self.segments.items():
             for each in segments:
-                row = key, each.last.line, each.epochs[-1], each.steps[-1], repr(each.values[-1])
+                row = key, each.last.line, each.place(-1), repr(each.values[-1])
                 seen = known.get(row, (self.tail.mtime, is_prompt and each.last.line == last_line > 0))
                 self._arrivals[row] = each.written, each.is_timed = (each.ended, True) if each.ended else seen
 
@@ -251,15 +251,11 @@ def _counters_of(row: LogRow) -> tuple[str, ...]:
     return (_STEP if row.epoch is None else _BOTH) + tuple(row.counters or ())
 
 
-def _start(segment: Segment) -> tuple[float, float]:
-    return segment.epochs[0], segment.steps[0]
-
-
 def _repeats_regularly(segments: Sequence[Segment]) -> bool:
     """Whether the latest segments, each of which began by repeating a step, are too many for restarts."""
     # An evaluation every so many steps repeats the training's step each time.
     latest = segments[-_REPEATED_STEPS - 1 :]
-    repeats = all(_start(one) == (earlier.epochs[-1], earlier.steps[-1]) for earlier, one in pairwise(latest))
+    repeats = all(one.place(0) == earlier.place(-1) for earlier, one in pairwise(latest))
     if (
         len(latest) > _REPEATED_STEPS
         and repeats
@@ -269,7 +265,7 @@ def _repeats_regularly(segments: Sequence[Segment]) -> bool:
     rows = steps = 1
     for index in range(len(segments) - 2, max(0, len(segments) - 4 * _FEW_ROWS), -1):
         one, earlier = segments[index], segments[index - 1]
-        if len(one.values) > 2 or _start(one) != (earlier.epochs[-1], earlier.steps[-1]):
+        if len(one.values) > 2 or one.place(0) != earlier.place(-1):
             return rows >= _FEW_ROWS or steps >= _REPEATED_STEPS
         rows, steps = rows + 1, steps + len(one.values) - 1
     # If every step so far was repeated, two of them are enough.

@@ -46,7 +46,7 @@ def _best(saves: Saves, match: Match, metric: Metric) -> tuple[int, float] | Non
         if column[index] not in present
         and (last - column[index]) % stride == 0
         and math.isfinite(segment.values[index])
-        and (segment.epochs[index], segment.steps[index]) not in segment.unclear
+        and not segment.doubt_at(index)
         and column[index] != column[index + 1]
     ]
     if not earlier:

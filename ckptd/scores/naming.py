@@ -35,12 +35,9 @@ class Naming:
         ]
         for source, track, name in named:
             for each in self._spellings(source, track, name):
-                self._add(each, source, track)
+                if is_listed(each, wanted):
+                    self.tracks.setdefault(each, []).append((source, track))
         self._named, self._own = named, own
-
-    def _add(self, name: str, source: ScoreSource, track: Track) -> None:
-        if is_listed(name, self._wanted):
-            self.tracks.setdefault(name, []).append((source, track))
 
     def by_meaning(self, wanted: str) -> list[tuple[ScoreSource, Track, str]]:
         """The tracks of a name with a pick, or else of its other spellings, each with its own name."""
@@ -111,16 +108,14 @@ class Naming:
         if source.mixed_units and track.key.counters == ("epoch",):
             return [name]
         qualified, joined = f"{source.qualifier}/{name}", name.replace(" ", "_")
-        names = [joined if joined.casefold() in self._wanted else name]
+        name = joined if joined.casefold() in self._wanted else name
         is_shared = source.mixed_units and any(
             other.mixed_units
             and other.qualifier != source.qualifier
             and any(each.key == track.key for each in other.tracks)
             for other in self._sources
         )
-        if is_shared or qualified.casefold() in self._wanted:
-            names.append(qualified)
-        return names
+        return [name, qualified] if is_shared or qualified.casefold() in self._wanted else [name]
 
 
 def _implied_phase(source: ScoreSource, name: str, phase: str) -> str:

@@ -92,13 +92,16 @@ class Ownership:
             return True
         if own <= marks or not relative.startswith("../../"):
             return False
-        try:
-            beside = _directories_in(str(self._run.parent))
-        except OSError:
-            return False
-        return any(own & marks < theirs <= marks for theirs in map(marks_in, beside))
+        return any(
+            own & marks < theirs <= marks for theirs in map(marks_in, directories_in(self._run.parent))
+        )
 
 
-@cached_by_directory
-def _directories_in(directory: str) -> list[str]:
-    return list_directory(directory).directories
+_listed = cached_by_directory(lambda directory: sorted(list_directory(directory).directories))
+
+
+def directories_in(directory: Path) -> list[str]:
+    try:
+        return _listed(str(directory))
+    except OSError:
+        return []

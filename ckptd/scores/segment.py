@@ -89,7 +89,7 @@ class Segment:
         """Whether `append` would take each of these rows in turn, and disown no counter."""
         firsts = {name: column[0] for name, column in batch.counters.items()} | {"step": batch.steps[0]}
         return (
-            (batch.epochs[0], batch.steps[0]) > (self.epochs[-1], self.steps[-1])
+            (batch.epochs[0], batch.steps[0]) > self.place(-1)
             and batch.advances
             and all(
                 batch.rises[name] and first >= self.column(name)[-1]
@@ -157,7 +157,7 @@ class Segment:
         if not self._differs:
             return
         self.values[-1] = self._total / self._count
-        place = self.epochs[-1], self.steps[-1]
+        place = self.place(-1)
         if place in self.unclear and self.unclear[place].text:
             return
         if self._is_mixed or (
@@ -166,6 +166,9 @@ class Segment:
             self.unclear[place] = Unclear(self._first, value, count=self._count)
         else:
             self.unclear.pop(place, None)
+
+    def place(self, index: int) -> tuple[float, float]:
+        return self.epochs[index], self.steps[index]
 
     def column(self, counter: str) -> "array[float]":
         return self.epochs if counter == "epoch" else self._others.get(counter, self.steps)
@@ -194,7 +197,7 @@ class Segment:
         return None if index is None or self.doubt_at(index) else self.values[index]
 
     def doubt_at(self, index: int) -> Unclear | None:
-        return self.unclear.get((self.epochs[index], self.steps[index])) if self.unclear else None
+        return self.unclear.get(self.place(index)) if self.unclear else None
 
     def merged(self, others: Sequence[Self]) -> Self | None:
         """These segments as one, if no step is in two of them: the rows were only written out of order."""
@@ -229,7 +232,7 @@ class Segment:
     def thin(self, numbers: Sequence[int]) -> None:
         """Drop older rows, but for the first few, each epoch's last, and those at these sorted numbers."""
         start, end = max(self._settled, 3), len(self.values) - RECENT_ROWS
-        epochs, finer = self.epochs, [each for each in self.counters if each != "epoch"]
+        finer = [each for each in self.counters if each != "epoch"]
         ends = set(self._ends_of_epochs(start, end))
         asked: set[int] = set()
         for counter in finer or ["epoch"]:
@@ -244,7 +247,7 @@ class Segment:
             self._dropped_to[counter] = high
         kept = asked | ends if finer else asked & ends
         for index in set(range(start, end)) - kept if self.unclear else ():
-            self.unclear.pop((epochs[index], self.steps[index]), None)
+            self.unclear.pop(self.place(index), None)
         for each in filter(None, (self.steps, self.epochs, self.values, self.times, *self._others.values())):
             each[start:end] = array("d", [each[index] for index in sorted(kept)])
         if self.lines:

@@ -20,8 +20,8 @@ from ckptd.model.vocabulary import CHECKPOINTS
 from ckptd.scores.clues import SAVING_SECONDS
 from ckptd.scores.log import Log
 from ckptd.scores.log_files import DATABASE, MAX_DIRECTORIES, STORES, LogFinder
-from ckptd.scores.ownership import marks_in
-from ckptd.system.disk import cached_by_directory, list_directory, read_record
+from ckptd.scores.ownership import directories_in, marks_in
+from ckptd.system.disk import read_record
 
 # Of a store with more runs than this, those that ended nearest to the newest save are read.
 MAX_CANDIDATES = 16
@@ -151,7 +151,7 @@ class SharedLogs:
     ) -> Iterator[tuple[float, SharedLog]]:
         if os.path.isdir(top / "wandb"):
             self.stores.append(top / "wandb")
-            for name in _directories_in(top / "wandb")[-_MAX_LISTED:]:
+            for name in directories_in(top / "wandb")[-_MAX_LISTED:]:
                 path = (
                     top
                     / "wandb"
@@ -160,9 +160,9 @@ class SharedLogs:
                 )
                 if changed := _last_change([path]):
                     yield changed, SharedLog((path,), path, path.parent, is_far)
-        for experiment in _directories_in(top / "mlruns"):
+        for experiment in directories_in(top / "mlruns"):
             self.stores.append(top / "mlruns" / experiment)
-            for name in _directories_in(self.stores[-1])[:_MAX_LISTED]:
+            for name in directories_in(self.stores[-1])[:_MAX_LISTED]:
                 run = self.stores[-1] / name
                 if logs := _metric_files(run / "metrics", wanted):
                     settings = (run / "params", run / "tags/mlflow.runName")
@@ -229,16 +229,6 @@ class SharedLogs:
         return own.name in ends if len(beside) > 1 and beside & ends else None
 
 
-_listed = cached_by_directory(lambda directory: sorted(list_directory(directory).directories))
-
-
-def _directories_in(store: Path) -> list[str]:
-    try:
-        return _listed(str(store))
-    except OSError:
-        return []
-
-
 def _last_change(paths: Sequence[Path]) -> float:
     times = [0.0]
     for path in paths:
@@ -275,7 +265,7 @@ def _overlaps(logs: Sequence[Log], span: Span, *, is_far: bool) -> bool:
     if is_far:
         # A log that goes on after the newest save has to have taken about as long as its further rows do.
         rows = (each[-1] for log in logs for each in log.segments.values())
-        ahead = {0.0, *(end - span.step for each in rows for end in (each.epochs[-1], each.steps[-1]))}
+        ahead = {0.0, *(end - span.step for each in rows for end in each.place(-1))}
         since = changed - span.last
         is_explained = any(abs(since - span.pace * each) <= 2 * span.pause + 0.2 * since for each in ahead)
         return span.is_believed and changed >= span.first and (since <= 0 or is_explained)
@@ -296,7 +286,7 @@ def _is_uncontested(candidate: SharedLog, span: Span) -> bool:
     """No other run that is as near to it was being written while this one and the log were."""
     until = max(span.last, _last_change(candidate.logs))
     for rival in candidate.rivals or ():
-        places = [rival, *(rival / name for name in _directories_in(rival) if CHECKPOINTS.fullmatch(name))]
+        places = [rival, *(rival / name for name in directories_in(rival) if CHECKPOINTS.fullmatch(name))]
         times = [
             _last_change([each]) for place in places for each in islice(place.glob("[!.]*"), _MAX_LISTED)
         ]

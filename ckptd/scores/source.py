@@ -196,7 +196,7 @@ def _tracks(run: Path, files: list[tuple[LogKey, Log, dict[TrackKey, Whose]]], s
         file, mtime = os.path.relpath(path, run), log.tail.mtime
         segmented = {key: _in_order(log.segments[key], saves) for key in ours if key in log.segments}
         for key, segments in segmented.items():
-            if key in tracks and _first(segments[0]) <= _last(tracks[key].parts[-1].segment):
+            if key in tracks and segments[0].place(0) <= tracks[key].parts[-1].segment.place(-1):
                 restart, current = FileSegment(segments[0], file, mtime, empty=True), set()
         has_restarted = log.restart and any(len(segments) > 1 for segments in segmented.values())
         if log.restart and has_restarted:
@@ -250,11 +250,3 @@ def _in_order(segments: list[Segment], saves: Saves) -> list[Segment]:
         else None
     )
     return [merged] if merged else segments
-
-
-def _first(segment: Segment) -> tuple[float, float]:
-    return segment.epochs[0], segment.steps[0]
-
-
-def _last(segment: Segment) -> tuple[float, float]:
-    return segment.epochs[-1], segment.steps[-1]

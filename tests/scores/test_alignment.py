@@ -178,6 +178,40 @@ def test_an_alignment_outlives_the_checkpoints_that_showed_it(trial):
     assert trial.scan() == {1: score_of(1), 2: score_of(2)}
 
 
+def test_saves_at_just_the_rows_that_set_records_show_the_offset(trial):
+    trial.are_timed = False
+    losses = dict(enumerate([0.9, 0.8, 0.85, 0.7, 0.75, 0.72, 0.6, 0.65, 0.7], 1))
+    trial.save(0, 1, 3, 6)
+    trial.write("log.csv", csv_text(losses, "epoch,val_loss"))
+    assert trial.scan() == {0: 0.9, 1: 0.8, 3: 0.7, 6: 0.6}
+
+
+def test_a_checkpoints_own_score_shows_the_offset_in_a_log_of_per_cent(trial):
+    trial.are_timed = False
+    trial.configure("val_acc")
+    for step, score in {1: 0.5125, 2: 0.625, 3: 0.6}.items():
+        trial.save(step, name_scores={"acc": score})
+    trial.write("log.csv", csv_text({1: 10.0, 2: 51.25, 3: 62.5, 4: 60.0}, "epoch,val_acc"))
+    assert trial.scan() == {1: 51.25, 2: 62.5, 3: 60.0}
+
+
+def test_a_scale_must_meet_more_than_the_last_row(trial):
+    for epoch in range(10):
+        trial.wait(600)
+        trial.append("train.log", f"step {500 * epoch} val_loss {score_of(epoch)}\n")
+        trial.save(epoch)
+    assert trial.scan() == {epoch: score_of(epoch) for epoch in range(10)}
+
+
+def test_times_place_sparse_epochs_among_rows_that_are_called_steps(trial):
+    for epoch in range(36):
+        trial.wait(600)
+        trial.append("log.csv", "step,val_loss\n" * (not epoch) + f"{epoch},{score_of(epoch)}\n")
+        if epoch % 10 == 0:
+            trial.save(epoch, unit="epoch")
+    assert trial.scan() == {epoch: score_of(epoch) for epoch in (0, 10, 20, 30)}
+
+
 def test_times_outweigh_equal_ends(trial):
     trial.save(3)
     log(trial, range(1, 5))

@@ -12,7 +12,6 @@ from ckptd.averaging.exporting.casting import to_cast, type_to_state
 from ckptd.averaging.exporting.model import ExportedModel
 from ckptd.averaging.planning import Inputs, Mixture
 from ckptd.formats import safetensors
-from ckptd.formats.common.names import names_a_score
 from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.protocol import TensorSource, Values
 from ckptd.formats.sharded import ModelDirectory
@@ -21,6 +20,7 @@ from ckptd.model.errors import UnsupportedError
 from ckptd.model.run import Export
 from ckptd.model.stored import Exported
 from ckptd.model.text import listed, printable
+from ckptd.model.vocabulary import names_a_record
 from ckptd.system.secrets import why_private
 
 
@@ -96,7 +96,7 @@ class ExportWriter:
             for name, why in self._account.dropped.items()
             if why == OUTSIDE
             and not self._is_chosen
-            and (self._account.tensors[name].shape[1:] or not names_a_score(name))
+            and (self._account.tensors[name].shape[1:] or not names_a_record(name))
         ]
         if outside:
             found.append(f"tensors outside the model were left out: {listed(sorted(outside), 5)}")

@@ -25,11 +25,6 @@ MOMENTS = frozenset(
     | {"momentum_buffer", "square_avg", "acc_delta"}
 )
 OPTIMIZER_KEY = re.compile(r"optim(?:i[sz]er)?s?(?:_?(?:states?|dict|\d+))*", re.IGNORECASE)
-_SCORE = re.compile(
-    r"(?:^|[\W_])(?:loss(?:es)?|acc(?:s|uracy|uracies)?|scores?|metrics?|best|err(?:ors?)?|prec|wer|cer|bleu"
-    r"|ppl|psnr|m?iou|f1|auc|history|epochs?|steps?|iter(?:s|ations?)?|lr)\d*(?:$|[\W_])",
-    re.IGNORECASE,
-)
 # DistributedDataParallel and torch.compile put these in front of a module's names.
 _WRAPPER = re.compile(r"(?<![^./])(?:module|_orig_mod)\.")
 
@@ -87,11 +82,6 @@ def suggest_roles(names: Iterable[str]) -> bool:
 def packed_codes(names: Iterable[str]) -> set[str]:
     """bitsandbytes stores 4-bit codes under any type that FSDP asks for. Their bits are no floats."""
     return {name.partition(_QUANT_STATE)[0] for name in names if _QUANT_STATE in name}
-
-
-def names_a_score(name: str) -> bool:
-    """Whether a key is that of a score, a counter or a history, none of which is averaged."""
-    return _SCORE.search(name) is not None
 
 
 def is_under(name: str, weights_key: Sequence[str]) -> bool:

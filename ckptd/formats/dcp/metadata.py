@@ -13,12 +13,13 @@ from ckptd.formats.common import limits, unpickle
 from ckptd.formats.common.dtypes import ITEM_SIZE
 from ckptd.formats.common.files import InputFile, is_file_name, require_size
 from ckptd.formats.common.limits import CutShortError, LimitError
-from ckptd.formats.common.names import is_under, names_a_model, names_a_score
+from ckptd.formats.common.names import is_under, names_a_model
 from ckptd.formats.common.optimizers import optimizer_state
 from ckptd.formats.common.tensors import Shape
 from ckptd.formats.pytorch import training
 from ckptd.model.errors import DamagedError
 from ckptd.model.text import printable
+from ckptd.model.vocabulary import names_a_record
 
 METADATA = ".metadata"
 MAX_CHUNKS = 1_000_000
@@ -109,7 +110,9 @@ class Metadata:
                 ):
                     self.trainer_state.add(name)
                 elif (is_proposed and not is_model) or (
-                    not item.shape and names_a_score(key.rpartition(".")[2]) and not (is_model and "." in key)
+                    not item.shape
+                    and names_a_record(key.rpartition(".")[2])
+                    and not (is_model and "." in key)
                 ):
                     self._beside.add(name)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ckptd.formats.common import limits, zips
 from ckptd.formats.common.files import InputFile, blocks
-from ckptd.formats.common.names import digests, is_under, names_a_model, names_a_score
+from ckptd.formats.common.names import digests, is_under, names_a_model
 from ckptd.formats.common.optimizers import optimizer_state
 from ckptd.formats.common.streamed import write_zip
 from ckptd.formats.common.tensors import StoredTensor, Tensor
@@ -18,6 +18,7 @@ from ckptd.formats.protocol import Inspection, Probe, Values
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import Contents
 from ckptd.model.text import printable
+from ckptd.model.vocabulary import names_a_record
 
 NAME = "npz"
 
@@ -63,7 +64,7 @@ class NpzFile:
 
     def _is_score(self, name: str) -> bool:
         shape = self.arrays[name].shape
-        return len(shape) <= 1 and not re.search("[./]", name) and names_a_score(name)
+        return len(shape) <= 1 and not re.search("[./]", name) and names_a_record(name)
 
     def write(self, out: Path, contents: Contents, values: Values) -> None:
         if contents == "weights":

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from ckptd.formats.common.dtypes import FLOATS
-from ckptd.formats.common.names import names_a_score
 from ckptd.formats.common.optimizers import OPTIMIZER_NAME
 from ckptd.formats.common.tensors import Tensor
 from ckptd.formats.joined import JoinedSource
 from ckptd.formats.orbax.layout import Leaf, OrbaxSave
 from ckptd.formats.orbax.store import Window, open_array, open_store
+from ckptd.model.vocabulary import names_a_record
 
 # Flax and the trainers on top of it keep a model under keys such as these.
 _WRAPPER = re.compile(r"params|model|target|variables|items|\w*state")
@@ -25,7 +25,7 @@ class OrbaxSource(JoinedSource):
         models = {
             (leaf.item, leaf.keys[0])
             for leaf, tensor in opened.items()
-            if tensor.dtype in FLOATS and (tensor.shape or not names_a_score(leaf.stored_name))
+            if tensor.dtype in FLOATS and (tensor.shape or not names_a_record(leaf.stored_name))
         }
         inside = {leaf: tensor for leaf, tensor in opened.items() if (leaf.item, leaf.keys[0]) in models}
         # An optimizer that owns its model keeps its step beside it.

@@ -10,9 +10,10 @@ from ckptd.formats.common import limits
 from ckptd.formats.common.dtypes import FLOATS
 from ckptd.formats.common.inert import SKIPPED, InertObject, Ordered, SkippedError, mapping_of
 from ckptd.formats.common.limits import LimitError
-from ckptd.formats.common.names import OPTIMIZER_KEY, is_under, names_a_model, names_a_score
+from ckptd.formats.common.names import OPTIMIZER_KEY, is_under, names_a_model
 from ckptd.formats.pytorch import training
 from ckptd.formats.pytorch.views import PARAMETERS, TensorView, is_tensor, views_of
+from ckptd.model.vocabulary import names_a_record
 
 CONTAINERS = (dict, Ordered, list, tuple, InertObject)
 _MODEL_KEY = re.compile(r"model|net|network|model_state|\w*state_dict")
@@ -306,13 +307,13 @@ def _is_module_state(key: str, value: Any) -> bool:
 
 def _is_mixed_in(found: FoundTensor, beside_others: bool) -> bool:
     """A score or a history that stands among a model's own keys."""
-    if "." in found.key or not names_a_score(found.key):
+    if "." in found.key or not names_a_record(found.key):
         return False
     return found.is_single or (beside_others and len(found.shape) == 1)
 
 
 def _is_score(found: FoundTensor) -> bool:
-    return len(found.shape) <= 1 and names_a_score(found.name)
+    return len(found.shape) <= 1 and names_a_record(found.name)
 
 
 def _may_be_learned(found: FoundTensor) -> bool:

@@ -13,9 +13,10 @@ from msgspec import Struct
 from ckptd.formats.common import limits
 from ckptd.formats.common.dtypes import ITEM_SIZE
 from ckptd.formats.common.files import InputFile, require_size
-from ckptd.formats.common.names import OPTIMIZER_KEY, is_under, names_a_score
+from ckptd.formats.common.names import OPTIMIZER_KEY, is_under
 from ckptd.formats.tensorflow.table import damaged, fields, rows
 from ckptd.model.errors import UnsupportedError
+from ckptd.model.vocabulary import names_a_record
 
 MAX_SHARDS = 99_999
 # An average is a directory that holds one checkpoint with this prefix, and a state file that names it.
@@ -99,7 +100,7 @@ class Bundle:
         return {name: entry for name, entry in numeric.items() if is_under(name, weights_key)} or {
             name: entry
             for name, entry in numeric.items()
-            if name not in self.optimizer and (entry.shape or not names_a_score(_short(name).split("/")[-1]))
+            if name not in self.optimizer and (entry.shape or not names_a_record(_short(name).split("/")[-1]))
         }
 
     def scalars(self) -> dict[str, float]:
