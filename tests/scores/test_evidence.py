@@ -111,23 +111,10 @@ def test_an_unmarked_second_row_at_each_save_is_no_restart(tmp_path):
     assert list(ranked_by(trial, "last/loss").values()) == list(VAL.values())
 
 
-def test_scores_that_may_come_before_their_step_are_not_carried(tmp_path):
-    trial = Trial(tmp_path)
-    trial.save(10, 20, 30, 40)
-    trial.write("train.log", lines("val acc {v}\nstep {s} done, acc {t}"))
+def test_scores_that_may_come_before_their_counter_are_not_carried(trial):
+    trial.write("train.log", lines("val acc {v}\nepoch {n} done, acc {t}"))
     assert ranked_by(trial, "val_acc") == ranked_by(trial, "acc") == {}
     assert "nothing shows at which step each val_acc" in trial.warnings
-
-
-def test_an_epoch_may_be_named_after_its_scores(trial):
-    trial.write("train.log", lines("val acc {v}\nepoch {n} done"))
-    assert ranked_by(trial, "val_acc") == VAL
-
-
-def test_a_score_above_the_first_epoch_may_be_from_before_training(trial):
-    trial.write("train.log", lines("epoch {n}\nval acc {v}", start="val acc 0.01\n"))
-    assert ranked_by(trial, "val_acc") == {}
-    assert trial.follow(trial.scored.hints[0]) == VAL
 
 
 @pytest.mark.parametrize(

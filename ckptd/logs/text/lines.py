@@ -22,7 +22,7 @@ from ckptd.model.vocabulary import HELD_OUT, names_a_score, phase_of, split_phas
 
 _COLOUR = re.compile(r"\x1b\[[\d;?]{0,20}[A-Za-z]|\x08+")
 _BAR = re.compile(r"%\|[^\]]*+\]?")
-_MAX_LINE, _OPENING_LINES = 20_000, 200
+_MAX_LINE = 20_000
 # Fewer values of a metric with no counter are a final result, and no history.
 _FEWEST_LINES = 3
 
@@ -38,7 +38,6 @@ class FreeText(LineReader):
             self.problem = "no header in UTF-8 names its columns; add one, or a regex in [[watch.metrics]]"
         # What the lines above have said: counters, the training's totals, a checkpoint's name, and a phase.
         self._counters: dict[str, str] = {}
-        self._before = _before_first_epoch(head)
         self._total = self._batches = self._label = self._phase = ""
         # The words of the line that announced the phase.
         self._heading: frozenset[str] = frozenset()
@@ -202,24 +201,23 @@ class FreeText(LineReader):
         staying = {
             name: value for name, value in self._counters.items() if _is_epoch(name) or not is_new_epoch
         }
-        self._counters, self._before = staying | counters, {}
+        self._counters = staying | counters
 
     def _carried(self, cells: dict[str, str | None], line: str, spelt: str) -> dict[str, str]:
         """The counters above a line that has none.
 
-        A log may print a counter after the scores that it belongs to. For epochs that is only an offset.
-        Any other counter that was missing above a metric's first score is never carried to that metric.
+        A log may print a counter after the scores that it belongs to. The first such scores then have no
+        counter above them, so a counter that was missing at that time is never carried to that metric.
         """
-        above = self._counters if self._label else self._counters or self._before
-        known = frozenset(above)
+        known = frozenset(self._counters)
         for name in cells:
-            known &= self._known.setdefault((name, spelt), frozenset(above))
+            known &= self._known.setdefault((name, spelt), frozenset(self._counters))
             # A name such as `val_loss`, printed in full, cannot be taken for the training's `loss`.
             if name not in line if split_phase(name)[0] else self._counters:
                 self.uncounted.add(name)
             elif self._is_of_evaluation and not split_phase(name)[0]:
                 self.uncounted.add(f"val_{name}")
-        return {name: value for name, value in above.items() if name in known}
+        return {name: value for name, value in self._counters.items() if name in known}
 
 
 def _second_numbers(line: str, scores: list[Pair], phase: str, row: LogRow) -> dict[str, float] | None:
@@ -227,20 +225,6 @@ def _second_numbers(line: str, scores: list[Pair], phase: str, row: LogRow) -> d
         return None
     seconds = _cells(line, [each._replace(value=each.second) for each in scores], phase)
     return {name: float(text) for name, text in seconds.items() if text and name in row.values}
-
-
-def _before_first_epoch(head: Head) -> dict[str, str]:
-    """The scores above `Epoch 1` get epoch 0. They are from before training, or each epoch is named last."""
-    lines = [each[:_MAX_LINE] for each in head.lines[:_OPENING_LINES]]
-    shapes = [(line, shape_of(line, head.wanted)) for line in lines]
-    name, value = next(
-        ((name, line[at]) for line, shape in shapes for name, at, _ in shape.counters), ("", "")
-    )
-    # With `val loss` above the counter and `Val Loss` below it, the second is the surer.
-    spelt = {(pair.phase, line[pair.name]) for line, shape in shapes for pair in shape.pairs if pair.phase}
-    is_twice = len({(phase, each.lower()) for phase, each in spelt}) < len(spelt)
-    is_first = _is_epoch(name) and value.lstrip("0") in ("", "1")
-    return {name: str(int(value) - 1)} if is_first and not is_twice else {}
 
 
 def _is_history_without_counters(head: Head) -> bool:
