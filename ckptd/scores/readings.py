@@ -69,6 +69,12 @@ class Reading:
     def meets_a_row(self) -> bool:
         return any(each.may_have(self.counter, row) for row in reversed(self.rows) for each in self.segments)
 
+    @property
+    def goes_on(self) -> bool:
+        """Another metric of the log is at a later epoch."""
+        others = (each.segments[-1] for each in self.source.tracks if each.parts)
+        return self.counter == "epoch" and any(each.epochs[-1] > self.end for each in others)
+
     @cached_property
     def lag(self) -> float | None:
         """How long after their saves the latest rows were written, in epochs or else in saves.

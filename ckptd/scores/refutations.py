@@ -79,12 +79,13 @@ def _is_near(reading: Reading) -> bool:
     segment = reading.segment
     if not segment.times and _counts_from_two(reading) and reading.end == reading.numbering.top:
         return False
-    if not segment.is_timed or reading.lag is None:
-        return False
-    # A row from after a save that was due and never came may have followed a pause of any length.
-    overdue = (reading.end - reading.top - reading.gap) / reading.alignment.scale + reading.lag
-    is_after_pause = overdue > _JITTER and not segment.times and _is_even(reading.rows)
-    return _NEAR_BEFORE <= reading.lag <= _NEAR_AFTER and not is_after_pause
+    return segment.is_timed and reading.lag is not None and _NEAR_BEFORE <= reading.lag <= _NEAR_AFTER
+
+
+def _may_follow_a_pause(reading: Reading) -> bool:
+    """Its last row is from after a save that was due and never came, so its time shows nothing."""
+    overdue = (reading.end - reading.top - reading.gap) / reading.alignment.scale + (reading.lag or 0)
+    return overdue > _JITTER and not reading.segment.times and _is_even(reading.rows)
 
 
 def _is_exact(reading: Reading) -> bool:
@@ -94,12 +95,11 @@ def _is_exact(reading: Reading) -> bool:
         return False
     rows = numbering.sorted[0], numbering.sorted[-1], numbering.stride
     # A log that is older than all the saves was put there by hand.
-    is_early = (reading.lag or 0) < _EARLIEST and reading.segment.written >= min(
-        numbering.times.values(), default=0
-    )
-    return (
-        len(numbering.sorted) > 2 and rows == (reading.low, reading.end, reading.row_stride) and not is_early
-    )
+    is_put = reading.segment.written < min(numbering.times.values(), default=0)
+    is_before = reading.saves.are_timed and reading.segment.written < numbering.times.get(numbering.top, 0)
+    is_early = (reading.lag or 0) < _EARLIEST or (is_before and reading.goes_on)
+    is_level = len(numbering.sorted) > 2 and rows == (reading.low, reading.end, reading.row_stride)
+    return is_level and (is_put or not is_early)
 
 
 def _another_fits_exactly(reading: Reading, rivals: Rivals) -> str:
@@ -241,7 +241,8 @@ def _written_with_another_save(reading: Reading, rivals: Rivals) -> str:
     is_early = reading.lag < _EARLIEST and any(
         _EARLIEST <= each.lag < _LATEST for each in rivals if each.lag is not None
     )
-    is_late = reading.lag > _LATEST and any(_is_near(each) and not _lacks_first_row(each) for each in rivals)
+    near = (each for each in rivals if _is_near(each) and not _may_follow_a_pause(each))
+    is_late = reading.lag > _LATEST and not all(map(_lacks_first_row, near))
     is_late &= bool(reading.segment.times) or not _is_exact(reading)
     return "its rows were written with other checkpoints" * (is_early or is_late)
 
@@ -289,8 +290,7 @@ def _ends_together(reading: Reading) -> bool:
     is_late |= reading.lag is None and reading.saves.are_timed and early_by < 0 and reading.low > 1
     if (reading.alignment.offset or reading.low > 1) and reading.segment.is_timed and is_late:
         return False
-    others = (each for each in reading.source.tracks if each.parts and each.key.counters[-1:] != ("line",))
-    return reading.counter != "epoch" or all(each.segments[-1].epochs[-1] <= reading.end for each in others)
+    return not reading.goes_on
 
 
 def _fits_the_ends_worse(reading: Reading, rivals: Rivals) -> str:

@@ -230,10 +230,8 @@ class Scorer:
         )
 
     def _about_unclaimed(self, log: Path) -> Hint:
-        return Hint(
-            f"{os.path.relpath(log, self._run)} has scores, and may have measured this run",
-            ("--log", str(log)),
-        )
+        why = f"{os.path.relpath(log, self._run)} has scores, and may have measured this run"
+        return Hint(why, ("--log", str(log)))
 
     def _files_with_scores(self, origins: set[str]) -> tuple[Path, ...]:
         """A log that has been emptied, or was not read this time, is still where stored scores came from."""

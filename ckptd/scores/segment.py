@@ -188,10 +188,6 @@ class Segment:
         was_dropped = self.column(counter)[0] < number <= self._dropped_to.get(counter, -math.inf)
         return was_dropped or self.index(counter, number) is not None
 
-    @property
-    def is_thinned(self) -> bool:
-        return bool(self._dropped_to)
-
     def at(self, counter: str, number: float) -> float | None:
         index = self.index(counter, number)
         return None if index is None or self.doubt_at(index) else self.values[index]
@@ -202,7 +198,7 @@ class Segment:
     def merged(self, others: Sequence[Self]) -> Self | None:
         """These segments as one, if no step is in two of them: the rows were only written out of order."""
         segments = [self, *others]
-        if any(each.is_thinned or each._others or each.counters != self.counters for each in segments):
+        if any(each._dropped_to or each._others or each.counters != self.counters for each in segments):
             return None
         rows = {
             row[:2]: row[2]
