@@ -40,11 +40,6 @@ class _Given(Struct, frozen=True):
     auto_metric: str = ""
 
 
-def _candidates_for_auto(scored: ScoredRun, clues: Mapping[str, Clues]) -> list[Metric]:
-    checkpoints = (one for each in scored.series for one in each.checkpoints)
-    return evident_metrics(clues, {name for one in checkpoints for name in (*one.metrics, *one.readings)})
-
-
 class Scorer:
     """One for each run, kept between scans, since it remembers how far each log has been read."""
 
@@ -78,7 +73,7 @@ class Scorer:
         stored = (each.scores.auto_metric for each in before.values() if each.scores)
         if not (chosen := next(filter(None, stored), "")):
             first = self._score(given, logs)
-            if len(found := _candidates_for_auto(first, clues)) != 1:
+            if len(found := evident_metrics(clues, _names_in(first.series))) != 1:
                 hints = (
                     Hint(
                         f"auto may stand for {each.name}",
@@ -124,7 +119,9 @@ class Scorer:
             incomplete = [log for log in log_set.logs.values() if log.missed(self._wanted)]
             # Logs further away may serve many runs, so they are read only where they are needed.
             widens = self._needs_far_logs and not log_set.looks_further
-            widens &= self._wanted != {AUTO} or not _candidates_for_auto(self._last[1], given.clues)
+            widens &= self._wanted != {AUTO} or not evident_metrics(
+                given.clues, _names_in(self._last[1].series)
+            )
             log_set.looks_further |= widens
             if is_retry or not (incomplete or widens):
                 break
