@@ -10,10 +10,10 @@ from ckptd.model.explanation import Hint
 from ckptd.model.metric import AUTO, Metric
 from ckptd.model.scores import Alignment
 from ckptd.model.text import listed
-from ckptd.scores.log import LABEL
 from ckptd.scores.matching import Match
 from ckptd.scores.saves import Saves
-from ckptd.scores.source import ScoreSource, Track
+from ckptd.scores.sources.log import LABEL
+from ckptd.scores.sources.source import ScoreSource, Track
 
 MAX_HINTS = 8
 _PICKED = {

@@ -10,11 +10,11 @@ from ckptd.model.metric import Metric
 from ckptd.model.scores import REVISION
 from ckptd.scores import advice
 from ckptd.scores.matching import Match, match_labels, match_rows
-from ckptd.scores.ownership import Whose
 from ckptd.scores.readings import Reading, propose, trainers_reading
 from ckptd.scores.refutations import is_confirmed, refute
 from ckptd.scores.saves import Saves
-from ckptd.scores.source import ScoreSource, Track
+from ckptd.scores.sources.ownership import Whose
+from ckptd.scores.sources.source import ScoreSource, Track
 
 Tracks = Sequence[tuple[ScoreSource, Track]]
 

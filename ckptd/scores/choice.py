@@ -14,16 +14,16 @@ from ckptd.model.text import listed
 from ckptd.scores import advice
 from ckptd.scores.agreement import Agreement
 from ckptd.scores.direction import why_backwards
-from ckptd.scores.log import LABEL
 from ckptd.scores.logged_best import logged_bests
 from ckptd.scores.matching import Match
 from ckptd.scores.naming import Naming
 from ckptd.scores.outdated import disproved
 from ckptd.scores.own import is_listed
-from ckptd.scores.printed import printed_last
 from ckptd.scores.saves import Saves
-from ckptd.scores.segment import agree, same
-from ckptd.scores.source import CONFIGURED, ScoreSource
+from ckptd.scores.sources.log import LABEL
+from ckptd.scores.sources.printed import printed_last
+from ckptd.scores.sources.segment import agree, same
+from ckptd.scores.sources.source import CONFIGURED, ScoreSource
 
 
 class Choice:

@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from ckptd.model.scores import Alignment
 from ckptd.scores.clues import SAVING_SECONDS
-from ckptd.scores.log import LABEL
 from ckptd.scores.readings import Reading
 from ckptd.scores.restarts import SegmentOrder
 from ckptd.scores.saves import KnownSave, Saves
-from ckptd.scores.segment import Segment, Unclear, agree, same
-from ckptd.scores.source import ScoreSource, Track
+from ckptd.scores.sources.log import LABEL
+from ckptd.scores.sources.segment import Segment, Unclear, agree, same
+from ckptd.scores.sources.source import ScoreSource, Track
 
 
 class Match(Struct, kw_only=True, eq=False):

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from ckptd.model.metric import meaning_of, measures, phases_for, split_pick
 from ckptd.model.vocabulary import HELD_OUT, phase_of, split_phase
 from ckptd.scores.own import is_listed
-from ckptd.scores.ownership import Whose
-from ckptd.scores.source import ScoreSource, Track
+from ckptd.scores.sources.ownership import Whose
+from ckptd.scores.sources.source import ScoreSource, Track
 
 
 class Naming:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from ckptd.model.scores import Alignment
-from ckptd.scores.log import LABEL
 from ckptd.scores.matching import Match
-from ckptd.scores.ownership import Whose
 from ckptd.scores.saves import Saves
-from ckptd.scores.segment import Segment
-from ckptd.scores.source import ScoreSource, Track
+from ckptd.scores.sources.log import LABEL
+from ckptd.scores.sources.ownership import Whose
+from ckptd.scores.sources.segment import Segment
+from ckptd.scores.sources.source import ScoreSource, Track
 
 BySave = Mapping[int, float]
 

@@ -11,7 +11,7 @@ from ckptd.logs.names import role_of
 from ckptd.model.scores import Alignment
 from ckptd.scores.numbering import STEP_STRIDE, Numbering, stride_of
 from ckptd.scores.saves import Saves
-from ckptd.scores.source import ScoreSource, Track
+from ckptd.scores.sources.source import ScoreSource, Track
 
 # Only the latest so many saves and rows are weighed.
 SAMPLE = 50

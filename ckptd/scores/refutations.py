@@ -10,7 +10,7 @@ from itertools import pairwise
 from ckptd.logs.names import is_running_best
 from ckptd.scores.numbering import STEP_STRIDE
 from ckptd.scores.readings import Reading
-from ckptd.scores.segment import agree
+from ckptd.scores.sources.segment import agree
 
 Rivals = Sequence[Reading]
 

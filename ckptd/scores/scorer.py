@@ -21,13 +21,13 @@ from ckptd.scores.advice import MAX_HINTS, ranking_by
 from ckptd.scores.auto import evident_metrics
 from ckptd.scores.choice import Choice
 from ckptd.scores.clues import Clues, Logs, ScoredRun
-from ckptd.scores.log_files import DATABASE, LogFinder
-from ckptd.scores.log_set import LogSet
-from ckptd.scores.ownership import Ownership
 from ckptd.scores.saves import Saves, is_at_rest, numbers_of
-from ckptd.scores.score_files import ScoreFiles
-from ckptd.scores.shared_logs import Span
-from ckptd.scores.source import configured_name, source_name, sources_of
+from ckptd.scores.sources.log_files import DATABASE, LogFinder
+from ckptd.scores.sources.log_set import LogSet
+from ckptd.scores.sources.ownership import Ownership
+from ckptd.scores.sources.score_files import ScoreFiles
+from ckptd.scores.sources.shared_logs import Span
+from ckptd.scores.sources.source import configured_name, source_name, sources_of
 
 
 class _Given(Struct, frozen=True):

@@ -11,8 +11,8 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
 from ckptd.config.sources import MetricSource
 from ckptd.logs.trackers.tensorboard import masked_crc
-from ckptd.scores import segment
-from ckptd.scores.log import Log
+from ckptd.scores.sources import segment
+from ckptd.scores.sources.log import Log
 from tests.support import examples
 
 ODD_CELLS = ["nan", "inf", "", "N/A", "1,234", "95%", " 7 ", "-0", "1e999", "ckpt_5.pt", "val", "(3)", "1_0"]

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ckptd.model.layout import is_output_log
 from ckptd.model.metric import meaning_of, phases_for
-from ckptd.scores.source import ScoreSource
+from ckptd.scores.sources.source import ScoreSource
 
 
 def printed_last(sources: Sequence[ScoreSource], own: Collection[str]) -> list[ScoreSource]:

@@ -18,9 +18,9 @@ from ckptd.model.metric import AUTO, measures
 from ckptd.model.run import Checkpoint
 from ckptd.model.vocabulary import CHECKPOINTS
 from ckptd.scores.clues import SAVING_SECONDS
-from ckptd.scores.log import Log
-from ckptd.scores.log_files import DATABASE, MAX_DIRECTORIES, STORES, LogFinder
-from ckptd.scores.ownership import directories_in, marks_in
+from ckptd.scores.sources.log import Log
+from ckptd.scores.sources.log_files import DATABASE, MAX_DIRECTORIES, STORES, LogFinder
+from ckptd.scores.sources.ownership import directories_in, marks_in
 from ckptd.system.disk import read_record
 
 # Of a store with more runs than this, those that ended nearest to the newest save are read.

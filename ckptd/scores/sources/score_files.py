@@ -14,8 +14,8 @@ from ckptd.logs.row import number
 from ckptd.model.errors import DamagedError
 from ckptd.model.run import Checkpoint
 from ckptd.scores.clues import SAVING_SECONDS
-from ckptd.scores.log_files import LogFinder
 from ckptd.scores.own import is_score_in_file
+from ckptd.scores.sources.log_files import LogFinder
 from ckptd.system.disk import read_record
 
 MAX_BYTES = 64 << 10

@@ -15,12 +15,12 @@ from ckptd.logs.trackers.tensorboard import EVENT_FILE
 from ckptd.model.run import digest
 from ckptd.model.scores import Alignment
 from ckptd.model.vocabulary import is_held_out, phase_of, words_of
-from ckptd.scores.log import Labelled, Log, TrackKey
-from ckptd.scores.log_files import VERSION
-from ckptd.scores.log_set import LogKey
-from ckptd.scores.ownership import Ownership, Whose
 from ckptd.scores.saves import Saves
-from ckptd.scores.segment import Segment
+from ckptd.scores.sources.log import Labelled, Log, TrackKey
+from ckptd.scores.sources.log_files import VERSION
+from ckptd.scores.sources.log_set import LogKey
+from ckptd.scores.sources.ownership import Ownership, Whose
+from ckptd.scores.sources.segment import Segment
 
 CONFIGURED = "config:"
 # What differs between the files of one log: a date, a time, a job's number or a rotation's.

@@ -10,9 +10,9 @@ from ckptd.config.sources import MetricSource
 from ckptd.model.explanation import LogVerdict
 from ckptd.model.layout import STATE, is_output_log, is_own_log
 from ckptd.scores.clues import Logs
-from ckptd.scores.log import Log
-from ckptd.scores.log_files import DATABASE, MAX_LOGS, LogFinder
-from ckptd.scores.shared_logs import SharedLogs, Span
+from ckptd.scores.sources.log import Log
+from ckptd.scores.sources.log_files import DATABASE, MAX_LOGS, LogFinder
+from ckptd.scores.sources.shared_logs import SharedLogs, Span
 
 # While nothing is ranked by a score, a larger log is not worth the time that its first read takes.
 MAX_UNASKED_BYTES = 4 << 20
