@@ -19,6 +19,7 @@ from ckptd.model.layout import AVERAGE_PREFIX, run_named_by
 from ckptd.model.metric import AUTO, Metric
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.text import listed
+from ckptd.model.vocabulary import are_starts_of_one_job
 from ckptd.policy.best_models import best_among
 from ckptd.policy.evaluations import scores as evaluations
 from ckptd.policy.health import CheckedSeries, checked_series
@@ -175,6 +176,7 @@ def latest_save(
     *,
     deep: bool = True,
     flags: Mapping[str, Any] | None = None,
+    is_one_job: bool = False,
 ) -> tuple[Survey, Checkpoint]:
     """Raises `EmptyRunError` where nothing has been saved. Without `deep`, no run below `run` counts."""
     surveys = runs_at(run, config, flags=flags, read_logs=False, unnumbered=series is None, deep=deep)
@@ -183,6 +185,8 @@ def latest_save(
         surveys, lambda each: Path(os.path.relpath(each.run.path, top)), lambda each: bool(each.run.series)
     )
     trainings = [[each] for each in own]
+    if is_one_job and are_starts_of_one_job(os.path.relpath(each.run.path, top) for each in others):
+        trainings, others = [*trainings, *([each] for each in others)], []
     with suppress(UsageError) if own else nullcontext():
         trainings += [list(_one_training(run, others))] if others else []
     found: list[tuple[Survey, Checkpoint]] = []

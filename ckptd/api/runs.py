@@ -13,6 +13,7 @@ from ckptd.discovery import References, find_runs
 from ckptd.model.errors import CkptdError, UsageError, explained
 from ckptd.model.layout import STATE, is_home_name, run_named_by
 from ckptd.model.text import listed
+from ckptd.policy.resuming import is_own_directory
 from ckptd.store import homes
 from ckptd.survey.ledger import Ledger
 from ckptd.survey.look import Found, Look, policy_for_walk
@@ -200,19 +201,21 @@ def runs_at(
         or (averages and each.context.outputs)
         or (unnumbered and any(one.resumable and one.has_optimizer for one in each.run.unnumbered))
     ]
-    runs = runs or [
-        each for each in surveys if unnumbered and any(one.resumable for one in each.run.unnumbered)
-    ]
-    exact = [each for each in runs if each.run.path == run_named_by(Path(os.path.realpath(path)))]
+    top = run_named_by(Path(os.path.realpath(path)))
+    own = (each for each in surveys if is_own_directory(Path(os.path.relpath(each.run.path, top))))
+    runs = runs or [each for each in own if unnumbered and any(one.resumable for one in each.run.unnumbered)]
+    exact = [each for each in runs if each.run.path == top]
     if runs:
         return runs if unnumbered else exact or runs
-    notes = [*found.warnings, *(hint.why for each in found.runs for hint in each.survey.run.hints)]
+    # Weights that no training saved are no reason not to begin one.
+    unfit = [each.run for each in surveys if not (unnumbered and each.run.unnumbered)]
+    notes = [*found.warnings, *(hint.why for run in unfit for hint in run.hints)]
     for each in (one.survey for one in found.runs if one.survey.context.facts.swept):
         notes.append(
             f"a sweep took those of {each.run.path}: `ckptd trash restore` may bring them back. "
             f"To start anew, delete {each.run.home / STATE}"
         )
-    is_empty = not (notes or any(each.survey.run.loose or each.survey.run.doubt for each in found.runs))
+    is_empty = not (notes or any(run.loose for run in unfit) or any(each.run.doubt for each in surveys))
     raise (EmptyRunError if is_empty else CkptdError)(
         "\n".join([f"no checkpoints were found in {path}", *notes])
     )

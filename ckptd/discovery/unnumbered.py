@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ckptd.config.policy import Policy
 from ckptd.discovery.series.assembly import Save, SeriesFinder, join_to
 from ckptd.discovery.series.candidates import SAMPLE
@@ -20,6 +22,7 @@ from ckptd.model.vocabulary import (
     is_alias,
     is_average,
     names_only_training_state,
+    names_own_weights,
     names_training_state,
     suffix_of,
     unit_of,
@@ -73,8 +76,14 @@ def unnumbered_weights(
 
     def checkpoint(name: str) -> Checkpoint:
         save = saves[name]
-        resumable = save.item.reading.inspection.has_weights and forms[without_numbers(name)] == 1
-        return checkpoint_of(save, sight(save), resumable=resumable and not is_average(name))
+        found = checkpoint_of(save, sight(save))
+        is_of_training = found.has_optimizer or bool(found.counters) or names_own_weights(name)
+        is_alone = forms[without_numbers(name)] == 1 and not is_average(name)
+        # Until it is whole, nothing shows that it is no save.
+        is_save = found.state is not State.COMPLETE or (
+            save.item.reading.inspection.has_weights and is_of_training
+        )
+        return replace(found, resumable=is_alone and is_save)
 
     names = list(saves)
     return tuple(map(checkpoint, names[: len(loose)])), tuple(map(checkpoint, names[len(loose) :]))

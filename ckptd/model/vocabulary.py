@@ -1,6 +1,7 @@
 """What the words in the name of a file, a directory or a metric mean. All lists of such words are here."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise
 
@@ -89,6 +90,22 @@ def names_one_save(name: str) -> bool:
     """True of `last`, `best_model` and `checkpoint-final`, but not of an experiment such as `best_lr`."""
     words = set(words_of(name))
     return is_alias(name) and words <= _ALIAS | _SAVES | MODELS and not re.search(r"\d", name)
+
+
+def names_own_weights(name: str) -> bool:
+    """True of `model.pt` and `G_latest.pth`, but not of `resnet50.pth`, which a training may start from."""
+    words = words_of(name.rpartition("/")[2].removesuffix(suffix_of(name)))
+    return is_alias(name) or (
+        set(words) <= _SAVES | MODELS | {"pytorch", "adapter"} and not re.search(r"\d", name)
+    )
+
+
+def are_starts_of_one_job(places: Iterable[object]) -> bool:
+    """Whether these directories differ only in a time or a job's number."""
+    names = list(map(str, places))
+    return len(set(map(without_numbers, names))) == 1 and all(
+        len(re.findall(r"\d", each)) >= 6 for each in names
+    )
 
 
 def counter_named(key: str) -> str:

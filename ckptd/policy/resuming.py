@@ -49,6 +49,10 @@ def _likelihood(weights: Resumable) -> tuple[bool, bool, bool, float]:
     )
 
 
+def is_own_directory(place: PurePath) -> bool:
+    return all(map(holds_checkpoints, place.parts))
+
+
 def runs_to_resume(
     runs: Sequence[R], place_of: Callable[[R], PurePath], is_numbered: Callable[[R], bool]
 ) -> tuple[list[R], list[R]]:
@@ -56,7 +60,7 @@ def runs_to_resume(
 
     A trainer may keep `best.pt` in the directory itself, and its series in `checkpoints/`.
     """
-    own = [each for each in runs if all(map(holds_checkpoints, place_of(each).parts))]
+    own = [each for each in runs if is_own_directory(place_of(each))]
     exact = [each for each in own if not place_of(each).parts and is_numbered(each)]
     return exact or own, [] if any(map(is_numbered, own)) else [each for each in runs if each not in own]
 

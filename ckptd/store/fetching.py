@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from ckptd.model.layout import STATE
 from ckptd.model.sighting import Sighting
 from ckptd.model.stored import Fetched
@@ -41,8 +43,13 @@ def with_sightings(known: dict[str, Sighting], fetched: Fetched | None) -> dict[
     """What the run's daemon has seen comes first, unless that save had the name before the fetch."""
     if fetched is None:
         return known
-    return known | {
-        name: sighting
-        for name, sighting in fetched.sightings.items()
-        if name not in known or (known[name].identity != sighting.identity and known[name].time < fetched.at)
-    }
+
+    def chosen(name: str, sighting: Sighting) -> Sighting:
+        own = known.get(name, sighting)
+        if own.identity != sighting.identity:
+            return sighting if own.time < fetched.at else own
+        # The fetch has recognised the save under a new time.
+        is_redated = sighting.stamps[-1:] and sighting.stamps[-1] not in own.stamps
+        return replace(own, stamps=(*own.stamps, sighting.stamps[-1])) if is_redated else own
+
+    return known | {name: chosen(name, each) for name, each in fetched.sightings.items()}

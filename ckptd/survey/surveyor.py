@@ -201,7 +201,7 @@ class Surveyor:
         context = replace(
             context,
             facts=replace(self.facts.current, health=latest_of(self.facts.current.health, reread)),
-            outputs=_of_this_training(context.outputs, self.facts.current),
+            outputs=_of_this_training(context.outputs, self.facts.current, run),
             pins=frozenset(pinned.pins),
             pinned_at={
                 name: pinned.pinned_at.get(name, 0.0) for name in pinned.pins if not pinned.is_restored(name)
@@ -356,8 +356,11 @@ def _is_recent(run: Run, idle_for: float | None) -> bool:
     return max(times, default=0.0) > clock.now() - idle_for
 
 
-def _of_this_training(published: dict[Path, Output], facts: Facts) -> dict[Path, Output]:
+def _of_this_training(published: dict[Path, Output], facts: Facts, run: Run) -> dict[Path, Output]:
     ended_at = facts.emptied_at or 0
+    if run.checkpoints and all(each.time <= ended_at for each in run.checkpoints):
+        # After `ckptd run --fresh`, the new training has yet to save.
+        return published
     return {
         path: replace(each, intact=False, is_earlier=True) if 0 < each.manifest.newest <= ended_at else each
         for path, each in published.items()

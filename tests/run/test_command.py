@@ -152,13 +152,14 @@ def test_the_save_at_a_signal_does_not_wait_to_settle_and_averages_do_wait(job, 
     assert not list(home_of(run).glob("averaged/*"))
 
 
-def test_a_child_of_a_shell_that_the_signal_ended_still_gets_its_save_mirrored(job, run, mirror):
+@pytest.mark.parametrize("send", [os.killpg, os.kill])
+def test_a_child_of_a_shell_that_the_signal_ended_still_gets_its_save_mirrored(job, run, mirror, send):
     started = job(
         run, "--mirror", mirror, "--", "sh", "-c", '"$@"; exit', "sh", *LOOP, run, 9, "--wait-at", 1
     )
     started.wait_for_output("waiting")
     started.daemon()
-    os.killpg(started.pid, signal.SIGTERM)
+    send(started.pid, signal.SIGTERM)
     assert started.status() == 128 + signal.SIGTERM
     assert (mirror / "run/step_1.safetensors").exists()
 

@@ -6,11 +6,12 @@ import shutil
 import time
 
 import pytest
+import torch
 
 from ckptd.api.run.resume import MirrorError, resume
 from ckptd.cli.commands.run import with_resume
 from ckptd.config.setup import Setup, policy_flags
-from ckptd.model.errors import CkptdError
+from ckptd.model.errors import CkptdError, CkptdWarning
 from ckptd.store import homes, trash
 from ckptd.store.files.run_directory import RunDirectory
 from tests.support import SETTLED, backdate, make_run, once, save, save_directory, steps_in, weight_of
@@ -196,3 +197,77 @@ def test_a_fresh_training_is_the_one_that_the_next_node_resumes(run, mirror, kee
     shutil.rmtree(run.parent)
     assert weight_of(resumed(run, mirror)) == 100
     assert (mirror / "run/ckpt_2.pt").exists()
+
+
+def saved(run, steps, at=SETTLED - 2000):
+    for step in steps:
+        save(run / f"ckpt_{step}.pt", step, at=at + 100 * step, step=step)
+    return run
+
+
+@pytest.mark.parametrize("name", ["resnet50.pth", "pretrained/model.pt"])
+def test_a_pretrained_model_is_never_resumed(run, mirror, tmp_path, name):
+    for node in (run, other := tmp_path / "other/run"):
+        (node / name).parent.mkdir(parents=True)
+        torch.save({"fc.weight": torch.ones(4, 4)}, node / name)
+        backdate(node / name, SETTLED)
+    upload(run, mirror)
+    assert resumed(run, mirror) is None
+    upload(saved(run, [1, 2]), mirror)
+    upload(other, mirror)
+    assert resumed(other, mirror) == other / "ckpt_2.pt"
+
+
+@pytest.mark.parametrize("keeps_home", [True, False])
+@pytest.mark.parametrize("kept", [1, 9])
+def test_an_older_directory_that_was_copied_back_without_its_times_is_behind(
+    run, mirror, tmp_path, keeps_home, kept
+):
+    flags = (
+        "--mirror",
+        mirror,
+        "--average",
+        "none",
+        "--home",
+        "beside",
+        "--set",
+        f"mirror.keep.max_save={kept}",
+    )
+    once(saved(run, [1, 2, 3]), *flags)
+    shutil.copytree(run, tmp_path / "old")
+    once(saved(run, [4, 5]), *flags)
+    shutil.rmtree(run if keeps_home else run.parent)
+    backdate(shutil.copytree(tmp_path / "old", run), SETTLED)
+    assert resumed(run, mirror) == run / "ckpt_5.pt"
+    once(run, *flags)
+    assert resumed(tmp_path / "third/run", mirror).name == "ckpt_5.pt"
+
+
+def test_saves_that_were_never_uploaded_beat_a_later_and_lower_one_of_the_same_training(
+    run, mirror, tmp_path
+):
+    upload(saved(run, [1, 2]), mirror)
+    saved(run, [3, 9])
+    resumed(other := tmp_path / "other/run", mirror)
+    upload(saved(other, [4], SETTLED - 1000), mirror)
+    assert resumed(run, mirror) == run / "ckpt_9.pt"
+
+
+def test_a_job_that_saves_to_a_dated_directory_at_each_start_goes_on(run, mirror, tmp_path):
+    for step in (1, 2):
+        saved(run / f"2025-03-0{step}_10-00", [step])
+    upload(run, mirror)
+    for node in (run, tmp_path / "other/run"):
+        assert resumed(node, mirror) == node / "2025-03-02_10-00/ckpt_2.pt"
+
+
+def test_copies_that_another_directory_made_are_named_as_such(run, mirror, tmp_path):
+    upload(saved(run, [1]), mirror)
+    with pytest.warns(CkptdWarning, match=f"were made in {run}"):
+        resumed(tmp_path / "lr2/run", mirror)
+
+
+def test_a_fresh_start_that_has_not_saved_leaves_the_average_as_it_is(run):
+    once(saved(run, [1, 2]))
+    resumed(run, fresh=True)
+    assert "average" not in [each["event"] for each in once(run)]

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal, overload
@@ -10,7 +10,8 @@ from typing import Literal, overload
 from msgspec.structs import replace
 
 from ckptd.api.fetch import small_files
-from ckptd.api.fetch.choosing import Wanted, find_copy, near_miss, runs_for, save_on_disk, warn
+from ckptd.api.fetch.choosing import Wanted, find_copy, near_miss, runs_for, warn
+from ckptd.api.fetch.disk import on_disk
 from ckptd.api.fetch.outdated import is_outdated, is_same_training, to_trash
 from ckptd.api.mirrors import MirroredRun
 from ckptd.config.location import local_path
@@ -97,10 +98,14 @@ def fetch(
         raise UsageError("choose only one of --best, --step and --average")
     if include_averages and not best:
         raise UsageError("--include-averages goes with --best METRIC")
-    wanted, target = (
-        Wanted(best, step, average, series, run, include_averages),
-        Path(os.path.realpath(local_path(directory))),
-    )
+    wanted = Wanted(best, step, average, series, run, include_averages)
+    return fetch_wanted(url, directory, wanted, missing_ok=missing_ok, progress=progress)
+
+
+def fetch_wanted(
+    url: PathLike, directory: PathLike, wanted: Wanted, *, missing_ok: bool, progress: Progress | None = None
+) -> Path | None:
+    target = Path(os.path.realpath(local_path(directory)))
     if target.exists() and not target.is_dir():
         raise UsageError(f"{directory} is not a directory: name the one that is to hold the run")
     location = location_of(url)
@@ -109,10 +114,11 @@ def fetch(
     for attempts_left in reversed(range(_ATTEMPTS)):
         source, beside = runs_for(location, wanted, is_namesake=is_namesake)
         # The best of several runs comes into the directory itself. A resume keeps the run's place in it.
-        inside = "" if best else source.inside(location)
+        inside = "" if wanted.best else source.inside(location)
         may_be_empty = missing_ok or (wanted.resumes and not source.catalogue.manifests and target.exists())
         copy = find_copy(source, wanted, missing_ok=may_be_empty)
-        if ahead := save_on_disk(target, source, copy, wanted, deep=bool(inside or beside) or copy is None):
+        ahead, behind = on_disk(target, source, copy, wanted, deep=bool(inside or beside) or copy is None)
+        if ahead:
             warn(f"{ahead} is ahead of {source.store.location}, so nothing was fetched")
             return ahead
         if (copy := copy or (None if missing_ok else find_copy(source, wanted, missing_ok=False))) is None:
@@ -121,8 +127,8 @@ def fetch(
         try:
             # They come first, so that the save is never there without them.
             for each in beside:
-                _bring(each, copy, wanted, target, each.inside(location), progress)
-            return _bring(source, copy, wanted, target, inside, progress)
+                _bring(each, copy, wanted, target, each.inside(location), behind, progress)
+            return _bring(source, copy, wanted, target, inside, behind, progress)
         except (FileNotFoundError, DamagedError) as error:
             if not attempts_left or catalogue_of(source.store).manifests == source.catalogue.manifests:
                 raise _with_advice(error, source.store, copy) from None
@@ -152,7 +158,13 @@ def _counter(total: int, progress: Progress | None) -> Callable[[int], None]:
 
 
 def _bring(
-    source: MirroredRun, copy: Copy, wanted: Wanted, top: Path, inside: str, progress: Progress | None
+    source: MirroredRun,
+    copy: Copy,
+    wanted: Wanted,
+    top: Path,
+    inside: str,
+    behind: Mapping[Path, dict[str, Sighting]],
+    progress: Progress | None,
 ) -> Path:
     """Of a `source` that does not hold the copy, only what goes with that."""
     store, own = source.store, {each.copy.id: each for each in source.manifests}
@@ -189,7 +201,9 @@ def _bring(
             for each in (*together, *needed)
             if each in together or own[each.id] in outdated or not run.status(copied_path(each.name))
         ]
-        replaced = outdated if is_same_training(run, source.lineage) else []
+        # Another training's files stay, and are in the way.
+        is_ours = outdated and is_same_training(state.read_facts(run), fetching.read(run), source.lineage)
+        replaced = outdated if is_ours else []
 
         def remember() -> None:
             # A file that the run already has is not staged.
@@ -197,7 +211,9 @@ def _bring(
             fetched += (file.path for file in run.files(_staging(run)))
             access.restrict(run, map(run.locate, fetched), ())
             sightings = {name: each for one in manifests for name, each in sightings_of(one).items()}
-            fetching.record(run, sightings, source.lineage.up_to(until), captured, time.time())
+            fetching.record(
+                run, behind.get(target, {}) | sightings, source.lineage.up_to(until), captured, time.time()
+            )
             if not wanted.resumes and run.status(state.OWNER):
                 # The run's rules have let it go once, and would again.
                 with locks.editing(run):

@@ -9,17 +9,16 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from ckptd.api.mirrors import MirroredRun, best_of_runs, mirrored_run
-from ckptd.api.picks import latest_save
-from ckptd.api.runs import EmptyRunError
 from ckptd.discovery.runs.versions import version_of
 from ckptd.model.copies import Copy, below, is_url
 from ckptd.model.errors import CkptdError, CkptdWarning, UsageError
 from ckptd.model.metric import Metric
 from ckptd.model.text import listed
+from ckptd.model.vocabulary import are_starts_of_one_job
 from ckptd.policy.mirror import choice
-from ckptd.policy.resuming import lead, runs_to_resume, save_to_resume
+from ckptd.policy.resuming import is_own_directory, runs_to_resume, save_to_resume
 from ckptd.remote.catalogue import runs_below
-from ckptd.remote.manifest import MANIFESTS, CopyManifest
+from ckptd.remote.manifest import MANIFESTS
 from ckptd.remote.marker import MARKER
 from ckptd.remote.stores import open_store
 
@@ -34,6 +33,8 @@ class Wanted(NamedTuple):
     series: str | None = None
     run: str | None = None
     include_averages: bool = False
+    # All that lies below the location is one job's.
+    is_one_job: bool = False
 
     @property
     def resumes(self) -> bool:
@@ -59,7 +60,8 @@ def runs_for(location: str, wanted: Wanted, *, is_namesake: bool) -> tuple[Mirro
     below_it = runs_below(here.store) if wanted.resumes or not _trains(here) else []
     everything = [here, *(mirrored_run(each, wanted.run) for each in below_it if each != location)]
     everything = [each for each in everything if each.catalogue.manifests or each.problems] or [here]
-    runs = list(filter(_trains, everything)) or everything
+    bare = [each for each in everything if is_own_directory(PurePath(each.inside(location)))]
+    runs = list(filter(_trains, everything)) or bare or [here]
     if wanted.run is not None and not (runs := [each for each in runs if each.lineages]):
         raise UsageError(f"{location} has no run {wanted.run}: `ckptd fetch --list` shows its runs")
     if wanted.best is not None and len(runs) > 1:
@@ -70,7 +72,8 @@ def runs_for(location: str, wanted: Wanted, *, is_namesake: bool) -> tuple[Mirro
     above = versions.pop() if len(versions) == 1 else None
     # Otherwise the location may be that of a root, whose only run so far is another job's.
     is_meant = is_namesake or own or (above and len(above.parts) <= 1)
-    if is_meant and (above or len(others) == 1):
+    is_restarted = wanted.is_one_job and are_starts_of_one_job(each.inside(location) for each in others)
+    if is_meant and (above or len(others) == 1 or is_restarted):
         saved = ((_pick(each.copies, wanted), each) for each in others)
         own = [*own, max(saved, key=lambda pair: pair[0].time if pair[0] else -math.inf)[1]]
     if not own:
@@ -166,30 +169,3 @@ def near_miss(run: MirroredRun) -> str:
 
 def _is_place(location: str) -> bool:
     return bool(location) and not location.endswith((":", ":/"))
-
-
-def save_on_disk(
-    directory: Path, run: MirroredRun, copy: Copy | None, wanted: Wanted, *, deep: bool
-) -> Path | None:
-    """The disk's save to resume from, if the trainer made it after `copy` and the mirror lacks it."""
-    if not (wanted.resumes and wanted.run is None and directory.exists()):
-        return None
-    try:
-        survey, save = latest_save(directory, wanted.series, deep=deep)
-    except CkptdError as error:
-        # Saves that are all unfit are no first start either.
-        if copy or isinstance(error, EmptyRunError | UsageError):
-            return None
-        raise
-    sighting = survey.run.sightings.get(save.name)
-
-    def is_its_copy(each: CopyManifest) -> bool:
-        """A directory that was copied here may have lost its times."""
-        if sighting and each.sighting:
-            return sighting.fingerprint == each.sighting.fingerprint
-        return lead(save.counters, each.copy.counters) == 0
-
-    if copy and save.time <= copy.time:
-        return None
-    is_known = copy and any(each.copy.name == save.name and is_its_copy(each) for each in run.manifests)
-    return None if is_known else survey.run.locate(save.path)

@@ -6,11 +6,11 @@ from ckptd.api.fetch.choosing import warn
 from ckptd.model.copies import Lineage
 from ckptd.model.plan import Decision, Reason
 from ckptd.model.run import stand_in
-from ckptd.model.stored import Facts
+from ckptd.model.stored import Facts, Fetched
 from ckptd.policy.retention.trash import for_a_day
 from ckptd.remote.download import InTheWayError
 from ckptd.remote.manifest import CopyManifest
-from ckptd.store import fetching, homes, removal, state
+from ckptd.store import homes, removal
 from ckptd.store.files.run_directory import RunDirectory
 
 _WHY = "the mirror has a later version"
@@ -22,12 +22,11 @@ def is_outdated(run: RunDirectory, manifest: CopyManifest) -> bool:
     return manifest.copy.unnumbered and bool(times) and copied.isdisjoint(times) and max(times) < max(copied)
 
 
-def is_same_training(run: RunDirectory, lineage: Lineage) -> bool:
-    """Whether the directory was mirrored or fetched as a part of it. Another training's files stay."""
-    facts, fetched = state.read_facts(run), fetching.read(run)
-    known = (
-        {facts.mirror.lineage.run} if facts and facts.mirror else set(fetched.ancestors if fetched else ())
-    )
+def is_same_training(facts: Facts | None, fetched: Fetched | None, lineage: Lineage) -> bool:
+    """Whether a directory was mirrored or fetched as a part of it."""
+    known = set(fetched.ancestors if fetched else ())
+    if facts and facts.mirror:
+        known = {facts.mirror.lineage.run} if facts.mirror.emptied_at == facts.emptied_at else set()
     return not known.isdisjoint((lineage.run, *lineage.ancestors))
 
 

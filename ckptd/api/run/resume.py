@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ckptd.api.fetch.listing import Listing, list_copies
 from ckptd.config.setup import Setup
 from ckptd.model.copies import below, is_url
-from ckptd.model.errors import CkptdError, DamagedError, UsageError, explained
+from ckptd.model.errors import CkptdError, CkptdWarning, DamagedError, UsageError, explained
 from ckptd.remote.marker import MARKER, MarkedDirectory
 from ckptd.remote.protocol import StoreError
 from ckptd.store.homes import existing_home
@@ -66,6 +66,7 @@ def resume(setup: Setup, *, fresh: bool, may_move: bool) -> Path | None:
         found = _on_disk(setup)
     with ExitStack() as undo:
         if any(each.resume_step is not None for each in listing.runs) and not _is_level(found, listing):
+            _name_other_origin(listing, directory)
             _fetch(setup, url, undo if may_move else None)
             found = None
         found = found or _on_disk(setup)
@@ -82,17 +83,32 @@ def resume(setup: Setup, *, fresh: bool, may_move: bool) -> Path | None:
     return survey.run.locate(checkpoint.path)
 
 
+def _name_other_origin(listing: Listing, directory: Path) -> None:
+    """Two directories with the same last name have one place in the mirror."""
+    origins = [Path(each.origin.partition(":")[2]) for each in listing.runs]
+    if not any(each.is_relative_to(directory) for each in origins):
+        advice = "If that is another job, give each its own mirror, as in --mirror URL/NAME"
+        text = f"the copies at {listing.runs[0].url} were made in {origins[0]}. {advice}"
+        warnings.warn(text, CkptdWarning, stacklevel=1)
+
+
 def _on_disk(setup: Setup) -> "tuple[Survey, Checkpoint] | None":
     from ckptd.api.picks import latest_save
     from ckptd.api.runs import EmptyRunError
 
     (directory,) = setup.paths
     try:
-        return latest_save(directory, config=setup.file, flags=setup.flags) if directory.exists() else None
+        return (
+            latest_save(directory, config=setup.file, flags=setup.flags, is_one_job=True)
+            if directory.exists()
+            else None
+        )
     except EmptyRunError:
         return None
     except CkptdError as error:
-        raise type(error)(f"{error}\nThe command was not started: --fresh starts it all the same") from None
+        raise type(error)(
+            f"{error}\nThe command was not started. To start anew, move the saves away or add --fresh"
+        ) from None
 
 
 def _is_level(found: "tuple[Survey, Checkpoint] | None", listing: Listing) -> bool:
@@ -102,14 +118,15 @@ def _is_level(found: "tuple[Survey, Checkpoint] | None", listing: Listing) -> bo
     survey, checkpoint = found
     copies = ((each.time, run.id) for run in listing.runs for each in run.checkpoints if each.resumable)
     saved_at, made_by = max(copies, default=(0.0, ""))
-    own = (each.copy for each in state.listed if each.copy.identity == checkpoint.identity)
+    own = [each.copy for each in state.listed if each.copy.identity == checkpoint.identity]
     has_needs = all(survey.run.locate(name).exists() for each in own for name in each.needs.values())
-    return state.lineage.run == made_by and checkpoint.time >= saved_at and has_needs
+    return state.lineage.run == made_by and any(each.time >= saved_at for each in own) and has_needs
 
 
 def _fetch(setup: Setup, url: str, undo: ExitStack | None) -> None:
     """What is in the way goes to the trash, and `undo` gets the means to bring it back."""
-    from ckptd.api.fetch.bring import fetch
+    from ckptd.api.fetch.bring import fetch_wanted
+    from ckptd.api.fetch.choosing import Wanted
     from ckptd.api.fetch.small_files import StalePointerWarning
     from ckptd.api.run import tidy
     from ckptd.remote.catalogue import verify
@@ -121,7 +138,7 @@ def _fetch(setup: Setup, url: str, undo: ExitStack | None) -> None:
     while True:
         try:
             with _reaching_mirror(StoreError):
-                fetch(url, setup.given[0], missing_ok=True)
+                fetch_wanted(url, setup.given[0], Wanted(is_one_job=True), missing_ok=True)
             return
         except InTheWayError as error:
             if undo is None or not tidy.make_way(setup, error.path, undo):

@@ -3,9 +3,11 @@
 import json
 import mmap
 import os
+import shlex
 import signal
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -119,6 +121,9 @@ def run(directory: Path, config: Path | None, fresh: bool, **policy: Any) -> Non
         ranks.leave()
         sys.exit(status)
     path = ranks.decision or ""
+    if dropped := [] if path else list((Counter(command) - Counter(with_resume(command, ""))).elements()):
+        note(f"ckptd: so the command is given no {shlex.join(dropped)}")
+
     ranks.start()
 
     settings = {"directory": directory, "config": config, "policy": policy, "verbosity": verbosity()}

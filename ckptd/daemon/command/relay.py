@@ -21,6 +21,15 @@ _SAME_SIGNAL_WITHIN = 0.25
 _CHILDREN_END_WITHIN, _CHILDREN_SAVE_WITHIN = 0.5, 30.0
 
 
+def _children_of(pid: int) -> list[int]:
+    found = []
+    for each in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError), open(f"/proc/{each}/stat", "rb") as status:
+            # The parent follows the name, which may hold anything, and the state.
+            found += [int(each)] * (int(status.read().rpartition(b")")[2].split()[1]) == pid)
+    return found
+
+
 class Relay:
     def __init__(self, daemon: list[str], ranks: Ranks, say: Callable[[str], None]) -> None:
         """The caller has blocked `AWAITED`."""
@@ -34,6 +43,8 @@ class Relay:
         self._pid = 0
         self._status: int | None = None
         self._news: list[str] = []
+        # By signal: the command's children when it was passed on.
+        self._children: dict[int, list[int]] = {}
         # The signals that are yet to be passed on, each with the time at which it came.
         self._pending: list[tuple[int, float]] = []
 
@@ -64,6 +75,7 @@ class Relay:
         ended_at = time.monotonic()
         self._witness.look()
         is_shared = ended_at - self._witness.signalled_at < _CHILDREN_SAVE_WITHIN
+        is_shared |= self._signal_orphans()
         deadline = ended_at + (_CHILDREN_SAVE_WITHIN if is_shared else _CHILDREN_END_WITHIN)
         while self._has_writers() and time.monotonic() < deadline:
             self._turn(0.01)
@@ -78,6 +90,14 @@ class Relay:
         for stream in self._streams:
             stream.finish()
         return self._status if self._status >= 0 else 128 - self._status, self._keeper.is_mirrored
+
+    def _signal_orphans(self) -> bool:
+        """A shell dies of a signal and passes it on to nobody, so its trainer would go on unwatched."""
+        number = -(self._status or 0)
+        for child in self._children.get(number, ()):
+            with suppress(OSError):
+                os.kill(child, number)
+        return bool(self._children.get(number))
 
     def _has_writers(self) -> bool:
         return any(stream.is_alive() for stream in self._streams)
@@ -103,6 +123,7 @@ class Relay:
             is_witnessed = self._witness.has_seen(number, came_at)
             # A command such as `timeout` makes a group of its own.
             if self._status is None and not (is_witnessed and os.getpgid(self._pid) == os.getpgrp()):
+                self._children[number] = _children_of(self._pid)
                 self._send(number)
 
     def _send(self, number: int) -> None:

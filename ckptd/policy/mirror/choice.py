@@ -24,7 +24,9 @@ def runs_of(copies: Sequence[Copy]) -> list[Lineage]:
     """The runs that no other has taken over in full, the one that saved last first."""
     # A run's latest copy knows the most of its ancestors.
     lineages = {each.lineage.run: each.lineage for each in sorted(copies, key=lambda each: each.created)}
-    saves = [each for each in copies if each.kind == "checkpoint"] or list(copies)
+    saves = [
+        each for each in copies if each.kind == "checkpoint" and (each.resumable or not each.unnumbered)
+    ] or list(copies)
     saving = {each.lineage.run for each in saves}
     last_save: dict[str, float] = {}
     for copy in saves:
