@@ -10,7 +10,7 @@ PYTEST := nice -n 9 $(BIN)/pytest
 INSTALL := $(BIN)/pip install --quiet --no-compile $(TORCH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-host test-guest quick lint demo bench clean
+.PHONY: test test-host test-guest quick lint manual demo bench clean
 
 test: test-host test-guest  ## Every test, those with real trainers too
 
@@ -28,6 +28,9 @@ lint: $(VENV)/.trainers
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+manual: $(VENV)/.trainers  ## Write the real output into the manual's transcripts
+	CKPTD_REWRITE_MANUAL=1 $(PYTEST) tests/manual
 
 demo: $(VENV)/.dev  ## Train a small network under `ckptd run`
 	$(BIN)/python examples/demo.py

@@ -191,13 +191,16 @@ def _stream(errors):
     return io.TextIOWrapper(io.BytesIO(), "utf-8", errors, write_through=True)
 
 
-def command(arguments, cwd=None):
-    """`ckptd` with these arguments. The result is like that of `subprocess.run`."""
+def command(arguments, cwd=None, *, merged=False):
+    """`ckptd` with these arguments. The result is like that of `subprocess.run`.
+
+    With `merged`, errors go to the standard output too, as they do on a terminal.
+    """
     output, errors = _stream("replace"), _stream("backslashreplace")
     with (
         _process_restored(cwd),
         redirect_stdout(output),
-        redirect_stderr(errors),
+        redirect_stderr(output if merged else errors),
         patch("ckptd.daemon.queue.lanes.LocalExecutor", lambda workers, wake: InLine(wake=wake)),
         pytest.raises(SystemExit) as ended,
     ):
