@@ -43,7 +43,7 @@ def examples(tmp_path_factory):
 
 def shell(command, given=""):
     """`ls` prints columns, as it does on a terminal."""
-    script = f'ls() {{ command ls -C "$@"; }}; {command}'
+    script = f'ls() {{ command ls -C -T 0 "$@"; }}; {command}'
     return subprocess.run(
         ["bash", "-c", script], input=given, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
