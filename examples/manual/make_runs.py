@@ -6,15 +6,16 @@ from pathlib import Path
 
 from train import train
 
-RATES = {"base": 0.02, "fast": 0.04, "slow": 0.002}
+# Each run's epochs and learning rate.
+RUNS = {"base": (8, 0.02), "fast": (7, 0.04), "slow": (9, 0.002)}
 HOUR = 3600
 
 if __name__ == "__main__":
     Path("exp").mkdir()
     start = time.time() - 32 * 24 * HOUR
-    for name, rate in RATES.items():
+    for name, (epochs, rate) in RUNS.items():
         run = Path("exp", name)
-        train(run, lr=rate)
+        train(run, epochs, rate)
         for hours, file in enumerate([run / "hparams.json", *sorted(run.glob("*.pt"))]):
             os.utime(file, (start + hours * HOUR,) * 2)
         os.utime(run / "log.csv", (start + hours * HOUR + 1,) * 2)

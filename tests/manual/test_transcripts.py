@@ -25,7 +25,7 @@ SHOWN_DIRECTORY = "/home/ada"
 STEP = re.compile(r"^\$ (?P<command>.*)\n(?P<shown>(?:(?!\$ ).*\n)*)", re.MULTILINE)
 # Times, processes, IDs and the installation differ from one run of the tests to the next.
 INCIDENTAL = re.compile(
-    r"\d{4}-\d\d-\d\d[ T][\d:.]+Z?|pid \d+ on \S+|from \S+:/|\b[0-9a-f]{12,}[-\w]*|\d+ s ago|\(C kernel.*\)"
+    r"\d{4}-\d\d-\d\d[ T][\d:.]+Z?|pid \d+ on \S+|from \S+:/|\b[0-9a-f]{12,}[-\w]*|\d+ s ago|disk has \S+ \S+|\(C kernel.*\)"
 )
 NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
