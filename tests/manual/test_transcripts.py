@@ -22,10 +22,13 @@ from tests.manual.pages import BLOCK, PAGES, ROOT, blocks, name_of
 REWRITE = bool(os.environ.get("CKPTD_REWRITE_MANUAL"))
 # The pages show this in place of the test's directory.
 SHOWN_DIRECTORY = "/home/ada"
+ENVIRONMENT = {"COLUMNS": "110", "LC_ALL": "C.UTF-8", "HF_HUB_OFFLINE": "1", "LOGNAME": "ada"}
 STEP = re.compile(r"^\$ (?P<command>.*)\n(?P<shown>(?:(?!\$ ).*\n)*)", re.MULTILINE)
-# Times, processes, IDs and the installation differ from one run of the tests to the next.
+# What differs from one run of the tests to the next.
 INCIDENTAL = re.compile(
-    r"\d{4}-\d\d-\d\d[ T][\d:.]+Z?|pid \d+ on \S+|from \S+:/|\b[0-9a-f]{12,}[-\w]*|\d+ s ago|disk has \S+ \S+|\(C kernel.*\)"
+    r"\d{4}-\d\d-\d\d[ T][\d:.]+Z?|\d+ s ago"  # times
+    r"|pid \d+ on \S+|from \S+:/|\b[0-9a-f]{12,}[-\w]*"  # processes, hosts and IDs
+    r"|disk has \S+ \S+|\(C kernel.*\)"  # the machine
 )
 NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
@@ -102,12 +105,7 @@ def case(page):
 def test_each_command_prints_what_the_page_shows(page, examples, tmp_path, monkeypatch, clock):
     monkeypatch.chdir(shutil.copytree(examples, tmp_path / "ada"))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    for name, value in {
-        "COLUMNS": "110",
-        "LC_ALL": "C.UTF-8",
-        "HF_HUB_OFFLINE": "1",
-        "LOGNAME": "ada",
-    }.items():
+    for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     clock.jumps = True
     real = BLOCK.sub(performed, page.read_text())
