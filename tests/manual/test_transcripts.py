@@ -11,11 +11,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import chdir
 from pathlib import Path
 
 import pytest
 
+from ckptd.discovery.series.settling import SETTLE_LOCAL
 from tests import inprocess
 from tests.manual.pages import BLOCK, PAGES, ROOT, blocks, name_of
 
@@ -57,6 +59,9 @@ def run(command):
     first, _, rest = command.replace("$PWD", os.getcwd()).partition(" | ")
     if not first.startswith("ckptd ") or first.startswith("ckptd run ") or re.search(r"[$*>&;]", first):
         done = shell(command)
+        if command.startswith("python train"):
+            # A reader types the next command after the last checkpoint has settled.
+            time.sleep(SETTLE_LOCAL)
         return done.returncode, done.stdout
     done = inprocess.command(shlex.split(first, comments=True)[1:], merged=not rest)
     return done.returncode, done.stderr + (shell(rest, done.stdout).stdout if rest else done.stdout)
