@@ -184,6 +184,14 @@ def test_it_offers_no_undo_for_what_it_deleted(tmp_path):
     assert "To undo" not in ckptd("prune", "a", "--max-save", 1, "--now", "-y").stdout
 
 
+def test_what_goes_to_an_archive_is_not_called_lost(tmp_path):
+    old_run(tmp_path / "a")
+    (tmp_path / "archive").mkdir()
+    archive = f'keep.archive_to="{tmp_path}/archive"'
+    assert "cannot be undone" not in ckptd("prune", "a", *RULES, "--set", archive, "--now", "-y").stdout
+    assert len(list(tmp_path.glob("archive/**/ckpt_*.pt"))) == 3
+
+
 def test_a_save_under_its_temporary_name_is_a_sign_of_life(tmp_path):
     (old_run(tmp_path / "a") / "ckpt_6.pt.tmp").touch()
     assert api.prune("a", max_save=1, idle_for="30d").removed == []

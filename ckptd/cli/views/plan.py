@@ -143,7 +143,10 @@ def _averages(run: RunReport) -> Table:
     names = [metric.name for metric in metrics]
     rows = table("average", *names, "state", "inputs", right=names, wrap=("average", "state", "inputs"))
     for each in run.averages:
-        inputs = steps_text([steps.get(path) for path in each.inputs]) or "none yet"
+        # A running average lists only the inputs that it has yet to fold in.
+        nothing = "all folded in" if each.state == "current" else "none yet"
+        inputs = steps_text([steps.get(path) for path in each.inputs]) or nothing
+
         scores = (text(score_text(metric.score(each.metrics))) for metric in metrics)
         rows.add_row(text(below(each.output, run.path)), *scores, average_state(each), text(inputs))
     return rows

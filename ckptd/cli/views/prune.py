@@ -50,6 +50,9 @@ def summary_view(surveys: Sequence[Survey], roots: Sequence[Path], unfold: bool)
         )
         is_final |= any(each.context.pruning and each.context.pruning.skips_trash for each in surveys)
         fate = ". That cannot be undone" if is_final else " once the trash is emptied" * bool(going)
+        if removed == len(going) > 0 and all(each.policy.keep.archive_to for each in surveys):
+            fate = ". Each goes only when the archive has its copy"
+
         words = f"Will {' and '.join(deeds)} in {counted(busy, 'run')}, which frees {freed}{fate}."
         yield prose(text(words, "bold"))
 
