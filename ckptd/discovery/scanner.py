@@ -8,6 +8,7 @@ from ckptd.config.policy import Policy
 from ckptd.discovery.needs.references import References
 from ckptd.discovery.scan import Caches, Scan
 from ckptd.discovery.timeline.history import Timeline
+from ckptd.formats.common.recent import scanning
 from ckptd.model.explanation import EntryVerdict, Explanation, ScoreOrigin
 from ckptd.model.run import Run
 from ckptd.model.sighting import History, Sighting
@@ -41,6 +42,7 @@ class Scanner:
         self.run, self.references = run, references
         self.is_at_rest = False
 
+    @scanning()
     def scan(
         self,
         policy: Policy,

@@ -7,16 +7,19 @@ from collections import OrderedDict
 import pytest
 import torch
 
+import ckptd
 from ckptd import formats
 from ckptd.formats import pytorch
 from ckptd.formats.common.files import InputFile
+from ckptd.formats.common.recent import recent
 from ckptd.formats.pytorch import containers, repeats
+from tests.support import save
 
 
 @pytest.fixture
 def unpicklings(monkeypatch):
     calls = []
-    monkeypatch.setattr(repeats, "_recent", repeats._Recent())
+    recent.keep([])
     monkeypatch.setattr(repeats, "unpickle", lambda data: calls.append(data) or containers.unpickle(data))
     return calls
 
@@ -42,6 +45,13 @@ def test_the_saves_of_a_training_are_unpickled_only_until_their_numbers_are_know
         assert found.fields == {"step": step, "loss": loss.item(), "val_loss": loss.item()}
         assert found.histories == {"recent": (step, 0.5)}
     assert len(unpicklings) == 2
+
+
+def test_a_large_pickle_is_remembered_only_during_a_scan(tmp_path, unpicklings):
+    for step in range(1, 7):
+        save(tmp_path / f"ckpt_{step}.pt", step, step=step, notes="x" * 2**20)
+    assert [each.step for each in ckptd.plan(tmp_path).runs[0].checkpoints] == [1, 2, 3, 4, 5, 6]
+    assert (len(unpicklings), recent.patterns) == (2, [])
 
 
 def test_another_shape_is_not_taken_for_another_number(tmp_path, unpicklings):

@@ -7,20 +7,18 @@ is therefore valid only until the thread loads another.
 
 import re
 import struct
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
 from ckptd.formats.common.inert import InertObject
+from ckptd.formats.common.recent import recent
 from ckptd.formats.pytorch.containers import Unpickled, unpickle
 from ckptd.formats.pytorch.views import is_tensor
 from ckptd.model.errors import CkptdError
 
 T = TypeVar("T")
 
-# The trees take about fifteen times as much memory as their pickles. A save may be made of several files.
-_MAX_KEPT_BYTES, _MAX_KEPT = 1 << 19, 4
 _MAX_NUMBERS = 64
 # An opcode that pushes a number, unless the next one would store or copy it.
 _NUMBER = re.compile(rb"(?:G.{8}|K.|M..|J....)(?![qrp2\x94])", re.DOTALL)
@@ -159,30 +157,18 @@ class FirstOfSeveral:
         return self._pattern.unpickled
 
 
-class _Recent(threading.local):
-    def __init__(self) -> None:
-        # The latest comes first.
-        self.patterns: list[_Pattern] = []
-
-
-_recent = _Recent()
-
-
 def load(data: bytes) -> Unpickled:
     """What `unpickle` gives."""
-    if len(data) > _MAX_KEPT_BYTES:
+    if len(data) > recent.max_bytes:
         return unpickle(data)
-    kept = _recent.patterns
+    kept: list[_Pattern] = recent.patterns
     pattern = replaced = next((each for each in kept if each.fill(data)), None)
     for each in () if pattern else kept:
         if (wider := each.widened(data, unpickle)) and wider.fill(data):
             pattern, replaced = wider, each
             break
     pattern = pattern or _Pattern([data], unpickle(data), [])
-    kept = [pattern, *(each for each in kept if each is not replaced)][:_MAX_KEPT]
-    while sum(each.size for each in kept) > _MAX_KEPT_BYTES:
-        kept.pop()
-    _recent.patterns = kept
+    recent.keep([pattern, *(each for each in kept if each is not replaced)])
     return pattern.unpickled
 
 
@@ -191,7 +177,7 @@ def derived(tree: Any, key: Hashable, derive: Callable[[], T]) -> tuple[T, dict[
 
     `derive` sees a probe in place of each such number. The dictionary says which number each stands for.
     """
-    for pattern in _recent.patterns[:1]:
+    for pattern in recent.patterns[:1]:
         if pattern.unpickled.tree is tree:
             if key not in pattern.derived:
                 pattern.put(pattern.probes)

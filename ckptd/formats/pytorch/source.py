@@ -18,7 +18,7 @@ from ckptd.formats.common.tensors import StoredTensor, Tensor, TensorKind
 from ckptd.formats.protocol import Values
 from ckptd.formats.pytorch.containers import Container, Zipped
 from ckptd.formats.pytorch.index import TensorIndex
-from ckptd.formats.pytorch.repeats import FirstOfSeveral
+from ckptd.formats.pytorch.repeats import FirstOfSeveral, derived
 from ckptd.formats.pytorch.views import TensorView, storage_of
 from ckptd.model.run import Contents
 
@@ -99,7 +99,13 @@ class TorchSource:
         self._container, self._weights_key, self.loader = container, weights_key, loader
         self._reopen = reopen if like or (loader and loader.is_partial) else None
         self._is_like_another = is_alike = like is not None and like._weights.tree is container.tree
-        self._weights: _Weights = like._weights if like and is_alike else _Weights(container, weights_key)
+        self._weights: _Weights = (
+            like._weights
+            if like and is_alike
+            else derived(container.tree, (_Weights, *weights_key), lambda: _Weights(container, weights_key))[
+                0
+            ]
+        )
         self._index = self._weights.index
         self._places: dict[str, _Place] = {}
         self._locate_all(self._weights.keys)
