@@ -23,7 +23,7 @@ from ckptd.model.vocabulary import are_starts_of_one_job
 from ckptd.policy.best_models import best_among
 from ckptd.policy.evaluations import scores as evaluations
 from ckptd.policy.health import CheckedSeries, checked_series
-from ckptd.policy.ranking import best_with_averages, is_in_doubt, ranked, under_each_reading
+from ckptd.policy.ranking import best_evaluated, best_with_averages, is_in_doubt, ranked, under_each_reading
 from ckptd.policy.resuming import may_resume_from, runs_to_resume, save_to_resume
 from ckptd.survey.survey import Survey
 
@@ -310,10 +310,21 @@ def _scored_averages(survey: Survey, metric: Metric, series: str | None) -> dict
 def notes_on_best(
     survey: Survey, by: str | None, include_averages: bool, series: str | None
 ) -> Iterator[str]:
-    """What qualifies the answer where the trainer and `evaluate` both give scores."""
+    """What qualifies the answer: `evaluate` may rank otherwise, and the mirror may hold more."""
     metric = metric_for(survey, by)
     yield from (note.text for note in evaluations.notes(survey.plan.run, [metric]))
-    checkpoints = ranked((each for checked in series_of(survey, series) for each in checked.usable), metric)
+    usable = [each for checked in series_of(survey, series) for each in checked.usable]
+    checkpoints = ranked(usable, metric)
+    for each in (
+        ()
+        if include_averages and _scored_averages(survey, metric, series)
+        else best_evaluated(usable, metric)
+    ):
+        if checkpoints and each != checkpoints[0]:
+            yield f"this is the best by the trainer's scores; by those of evaluate, {each.name} is"
+    if checkpoints and series is None and (better := better_in_mirror(survey, metric, checkpoints[0])):
+        yield better
+
     has_rivals = any(metric.ranks(each.only_evaluated) for each in checkpoints)
     has_rivals |= include_averages and bool(_scored_averages(survey, metric, series))
     if has_rivals and checkpoints and not checkpoints[0].evaluated:
@@ -321,6 +332,14 @@ def notes_on_best(
             f"evaluate has not scored {checkpoints[0].name}, so what only it scored cannot be compared "
             "with that: `ckptd watch` with evaluate set scores it"
         )
+
+
+def better_in_mirror(survey: Survey, metric: Metric, best: Checkpoint) -> str:
+    # Imported here, since `ckptd latest` has to start quickly.
+    from ckptd.api.gone import best_gone
+
+    gone = survey.context.facts.mirror and best_gone(survey, (), metric, metric.score(best.metrics))
+    return gone.words(metric.name) if gone and gone.mirror else ""
 
 
 def best_in(survey: Survey, by: str | None, include_averages: bool, series: str | None) -> Path:

@@ -73,7 +73,7 @@ class _Orders:
 
 
 def _summary(survey: "Survey") -> Iterator[str]:
-    from ckptd.api.picks import best_in
+    from ckptd.api.picks import best_in, notes_on_best
     from ckptd.model.errors import CkptdError
     from ckptd.model.text import counted, listed, size_text
 
@@ -88,6 +88,8 @@ def _summary(survey: "Survey") -> Iterator[str]:
     metric = next(map(str, survey.policy.wanted_metrics), survey.run.auto_metric)
     try:
         yield f"best by {metric}: {best_in(survey, metric or None, True, None)}"
+        yield from notes_on_best(survey, metric or None, True, None)
+
     except CkptdError:
         if kept:
             newest = survey.run.locate(max(kept, key=lambda each: each.time).path)

@@ -60,6 +60,12 @@ def orders(checkpoints: Sequence[Checkpoint], metric: Metric) -> list[list[Check
     return [evaluated, own] if is_covered[0] else [own, evaluated]
 
 
+def best_evaluated(checkpoints: Iterable[Checkpoint], metric: Metric) -> list[Checkpoint]:
+    """The best on the scale of `evaluate`, if that has compared any."""
+    order = _in_order(checkpoints, metric, lambda each: each.evaluated)
+    return order[:1] if len(order) > 1 else []
+
+
 def needs_evaluate(checkpoints: Iterable[Checkpoint], metric: Metric) -> bool:
     """Whether the trainer's scores alone do not rank them."""
     return any(

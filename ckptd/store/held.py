@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from ckptd.model.layout import HELD, is_state
 from ckptd.model.plan import Plan
 from ckptd.model.run import State
+from ckptd.store import homes
 from ckptd.store.files.directory import Directory
 
 
@@ -34,6 +35,17 @@ def synchronise(run: Directory, plan: Plan) -> list[str]:
         for path, _ in sorted(originals - links):
             run.link(path, run, f"{HELD}/{path}")
     return changed
+
+
+def drop_from_parts(run: Directory, members: Iterable[str]) -> None:
+    """A directory of a joined run may have been a run of its own, whose home still links these members."""
+    for member in members:
+        part, _, name = member.rpartition("/")
+        home = homes.existing_home(run.path / part) if part and not is_state(member) else None
+        if home and home.is_relative_to(run.path):
+            link = str(home.relative_to(run.path) / HELD / name)
+            if {each.inode for each in run.files(link)} <= {each.inode for each in run.files(member)}:
+                run.delete(link)
 
 
 def drop(run: Directory, members: Iterable[str]) -> None:

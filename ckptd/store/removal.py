@@ -49,6 +49,8 @@ def remove(run: Directory, decision: Decision, entry: TrashEntry, replacement: s
         if obstacle := _obstacle(run, decision):
             return obstacle
         held.drop(run, entry.members)
+        held.drop_from_parts(run, entry.members)
+
         if decision.outright:
             trash.delete_outright(run, entry)
         else:

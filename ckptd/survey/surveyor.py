@@ -41,6 +41,7 @@ from ckptd.store.evaluations import EvaluationReader
 from ckptd.store.files.directory import Directory
 from ckptd.store.files.run_directory import RunDirectory
 from ckptd.survey.facts import after_scan
+from ckptd.survey.joined_pins import with_joined_pins
 from ckptd.survey.meter import Meter
 from ckptd.survey.scales import with_scale
 from ckptd.survey.survey import Survey
@@ -195,6 +196,7 @@ class Surveyor:
             self.facts.current = after_scan(
                 directory, self.facts.current, run, context.trash, policy, stricter=stricter
             )
+        run = with_joined_pins(run, is_joined=policy.join is not None)
         reread = verified.by_stamp(context.verified, (*run.checkpoints, *run.unnumbered))
         if directory.is_gone and self._is_deleted:
             context = replace(context, held_for_nothing=tuple(_held(directory)))

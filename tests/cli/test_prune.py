@@ -7,7 +7,7 @@ import torch
 
 import ckptd as api
 from ckptd.api.trash import entries
-from tests.support import backdate, ckptd, make_run, save, save_directory, steps_in
+from tests.support import backdate, ckptd, make_run, once, save, save_directory, steps_in
 
 LOSSES = [0.9, 0.2, 0.8, 0.7, 0.6]
 RULES = ("--max-save", 1, "--best-by", "val_loss")
@@ -190,6 +190,36 @@ def test_what_goes_to_an_archive_is_not_called_lost(tmp_path):
     archive = f'keep.archive_to="{tmp_path}/archive"'
     assert "cannot be undone" not in ckptd("prune", "a", *RULES, "--set", archive, "--now", "-y").stdout
     assert len(list(tmp_path.glob("archive/**/ckpt_*.pt"))) == 3
+
+
+def test_the_manifest_of_an_average_is_no_pointer(tmp_path):
+    run = old_run(tmp_path / "a")
+    api.average(run, tmp_path / "mean.pt", last=2).unlink()
+    api.prune(run, keep_last=1, now=True)
+    assert (steps_in(run), (tmp_path / "mean.pt.json").exists()) == ([5], True)
+
+
+def test_runs_that_are_joined_later_keep_no_link_to_what_goes_and_keep_their_pins(tmp_path):
+    parts = [
+        make_run(tmp_path / f"logs/version_{n}/checkpoints", [3 * n + 1, 3 * n + 2, 3 * n + 3])
+        for n in (0, 1)
+    ]
+    once("logs", "--keep-last", 3, "--average", "none", "--set", "hold=true")
+    api.pin(parts[0] / "ckpt_1.pt")
+    assert len(list(tmp_path.glob("**/held/ckpt_*"))) == 6
+    ckptd("prune", "logs", "--keep-last", 1, "--set", "join=version_*", "--now", "-y")
+    assert {each.name for each in tmp_path.glob("**/ckpt_*")} == {"ckpt_1.pt", "ckpt_6.pt"}
+    assert [steps_in(each) for each in parts] == [[1], [6]]
+
+
+def test_a_pin_of_a_joined_run_holds_without_the_join(tmp_path):
+    part = make_run(tmp_path / "logs/version_0/checkpoints", [1, 2, 3])
+    once("logs", "--average", "none", "--set", "join=version_*")
+    api.pin(part / "ckpt_1.pt")
+    assert "pinned" in ckptd("plan", part, "--keep-last", 1).stdout
+
+    api.prune(part, keep_last=1, now=True)
+    assert steps_in(part) == [1, 3]
 
 
 def test_a_save_under_its_temporary_name_is_a_sign_of_life(tmp_path):

@@ -15,7 +15,7 @@ from ckptd.model.metric import Metric
 from tests.inprocess import reconcile
 from tests.logs.support import write_events
 from tests.support import ckptd as command
-from tests.support import home_of, make_run, weight_of
+from tests.support import home_of, make_run, steps_in, weight_of
 
 STEPS = [10, 20, 30, 40, 50]
 
@@ -58,6 +58,16 @@ def test_whatever_each_scale_has_scored(run, tmp_path, seed):
         assert sum("--include-averages" in str(each.message) for each in said) == 2 * (
             name == "a" and winner.parent != run
         )
+
+
+def test_the_winner_of_eval_stays_and_is_named_where_the_trainer_scored_all(run, script):
+    make_run(run, STEPS, [0.9, 0.8, 0.1, 0.7, 0.6])
+    assert evaluate([run], script.command(), by="val_loss").winner.row.path == run / "ckpt_10.pt"
+    ckptd.prune(run, max_save=1, best_by="val_loss", now=True)
+    assert steps_in(run) == [10, 30, 50]
+    said = command("best", run, "--by", "val_loss")
+    assert said.stdout == f"{run}/ckpt_30.pt\n"
+    assert "by those of evaluate, ckpt_10.pt is" in said.stderr
 
 
 def test_evaluations_get_the_tag_of_the_trainers_own_chart(run, script):

@@ -14,7 +14,7 @@ from ckptd.config.setup import Setup, policy_flags
 from ckptd.model.errors import CkptdError, CkptdWarning
 from ckptd.store import homes, trash
 from ckptd.store.files.run_directory import RunDirectory
-from tests.support import SETTLED, backdate, make_run, once, save, save_directory, steps_in, weight_of
+from tests.support import SETTLED, backdate, ckptd, make_run, once, save, save_directory, steps_in, weight_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckptd.model.errors.CkptdWarning")
 
@@ -69,6 +69,23 @@ def test_the_newest_of_the_disk_and_the_mirror_is_taken(run, mirror):
     save(run / "ckpt_4.pt", 4)
     assert resumed(run, mirror) == run / "ckpt_4.pt"
     assert not trashed(run)
+
+
+@pytest.mark.parametrize("by", ["val_loss", "auto"])
+def test_the_best_that_the_rules_keep_come_back_with_the_newest(run, mirror, by):
+    upload(make_run(run, [1, 2, 3, 4, 5], [0.9, 0.1, 0.2, 0.6, 0.7]), mirror)
+    shutil.rmtree(run.parent)
+    setup = Setup([run], None, policy_flags(mirror=mirror, max_save=2, best_by=by))
+    assert resume(setup, fresh=False, may_move=True) == run / "ckpt_5.pt"
+    assert steps_in(run) == [2, 3, 5]
+    assert ckptd("best", run, "--by", "val_loss").stdout == f"{run}/ckpt_2.pt\n"
+
+
+def test_best_says_when_a_better_one_is_only_in_the_mirror(run, mirror):
+    upload(make_run(run, [1, 2, 3], [0.9, 0.1, 0.6]), mirror)
+    shutil.rmtree(run.parent)
+    upload(resumed(run, mirror).parent, mirror)
+    assert "fetch --step 2" in ckptd("best", run, "--by", "val_loss").stderr
 
 
 def test_torn_and_diverged_saves_go_to_the_trash_for_a_day_and_pointers_follow(run):

@@ -80,7 +80,7 @@ def evaluate(
 
 def _winner(result: Evaluated) -> Winner | None:
     compared_by = {each.by for each in result.runs if each.by}
-    if len(result.runs) < 2 or len(compared_by) != 1:
+    if len(compared_by) != 1:
         return None
     metric = Metric.parse(compared_by.pop())
     scored = (each for each in result.rows if metric.ranks(each.metrics))

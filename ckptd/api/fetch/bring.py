@@ -1,6 +1,7 @@
 """`ckptd.fetch`: brings a checkpoint or an average back from a mirror or an archive."""
 
 import os
+import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -193,6 +194,7 @@ def _bring(
     ):
         earlier = [each for each in saves if each.time <= until]
         needed = [] if wanted.best else choice.with_needs(together or [copy], earlier)
+        needed += _best_that_fit(earlier, wanted, [*together, *needed], run)
         outdated = [
             own[each.id] for each in (*together, *needed) if wanted.resumes and is_outdated(run, own[each.id])
         ]
@@ -237,6 +239,20 @@ def _bring(
         if together and not wanted.best:
             _name_what_lacks(source, together, run)
     return target / copied_path(copy.name)
+
+
+def _best_that_fit(
+    saves: Sequence[Copy], wanted: Wanted, needed: Sequence[Copy], run: Directory
+) -> list[Copy]:
+    """They take at most half of the room that is left, so that the trainer can go on saving."""
+    room = (shutil.disk_usage(run.path).free - sum(each.size for each in needed)) // 2
+    found, names = [], {each.name for each in needed}
+    for each in (each for by, count in wanted.with_best for each in choice.best_of(saves, by, count)):
+        if each.name not in names and each.size <= room and not run.status(copied_path(each.name)):
+            found.append(each)
+            names.add(each.name)
+            room -= each.size
+    return found
 
 
 def _name_what_lacks(source: MirroredRun, together: Sequence[Copy], run: Directory) -> None:

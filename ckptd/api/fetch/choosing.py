@@ -35,6 +35,8 @@ class Wanted(NamedTuple):
     include_averages: bool = False
     # All that lies below the location is one job's.
     is_one_job: bool = False
+    # Each is a metric, and how many of the best by it come along.
+    with_best: tuple[tuple[str, int], ...] = ()
 
     @property
     def resumes(self) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptd.api.fetch.listing import Listing, list_copies
+from ckptd.config.policy import Policy
 from ckptd.config.setup import Setup
 from ckptd.model.copies import below, is_url
 from ckptd.model.errors import CkptdError, CkptdWarning, DamagedError, UsageError, explained
@@ -67,7 +68,7 @@ def resume(setup: Setup, *, fresh: bool, may_move: bool) -> Path | None:
     with ExitStack() as undo:
         if any(each.resume_step is not None for each in listing.runs) and not _is_level(found, listing):
             _name_other_origin(listing, directory)
-            _fetch(setup, url, undo if may_move else None)
+            _fetch(setup, url, root.policy, undo if may_move else None)
             found = None
         found = found or _on_disk(setup)
         undo.pop_all()
@@ -123,7 +124,7 @@ def _is_level(found: "tuple[Survey, Checkpoint] | None", listing: Listing) -> bo
     return state.lineage.run == made_by and any(each.time >= saved_at for each in own) and has_needs
 
 
-def _fetch(setup: Setup, url: str, undo: ExitStack | None) -> None:
+def _fetch(setup: Setup, url: str, policy: Policy, undo: ExitStack | None) -> None:
     """What is in the way goes to the trash, and `undo` gets the means to bring it back."""
     from ckptd.api.fetch.bring import fetch_wanted
     from ckptd.api.fetch.choosing import Wanted
@@ -134,11 +135,15 @@ def _fetch(setup: Setup, url: str, undo: ExitStack | None) -> None:
 
     # The pointers are rewritten afterwards.
     warnings.simplefilter("ignore" if undo else "always", StalePointerWarning)
-    is_verified = False
+    # The best come back too, or the job would rank and average only what it saves from now on.
+    best = [(by, policy.keep.max_save or 1) for by in policy.keep.best_by]
+    best += [(each.by, each.best) for each in policy.averages if each.by and each.best]
+    wanted, is_verified = Wanted(is_one_job=True, with_best=tuple(best)), False
+
     while True:
         try:
             with _reaching_mirror(StoreError):
-                fetch_wanted(url, setup.given[0], Wanted(is_one_job=True), missing_ok=True)
+                fetch_wanted(url, setup.given[0], wanted, missing_ok=True)
             return
         except InTheWayError as error:
             if undo is None or not tidy.make_way(setup, error.path, undo):

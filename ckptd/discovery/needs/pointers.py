@@ -37,6 +37,8 @@ MAX_FILES_ABOVE = 64
 # A file that names more saves than this is a log.
 MAX_NAMED = 20
 
+# The record of an average or an export names its inputs, which nobody will open for that.
+_MANIFEST = re.compile(rb'"generator": *"ckptd"')
 _WORD = re.compile(r"""[^\s"'`,;:()\[\]{}<>|]+""")
 _QUOTED = re.compile(r""""([^"\n]+)"|'([^'\n]+)'""")
 _KEYED_NUMBER = re.compile(r"""([A-Za-z][\w./-]{0,40})["']?[ \t]{0,4}[:= ][\s"']{0,4}(-?\d[\d.e+-]{0,24})""")
@@ -101,7 +103,7 @@ def find_pointers(
 
 
 def _candidates(files: Collection[str]) -> list[str]:
-    """Leaves out the files that come with each save, and an average's record, which names its inputs."""
+    """Leaves out the files that come with each save."""
     present = set(files)
     names = [
         name
@@ -137,7 +139,7 @@ def _read_mentions(path: Path) -> _Mentions:
         content = read_record(path, MAX_BYTES)
     except DamagedError:
         return _Mentions()
-    if b"\0" in content:
+    if b"\0" in content or _MANIFEST.search(content):
         return _Mentions()
     text = content.decode("utf-8-sig", "surrogateescape").replace("\\", "/").strip()
     if _WHOLE_NUMBER.fullmatch(number := text.strip("\"'")):

@@ -6,17 +6,17 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from ckptd.config.policy import Policy
+from ckptd.config.policy import Keep, Policy
 from ckptd.model.context import Context
 from ckptd.model.jobs import EvaluateAverage
 from ckptd.model.metric import Metric
-from ckptd.model.plan import Note
+from ckptd.model.plan import Note, Reason
 from ckptd.model.run import Checkpoint, Run, Series
 from ckptd.model.text import score_text
 from ckptd.policy.averages.planning import Planned, evaluator_of
 from ckptd.policy.evaluations.commands import Commands
 from ckptd.policy.health import CheckedSeries
-from ckptd.policy.ranking import needs_evaluate, on_trainers_scale, ranked
+from ckptd.policy.ranking import best_evaluated, needs_evaluate, on_trainers_scale, orders, ranked
 from ckptd.policy.situation import Situation
 
 # Two measurements of one thing differ by less than this share, through rounding and the order of sums.
@@ -82,6 +82,14 @@ def not_yet_comparable(situation: Situation, checked: CheckedSeries, metric: Met
     waiting = [each for each in checked.usable if metric.score(each.only_evaluated) is not None]
     rivals = _trainers_best(situation, checked, metric) if waiting else []
     return waiting if any(metric.score(each.evaluated) is None for each in rivals) else []
+
+
+def winners(situation: Situation, checked: CheckedSeries, keep: Keep) -> Iterator[tuple[Checkpoint, Reason]]:
+    """What `ckptd eval` has called the best stays, even where the rules go by the trainer's scores."""
+    for metric in () if situation.policy.evaluate else keep.metrics:
+        for each in best_evaluated(checked.usable, metric):
+            if not any(each in order[:1] for order in orders(checked.usable, metric)):
+                yield each, Reason("best", "best {subject} by `ckptd eval`", metric.name)
 
 
 def unevaluated(situation: Situation, checked: CheckedSeries) -> list[Checkpoint]:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ckptd.model.copies import Copy, Lineage
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.layout import AVERAGE_PREFIX, is_state
-from ckptd.model.metric import Metric, meaning_of
+from ckptd.model.metric import AUTO, Metric, meaning_of
 from ckptd.model.run import Checkpoint, stand_in
 from ckptd.model.scores import unpacked
 from ckptd.model.sweep import BestModels
@@ -16,7 +16,7 @@ from ckptd.model.text import listed
 from ckptd.model.vocabulary import names_the_last
 from ckptd.policy.best_models import best_of_scores
 from ckptd.policy.mirror.copies import latest_scale, with_scores_of
-from ckptd.policy.ranking import best_with_averages, ranked
+from ckptd.policy.ranking import best_with_averages, likely_metric, ranked
 from ckptd.policy.resuming import lead, save_to_resume
 
 
@@ -124,6 +124,18 @@ def _as_checkpoints(copies: Iterable[Copy], scale: str) -> list[Checkpoint]:
         with_scores_of(replace(stand_in(each.id), step=each.step, time=each.time), each, scale)
         for each in copies
     ]
+
+
+def best_of(copies: Sequence[Copy], by: str, count: int) -> list[Copy]:
+    """So many of each series, best first."""
+    saves = {each.id: each for each in copies if not (each.superseded_at or each.unnumbered)}
+    names = (name for each in saves.values() for name in each.scores)
+    if (metric := likely_metric(names) if by == AUTO else as_spelled(Metric.parse(by), copies)) is None:
+        return []
+    series = dict.fromkeys(each.series for each in saves.values())
+    groups = ([each for each in saves.values() if each.series == key] for key in series)
+    orders = (ranked(_as_checkpoints(group, latest_scale(copies)), metric) for group in groups)
+    return [saves[each.name] for order in orders for each in order[:count]]
 
 
 def best_models_of(copies: Sequence[Copy], metric: Metric, *, include_averages: bool) -> BestModels:

@@ -16,6 +16,7 @@ from ckptd.model.mirror import CopyDecision, MirrorPlan
 from ckptd.model.plan import Decision, Note, Reason, Worth
 from ckptd.model.run import Checkpoint, Run
 from ckptd.policy.evaluations.commands import Commands
+from ckptd.policy.evaluations.scores import winners
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.mirror import unnumbered
 from ckptd.policy.mirror.choice import newest_resumable
@@ -126,6 +127,8 @@ def _wanted(
                 wanted.setdefault(each.name, []).append(_PINNED)
             if each.name in needed and each.name not in wanted:
                 wanted[each.name] = [Reason("needed", subject=next(iter(each.needed), "a resume needs it"))]
+        for each, reason in winners(situation, checked, keep):
+            wanted.setdefault(each.name, []).append(reason)
         for metric in keep.metrics if keep.has_rule else ():
             for each, reason in protections.unscored(
                 checked, metric, retention.passed_before(situation, keep)

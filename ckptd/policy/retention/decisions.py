@@ -112,6 +112,7 @@ def _protected(
         *(protections.troubled(checked) for checked in all_series),
         *(protections.claimed(checked, situation.context) for checked in all_series),
         rotation.protected(situation),
+        *(scores.winners(situation, checked, situation.keep) for checked in all_series),
         *(
             protections.unscored(one, metric, before)
             for checked in all_series

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Protocol
 
 from ckptd.config.policy import Keep
+from ckptd.model.metric import AUTO
 from ckptd.model.plan import Reason
 from ckptd.model.run import Checkpoint
 from ckptd.model.text import duration_text
@@ -35,7 +36,8 @@ class BestRule:
     def describe(self, keep: Keep) -> list[str]:
         best = "the best" if (keep.max_save or 1) == 1 else f"the {keep.max_save} best"
         return [
-            f"{best} by {each.name} ({'highest' if each.maximize else 'lowest'})" for each in keep.metrics
+            f"{best} by {each.name}" + f" ({'highest' if each.maximize else 'lowest'})" * (each.name != AUTO)
+            for each in keep.metrics
         ]
 
     def keeps(self, checked: CheckedSeries, keep: Keep, newest: float) -> Explained:
