@@ -16,6 +16,7 @@ from ckptd.formats.common import names, optimizers
 from ckptd.formats.dcp import metadata
 from ckptd.formats.pytorch import training
 from ckptd.formats.pytorch.index import _MODEL_KEY
+from ckptd.model import vocabulary
 from ckptd.model.errors import CkptdError, CkptdWarning
 from tests import support
 from tests.export.models import account_of
@@ -23,7 +24,7 @@ from tests.export.models import account_of
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:no config.json")
 
 SEEDS = 30
-PATTERNS = [names._SCORE, names._WRAPPER, optimizers.OPTIMIZER_NAME, optimizers._SLOT]
+PATTERNS = [vocabulary._RECORD, names._WRAPPER, optimizers.OPTIMIZER_NAME, optimizers._SLOT]
 PATTERNS += [metadata._TRAINERS_KEY, metadata._OPTIMIZER_PART, training._RANDOM_KEY, _MODEL_KEY]
 WORDS = {word for each in PATTERNS for word in re.findall(r"(?<!\\)[a-z][a-z_]+", each.pattern)}
 WORDS |= {*names.MOMENTS, *training._OWN_FIELDS, "optimizer", "opt_state", "scaler", "scheduler", "rng_state"}

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from itertools import accumulate, takewhile
 from pathlib import Path
 
-from rich.cells import cell_len
-
 from ckptd.model.layout import home_beside
 from ckptd.model.text import printable, short
 
@@ -60,6 +58,9 @@ def span(seconds: float) -> str:
 
 def tail(text: str, width: int) -> str:
     """The end of a path, which is what tells it from its neighbours."""
+    # Imported here, since `--help` loads this module and has to start quickly.
+    from rich.cells import cell_len
+
     text = printable(text)
     if cell_len(text) <= width:
         return text
