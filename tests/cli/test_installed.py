@@ -38,6 +38,9 @@ def test_each_command_works_when_it_is_installed(tmp_path):
         ("completion bash", "_CKPTD_COMPLETE"),
         ("compat espnet --backend pytorch --snapshots run/ckpt_2.pt run/ckpt_3.pt --num 2 --out b.pt", ""),
         (f"eval run -- {' '.join(Script(tmp_path).command())}", "val_loss"),
+        ("du run", "weights"),
+        ("prune run --keep-last 1 --yes", "Removed 1"),
+        ("run run -- echo {resume}", "ckpt_3.pt"),
     ]
     assert {line.split()[0] for line, _ in lines} == set(root.list_commands(None))
     for line, words in lines:

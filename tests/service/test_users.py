@@ -144,11 +144,13 @@ def test_a_root_that_cannot_be_read_is_a_failure_and_gets_no_advice_about_names(
 
 def test_status_totals_the_disk_by_owner_and_against_each_budget(tree):
     runs = [run_of(ALICE, tree), run_of(BOB, tree), give(make_run(tree / "exp/more", [1, 2]), BOB, 0o770)]
-    sizes = [sum(each.stat().st_size for each in run.glob("*.pt")) for run in runs]
     (runs[0] / "ckptd.toml").write_text('keep.budget = "1MB"')
     config = write_config(tree, watch_table(max_save=3, more=f'budget = "1GB"\nother_users = true\n{LIGHT}'))
     assert "other users' runs" in ckptd("check", "-c", config).stdout
     once("-c", config)
+    counted = json.loads(ckptd("du", "--json", tree / "exp").stdout)["runs"]
+    sizes = [next(each["total_bytes"] for each in counted if each["path"] == str(run)) for run in runs]
+    assert sizes[2] > sum(each.stat().st_size for each in runs[2].glob("*.pt"))
     # Without the config, the budget is the one that the daemon recorded.
     for source in (["-c", config], [tree / "exp"]):
         shown = json.loads(ckptd("status", "--json", *source).stdout)

@@ -64,7 +64,7 @@ def test_it_keeps_its_own_rotation_on(live):
 def test_the_trainer_finds_its_own_best_at_the_end_though_the_rules_rank_it_last(live):
     run = live("eval_wer")
     run.train(load_best_model_at_end=True, metric_for_best_model="wer", greater_is_better=True)
-    assert names_in(run.root) == saves(1, 2, 4, 6)
+    assert names_in(run.root, "checkpoint-*") == saves(1, 2, 4, 6)
 
 
 def test_the_average_of_a_fine_tuned_distilgpt2_generates_what_it_was_taught(live, script):
