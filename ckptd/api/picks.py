@@ -315,19 +315,15 @@ def notes_on_best(
     yield from (note.text for note in evaluations.notes(survey.plan.run, [metric]))
     usable = [each for checked in series_of(survey, series) for each in checked.usable]
     checkpoints = ranked(usable, metric)
-    for each in (
-        ()
-        if include_averages and _scored_averages(survey, metric, series)
-        else best_evaluated(usable, metric)
-    ):
+    has_averages = include_averages and bool(_scored_averages(survey, metric, series))
+    for each in () if has_averages else best_evaluated(usable, metric):
         if checkpoints and each != checkpoints[0]:
             yield f"this is the best by the trainer's scores; by those of evaluate, {each.name} is"
     if checkpoints and series is None and (better := better_in_mirror(survey, metric, checkpoints[0])):
         yield better
 
     has_rivals = any(metric.ranks(each.only_evaluated) for each in checkpoints)
-    has_rivals |= include_averages and bool(_scored_averages(survey, metric, series))
-    if has_rivals and checkpoints and not checkpoints[0].evaluated:
+    if (has_rivals or has_averages) and checkpoints and not checkpoints[0].evaluated:
         yield (
             f"evaluate has not scored {checkpoints[0].name}, so what only it scored cannot be compared "
             "with that: `ckptd watch` with evaluate set scores it"

@@ -194,7 +194,9 @@ def _bring(
     ):
         earlier = [each for each in saves if each.time <= until]
         needed = [] if wanted.best else choice.with_needs(together or [copy], earlier)
-        needed += _best_that_fit(earlier, wanted, [*together, *needed], run)
+        # A later one could not be resumed from, and a trainer that looks for itself would try.
+        before = [each for each in earlier if each.time <= copy.time]
+        needed += _best_that_fit(before, wanted, [*together, *needed], run)
         outdated = [
             own[each.id] for each in (*together, *needed) if wanted.resumes and is_outdated(run, own[each.id])
         ]

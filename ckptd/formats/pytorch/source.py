@@ -99,13 +99,11 @@ class TorchSource:
         self._container, self._weights_key, self.loader = container, weights_key, loader
         self._reopen = reopen if like or (loader and loader.is_partial) else None
         self._is_like_another = is_alike = like is not None and like._weights.tree is container.tree
-        self._weights: _Weights = (
-            like._weights
-            if like and is_alike
-            else derived(container.tree, (_Weights, *weights_key), lambda: _Weights(container, weights_key))[
-                0
-            ]
-        )
+        if like and is_alike:
+            self._weights: _Weights = like._weights
+        else:
+            key = (_Weights, *weights_key)
+            self._weights, _ = derived(container.tree, key, lambda: _Weights(container, weights_key))
         self._index = self._weights.index
         self._places: dict[str, _Place] = {}
         self._locate_all(self._weights.keys)
