@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 
 from ckptd.discovery.series.settling import SETTLE_LOCAL
+from ckptd.system.command import _ENVIRONMENT
 from tests import inprocess
 from tests.manual.pages import BLOCK, PAGES, ROOT, blocks, name_of
 
@@ -110,6 +111,8 @@ def case(page):
 def test_each_command_prints_what_the_page_shows(page, examples, tmp_path, monkeypatch, clock):
     monkeypatch.chdir(shutil.copytree(examples, tmp_path / "ada"))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    # An evaluation gets the environment that ckptd had when it started.
+    monkeypatch.setitem(_ENVIRONMENT, "PATH", os.environ["PATH"])
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     clock.jumps = True

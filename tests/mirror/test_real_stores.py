@@ -11,6 +11,7 @@ from itertools import count
 import pytest
 
 import ckptd
+from ckptd.model.errors import CkptdWarning
 from ckptd.remote import azure
 from ckptd.remote.catalogue import catalogue_of
 from ckptd.remote.prefix import Prefix
@@ -112,7 +113,8 @@ def test_a_strangers_odd_blob_stops_no_upload_and_no_fetch(run, azurite, contain
     for step in (1, 2):
         reconcile(train(run, {step: 0.1}), mirrored(container, "max_save = 1"))
     assert [each.step for each in copies(container)] == [2]
-    assert support.weight_of(ckptd.fetch(f"{container}/run", tmp_path / "new")) == 2
+    with pytest.warns(CkptdWarning, match="were not looked for"):
+        assert support.weight_of(ckptd.fetch(f"{container}/run", tmp_path / "new")) == 2
 
 
 def only_the_first_is_cold(url, tmp_path):

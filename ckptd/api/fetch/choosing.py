@@ -20,6 +20,7 @@ from ckptd.policy.resuming import is_own_directory, runs_to_resume, save_to_resu
 from ckptd.remote.catalogue import runs_below
 from ckptd.remote.manifest import MANIFESTS
 from ckptd.remote.marker import MARKER
+from ckptd.remote.protocol import OddKeyError
 from ckptd.remote.stores import open_store
 
 # So many names of each kind are looked into for a near miss.
@@ -59,7 +60,13 @@ def runs_for(location: str, wanted: Wanted, *, is_namesake: bool) -> tuple[Mirro
     `is_namesake`: the directory to fetch into has the location's name, and so has room for the runs below it.
     """
     here = mirrored_run(location, wanted.run)
-    below_it = runs_below(here.store) if wanted.resumes or not _trains(here) else []
+    try:
+        below_it = runs_below(here.store) if wanted.resumes or not _trains(here) else []
+    except OddKeyError as error:
+        if not _trains(here):
+            raise
+        below_it = []
+        warn(f"runs in directories below this one were not looked for, since {error}")
     everything = [here, *(mirrored_run(each, wanted.run) for each in below_it if each != location)]
     everything = [each for each in everything if each.catalogue.manifests or each.problems] or [here]
     bare = [each for each in everything if is_own_directory(PurePath(each.inside(location)))]
