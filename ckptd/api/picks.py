@@ -18,7 +18,7 @@ from ckptd.model.health import Health
 from ckptd.model.layout import AVERAGE_PREFIX, run_named_by
 from ckptd.model.metric import AUTO, Metric
 from ckptd.model.run import Checkpoint, Series
-from ckptd.model.text import listed
+from ckptd.model.text import better_average_text, listed, metrics_text
 from ckptd.model.vocabulary import are_starts_of_one_job
 from ckptd.policy.best_models import best_among
 from ckptd.policy.evaluations import scores as evaluations
@@ -26,8 +26,6 @@ from ckptd.policy.health import CheckedSeries, checked_series
 from ckptd.policy.ranking import best_evaluated, best_with_averages, is_in_doubt, ranked, under_each_reading
 from ckptd.policy.resuming import may_resume_from, runs_to_resume, save_to_resume
 from ckptd.survey.survey import Survey
-
-_BETTER_AVERAGE = "the average {} has a better score: --include-averages takes it"
 
 
 def series_of(survey: Survey, series: str | None) -> list[CheckedSeries]:
@@ -51,7 +49,7 @@ def metric_for(survey: Survey, by: str | None) -> Metric:
 
 def metrics_found(*surveys: Survey) -> str:
     names = sorted({name for one in surveys for each in one.plan.run.checkpoints for name in each.metrics})
-    return f"Metrics found: {listed(names, 40)}" if names else "No metrics were found"
+    return metrics_text(names)
 
 
 def _average(survey: Survey, name: str, series: str | None, missing_ok: bool) -> Path | None:
@@ -267,7 +265,7 @@ def best_with_notes(
             not include_averages
             and (better := best_in(surveys[0], by, True, series)) in surveys[0].context.outputs
         ):
-            notes.append(_BETTER_AVERAGE.format(better))
+            notes.append(better_average_text(better))
         return Pick(found, notes, is_slimmed(surveys[0], found))
     from ckptd.api.top import best_of_each, wanted_by
 
@@ -286,7 +284,7 @@ def best_with_notes(
     if not include_averages:
         rivals = filter(None, best_of_each(surveys, metric, include_averages=True, series=series)[0])
         if (winner := best_among(rivals, metric)) and winner.is_average:
-            notes.append(_BETTER_AVERAGE.format(winner.path))
+            notes.append(better_average_text(winner.path))
     return Pick(found, notes, is_slimmed(survey, found))
 
 

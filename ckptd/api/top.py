@@ -20,7 +20,7 @@ from ckptd.model.copies import below
 from ckptd.model.errors import CkptdError, UsageError
 from ckptd.model.metric import AUTO, Metric
 from ckptd.model.sweep import BestModels, Model, Params
-from ckptd.model.text import listed, short
+from ckptd.model.text import listed, metrics_text, short
 from ckptd.policy.best_models import best_models, compared, on_one_scale
 from ckptd.policy.evaluations.commands import Commands
 from ckptd.policy.health import checked_series
@@ -180,8 +180,7 @@ def _likely(names: Sequence[set[str]]) -> Metric:
 
 
 def _found(names: Sequence[set[str]]) -> str:
-    found = sorted(set().union(*names))
-    return f"Metrics found: {listed(found, 40)}" if found else "No metrics were found"
+    return metrics_text(sorted(set().union(*names)))
 
 
 def best_of_each(

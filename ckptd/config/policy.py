@@ -76,6 +76,11 @@ class Keep(Rules):
         return {key for key in _RULE_KEYS if getattr(self, key) is not None}
 
     @property
+    def keeps_ever_more(self) -> bool:
+        """Whether a rule is set that may keep more as the run grows."""
+        return bool(self.rules_set - {"max_save", "last", "within"})
+
+    @property
     def has_rule(self) -> bool:
         return bool(self.rules_set)
 

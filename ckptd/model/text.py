@@ -53,6 +53,14 @@ def score_text(score: float | None) -> str:
     return "-" if score is None else f"{score:.5g}"
 
 
+def metrics_text(names: Sequence[str]) -> str:
+    return f"Metrics found: {listed(names, 40)}" if names else "No metrics were found"
+
+
+def better_average_text(name: object) -> str:
+    return f"the average {name} has a better score: --include-averages takes it"
+
+
 def steps_text(steps: Sequence[int | None]) -> str:
     if len(steps) > _MOST_STEPS:
         return f"{len(steps)} steps from {steps[0]} to {steps[-1]}"

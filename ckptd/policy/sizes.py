@@ -103,8 +103,7 @@ def peak(situation: Situation, held: Sequence[Average], for_rotation: Mapping[st
     `for_rotation` is `rotation.most_kept`.
     """
     run, keep, context, averages = situation.run, situation.keep, situation.context, situation.policy.averages
-    # Any other rule may keep ever more as the run grows.
-    if for_rotation is None or not keep.has_rule or keep.rules_set - {"max_save", "last", "within"}:
+    if for_rotation is None or not keep.has_rule or keep.keeps_ever_more:
         return None
     total = sum(each.size for each in context.pin_copies) + sum(each.size for each in run.loose)
     total += max(0, context.other_bytes)

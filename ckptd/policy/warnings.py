@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from ckptd.model.metric import AUTO, Metric
 from ckptd.model.plan import Note, Plan
 from ckptd.model.run import State
-from ckptd.model.text import counted, listed, size_text
+from ckptd.model.text import counted, metrics_text, size_text
 from ckptd.policy.averages.planning import Planned
 from ckptd.policy.evaluations import scores
 from ckptd.policy.health import CheckedSeries
@@ -91,7 +91,7 @@ def _about_series(
             yield (
                 f"no checkpoint named like {series.key} has a score for {metric.name}, so nothing goes. "
                 + (f"Did you mean {close[0]}? " if close else "")
-                + (f"Metrics found: {listed(found, 40)}" if found else "No metrics were found")
+                + metrics_text(found)
             )
         elif not any(metric.ranks(each.metrics) for each in series.checkpoints):
             yield f"no checkpoint named like {series.key} has a finite {metric.name}, so nothing goes"
@@ -119,9 +119,7 @@ def _about_rotation(situation: Situation, averages: Sequence[Planned]) -> Iterat
         if each.average.ranked or len(each.plan.inputs) < (each.average.count or 0)
     ]
     left = min((len(each.usable) for each in situation.current), default=0)
-    if keep.has_rule and (
-        keep.best_by or keep.rules_set - {"max_save", "last", "within"} or left < keep.newest_places
-    ):
+    if keep.has_rule and (keep.best_by or keep.keeps_ever_more or left < keep.newest_places):
         starved.insert(0, "the rules")
     if starved:
         yield (

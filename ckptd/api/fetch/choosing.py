@@ -13,7 +13,7 @@ from ckptd.discovery.runs.versions import version_of
 from ckptd.model.copies import Copy, below, is_url
 from ckptd.model.errors import CkptdError, CkptdWarning, UsageError
 from ckptd.model.metric import Metric
-from ckptd.model.text import listed
+from ckptd.model.text import better_average_text, listed
 from ckptd.model.vocabulary import are_starts_of_one_job
 from ckptd.policy.mirror import choice
 from ckptd.policy.resuming import is_own_directory, runs_to_resume, save_to_resume
@@ -119,7 +119,7 @@ def _pick(copies: Sequence[Copy], wanted: Wanted) -> Copy | None:
     if wanted.best is not None:
         best, better = choice.best_by(copies, Metric.parse(wanted.best), wanted.series)
         if better and better.kind == "average" and not wanted.include_averages:
-            warn(f"the average {better.name} has a better score: --include-averages takes it")
+            warn(better_average_text(better.name))
         return better if wanted.include_averages else best
     return choice.newest_resumable(copies, wanted.series)
 

@@ -12,7 +12,7 @@ from ckptd.model.metric import AUTO, Metric, meaning_of
 from ckptd.model.run import Checkpoint, stand_in
 from ckptd.model.scores import unpacked
 from ckptd.model.sweep import BestModels
-from ckptd.model.text import listed
+from ckptd.model.text import listed, metrics_text
 from ckptd.model.vocabulary import names_the_last
 from ckptd.policy.best_models import best_of_scores
 from ckptd.policy.mirror.copies import latest_scale, with_scores_of
@@ -156,8 +156,7 @@ def best_by(copies: Sequence[Copy], metric: Metric, series: str | None) -> tuple
     order = ranked(checkpoints, metric)
     if saves and not order:
         names = sorted({name for each in saves.values() for name in each.scores})
-        found = f"Metrics found: {listed(names, 40)}" if names else "No metrics were found"
-        raise CkptdError(f"no copy has a score for {metric.name}. {found}")
+        raise CkptdError(f"no copy has a score for {metric.name}. {metrics_text(names)}")
     averages = {
         each.id: each
         for each in copies
