@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from io import BytesIO
 from itertools import count
 from pathlib import Path
 
@@ -19,12 +18,12 @@ from ckptd.model.copies import FILES_ABOVE, Copy, is_url
 from ckptd.model.errors import DamagedError, NewerStateError
 from ckptd.model.run import digest
 from ckptd.remote import manifest as manifests
+from ckptd.remote.blanking import patches_for
 from ckptd.remote.manifest import MANIFESTS, UNFINISHED, CopiedFile, CopyManifest, key_of
 from ckptd.remote.protocol import Entry, Store, StoreError
 from ckptd.remote.sources import ChangedError, Source
 from ckptd.remote.transfer import Meter, for_each, hash_of, is_intact, send
 from ckptd.store.files.access import allowed, guards
-from ckptd.system.secrets import blanked
 
 
 def _new_id() -> str:
@@ -102,10 +101,10 @@ class Prefix:
             with source.open(file) as reader:
                 like = source.locate(source.paths[file.path])
                 # A loose file with a credential is not chosen at all.
-                data = None if copy.kind == "files" else blanked(like.name, reader)
-                changed.update([file.path] if data else ())
+                patches = {} if copy.kind == "files" else patches_for(reader)
+                changed.update([file.path] if patches else ())
                 reader.seek(0)
-                sent = send(self.store, key, file, BytesIO(data) if data else reader, like, self._sending)
+                sent = send(self.store, key, file, reader, like, self._sending, patches)
                 source.check(file, reader)
             if not self.store.checks(file.size):
                 self._read_back(key, sent)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_128
 
 from ckptd.model.errors import DamagedError
+from ckptd.remote.blanking import Patches, patched
 from ckptd.remote.manifest import CopiedFile
 from ckptd.remote.protocol import PART_BYTES, Chunk, Store
 
@@ -87,7 +88,9 @@ def hash_of(reader: BinaryIO) -> str:
     return _hashed(reader, Meter()).hexdigest()
 
 
-def send(store: Store, key: str, file: CopiedFile, reader: BinaryIO, like: Path, meter: Meter) -> CopiedFile:
+def send(
+    store: Store, key: str, file: CopiedFile, reader: BinaryIO, like: Path, meter: Meter, patches: Patches
+) -> CopiedFile:
     """Store up to `file.size` bytes. Returns the file with the size and the hash of what was sent."""
     sent, count = xxh3_128(), 0
     failures: list[OSError] = []
@@ -96,7 +99,7 @@ def send(store: Store, key: str, file: CopiedFile, reader: BinaryIO, like: Path,
         nonlocal count
         try:
             while chunk := reader.read(min(_READ_BYTES, file.size - count)):
-                sent.update(chunk)
+                sent.update(chunk := patched(chunk, count, patches))
                 count += len(chunk)
                 meter(len(chunk))
                 yield chunk

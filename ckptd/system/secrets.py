@@ -1,13 +1,8 @@
 """The one test of whether a file, or a setting, may leave its run."""
 
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import suppress
-from io import BytesIO
 from pathlib import Path
-from typing import BinaryIO
-from zipfile import BadZipFile, ZipFile
 
 from ckptd.system.acl import readers_of
 
@@ -24,9 +19,9 @@ _SURE_NAME = re.compile(rf"(?:{_ALWAYS}|(?:{_OF_A_SERVICE})[-_. ]?(?:token|key))
 _LIKELY_NAME = re.compile(rf"(?i:(?:^|[^a-z])(?:{_MAYBE}))$|[a-z](?:Token|Key)$")
 # Nothing, a switch, a reference such as `${oc.env:KEY}`, a path, or a mark such as `<pad>` or `[CLS]`.
 _NO_VALUE = re.compile(r"(?i:null|none|true|false|yes|no)$|[^A-Za-z0-9]|$")
-# A number, or words such as `val/top1`. No service hands out a credential of that form.
+# A number, or words such as `val/top1` or a shard's name. No service hands out a credential of that form.
 _PLAIN_VALUE = re.compile(
-    r"[-+\d.e]{1,24}[a-zA-Z%]{0,2}|[A-Za-z]{1,16}\d{0,3}(?:[_./@ ]+[A-Za-z]{0,16}\d{0,3})*"
+    r"[-+\d.e]{1,24}[a-zA-Z%]{0,2}|[A-Za-z]{1,16}\d{0,3}(?:[-_./@ ]++[A-Za-z]{0,16}\d{0,6})*"
 )
 # These show a credential wherever they stand: a private key, a URL that grants access, a token.
 _SHAPES = (
@@ -90,13 +85,9 @@ def _fits_its_name(name: str, value: str) -> bool:
     return bool(_SURE_NAME.search(name) or (_LIKELY_NAME.search(name) and not _PLAIN_VALUE.fullmatch(value)))
 
 
-def _shaped(text: str) -> Iterator[tuple[int, int]]:
-    return (found.span() for shape in _SHAPE for found in shape.finditer(text))
-
-
 def _credentials(text: str, *, is_settings: bool) -> Iterator[tuple[int, int]]:
     """Where each begins, and how far it reaches at least."""
-    yield from _shaped(text)
+    yield from (found.span() for shape in _SHAPE for found in shape.finditer(text))
     yield from _random_words(text) if is_settings else ()
     for end in _NAME_END.finditer(text.lower()):
         start = _NAME_START.search(text, max(0, end.start() - 40), end.end())
@@ -147,45 +138,13 @@ def names_credentials(path: Path) -> bool:
     return bool(_SURE_NAME.search(path.stem) or re.fullmatch(_MAYBE, path.stem))
 
 
-def blanked(name: str, file: BinaryIO) -> bytes | None:
-    """A small file of a checkpoint with its credentials overwritten. None if it has none.
-
-    A loader may need the file, so it keeps its size and its syntax.
-    """
-    is_arguments = name.endswith("args.bin")
-    if b"\0" in (data := file.read(_OVERLAP_BYTES)) and not is_arguments:
-        return None
-    if len(data := data + file.read(_CHUNK_BYTES)) > _CHUNK_BYTES:
-        return None
-    if b"\0" in data:
-        changed = _blanked_zip(data) if is_arguments else data
-    else:
-        # A word that only looks random may be encoded state that a resume needs, so it stays.
-        text = data.decode("latin-1")
-        found = _credentials(text, is_settings=False)
-        changed = _overwritten(data, ((start, _end_of_value(text, start, end)) for start, end in found))
-    return None if changed == data else changed
+def credentials_in(text: str) -> Iterator[tuple[int, int]]:
+    """Where each begins and ends. A word that only looks random may be state that a resume needs."""
+    for start, end in _credentials(text, is_settings=False):
+        rest = _REST.get(text[start - 1 : start], _UNQUOTED_REST).match(text, end)
+        yield start, rest.end() if rest else end
 
 
-def _end_of_value(text: str, start: int, end: int) -> int:
-    rest = _REST.get(text[start - 1 : start], _UNQUOTED_REST).match(text, end)
-    return rest.end() if rest else end
-
-
-def _overwritten(data: bytes, spans: Iterator[tuple[int, int]]) -> bytes:
-    changed = bytearray(data)
-    for start, end in spans:
-        # A number stays a number.
-        changed[start:end] = re.sub(rb"\S", b"1" if data[start:end].isdigit() else b"x", data[start:end])
-    return bytes(changed)
-
-
-def _blanked_zip(data: bytes) -> bytes:
-    """Transformers pickles `hub_token` into `training_args.bin`, whose entries torch does not compress."""
-    with suppress(BadZipFile), ZipFile(BytesIO(data)) as archive:
-        for entry in (each for each in archive.infolist() if not each.compress_type):
-            old = archive.read(entry)
-            if (new := _overwritten(old, _shaped(old.decode("latin-1")))) != old:
-                before, after = (zlib.crc32(each).to_bytes(4, "little") for each in (old, new))
-                data = data.replace(old, new).replace(before, after)
-    return data
+def is_stored_credential(name: str, value: str) -> bool:
+    """For a table that is saved with the weights. A vocabulary may have `"password": "NOUN"`."""
+    return _fits_its_name(name, value) and not (name.isalpha() and _PLAIN_VALUE.fullmatch(value))
