@@ -27,6 +27,7 @@ from ckptd.scores.choice import Choice
 from ckptd.scores.clues import Clues, Logs, ScoredRun
 from ckptd.scores.own import with_wanted_in_name
 from ckptd.scores.saves import Saves, is_at_rest, numbers_of
+from ckptd.scores.series_scores import SeriesScores
 from ckptd.scores.sources.log_files import DATABASE, LogFinder
 from ckptd.scores.sources.log_set import LogSet
 from ckptd.scores.sources.ownership import Ownership
@@ -221,15 +222,16 @@ class Scorer:
         hints: list[Hint] = []
         alignments: list[tuple[str, Alignment]] = []
         self._refuted = {}
-        for choice in choices.values():
-            hints += choice.hints
+        scores = {key: SeriesScores(choice) for key, choice in choices.items()}
+        for key, choice in choices.items():
+            hints += scores[key].hints
             alignments += choice.alignments.items()
             for agreement in choice.agreements.values():
                 self._refuted |= agreement.refuted
             for name, stored in choice.stored(given.auto_metric):
                 if name in sightings and sightings[name].scores != stored:
                     sightings[name] = replace(sightings[name], scores=stored)
-        series = tuple(choices[each.key].scored(each) if each.checkpoints else each for each in given.series)
+        series = tuple(scores[each.key].scored(each) if each.checkpoints else each for each in given.series)
         suppliers = {each.log for name, each in alignments if name.casefold() in self._wanted}
         # Scores in one series' names or fields say nothing of where another's are.
         apart = [[each] for each in series if len(each.checkpoints) > 1 and not suppliers]
