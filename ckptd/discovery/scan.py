@@ -48,7 +48,8 @@ if TYPE_CHECKING:
 
 _RAY_RECORD = "checkpoint_manager_snapshot.json"
 _NEEDED_BY_RAY = f"Ray Train refuses a run that lacks one that {_RAY_RECORD} lists"
-_LENGTH = re.compile(r"(?i)\{step\}[-_]?ep")
+# `bert_3epoch`, `epochs3`, `e3` and `epoch3_batch16` may as well be named for the length of their training.
+_LENGTH = re.compile(r"(?i)\{step\}[-_]?(?:ep|(?:batch|bs|lr)[-_=]?\d)|(?:epochs[-_=]?|(?<![a-z])e)\{step\}")
 _TRAINERS = {trainer.name: trainer for trainer in TRAINERS}
 
 
@@ -308,7 +309,6 @@ class Scan:
     def _counts_progress(self, group: Group, matched: Collection[str]) -> bool:
         """Whether a pattern, a word, a log or a stored counter shows that the number in the names does."""
         family = group.family
-        # `bert_3epoch` may as well be named for the length of its training.
         is_said = family.says_progress and not (family.is_candidate or _LENGTH.search(group.key))
         if family.claimed or is_said or group.key in matched:
             return True

@@ -1,17 +1,18 @@
 """Proposes every way in which the rows of a track may belong to the saves."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
 
-from ckptd.logs.names import is_of_training, role_of
+from ckptd.logs.names import is_of_evaluation, is_of_training, role_of
 from ckptd.model.scores import Alignment
 from ckptd.scores.numbering import STEP_STRIDE, Numbering, stride_of
 from ckptd.scores.saves import Saves
 from ckptd.scores.sources.ownership import Whose
+from ckptd.scores.sources.segment import Segment
 from ckptd.scores.sources.source import ScoreSource, Track
 
 # Only the latest so many saves and rows are weighed.
@@ -113,6 +114,32 @@ class Reading:
         return ends_with_counter or (self.is_waiting and self.saves.is_at_rest)
 
     @cached_property
+    def is_within_epochs(self) -> bool:
+        """The training went on after each epoch's last row, so that row did not measure the epoch's end."""
+        segment, key = self.segment, self.track.key
+        epochs = sorted(set(segment.epochs[-SAMPLE:]))[-4:-1]
+        if self.counter != "epoch" or key.is_early or not is_of_evaluation(key.name) or not epochs:
+            return False
+        ends = [bisect_right(segment.epochs, each) - 1 for each in epochs]
+        if "step" in segment.counters and not key.is_carried:
+            # Validations at steps 1000, 2000 and 3000 end epochs only if those are in proportion.
+            stride, steps = stride_of(_recent_rows(self.track, "step")), [segment.steps[at] for at in ends]
+            lengths = (
+                [(step + 1) / (each + more or 1) for step, each in zip(steps, epochs, strict=True)]
+                for more in (0, 1)
+            )
+            if stride >= STEP_STRIDE and all(max(each) - min(each) > 2 for each in lengths):
+                return True
+        return any(
+            all(_has_later_batches(each.segments[-1], segment, at) for at in ends)
+            for each in self.source.tracks
+            if each.parts
+            and "epoch" in each.key.counters
+            and each.may_be_of_batches
+            and not (each.key.is_carried or is_of_evaluation(each.key.name))
+        )
+
+    @cached_property
     def lag(self) -> float | None:
         """How long after their saves the latest rows were written, in epochs or else in saves.
 
@@ -146,6 +173,15 @@ class Reading:
         if abs(number - nearest) > numbering.stride + 2 * self.shift:
             return None
         return (time - numbering.times[nearest]) / numbering.pace - (number - nearest)
+
+
+def _has_later_batches(training: Segment, segment: Segment, at: int) -> bool:
+    """Two rows of the training come below this row, in its epoch."""
+    last = bisect_right(training.epochs, segment.epochs[at]) - 1
+    is_comparable = (
+        last > 0 and training.epochs[last - 1] == segment.epochs[at] and segment.lines and training.lines
+    )
+    return bool(is_comparable) and training.lines[last - 1] > segment.lines[at]
 
 
 def _recent_rows(track: Track, counter: str) -> list[int]:

@@ -10,6 +10,7 @@ from itertools import pairwise
 from ckptd.scores.numbering import STEP_STRIDE
 from ckptd.scores.own import telling_scores
 from ckptd.scores.readings import AT_ONCE_SECONDS, Reading
+from ckptd.scores.sources.ownership import Whose
 from ckptd.scores.sources.segment import agree
 
 Rivals = Sequence[Reading]
@@ -160,6 +161,23 @@ def _was_known_before_its_epoch(reading: Reading, _: Rivals) -> str:
     first = reading.numbering.sorted[0]
     is_refuted = first > 1 or reading.alignment.row(first) != reading.low + 1
     return "a score that is printed during an epoch is that of the epoch before" * is_refuted
+
+
+def _came_with_its_save(reading: Reading) -> bool:
+    return is_near(reading) and abs(reading.lag or 0) < _JITTER
+
+
+def _was_measured_within_its_epoch(reading: Reading, _: Rivals) -> str:
+    is_refuted = reading.is_within_epochs and not (_is_sure(reading) or _came_with_its_save(reading))
+    return "the training went on after each of its rows, in the same epoch" * is_refuted
+
+
+def _may_be_another_trainings(reading: Reading, _: Rivals) -> str:
+    is_shared = reading.saves.has_concurrent and reading.track.whose is Whose.SHARED
+    is_refuted = is_shared and not (
+        reading.source.settings or reading.is_stored or _is_sure(reading) or _came_with_its_save(reading)
+    )
+    return "another training saved beside this one, and the rows may be its own" * is_refuted
 
 
 def _meets_no_row(reading: Reading, _: Rivals) -> str:
@@ -437,6 +455,7 @@ REFUTATIONS: tuple[Callable[[Reading, Rivals], str], ...] = (
     _counts_something_else,
     _own_scores_differ,
     _was_known_before_its_epoch,
+    _was_measured_within_its_epoch,
     _meets_no_row,
     _meets_one_row_only,
     _runs_far_past,
@@ -451,6 +470,7 @@ REFUTATIONS: tuple[Callable[[Reading, Rivals], str], ...] = (
     _misses_the_records,
     _fits_the_ends_worse,
     _scale_is_a_guess,
+    _may_be_another_trainings,
 )
 
 

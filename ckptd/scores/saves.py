@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
+from statistics import median
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,12 +14,13 @@ from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.scores import REVISION, Alignment, StoredScores, unpacked
 from ckptd.model.sighting import Sighting
+from ckptd.model.vocabulary import is_alias
 from ckptd.scores.clues import ORDER, Clues
 from ckptd.scores.numbering import Numbering
 from ckptd.scores.own import field_counters, field_scores
 
 _NO_CLUES = Clues()
-_RESTING_SECONDS = 3600.0
+_RESTING_SECONDS, _SAVED_TOGETHER_SECONDS = 3600.0, 10.0
 
 
 class KnownSave(Struct, frozen=True, kw_only=True, gc=False):
@@ -102,6 +104,7 @@ class Saves:
             if its[0].time > ended and its[0].step <= newest.step:
                 self.followers[its[0].time], ended = its[-1], its[-1].time
         times = [save.checkpoint.time for save in self.all]
+        self.has_concurrent = are_timed and any(_are_concurrent(series[-1], each) for each in neighbours)
         self.is_at_rest = not are_timed or bool(self.followers) or is_at_rest(times, idle)
 
     @cached_property
@@ -151,6 +154,19 @@ class Saves:
             )
             for start in (0, 1)
         )
+
+
+def _are_concurrent(one: Series, other: Series) -> bool:
+    """They saved the same numbers in turn. The parts of one model would have been saved together."""
+    own, its = ({each.step: each.time for each in series.checkpoints} for series in (one, other))
+    common = sorted(own.keys() & its.keys())
+    if len(common) < 2 or is_alias(one.key) or is_alias(other.key):
+        return False
+    first, last = common[0], common[-1]
+    apart = median(abs(own[each] - its[each]) for each in common)
+    period = min(own[last] - own[first], its[last] - its[first]) / (len(common) - 1)
+    overlaps = max(own[first], its[first]) < min(own[last], its[last])
+    return overlaps and apart > max(period / 4, _SAVED_TOGETHER_SECONDS)
 
 
 def is_at_rest(times: Sequence[float], idle: float) -> bool:

@@ -1,10 +1,12 @@
 """Joins the scores from the logs with those that the checkpoints carry, and checks the wanted ones."""
 
-from itertools import islice
+from collections.abc import Sequence
+from itertools import chain, islice, pairwise
 from typing import TypeVar
 
 from msgspec.structs import replace
 
+from ckptd.model.explanation import Hint
 from ckptd.model.metric import AUTO, Metric, meaning_of, measures, phases_for, split_pick
 from ckptd.model.run import Series
 from ckptd.model.vocabulary import HELD_OUT
@@ -107,6 +109,7 @@ class SeriesScores:
                 if name in found and found[name] == round(found[name], 4) and agree(found[name], exact):
                     found[name] = exact
             unnamed = unnamed_scores(save.checkpoint.name, save.clues) if "/" in "".join(self._wanted) else {}
+            unnamed |= {f"field/{name}": value for name, value in save.own.items()}
             found.update((name, value) for name, value in unnamed.items() if name.casefold() in self._wanted)
         for tables in ([save.own for save in saves], [save.clues.name_scores for save in saves]):
             names = {name for table in tables for name in table}
@@ -148,6 +151,32 @@ class SeriesScores:
             self._read_own_both_ways(metric)
         elif name not in self._choice.claimed and not metric.maximize:
             self._drop_carried_on(metric)
+        elif name in self._choice.claimed and meaning_of(name)[0] in HELD_OUT:
+            self._compare_with_own(metric)
+
+    def _compare_with_own(self, metric: Metric) -> None:
+        """Saves that hold scores which the log has nowhere, and that rank otherwise, are a second reading."""
+        logged = _by_index(metric, self._metrics)
+        own = _by_index(metric, [save.own for save in self._saves.all])
+        both = [at for at in logged if at in own]
+        match = next((each for key, each in self._choice.taken.items() if metric.score({key: 0}) == 0), None)
+        pairs = pairwise(sorted(both, key=lambda at: (logged[at], own[at])))
+        if not match or match.source.settings or all(own[one] <= own[other] for one, other in pairs):
+            return
+        # A save may hold the score of the validation before it, or the best so far.
+        rows = [each.values for track in match.source.tracks for each in track.segments]
+        if any(agree(own[both[-1]], value) for value in chain(logged.values(), *rows)):
+            return
+        self._readings[metric.name] = [logged, own]
+        self._metrics = [_without(each, metric.name.casefold()) for each in self._metrics]
+        why = f"{match.source.title} and the checkpoints disagree on {metric.name}, and the"
+        self.hints += (
+            Hint(
+                f"{why} checkpoints may be right",
+                advice.ranking_by(self._saves.best_by, metric, f"field/{metric.name}"),
+            ),
+            Hint(f"{why} log may be right", advice.naming_log(self._saves, match.source)),
+        )
 
     def _drop_carried_on(self, metric: Metric) -> None:
         """A save that holds just the loss of an earlier one has that of the last validation, or the best."""
@@ -162,7 +191,7 @@ class SeriesScores:
                 seen.add(score)
 
     def _read_own_both_ways(self, metric: Metric) -> None:
-        own = {at: one for at, each in enumerate(self._metrics) if (one := metric.score(each)) is not None}
+        own = _by_index(metric, self._metrics)
         for pick in ("positive", "mean"):
             self._readings.setdefault(metric.name, []).append({at: picked(own[at], pick) for at in own})
             self.hints.append(advice.about_pick(self._saves, metric, "the checkpoints", pick))
@@ -188,6 +217,10 @@ class SeriesScores:
                     scores[metric.name] = picked(scores[found[0]], split_pick(metric.name)[0])
             if found:
                 return
+
+
+def _by_index(metric: Metric, tables: Sequence[dict[str, float]]) -> dict[int, float]:
+    return {at: score for at, each in enumerate(tables) if (score := metric.score(each)) is not None}
 
 
 def _without(table: dict[str, _T], name: str) -> dict[str, _T]:

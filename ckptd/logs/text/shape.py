@@ -273,7 +273,10 @@ def _with_whole_names(line: str, pairs: list[Pair], wanted: frozenset[str]) -> l
             name = next((each for each in names if is_wanted(line[each].split()[0], wanted)), names[0])
         else:
             name = names[0]
-        whole.append(pair._replace(name=names[-1] if uses[pair.phase, last.lower()] > 1 else name))
+        # Beside `top-1 0.7` or `total 0.9`, neither `top-5 acc` nor `KL loss` is the plain measure.
+        words = (last, "total", longer[0].split()[0]) if longer else (last,)
+        is_one_of_several = sum(uses[pair.phase, each.lower()] for each in {*words}) > 1
+        whole.append(pair._replace(name=names[-1] if is_one_of_several else name))
     return whole
 
 
