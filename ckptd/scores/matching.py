@@ -83,6 +83,13 @@ def match_rows(reading: Reading, name: str, pick: str) -> Match:
         if reading.alignment.is_early and _may_have_other_scores(segment, counter, row):
             match.unsure.add(index)
             continue
+        if (
+            reading.track.key.is_carried
+            and at < len(order.parts) - 1
+            and _comes_too_soon(segment, counter, row)
+        ):
+            match.unsure.add(index)
+            continue
         if (found := segment.index(counter, row)) is None:
             goes_on = row < order.highs[at] or any(low > row for low in order.lows[at + 1 :])
             match.skipped |= {index} if goes_on and not segment.missed else set()
@@ -131,6 +138,12 @@ def _may_have_other_scores(segment: Segment, counter: str, row: float) -> bool:
     if row == column[0]:
         return len(column) > 2 and column[1] - column[0] < column[2] - column[1]
     return at < len(column) and column[at] != row and segment.doubt_at(at) is not None
+
+
+def _comes_too_soon(segment: Segment, counter: str, row: float) -> bool:
+    """A last score out of turn may be the next training's, from before its first counter."""
+    column = segment.column(counter)
+    return len(column) > 2 and row == column[-1] and row - column[-2] < column[-2] - column[-3]
 
 
 def _is_at_another_step(save: KnownSave, segment: Segment, index: int) -> bool:

@@ -333,6 +333,13 @@ def _is_not_the_stored_one(reading: Reading, rivals: Rivals) -> str:
     return "checkpoints that are gone by now spoke against it" * is_refuted
 
 
+def _is_not_the_next_trainings(reading: Reading, rivals: Rivals) -> str:
+    """One script counts alike in each of its trainings, and only the last has left its time on the log."""
+    known = reading.saves.of_followers.get((reading.source.name, reading.track.key))
+    is_refuted = known and [each for each in rivals if each.alignment.is_like(known)] not in ([], [reading])
+    return "the next training in the same log counts otherwise" * bool(is_refuted)
+
+
 def _misses_the_records(reading: Reading, rivals: Rivals) -> str:
     is_refuted = not _are_records(reading) and any(
         _are_records(each) for each in rivals if each.track is reading.track
@@ -351,7 +358,9 @@ def _start(reading: Reading) -> int:
     numbering, shift = reading.numbering, reading.shift
     # One save does not show how far apart they are, and one row may be either of two saves'.
     is_too_soon = len(numbering.sorted) <= 1 + (reading.low == reading.high)
-    if is_too_soon and (numbering.top < STEP_STRIDE or reading.counter == "epoch"):
+    if reading.saves.lost_first or (
+        is_too_soon and (numbering.top < STEP_STRIDE or reading.counter == "epoch")
+    ):
         return _UNFIT
     in_rows, offset = shift * reading.alignment.scale, reading.alignment.offset // shift
     names = numbering.sorted[0] / shift, numbering.stride / shift
@@ -371,7 +380,8 @@ def _ends_together(reading: Reading) -> bool:
     # A last row that came much later is no proof, unless the whole log may have been written late.
     is_late = (reading.lag or 0) > 2
     is_late |= reading.lag is None and reading.saves.are_timed and early_by < 0 and reading.low > 1
-    if (reading.alignment.offset or reading.low > 1) and reading.segment.is_timed and is_late:
+    is_plain = not reading.alignment.offset and reading.low <= 1 and len(reading.segments) == 1
+    if reading.segment.is_timed and is_late and not is_plain:
         return False
     return not reading.goes_on
 
@@ -390,9 +400,8 @@ def _fits_the_ends_worse(reading: Reading, rivals: Rivals) -> str:
         is_better = its_start >= start and its_end >= ends and (its_end > ends or its_start > start == _UNFIT)
         # To set equal numbers aside takes both ends, and a copy may be from between a row and its save.
         is_trusted = reading.saves.are_timed or start == _UNFIT or reading.counter == "line"
-        may_win = (
-            not rival.alignment.offset or reading.alignment.offset or (its_start and its_end and is_trusted)
-        )
+        is_shifted = reading.alignment.offset and (its_start or reading.saves.are_timed)
+        may_win = not rival.alignment.offset or is_shifted or (its_start and its_end and is_trusted)
         # A late flush seldom comes just one epoch late.
         is_on_time = reading.segment.is_timed and reading.lag is not None and abs(reading.lag) < _JITTER / 4
         if is_better and may_win and not (is_near(reading) or is_on_time):
@@ -470,6 +479,7 @@ REFUTATIONS: tuple[Callable[[Reading, Rivals], str], ...] = (
     _misses_the_records,
     _fits_the_ends_worse,
     _scale_is_a_guess,
+    _is_not_the_next_trainings,
     _may_be_another_trainings,
 )
 

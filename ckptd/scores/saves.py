@@ -18,6 +18,7 @@ from ckptd.model.vocabulary import is_alias
 from ckptd.scores.clues import ORDER, Clues
 from ckptd.scores.numbering import Numbering
 from ckptd.scores.own import field_counters, field_scores
+from ckptd.scores.sources.log import TrackKey
 
 _NO_CLUES = Clues()
 _RESTING_SECONDS, _SAVED_TOGETHER_SECONDS = 3600.0, 10.0
@@ -92,10 +93,14 @@ class Saves:
                 self.all.append(save)
                 latest = max(latest, checkpoint.time)
         self.all.sort(key=lambda save: save.checkpoint.step)
+        # Earlier saves were seen and are gone, so the first number does not show how the names count.
+        self.lost_first = min(save.checkpoint.ordinal for save in self.all) > 1
         by_time = attrgetter("time")
         newest = max((save.checkpoint for save in self.all), key=by_time)
         # The newest save of each training that counted its steps anew after this one's, by when it began.
         self.followers: dict[float, Checkpoint] = {}
+        # By log and track: the reading that was found for one of those trainings.
+        self.of_followers: dict[tuple[str, TrackKey], Alignment] = {}
         ended = newest.time
         for its in sorted(
             (sorted(each.checkpoints, key=by_time) for each in neighbours), key=lambda each: each[0].time

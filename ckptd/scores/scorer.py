@@ -28,6 +28,7 @@ from ckptd.scores.clues import Clues, Logs, ScoredRun
 from ckptd.scores.own import with_wanted_in_name
 from ckptd.scores.saves import Saves, is_at_rest, numbers_of
 from ckptd.scores.series_scores import SeriesScores
+from ckptd.scores.sources.log import TrackKey
 from ckptd.scores.sources.log_files import DATABASE, LogFinder
 from ckptd.scores.sources.log_set import LogSet
 from ckptd.scores.sources.ownership import Ownership
@@ -202,7 +203,8 @@ class Scorer:
         for each in given.series:
             if each.checkpoints:
                 groups.setdefault(each.key, []).append(each)
-        for key, group in groups.items():
+        found: dict[tuple[str, TrackKey], Alignment] = {}
+        for key, group in sorted(groups.items(), key=lambda each: -each[1][-1].checkpoints[-1].time):
             saves = Saves(
                 group,
                 given.clues,
@@ -215,10 +217,14 @@ class Scorer:
                 idle=idle,
             )
             sources = sources_of(self._run, logs, saves, Ownership(self._run, key, groups))
-            yield key, Choice(saves, sources, configured, policy.wanted_metrics, uncounted)
+            saves.of_followers = found if saves.followers else {}
+            choice = Choice(saves, sources, configured, policy.wanted_metrics, uncounted)
+            sole = (each for each in choice.taken.values() if each.alignment.is_sole)
+            found = {(each.source.name, each.track.key): each.alignment for each in sole} | found
+            yield key, choice
 
     def _match(self, given: _Given, idle: float) -> ScoredRun:
-        choices, sightings = dict(self._choices(given, idle)), dict(given.sightings)
+        choices, sightings = dict(sorted(self._choices(given, idle))), dict(given.sightings)
         hints: list[Hint] = []
         alignments: list[tuple[str, Alignment]] = []
         self._refuted = {}

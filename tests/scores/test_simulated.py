@@ -34,6 +34,8 @@ HARD = (
     33157,
     103753,
     106529,
+    707742,
+    708622,
     804028,
 )
 
@@ -56,7 +58,7 @@ def test_no_score_is_wrong_and_nothing_needed_is_removed(tmp_path, seeds):
     ("layout", "seeds"),
     [
         ("closing", (130, 451, 1111, 1171, 1267, 1751, 2388, 2611, 2819, 3745, 700981)),
-        ("summary", (451, 1422, 3254)),
+        ("summary", (451, 1422, 3254, 806784)),
     ],
 )
 @pytest.mark.thorough
