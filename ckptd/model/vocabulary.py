@@ -187,7 +187,9 @@ DIRECTIONS = (
     ),
     (
         word_set("ade fde sad acer apcer bpcer hter"),
-        word_set("hit hr rank1 rank5 rank10 cmc roc uar dsc srocc srcc krcc plcc lcc pcc ccc"),
+        word_set(
+            "hit hr rank1 rank5 rank10 cmc roc prc uar oa las uas lwlrap dsc srocc srcc krcc plcc lcc pcc ccc"
+        ),
     ),
 )
 # The max_save handler's log gives its score no name, and lower is better.

@@ -220,10 +220,7 @@ def match_records(saves: Saves, source: ScoreSource, track: Track, metric: Metri
     if len(saves.all) < 2 or ORDER not in saves.all[0].clues.name_counters or not track.parts:
         return None
     part = next(each for each in reversed(track.parts) if not each.empty)
-    segment, records = part.segment, list[int]()
-    for at, value in enumerate(segment.values):
-        if not records or metric.badness(value) < metric.badness(segment.values[records[-1]]):
-            records.append(at)
+    segment, records = part.segment, part.segment.records(maximize=metric.maximize)
     named = [telling_scores(each.checkpoint.name, each.clues) for each in saves.all]
     # The newest record may be yet to be saved, or the newest save to be logged.
     for rows in (records[-len(named) :], records[-len(named) - 1 : -1], records[1 - len(named) :]):

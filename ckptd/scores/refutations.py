@@ -217,17 +217,12 @@ def is_behind(reading: Reading) -> bool:
 def _are_records(reading: Reading) -> bool:
     """The saves are at just those rows that beat all earlier rows, as where a script saves only its best."""
     rows, segment = reading.rows, reading.segment
-    if len(rows) < 3 or _is_even(rows):
-        return False
-    for sign in (1, -1):
-        best, records = math.inf, []
-        for row, value in zip(segment.column(reading.counter), segment.values, strict=True):
-            if sign * value < best:
-                best = sign * value
-                records += [row] if row >= rows[0] else []
-        if records == rows:
-            return True
-    return False
+    column = segment.column(reading.counter)
+    records = (
+        [column[at] for at in segment.records(maximize=each) if column[at] >= rows[0]]
+        for each in (False, True)
+    )
+    return not _is_even(rows) and rows in records
 
 
 def _runs_far_past(reading: Reading, _: Rivals) -> str:

@@ -112,9 +112,12 @@ class Scorer:
                 table = {"file": glob.escape(title), "regex": regex}
                 policy = given.policy.model_copy(update={"metrics": (MetricSource.model_validate(table),)})
                 tried = self._another()._score(replace(given, policy=policy), Logs(usable=False))
-                scores = {one.metrics.get(metric) for each in tried.series for one in each.checkpoints}
-                if len(scores - {None}) > 1:
-                    yield Hint(f"{title} has lines that may give {metric}", setting(table))
+                saves = (one for each in tried.series for one in each.checkpoints)
+                scores = {each.name: each.metrics[metric] for each in saves if metric in each.metrics}
+                if len(set(scores.values())) > 1:
+                    name, score = scores.popitem()
+                    why = f"{title} has lines that may give {metric}, with {score:g} for {name}"
+                    yield Hint(why, setting(table))
                 else:
                     yield from (each for each in tried.hints if "regex=" in "".join(each.flags))
 

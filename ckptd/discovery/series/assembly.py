@@ -4,7 +4,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
-from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +12,7 @@ from ckptd.discovery.layout import bare_directories, stepless_directory
 from ckptd.discovery.names.sorting import sort_names
 from ckptd.discovery.names.table import Family, Numbered
 from ckptd.discovery.numbers import Role
-from ckptd.discovery.series.candidates import SAMPLE, by_records, by_stored_step, worth_comparing
+from ckptd.discovery.series.candidates import SAMPLE, without_steps, worth_comparing
 from ckptd.discovery.series.entries import Entry, Kind, Place
 from ckptd.discovery.series.reader import Item, Reader
 from ckptd.discovery.series.stepless import stepless_families
@@ -144,10 +143,9 @@ class SeriesFinder:
         taken = {member.name for family in found for member in family.members}
         place.entries |= {name: entries[name] for name in taken}
         place.others = [name for name in place.others if name not in taken]
-        for find in (by_stored_step, partial(by_records, before=self._known)):
-            left = {name: entries[name] for name in sorting.unnumbered if name not in taken}
-            found += find(self._reader, left, known)
-            taken.update(member.name for family in found for member in family.members)
+        left = {name: entries[name] for name in sorting.unnumbered if name not in taken}
+        found += without_steps(self._reader, left, known, self._known)
+        taken.update(member.name for family in found for member in family.members)
         self.unnumbered += (entries[name] for name in sorting.unnumbered if name not in taken)
         for pattern, missed in sorting.near_misses.items():
             if taken.isdisjoint(missed):

@@ -11,7 +11,7 @@ from ckptd.discovery.series.entries import Entry, Kind
 from ckptd.discovery.series.reader import Reader
 from ckptd.discovery.series.structure import Reading
 from ckptd.model.sighting import Sighting
-from ckptd.model.vocabulary import TENSOR_SUFFIXES, is_alias, is_average
+from ckptd.model.vocabulary import TENSOR_SUFFIXES, is_alias, is_average, suffix_of
 from ckptd.scores.clues import ORDER
 
 # A family is judged by this many of its members, so that a million feature files cost no more than eight.
@@ -79,74 +79,78 @@ def _evidence(family: Family, readings: Mapping[int, Reading]) -> int:
     return len(steps) > 2 and (may_fit_a_log or not family.needs_counter)
 
 
-def by_stored_step(reader: Reader, entries: Mapping[str, Entry], known: Collection[str]) -> list[Family]:
-    """Series whose names have a date, a score or nothing, as Lightning's `foo.ckpt` and `foo-v1.ckpt`.
-
-    Separate trainings leave such names too. So the stored steps must rise with time, and evenly, unless a
-    score shows that a save was made only when it improved.
-    """
-    alike = defaultdict(list)
-    for name, entry in entries.items():
-        if entry.kind is Kind.FILE and name.endswith(TENSOR_SUFFIXES) and not is_average(name):
-            key, scores = stepless_key(name)
-            alike[key, bool(scores)].append(name)
-    families = []
-    for (key, has_score), names in alike.items():
-        if "*" not in key or (len(names) < 3 and key not in known) or (is_alias(key) and not has_score):
-            continue
-        items = (reader.read(entries[name]) for name in names[:SAMPLE])
-        # A trainer that ckptd knows looks after its own best saves.
-        if not any(
-            each and each.reading.counters and not (each.reading.trainer and is_alias(key)) for each in items
-        ):
-            continue
-        readings = {name: item.reading for name in names if (item := reader.read(entries[name]))}
-        unit = "step" if any("step" in each.counters for each in readings.values()) else "epoch"
-        saves = sorted(
-            (each.mtime_ns, each.counters[unit], name)
-            for name, each in readings.items()
-            if unit in each.counters
-        )
-        rises = [later[1] - earlier[1] for earlier, later in pairwise(saves)]
-        is_shown = len(rises) > 1 and min(rises) > 0 and (has_score or len(set(rises)) == 1)
-        if saves and (key in known or is_shown):
-            members = [Numbered(name, step, {}) for _, step, name in saves]
-            families.append(
-                Family(key=key, members=members, role=Role.COUNT, is_guessed=True, is_candidate=has_score)
-            )
-    return families
-
-
-def by_records(
+def without_steps(
     reader: Reader, entries: Mapping[str, Entry], known: Collection[str], before: Mapping[str, Sighting]
-) -> list[Family]:
-    """Series whose names have only a score, of which each was better than the last. They count 1, 2, 3."""
-    alike: defaultdict[str, dict[str, list[float]]] = defaultdict(dict)
+) -> Iterator[Family]:
+    """Series whose names have a date, a score or nothing, as Lightning's `foo.ckpt` and `foo-v1.ckpt`."""
+    alike: defaultdict[tuple[str, bool], dict[str, list[float]]] = defaultdict(dict)
     for name, entry in entries.items():
-        if (entry.kind is Kind.BUNDLE or name.endswith(TENSOR_SUFFIXES)) and not is_average(name):
+        if entry.kind is not Kind.DIRECTORY and not is_average(name):
             key, scores = stepless_key(name)
-            alike[key] |= {name: scores} if scores else {}
-    families = []
-    for key, its in alike.items():
-        if not (_FEWEST_RECORDS <= len(its) <= _MOST_RECORDS or (its and key in known)):
-            continue
-        seen = {name: before[entries[name].name] for name in its if entries[name].name in before}
-        items = ((name, reader.read(entries[name])) for name in its if name not in seen)
-        new = sorted((item.reading.mtime_ns, name) for name, item in items if item)
-        steps = {name: each.ordinal for name, each in seen.items() if each.fingerprint}
-        unseen = [*(name for name in seen if name not in steps), *(name for _, name in new)]
-        steps |= {name: step for step, name in enumerate(unseen, 1 + max(steps.values(), default=0))}
-        columns = zip(*(its[name] for name in sorted(steps, key=steps.__getitem__)), strict=False)
-        if key in known or any([*each] in (sorted({*each}), sorted({*each})[::-1]) for each in columns):
-            members = [Numbered(name, step, {ORDER: step}) for name, step in steps.items()]
-            families.append(
-                Family(
-                    key=key,
-                    members=members,
-                    role=Role.BARE,
-                    is_guessed=True,
-                    is_candidate=True,
-                    needs_counter=True,
-                )
-            )
-    return families
+            if "*" in key and (
+                name.endswith(TENSOR_SUFFIXES)
+                or (scores and (entry.kind is Kind.BUNDLE or not suffix_of(name)))
+            ):
+                alike[key, bool(scores)][name] = scores
+    for (key, has_score), scores_of in alike.items():
+        its, is_known = {name: entries[name] for name in scores_of}, key in known
+        family = _by_stored_step(reader, key, its, has_score=has_score, is_known=is_known)
+        if has_score and not family:
+            family = _by_records(reader, key, its, scores_of, before, is_known=is_known)
+        if family:
+            yield family
+
+
+def _by_stored_step(
+    reader: Reader, key: str, entries: Mapping[str, Entry], *, has_score: bool, is_known: bool
+) -> Family | None:
+    """Separate trainings leave such names too, so the stored steps must rise with time.
+
+    They must rise evenly, unless a score shows that a save was made only when it improved.
+    """
+    if (len(entries) < 3 and not is_known) or (is_alias(key) and not has_score):
+        return None
+    items = map(reader.read, islice(entries.values(), SAMPLE))
+    # A trainer that ckptd knows looks after its own best saves.
+    if not any(
+        each and each.reading.counters and not (each.reading.trainer and is_alias(key)) for each in items
+    ):
+        return None
+    readings = {name: item.reading for name, entry in entries.items() if (item := reader.read(entry))}
+    unit = "step" if any("step" in each.counters for each in readings.values()) else "epoch"
+    saves = sorted(
+        (each.mtime_ns, each.counters[unit], name) for name, each in readings.items() if unit in each.counters
+    )
+    rises = [later[1] - earlier[1] for earlier, later in pairwise(saves)]
+    is_shown = len(rises) > 1 and min(rises) > 0 and (has_score or len(set(rises)) == 1)
+    if not (saves and (is_known or is_shown)):
+        return None
+    members = [Numbered(name, step, {}) for _, step, name in saves]
+    return Family(key=key, members=members, role=Role.COUNT, is_guessed=True, is_candidate=has_score)
+
+
+def _by_records(
+    reader: Reader,
+    key: str,
+    entries: Mapping[str, Entry],
+    scores: Mapping[str, list[float]],
+    before: Mapping[str, Sighting],
+    *,
+    is_known: bool,
+) -> Family | None:
+    """Each name has a better score than the one before it. They count 1, 2, 3."""
+    if not (_FEWEST_RECORDS <= len(entries) <= _MOST_RECORDS or is_known):
+        return None
+    seen = {name: before[entry.name] for name, entry in entries.items() if entry.name in before}
+    items = ((name, reader.read(entry)) for name, entry in entries.items() if name not in seen)
+    new = sorted((item.reading.mtime_ns, name) for name, item in items if item)
+    steps = {name: each.ordinal for name, each in seen.items() if each.fingerprint}
+    unseen = [*(name for name in seen if name not in steps), *(name for _, name in new)]
+    steps |= {name: step for step, name in enumerate(unseen, 1 + max(steps.values(), default=0))}
+    columns = zip(*(scores[name] for name in sorted(steps, key=steps.__getitem__)), strict=False)
+    if not (is_known or any([*each] in (sorted({*each}), sorted({*each})[::-1]) for each in columns)):
+        return None
+    members = [Numbered(name, step, {ORDER: step}) for name, step in steps.items()]
+    return Family(
+        key=key, members=members, role=Role.BARE, is_guessed=True, is_candidate=True, needs_counter=True
+    )

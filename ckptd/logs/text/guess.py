@@ -16,6 +16,8 @@ _REMARK = r"(?:(?:,? [a-z][a-z_-]*){1,6}(?= is |:)(?: is)?)?"
 # A fraction follows a name in another alphabet, or is all that a line or its logger says.
 _FOREIGN = re.compile(r"((?:(?![a-zA-Z])[^\W\d_]){1,30}[^\w-]{0,3})-?\d+\.\d")
 _UNNAMED = re.compile(r"(.*INFO(?::\w+)?\W{1,3}?|)-?\d+\.\d+(?:e-?\d+)?%?")
+_BETWEEN = r"[\s,;]+"
+_ROW = re.compile(rf"\d+(?:{_BETWEEN}[-+\d.e]+){{2,12}}")
 
 
 def regexes_for(metric: str, lines: Sequence[str]) -> list[str]:
@@ -47,7 +49,17 @@ def _unnamed(group: str, lines: list[str]) -> list[str]:
         kinds.update(_literal(each) + value for each in _FOREIGN.findall(line))
         if found := _UNNAMED.fullmatch(line.rstrip()):
             kinds["^" + re.sub(r"\d+", "[0-9]+", _literal(found[1])) + value + "%? *$"] += 1
-    return [regex for regex, _ in kinds.most_common(_MOST)]
+    return [regex for regex, _ in kinds.most_common(_MOST)] or _columns(value, lines)
+
+
+def _columns(value: str, lines: list[str]) -> list[str]:
+    """Of a table with no header, whose rows begin with their counter: each column of fractions, last first."""
+    rows = [re.split(_BETWEEN, each.strip()) for each in lines if _ROW.fullmatch(each.strip())]
+    return [
+        f"^ *(?P<step>[0-9]+)(?:{_BETWEEN}[-+0-9.e]+){{{place}}}{_BETWEEN}{value}"
+        for place, cell in enumerate(rows[-1][1:] if len(rows) > 1 else ())
+        if "." in cell
+    ][::-1]
 
 
 def _places_in(line: str, score_at: int) -> dict[int, str]:

@@ -195,6 +195,15 @@ class Segment:
         recent = values[max(0, index - _COMPARED) : index + 1]
         return not may_tie or 3 * sum(map(eq, recent, recent[1:])) >= len(recent)
 
+    def records(self, *, maximize: bool) -> list[int]:
+        """The indexes of the rows that beat all earlier ones."""
+        best, found = math.inf, []
+        for index, value in enumerate(self.values):
+            if (badness := -value if maximize else value) < best:
+                best = badness
+                found.append(index)
+        return found
+
     def place(self, index: int) -> tuple[float, float]:
         return self.epochs[index], self.steps[index]
 
