@@ -163,7 +163,8 @@ class Reading:
 
     def _lag_of(self, row: float, time: float) -> float | None:
         number, numbering = row / self.alignment.scale + self.alignment.offset, self.numbering
-        if not numbering.pace or len(numbering.times) < 3:
+        pace = self._pace_of_rows if len(numbering.times) < 3 else numbering.pace
+        if not (pace and numbering.times):
             # The time between just two saves may be that of a restart, so there is no pace to go by.
             at_once = (each for each, saved in numbering.times.items() if abs(time - saved) < AT_ONCE_SECONDS)
             is_slow = numbering.pace > 10 * AT_ONCE_SECONDS
@@ -172,7 +173,14 @@ class Reading:
         nearest = min(numbering.live[max(at - 1, 0) : at + 1], key=lambda each: abs(each - number))
         if abs(number - nearest) > numbering.stride + 2 * self.shift:
             return None
-        return (time - numbering.times[nearest]) / numbering.pace - (number - nearest)
+        return (time - numbering.times[nearest]) / pace - (number - nearest)
+
+    @cached_property
+    def _pace_of_rows(self) -> float:
+        """As `Numbering.pace`, for rows that have their times."""
+        times = self.segment.times[-SAMPLE:]
+        rows = [round(each / self.alignment.scale) for each in self.segment.column(self.counter)[-SAMPLE:]]
+        return Numbering("row:", [*rows], times).pace if len(times) == len(set(rows)) > 2 else 0.0
 
 
 def _has_later_batches(training: Segment, segment: Segment, at: int) -> bool:

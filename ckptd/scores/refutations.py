@@ -351,8 +351,9 @@ def _fit(first: float, stride: float, base: int) -> int:
 
 def _start(reading: Reading) -> int:
     numbering, shift = reading.numbering, reading.shift
-    # One save does not show how far apart they are, and one row may be either of two saves'.
-    is_too_soon = len(numbering.sorted) <= 1 + (reading.low == reading.high)
+    # One save does not show how far apart they are, and nor does one row that more saves have followed.
+    is_passed = len(numbering.sorted) == 2 or reading.segment.written < numbering.times.get(numbering.top, 0)
+    is_too_soon = len(numbering.sorted) == 1 or (reading.low == reading.high and is_passed)
     if reading.saves.lost_first or (
         is_too_soon and (numbering.top < STEP_STRIDE or reading.counter == "epoch")
     ):
@@ -385,9 +386,8 @@ def _fits_the_ends_worse(reading: Reading, rivals: Rivals) -> str:
     """Saves 1, 2, 3 belong to rows 1, 2, 3. With rows 0 to 3, each end speaks for another reading."""
     start, ends = _start(reading), _ends_together(reading)
     # A training with more rows than saves may stop between two saves.
-    ends |= (
-        start > _UNFIT and reading.row_stride < reading.gap and 0 < reading.end - reading.top < reading.gap
-    )
+    may_stop = start > _UNFIT or reading.saves.lost_first
+    ends |= may_stop and reading.row_stride < reading.gap and 0 < reading.end - reading.top < reading.gap
     for rival in rivals:
         if rival is reading or rival.track is not reading.track or not _is_same_unit(rival, reading):
             continue
@@ -472,9 +472,9 @@ REFUTATIONS: tuple[Callable[[Reading, Rivals], str], ...] = (
     _written_with_another_save,
     _is_not_the_stored_one,
     _misses_the_records,
+    _is_not_the_next_trainings,
     _fits_the_ends_worse,
     _scale_is_a_guess,
-    _is_not_the_next_trainings,
     _may_be_another_trainings,
 )
 

@@ -24,7 +24,7 @@ from ckptd.model.sighting import Sighting
 from ckptd.scores.advice import MAX_HINTS, ranking_by, setting
 from ckptd.scores.auto import evident_metrics
 from ckptd.scores.choice import Choice
-from ckptd.scores.clues import Clues, Logs, ScoredRun
+from ckptd.scores.clues import ORDER, Clues, Logs, ScoredRun
 from ckptd.scores.own import with_wanted_in_name
 from ckptd.scores.saves import Saves, is_at_rest, numbers_of
 from ckptd.scores.series_scores import SeriesScores
@@ -249,9 +249,11 @@ class Scorer:
         )
         log_set, files, logs = self._log_set, self._score_files, self._log_set.logs
         known = {source_name(self._run, entry) for entry in log_set.found}
-        self._needs_far_logs = bool(
-            lacking or suppliers - known or (not suppliers and self._has_gaps(series))
+        # Only a log shows that saves with no number are a series.
+        needs_a_log = self._has_gaps(series) or any(
+            ORDER in each.name_counters for each in given.clues.values()
         )
+        self._needs_far_logs = bool(lacking or suppliers - known or (not suppliers and needs_a_log))
         hints += map(self._about_unclaimed, log_set.unclaimed[:MAX_HINTS] if lacking else ())
         changes = [
             log.tail.changed_at for entry, log in logs.items() if source_name(self._run, entry) in suppliers

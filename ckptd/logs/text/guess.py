@@ -53,7 +53,7 @@ def _unnamed(group: str, lines: list[str]) -> list[str]:
 
 
 def _columns(value: str, lines: list[str]) -> list[str]:
-    """Of a table with no header, whose rows begin with their counter: each column of fractions, last first."""
+    """Of a table with no header and its counter in front: each column of fractions, the last first."""
     rows = [re.split(_BETWEEN, each.strip()) for each in lines if _ROW.fullmatch(each.strip())]
     return [
         f"^ *(?P<step>[0-9]+)(?:{_BETWEEN}[-+0-9.e]+){{{place}}}{_BETWEEN}{value}"
