@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ckptd.jobs.protocol import ActingDaemon, JobKind, Work
-from ckptd.jobs.small_files import choose, places_of, small_files
+from ckptd.jobs.small_files import MAX_FILE_BYTES, choose, places_of, small_files
 from ckptd.jobs.upload_unnumbered import checked_source, following
 from ckptd.model.copies import ARCHIVE_RUN, Copy, Lineage, Listed, MirrorState, below, is_url, shared_ids
 from ckptd.model.errors import CkptdError
@@ -34,6 +34,7 @@ from ckptd.store.state import FACTS
 
 # The run that this one goes on from may be alive, so the objects of its unfinished copies stay for a while.
 _ABANDONED_AFTER = 86400.0
+_TABLES = (".csv", ".tsv", ".jsonl", ".npy", ".parquet")
 
 
 class UploadKind(JobKind[Upload]):
@@ -217,13 +218,22 @@ class _Visit:
                 self._send_unnumbered(record, weights)
         for record, checkpoint in zip(job.uploads, job.inputs, strict=True):
             if self._lacks(record):
-                source = source_of(
-                    record, self._run, checkpoint.members, self._run.locate, expected=checkpoint.files
-                )
+                members = (*checkpoint.members, *self._tables_in(checkpoint))
+                source = source_of(record, self._run, members, self._run.locate, expected=checkpoint.files)
                 self._put(source.with_fields(sighting=job.sightings.get(checkpoint.name)))
         for record, output in job.averages:
             if self._lacks(record):
                 self._send_average(record, Path(output))
+
+    def _tables_in(self, checkpoint: Checkpoint) -> Iterator[str]:
+        """A removal leaves them behind, as it does plots. But a model may need its `labels.csv` to load."""
+        is_divided = checkpoint.members[0].startswith(f"{checkpoint.path}/")
+        for path in (
+            (f"{checkpoint.path}/{name}" for name in self._run.names(checkpoint.path)) if is_divided else ()
+        ):
+            status = self._run.status(path) if path.endswith(_TABLES) else None
+            if status and status.st_size <= MAX_FILE_BYTES and path not in checkpoint.members:
+                yield path
 
     def _own(self, kind: str) -> list[Listed]:
         return [each for each in self._listed if each.copy.kind == kind and self._lineage.has(each.copy)]

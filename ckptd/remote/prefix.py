@@ -18,7 +18,7 @@ from ckptd.model.copies import FILES_ABOVE, Copy, is_url
 from ckptd.model.errors import DamagedError, NewerStateError
 from ckptd.model.run import digest
 from ckptd.remote import manifest as manifests
-from ckptd.remote.blanking import patches_for
+from ckptd.remote.blanking import patches_for, values_by_file
 from ckptd.remote.manifest import MANIFESTS, UNFINISHED, CopiedFile, CopyManifest, key_of
 from ckptd.remote.protocol import Entry, Store, StoreError
 from ckptd.remote.sources import ChangedError, Source
@@ -94,14 +94,15 @@ class Prefix:
         manifest = self._claim(replace(source.manifest, copy=copy))
         top = Path("/" if is_url(self.store.location) else self.store.location)
         guards_above = cache(lambda directory: guards([directory], top))
-        changed = set(copy.blanked)
+        changed, values_in = set(copy.blanked), cache(values_by_file)
 
         def copied(file: CopiedFile) -> CopiedFile:
             key = manifest.key(file.path)
             with source.open(file) as reader:
                 like = source.locate(source.paths[file.path])
                 # A loose file with a credential is not chosen at all.
-                patches = {} if copy.kind == "files" else patches_for(reader)
+                items = values_in(like.parent).get(like.name, ()) if like.suffix == ".distcp" else ()
+                patches = {} if copy.kind == "files" else patches_for(reader, items)
                 changed.update([file.path] if patches else ())
                 reader.seek(0)
                 sent = send(self.store, key, file, reader, like, self._sending, patches)

@@ -1,6 +1,6 @@
 """The checkpoints of one name pattern, with all that is known of each before a log is read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
@@ -18,7 +18,6 @@ from ckptd.model.vocabulary import is_alias
 from ckptd.scores.clues import ORDER, Clues
 from ckptd.scores.numbering import Numbering
 from ckptd.scores.own import field_counters, field_scores
-from ckptd.scores.sources.log import TrackKey
 
 _NO_CLUES = Clues()
 _RESTING_SECONDS, _SAVED_TOGETHER_SECONDS = 3600.0, 10.0
@@ -100,7 +99,7 @@ class Saves:
         # The newest save of each training that counted its steps anew after this one's, by when it began.
         self.followers: dict[float, Checkpoint] = {}
         # By log and track: the reading that was found for one of those trainings.
-        self.of_followers: dict[tuple[str, TrackKey], Alignment] = {}
+        self.of_followers: dict[tuple[str, Hashable], Alignment] = {}
         ended = newest.time
         for its in sorted(
             (sorted(each.checkpoints, key=by_time) for each in neighbours), key=lambda each: each[0].time

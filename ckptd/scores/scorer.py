@@ -3,7 +3,7 @@
 import glob
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
@@ -28,7 +28,6 @@ from ckptd.scores.clues import ORDER, Clues, Logs, ScoredRun
 from ckptd.scores.own import with_wanted_in_name
 from ckptd.scores.saves import Saves, is_at_rest, numbers_of
 from ckptd.scores.series_scores import SeriesScores
-from ckptd.scores.sources.log import TrackKey
 from ckptd.scores.sources.log_files import DATABASE, LogFinder
 from ckptd.scores.sources.log_set import LogSet
 from ckptd.scores.sources.ownership import Ownership
@@ -206,7 +205,7 @@ class Scorer:
         for each in given.series:
             if each.checkpoints:
                 groups.setdefault(each.key, []).append(each)
-        found: dict[tuple[str, TrackKey], Alignment] = {}
+        found: dict[tuple[str, Hashable], Alignment] = {}
         for key, group in sorted(groups.items(), key=lambda each: -each[1][-1].checkpoints[-1].time):
             saves = Saves(
                 group,

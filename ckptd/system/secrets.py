@@ -9,6 +9,7 @@ from ckptd.system.acl import readers_of
 # Hydra keeps a run's settings in a hidden directory of this name.
 HYDRA = ".hydra"
 _CHUNK_BYTES, _OVERLAP_BYTES = 4 << 20, 4096
+_MAX_LABEL_LENGTH = 30
 
 # The last word of a setting that always holds a credential, and of one that may, as `wandb_key` does
 # and `label_key` does not.
@@ -17,11 +18,17 @@ _MAYBE = r"token|key|auth|sas|pat|pass|pwd"
 _OF_A_SERVICE = r"api|access|auth|account|private|secret|session|bearer|refresh|license|hf|hub|wandb"
 _SURE_NAME = re.compile(rf"(?:{_ALWAYS}|(?:{_OF_A_SERVICE})[-_. ]?(?:token|key))$", re.IGNORECASE)
 _LIKELY_NAME = re.compile(rf"(?i:(?:^|[^a-z])(?:{_MAYBE}))$|[a-z](?:Token|Key)$")
+# The same anywhere in a name, as in `api_keys` or `api_key_2`.
+_NAMES_KEYS = re.compile(rf"(?i){_ALWAYS}|(?:{_OF_A_SERVICE})[-_. ]?(?:token|key)|^auth$")
 # Nothing, a switch, a reference such as `${oc.env:KEY}`, a path, or a mark such as `<pad>` or `[CLS]`.
 _NO_VALUE = re.compile(r"(?i:null|none|true|false|yes|no)$|[^A-Za-z0-9]|$")
 # A number, or words such as `val/top1` or a shard's name. No service hands out a credential of that form.
 _PLAIN_VALUE = re.compile(
     r"[-+\d.e]{1,24}[a-zA-Z%]{0,2}|[A-Za-z]{1,16}\d{0,3}(?:[-_./@ ]++[A-Za-z]{0,16}\d{0,6})*"
+)
+# What a label map, a vocabulary or a table of scores has under a key such as `reset_password`.
+_LABEL = re.compile(
+    r"\d{1,5}|\d*\.\d+(?:e[-+]?\d+)?|\de[-+]\d+|NaN|Infinity|[A-Z]+(?:[-_][A-Z\d]+)*|[a-zA-Z]+(?:_[a-zA-Z]+)+"
 )
 # These show a credential wherever they stand: a private key, a URL that grants access, a token.
 _SHAPES = (
@@ -31,7 +38,7 @@ _SHAPES = (
     r"=(?<=[?&]sig=)[\w%]{20}",
     r"hf_(?<!\whf_)[A-Za-z0-9]{30}",
     r"gh(?<!\wgh)[pousr]_[A-Za-z0-9]{30}",
-    r"sk-(?<![\w-]sk-)[\w-]{32}",
+    r"sk-(?<![\w-]sk-)(?=[\w-]{0,200}?[A-Za-z0-9]{20})[\w-]{32}",
     r"A[KS]IA[A-Z0-9]{16}\b",
     r"Bearer [\w.-]{20}",
 )
@@ -48,8 +55,12 @@ _OF_A_SETTING = re.compile(rf"""(\\?["'])?(?:{_ASSIGNED}){_VALUE}""")
 # What follows a flag on a command line, or in a list of arguments in JSON or YAML.
 _OF_A_FLAG = re.compile(rf"""(\\?["'])?(?:=|\s+- |,\s*| ){_VALUE}""")
 # The rest of a value, by the quote that it began with.
-_REST = {'"': re.compile(r'(?:[^"\\\n]|\\.)*'), "'": re.compile(r"[^'\n]*")}
-_UNQUOTED_REST = re.compile(r"""(?:(?!, )[^\n"'\\}\]])*""")
+_REST = {
+    '\\"': re.compile(r'(?:[^"\\\n]|\\[^"])*'),
+    '"': re.compile(r'(?:[^"\\\n]|\\.)*'),
+    "'": re.compile(r"[^'\n]*"),
+}
+_UNQUOTED_REST = re.compile(r"""(?:(?!,(?:\s|$))[^\n"'\\}\]])*""")
 
 # The words in the names of a tokenizer's files.
 TOKENIZER = r"vocab\w*|merges|tokens|tokenizer|tiktoken|dict|bpe|spiece|sentencepiece"
@@ -80,6 +91,8 @@ def _random_words(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _fits_its_name(name: str, value: str) -> bool:
+    if len(value) <= _MAX_LABEL_LENGTH and _LABEL.fullmatch(value):
+        return False
     if _NO_VALUE.match(value) and not (_SURE_NAME.search(name) and re.match(r"[!#%&+@^]\S{3}", value)):
         return False
     return bool(_SURE_NAME.search(name) or (_LIKELY_NAME.search(name) and not _PLAIN_VALUE.fullmatch(value)))
@@ -141,10 +154,30 @@ def names_credentials(path: Path) -> bool:
 def credentials_in(text: str) -> Iterator[tuple[int, int]]:
     """Where each begins and ends. A word that only looks random may be state that a resume needs."""
     for start, end in _credentials(text, is_settings=False):
-        rest = _REST.get(text[start - 1 : start], _UNQUOTED_REST).match(text, end)
+        quoted = (each for quote, each in _REST.items() if text.endswith(quote, 0, start))
+        rest = next(quoted, _UNQUOTED_REST).match(text, end)
         yield start, rest.end() if rest else end
+
+
+def overwritten(value: str) -> str:
+    """Of the same length. A number stays a number."""
+    return re.sub(r"\S", "1" if value.isdigit() else "x", value, flags=re.ASCII)
+
+
+def without_credentials(name: str, text: str) -> str:
+    for start, end in [(0, len(text))] if is_stored_credential(name, text) else list(credentials_in(text)):
+        text = text[:start] + overwritten(text[start:end]) + text[end:]
+    return text
 
 
 def is_stored_credential(name: str, value: str) -> bool:
     """For a table that is saved with the weights. A vocabulary may have `"password": "NOUN"`."""
-    return _fits_its_name(name, value) and not (name.isalpha() and _PLAIN_VALUE.fullmatch(value))
+    is_word = name.isalpha() and _PLAIN_VALUE.fullmatch(value)
+    return (_fits_its_name(name, value) and not is_word) or is_one_of_keys(name, value)
+
+
+def is_one_of_keys(name: str, value: str) -> bool:
+    """For a string somewhere below a name such as `api_keys`, where only a key's form shows one."""
+    return bool(
+        _NAMES_KEYS.search(name) and re.fullmatch(r"(?=.*\d)[\w-]*?[A-Za-z0-9]{20}[\w-]*", value[:200])
+    )

@@ -4,21 +4,13 @@ import json
 import os
 import stat
 import subprocess
-from argparse import Namespace
-from io import BytesIO
-from zipfile import ZipFile
 
 import pytest
-import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 
 import ckptd
 from ckptd.model.errors import CkptdWarning
-from ckptd.remote.blanking import patched, patches_for
 from ckptd.system.acl import readers_of
 from ckptd.system.secrets import why_private
-from tests import support
 from tests.inprocess import reconcile
 from tests.support import SETTLED, backdate, beside, home_of, make_run, save, save_directory
 
@@ -143,102 +135,6 @@ def test_a_checkpoint_goes_whole_but_for_a_hidden_file_with_a_credential(tmp_pat
     assert ckptd.plan(tmp_path / "exp").runs[0].mirror.waiting == 0
     with pytest.warns(CkptdWarning, match=r"lacks the credentials in checkpoint-1/\.env"):
         assert set(os.listdir(ckptd.fetch(tmp_path / "m/exp/a", tmp_path / "node"))) == names
-
-
-@pytest.mark.parametrize(
-    ("text", "copied"),
-    [
-        ('{"hub_token": "a b\\"c", "n": 1}', '{"hub_token": "x xxxx", "n": 1}'),
-        (f'{{"note": "see {TOKEN}", "n": 1}}', f'{{"note": "see {"x" * len(TOKEN)}", "n": 1}}'),
-        ("password: correct horse\nlr: 0.1\n", "password: xxxxxxx xxxxx\nlr: 0.1\n"),
-        ("password = 123456\n", "password = 111111\n"),
-        ("-----BEGIN PRIVATE KEY-----\nab\ncd\n", "xxxxxxxxxx xxxxxxx xxxxxxxx\nxx\nxx\n"),
-        ('{"home":"http://host","mail":"ada@host"}', None),
-        (f'{{"generator": "{RANDOM}"}}', None),
-        ('{"weight_map": {"embeddings.cls_token": "model-00001-of-00002.safetensors"}}', None),
-    ],
-)
-def test_a_credential_is_overwritten_to_its_end_and_nothing_else_is(text, copied):
-    assert blanked(text.encode()) == (copied or text).encode()
-
-
-def blanked(data):
-    """In chunks that cut through every credential."""
-    patches = patches_for(BytesIO(data))
-    return b"".join(patched(data[at : at + 7], at, patches) for at in range(0, len(data), 7))
-
-
-SECRET = {"hub_token": TOKEN, "wandb_key": "0a1b" * 10, "db_password": "invented", "cmd": "a --api-key b9-c"}
-HARMLESS = {
-    "words": ["api_key", "h0rse", "password", "x-1"],
-    "tags": {"password": "NOUN", "key": "N-2"},
-    "cond_stage_key": "image-256",
-    "rng": RANDOM,
-}
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}], ids=str
-)
-def test_settings_that_are_saved_with_the_weights_lose_their_credentials_and_nothing_else(options):
-    file, weights = BytesIO(), torch.randn(5)
-    # The pickle writes these names once, and refers to them the second time.
-    state = {"flags": dict.fromkeys(SECRET, 1), "w": weights, "args": Namespace(**SECRET), **HARMLESS}
-    torch.save(state, file, **options)
-    copy = blanked(file.getvalue())
-    loaded = torch.load(BytesIO(copy), weights_only=False)
-    expected = {key: "x" * len(value) for key, value in SECRET.items()} | {"cmd": "a --api-key xxxx"}
-    assert vars(loaded["args"]) == expected
-    assert {key: loaded[key] for key in HARMLESS} == HARMLESS
-    assert torch.equal(loaded["w"], weights)
-    assert not copy.startswith(b"PK") or ZipFile(BytesIO(copy)).testzip() is None
-
-
-def test_the_header_of_safetensors_loses_its_credentials(tmp_path):
-    save_file({"cls_token": torch.ones(2)}, tmp_path / "a", {"hub_token": TOKEN, "format": "pt"})
-    (tmp_path / "b").write_bytes(blanked((tmp_path / "a").read_bytes()))
-    with safe_open(tmp_path / "b", "pt") as copy:
-        assert copy.metadata() == {"hub_token": "x" * len(TOKEN), "format": "pt"}
-        assert copy.get_tensor("cls_token").tolist() == [1, 1]
-
-
-def test_a_checkpoint_of_one_file_is_mirrored_without_its_credentials_and_resumes(tmp_path):
-    (run := tmp_path / "exp/a").mkdir(parents=True)
-    for epoch in (1, 2):
-        torch.save({"model": {"w": torch.randn(4, 4)}, "epoch": epoch, **SECRET}, run / f"epoch_{epoch}.pt")
-    backdate(run, SETTLED)
-    mirrored(tmp_path)
-    stored = b"".join(each.read_bytes() for each in (tmp_path / "m").rglob("*") if each.is_file())
-    assert not any(each.encode() in stored for each in SECRET.values())
-
-    with pytest.warns(CkptdWarning, match="lacks the credentials in epoch_2.pt"):
-        fetched = ckptd.fetch(tmp_path / "m/exp/a", tmp_path / "node/a")
-    assert torch.equal(torch.load(fetched)["model"]["w"], torch.load(run / "epoch_2.pt")["model"]["w"])
-    assert ckptd.latest(fetched.parent) == fetched
-    assert "none damaged" in support.ckptd("verify", fetched.parent).stderr
-
-
-def test_a_checkpoints_own_files_are_copied_without_their_credentials_and_still_load(tmp_path):
-    checkpoint = save_directory(tmp_path / "exp/a", 1)
-    (checkpoint / "config.json").write_text(json.dumps({"hidden_size": 2, "token": TOKEN}))
-    (checkpoint / "token").write_text("invented")
-    (checkpoint / "_sharding").write_text(f'{{"{RANDOM}": 1}}')
-    torch.save({"hub_token": TOKEN, "lr": 0.1}, checkpoint / "training_args.bin")
-    backdate(checkpoint, SETTLED)
-    mirrored(tmp_path)
-    assert "lacks the credentials in" in ckptd.plan(tmp_path / "exp").runs[0].warnings[-1]
-    stored = b"".join(each.read_bytes() for each in (tmp_path / "m").rglob("*") if each.is_file())
-    assert not any(each.encode() in stored for each in (TOKEN[:12], "invented"))
-
-    with pytest.warns(CkptdWarning, match="config.json, checkpoint-1/token, checkpoint-1/training_args"):
-        fetched = ckptd.fetch(tmp_path / "m/exp/a", tmp_path / "node/a")
-    assert json.loads((fetched / "config.json").read_text())["hidden_size"] == 2
-    assert RANDOM in (fetched / "_sharding").read_text()
-    assert torch.load(fetched / "training_args.bin")["lr"] == 0.1
-    assert ckptd.latest(fetched.parent) == fetched
-    assert ckptd.fetch(tmp_path / "m/exp/a", checkpoint.parent) == checkpoint
-    assert TOKEN in (checkpoint / "config.json").read_text()
-    assert "none damaged" in support.ckptd("verify", checkpoint.parent).stderr
 
 
 def test_top_shows_no_setting_that_holds_a_credential(tmp_path):

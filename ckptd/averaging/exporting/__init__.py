@@ -22,7 +22,7 @@ from ckptd.model.run import Export
 from ckptd.model.stored import Exported
 from ckptd.model.text import counted, listed, printable
 from ckptd.model.vocabulary import names_a_record
-from ckptd.system.secrets import why_private
+from ckptd.system.secrets import why_private, without_credentials
 
 
 class ExportWriter:
@@ -144,7 +144,8 @@ class ExportWriter:
         for file in files:
             metadata |= (file.metadata or {}) if isinstance(file, safetensors.SafetensorsFile) else {}
         # What torch's distributed writer records is true only of its own files.
-        return {"format": "pt"} | {key: text for key, text in metadata.items() if not key.startswith("DCP_")}
+        own = {key: text for key, text in metadata.items() if not key.startswith("DCP_")}
+        return {"format": "pt"} | {key: without_credentials(key, text) for key, text in own.items()}
 
     def _write_other_files(self, out: Path, values: Values) -> None:
         def made_room_for(path: PurePath) -> Path:
