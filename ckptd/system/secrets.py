@@ -45,6 +45,7 @@ _SHAPES = (
 _SHAPE = tuple(map(re.compile, _SHAPES))
 _NAME_END = re.compile(rf"(?:{_ALWAYS}|{_MAYBE})(?=\\?[\"']?[:=,\s])")
 _NAME_START = re.compile(r"[\w.-]*$")
+_WORD_BEFORE = re.compile(r"[a-z] $")
 # What follows a name in `name: value`, `"name": "value"` or `NAME=value`. In YAML the value may have a line
 # of its own, and in a list of variables a key of its own: `{"name": "API_TOKEN", "value": "..."}`.
 _ASSIGNED = (
@@ -104,11 +105,12 @@ def _credentials(text: str, *, is_settings: bool) -> Iterator[tuple[int, int]]:
     yield from _random_words(text) if is_settings else ()
     for end in _NAME_END.finditer(text.lower()):
         start = _NAME_START.search(text, max(0, end.start() - 40), end.end())
-        name = start[0] if start else ""
+        name, at = (start[0], start.start()) if start else ("", 0)
         if setting := (_OF_A_FLAG if name.startswith("--") else _OF_A_SETTING).match(text, end.end()):
             is_quoted, value = setting.groups()
-            # A vocabulary has `"password": 20786`.
-            if not (is_quoted and value.isdigit()) and _fits_its_name(name, value):
+            # A vocabulary has `"password": 20786`, and a prompt `I forgot my password: please help`.
+            is_prose = (name + value).isalpha() and _WORD_BEFORE.search(text, max(0, at - 2), at)
+            if not ((is_quoted and value.isdigit()) or is_prose) and _fits_its_name(name, value):
                 yield setting.span(2)
 
 

@@ -32,6 +32,7 @@ from tests.support import SETTLED, backdate, save, save_directory
         (f'{{"generator": "{RANDOM}"}}', None),
         ('{\n  "f1_PASSWORD": 0.75,\n  "acc_secret": NaN,\n  "reset_password": 1e-05\n}', None),
         ("password: 2047\nreset_password: 0\nchange_password: LABEL_3\n", None),
+        ('{"prompt": "I forgot my password: please help"}', None),
         ("run_name: sk-bert-base-uncased-lr2e-5-bs32-seed42\n", None),
         ('{"weight_map": {"embeddings.cls_token": "model-00001-of-00002.safetensors"}}', None),
     ],
