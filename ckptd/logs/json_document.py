@@ -25,7 +25,9 @@ def recognise(head: Head) -> DocumentReader | None:
     elif len(head.lines) == 1:
         found = bool(_HISTORY.search(head.text[:4096]))
     else:
-        found = not any(map(OBJECT_LINE.fullmatch, head.lines[:2]))
+        # A text may begin with its settings, printed as JSON.
+        goes_on = head.suffix != ".json" and "}" in head.lines[:-1]
+        found = not (goes_on or any(map(OBJECT_LINE.fullmatch, head.lines[:2])))
     return JsonDocument(head) if found else None
 
 

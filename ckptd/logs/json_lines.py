@@ -23,7 +23,11 @@ _WRAPPERS = {"metrics", "scores", "results", "logs", "values", "data", "stats"}
 
 
 def recognise(head: Head) -> LineReader | None:
-    found = head.suffix in (".jsonl", ".ndjson") or any(map(OBJECT_LINE.fullmatch, head.lines[:3]))
+    """A lone object above lines of text is only the settings."""
+    has_more = len(head.lines) <= 3 or any(map(OBJECT_LINE.fullmatch, head.lines[3:]))
+    found = head.suffix in (".jsonl", ".ndjson") or (
+        has_more and any(map(OBJECT_LINE.fullmatch, head.lines[:3]))
+    )
     return JsonLines(head) if found else None
 
 

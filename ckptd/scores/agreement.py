@@ -122,7 +122,7 @@ class Agreement:
             for each in reversed(reasons)
             if each.meets_a_row
             and not (each.alignment.is_early or is_behind(each) or each.numbering.repeats)
-            and not (each.is_scaled and is_far(each))
+            and not ((each.is_scaled or each.counter == "line") and is_far(each))
         }
         enough = max(1, max(counts.values(), default=0) - 1, min(2, len(self._saves.all)))
         useful = [each for each, count in counts.items() if count >= enough]

@@ -1,6 +1,8 @@
 """A series is shown by its files, and what only looks like one stays."""
 
+import os
 import shutil
+import time
 
 import pytest
 import torch
@@ -184,6 +186,16 @@ def lay_out_records(path, states, losses=(0.91, 0.72, 0.65, 0.44, 0.38)):
         save(path / f"model-{loss}.pt", state, ago=6000 - 600 * index)
     rows = (0.91, 0.72, 0.8, 0.65, 0.44, 0.5, 0.38, 0.4, 0.31)[: len(losses) + 3]
     write(path / "log.csv", "epoch,val_loss\n" + "".join(f"{n},{each}\n" for n, each in enumerate(rows)))
+
+
+def test_records_need_no_suffix_and_their_log_may_lie_above_them(tmp_path):
+    lay_out_records(run := tmp_path / "state_dict", one_training)
+    for each in run.glob("*.pt"):
+        each.rename(run / each.stem.replace("model-", "bert_val_loss_"))
+    (run / "log.csv").rename(tmp_path / "log.csv")
+    os.utime(tmp_path / "log.csv", (time.time() - 3300,) * 2)
+    once(tmp_path, "--max-save", 2, "--best-by", "val_loss", "--average", "none")
+    assert sorted(each.name for each in run.glob("bert*")) == ["bert_val_loss_0.38", "bert_val_loss_0.44"]
 
 
 def test_saves_that_are_named_for_their_records_are_a_series_also_after_pruning(tmp_path):

@@ -31,6 +31,7 @@ weighted avg       {t}      {t}      {t}       293"""
         ("Epoch\t\tLoss(Tr)\tLoss(val)\tlr\n{n}\t\t{t}\t\t{v}\t\t0.01\n", "val_loss"),
         ("[Epoch]: {n} \t [Loss]: {t}\n[Validation]: accuracy {a}", "val_acc"),
         ("Epoch {n} Val Loss => {v}", "val_loss"),
+        ("epoch {n} 3d_train {t} 3d_valid {v}", "3d_valid:min"),
         ("Epoch {n} | val_loss | {v} |", "val_loss"),
         ("Epoch {n} val_loss:[{v}] AP(0.5): {t}", "val_loss"),
         ("epoch\N{FULLWIDTH COLON}{n} val_loss\N{FULLWIDTH COLON}{v}", "val_loss"),
@@ -659,3 +660,22 @@ def test_a_score_beside_each_training_batch_is_that_of_the_epoch_before(tmp_path
     )
     age(write(tmp_path / "train.log", "".join(lines)), DAY + 1)
     assert kept(planned(tmp_path, "valid_loss")) == [4, 8]
+
+
+@pytest.mark.parametrize("indent", [None, 4])
+def test_a_text_may_begin_with_its_settings_as_json(tmp_path, indent):
+    train(tmp_path, text="Epoch {n} val_loss {v}")
+    settings = json.dumps({"epochs": 8, "model": {"width": 3}}, indent=indent)
+    age(write(tmp_path / "train.log", f"{settings}\n{(tmp_path / 'train.log').read_text()}"), DAY + 1)
+    assert kept(planned(tmp_path, "val_loss")) == [4, 8]
+
+
+def test_each_column_of_a_table_with_no_header_is_offered_with_a_value(tmp_path):
+    train(tmp_path, text="{n},{t},{v}", log="results.csv")
+    report = planned(tmp_path, "val_loss")
+    assert len(kept(report)) == 8
+    assert [each["why"].partition(", with ")[2] for each in report["hints"]] == [
+        "0.65 for epoch_8.pt",
+        "2.5 for epoch_8.pt",
+    ]
+    assert kept(planned(tmp_path, "val_loss", *report["hints"][0]["flags"])) == [4, 8]
