@@ -8,9 +8,10 @@ from ckptd.model.explanation import Hint
 from ckptd.model.metric import SIDES, Metric, meaning_of, split_pick
 from ckptd.model.scores import REVISION
 from ckptd.scores import advice
+from ckptd.scores.evidence import is_behind, is_confirmed, is_far, is_near
 from ckptd.scores.matching import Match, match_labels, match_places, match_records, match_rows, may_stand_in
 from ckptd.scores.readings import Reading, propose, trainers_reading
-from ckptd.scores.refutations import is_behind, is_confirmed, is_far, is_near, refute
+from ckptd.scores.refutations import refute
 from ckptd.scores.saves import Saves
 from ckptd.scores.sources.ownership import Whose
 from ckptd.scores.sources.source import ScoreSource, Track
