@@ -108,7 +108,8 @@ class Saves:
             if its[0].time > ended and its[0].step <= newest.step:
                 self.followers[its[0].time], ended = its[-1], its[-1].time
         times = [save.checkpoint.time for save in self.all]
-        self.has_concurrent = are_timed and any(_are_concurrent(series[-1], each) for each in neighbours)
+        others = neighbours if are_timed and len(times) > 1 else ()
+        self.has_concurrent = any(_are_concurrent(series[-1], each) for each in others)
         self.is_at_rest = not are_timed or bool(self.followers) or is_at_rest(times, idle)
 
     @cached_property

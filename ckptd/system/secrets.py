@@ -18,8 +18,8 @@ _MAYBE = r"token|key|auth|sas|pat|pass|pwd"
 _OF_A_SERVICE = r"api|access|auth|account|private|secret|session|bearer|refresh|license|hf|hub|wandb"
 _SURE_NAME = re.compile(rf"(?:{_ALWAYS}|(?:{_OF_A_SERVICE})[-_. ]?(?:token|key))$", re.IGNORECASE)
 _LIKELY_NAME = re.compile(rf"(?i:(?:^|[^a-z])(?:{_MAYBE}))$|[a-z](?:Token|Key)$")
-# The same anywhere in a name, as in `api_keys` or `api_key_2`.
-_NAMES_KEYS = re.compile(rf"(?i){_ALWAYS}|(?:{_OF_A_SERVICE})[-_. ]?(?:token|key)|^auth$")
+# Also a plural or one of several, as `api_keys` and `api_key_2` are.
+_NAMES_KEYS = re.compile(rf"(?i)(?:{_ALWAYS}|(?:{_OF_A_SERVICE})[-_. ]?(?:token|key)s?)[-_]?\d*$|^auth$")
 # Nothing, a switch, a reference such as `${oc.env:KEY}`, a path, or a mark such as `<pad>` or `[CLS]`.
 _NO_VALUE = re.compile(r"(?i:null|none|true|false|yes|no)$|[^A-Za-z0-9]|$")
 # A number, or words such as `val/top1` or a shard's name. No service hands out a credential of that form.

@@ -52,6 +52,7 @@ HARMLESS = {
     "words": ["api_key", "h0rse", "password", "x-1"],
     "tags": {"password": "NOUN", "key": "N-2"},
     "intents": {"reset_password": "account_support", "API_KEY": "B-API_KEY", "credentials": ["train", "val"]},
+    "hf_tokenizer_revision": "9fceb02d0ae598e95dc970b74767f19372d61af8",
     "cond_stage_key": "image-256",
     "rng": RANDOM,
 }
