@@ -225,9 +225,9 @@ def names_a_measure(name: str) -> bool:
 
 _PHASES = {
     "train": "train(?:ing)?|trn",
-    "val": "val(?:id(?:at(?:ion|e|ed|ing))?|i)?|eval(?:uat(?:ion|e|ed|ing))?|dev(?:elopment)?"
+    "val": "fullval|val(?:id(?:at(?:ion|e|ed|ing))?|i)?|eval(?:uat(?:ion|e|ed|ing))?|dev(?:elopment)?"
     "|h[eo]ld[- ]?out",
-    "test": "test(?:ing)?|tst",
+    "test": "test(?:ing)?|tst|fulltest",
 }
 PHASE = "|".join(_PHASES.values())
 HELD_OUT = ("val", "test")

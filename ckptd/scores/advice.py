@@ -133,7 +133,7 @@ def about_names(saves: Saves, metric: Metric, names: Collection[str]) -> Iterato
     # A line such as `Val: 0.81` does not say what it measures.
     unnamed = sorted(each for each in names if meaning_of(each) == (phase or "val", frozenset({"score"})))
     for each in sorted(fuller, key=distance) or unnamed or get_close_matches(metric.name, alike, n=1):
-        if metric.may_be_called(each) and each != metric.name:
+        if metric.may_be_called(each) and each.casefold() != metric.name.casefold():
             yield Hint(f"{metric.name} may be {each}", ranking_by(saves.best_by, metric, each))
     newest, oldest = (
         unnamed_scores(each.checkpoint.name, each.clues) for each in (saves.all[-1], saves.all[0])

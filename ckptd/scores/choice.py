@@ -19,7 +19,7 @@ from ckptd.scores.own import is_listed
 from ckptd.scores.saves import Saves
 from ckptd.scores.sources.log import LABEL
 from ckptd.scores.sources.printed import printed_last
-from ckptd.scores.sources.segment import same
+from ckptd.scores.sources.segment import repeats_often, same
 from ckptd.scores.sources.source import CONFIGURED, ScoreSource
 
 
@@ -55,6 +55,12 @@ class Choice:
                 each for each in sources if each.settings or not each.title.endswith("trainer_state.json")
             ]
         own = {name.casefold() for save in saves.all for name in (*save.own, *save.clues.name_scores)}
+        # A field that is carried from save to save gives way to a log, also once the repeats are removed.
+        fields = {name for save in saves.all for name in save.own if name.casefold() in self.wanted}
+        columns = {name: [save.own[name] for save in saves.all if name in save.own] for name in fields}
+        own -= {
+            name.casefold() for name in fields if repeats_often(columns[name]) or name in saves.remembered
+        }
         sources = printed_last(sources, own)
         naming = Naming(sources, self.wanted, own, uncounted)
         self.spellings: dict[str, str] = {}

@@ -16,7 +16,7 @@ from ckptd.scores.direction import why_backwards
 from ckptd.scores.logged_best import logged_bests
 from ckptd.scores.matching import may_stand_in, picked
 from ckptd.scores.own import is_listed, unnamed_scores
-from ckptd.scores.sources.segment import agree, has_four_digits, same
+from ckptd.scores.sources.segment import agree, has_four_digits, repeats_often, same
 from ckptd.scores.sources.source import CONFIGURED
 
 _T = TypeVar("_T")
@@ -149,10 +149,10 @@ class SeriesScores:
             metric, scores, scores
         ):
             self._read_own_both_ways(metric)
-        elif name not in self._choice.claimed and not metric.maximize:
-            self._drop_carried_on(metric)
-        elif name in self._choice.claimed and meaning_of(name)[0] in HELD_OUT:
+        elif name in self._choice.claimed:
             self._compare_with_own(metric)
+        elif scores and (not metric.maximize or repeats_often(scores)):
+            self._drop_carried_on(metric)
 
     def _compare_with_own(self, metric: Metric) -> None:
         """Saves that hold scores which the log has nowhere, and that rank otherwise, are a second reading."""
@@ -161,7 +161,9 @@ class SeriesScores:
         both = [at for at in logged if at in own]
         match = next((each for key, each in self._choice.taken.items() if metric.score({key: 0}) == 0), None)
         pairs = pairwise(sorted(both, key=lambda at: (logged[at], own[at])))
-        if not match or match.source.settings or all(own[one] <= own[other] for one, other in pairs):
+        # A bare `loss` in a save is mostly that of the last batch.
+        is_comparable = match and not match.source.settings and meaning_of(metric.name)[0] in HELD_OUT
+        if not (match and is_comparable) or all(own[one] <= own[other] for one, other in pairs):
             return
         # A save may hold the score of the validation before it, or the best so far.
         rows = [each.values for track in match.source.tracks for each in track.segments]
@@ -179,7 +181,7 @@ class SeriesScores:
         )
 
     def _drop_carried_on(self, metric: Metric) -> None:
-        """A save that holds just the loss of an earlier one has that of the last validation, or the best."""
+        """A save that holds just the score of an earlier one has that of the last validation, or the best."""
         seen = set()
         for at, scores in enumerate(self._metrics):
             if (score := metric.score(scores)) is None or self._saves.all[at].superseded:

@@ -98,3 +98,12 @@ def test_names_that_may_give_a_trainings_length_are_a_series_only_by_their_weigh
     assert (
         sum(each["action"] == "remove" for run in runs for each in run["checkpoints"]) == 3 * is_one_training
     )
+
+
+@pytest.mark.parametrize("text", ["", "Epoch {n} validation acc {a}"])
+def test_a_field_that_holds_the_best_so_far_does_not_make_later_saves_the_best(tmp_path, text):
+    train(tmp_path, text=text)
+    for n in ALL:
+        best = 1.0001 - min(LOSS[: n - bool(text)], default=1)
+        save(tmp_path / f"epoch_{n}.pt", {"model": weights(n), "acc": best}, ago=DAY + (8 - n) * 600)
+    assert kept(planned(tmp_path, "acc", "--set", "keep.unscored_for=0")) == [4, 8]

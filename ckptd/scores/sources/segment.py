@@ -6,7 +6,8 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from operator import add, eq
+from itertools import pairwise
+from operator import add
 from typing import Self
 
 from msgspec import Struct
@@ -192,8 +193,7 @@ class Segment:
         values = self.values
         if not (index and values[index] == values[index - 1] and has_four_digits(values[index])):
             return False
-        recent = values[max(0, index - _COMPARED) : index + 1]
-        return not may_tie or 3 * sum(map(eq, recent, recent[1:])) >= len(recent)
+        return not may_tie or repeats_often(values[max(0, index - _COMPARED) : index + 1])
 
     def records(self, *, maximize: bool) -> list[int]:
         """The indexes of the rows that beat all earlier ones."""
@@ -298,6 +298,11 @@ class Segment:
 def has_four_digits(value: float) -> bool:
     """With so many or more, two validations seldom give the same."""
     return not same(float(f"{value:.3g}"), value)
+
+
+def repeats_often(values: Sequence[float]) -> bool:
+    """More often than validations tie, as the last validation's score does, or the best so far."""
+    return 3 * sum(one == other and has_four_digits(one) for one, other in pairwise(values)) >= len(values)
 
 
 def same(one: float, other: float) -> bool:
