@@ -37,7 +37,7 @@ MAX_FILE_BYTES, MAX_LOG_BYTES, MAX_FILES = 16 << 20, 64 << 20, 200
 _SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".hocon", ".pbtxt", ".jinja")
 _TOKENIZER_OR_ARGUMENTS = re.compile(
     rf"(?i)(?:.*[-_.])?(?:{TOKENIZER}|args|opts?|hparams|config)"
-    r"(?:[-_.].*)?\.(?:txt|model|codes|vocab|bin)|.*\.(?:spm|tiktoken)"
+    r"(?:[-_.].*)?\.(?:txt|model|codes|vocab|bin)|.*\.(?:spm|tiktoken)|(?:.*[-_.])?(?:vocab\w*|tokenizer)\.pkl"
 )
 
 

@@ -84,6 +84,8 @@ class Copy(Struct, frozen=True, kw_only=True, omit_defaults=True):
     series: str = ""
     label: str = ""
     partners: tuple[str, ...] = ()
+    # Another series has saved with this one each time, and is yet to save this step.
+    is_ahead: bool = False
     resumable: bool = False
     # The time of the rewind that left it behind, or 0.
     superseded_at: float = 0.0

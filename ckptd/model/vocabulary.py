@@ -19,7 +19,8 @@ _ALIAS = word_set("best last latest final top")
 _AVERAGE = word_set("avg ave average averaged soup merged")
 _OPTIMIZER = re.compile(r"opt|optim[a-z]*|opimizer|adamw?|sgd")
 _STATE = word_set(
-    "scheduler sched lrs scaler rng random state states trainer vecnormalize dataloader loader sampler"
+    "scheduler sched lrs scaler rng random state states trainer dataloader loader sampler "
+    "vecnormalize replaybuffer"
 )
 
 _DIGITS = re.compile(r"[0-9]+")
@@ -144,7 +145,7 @@ def names_optimizer(name: str) -> bool:
 
 def names_training_state(name: str) -> bool:
     words = words_of(name)
-    return names_optimizer(name) or not _STATE.isdisjoint(words) or {"replay", "buffer"} <= set(words)
+    return names_optimizer(name) or not _STATE.isdisjoint((*words, *map("".join, pairwise(words))))
 
 
 def names_only_training_state(name: str) -> bool:

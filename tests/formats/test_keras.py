@@ -10,6 +10,7 @@ from ckptd import formats
 from ckptd.averaging import average, check
 from ckptd.model.errors import DamagedError, UnsupportedError
 from ckptd.model.run import State
+from tests.discovery.runs import scan
 from tests.formats.containers import (
     assert_a_failed_write_is_no_damage,
     assert_never_complete_when_cut,
@@ -193,3 +194,13 @@ def test_keras_loads_the_average(tmp_path, suffix, dtype, contents):
 
 def test_no_room(tmp_path):
     assert_a_failed_write_is_no_damage(archive(tmp_path, 1), tmp_path / "out")
+
+
+def test_saves_that_have_lost_their_optimizer_stay_in_their_series(tmp_path):
+    for step in (1, 2, 3):
+        with h5py.File(tmp_path / f"m_{step}.weights.h5", "w") as file:
+            file.create_group("vars")
+            file["layers/dense/vars/0"] = np.full((2, 3), step, "float32")
+            if step == 3:
+                file["optimizer/vars/0"] = np.zeros(1000, "float32")
+    assert [len(each.checkpoints) for each in scan(tmp_path).series] == [3]

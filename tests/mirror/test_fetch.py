@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -110,6 +111,35 @@ def test_two_runs_that_go_on_from_one_step_both_keep_it(run, disk, new, tmp_path
     with pytest.warns(CkptdWarning, match="several runs share"):
         assert weight_of(ckptd.fetch(f"{disk}/run", tmp_path / "a")) == 104
     assert weight_of(ckptd.fetch(f"{disk}/run", tmp_path / "b", run=copies(disk)[0].lineage.run)) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("best_{}.pt", (1, 2, 3, 4, 5)),
+        ("net_epoch{0}_loss0.{0}1.pt", (1, 3)),
+        ("ema_epoch_{}.pt", (2, 4)),
+        ("net_{}.pt", (5,)),
+    ],
+)
+def test_a_series_that_saves_less_often_holds_no_resume_back(run, disk, new, name, steps):
+    for step in range(1, 7):
+        save(run / f"epoch_{step}.pt", step, at=SETTLED - 4000 + 600 * step)
+    for step in steps:
+        save(run / name.format(step), step, at=SETTLED - 4000 + 600 * step + 1)
+    reconcile(run, mirrored(disk))
+    assert ckptd.fetch(f"{disk}/run", new).name == ckptd.latest(run).name == "epoch_6.pt"
+
+
+def test_an_agents_statistics_and_a_pickled_vocabulary_come_along(run, disk, new):
+    for step in (1, 2):
+        save(run / f"ppo_step_{step}.pt", step, at=SETTLED + step)
+        (run / f"vec_normalize_{step}.pkl").write_bytes(pickle.dumps({"mean": step}))
+    (run / "vocab.pkl").write_bytes(pickle.dumps({"the": 0}))
+    support.backdate(run, SETTLED + 2)
+    reconcile(run, mirrored(disk))
+    ckptd.fetch(f"{disk}/run", new)
+    assert sorted(each.name for each in new.glob("*.pkl")) == ["vec_normalize_2.pkl", "vocab.pkl"]
 
 
 def test_series_that_save_together_come_together(run, disk, new):

@@ -61,6 +61,7 @@ class Trainings:
         is_own = family.claimed or any(each.item.reading.trainer for each in group.saves)
         self._may_be_shared, self._is_shared = "*" in group.key and not is_own, False
         self._inspections = {save.item.entry.name: save.item.reading.inspection for save in group.saves}
+        self._sizes_tell = len({each.has_optimizer for each in self._inspections.values()}) == 1
         self._whole = [[each for each in part.checkpoints if each.state is State.COMPLETE] for part in parts]
 
     def compare_new_saves(self, locate: Callable[[str], Path], weights_key: Sequence[str]) -> None:
@@ -168,7 +169,11 @@ class Trainings:
         if self._is_progress:
             return inspection.digests[:1]
         chain = self._chain(checkpoint)
-        return inspection.digests[0], _shapes(inspection), chain.first_step if chain else -1
+        return inspection.digests[0], self._shapes(inspection), chain.first_step if chain else -1
+
+    def _shapes(self, inspection: Inspection) -> int:
+        """Keras's files show only their size, which also changes when their optimizer is taken out."""
+        return inspection.digests[1] or (inspection.weights_bytes if self._sizes_tell else 0)
 
     def why_no_series(self) -> Hint | None:
         """None unless the files are a collection of models, or the parts of one."""
@@ -247,7 +252,3 @@ class Trainings:
             for each in series.checkpoints
         )
         return replace(series, checkpoints=checkpoints, unbroken_from=starts.get(next(reversed(chains))))
-
-
-def _shapes(inspection: Inspection) -> int:
-    return inspection.digests[1] or inspection.weights_bytes

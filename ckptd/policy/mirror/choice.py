@@ -74,9 +74,7 @@ def newest_resumable(copies: Sequence[Copy], series: str | None) -> Copy | None:
     saves = _in_series(copies, series)
     latest = {each.name: each for each in sorted(saves, key=lambda each: each.time) if each.unnumbered}
     saves = [each for each in saves if not each.unnumbered]
-    # A generator may have been saved once more than its discriminator, and so have no partner at all.
-    paired = {each.series for each in saves if each.partners}
-    whole = [each for each in saves if (each.partners or each.series not in paired) and is_whole(each)]
+    whole = [each for each in saves if not each.is_ahead and is_whole(each)]
     candidates = [each for each in whole if not each.superseded_at] or whole
     # Steps can be compared only within one series.
     ends = {

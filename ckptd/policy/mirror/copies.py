@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from ckptd.model.copies import Copy, Lineage, Listed, MirrorState, below, contents_of, shared_ids
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.scores import Packed, packed, unpacked
+from ckptd.model.vocabulary import is_alias
 from ckptd.policy.evaluations import scores
 from ckptd.policy.evaluations.commands import Commands
 from ckptd.policy.health import CheckedSeries
@@ -106,6 +107,17 @@ def needs_of(situation: Situation, save: Checkpoint) -> dict[str, str]:
     return {each.identity: each.name for each in needed if each is not save and each.time <= save.time}
 
 
+def _is_ahead(save: Checkpoint, checked: CheckedSeries, all_series: Sequence[CheckedSeries]) -> bool:
+    """True of a generator that was saved once more than its discriminator. Saves of the best are no part."""
+    if save is not checked.usable[-1] or len(checked.usable) < 2:
+        return False
+    parts = (
+        each for each in all_series if each.usable and not (is_alias(key := each.series.key) or "*" in key)
+    )
+    ends = {(each.usable[-1].step, each.usable[-1].ordinal) for each in parts}
+    return (checked.usable[-2].step, save.ordinal - 1) in ends
+
+
 def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save]:
     run, slimmed = situation.run, set(situation.context.facts.slimmed)
     keys_by_step, present = defaultdict(set), {each.identity for each in run.checkpoints}
@@ -136,6 +148,7 @@ def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save
                 series=series.key,
                 label=series.label,
                 partners=tuple(sorted(keys_by_step[series.superseded, each.step] - {series.key})),
+                is_ahead=_is_ahead(each, checked, situation.series),
                 resumable=checked.may_resume(each) and each.identity not in slimmed,
                 # A series of another model has no rewind's time, and any fixed one keeps it apart.
                 superseded_at=(sighting.superseded_at if sighting else 0.0) or float(series.superseded),
@@ -160,6 +173,7 @@ def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save
                     needs={key: name for key, name in copy.needs.items() if key not in present}
                     | record.needs,
                     partners=tuple(sorted({*copy.partners, *record.partners})),
+                    is_ahead=record.is_ahead,
                 )
             yield Save(
                 record=record,
