@@ -108,6 +108,7 @@ def case(page):
 
 @pytest.mark.rotation
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page, "console")])
+@pytest.mark.thorough
 def test_each_command_prints_what_the_page_shows(page, examples, tmp_path, monkeypatch, clock):
     monkeypatch.chdir(shutil.copytree(examples, tmp_path / "ada"))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")

@@ -8,7 +8,6 @@ from zipfile import ZipFile
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from safetensors.torch import save_file
 
@@ -142,8 +141,11 @@ def test_a_credential_in_a_list_or_a_nested_text_is_overwritten(value):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_distributed_checkpoint_is_mirrored_without_its_credentials_and_loads(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
     state = {"model": {"fc.weight": torch.randn(4, 4)}, "args": {"db_password": "invented", "name": "base"}}
     dcp.save(state, checkpoint_id=tmp_path / "exp/a/step_1")
     backdate(tmp_path / "exp/a", SETTLED)

@@ -10,6 +10,8 @@ from tests.discovery.runs import DAY, age, save, weights, write
 from tests.logs.support import write_events
 from tests.scores.scripts import LOSS, kept, planned, train
 
+pytestmark = pytest.mark.thorough
+
 REPORT = """              precision    recall  f1-score   support
 
            0       {t}      {t}      {t}       195
