@@ -26,7 +26,7 @@ from ckptd.policy.best_models import best_among, on_one_scale
 from ckptd.policy.evaluations import scores as evaluations
 from ckptd.policy.health import CheckedSeries, checked_series
 from ckptd.policy.ranking import best_evaluated, is_in_doubt, ranked, under_each_reading
-from ckptd.policy.resuming import may_resume_from, runs_to_resume, save_to_resume
+from ckptd.policy.resuming import may_resume_from, runs_to_resume, save_to_resume, saves_ahead
 from ckptd.survey.survey import Survey
 
 
@@ -109,9 +109,9 @@ def read_until_chosen(
         facts = replace(facts, health=facts.health | {each.stamp: read(each) for each in unread})
 
 
-def _to_resume(checked: CheckedSeries) -> list[Checkpoint]:
+def _to_resume(checked: CheckedSeries, but: Sequence[Checkpoint] = ()) -> list[Checkpoint]:
     """The newest that has all its parts, or else the newest."""
-    sound = [each for each in checked.usable if each.name not in checked.cannot_resume]
+    sound = [each for each in checked.usable if each.name not in checked.cannot_resume and each not in but]
     return [each for each in sound if each.resumable][-1:] or sound[-1:]
 
 
@@ -192,7 +192,9 @@ def latest_save(
         trainings += [list(_one_training(run, others))] if others else []
     found: list[tuple[Survey, Checkpoint]] = []
     for parts in trainings:
-        saves = ((each, save) for each in reversed(parts) if (save := _newest(each, series)))
+        saves = (
+            (each, save) for each in reversed(parts) if (save := _newest(each, series, is_one_job=is_one_job))
+        )
         found += islice(saves, 1)
     chosen = save_to_resume(
         [save for each, save in found if save not in each.run.unnumbered],
@@ -219,10 +221,17 @@ def _one_training(path: PathLike, surveys: Sequence[Survey]) -> Sequence[Survey]
     return [by_path[each] for each in parts if each in by_path]
 
 
-def _newest(survey: Survey, series: str | None) -> Checkpoint | None:
+def cut_off(survey: Survey) -> list[Checkpoint]:
+    """The parts of a save whose other parts its trainer did not live to write."""
+    return [] if survey.plan.done_at or survey.run.marker_time else saves_ahead(checked_in(survey, None))
+
+
+def _newest(survey: Survey, series: str | None, *, is_one_job: bool) -> Checkpoint | None:
+    passed_over = cut_off(survey) if is_one_job else []
+
     def sound(one: Series) -> Sequence[Checkpoint]:
-        read = partial(quick_check, survey)
-        return read_until_chosen(survey, one, _to_resume, read, lambda found: found.full)[0]
+        read, choose = partial(quick_check, survey), partial(_to_resume, but=passed_over)
+        return read_until_chosen(survey, one, choose, read, lambda found: found.full)[0]
 
     run = survey.run
     current = (each.series for each in (series_of(survey, series) if run.series else ()))

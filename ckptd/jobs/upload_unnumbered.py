@@ -13,6 +13,7 @@ from ckptd.jobs.verify import check
 from ckptd.model.copies import Copy
 from ckptd.model.health import Health
 from ckptd.model.run import Checkpoint
+from ckptd.model.vocabulary import TENSOR_SUFFIXES, names_optimizer
 from ckptd.remote.manifest import CopyManifest
 from ckptd.remote.sources import ChangedError, Source, source_of
 from ckptd.store.files.directory import Directory
@@ -58,9 +59,17 @@ def _packed(values: Sequence[float]) -> bytes:
 
 
 def following(source: Source, earlier: Sequence[CopyManifest]) -> Source:
-    """With the verdict on whether it is of the same training as the earlier versions, oldest first."""
+    """With the verdict on whether it goes on from the earlier versions, oldest first, and is all new."""
     *before, new = (
         {name: struct.unpack_from(f"<{len(data) // 4}f", data) for name, data in each.sample.items()}
         for each in (*earlier, source.manifest)
     )
-    return source.with_fields(copy=replace(source.manifest.copy, begins_anew=begins_anew(before, new)))
+    optimizers = {
+        (each.path, each.mtime_ns)
+        for each in source.manifest.files
+        if each.path.endswith(TENSOR_SUFFIXES) and names_optimizer(each.path.rpartition("/")[2])
+    }
+    is_mixed = any((each.path, each.mtime_ns) in optimizers for one in earlier[-1:] for each in one.files)
+    return source.with_fields(
+        copy=replace(source.manifest.copy, begins_anew=begins_anew(before, new), is_mixed=is_mixed)
+    )

@@ -97,6 +97,8 @@ class Copy(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stays: bool = False
     # Its weights do not go on from those of the versions before it.
     begins_anew: bool = False
+    # Its weights are new and its optimizer is that of the version before.
+    is_mixed: bool = False
     # As in `Checkpoint`.
     counters: dict[str, int] = {}
     has_optimizer: bool = False

@@ -1,12 +1,14 @@
 """Which save a training resumes from. `latest` and `fetch` both ask here."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Protocol, TypeVar
 
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint, Run
-from ckptd.model.vocabulary import holds_checkpoints, names_the_last, words_of
+from ckptd.model.vocabulary import holds_checkpoints, is_alias, names_the_last, words_of
+from ckptd.policy.health import CheckedSeries
 
 
 class Resumable(Protocol):
@@ -47,6 +49,22 @@ def _likelihood(weights: Resumable) -> tuple[bool, bool, bool, float]:
         "ema" not in words_of(weights.name),
         weights.time,
     )
+
+
+def saves_ahead(all_series: Sequence[CheckedSeries]) -> list[Checkpoint]:
+    """Such as a generator that was saved once more than its discriminator. Saves of the best are no part."""
+    parts = [each.usable for each in all_series if each.usable and not _is_of_the_best(each.series.key)]
+    ends = {(each[-1].step, each[-1].ordinal): each[-1].time for each in parts}
+    return [
+        last
+        for before, last in (each[-2:] for each in parts if len(each) > 1)
+        if abs(ends.get((before.step, last.ordinal - 1), math.inf) - before.time)
+        < (last.time - before.time) / 2
+    ]
+
+
+def _is_of_the_best(key: str) -> bool:
+    return is_alias(key) or "*" in key
 
 
 def is_own_directory(place: PurePath) -> bool:

@@ -222,17 +222,36 @@ def test_a_node_that_the_training_comes_back_to_gets_the_later_versions_and_rows
             ckptd.fetch(f"{disk}/run", node, missing_ok=True)
         at_epoch(node / "last.pt", epoch)
         bare(node / "best.safetensors", epoch, epoch)
+        (node / "state.json").write_text(f'{{"epoch": {epoch}}}')
+        backdate(node / "state.json", SETTLED - 500 + epoch)
         with (node / "log.csv").open("a") as log:
             log.write("epoch,val_loss\n" * (epoch == 1) + f"{epoch},0.{epoch}\n")
         reconcile(node, mirrored(disk))
     with pytest.warns(CkptdWarning, match="is in the trash, since the mirror has a later version"):
         assert weight_of(ckptd.fetch(f"{disk}/run", run)) == 2
-    for name in ("best.safetensors", "log.csv"):
+    for name in ("best.safetensors", "log.csv", "state.json"):
         assert (run / name).read_bytes() == (new / name).read_bytes()
-    assert {each.path.name for each in entries.find(run)} == {"last.pt", "best.safetensors"}
+    assert {each.path.name for each in entries.find(run)} == {"last.pt", "best.safetensors", "state.json"}
 
     with pytest.raises(ckptd.CkptdError, match="exists, and differs"):
         ckptd.fetch(f"{disk}/run", at_epoch(tmp_path / "another/last.pt", 1).parent)
+
+
+@pytest.mark.parametrize(("epochs", "expected"), [((1, 2), 2), ((1, 3), 1), ((1, 3, 4), 4)])
+def test_weights_whose_optimizer_was_not_overwritten_yet_give_way_to_the_version_before(
+    run, disk, new, epochs, expected
+):
+    """After two such versions, it is a trainer that saves its optimizer only now and then."""
+    for epoch in epochs:
+        at_epoch(run / "model.pt", epoch)
+        if epoch < 3:
+            torch.save(
+                {"state": {0: {"exp_avg": torch.ones(2)}}, "param_groups": [{"params": [0]}]},
+                run / "optimizer.pt",
+            )
+            backdate(run / "optimizer.pt", SETTLED - 500 + epoch)
+        reconcile(run, mirrored(disk))
+    assert weight_of(ckptd.fetch(f"{disk}/run", new)) == expected
 
 
 def test_a_credential_in_a_directory_of_weights_is_not_copied(run, disk):

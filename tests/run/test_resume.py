@@ -309,3 +309,13 @@ def test_a_fresh_start_that_has_not_saved_leaves_the_average_as_it_is(run):
     once(saved(run, [1, 2]))
     resumed(run, fresh=True)
     assert "average" not in [each["event"] for each in once(run)]
+
+
+@pytest.mark.parametrize(
+    ("other", "steps", "expected"), [("D", (1, 2), 2), ("D", (2,), 3), ("best", (1, 2), 3)]
+)
+def test_one_part_of_a_step_that_was_cut_off_goes_to_the_trash(run, other, steps, expected):
+    for name, step in [*(("G", each) for each in (1, 2, 3)), *((other, each) for each in steps)]:
+        save(run / f"{name}_{step}.pt", step, at=SETTLED + step)
+    assert weight_of(resumed(run)) == expected
+    assert list(trashed(run)) == ["G_3.pt"] * (expected == 2)

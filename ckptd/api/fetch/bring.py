@@ -232,7 +232,7 @@ def _bring(
                 with locks.editing(run):
                     pins.add_restored(run, sightings)
             for each in replaced:
-                make_way(run, each)
+                make_way(run, each.copy.name, each.members)
 
         with ExitStack() as stack:
             places: dict[str, Directory] = {SMALL_FILES: run}
@@ -246,7 +246,7 @@ def _bring(
                     staged.append((each, small_files.stage(store, each, here, place), here, place))
             bring(store, manifests, staging, run, progress, remember, replaced)
             for files in staged:
-                small_files.publish(*files, run, together)
+                small_files.publish(*files, run, together, replaces=bool(replaced))
         if together and not wanted.best:
             _name_what_lacks(source, together, run)
     return target / copied_path(copy.name)

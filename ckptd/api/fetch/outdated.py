@@ -1,5 +1,7 @@
 """A node that a training comes back to has earlier versions of `last.ckpt` and the like."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from ckptd.api.fetch.choosing import warn
@@ -47,9 +49,9 @@ def to_trash(
     return None if obstacle else entry
 
 
-def make_way(run: RunDirectory, manifest: CopyManifest) -> None:
-    members = tuple(filter(run.status, manifest.members))
+def make_way(run: RunDirectory, name: str, members: Sequence[str]) -> None:
+    members = tuple(filter(run.status, members))
     files = tuple(file for member in members for file in run.files(member))
-    earlier = replace(stand_in(manifest.copy.name), members=members, files=files)
+    earlier = replace(stand_in(name), members=members, files=files)
     if not to_trash(run, earlier, "the mirror has a later version", Facts()):
         raise InTheWayError(run.path / earlier.name)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 
 from ckptd.api.fetch.choosing import warn
+from ckptd.api.fetch.outdated import make_way
 from ckptd.model.copies import Copy, copied_path
 from ckptd.model.errors import CkptdError, CkptdWarning, DamagedError
 from ckptd.model.run import Checkpoint
@@ -14,6 +15,7 @@ from ckptd.remote import download
 from ckptd.remote.manifest import CopyManifest, Pointer, stays_inside
 from ckptd.remote.protocol import Store
 from ckptd.store.files.directory import Directory
+from ckptd.store.files.run_directory import RunDirectory
 
 _NUMBER = r"\d+(?:\.\d+)?"
 
@@ -62,7 +64,7 @@ def _pointing(text: str, pointer: Pointer, fetched: Sequence[Copy], run: Directo
     return text if is_here else None
 
 
-def _complete(place: Directory, path: str, staged: Directory) -> None:
+def _completed(place: Directory, path: str, staged: Directory) -> bool:
     """The file is older than its copy. A log gets the rows that were added on other nodes."""
     copied = (staged.path / path).read_bytes()
     with suppress(CkptdError, OSError), open(place.open_file(path, os.O_RDWR), "r+b") as file:
@@ -70,8 +72,8 @@ def _complete(place: Directory, path: str, staged: Directory) -> None:
             file.write(copied[len(have) :])
             file.flush()
             os.utime(file.fileno(), ns=((staged.path / path).stat().st_mtime_ns,) * 2)
-            return
-    warn(f"{place.path / path} is older than its copy and differs from it, and was left as it is")
+            return True
+    return False
 
 
 def publish(
@@ -79,12 +81,15 @@ def publish(
     paths: Sequence[str],
     staged: Directory,
     place: Directory,
-    run: Directory,
+    run: RunDirectory,
     fetched: Sequence[Copy],
+    *,
+    replaces: bool,
 ) -> None:
     """Called once the checkpoints are in place, so that a pointer never leads to nothing.
 
-    `place` is the run, or the directory above it.
+    `place` is the run, or the directory above it. Where the fetch `replaces` weights by a later version, an
+    older file such as `iter.txt` goes with them.
     """
     origin = manifest.copy.origin.partition(":")[2]
     for path in paths:
@@ -102,8 +107,11 @@ def publish(
                     f"{place.path / path} names another checkpoint, and was left as it is",
                     StalePointerWarning,
                 )
-        elif place.status(path):
-            _complete(place, path, staged)
+        elif place.status(path) and not _completed(place, path, staged):
+            if replaces and place.path == run.path:
+                make_way(run, path, [path])
+            else:
+                warn(f"{place.path / path} is older than its copy and differs from it, and was left as it is")
         download.move_in(staged, place, path)
     for path, target in manifest.links.items():
         text = _pointing(target, manifest.pointers.get(path, Pointer(())), fetched, run)

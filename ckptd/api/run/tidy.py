@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptd import formats
 from ckptd.api.fetch.choosing import warn
 from ckptd.api.fetch.outdated import to_trash
-from ckptd.api.picks import quick_check, read_until_chosen
+from ckptd.api.picks import cut_off, quick_check, read_until_chosen
 from ckptd.api.run.pointers import repoint
 from ckptd.api.runs import survey_all
 from ckptd.config.setup import Setup
@@ -107,7 +107,11 @@ def _lacks_files(checkpoint: Checkpoint, series: Series) -> bool:
 
 
 def _newer_unsound(survey: Survey, chosen: Checkpoint, resumed: Path) -> dict[str, tuple[Checkpoint, str]]:
-    found: dict[str, tuple[Checkpoint, str]] = {}
+    found = {
+        each.name: (each, "the rest of its step was never saved")
+        for each in cut_off(survey)
+        if each.time > chosen.time
+    }
     for series in survey.run.series:
         # A series of its own counts its steps in its own way.
         is_own = any(survey.run.locate(each.path) == resumed for each in series.checkpoints)

@@ -72,7 +72,12 @@ def newest_resumable(copies: Sequence[Copy], series: str | None) -> Copy | None:
         return len(together) > len(copy.partners) and all(each.resumable for each in together)
 
     saves = _in_series(copies, series)
-    latest = {each.name: each for each in sorted(saves, key=lambda each: each.time) if each.unnumbered}
+    latest: dict[str, Copy] = {}
+    before: dict[str, Copy] = {}
+    for each in sorted((each for each in saves if each.unnumbered), key=lambda each: each.time):
+        # A trainer that is killed between two files of one name leaves a mix of two saves.
+        is_cut_off = each.is_mixed and each.name in before and not before[each.name].is_mixed
+        latest[each.name], before[each.name] = before[each.name] if is_cut_off else each, each
     saves = [each for each in saves if not each.unnumbered]
     whole = [each for each in saves if not each.is_ahead and is_whole(each)]
     candidates = [each for each in whole if not each.superseded_at] or whole

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from ckptd.model.copies import Copy, Lineage, Listed, MirrorState, below, contents_of, shared_ids
 from ckptd.model.run import Checkpoint, Series
 from ckptd.model.scores import Packed, packed, unpacked
-from ckptd.model.vocabulary import is_alias
 from ckptd.policy.evaluations import scores
 from ckptd.policy.evaluations.commands import Commands
 from ckptd.policy.health import CheckedSeries
 from ckptd.policy.ranking import needs_evaluate
+from ckptd.policy.resuming import saves_ahead
 from ckptd.policy.retention import protections
 from ckptd.policy.situation import Situation
 
@@ -107,23 +107,13 @@ def needs_of(situation: Situation, save: Checkpoint) -> dict[str, str]:
     return {each.identity: each.name for each in needed if each is not save and each.time <= save.time}
 
 
-def _is_ahead(save: Checkpoint, checked: CheckedSeries, all_series: Sequence[CheckedSeries]) -> bool:
-    """True of a generator that was saved once more than its discriminator. Saves of the best are no part."""
-    if save is not checked.usable[-1] or len(checked.usable) < 2:
-        return False
-    parts = (
-        each for each in all_series if each.usable and not (is_alias(key := each.series.key) or "*" in key)
-    )
-    ends = {(each.usable[-1].step, each.usable[-1].ordinal) for each in parts}
-    return (checked.usable[-2].step, save.ordinal - 1) in ends
-
-
 def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save]:
     run, slimmed = situation.run, set(situation.context.facts.slimmed)
     keys_by_step, present = defaultdict(set), {each.identity for each in run.checkpoints}
     for checked in situation.series:
         for each in checked.usable:
             keys_by_step[checked.series.superseded, each.step].add(checked.series.key)
+    ahead = saves_ahead(situation.series)
     evaluated_by = Commands(run, situation.context, situation.policy).hash
     goes_by_evaluate = any(needs_evaluate(run.checkpoints, each) for each in situation.policy.wanted_metrics)
     for checked in situation.series:
@@ -148,7 +138,7 @@ def _local_saves(situation: Situation, stored: dict[str, Copy]) -> Iterator[Save
                 series=series.key,
                 label=series.label,
                 partners=tuple(sorted(keys_by_step[series.superseded, each.step] - {series.key})),
-                is_ahead=_is_ahead(each, checked, situation.series),
+                is_ahead=each in ahead,
                 resumable=checked.may_resume(each) and each.identity not in slimmed,
                 # A series of another model has no rewind's time, and any fixed one keeps it apart.
                 superseded_at=(sighting.superseded_at if sighting else 0.0) or float(series.superseded),
