@@ -24,7 +24,13 @@ from ckptd.discovery.series.checkpoints import checkpoint_of, clues_of, files_of
 from ckptd.discovery.series.entries import Kind, Place, list_places
 from ckptd.discovery.series.parts import not_resumable
 from ckptd.discovery.series.reader import Reader
-from ckptd.discovery.series.records import labels_of, rewind_warnings, split_series, with_needs
+from ckptd.discovery.series.records import (
+    labels_of,
+    needs_of_other_parts,
+    rewind_warnings,
+    split_series,
+    with_needs,
+)
 from ckptd.discovery.series.settling import Settling
 from ckptd.discovery.series.trainings import Trainings
 from ckptd.discovery.series.unfinished import unfinished_saves
@@ -138,6 +144,7 @@ class Scan:
         )
         if series and read_logs:
             needs += self._referred_to(series, places, saves)
+            needs += needs_of_other_parts(series, needs)
             needs += [(name, _NEEDED_BY_RAY) for name in saves if _RAY_RECORD in places[0].listing.files]
             needs += self.caches.set_aside.needs(
                 found.series, self.timeline.sightings, scored.log_files, self.home

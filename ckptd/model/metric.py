@@ -22,6 +22,8 @@ from ckptd.model.vocabulary import (
 # In place of a metric's name, it leaves the choice to each run.
 AUTO = "auto"
 
+# A share beside a percentage is at least this many times smaller.
+_UNITS_APART = 20
 # These can be below zero by themselves. A negative value of any other measure has been negated.
 _SIGNED = word_set(
     "loss losses nll kid regret reward rewards rew return returns likelihood loglikelihood r2 mcc matthews "
@@ -173,6 +175,13 @@ class Metric(Struct, frozen=True):
         # A `neg_loss` above zero may be the loss on the negative examples. One less a score stays above zero.
         is_complement = bool(words & {"1", "one"})
         return min(finite) > 0 and not is_complement and not words & (_SIGNED - {"loss", "losses"})
+
+    def may_mix_units(self, one: float, other: float) -> bool:
+        """Whether one of the two may be a share, and the other a percentage."""
+        low, high = sorted((one, other))
+        return (
+            0 < low <= 1 < high <= 100 and high >= _UNITS_APART * low and "loss" not in self.name.casefold()
+        )
 
     def badness(self, score: float) -> tuple[bool, float]:
         """A sort key that puts the best score first, and those that are not finite last."""

@@ -1,6 +1,7 @@
 """Each run's best model, and the scale on which several runs' can be compared."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -113,4 +114,10 @@ def compared(
         f"what only evaluate scored in {listed(left_out, 3)} is left out, since it cannot be compared with "
         "the trainer's scores: score every run's best checkpoint with the same command"
     ] * bool(left_out)
+    scores = sorted((model.score, name) for name, model in zip(names, models, strict=True) if model)
+    notes += (
+        f"{metric.name} may be a share in {one} and a percentage in {other}, which cannot be compared"
+        for (low, one), (high, other) in pairwise(scores)
+        if metric.may_mix_units(low, high)
+    )
     return models, notes

@@ -109,7 +109,10 @@ class Choice:
         literal = {
             name: each for name, each in self.agreements.items() if name.casefold() == metric.name.casefold()
         }
-        own = naming.with_a_word(metric.name, words_of(self.saves.series_names[1]))
+        # A directory counts if that word is all its name. `with_ema` is an experiment.
+        own = naming.with_a_word(
+            metric.name, [*words_of(self.saves.series_names[1]), self.saves.run.name.lower()]
+        )
         if any((each.matches and not own) or each.tracks[0][0].settings for each in literal.values()):
             return
         if found := own or naming.by_meaning(metric.name):

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from ckptd.logs.names import is_of_training
 from ckptd.scores.clues import SAVING_SECONDS
+from ckptd.scores.evidence import NEAR_AFTER
 from ckptd.scores.readings import Reading
 
 # No training starts again and saves sooner than this.
@@ -73,10 +74,12 @@ class SegmentOrder:
             self._reading.gap, self._reading.row_stride
         )
         before = []
+        began_after = self._began_after(index, earlier, latest[-1], left_behind) if has_saves else -math.inf
         for save in saves:
             row, is_below_newest = rows[save], rows[save] < rows[latest[-1]]
             has_rival = any(self.lows[each] <= row <= self.highs[each] for each in earlier)
-            if row < low or save in left_behind or (row > high and has_rival and not has_saves):
+            is_older = row < low or save in left_behind or self._times[save] < began_after
+            if is_older or (row > high and has_rival and not has_saves):
                 before.append(save)
             elif self._are_timed:
                 self.segment_of |= {save: index} if has_saves or not (has_rival or is_another_count) else {}
@@ -86,6 +89,19 @@ class SegmentOrder:
                 # Without times, the saves at the segment's end may or may not have been overwritten yet.
                 self.segment_of[save] = index
         return before
+
+    def _began_after(self, index: int, earlier: Sequence[int], newest: int, left_behind: set[int]) -> float:
+        """A time before which no save can be of the segment that has the `newest` save.
+
+        That is when an earlier segment with the same rows ended, or when the saves went back. A training that
+        starts anew need not overwrite all the saves of the one before it.
+        """
+        times = [*self._saves.rewound_at, *(self._times[each] for each in left_behind)]
+        for part in (self.parts[each] for each in earlier if self.highs[each] >= self.lows[index]):
+            # Within one file, only rows that have times show when a segment ended.
+            if self._are_timed and (part.segment.ended or part.file != self.parts[index].file):
+                times.append(part.segment.written + NEAR_AFTER * self._epoch)
+        return max((each for each in times if each <= self._times[newest]), default=-math.inf)
 
     def _is_after(self, save: int, index: int) -> bool:
         """The segment was past this save's row well before the save was made, so the training went back."""

@@ -94,6 +94,7 @@ class Saves:
         self.all.sort(key=lambda save: save.checkpoint.step)
         # Earlier saves were seen and are gone, so the first number does not show how the names count.
         self.lost_first = min(save.checkpoint.ordinal for save in self.all) > 1
+        self.rewound_at = [rewind.time for each in series for rewind in each.rewinds]
         by_time = attrgetter("time")
         newest = max((save.checkpoint for save in self.all), key=by_time)
         # The newest save of each training that counted its steps anew after this one's, by when it began.

@@ -1,5 +1,7 @@
 """Joins the scores from the logs with those that the checkpoints carry, and checks the wanted ones."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import chain, islice, pairwise
 from typing import TypeVar
@@ -30,6 +32,8 @@ class SeriesScores:
         self.hints, self._skipped = list(choice.hints), list(choice.skipped)
         self._readings, self._spellings = dict(choice.readings), dict(choice.spellings)
         self._metrics = self._with_own_scores()
+        # Each index and metric for which a save's own score has taken the place of the log's.
+        self._from_own: set[tuple[int, str]] = set()
         self._logged_best = logged_bests(self._saves, choice.taken, list(self._wanted.values()))
         for metric in self._wanted.values():
             self._check(metric)
@@ -68,7 +72,7 @@ class SeriesScores:
                 found[name] = "the row with its number"
             elif name in self._readings and name.casefold() in self._choice.claimed:
                 found[name] = "every reading of the logs"
-            elif name not in self._choice.logged[index]:
+            elif name not in self._choice.logged[index] or (index, name) in self._from_own:
                 is_in_file = name in save.clues.file_scores
                 found[name] = (
                     "its name"
@@ -155,27 +159,43 @@ class SeriesScores:
             self._drop_carried_on(metric)
 
     def _compare_with_own(self, metric: Metric) -> None:
-        """Saves that hold scores which the log has nowhere, and that rank otherwise, are a second reading."""
-        logged = _by_index(metric, self._metrics)
-        own = _by_index(metric, [save.own for save in self._saves.all])
-        both = [at for at in logged if at in own]
+        """Weigh the scores that saves carry and that the log has nowhere, as it has a stale one.
+
+        They count where other saves' own scores are the log's. Otherwise they are a second reading.
+        """
         match = next((each for key, each in self._choice.taken.items() if metric.score({key: 0}) == 0), None)
-        pairs = pairwise(sorted(both, key=lambda at: (logged[at], own[at])))
-        # A bare `loss` in a save is mostly that of the last batch.
-        is_comparable = match and not match.source.settings and meaning_of(metric.name)[0] in HELD_OUT
-        if not (match and is_comparable) or all(own[one] <= own[other] for one, other in pairs):
+        if not match or match.source.settings:
             return
-        # A save may hold the score of the validation before it, or the best so far.
-        rows = [each.values for track in match.source.tracks for each in track.segments]
-        if any(agree(own[both[-1]], value) for value in chain(logged.values(), *rows)):
+        logged = _by_index(metric, self._metrics)
+        own = _by_index(metric, [save.clues.name_scores | save.own for save in self._saves.all])
+        agreeing = {at: each for at, each in own.items() if at in logged and agree(each, logged[at])}
+        others = [
+            at for at in own if at not in agreeing and at not in match.skipped and math.isfinite(own[at])
+        ]
+        rows = (each.values for track in match.source.tracks for each in track.segments if others)
+        known, foreign = sorted(filter(math.isfinite, chain(logged.values(), *rows))), dict[float, int]()
+        for at in others:
+            above = bisect_left(known, own[at])
+            if not any(agree(own[at], each) for each in known[max(above - 1, 0) : above + 1]):
+                foreign.setdefault(own[at], at)
+        if len(set(agreeing.values())) > 1:
+            for score, at in foreign.items():
+                self._metrics[at] = _without(self._metrics[at], metric.name.casefold()) | {metric.name: score}
+                self._from_own.add((at, metric.name))
+            return
+        pairs = pairwise(sorted(logged.keys() & own.keys(), key=lambda at: (logged[at], own[at])))
+        # A bare `loss` in a save is mostly that of the last batch.
+        is_comparable = foreign and meaning_of(metric.name)[0] in HELD_OUT
+        if not is_comparable or all(own[one] <= own[other] for one, other in pairs):
             return
         self._readings[metric.name] = [logged, own]
         self._metrics = [_without(each, metric.name.casefold()) for each in self._metrics]
         why = f"{match.source.title} and the checkpoints disagree on {metric.name}, and the"
+        place = "field" if any(metric.score(each.own) is not None for each in self._saves.all) else "name"
         self.hints += (
             Hint(
                 f"{why} checkpoints may be right",
-                advice.ranking_by(self._saves.best_by, metric, f"field/{metric.name}"),
+                advice.ranking_by(self._saves.best_by, metric, f"{place}/{metric.name}"),
             ),
             Hint(f"{why} log may be right", advice.naming_log(self._saves, match.source)),
         )

@@ -95,3 +95,14 @@ def test_the_very_name_from_a_command_outranks_another_spelling_of_the_trainers(
     assert ckptd.best(run, "val_loss").name == "ckpt_50.pt"
     evaluate([run], script.command())
     assert [ckptd.best(run, by).name for by in ("val_loss", "eval_loss")] == ["ckpt_10.pt", "ckpt_50.pt"]
+
+
+@pytest.mark.parametrize(("other", "is_named"), [(45.0, True), (0.45, False)])
+def test_a_share_beside_a_percentage_is_named(tmp_path, other, is_named):
+    for name, score in (("a", 0.77), ("b", other)):
+        (make_run(tmp_path / name, [1, 2]) / "log.csv").write_text(
+            f"step,val_acc\n1,{score / 2}\n2,{score}\n"
+        )
+    for name in ("best", "top"):
+        said = command(name, tmp_path, "--by", "val_acc")
+        assert ("a percentage in" in said.stdout + said.stderr) == is_named

@@ -107,3 +107,55 @@ def test_a_field_that_holds_the_best_so_far_does_not_make_later_saves_the_best(t
         best = 1.0001 - min(LOSS[: n - bool(text)], default=1)
         save(tmp_path / f"epoch_{n}.pt", {"model": weights(n), "acc": best}, ago=DAY + (8 - n) * 600)
     assert kept(planned(tmp_path, "acc", "--set", "keep.unscored_for=0")) == [4, 8]
+
+
+def twice(root, first, second, *, name="epoch_{n}.pt", logs=("log.csv", "log.csv"), holds=False):
+    """Two trainings a day apart, which save at these epochs. The second is worse, and logs all its epochs."""
+    for epochs, log, ago, worse in zip((first, second), logs, (2 * DAY, DAY), (0, 1.0001), strict=True):
+        for n in epochs:
+            loss = LOSS[n - 1] + worse
+            content = {"model": weights(n + 10 * worse)} | ({"val_loss": loss} if holds else {})
+            save(root / name.format(n=n, v=loss), content, ago=ago + (8 - n) * 600)
+        rows = "".join(f"{n},9.0,{LOSS[n - 1] + worse}\n" for n in range(1, max(epochs) + 1))
+        age(write(root / log, f"epoch,train_loss,val_loss\n{rows}"), ago + (8 - max(epochs)) * 600 + 1)
+
+
+@pytest.mark.parametrize("second", [(3, 6), (5, 8)])
+def test_saves_that_a_second_training_did_not_overwrite_get_none_of_its_rows(tmp_path, second):
+    twice(tmp_path, ALL, second)
+    for _ in range(2):
+        ckptd("prune", tmp_path, "--yes", "--max-save", 1, "--best-by", "val_loss")
+    assert all((tmp_path / f"epoch_{n}.pt").exists() for n in ALL if n not in second)
+
+
+def test_two_trainings_whose_saves_do_not_overlap_each_have_their_own_log(tmp_path):
+    twice(tmp_path, (2, 3, 4), (6, 7, 8), logs=("log_20260101.csv", "log_20260102.csv"))
+    assert ckptd("best", tmp_path, "--by", "val_loss").stdout.strip().endswith("epoch_4.pt")
+
+
+@pytest.mark.parametrize(
+    ("name", "holds"), [("epoch_{n}.pt", True), ("epoch_{n}_val_loss_{v:.4f}.pt", False)]
+)
+def test_own_scores_outrank_a_log_that_was_overwritten(tmp_path, name, holds):
+    twice(tmp_path, (2, 3, 4), (6, 7, 8), name=name, holds=holds)
+    assert "epoch_4" in ckptd("best", tmp_path, "--by", "val_loss").stdout
+
+
+def test_a_directory_named_ema_takes_the_score_with_that_word(tmp_path):
+    train(tmp_path / "ema")
+    rows = (f"{n},{9 - n},{loss}\n" for n, loss in enumerate(LOSS, 1))
+    age(write(tmp_path / "log.csv", "epoch,val_loss,val_loss_ema\n" + "".join(rows)), DAY + 1)
+    assert kept(planned(tmp_path, "val_loss")) == [4, 8]
+
+
+def test_a_link_to_one_part_of_a_model_keeps_the_other(tmp_path):
+    for part in ("encoder", "decoder"):
+        train(tmp_path, part + "_epoch_{n}.pt")
+    (tmp_path / "best.pt").symlink_to("encoder_epoch_4.pt")
+    ckptd("prune", tmp_path, "--yes", "--keep-last", 1, "--set", "rotates=false")
+    assert sorted(each.name[0] + each.stem[-1] for each in tmp_path.glob("*coder*")) == [
+        "d4",
+        "d8",
+        "e4",
+        "e8",
+    ]

@@ -11,9 +11,10 @@ from ckptd.discovery.series.structure import UNKNOWN
 from ckptd.model.layout import CAPTURED
 from ckptd.model.run import Checkpoint, Output, Series, State, digest
 from ckptd.model.sighting import History, Sighting
-from ckptd.model.vocabulary import suffix_of
+from ckptd.model.vocabulary import is_alias, suffix_of
 
 MAX_LABEL_LENGTH = 60
+_SAVED_TOGETHER_SECONDS = 60
 
 
 def labels_of(keys: Sequence[str]) -> dict[str, str]:
@@ -97,3 +98,17 @@ def with_needs(series: Sequence[Series], needs: Sequence[tuple[str, str]]) -> tu
     if not needs:
         return tuple(series)
     return tuple(replace(each, checkpoints=tuple(map(marked, each.checkpoints))) for each in series)
+
+
+def needs_of_other_parts(series: Sequence[Series], needs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    """What names `encoder_5.pt` also needs the `decoder_5.pt` that was saved with it."""
+    names = {name for name, _ in needs}
+    parts = [each for one in series if not is_alias(one.key) for each in one.checkpoints] if names else []
+    named = {each.step: each for each in parts if each.name in names}
+    return [
+        (each.name, f"saved with {named[each.step].name}, which is needed")
+        for each in parts
+        if each.step in named
+        and each.name not in names
+        and abs(each.time - named[each.step].time) < _SAVED_TOGETHER_SECONDS
+    ]

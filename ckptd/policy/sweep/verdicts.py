@@ -14,8 +14,8 @@ from ckptd.model.metric import Metric
 from ckptd.model.sweep import BestModels, Model, Standing, Verdict
 from ckptd.model.text import listed, score_text
 
-# A share beside a percentage is at least this many times smaller. So is a loss that is too good to be true.
-_UNITS_APART, _TOO_GOOD = 20, 30
+# A loss that is this many times smaller than the next is too good to be true.
+_TOO_GOOD = 30
 # Two evaluations of one model differ by less than this share.
 _NOISE = 0.01
 
@@ -144,7 +144,7 @@ def _doubted(scores: Sequence[float], metric: Metric) -> tuple[int, str]:
     """How many of the first scores cannot be compared with the rest, and why. The best comes first."""
     for count, pair in enumerate(pairwise(scores), 1):
         low, high = sorted(pair)
-        if 0 < low <= 1 < high <= 100 and high >= _UNITS_APART * low and "loss" not in metric.name.casefold():
+        if metric.may_mix_units(low, high):
             return count, f"may be in other units than {score_text(pair[1])}"
         if not metric.maximize and low >= 0 and high > _TOO_GOOD * low and 2 * count <= len(scores):
             return count, f"is too far ahead of the next, {score_text(high)}, to be believed"
