@@ -96,11 +96,19 @@ class SegmentOrder:
         That is when an earlier segment with the same rows ended, or when the saves went back. A training that
         starts anew need not overwrite all the saves of the one before it.
         """
-        times = [*self._saves.rewound_at, *(self._times[each] for each in left_behind)]
-        for part in (self.parts[each] for each in earlier if self.highs[each] >= self.lows[index]):
+        reading, left_at = self._reading, [self._times[each] for each in left_behind]
+        times = [*self._saves.rewound_at, *left_at]
+        # A script may end by saving its best model under its epoch, sooner than it could have trained again.
+        retraining = reading.numbering.pace * (self.rows[newest] - self.lows[index]) / reading.alignment.scale
+        if left_at and self._times[newest] - max(left_at) < retraining / 2:
+            times = []
+        for each in (each for each in earlier if self.highs[each] >= self.lows[index]):
+            part = self.parts[each]
             # Within one file, only rows that have times show when a segment ended.
             if self._are_timed and (part.segment.ended or part.file != self.parts[index].file):
-                times.append(part.segment.written + NEAR_AFTER * self._epoch)
+                # Its last save may have come after its last row.
+                has_last = self.highs[each] in self.rows.values() and self.highs[each] > self.lows[index]
+                times.append(part.segment.written + NEAR_AFTER * self._epoch * has_last)
         return max((each for each in times if each <= self._times[newest]), default=-math.inf)
 
     def _is_after(self, save: int, index: int) -> bool:

@@ -159,3 +159,10 @@ def test_a_link_to_one_part_of_a_model_keeps_the_other(tmp_path):
         "e4",
         "e8",
     ]
+
+
+def test_a_best_model_that_is_saved_at_the_end_under_its_epoch_begins_no_training(tmp_path):
+    train(tmp_path, text="Epoch {n} val_loss {v}")
+    save(tmp_path / "epoch_6.pt", weights(1.05), ago=DAY - 1)
+    [run] = planned(tmp_path, "val_loss")["runs"]
+    assert [each["metrics"].get("val_loss") for each in run["checkpoints"] if each["step"] < 6] == LOSS[:5]
