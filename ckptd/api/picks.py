@@ -322,6 +322,12 @@ def notes_on_best(
             yield f"this is the best by the trainer's scores; by those of evaluate, {each.name} is"
     if checkpoints and series is None and (better := better_in_mirror(survey, metric, checkpoints[0])):
         yield better
+    # The newest may be yet to get its score, and one between two validations never had any.
+    older = (one for each in checked_in(survey, series) for one in each.usable[:-1] if not one.skipped)
+    if checkpoints and (
+        unscored := [each.name for each in older if metric.score(each.metrics | each.evaluated) is None]
+    ):
+        yield f"{listed(unscored, 3)} could not be compared, for lack of {metric.name}: `ckptd plan` says why"
 
     has_rivals = any(metric.ranks(each.only_evaluated) for each in checkpoints)
     if (has_rivals or has_averages) and checkpoints and not checkpoints[0].evaluated:

@@ -177,10 +177,10 @@ class Reading:
 
     @cached_property
     def _pace_of_rows(self) -> float:
-        """As `Numbering.pace`, for rows that have their times."""
-        times = self.segment.times[-SAMPLE:]
-        rows = [round(each / self.alignment.scale) for each in self.segment.column(self.counter)[-SAMPLE:]]
-        return Numbering("row:", [*rows], times).pace if len(times) == len(set(rows)) > 2 else 0.0
+        """As `Numbering.pace`, for rows that have their times. A scale is made to fit any pace."""
+        times = () if self.is_scaled else self.segment.times[-SAMPLE:]
+        rows = map(round, self.segment.column(self.counter)[-SAMPLE:])
+        return Numbering("row:", [*rows], times).pace if len(times) > 2 else 0.0
 
 
 def _has_later_batches(training: Segment, segment: Segment, at: int) -> bool:

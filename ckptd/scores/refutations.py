@@ -187,7 +187,7 @@ def _ends_elsewhere(reading: Reading, rivals: Rivals) -> str:
 
 def _first_save_has_no_row(reading: Reading, _: Rivals) -> str:
     """Only a checkpoint 0 is from before the training. Times may show that the log was begun anew."""
-    is_refuted = lacks_first_row(reading) and not is_sure(reading) and not is_near(reading)
+    is_refuted = lacks_first_row(reading) and not (reading.is_stored or is_sure(reading) or is_near(reading))
     return "checkpoint 1 would have no row" * is_refuted
 
 

@@ -15,7 +15,7 @@ from ckptd.model.run import Checkpoint, Series
 from ckptd.model.scores import REVISION, Alignment, StoredScores, unpacked
 from ckptd.model.sighting import Sighting
 from ckptd.model.vocabulary import is_alias
-from ckptd.scores.clues import ORDER, Clues
+from ckptd.scores.clues import ORDER, SAVING_SECONDS, Clues
 from ckptd.scores.numbering import Numbering
 from ckptd.scores.own import field_counters, field_scores
 
@@ -94,7 +94,6 @@ class Saves:
         self.all.sort(key=lambda save: save.checkpoint.step)
         # Earlier saves were seen and are gone, so the first number does not show how the names count.
         self.lost_first = min(save.checkpoint.ordinal for save in self.all) > 1
-        self.rewound_at = [rewind.time for each in series for rewind in each.rewinds]
         by_time = attrgetter("time")
         newest = max((save.checkpoint for save in self.all), key=by_time)
         # The newest save of each training that counted its steps anew after this one's, by when it began.
@@ -109,6 +108,13 @@ class Saves:
             if its[0].time > ended and its[0].step <= newest.step:
                 self.followers[its[0].time], ended = its[-1], its[-1].time
         times = [save.checkpoint.time for save in self.all]
+        # Where times are not believed, only a pause before it tells a restart from the order of a copy.
+        self.rewound_at = [
+            rewind.time
+            for each in series
+            for rewind in each.rewinds
+            if are_timed or not any(0 < rewind.time - time < SAVING_SECONDS for time in times)
+        ]
         others = neighbours if are_timed and len(times) > 1 else ()
         self.has_concurrent = any(_are_concurrent(series[-1], each) for each in others)
         self.is_at_rest = not are_timed or bool(self.followers) or is_at_rest(times, idle)

@@ -126,6 +126,7 @@ def test_saves_that_a_second_training_did_not_overwrite_get_none_of_its_rows(tmp
     for _ in range(2):
         ckptd("prune", tmp_path, "--yes", "--max-save", 1, "--best-by", "val_loss")
     assert all((tmp_path / f"epoch_{n}.pt").exists() for n in ALL if n not in second)
+    assert "could not be compared" in ckptd("best", tmp_path, "--by", "val_loss").stderr
 
 
 def test_two_trainings_whose_saves_do_not_overlap_each_have_their_own_log(tmp_path):
