@@ -106,9 +106,13 @@ class SegmentOrder:
             part = self.parts[each]
             # Within one file, only rows that have times show when a segment ended.
             if self._are_timed and (part.segment.ended or part.file != self.parts[index].file):
-                # Its last save may have come after its last row.
-                has_last = self.highs[each] in self.rows.values() and self.highs[each] > self.lows[index]
-                times.append(part.segment.written + NEAR_AFTER * self._epoch * has_last)
+                # Its last save may have come just after its last row.
+                ended = part.segment.written
+                last = (self._times[save] for save, row in self.rows.items() if row == self.highs[each])
+                times += [
+                    ended,
+                    *(math.nextafter(at, math.inf) for at in last if at < ended + NEAR_AFTER * self._epoch),
+                ]
         return max((each for each in times if each <= self._times[newest]), default=-math.inf)
 
     def _is_after(self, save: int, index: int) -> bool:
