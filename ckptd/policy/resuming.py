@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import PurePath
 from typing import Protocol, TypeVar
 
@@ -57,10 +58,16 @@ def saves_ahead(all_series: Sequence[CheckedSeries]) -> list[Checkpoint]:
     ends = {(each[-1].step, each[-1].ordinal): each[-1].time for each in parts}
     return [
         last
-        for before, last in (each[-2:] for each in parts if len(each) > 1)
+        for before, last in (each[-2:] for each in parts if len(each) > 1 and _is_in_turn(each[-3:]))
         if abs(ends.get((before.step, last.ordinal - 1), math.inf) - before.time)
         < (last.time - before.time) / 2
     ]
+
+
+def _is_in_turn(saves: Sequence[Checkpoint]) -> bool:
+    """A training may end between two saves, and then save only its final model."""
+    strides = {(two.step - one.step) / max(1, two.ordinal - one.ordinal) for one, two in pairwise(saves)}
+    return len(strides) == 1
 
 
 def _is_of_the_best(key: str) -> bool:

@@ -159,19 +159,19 @@ class SeriesScores:
             self._drop_carried_on(metric)
 
     def _compare_with_own(self, metric: Metric) -> None:
-        """Weigh the scores that saves carry and that the log has nowhere, as it has a stale one.
+        """Weigh the scores that saves carry and that the log has nowhere. A stale score would be in it.
 
         They count where other saves' own scores are the log's. Otherwise they are a second reading.
         """
-        match = next((each for key, each in self._choice.taken.items() if metric.score({key: 0}) == 0), None)
+        name = metric.name.casefold()
+        match = next((each for key, each in self._choice.taken.items() if key.casefold() == name), None)
         if not match or match.source.settings:
             return
         logged = _by_index(metric, self._metrics)
         own = _by_index(metric, [save.clues.name_scores | save.own for save in self._saves.all])
         agreeing = {at: each for at, each in own.items() if at in logged and agree(each, logged[at])}
-        others = [
-            at for at in own if at not in agreeing and at not in match.skipped and math.isfinite(own[at])
-        ]
+        # A whole number, such as the 0 in a save from before the first validation, may be no score at all.
+        others = [at for at in own if at not in agreeing and at not in match.skipped and 0 < own[at] % 1 < 1]
         rows = (each.values for track in match.source.tracks for each in track.segments if others)
         known, foreign = sorted(filter(math.isfinite, chain(logged.values(), *rows))), dict[float, int]()
         for at in others:
@@ -180,7 +180,7 @@ class SeriesScores:
                 foreign.setdefault(own[at], at)
         if len(set(agreeing.values())) > 1:
             for score, at in foreign.items():
-                self._metrics[at] = _without(self._metrics[at], metric.name.casefold()) | {metric.name: score}
+                self._metrics[at] = _without(self._metrics[at], name) | {metric.name: score}
                 self._from_own.add((at, metric.name))
             return
         pairs = pairwise(sorted(logged.keys() & own.keys(), key=lambda at: (logged[at], own[at])))
@@ -189,7 +189,7 @@ class SeriesScores:
         if not is_comparable or all(own[one] <= own[other] for one, other in pairs):
             return
         self._readings[metric.name] = [logged, own]
-        self._metrics = [_without(each, metric.name.casefold()) for each in self._metrics]
+        self._metrics = [_without(each, name) for each in self._metrics]
         why = f"{match.source.title} and the checkpoints disagree on {metric.name}, and the"
         place = "field" if any(metric.score(each.own) is not None for each in self._saves.all) else "name"
         self.hints += (

@@ -319,3 +319,9 @@ def test_one_part_of_a_step_that_was_cut_off_goes_to_the_trash(run, other, steps
         save(run / f"{name}_{step}.pt", step, at=SETTLED + step)
     assert weight_of(resumed(run)) == expected
     assert list(trashed(run)) == ["G_3.pt"] * (expected == 2)
+
+
+def test_a_final_generator_that_was_saved_out_of_turn_stays(run):
+    for name, step in (("G", 10), ("D", 10), ("G", 20), ("D", 20), ("G", 25)):
+        save(run / f"{name}_{step}.pt", step, at=SETTLED + step)
+    assert (resumed(run), trashed(run)) == (run / "G_25.pt", {})

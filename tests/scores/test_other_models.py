@@ -167,3 +167,9 @@ def test_a_best_model_that_is_saved_at_the_end_under_its_epoch_begins_no_trainin
     save(tmp_path / "epoch_6.pt", weights(1.05), ago=DAY - 1)
     [run] = planned(tmp_path, "val_loss")["runs"]
     assert [each["metrics"].get("val_loss") for each in run["checkpoints"] if each["step"] < 6] == LOSS[:5]
+
+
+def test_a_zero_in_a_save_from_before_the_first_validation_is_no_score(tmp_path):
+    hold(tmp_path, LOSS)
+    save(tmp_path / "epoch_0.pt", {"model": weights(0), "val_loss": 0.0}, ago=DAY + 8 * 600)
+    assert ckptd("best", tmp_path, "--by", "val_loss").stdout.strip().endswith("epoch_4.pt")

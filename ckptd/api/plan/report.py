@@ -71,8 +71,8 @@ def report(
         for place, (run, each) in enumerate(eviction_order(evictable), 1)
     }
     runs = [_run_report(each, order, trials) for each in surveyed.runs]
-    by_weight = sorted(runs, key=lambda each: not each.checkpoints)
-    hints = list(dict.fromkeys(hint for run in by_weight for hint in run.hints))
+    ordered = sorted(runs, key=lambda each: not each.checkpoints)
+    hints = list(dict.fromkeys(hint for run in ordered for hint in run.hints))
     return Report(runs=runs, warnings=surveyed.warnings, explanations=list(explained), hints=hints)
 
 
