@@ -8,7 +8,7 @@ import re
 import struct
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from io import BytesIO
 from itertools import chain, islice, pairwise
@@ -18,10 +18,9 @@ from zipfile import BadZipFile, ZipFile, ZipInfo
 
 from ckptd.formats.dcp.metadata import Metadata, SavedChunk
 from ckptd.model.errors import CkptdError
+from ckptd.remote.transfer import Patches, patched
 from ckptd.system.secrets import credentials_in, is_one_of_keys, is_stored_credential, overwritten
 
-# By offset: the bytes that the copy has there.
-Patches = Mapping[int, bytes]
 _Span = tuple[int, int]
 # Of a pickle: a string, or else the first few strings in a container.
 _Value = _Span | list[_Span]
@@ -37,7 +36,7 @@ _MOST_NESTED = 8
 _LEGACY_PICKLES = 4
 
 
-def patches_for(file: BinaryIO, items: Iterable[tuple[str, SavedChunk]] = ()) -> Patches:
+def patches_for(file: BinaryIO, items: Sequence[tuple[str, SavedChunk]] = ()) -> Patches:
     """Looks in small texts, pickles, the header of safetensors, and the pickles and texts of a zip.
 
     `items` are those of a distributed checkpoint's values that this file holds, by their names.
@@ -72,15 +71,6 @@ def _in_item(file: BinaryIO, name: str, chunk: SavedChunk) -> Iterator[tuple[int
     file.seek(chunk.start)
     saved = BytesIO(file.read(min(chunk.length, _MAX_STRUCTURE_BYTES)))
     return ((chunk.start + at, new) for at, new in _in_zip(saved, name))
-
-
-def patched(chunk: bytes, offset: int, patches: Patches) -> bytes:
-    """`offset` is where the chunk begins in its file."""
-    for at, new in patches.items():
-        start, end = max(at, offset), min(at + len(new), offset + len(chunk))
-        if start < end:
-            chunk = chunk[: start - offset] + new[start - at : end - at] + chunk[end - offset :]
-    return chunk
 
 
 def _text(data: bytes, span: _Span) -> str:

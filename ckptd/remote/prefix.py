@@ -100,8 +100,8 @@ class Prefix:
             key = manifest.key(file.path)
             with source.open(file) as reader:
                 like = source.locate(source.paths[file.path])
-                # A loose file with a credential is not chosen at all.
                 items = values_in(like.parent).get(like.name, ()) if like.suffix == ".distcp" else ()
+                # A loose file with a credential is not chosen at all.
                 patches = {} if copy.kind == "files" else patches_for(reader, items)
                 changed.update([file.path] if patches else ())
                 reader.seek(0)

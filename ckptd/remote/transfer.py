@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from xxhash import xxh3_128
 
 from ckptd.model.errors import DamagedError
-from ckptd.remote.blanking import Patches, patched
 from ckptd.remote.manifest import CopiedFile
 from ckptd.remote.protocol import PART_BYTES, Chunk, Store
 
 T = TypeVar("T")
+# By offset: the bytes that the copy has there.
+Patches = Mapping[int, bytes]
 
 _READ_BYTES = 1 << 20
 _RANGES_AT_ONCE = 6
@@ -86,6 +87,15 @@ def _hashed(reader: BinaryIO, meter: Meter) -> xxh3_128:
 
 def hash_of(reader: BinaryIO) -> str:
     return _hashed(reader, Meter()).hexdigest()
+
+
+def patched(chunk: bytes, offset: int, patches: Patches) -> bytes:
+    """`offset` is where the chunk begins in its file."""
+    for at, new in patches.items():
+        start, end = max(at, offset), min(at + len(new), offset + len(chunk))
+        if start < end:
+            chunk = chunk[: start - offset] + new[start - at : end - at] + chunk[end - offset :]
+    return chunk
 
 
 def send(

@@ -75,7 +75,7 @@ class Choice:
         for name, match in taken.items():
             self._take(name, match)
         self.is_matched = any(map(self._counts_the_saves, self.alignments))
-        # Metrics, in lower case, for which the checkpoints' own fields and names are not consulted.
+        # Metrics, in lower case, that the logs answer for, ahead of the checkpoints' own fields and names.
         told = (name for name, each in self.agreements.items() if each.tracks[0][0].settings)
         self.claimed = {name.casefold() for name in (*self.alignments, *told, *self.provisional)}
         self.claimed |= {name.casefold() for name in self.readings if name.casefold() not in own}

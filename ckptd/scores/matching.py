@@ -74,6 +74,7 @@ def picked(value: float, pick: str) -> float:
 def match_rows(reading: Reading, name: str, pick: str) -> Match:
     saves, counter, order = reading.saves, reading.counter, SegmentOrder(reading)
     match = Match(source=reading.source, track=reading.track, alignment=reading.alignment, pick=pick)
+    may_tie = direction_of(name) is not False
     for index, row in order.rows.items():
         save, at = saves.all[index], order.segment_of.get(index)
         if at is None or order.parts[at].empty:
@@ -96,7 +97,7 @@ def match_rows(reading: Reading, name: str, pick: str) -> Match:
             continue
         if counter == "epoch" and _is_at_another_step(save, segment, found):
             continue
-        if segment.is_carried_on(found, may_tie=direction_of(name) is not False):
+        if segment.is_carried_on(found, may_tie=may_tie):
             match.skipped.add(index)
             continue
         value, unclear = segment.values[found], segment.doubt_at(found)

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from ckptd.logs.names import is_of_evaluation
 from ckptd.model.explanation import Hint
 from ckptd.model.metric import AUTO, Metric, meaning_of, measures, phases_for, split_pick
 from ckptd.model.run import Series
-from ckptd.model.vocabulary import HELD_OUT
 from ckptd.scores import advice
 from ckptd.scores.choice import Choice
 from ckptd.scores.direction import why_backwards
@@ -139,7 +139,7 @@ class SeriesScores:
                 scores += [] if scores else self._readings.get(key, [{}])[-1].values()
         if not (scores or any(each.flags for each in self.hints)) and metric.name != AUTO:
             names = {*self._readings, *self._choice.taken, *(key for each in self._metrics for key in each)}
-            if meaning_of(metric.name)[0] in HELD_OUT:
+            if is_of_evaluation(metric.name):
                 names -= {key for key, each in self._choice.taken.items() if each.track.may_be_of_batches}
             self.hints += islice(advice.about_names(self._saves, metric, names), advice.MAX_HINTS)
         spelling = Metric(self._spellings.get(metric.name, metric.name), metric.maximize)
@@ -185,7 +185,7 @@ class SeriesScores:
             return
         pairs = pairwise(sorted(logged.keys() & own.keys(), key=lambda at: (logged[at], own[at])))
         # A bare `loss` in a save is mostly that of the last batch.
-        is_comparable = foreign and meaning_of(metric.name)[0] in HELD_OUT
+        is_comparable = foreign and is_of_evaluation(metric.name)
         if not is_comparable or all(own[one] <= own[other] for one, other in pairs):
             return
         self._readings[metric.name] = [logged, own]

@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 
 import ckptd
 from ckptd.model.errors import CkptdWarning
-from ckptd.remote.blanking import patched, patches_for
+from ckptd.remote.blanking import patches_for
+from ckptd.remote.transfer import patched
 from tests import support
 from tests.mirror.test_secrets import RANDOM, TOKEN, mirrored
 from tests.support import SETTLED, backdate, save, save_directory
